@@ -1,0 +1,27 @@
+"""A functional Transformer zoo for JAX. Names load on first use, so importing this loads no JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nlm_jax import layers, models, ops
+    from nlm_jax.api.model import Model, load
+    from nlm_jax.api.run import train
+    from nlm_jax.errors import NlmError
+
+__version__ = "0.1.0"
+__all__ = ["Model", "NlmError", "layers", "load", "models", "ops", "train"]
+
+_HOMES = {"Model": "api.model", "load": "api.model", "train": "api.run", "NlmError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,154 @@
+"""Dotted keys such as `optim.lr`, from TOML, flags or Python, checked and applied to a config."""
+
+import dataclasses
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from numbers import Integral, Real
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from nlm_jax.config.run import RunConfig
+from nlm_jax.errors import NlmError, suggestion
+
+Settings = Mapping[str, Any]
+
+KEYS: dict[str, Any] = {
+    f"{section.name}.{field.name}": field.type
+    for section in dataclasses.fields(RunConfig)
+    if dataclasses.is_dataclass(section.type)
+    for field in dataclasses.fields(section.type)
+}
+
+
+def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
+    """Return the config with each key set, refusing unknown keys and unfit values."""
+    for key, value in flatten(settings).items():
+        if key not in KEYS:
+            raise NlmError(f"{where}{key} is not a known key. {_nearest_key(key)}")
+        try:
+            value = _convert(value, KEYS[key])
+        except ValueError:
+            message = f"{where}{key} is {value!r}, but must be {_wording(KEYS[key])}."
+            raise NlmError(message) from None
+        section, name = key.split(".")
+        changed = dataclasses.replace(getattr(config, section), **{name: value})
+        config = dataclasses.replace(config, **{section: changed})
+    return config
+
+
+def flatten(settings: Settings) -> dict[str, Any]:
+    """Turn {"optim": {"lr": 1}} into {"optim.lr": 1}. Keys that are dotted already stay."""
+    flat = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and "." not in key:
+            flat.update({f"{key}.{name}": item for name, item in value.items()})
+        else:
+            flat[key] = value
+    return flat
+
+
+def given(arguments: Settings) -> dict[str, Any]:
+    """The arguments that were not left out."""
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def as_settings(config: RunConfig) -> dict[str, Any]:
+    return flatten(dataclasses.asdict(config))
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    """Split each KEY=VALUE. Values stay text here: a key's own type says how to read it."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise NlmError(f"--set {assignment} has no value.\nWrite --set KEY=VALUE.")
+        settings[key.strip()] = value
+    return settings
+
+
+def read_experiment(path: Path, data_root: Path | None = None) -> RunConfig:
+    """Read a TOML file, whose paths are relative to `data_root`, NLM_DATA or the working folder."""
+    try:
+        settings = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except FileNotFoundError:
+        raise NlmError(f"{path} does not exist.\nCheck the experiment file's path.") from None
+    except ValueError as error:
+        raise NlmError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+    if "task" not in settings:
+        raise NlmError(f'{path} names no task.\nStart it with a line such as task = "classify".')
+    config = apply(RunConfig(task=str(settings.pop("task"))), settings, where=f"{path}: ")
+
+    root = data_root or Path(os.environ.get("NLM_DATA", ""))
+    paths = {"data.train": config.data.train, "data.eval": config.data.eval}
+    if config.model.name and (root / config.model.name).is_dir():
+        paths["model.name"] = config.model.name
+    return apply(config, {key: root / Path(p).expanduser() for key, p in paths.items() if p})
+
+
+def _nearest_key(key: str) -> str:
+    same_name = [known for known in KEYS if known.split(".")[1] == key.rpartition(".")[2]]
+    return f"Did you mean {same_name[0]}?" if same_name else suggestion(key, KEYS)
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """Return the value as the annotation `kind` asks, or raise ValueError."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        if NoneType in arguments and value in (None, "auto"):
+            return None
+        for option in arguments:
+            with suppress(ValueError):
+                return _convert(value, option)
+    elif origin is Annotated:
+        number = _convert(value, arguments[0])
+        if arguments[1].low <= number < arguments[1].high:
+            return number
+    elif origin is Literal:
+        if value in arguments:
+            return value
+    elif origin is tuple:
+        if isinstance(value, str) and value.startswith("["):
+            value = _toml_value(value)
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(item, arguments[0]) for item in items)
+    elif origin is dict:
+        table = _toml_value(value) if isinstance(value, str) else value
+        if isinstance(table, Mapping):
+            return {str(name): _convert(item, arguments[1]) for name, item in table.items()}
+    else:
+        return _convert_scalar(value, kind)
+    raise ValueError(value)
+
+
+def _convert_scalar(value: Any, kind: type) -> Any:
+    accepted: dict[type, Any] = {int: Integral | str, float: Real | str, str: str | int | Path}
+    if kind is bool and str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    if isinstance(value, accepted.get(kind, ())) and not isinstance(value, bool):
+        return kind(value)
+    raise ValueError(value)
+
+
+def _toml_value(text: str) -> Any:
+    return tomllib.loads(f"value = {text}")["value"]
+
+
+def _wording(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return ", or ".join(map(_wording, arguments))
+    if origin is Annotated:
+        return str(arguments[1].wording)
+    if origin is Literal:
+        return " or ".join(arguments)
+    return {
+        NoneType: "auto",
+        bool: "true or false",
+        str: "text",
+        tuple: "a name or a list of names",
+        dict: "a table of numbers above 0, such as {spam = 3, ham = 1}",
+    }[origin or kind]

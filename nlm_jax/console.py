@@ -1,0 +1,14 @@
+"""Messages for a person. They go to stderr, which leaves stdout to results."""
+
+from rich.console import Console
+
+# Markup and emoji codes are off because messages quote the user's own texts.
+stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def say(message: str) -> None:
+    stderr.print(message, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    stderr.print(f"Warning: {message}", style="yellow", soft_wrap=True)

@@ -1,0 +1,44 @@
+"""The errors that reach a user as a short message, and helpers that word them."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class NlmError(Exception):
+    """Something the user can mend. The message says what, where, and what to do."""
+
+    exit_code = 2
+
+
+class TrainingError(NlmError):
+    """A run that began on good input cannot go on."""
+
+    exit_code = 1
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, after a checkpoint was saved."""
+
+    def __init__(self, message: str, cause: signal.Signals) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + cause
+
+
+def listing(items: Iterable[object], most: int = 12) -> str:
+    """Join items with commas, counting those past the first `most`."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Offer the known word nearest to a mistyped one, or else all of them."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {listing(choices, 40)}."
+
+
+def excerpt(text: str, width: int = 60) -> str:
+    """Quote the start of a user's text on one line, with control characters escaped."""
+    return repr(text if len(text) <= width else text[: width - 3] + "...")
