@@ -1,0 +1,9 @@
+"""Thin Flax NNX modules: they own parameters, and call `nlm_jax.ops`."""
+
+from nlm_jax.layers.attention import Attention
+from nlm_jax.layers.basic import Dense, FeedForward, Norm
+from nlm_jax.layers.block import Block
+from nlm_jax.layers.embeddings import Embeddings
+from nlm_jax.layers.stack import Stack
+
+__all__ = ["Attention", "Block", "Dense", "Embeddings", "FeedForward", "Norm", "Stack"]

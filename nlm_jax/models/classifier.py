@@ -1,0 +1,54 @@
+"""An encoder with a head on each example's first token, for classification and regression."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.layers import Dense
+from nlm_jax.models.encoder import Encoder
+from nlm_jax.ops.feed_forward import ACTIVATIONS
+from nlm_jax.ops.noise import split_key
+
+
+class SequenceHead(nnx.Module):
+    """f(x W1 + b1) W2 + b2. BERT calls the first layer its pooler."""
+
+    def __init__(self, width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.hidden = Dense(width, width, rngs=rngs)
+        self.output = Dense(width, config.outputs, rngs=rngs)
+
+    def __call__(
+        self, x: Float[Array, "*batch width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch outputs"]:
+        input_key, hidden_key = split_key(key, 2)
+        x = ops.dropout(x, self.config.input_dropout, input_key)
+        x = ACTIVATIONS[self.config.activation](self.hidden(x))
+        return self.output(ops.dropout(x, self.config.dropout, hidden_key))
+
+
+class SequenceClassifier(nnx.Module):
+    """Logits for a text or a pair. With one output it is a regressor."""
+
+    def __init__(self, config: TransformerConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.encoder = Encoder(config, rngs=rngs)
+        self.head = SequenceHead(config.width, head, rngs=rngs)
+
+    def __call__(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"] | None = None,
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        starts: Int[Array, "batch slots"] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch *slots outputs"]:
+        """Logits for each row or, in packed rows, for each example that begins at `starts`."""
+        encoder_key, head_key = split_key(key, 2)
+        read = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
+        logits = self.head(
+            self.encoder(ids, segments, types, read=read, key=encoder_key), key=head_key
+        )
+        return logits[:, 0] if starts is None else logits

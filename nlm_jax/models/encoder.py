@@ -1,0 +1,39 @@
+"""The Transformer encoder: BERT and its relatives."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.layers import Embeddings, Stack
+from nlm_jax.ops.noise import split_key
+
+
+class Encoder(nnx.Module):
+    """Embeddings, then blocks in which each token sees the whole of its own text."""
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.embeddings = Embeddings(config, rngs=rngs)
+        self.stack = Stack(config, rngs=rngs)
+
+    def __call__(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"] | None = None,
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        read: Int[Array, "batch out"] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch out width"]:
+        """A contextual vector for each token, or only for those at the indices `read`.
+
+        `segments` numbers the examples in a row from 1, with 0 for padding, so an attention mask
+        of ones and zeros will do. `types` is 1 in the second text of a pair. Dropout is on only
+        with a `key`.
+        """
+        segments = jnp.ones_like(ids) if segments is None else segments
+        embedding_key, stack_key = split_key(key, 2)
+        x = self.embeddings(ids, ops.segment_positions(segments), types, key=embedding_key)
+        return self.stack(x, segments, read=read, key=stack_key)

@@ -1,0 +1,63 @@
+"""Attention(Q, K, V) = softmax(Q K^T / sqrt(d_k)) V, in several heads (Vaswani et al. 2017)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from nlm_jax.config.architecture import Precision
+from nlm_jax.ops.linear import matmul
+from nlm_jax.ops.noise import dropout
+
+
+def scaled_dot_scores(
+    queries: Float[Array, "*batch query width"],
+    keys: Float[Array, "*batch key width"],
+    *,
+    precision: Precision = "float32",
+) -> Float[Array, "*batch query key"]:
+    """e_ti = q_t . k_i / sqrt(d_k)."""
+    return matmul(queries, keys.mT, precision) / math.sqrt(queries.shape[-1])
+
+
+def attention_weights(
+    scores: Float[Array, "*batch query key"],
+    visible: Bool[Array, "*#batch #query key"] | None = None,
+) -> Float[Array, "*batch query key"]:
+    """alpha_t = softmax(e_t) over the visible keys."""
+    # `where` gives a query that sees no key all-zero weights, where adding -inf would give NaN.
+    return jax.nn.softmax(scores.astype(jnp.float32), where=visible)
+
+
+def split_heads(
+    x: Float[Array, "*batch length width"], heads: int
+) -> Float[Array, "*batch heads length head_width"]:
+    """Give each head its own slice of the width."""
+    return x.reshape(*x.shape[:-1], heads, -1).swapaxes(-2, -3)
+
+
+def join_heads(
+    x: Float[Array, "*batch heads length head_width"],
+) -> Float[Array, "*batch length width"]:
+    """Concat(head_1, ..., head_h)."""
+    x = x.swapaxes(-2, -3)
+    return x.reshape(*x.shape[:-2], -1)
+
+
+def multi_head_attention(
+    queries: Float[Array, "*batch query width"],
+    keys: Float[Array, "*batch key width"],
+    values: Float[Array, "*batch key width"],
+    visible: Bool[Array, "*#batch #query key"] | None = None,
+    *,
+    heads: int,
+    dropout_rate: float = 0.0,
+    key: PRNGKeyArray | None = None,
+    precision: Precision = "float32",
+) -> Float[Array, "*batch query width"]:
+    """c_t = sum_i alpha_ti v_i in each head, with the heads side by side."""
+    queries, keys, values = (split_heads(x, heads) for x in (queries, keys, values))
+    scores = scaled_dot_scores(queries, keys, precision=precision)
+    weights = attention_weights(scores, None if visible is None else visible[..., None, :, :])
+    return join_heads(matmul(dropout(weights, dropout_rate, key), values, precision))

@@ -1,0 +1,47 @@
+"""The position-wise feed-forward network, and its activations."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from nlm_jax.config.architecture import Activation, Precision
+from nlm_jax.ops.linear import linear
+
+
+def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """x Phi(x), where Phi is the standard normal distribution function. BERT uses this form."""
+    # jax.nn.gelu goes through erfc, which costs more on a CPU.
+    return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2)))
+
+
+def gelu_tanh(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """GELU with Phi approximated by a tanh. GPT-2 uses this form."""
+    return jax.nn.gelu(x, approximate=True)
+
+
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+def feed_forward(
+    x: Float[Array, "*batch width"],
+    w1: Float[Array, "width hidden"],
+    b1: Float[Array, " hidden"] | None,
+    w2: Float[Array, "hidden width"],
+    b2: Float[Array, " width"] | None,
+    *,
+    activation: Callable[[Array], Array] = jax.nn.relu,
+    precision: Precision = "float32",
+) -> Float[Array, "*batch width"]:
+    """FFN(x) = f(x W1 + b1) W2 + b2."""
+    # The backward pass recomputes f, rather than keep its terms: the widest arrays of the model.
+    activation = jax.checkpoint(activation, prevent_cse=False)
+    return linear(activation(linear(x, w1, b1, precision=precision)), w2, b2, precision=precision)

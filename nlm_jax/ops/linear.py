@@ -1,0 +1,64 @@
+"""Matrix products, and the table look-up that stands for a product with one-hot rows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from nlm_jax.config.architecture import Precision
+from nlm_jax.errors import NlmError
+
+
+def linear(
+    x: Float[Array, "*batch inputs"],
+    kernel: Float[Array, "inputs outputs"],
+    bias: Float[Array, " outputs"] | None = None,
+    *,
+    precision: Precision = "float32",
+) -> Float[Array, "*batch outputs"]:
+    """y = x W + b."""
+    y = matmul(x.reshape(-1, x.shape[-1]), kernel, precision).reshape(*x.shape[:-1], -1)
+    return y if bias is None else y + bias
+
+
+def embed(
+    table: Float[Array, "entries width"], ids: Int[Array, "*batch"]
+) -> Float[Array, "*batch width"]:
+    """Row `id` of the table for each id. One outside it is an error, or NaN under `jit`."""
+    if not isinstance(ids, jax.core.Tracer):
+        known = np.asarray(ids)
+        outside = known[(known < 0) | (known >= len(table))]
+        if outside.size:
+            raise NlmError(f"Index {outside[0]} is outside a table of {len(table)} embeddings.")
+    return jnp.asarray(table).at[ids].get(mode="fill", wrap_negative_indices=False)
+
+
+def matmul(
+    a: Float[Array, "*batch rows inner"],
+    b: Float[Array, "*batch inner columns"],
+    precision: Precision,
+) -> Float[Array, "*batch rows columns"]:
+    """a b, from operands rounded to `precision`, summed and returned in float32."""
+    if precision == "bfloat16":
+        return _bfloat16_matmul(a.astype(jnp.float32), b.astype(jnp.float32))
+    # By default a GPU or TPU would round float32 operands to fewer bits.
+    return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _rounded_matmul(a: Array, b: Array) -> Array:
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+
+
+def _forward(a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _rounded_matmul(a, b), (a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+
+
+def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    a, b = operands
+    return _rounded_matmul(gradient, b.mT), _rounded_matmul(a.mT, gradient)
+
+
+# JAX's own rule would leave the gradient in float32, and two products in three with it.
+_bfloat16_matmul = jax.custom_vjp(_rounded_matmul)
+_bfloat16_matmul.defvjp(_forward, _backward)

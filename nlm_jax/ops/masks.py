@@ -1,0 +1,20 @@
+"""Which keys each query may see. True is visible; masks combine with `&`."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+
+def segment_mask(
+    query_segments: Int[Array, "*batch query"], key_segments: Int[Array, "*batch key"]
+) -> Bool[Array, "*batch query key"]:
+    """A token sees its own segment. Segment 0 is padding, which nothing sees.
+
+    With segments of 1 and 0 this is the padding mask. With more, several texts share a row.
+    """
+    queries, keys = query_segments[..., :, None], key_segments[..., None, :]
+    return (queries == keys) & (keys != 0)
+
+
+def causal_mask(length: int) -> Bool[Array, "length length"]:
+    """A token sees itself and the tokens before it."""
+    return jnp.tri(length, dtype=bool)
