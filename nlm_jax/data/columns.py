@@ -1,0 +1,150 @@
+"""Which columns hold the text and the label: as the user says, by name, or by what they hold."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from nlm_jax.config.run import DataConfig
+from nlm_jax.data import names
+from nlm_jax.data.names import name_key
+from nlm_jax.data.table import Table
+from nlm_jax.data.values import is_number, label_key
+from nlm_jax.errors import NlmError, excerpt, listing
+
+LabelKind = Literal["class", "score"]
+SAMPLE_ROWS = 2000
+
+
+class Columns(NamedTuple):
+    """Columns by name, as a model remembers those it was trained on."""
+
+    text: tuple[str, ...] = ()
+    label: str | None = None
+
+
+def choose_columns(
+    table: Table, config: DataConfig, kind: LabelKind | None, usual: Columns
+) -> tuple[list[int], int | None]:
+    """The indices of the text columns and, if a `kind` of label is wanted, of the label's."""
+    if len(config.text) > 2:
+        raise NlmError("--text is given more than twice.\nGive it once, or twice for a pair.")
+    text = [_stated(table, name, "--text") for name in config.text]
+    label = _stated(table, config.label, "--label") if kind and config.label else None
+    if label in text:
+        raise _unclear(table, "--text and --label name the same column", "--text and --label")
+
+    # A column's number in the training file says nothing about another file.
+    keys = {i: name_key(name) for i, name in enumerate(table.columns) if table.named}
+    if kind and label is None:
+        groups = names.CLASS if kind == "class" else names.SCORE
+        free = {i: key for i, key in keys.items() if i not in text}
+        label = _by_name(table, free, [{name_key(usual.label or "")} - {""}, *groups], "--label")
+    if not text:
+        free = {i: key for i, key in keys.items() if i != label}
+        text = _text_by_name(table, free, usual) or _text_by_content(table, label, kind, usual)
+    if kind and label is None:
+        label = _label_by_content(table, text, kind)
+    return text, label
+
+
+def _stated(table: Table, name: str, flag: str) -> int:
+    if name.isdecimal() and 1 <= int(name) <= len(table.columns):
+        return int(name) - 1
+    for spelling in (str, name_key):
+        found = [i for i, column in enumerate(table.columns) if spelling(column) == spelling(name)]
+        if len(found) == 1:
+            return found[0]
+    raise _unclear(table, f"there is {'more than one' if found else 'no'} column {name!r}", flag)
+
+
+def _by_name(
+    table: Table, keys: dict[int, str], groups: Sequence[set[str]], flag: str
+) -> int | None:
+    for group in groups:
+        found = [index for index, key in keys.items() if key in group]
+        if len(found) > 1:
+            both = " or ".join(repr(table.columns[index]) for index in found)
+            raise _unclear(table, f"the {flag[2:]} could be {both}", flag)
+        if found:
+            return found[0]
+    return None
+
+
+def _text_by_name(table: Table, keys: dict[int, str], usual: Columns) -> list[int]:
+    index_of = {key: index for index, key in keys.items()}
+    for wanted in (tuple(map(name_key, usual.text)), *names.PAIRS):
+        if wanted and all(list(keys.values()).count(key) == 1 for key in wanted):
+            return [index_of[key] for key in wanted]
+    single = _by_name(table, keys, names.TEXT, "--text")
+    return [] if single is None else [single]
+
+
+def _text_by_content(
+    table: Table, label: int | None, kind: LabelKind | None, usual: Columns
+) -> list[int]:
+    others = [index for index in _data_columns(table) if index != label]
+    if len(others) == 1:
+        return others
+    words = {index: _words_in_prose(table.values(index)[:SAMPLE_ROWS]) for index in others}
+    found = [index for index in others if words[index] >= 2] or [i for i in others if words[i]]
+    if len(found) == 1:
+        return found
+    if len(found) == 2 and (label is not None or not kind or len(others) > 2):
+        first, second = (name_key(table.columns[index]) for index in found)
+        numbered = (
+            table.named and first[:-1] == second[:-1] and first[-1:] + second[-1:] in ("12", "ab")
+        )
+        if numbered or (not table.named and len(usual.text) == 2):
+            return found
+    raise _unclear(
+        table, "it is not clear which column holds the text", "--text (twice for a pair)"
+    )
+
+
+def _words_in_prose(cells: list[str]) -> float:
+    """The mean number of words, or 0 for numbers, and for values that repeat as labels do."""
+    filled = [cell for cell in cells if cell]
+    if not filled or sum(map(is_number, filled)) > len(filled) / 2:
+        return 0
+    words = sum(len(cell.split()) for cell in filled) / len(cells)
+    return 0 if words < 4 and len(set(map(label_key, filled))) <= len(filled) / 2 else words
+
+
+def _label_by_content(table: Table, text: list[int], kind: LabelKind) -> int:
+    cells = {i: table.values(i) for i in _data_columns(table) if i not in text}
+    found = [i for i, column in cells.items() if sum(map(bool, column)) > len(column) / 2]
+    if len(found) > 1 and kind == "score":
+        found = [i for i in found if all(is_number(cell) for cell in set(cells[i]) if cell)]
+    elif len(found) > 1:
+        found = [i for i in found if 2 <= len(set(cells[i])) <= len(cells[i]) / 2]
+        # Without names to go by, a column of 0, 1, ... beside other categories is the label (CoLA).
+        codes = [i for i in found if _counts_from_zero(set(map(label_key, cells[i])) - {""})]
+        found = codes if codes and not table.named else found
+    if len(found) != 1:
+        what = "it is not clear which column holds" if found else "no column looks like"
+        raise _unclear(table, f"{what} the label", "--label")
+    return found[0]
+
+
+def _counts_from_zero(values: set[str]) -> bool:
+    return values == {str(number) for number in range(len(values))}
+
+
+def _data_columns(table: Table) -> list[int]:
+    """The columns that are not row numbers."""
+    return [
+        index
+        for index, name in enumerate(table.columns)
+        if not table.named or name_key(name) not in names.ROW_NUMBER
+    ]
+
+
+def _unclear(table: Table, problem: str, flag: str) -> NlmError:
+    first = next((row.cells for row in table.rows if not row.problem), [""] * len(table.columns))
+    described = [
+        f"{index + 1} {repr(name) + ' ' if table.named else ''}(such as {excerpt(cell, 30)})"
+        for index, (name, cell) in enumerate(zip(table.columns, first, strict=True))
+    ]
+    return NlmError(
+        f"{table.path}: {problem}.\nIts columns are {listing(described, 30)}.\n"
+        f"Choose by name or number with {flag}."
+    )

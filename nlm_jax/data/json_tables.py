@@ -1,0 +1,134 @@
+"""JSON Lines, and the JSON layouts in which programs such as pandas write a table."""
+
+import bisect
+import json
+import json.decoder
+import json.scanner
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nlm_jax.data.table import Row, Table
+from nlm_jax.data.text import tidy
+from nlm_jax.errors import NlmError
+
+Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well
+
+
+class _Object(dict[str, Any]):
+    line = 1
+
+
+class _Decoder(json.JSONDecoder):
+    """Keeps numbers as they were written, and the line on which each object begins."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(parse_int=str, parse_float=str, parse_constant=_nothing, strict=False)
+        line_ends = [match.start() for match in re.finditer("\n", text)]
+
+        def parse_object(place: tuple[str, int], *rest: Any) -> tuple[_Object, int]:
+            pairs, end = json.decoder.JSONObject(place, *rest)  # type: ignore[attr-defined]
+            found = _Object(pairs)
+            found.line = bisect.bisect_left(line_ends, place[1]) + 1
+            return found, end
+
+        self.parse_object = parse_object
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+
+def _nothing(_constant: str) -> None:
+    """pandas writes NaN for an empty cell."""
+
+
+def read_json_table(path: str, text: str) -> Table:
+    try:
+        records, layout = _records(path, text)
+        flat = [(line, dict(_flatten(r)) if isinstance(r, dict) else None) for line, r in records]
+    except RecursionError:
+        raise NlmError(f"{path} is nested too deeply.\nGive one flat object a row.") from None
+    columns = tuple(dict.fromkeys(name for _, cells in flat for name in cells or ()))
+    return Table(
+        path, columns, [_row(line, cells, columns) for line, cells in flat], notes=[layout]
+    )
+
+
+def _records(path: str, text: str) -> tuple[list[Record], str]:
+    try:
+        return _document_records(_Decoder(text).decode(text)), "JSON"
+    except json.JSONDecodeError as error:
+        numbered = enumerate(text.split("\n"), start=1)
+        lines = [(number, line.strip()) for number, line in numbered if line.strip()]
+        whole_objects = sum(line[0] == "{" and line[-1] == "}" for _, line in lines)
+        if lines[0][1][0] == "[" or whole_objects < len(lines) / 2:
+            raise NlmError(
+                f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).\n"
+                "Mend it, or write one object on each line."
+            ) from error
+    return [(number, _parse_line(line)) for number, line in lines], "JSON Lines"
+
+
+def _parse_line(line: str) -> Any:
+    try:
+        return json.loads(
+            line, parse_int=str, parse_float=str, parse_constant=_nothing, strict=False
+        )
+    except json.JSONDecodeError:
+        return None
+
+
+def _document_records(document: Any) -> list[Record]:
+    if isinstance(document, list):
+        return [(getattr(item, "line", 1), item) for item in document]
+    if not isinstance(document, _Object):
+        return [(1, document)]
+    values = list(document.values())
+    if all(isinstance(value, dict) for value in values) and all(map(str.isdigit, document)):
+        return _document_records(values)  # {"0": {"text": ...}, "1": ...}
+    wrapped = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(wrapped) == 1:
+        return _document_records(wrapped[0])  # {"data": [{"text": ...}, ...]}
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+        names = list(map(str, document["columns"]))  # {"columns": [...], "data": [[...], ...]}
+        return [(document.line, _named(names, row)) for row in document["data"]]
+    if values and all(isinstance(value, list | dict) for value in values):
+        return _keyed_records(document)
+    return [(document.line, document)]
+
+
+def _named(names: list[str], row: Any) -> dict[str, Any] | None:
+    fits = isinstance(row, list) and len(row) == len(names)
+    return dict(zip(names, row, strict=True)) if fits else None
+
+
+def _keyed_records(document: _Object) -> list[Record]:
+    """An object of columns, each a list or keyed by row number; or else an object of rows."""
+    columns = {
+        name: cells if isinstance(cells, dict) else {str(i): cell for i, cell in enumerate(cells)}
+        for name, cells in document.items()
+    }
+    keys = dict.fromkeys(key for cells in columns.values() for key in cells)
+    if not all(map(str.isdigit, keys)):
+        return _document_records(list(document.values()))
+    return [(document.line, {n: cells.get(key) for n, cells in columns.items()}) for key in keys]
+
+
+def _flatten(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each value as text. A nested object's keys are joined by dots, as in `review.text`."""
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif isinstance(value, str):
+            yield tidy(prefix + name), tidy(value)
+        else:
+            yield (
+                tidy(prefix + name),
+                "" if value is None else json.dumps(value, ensure_ascii=False),
+            )
+
+
+def _row(line: int, cells: dict[str, str] | None, columns: tuple[str, ...]) -> Row:
+    if cells is None:
+        return Row(line, (), "the row is not a valid JSON object")
+    if any(re.search("[\ud800-\udfff]", cell) for cell in cells.values()):
+        return Row(line, (), "the row holds half of a \\u surrogate pair")
+    return Row(line, tuple(cells.get(name, "") for name in columns))

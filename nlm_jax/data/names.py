@@ -1,0 +1,37 @@
+"""The names that columns usually have."""
+
+import re
+
+# In each list, a name in an earlier group wins over one in a later group.
+TEXT = [
+    {"text"},
+    {"sentence", "review", "reviewtext", "content", "body", "comment", "commenttext", "message"}
+    | {"tweet", "document", "utterance", "phrase", "texts"},
+]
+CLASS = [
+    {"goldlabel"},
+    {"label", "labels"},
+    {"class", "category", "target", "sentiment", "intent", "topic", "isduplicate", "quality", "y"},
+    {"score", "rating", "stars"},
+]
+SCORE = [{"score", "label", "labels", "target"}, {"rating", "stars", "similarity", "value", "y"}]
+PAIRS = [
+    ("sentence1", "sentence2"),
+    ("texta", "textb"),
+    ("text1", "text2"),
+    ("text", "textpair"),
+    ("text", "pair"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("query", "passage"),
+    ("1string", "2string"),
+]
+ROW_NUMBER = {"", "id", "idx", "index", "unnamed0"}
+
+KNOWN = set().union(*TEXT, *CLASS, *SCORE, *PAIRS, ROW_NUMBER) - {""}
+
+
+def name_key(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())

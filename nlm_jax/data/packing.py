@@ -1,0 +1,96 @@
+"""Several examples in each row, so that a batch holds little padding. This is layout only."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from nlm_jax.tokenizers.encoded import Encoded
+
+Lengths = Int[np.ndarray, " examples"]
+Placement = Int[np.ndarray, "rows slots"]  # the index of the example in each slot, or EMPTY
+EMPTY = -1
+INFERENCE_TOKENS = 2048  # for each device: enough to keep matrix products efficient
+
+
+class Shape(NamedTuple):
+    """A batch's size. Each new one costs a compilation."""
+
+    rows: int
+    length: int
+    slots: int  # the most examples in a row
+
+
+def place(lengths: Lengths, shape: Shape) -> Placement | None:
+    """Put each example, longest first, in the emptiest row. None if they do not fit."""
+    placement = np.full((shape.rows, shape.slots), EMPTY)
+    open_rows = [(0, row, 0) for row in range(shape.rows)]  # tokens used, row, slots used
+    for example in np.argsort(-lengths, kind="stable"):
+        if not open_rows:
+            return None
+        used, row, slot = heapq.heappop(open_rows)
+        used += int(lengths[example])
+        if used > shape.length:
+            return None
+        placement[row, slot] = example
+        if slot + 1 < shape.slots:
+            heapq.heappush(open_rows, (used, row, slot + 1))
+    return placement
+
+
+def shape_for(examples: int, rows: int, length: int) -> Shape:
+    """A shape with half as many slots again as an even spread of the examples needs."""
+    return Shape(rows, length, min(examples, length, math.ceil(1.5 * examples / rows)))
+
+
+def tightest_shape(lengths: Lengths, length: int, multiple: int, examples: int) -> Shape:
+    """The shape with about the fewest rows of this length that holds these examples."""
+    rows = round_up(lengths.sum() / length, multiple)
+    while place(lengths, shape := shape_for(examples, rows, length)) is None:
+        rows = round_up(rows * 1.03, multiple)
+    return shape
+
+
+def round_up(number: float, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
+def fill(encoded: Encoded, placement: Placement, length: int) -> dict[str, np.ndarray]:
+    """A model's inputs: `ids`, `segments` and `types` by token, and `starts` by slot."""
+    ids, segments, types = np.zeros((3, len(placement), length), np.int32)
+    sizes = np.where(placement == EMPTY, 0, encoded.lengths[placement])
+    starts = np.where(placement == EMPTY, 0, sizes.cumsum(axis=1) - sizes).astype(np.int32)
+    for row, slot in np.argwhere(placement != EMPTY).tolist():
+        size, start, offset = (
+            sizes[row, slot],
+            starts[row, slot],
+            encoded.offsets[placement[row, slot]],
+        )
+        ids[row, start : start + size] = encoded.ids[offset : offset + size]
+        types[row, start : start + size] = encoded.types[offset : offset + size]
+        segments[row, start : start + size] = slot + 1
+    return {"ids": ids, "segments": segments, "types": types, "starts": starts}
+
+
+def cover(lengths: Lengths, multiple: int = 1) -> Iterator[tuple[Placement, int]]:
+    """Batches of one shape, and their row length, that hold each example once.
+
+    Sizes are powers of two, so that calls on different texts reuse what is compiled.
+    """
+    length = _power_of_two(max(lengths.max(), min(lengths.sum(), 128), 16))
+    shape = tightest_shape(lengths, length, 1, len(lengths))
+    placement = place(lengths, shape)
+    assert placement is not None
+    for_each_device = min(INFERENCE_TOKENS // length or 1, _power_of_two(shape.rows / multiple))
+    rows = for_each_device * multiple
+    padding = (0, -shape.rows % rows), (0, _power_of_two(shape.slots) - shape.slots)
+    placement = np.pad(placement, padding, constant_values=EMPTY)
+    for start in range(0, len(placement), rows):
+        yield placement[start : start + rows], length
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << (math.ceil(at_least) - 1).bit_length()

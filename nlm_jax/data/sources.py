@@ -1,0 +1,48 @@
+"""From a SOURCE, a file or a glob, to tables."""
+
+import dataclasses
+import glob
+import re
+from pathlib import Path
+
+from nlm_jax.config.run import DataConfig
+from nlm_jax.data.delimited import read_delimited
+from nlm_jax.data.json_tables import read_json_table
+from nlm_jax.data.table import Table
+from nlm_jax.data.text import read_text
+from nlm_jax.errors import NlmError, suggestion
+
+
+def read_tables(source: str, config: DataConfig, *, labelled: bool) -> list[Table]:
+    """One table for each file, in the order of their names."""
+    return [_read_table(path, config, labelled) for path in find_files(source)]
+
+
+def find_files(source: str) -> list[Path]:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise NlmError(
+            f"{source} is a folder.\nName a file in it, or a glob such as '{path}/*.csv'."
+        )
+    if path.exists():
+        return [path]
+    matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if files := [match for match in matches if match.is_file()]:
+        return files
+    beside = [str(file) for file in path.parent.glob("*") if file.is_file()]
+    hint = suggestion(str(path), beside) if beside else ""
+    raise NlmError(f"{source} does not exist.\n{hint if '?' in hint else 'Check the path.'}")
+
+
+def _read_table(path: Path, config: DataConfig, labelled: bool) -> Table:
+    text, encoding = read_text(path, config.encoding)
+    if not text.strip():
+        raise NlmError(f"{path} is empty.\nGive a file with one example in each row.")
+    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or looks_like_json:
+        table = read_json_table(str(path), text)
+    else:
+        table = read_delimited(str(path), text, config, labelled=labelled)
+    if not table.rows:
+        raise NlmError(f"{path} has no rows of data.\nGive a file with one example in each row.")
+    return dataclasses.replace(table, notes=[encoding, *table.notes])

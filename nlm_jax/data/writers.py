@@ -1,0 +1,67 @@
+"""Predictions written to a file, one for each input row."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nlm_jax.data.table import Table
+from nlm_jax.data.values import is_number
+from nlm_jax.errors import NlmError
+from nlm_jax.files import atomically, to_json, write_text
+
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+
+
+def check_output(path: Path, inputs: Sequence[Table]) -> None:
+    """Refuse an output file before the work that would fill it."""
+    if path.suffix.lower() not in (*DELIMITERS, ".jsonl", ".json") or path.is_dir():
+        raise NlmError(f"Cannot write {path}.\nName a .csv, .tsv, .jsonl or .json file.")
+    if any(Path(table.path).resolve() == path.resolve() for table in inputs):
+        raise NlmError(f"{path} is also the input.\nGive --output another name.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def write_predictions(
+    path: Path, inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]
+) -> None:
+    """JSON holds the predictions alone. A table holds the input's columns, then the predictions."""
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        write_text(path, to_json(predictions, indent=2) + "\n")
+    elif suffix == ".jsonl":
+        write_text(path, "".join(to_json(prediction) + "\n" for prediction in predictions))
+    else:
+        # The byte-order mark tells a spreadsheet that the file is UTF-8.
+        with atomically(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+            rows = _table_rows(inputs, predictions)
+            csv.writer(file, delimiter=DELIMITERS[suffix]).writerows(rows)
+
+
+def _table_rows(inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]) -> list[list[Any]]:
+    columns = list(dict.fromkeys(key for table in inputs for key in _column_keys(table)))
+    theirs = [
+        dict(zip(_column_keys(table), row.cells, strict=True))
+        for table in inputs
+        for row in table.rows
+    ]
+    rows = [[name for name, _ in columns] + list(_cells(predictions[0]))]
+    for cells, prediction in zip(theirs, predictions, strict=True):
+        rows.append([cells.get(key, "") for key in columns] + list(_cells(prediction).values()))
+    return [[_as_text(cell) for cell in row] for row in rows]
+
+
+def _column_keys(table: Table) -> list[tuple[str, int]]:
+    """Each column's name and how often it came before, which keeps namesakes apart."""
+    return [(name, table.columns[:index].count(name)) for index, name in enumerate(table.columns)]
+
+
+def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
+    cells = {f"predicted_{key}": value for key, value in prediction.items() if key != "scores"}
+    return cells | {f"score_{label}": p for label, p in prediction.get("scores", {}).items()}
+
+
+def _as_text(cell: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a text as a formula."""
+    formula = isinstance(cell, str) and cell.startswith(tuple("=+-@")) and not is_number(cell)
+    return f"'{cell}" if formula else cell
