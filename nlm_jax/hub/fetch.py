@@ -1,0 +1,73 @@
+"""Finding a model's folder: on disk, inside a run folder, or on the Hugging Face hub."""
+
+import re
+from contextlib import nullcontext
+from pathlib import Path
+
+from nlm_jax import console
+from nlm_jax.errors import NlmError
+from nlm_jax.files import read_json
+from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.tokenizers import pretrained
+
+WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
+DETAILS = "nlm.json"  # our one file in a Transformers folder
+
+
+def find_model(name: str) -> Path:
+    """The local folder of a MODEL, downloaded if need be."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _model_in(path)
+    hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
+    if path.exists() or not hub_name:
+        raise NlmError(
+            f"{name} is not a folder.\n"
+            "Give a model folder, a run folder, or a name such as google-bert/bert-base-uncased."
+        )
+    # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
+    folder = _model_in(_download(name, ["config.json"]))
+    FolderConfig(folder / "config.json")
+    first_time = not any(folder.glob("*.safetensors"))
+    if first_time:
+        console.say(f"Downloading {name}")
+    patterns = ["config.json", DETAILS, *pretrained.FILES, *WEIGHTS]
+    return _download(name, patterns, show_progress=first_time and console.stderr.is_terminal)
+
+
+def _model_in(folder: Path) -> Path:
+    if (folder / "model" / "config.json").exists():
+        return folder / "model"
+    if not (folder / "config.json").exists():
+        raise NlmError(f"{folder} has no config.json.\nGive a model folder or a run folder.")
+    if "format_version" in read_json(folder / "config.json"):
+        raise NlmError(
+            f"{folder} is a run that has not finished, so it has no model yet.\n"
+            "Run the same nlm train command again to resume it."
+        )
+    return folder
+
+
+def _download(name: str, patterns: list[str], show_progress: bool = False) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with nullcontext() if show_progress else disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        raise NlmError(
+            f"{name} is a gated model.\nAccept its terms on huggingface.co, and set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise NlmError(
+            f"{name} is neither a folder nor a model on huggingface.co.\n"
+            "Check the spelling. A private model needs HF_TOKEN."
+        ) from error
+    except Exception as error:  # the HTTP client's errors share no class with the library's
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise NlmError(
+            f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}).\n"
+            "Check the name and the network. Or download the model's config.json, tokenizer files "
+            "and model.safetensors elsewhere, and pass their folder: --model FOLDER."
+        ) from error
