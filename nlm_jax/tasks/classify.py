@@ -1,0 +1,163 @@
+"""One class for each text or pair."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.special
+from jaxtyping import Array, Float, Int
+
+from nlm_jax import console, ops
+from nlm_jax.config.run import TrainConfig
+from nlm_jax.data.columns import LabelKind
+from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.values import label_key, sorted_labels
+from nlm_jax.errors import NlmError, excerpt, listing, suggestion
+from nlm_jax.tasks import metrics
+
+
+@dataclass(frozen=True)
+class Classify:
+    labels: tuple[str, ...]
+    class_weights: dict[str, float] | None = None
+
+    name: ClassVar = "classify"
+    label_kind: ClassVar[LabelKind] = "class"
+    shift: ClassVar = 0.0  # logits are trained as they are
+    scale: ClassVar = 1.0
+
+    @staticmethod
+    def strata(examples: Sequence[Example]) -> list[Hashable]:
+        return [example.label for example in examples]
+
+    @classmethod
+    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+        counts = Counter(example.label for example in train)
+        if len(counts) < 2:
+            raise NlmError(
+                f"{source}: every label is {excerpt(train[0].label)}, and one class is not enough."
+                "\nAdd rows of another class, or choose the label's column with --label."
+            )
+        if len(counts) > max(20, len(train) / 2):
+            raise NlmError(
+                f"{source}: {len(counts):,} labels for {len(train):,} rows are too many."
+                "\nChoose the label's column with --label, or use the regress task for scores."
+            )
+        labels = sorted_labels(counts)
+        return cls(tuple(labels), _class_weights(config, labels, counts))
+
+    def continuing(self, labels: Sequence[str]) -> Self | None:
+        """This task with its classes in the order of a trained head's, if they are the same."""
+        places = _places_among(self.labels, labels) if len(labels) == len(self.labels) else None
+        if not places:
+            return None
+        return dataclasses.replace(self, labels=tuple(sorted(places, key=places.__getitem__)))
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        """The metrics, starting with the one that picks the best model by default."""
+        # Class weights say that the rare classes matter, and accuracy hardly sees those.
+        first = ("macro_f1", "accuracy") if self.class_weights else ("accuracy", "macro_f1")
+        return (*first, *(["f1"] if len(self.labels) == 2 else []), "matthews", "loss")
+
+    def adopt_labels(self, dataset: Dataset) -> list[Example]:
+        """A file's examples in our names, if the file numbers the classes that we name."""
+        found = sorted_labels(example.label for example in dataset.examples)
+        places = _places_among(found, self.labels)
+        if not places:
+            return dataset.examples
+        names = {label: self.labels[place] for label, place in places.items()}
+        if any(label_key(theirs) != label_key(ours) for theirs, ours in names.items()):
+            console.say(f"  reading {listing(f'{a} as {b}' for a, b in names.items())}")
+        return [example._replace(label=names[example.label]) for example in dataset.examples]
+
+    def targets(self, examples: Sequence[Example]) -> Int[np.ndarray, " examples"]:
+        found = {example.label for example in examples}
+        places = _places_by_name(found, self.labels)
+        for example in examples:
+            if example.label not in places:
+                raise NlmError(
+                    f"{example.place}: training never saw the label {excerpt(example.label)}. "
+                    f"The classes are {listing(self.labels)}.\n"
+                    "Correct the label, remove the row, or train with examples of it."
+                )
+        return np.array([places[example.label] for example in examples], np.int32)
+
+    def weights(self, targets: Int[np.ndarray, " examples"]) -> Float[np.ndarray, " examples"]:
+        given = self.class_weights or {}
+        return np.array([given.get(label, 1) for label in self.labels], np.float32)[targets]
+
+    def losses(
+        self, outputs: Float[Array, "*batch classes"], targets: Int[Array, "*batch"]
+    ) -> Float[Array, "*batch"]:
+        return ops.cross_entropy(outputs, targets)
+
+    def metrics(
+        self, outputs: Float[np.ndarray, "examples classes"], targets: Int[np.ndarray, " examples"]
+    ) -> dict[str, float]:
+        confusion = metrics.confusion_matrix(targets, outputs.argmax(-1), len(self.labels))
+        f1 = metrics.class_scores(confusion).f1
+        occurs = confusion.sum(0) + confusion.sum(1) > 0
+        log_probabilities = scipy.special.log_softmax(outputs.astype(np.float64), axis=-1)
+        found = {
+            "accuracy": confusion.trace() / confusion.sum(),
+            "macro_f1": f1[occurs].mean(),
+            "f1": f1[-1],
+            "matthews": metrics.matthews(confusion),
+            "loss": -log_probabilities[np.arange(len(targets)), targets].mean(),
+        }
+        return {name: float(found[name]) for name in self.metric_names}
+
+    def baseline(self, train_targets: np.ndarray) -> Float[np.ndarray, " classes"]:
+        """The output that ignores the text: the training set's class frequencies."""
+        return np.log(np.bincount(train_targets) / len(train_targets))
+
+    def prediction(self, output: Float[np.ndarray, " classes"]) -> dict[str, Any]:
+        scores = scipy.special.softmax(output.astype(np.float64)).tolist()
+        return {
+            "label": self.labels[output.argmax()],
+            "scores": dict(zip(self.labels, scores, strict=True)),
+        }
+
+    def describe(self, targets: Int[np.ndarray, " examples"]) -> str:
+        counts = zip(self.labels, np.bincount(targets, minlength=len(self.labels)), strict=True)
+        return listing((f"{name!r} {n:,} ({n / len(targets):.0%})" for name, n in counts), 30)
+
+
+def _places_by_name(labels: Collection[str], known: Sequence[str]) -> dict[str, int]:
+    """The index in `known` of each label that is there, however it is spelled."""
+    by_key = {label_key(name): place for place, name in enumerate(known)}
+    return {
+        label: known.index(label) if label in known else by_key[label_key(label)]
+        for label in labels
+        if label_key(label) in by_key
+    }
+
+
+def _places_among(labels: Sequence[str], known: Sequence[str]) -> dict[str, int] | None:
+    """The index in `known` of every label: by name or, if the names are words, by number."""
+    numbers = [str(place) for place in range(len(known))]
+    numbered = any(label_key(name).lstrip("-").isdigit() for name in known)
+    for names in [known] if numbered else [known, numbers]:
+        if len(places := _places_by_name(labels, names)) == len(labels):
+            return places
+    return None
+
+
+def _class_weights(
+    config: TrainConfig, labels: list[str], counts: Counter[str]
+) -> dict[str, float] | None:
+    if config.class_weights == "none":
+        return None
+    if config.class_weights == "balanced":  # each class weighs the same in all
+        return {label: counts.total() / (len(labels) * counts[label]) for label in labels}
+    places = _places_by_name(config.class_weights, labels)
+    for label in config.class_weights:
+        if label not in places:
+            raise NlmError(
+                f"train.class_weights: {label} is not a class. {suggestion(label, labels)}"
+            )
+    return {labels[places[label]]: weight for label, weight in config.class_weights.items()}

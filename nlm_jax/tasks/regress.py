@@ -1,0 +1,89 @@
+"""One number for each text or pair."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from nlm_jax.config.run import TrainConfig
+from nlm_jax.data.columns import LabelKind
+from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.errors import NlmError
+from nlm_jax.tasks import metrics
+
+Scores = Float[np.ndarray, " examples"]
+
+
+@dataclass(frozen=True)
+class Regress:
+    """The head learns (score - shift) / scale, so one learning rate suits stars and prices."""
+
+    labels: tuple[str, ...] = ("score",)
+    shift: float = 0.0
+    scale: float = 1.0
+
+    name: ClassVar = "regress"
+    label_kind: ClassVar[LabelKind] = "score"
+    metric_names: ClassVar = ("rmse", "mae", "pearson", "spearman", "loss")
+
+    @staticmethod
+    def strata(examples: Sequence[Example]) -> list[Hashable]:
+        """Up to ten bands of scores, each of twenty examples or more."""
+        ranks = np.argsort(np.argsort([example.label for example in examples], kind="stable"))
+        bands = min(10, max(1, len(examples) // 20))
+        return list(ranks * bands // len(examples))
+
+    @classmethod
+    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+        if config.class_weights != "none":
+            raise NlmError("regress has no classes to weigh.\nLeave out train.class_weights.")
+        scores = np.array([example.label for example in train])
+        if scores.min() == scores.max():
+            raise NlmError(
+                f"{source}: every score is {scores[0]:g}, so there is nothing to learn.\n"
+                "Choose the score's column with --label."
+            )
+        return cls(shift=float(scores.mean()), scale=float(scores.std()))
+
+    def continuing(self, labels: Sequence[str]) -> Self | None:
+        """This task, if a trained head with these outputs can go on with it."""
+        return self if len(labels) == 1 else None
+
+    def adopt_labels(self, dataset: Dataset) -> list[Example]:
+        return dataset.examples
+
+    def targets(self, examples: Sequence[Example]) -> Scores:
+        return np.array([example.label for example in examples], np.float32)
+
+    def weights(self, targets: Scores) -> Scores:
+        return np.ones_like(targets)
+
+    def losses(
+        self, outputs: Float[Array, "*batch 1"], targets: Float[Array, "*batch"]
+    ) -> Float[Array, "*batch"]:
+        return (outputs[..., 0] - (targets - self.shift) / self.scale) ** 2
+
+    def metrics(
+        self, outputs: Float[np.ndarray, "examples 1"], targets: Scores
+    ) -> dict[str, float]:
+        values = outputs[:, 0].astype(np.float64)
+        squared_error = float(np.mean((values - targets) ** 2))
+        return {
+            "rmse": squared_error**0.5,
+            "mae": float(np.abs(values - targets).mean()),
+            "pearson": metrics.pearson(values, targets),
+            "spearman": metrics.spearman(values, targets),
+            "loss": squared_error,
+        }
+
+    def baseline(self, train_targets: Scores) -> Float[np.ndarray, " 1"]:
+        """The output that ignores the text: the training set's mean."""
+        return train_targets.mean(keepdims=True)
+
+    def prediction(self, output: Float[np.ndarray, " 1"]) -> dict[str, Any]:
+        return {"value": float(output[0])}
+
+    def describe(self, targets: Scores) -> str:
+        return f"scores from {targets.min():.4g} to {targets.max():.4g}, mean {targets.mean():.4g}"

@@ -1,0 +1,1 @@
+"""The one trainer. It knows the Task protocol, and no model."""

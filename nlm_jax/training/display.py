@@ -1,0 +1,53 @@
+"""The progress bar, or plain lines now and then where stderr is not a terminal."""
+
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from nlm_jax import console
+
+SECONDS_BETWEEN_LINES = 30
+
+
+class Display:
+    def __init__(self, start: int, steps: int) -> None:
+        self._steps = steps
+        self._live = console.stderr.is_terminal or console.stderr.is_jupyter
+        self._bar = Progress(
+            TextColumn("{task.description:<10}"),
+            BarColumn(bar_width=None),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[figures]}"),
+            console=console.stderr,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=steps, completed=start, figures="")
+        self._last_line = -float("inf")
+        self._loss: float | None = None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def activity(self, name: str) -> None:
+        self._bar.update(self._task, description=name)
+
+    def advance(self, step: int, loss: float, examples_per_second: float, left: float) -> None:
+        self._loss = loss if self._loss is None else 0.9 * self._loss + 0.1 * loss
+        figures = (
+            f"loss {self._loss:.4g}  {examples_per_second:,.1f} examples/s  "
+            f"{timedelta(seconds=round(left))} left"
+        )
+        self._bar.update(self._task, description="training", completed=step, figures=figures)
+        due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or step == self._steps
+        if due and not self._live:
+            self._last_line = time.monotonic()
+            console.say(f"step {step}/{self._steps}  {figures}")

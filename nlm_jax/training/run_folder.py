@@ -1,0 +1,80 @@
+"""A run's folder: claiming it, refusing to overwrite it, and its log of metrics."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from nlm_jax.errors import NlmError
+from nlm_jax.files import UNFINISHED, check_format, read_json, to_json, write_json, write_text
+
+FORMAT_VERSION = 1
+LOCK = ".lock"
+
+
+class RunFolder:
+    """Entering it takes the folder for this process alone."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.report = path / "report.html"
+        self.results = path / "results.json"  # written last, so it marks a finished run
+        self._config = path / "config.json"
+        self._metrics = path / "metrics.jsonl"
+
+    def __enter__(self) -> Self:
+        if self.path.is_file() or (self._has_contents() and self.stored_config() is None):
+            raise NlmError(
+                f"{self.path} exists and is not a run folder.\nGive --out a new or empty folder."
+            )
+        self._created = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self.path / LOCK)
+        try:
+            self._lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise NlmError(
+                f"Another process is training in {self.path}.\nWait for it, or give another --out."
+            ) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        if not self._has_contents():  # bad input leaves nothing behind
+            with suppress(OSError):
+                (self.path / LOCK).unlink(missing_ok=True)
+                if self._created:
+                    self.path.rmdir()
+
+    def _has_contents(self) -> bool:
+        entries = self.path.iterdir() if self.path.is_dir() else ()
+        return any(entry.name != LOCK and entry.suffix != UNFINISHED for entry in entries)
+
+    def stored_config(self) -> dict[str, Any] | None:
+        """What config.json holds, if a run has begun here."""
+        stored = read_json(self._config) if self._config.exists() else {}
+        if "format_version" not in stored:
+            return None
+        check_format(self._config, stored, FORMAT_VERSION)
+        return stored
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_json(self._config, {"format_version": FORMAT_VERSION} | config)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(to_json(metrics) + "\n")
+
+    def logged(self) -> list[dict[str, Any]]:
+        text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
+        whole_lines = text.split("\n")[:-1]  # a kill may have torn the last one
+        return [json.loads(line) for line in whole_lines]
+
+    def cut_log(self, step: int) -> None:
+        """Forget what was logged after a step, which is about to be trained again."""
+        kept = [metrics for metrics in self.logged() if metrics["step"] <= step]
+        write_text(self._metrics, "".join(to_json(metrics) + "\n" for metrics in kept))

@@ -1,0 +1,143 @@
+"""One AdamW step, compiled once for each shape of batch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nlm_jax import hardware
+from nlm_jax.ops.noise import split_key
+from nlm_jax.parameters import Parameters, join_parameters
+from nlm_jax.sharding import by_rows, replicated
+from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.task import Batch, Task
+
+
+class State(NamedTuple):
+    parameters: Parameters
+    optimizer: optax.OptState
+
+
+class Outcome(NamedTuple):
+    loss_sum: Float[Array, ""]
+    weight: Float[Array, ""]
+    gradient_norm: Float[Array, ""]
+
+
+def adamw(schedule: Schedule, lr: Float[Array, ""] | float) -> optax.GradientTransformation:
+    def decays(parameters: Parameters) -> dict[str, bool]:
+        # By name, since a stack of biases or norms has as many axes as one matrix.
+        return {name: not name.endswith(("bias", "scale")) for name in parameters}
+
+    return optax.adamw(lr, weight_decay=schedule.weight_decay, mask=decays)
+
+
+class TrainStep:
+    """Maps a state and a batch to the next state, reusing the old state's buffers.
+
+    It is two programs, so that each new shape of batch compiles the gradients but not the update.
+    """
+
+    def __init__(self, graph: nnx.GraphDef, task: Task, schedule: Schedule, mesh: Mesh) -> None:
+        self._graph, self._task, self._schedule = graph, task, schedule
+        self._whole = whole = replicated(mesh)
+        self._zeros = jax.jit(_zeros, out_shardings=whole)
+        self._backward = jax.jit(
+            self._summed_gradients,
+            in_shardings=(whole, whole, by_rows(mesh), whole),
+            out_shardings=whole,
+            donate_argnums=1,
+            keep_unused=True,
+        )
+        self._backward_for: dict[Any, jax.stages.Compiled] = {}
+        self._update: jax.stages.Compiled | None = None
+        # Each step writes its gradients over the last step's. A CPU would otherwise fetch and
+        # zero their pages afresh every time.
+        self._gradients: Parameters | None = None
+
+    def initial_state(self, parameters: Parameters) -> State:
+        start = jax.jit(adamw(self._schedule, 0.0).init, out_shardings=self._whole)
+        return State(jax.device_put(parameters, self._whole), start(parameters))
+
+    def is_compiled(self, batch: Batch) -> bool:
+        return _shapes(batch) in self._backward_for
+
+    def compile(self, state: State, batch: Batch) -> None:
+        like, number = state.parameters, np.float32(0)
+        self._backward_for[_shapes(batch)] = _compile(
+            self._backward, like, like, batch, np.int32(0)
+        )
+        if self._update is None:
+            whole = self._whole
+            update = jax.jit(
+                self._updated, in_shardings=whole, out_shardings=whole, donate_argnums=0
+            )
+            self._update = _compile(update, state, like, number, number)
+
+    def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
+        assert self._update is not None
+        spare = self._gradients or self._zeros(state.parameters)
+        backward = self._backward_for[_shapes(batch)]
+        (loss_sum, weight), self._gradients = backward(
+            state.parameters, spare, batch, np.int32(step)
+        )
+        lr = np.float32(self._schedule.learning_rate(step))
+        state, gradient_norm = self._update(state, self._gradients, weight, lr)
+        return state, Outcome(loss_sum, weight, gradient_norm)
+
+    def release_memory(self) -> None:
+        """Give up the gradients' buffers until the next step, to make room for other work."""
+        self._gradients = None
+        hardware.return_freed_memory()
+
+    def _summed_gradients(
+        self, parameters: Parameters, _spare: Parameters, batch: Batch, step: Int[Array, ""]
+    ) -> tuple[tuple[Array, Array], Parameters]:
+        def loss(parameters: Parameters, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Array]:
+            return self._task.loss(join_parameters(self._graph, parameters), batch, key)
+
+        sums = jax.value_and_grad(loss, has_aux=True)
+        key = jax.random.fold_in(jax.random.key(self._schedule.seed), step)
+        parts = self._schedule.accumulate
+        if parts == 1:
+            return sums(parameters, batch, key)
+
+        def add(total: Any, part: Any) -> tuple[Any, None]:
+            return optax.tree.add(total, sums(parameters, *part)), None
+
+        # Rows are dealt out in turn, so each micro-batch has rows on every device.
+        micro = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
+        zero = (jnp.zeros(()), jnp.zeros(())), _zeros(parameters)
+        return jax.lax.scan(add, zero, (micro, split_key(key, parts)))[0]
+
+    def _updated(
+        self, state: State, summed: Parameters, weight: Float[Array, ""], lr: Float[Array, ""]
+    ) -> tuple[State, Float[Array, ""]]:
+        """The next state, and the norm of the mean gradient."""
+        weight = jnp.where(weight > 0, weight, 1)
+        norm = optax.tree.norm(summed) / weight
+        # Averaging and clipping are one factor, so the gradients are read once more, not copied.
+        factor = jnp.minimum(1, self._schedule.clip / norm) / weight
+        updates, optimizer = adamw(self._schedule, lr).update(
+            optax.tree.scale(factor, summed), state.optimizer, state.parameters
+        )
+        return State(optax.apply_updates(state.parameters, updates), optimizer), norm
+
+
+def _compile(function: jax.stages.Wrapped, *arguments: Any) -> jax.stages.Compiled:
+    compiled = function.lower(*arguments).compile()
+    hardware.return_freed_memory()
+    return compiled
+
+
+def _zeros(parameters: Parameters) -> Parameters:
+    return jax.tree.map(jnp.zeros_like, parameters)
+
+
+def _shapes(batch: Batch) -> tuple[tuple[int, ...], ...]:
+    return tuple(array.shape for array in jax.tree.leaves(batch))

@@ -1,0 +1,222 @@
+"""The training loop: steps, evaluation, checkpoints, and the ways in which it stops."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from nlm_jax import console
+from nlm_jax.errors import Interrupted, TrainingError
+from nlm_jax.parameters import Parameters, join_parameters, split_parameters
+from nlm_jax.training.checkpoints import Checkpoints
+from nlm_jax.training.display import Display
+from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.signals import StopRequest
+from nlm_jax.training.step import Outcome, State, TrainStep
+from nlm_jax.training.task import Task
+
+
+@dataclass
+class Progress:
+    """What a run must remember besides its arrays."""
+
+    step: int = 0
+    best_step: int | None = None
+    best_merit: list[float] | None = None
+    evaluations_since_best: int = 0
+    unlogged_loss: float = 0.0
+    unlogged_weight: float = 0.0
+    examples: int = 0
+    seconds: float = 0.0  # in steps alone: not compiling, evaluating or saving
+
+    @property
+    def examples_per_second(self) -> float:
+        return self.examples / self.seconds
+
+
+class _Running(NamedTuple):
+    """A step that the devices have been given."""
+
+    outcome: Outcome
+    examples: int
+
+
+def fit(
+    model: nnx.Module, task: Task, schedule: Schedule, mesh: Mesh, run: RunFolder
+) -> tuple[Any, Progress]:
+    """Train, or resume, and return the best model. This uses up the buffers of `model`."""
+    # On a CPU a save in the background has no core to spare, and needs a copy of the state.
+    in_background = jax.default_backend() != "cpu"
+    with closing(Checkpoints(run.checkpoints, in_background=in_background)) as checkpoints:
+        return _Trainer(model, task, schedule, mesh, run, checkpoints).train()
+
+
+class _Trainer:
+    def __init__(
+        self,
+        model: nnx.Module,
+        task: Task,
+        schedule: Schedule,
+        mesh: Mesh,
+        run: RunFolder,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.task, self.schedule, self.run, self.checkpoints = task, schedule, run, checkpoints
+        self.graph, parameters = split_parameters(model)
+        self.step = TrainStep(self.graph, task, schedule, mesh)
+        self.state, self.progress = self._start_or_resume(parameters)
+        self.display = Display(self.progress.step, schedule.steps)
+        self.running: _Running | None = None
+        self.clock = time.perf_counter()
+
+    def _start_or_resume(self, parameters: Parameters) -> tuple[State, Progress]:
+        state = self.step.initial_state(parameters)
+        latest = self.checkpoints.latest_step()
+        self.run.cut_log(latest or 0)
+        if latest is None:
+            return state, Progress()
+        console.say(f"Resuming from step {latest}.")
+        state, progress = self.checkpoints.restore(latest, like=_discard(state))
+        return state, Progress(**progress)
+
+    def train(self) -> tuple[Any, Progress]:
+        with StopRequest() as stop, self.display:
+            for step in range(self.progress.step, self.schedule.steps):
+                if self._out_of_patience():
+                    console.say(
+                        f"Stopping early: no better in {self.schedule.patience} evaluations."
+                    )
+                    break
+                self._start_step(step)
+                self._after_step(step + 1, stop)
+        self.checkpoints.wait()
+        self.step.release_memory()
+        _discard(self.state.optimizer)
+        parameters, best = self.state.parameters, self.progress.best_step
+        if best is not None and best != self.progress.step:
+            parameters = self.checkpoints.restore_parameters(best, like=_discard(parameters))
+        return join_parameters(self.graph, parameters), self.progress
+
+    def _out_of_patience(self) -> bool:
+        return 0 < self.schedule.patience <= self.progress.evaluations_since_best
+
+    def _start_step(self, step: int) -> None:
+        batch, examples = self.task.batch(step)
+        if not self.step.is_compiled(batch):
+            with self._pause("compiling"):
+                self.step.compile(self.state, batch)
+        self.state, outcome = self.step(self.state, batch, step)
+        # Each loss is read one step late, so the devices never wait for the host.
+        self._finish_step()
+        self.running = _Running(outcome, examples)
+
+    def _finish_step(self) -> None:
+        if self.running is None:
+            return
+        running, self.running = self.running, None
+        loss_sum, weight, gradient_norm = map(float, running.outcome)
+        progress, now = self.progress, time.perf_counter()
+        progress.step += 1
+        if not math.isfinite(loss_sum + gradient_norm):
+            self._diverged()
+        progress.seconds += now - self.clock
+        self.clock = now
+        progress.examples += running.examples
+        progress.unlogged_loss += loss_sum * self.task.loss_unit
+        progress.unlogged_weight += weight
+        if self._due(progress.step, self.schedule.log_every):
+            self._log_training(gradient_norm)
+        left = (self.schedule.steps - progress.step) * progress.seconds / progress.step
+        loss = loss_sum * self.task.loss_unit / (weight or 1)
+        self.display.advance(progress.step, loss, progress.examples_per_second, left)
+
+    def _log_training(self, gradient_norm: float) -> None:
+        progress = self.progress
+        self.run.log(
+            {
+                "step": progress.step,
+                "loss": progress.unlogged_loss / (progress.unlogged_weight or 1),
+                "lr": self.schedule.learning_rate(progress.step - 1),
+                "gradient_norm": gradient_norm,
+            }
+        )
+        progress.unlogged_loss = progress.unlogged_weight = 0.0
+
+    def _after_step(self, done: int, stop: StopRequest) -> None:
+        best = False
+        if self._due(done, self.schedule.eval_every):
+            with self._pause("evaluating"):
+                best = self._evaluate()
+        cause = stop.cause  # read once: a signal that comes during this save waits for the next
+        due = self._due(done, self.schedule.checkpoint_every)
+        if best or due or cause or self._out_of_patience():
+            with self._pause("saving"):
+                self.checkpoints.save(
+                    done, self.state, dataclasses.asdict(self.progress), best=best
+                )
+        if cause:
+            self.checkpoints.wait()
+            raise Interrupted(
+                f"Stopped by {cause.name}, and saved at step {done} of {self.schedule.steps}.\n"
+                "Run the same command to resume.",
+                cause,
+            )
+
+    def _evaluate(self) -> bool:
+        """Log the metrics, and say whether they are the best so far."""
+        progress = self.progress
+        metrics = self.task.evaluate(join_parameters(self.graph, self.state.parameters))
+        if not metrics:
+            return False
+        if not math.isfinite(metrics["loss"]):
+            self._diverged()
+        self.run.log({"step": progress.step} | {f"eval_{k}": v for k, v in metrics.items()})
+        merit = self.task.merit(metrics)
+        best = progress.best_merit is None or merit > progress.best_merit
+        if best:
+            progress.best_step, progress.best_merit = progress.step, merit
+            progress.evaluations_since_best = 0
+        elif progress.step > self.schedule.warmup_steps:
+            progress.evaluations_since_best += 1
+        figures = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        console.say(f"eval at step {progress.step}: {figures}{'  (best)' if best else ''}")
+        return best
+
+    def _due(self, done: int, every: int) -> bool:
+        return done % every == 0 or done == self.schedule.steps
+
+    @contextmanager
+    def _pause(self, activity: str) -> Iterator[None]:
+        """Let the running step finish, and keep what follows off the clock."""
+        self._finish_step()
+        self.step.release_memory()
+        self.display.activity(activity)
+        yield
+        self.clock = time.perf_counter()
+
+    def _diverged(self) -> NoReturn:
+        raise TrainingError(
+            f"The loss is not finite at step {self.progress.step}, so training stopped.\n"
+            f"Start again in a new --out with a lower learning rate, such as --set "
+            f"optim.lr={min(self.schedule.lr / 10, 1e-4):.2g} (it was {self.schedule.lr:.2g}), "
+            "and with --set train.precision=float32 if that does not help."
+        )
+
+
+def _discard(arrays: Any) -> Any:
+    """Free the arrays now, whoever else refers to them, and return their shapes and shardings."""
+
+    def discard(array: jax.Array) -> jax.ShapeDtypeStruct:
+        outline = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+        array.delete()
+        return outline
+
+    return jax.tree.map(discard, arrays)
