@@ -1,0 +1,3 @@
+from nlm_jax.cli import main
+
+main()

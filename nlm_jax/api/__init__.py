@@ -1,0 +1,1 @@
+"""What the commands do: joining config, data, model, task and trainer."""

@@ -1,0 +1,45 @@
+"""`nlm predict`: from typed texts or a file to predictions, and on to an output file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from nlm_jax import console
+from nlm_jax.api.model import Model, Prediction, paired
+from nlm_jax.config.settings import apply
+from nlm_jax.data.examples import to_dataset
+from nlm_jax.data.sources import read_tables
+from nlm_jax.data.table import Row, Table
+from nlm_jax.data.writers import check_output, write_predictions
+
+Examples = list[tuple[str, ...]]
+
+
+def predict_texts(
+    model: Model, texts: Sequence[str], pairs: Sequence[str], output: Path | None
+) -> tuple[Examples, list[Prediction]]:
+    examples = paired(texts, pairs[0] if len(pairs) == 1 else pairs or None)
+    rows = [Row(line, cells) for line, cells in enumerate(examples, start=1)]
+    table = Table("", ("text", "pair") if pairs else ("text",), rows)
+    return examples, _predict(model, examples, [table], output)
+
+
+def predict_file(
+    model: Model, source: str, output: Path | None
+) -> tuple[Examples, list[Prediction]]:
+    config = apply(model._config, {"data.skip_bad_rows": False}).data  # each row gets a result
+    tables = read_tables(source, config, labelled=False)
+    dataset = to_dataset(source, tables, config, None, model._columns)
+    console.say("\n".join(dataset.describe()))
+    examples = [example.texts for example in dataset.examples]
+    return examples, _predict(model, examples, tables, output)
+
+
+def _predict(
+    model: Model, examples: Examples, tables: Sequence[Table], output: Path | None
+) -> list[Prediction]:
+    if output:
+        check_output(output, tables)
+    predictions = model._predict(examples)
+    if output:
+        write_predictions(output, tables, predictions)
+    return predictions

@@ -1,0 +1,203 @@
+"""The commands. Each imports its work when it runs, so that `nlm --help` loads no JAX."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nlm_jax import __version__, console
+from nlm_jax.cli import options, printing
+from nlm_jax.errors import NlmError
+
+app = typer.Typer(
+    help="Fine-tune and run Transformer models on JAX. To see it work: nlm demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
+    app(prog_name="nlm")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nlm-jax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(epilog="Example: nlm demo --out runs/demo")
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")] = Path("runs/demo"),
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="Another encoder, or its folder.")
+    ] = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Fine-tune a small encoder on bundled, model-labelled reviews, and classify two sentences."""
+    with printing.short_errors(debug):
+        from nlm_jax.api.demo import SENTENCES, train_demo
+
+        predictions = train_demo(out, model)(SENTENCES)
+        printing.print_predictions([[text] for text in SENTENCES], predictions, as_json)
+        console.say(f'Try your own: nlm predict {out} "A slow start, but what an ending"')
+
+
+@app.command(epilog="Example: nlm train classify --data reviews.csv --out runs/reviews")
+def train(
+    context: typer.Context,
+    task: Annotated[
+        str, typer.Argument(metavar="TASK|FILE.toml", help="classify, regress or an experiment.")
+    ],
+    model: Annotated[
+        str | None,
+        typer.Option("--model", metavar="MODEL", help="The encoder to start from; else MiniLM."),
+    ] = None,
+    data: Annotated[str | None, typer.Option(metavar="SOURCE", help="A file or a glob.")] = None,
+    eval_data: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Without it, a tenth is held out.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder. The same one resumes.")
+    ] = None,
+    data_root: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where a TOML file's paths start.")
+    ] = None,
+    text: options.Text = None,
+    label: options.Label = None,
+    skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    header: options.Header = None,
+    quoted: options.Quoted = None,
+    decimal: options.Decimal = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Fine-tune a model on a file of texts and labels."""
+    with printing.short_errors(debug):
+        from nlm_jax.api import run
+
+        trained = run.train(
+            task,
+            model=model,
+            data=data,
+            eval_data=eval_data,
+            out=out,
+            settings=options.settings_from(context),
+            data_root=data_root,
+        )
+        printing.print_metrics(trained.results or {}, as_json)
+
+
+@app.command(epilog="Example: nlm data classify reviews.csv")
+def data(
+    context: typer.Context,
+    task: Annotated[str, typer.Argument(metavar="TASK", help="classify or regress.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A file or a glob.")],
+    text: options.Text = None,
+    label: options.Label = None,
+    skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    header: options.Header = None,
+    quoted: options.Quoted = None,
+    decimal: options.Decimal = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Show what a file reads as, and how it was read."""
+    with printing.short_errors(debug):
+        from nlm_jax.api.inspection import inspect
+
+        dataset, summary = inspect(task, source, options.settings_from(context))
+        printing.print_summary(dataset.describe(), summary, as_json)
+
+
+@app.command("eval", epilog="Example: nlm eval runs/reviews --data test.csv")
+def evaluate(
+    context: typer.Context,
+    model: options.ModelArgument,
+    data: Annotated[str, typer.Option(metavar="SOURCE", help="A labelled file or a glob.")],
+    precision: options.Precision = "float32",
+    text: options.Text = None,
+    label: options.Label = None,
+    skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    header: options.Header = None,
+    quoted: options.Quoted = None,
+    decimal: options.Decimal = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Score a model on a labelled file."""
+    with printing.short_errors(debug):
+        from nlm_jax.api.model import load
+
+        loaded = load(model, precision=precision, settings=options.settings_from(context))
+        printing.print_metrics(loaded.evaluate(data), as_json)
+
+
+@app.command(epilog='Example: nlm predict runs/reviews "This movie is great"')
+def predict(
+    context: typer.Context,
+    model: options.ModelArgument,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="Texts.")] = None,
+    pair: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="The second text: once for all, or once for each."),
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option("--input", metavar="SOURCE", help="Take the texts from a file.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write .csv, .tsv, .jsonl or .json.")
+    ] = None,
+    precision: options.Precision = "float32",
+    text: options.Text = None,
+    encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    header: options.Header = None,
+    quoted: options.Quoted = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Classify or score texts, given here or in a file."""
+    with printing.short_errors(debug):
+        if bool(texts) == bool(source) or (source and pair):
+            raise NlmError("Give either texts, with --pair if need be, or a file with --input.")
+        from nlm_jax.api import prediction
+        from nlm_jax.api.model import load
+
+        loaded = load(model, precision=precision, settings=options.settings_from(context))
+        if source:
+            examples, predictions = prediction.predict_file(loaded, source, output)
+        else:
+            examples, predictions = prediction.predict_texts(
+                loaded, texts or [], pair or [], output
+            )
+        if output:
+            console.say(f"Wrote {len(predictions):,} predictions to {output}")
+        else:
+            printing.print_predictions(examples, predictions, as_json)

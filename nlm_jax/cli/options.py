@@ -1,0 +1,53 @@
+"""The flags that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+from nlm_jax.config.settings import given, parse_assignments
+
+
+def _reading(flag: str, metavar: str | None, about: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=about, rich_help_panel="Reading a file")
+
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face name, model folder or run folder.")
+]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set a key, such as train.epochs=2."),
+]
+Precision = Annotated[str, typer.Option(metavar="KIND", help="float32, bfloat16 or auto.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON, one object a line.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
+
+Text = Annotated[
+    list[str] | None,
+    _reading("--text", "COLUMN", "The text's column, by name or number from 1. Twice for a pair."),
+]
+Label = Annotated[str | None, _reading("--label", "COLUMN", "The label's column.")]
+SkipBadRows = Annotated[
+    bool, _reading("--skip-bad-rows", None, "Report bad rows and leave them out.")
+]
+Encoding = Annotated[str | None, _reading("--encoding", "NAME", "Such as utf-8 or cp1250.")]
+Delimiter = Annotated[
+    str | None, _reading("--delimiter", "NAME", "comma, semicolon, tab, pipe, none or a character.")
+]
+Header = Annotated[
+    bool | None, _reading("--header/--no-header", None, "Whether a row names the columns.")
+]
+Quoted = Annotated[
+    bool | None, _reading("--quoted/--no-quoted", None, "Whether quotes enclose cells.")
+]
+Decimal = Annotated[str | None, _reading("--decimal", "MARK", "point or comma, in scores.")]
+
+READING = ("text", "label", "skip_bad_rows", "encoding", "delimiter", "header", "quoted", "decimal")
+
+
+def settings_from(context: typer.Context) -> dict[str, Any]:
+    """The reading flags, each of which is a `data` key, and then --set, which wins over them."""
+    flags = {f"data.{name}": context.params.get(name) for name in READING}
+    flags["data.text"] = flags["data.text"] or None
+    flags["data.skip_bad_rows"] = flags["data.skip_bad_rows"] or None
+    return given(flags) | parse_assignments(context.params.get("assignments") or ())

@@ -1,0 +1,79 @@
+"""Results on stdout, and errors as short messages on stderr."""
+
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import typer
+
+from nlm_jax import console
+from nlm_jax.errors import Interrupted, NlmError, excerpt, listing
+from nlm_jax.files import to_json
+
+
+@contextmanager
+def short_errors(debug: bool) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as stop:
+        console.say(str(stop))
+        raise typer.Exit(stop.exit_code) from None
+    except BrokenPipeError:
+        raise  # Typer ends quietly on this, as `nlm ... | head` should
+    except Exception as error:
+        if debug:
+            raise
+        if isinstance(error, NlmError):
+            _fail(str(error), error.exit_code)
+        if isinstance(error, OSError):
+            full = error.errno == errno.ENOSPC
+            _fail(f"{error}\nCheck the path, its permissions and the free space.", 1 if full else 2)
+        _fail(f"{type(error).__name__}: {error}\nRun again with --debug to see where.", 1)
+
+
+def _fail(message: str, exit_code: int) -> NoReturn:
+    console.say(f"Error: {message}")
+    raise typer.Exit(exit_code)
+
+
+def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(to_json(metrics))
+        return
+    baseline = metrics.get("baseline", {})
+    for name, value in metrics.items():
+        if name != "baseline":
+            shown = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+            beside = f"(baseline {baseline[name]:.4g})" if name in baseline else ""
+            print(f"{name:<20} {shown:<10} {beside}".rstrip())
+
+
+def print_predictions(
+    examples: Sequence[Sequence[str]], predictions: Sequence[dict[str, Any]], as_json: bool
+) -> None:
+    for texts, prediction in zip(examples, predictions, strict=True):
+        if as_json:
+            print(to_json(prediction))
+        elif "value" in prediction:
+            print(f"{prediction['value']:.6g}  {_shown(texts)}")
+        else:
+            label, width = prediction["label"], max(map(len, prediction["scores"]))
+            print(f"{label:<{width}}  {prediction['scores'][label]:6.1%}  {_shown(texts)}")
+
+
+def print_summary(description: list[str], summary: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        console.say("\n".join(description))
+        print(to_json(summary))
+        return
+    print("\n".join(description))
+    if summary["labels"]:
+        print("Labels:", listing((f"{label} {n:,}" for label, n in summary["labels"].items()), 50))
+    print("First rows:")
+    for row in summary["sample"]:
+        print(f"  {row['label']}  {_shown([row[key] for key in ('text', 'pair') if key in row])}")
+
+
+def _shown(texts: Sequence[str]) -> str:
+    return "  ".join(excerpt(text, 80 // len(texts)) for text in texts)

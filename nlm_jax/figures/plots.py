@@ -1,0 +1,69 @@
+"""The report's plots, as SVG to put inside a page."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#777777"  # from Okabe and Ito's colour-blind palette
+MOST_POINTS = 1500
+Log = Sequence[dict[str, Any]]
+
+
+def loss_curves(log: Log, best_step: int) -> str:
+    axes = _axes("Loss", "step", "loss")
+    axes.plot(*_series(log, "loss"), color=BLUE, label="training")
+    if (held_out := _series(log, "eval_loss"))[0]:
+        axes.plot(*held_out, "o-", color=ORANGE, label="evaluation")
+    return _with_best_step(axes, best_step)
+
+
+def metric_curve(log: Log, metric: str, baseline: float, best_step: int) -> str:
+    axes = _axes(f"Evaluation {metric} against the baseline", "step", metric)
+    axes.plot(*_series(log, f"eval_{metric}"), "o-", color=ORANGE, label="evaluation")
+    axes.axhline(baseline, color=GREY, linestyle="--", label="baseline")
+    return _with_best_step(axes, best_step)
+
+
+def scatter(true: Float[np.ndarray, " examples"], predicted: Float[np.ndarray, " examples"]) -> str:
+    axes = _axes("A perfect model would lie on the line", "true score", "predicted score")
+    shown = slice(None, None, len(true) // MOST_POINTS + 1)
+    axes.plot(true[shown], predicted[shown], ".", color=BLUE, alpha=0.4)
+    ends = [true.min(), true.max()]
+    axes.plot(ends, ends, color=GREY, linestyle="--")
+    return _svg(axes)
+
+
+def _series(log: Log, key: str) -> tuple[list[int], list[float]]:
+    lines = [line for line in log if key in line]
+    return [line["step"] for line in lines], [line[key] for line in lines]
+
+
+def _axes(title: str, x: str, y: str) -> Axes:
+    # A bare Figure needs no display, and leaves pyplot's state to the user.
+    axes = Figure(figsize=(5.2, 3.4), layout="constrained").subplots()
+    axes.set(title=title, xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _with_best_step(axes: Axes, step: int) -> str:
+    axes.axvline(step, color=GREY, linestyle=":", label="model kept")
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.legend(frameon=False)
+    return _svg(axes)
+
+
+def _svg(axes: Axes) -> str:
+    buffer = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with matplotlib.rc_context({"svg.fonttype": "none", "font.family": "sans-serif"}):
+        axes.figure.figure.savefig(buffer, format="svg", metadata=no_metadata)
+    return "<svg" + buffer.getvalue().partition("<svg")[2]
