@@ -1,6 +1,7 @@
 """What depends on the machine."""
 
 import ctypes
+import gc
 import platform
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def activation_budget() -> int:
 
 def return_freed_memory() -> None:
     """glibc keeps what XLA's compiler has freed, some 200 MB a compilation, until it is asked."""
+    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -62,6 +62,7 @@ def train(
         else:
             console.say("\n".join(prepared.describe()))
             progress = _fine_tune(config, record, prepared, mesh, run)
+            hardware.return_freed_memory()
             _score_and_report(config, prepared, progress, mesh, run)
     console.say(f"The model is in {run.model}, and its report is {run.report}")
     return load(run.path, settings={"mesh.data": config.mesh.data})

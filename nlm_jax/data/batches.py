@@ -92,5 +92,6 @@ class BatchPlan:
 
 def _row_lengths(longest: int) -> list[int]:
     """Multiples of 8, about a sixth apart, from short rows to rows that hold two long examples."""
-    ladder = {round_up(16 * 2 ** (rung / 4), 8) for rung in range(64)} | {round_up(longest, 8)}
-    return sorted(length for length in ladder if length <= max(2 * longest, 64))
+    two = round_up(2 * longest, 8)
+    ladder = {round_up(16 * 2 ** (rung / 4), 8) for rung in range(64)} | {round_up(longest, 8), two}
+    return sorted(length for length in ladder if length <= max(two, 64))

@@ -12,7 +12,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.examples import Example
 from nlm_jax.data.order import Order
-from nlm_jax.data.packing import EMPTY, Shape, fill
+from nlm_jax.data.packing import EMPTY, Placement, Shape, fill
 from nlm_jax.models import SequenceClassifier
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.tasks import SequenceTask
@@ -42,12 +42,17 @@ class FineTuning:
 
     def batch(self, step: int) -> tuple[dict, int]:
         placement, shape = self.plan.placement(step)
-        used = placement != EMPTY
+        return self._filled(placement, shape), int((placement != EMPTY).sum())
+
+    def batch_outlines(self) -> list[dict]:
+        return [self._filled(np.full((s.rows, s.slots), EMPTY), s) for s in self.plan.shapes]
+
+    def _filled(self, placement: Placement, shape: Shape) -> dict:
         return {
             "inputs": fill(self.train.encoded, placement, shape.length),
             "targets": self.train.targets[placement],
-            "weights": self._weights[placement] * used,
-        }, int(used.sum())
+            "weights": self._weights[placement] * (placement != EMPTY),
+        }
 
     def loss(
         self, model: SequenceClassifier, batch: dict, key: PRNGKeyArray | None

@@ -67,13 +67,14 @@ class TrainStep:
     def is_compiled(self, batch: Batch) -> bool:
         return _shapes(batch) in self._backward_for
 
-    def compile(self, state: State, batch: Batch) -> None:
-        like, number = state.parameters, np.float32(0)
+    def compile(self, parameters: Parameters, batch: Batch) -> None:
+        like = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype), parameters)
         self._backward_for[_shapes(batch)] = _compile(
             self._backward, like, like, batch, np.int32(0)
         )
         if self._update is None:
-            whole = self._whole
+            whole, number = self._whole, np.float32(0)
+            state = State(like, jax.eval_shape(adamw(self._schedule, 0.0).init, like))
             update = jax.jit(
                 self._updated, in_shardings=whole, out_shardings=whole, donate_argnums=0
             )
@@ -93,7 +94,6 @@ class TrainStep:
     def release_memory(self) -> None:
         """Give up the gradients' buffers until the next step, to make room for other work."""
         self._gradients = None
-        hardware.return_freed_memory()
 
     def _summed_gradients(
         self, parameters: Parameters, _spare: Parameters, batch: Batch, step: Int[Array, ""]
@@ -130,7 +130,9 @@ class TrainStep:
 
 
 def _compile(function: jax.stages.Wrapped, *arguments: Any) -> jax.stages.Compiled:
-    compiled = function.lower(*arguments).compile()
+    lowered = function.lower(*arguments)
+    hardware.return_freed_memory()
+    compiled = lowered.compile()
     hardware.return_freed_memory()
     return compiled
 

@@ -1,5 +1,6 @@
 """What the trainer needs to know about the thing that it trains."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -15,6 +16,9 @@ class Task(Protocol):
 
         It must depend on the step alone, which is what makes resuming exact.
         """
+
+    def batch_outlines(self) -> Iterable[Batch]:
+        """A batch of each shape that is expected, to compile ahead. Others compile when met."""
 
     def loss(
         self, model: Any, batch: Batch, key: PRNGKeyArray | None

@@ -55,8 +55,11 @@ def fit(
     """Train, or resume, and return the best model. This uses up the buffers of `model`."""
     # On a CPU a save in the background has no core to spare, and needs a copy of the state.
     in_background = jax.default_backend() != "cpu"
-    with closing(Checkpoints(run.checkpoints, in_background=in_background)) as checkpoints:
-        return _Trainer(model, task, schedule, mesh, run, checkpoints).train()
+    with (
+        StopRequest() as stop,
+        closing(Checkpoints(run.checkpoints, in_background=in_background)) as checkpoints,
+    ):
+        return _Trainer(model, task, schedule, mesh, run, checkpoints).train(stop)
 
 
 class _Trainer:
@@ -72,6 +75,10 @@ class _Trainer:
         self.task, self.schedule, self.run, self.checkpoints = task, schedule, run, checkpoints
         self.graph, parameters = split_parameters(model)
         self.step = TrainStep(self.graph, task, schedule, mesh)
+        # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
+        with console.stderr.status("Compiling the training step"):
+            for batch in task.batch_outlines():
+                self.step.compile(parameters, batch)
         self.state, self.progress = self._start_or_resume(parameters)
         self.display = Display(self.progress.step, schedule.steps)
         self.running: _Running | None = None
@@ -87,8 +94,8 @@ class _Trainer:
         state, progress = self.checkpoints.restore(latest, like=_discard(state))
         return state, Progress(**progress)
 
-    def train(self) -> tuple[Any, Progress]:
-        with StopRequest() as stop, self.display:
+    def train(self, stop: StopRequest) -> tuple[Any, Progress]:
+        with self.display:
             for step in range(self.progress.step, self.schedule.steps):
                 if self._out_of_patience():
                     console.say(
@@ -112,7 +119,7 @@ class _Trainer:
         batch, examples = self.task.batch(step)
         if not self.step.is_compiled(batch):
             with self._pause("compiling"):
-                self.step.compile(self.state, batch)
+                self.step.compile(self.state.parameters, batch)
         self.state, outcome = self.step(self.state, batch, step)
         # Each loss is read one step late, so the devices never wait for the host.
         self._finish_step()
