@@ -18,6 +18,7 @@ DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "pipe", ",": "comma"}
 NO_DELIMITER = "\0"  # which `read_text` lets into no text
 SAMPLE_ROWS = 200
 MOST_TITLE_ROWS = 20
+TOO_MANY_CELLS = "the row has more cells than the table has columns"
 
 
 def read_delimited(path: str, text: str, config: DataConfig, *, labelled: bool) -> Table:
@@ -157,5 +158,5 @@ def _is_header(row: Row, below: Sequence[Row], names: set[str]) -> bool:
 
 def _fit(row: Row, width: int) -> Row:
     if _filled_width(row) > width:
-        return row._replace(problem="the row has more cells than the table has columns")
+        return row._replace(problem=TOO_MANY_CELLS)
     return row._replace(cells=(*row.cells[:width], *[""] * (width - len(row.cells))))

@@ -8,10 +8,19 @@ from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.columns import Columns, LabelKind, choose_columns
+from nlm_jax.data.delimited import TOO_MANY_CELLS
+from nlm_jax.data.quoting import OPEN_QUOTE
 from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.values import NUMBER, is_number, parse_number, usual_spellings
 from nlm_jax.errors import NlmError, excerpt, listing
+
+EMPTY_LABEL = "the label is empty"
+REMEDIES = {
+    EMPTY_LABEL: "Fill the labels in",
+    TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter",
+    OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
+}
 
 
 class Example(NamedTuple):
@@ -123,7 +132,7 @@ def _problem(row: Row, text: list[int], label: int | None, kind: LabelKind | Non
     if row.problem or label is None:  # without labels, even an empty text gets its prediction
         return row.problem
     if not row.cells[label]:
-        return "the label is empty"
+        return EMPTY_LABEL
     if not all(row.cells[index] for index in text):
         return "the text is empty"
     if kind == "score" and not is_number(row.cells[label]):
@@ -139,9 +148,7 @@ def _refuse_bad_rows(rows: Sequence[BadRow], skippable: bool) -> None:
     alike = f" ({len(lines):,} such rows: {listing(lines)})" if len(lines) > 1 else ""
     rest = len(rows) - len(lines)
     others = f" {rest:,} other row(s) are bad too." if rest else ""
-    remedy = (
-        "Quote any text that holds the delimiter" if "cells" in first.reason else "Mend the file"
-    )
+    remedy = REMEDIES.get(first.reason, "Mend the file")
     raise NlmError(
         f"{first.path}, line {first.line}: {first.reason}{alike}.{others}\n"
         f"{remedy}{', or pass --skip-bad-rows' if skippable else ''}."

@@ -7,12 +7,15 @@ record spans lines here only where those lines do not look like rows of their ow
 import csv
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from nlm_jax.data.table import Row
 from nlm_jax.data.text import tidy
 from nlm_jax.data.values import is_number
+
+OPEN_QUOTE = "a quote opens here and closes on a later line, which looks like a row of its own"
 
 
 class Splitter:
@@ -27,19 +30,21 @@ class Splitter:
 
     def rows(self, start: int = 0) -> Iterator[Row]:
         while start < len(self.lines):
-            cells, span = self._record(start)
-            yield Row(start + 1, tuple(map(tidy, cells)))
+            cells, span, problem = self._record(start)
+            yield Row(start + 1, tuple(map(tidy, cells)), problem)
             start += span
 
-    def _record(self, start: int) -> tuple[list[str], int]:
-        """The cells of the record that begins at a line, and how many lines it takes."""
+    def _record(self, start: int) -> tuple[list[str], int, str | None]:
+        """The cells of the record that begins at a line, how many lines it takes, and any doubt."""
         plain = self.lines[start].split(self.delimiter)
-        if not self.quoted or '"' not in self.lines[start]:
-            return plain, 1
-        record = parse_quoted(self.lines, start, self.delimiter)
-        if record is None or (record[1] > 1 and self._are_rows(start, record[1])):
-            return plain, 1
-        return record
+        has_quotes = self.quoted and '"' in self.lines[start]
+        record = parse_quoted(self.lines, start, self.delimiter) if has_quotes else None
+        if record is None:
+            return plain, 1, None
+        cells, span = record
+        if span == 1 or not self._look_like_rows(start, span):
+            return cells, span, None
+        return (cells, span, OPEN_QUOTE) if self._quotes_elsewhere else (plain, 1, None)
 
     def _quotes_are_text(self) -> bool:
         """A spreadsheet quotes every cell that has a quote in it. GLUE's TSV files quote none."""
@@ -52,28 +57,36 @@ class Splitter:
             for cell in row
         )
 
-    def _are_rows(self, start: int, span: int) -> bool:
-        """Whether the lines between two quotes are rows, rather than the lines of one text."""
+    def _look_like_rows(self, start: int, span: int) -> bool:
+        """Whether the lines between two quotes could be rows, rather than the lines of one text."""
         rows = [line.split(self.delimiter) for line in self.lines[start : start + span] if line]
-        if not self.guessing or self.width == 1:
+        first, last = rows[0], rows[-1]
+        if not self.guessing or self.width == 1 or not len(first) == len(last) == self.width:
             return False
         if self.delimiter == "\t":
             return all(len(row) == self.width for row in rows)
-        # Texts have commas of their own, so the count of cells is not proof. A column's value is.
-        first, last = rows[0], rows[-1]
-        return len(first) == len(last) == self.width and any(
-            all(tidy(row[column]) in seen or is_number(tidy(row[column])) for row in (first, last))
-            for column, seen in enumerate(self._values_without_quotes)
+        # Texts have commas of their own, so counting cells is not enough: both ends need a label.
+        return any(
+            all(seen[tidy(row[column])] > 1 for row in (first, last))
+            or all(is_number(tidy(row[column])) for row in (first, last))
+            for column, seen in enumerate(self._column_values)
         )
 
     @cached_property
-    def _values_without_quotes(self) -> list[set[str]]:
+    def _column_values(self) -> list[Counter[str]]:
         rows = (line.split(self.delimiter) for line in self.lines)
         sound = [row for row in rows if len(row) == self.width]
         return [
-            {tidy(row[column]) for row in sound if '"' not in row[column]} - {""}
+            Counter(tidy(row[column]) for row in sound if row[column] and '"' not in row[column])
             for column in range(self.width)
         ]
+
+    @cached_property
+    def _quotes_elsewhere(self) -> bool:
+        """Whether some cell of one line is properly quoted, as a program would have written it."""
+        mark = re.escape(self.delimiter)
+        quoted_cell = re.compile(rf'(^|{mark})"([^"]|"")*"({mark}|$)')
+        return any(map(quoted_cell.search, self.lines))
 
 
 def parse_quoted(lines: Sequence[str], start: int, delimiter: str) -> tuple[list[str], int] | None:
