@@ -132,22 +132,25 @@ def _from_wordpiece_vocabulary(path: Path, config: dict[str, Any]) -> tokenizers
         handle_chinese_chars=config.get("tokenize_chinese_chars", True),
         **specials,
     )
-    return _with_added_tokens(built, path.parent)
+    return _with_added_tokens(built, path.parent, config)
 
 
 def _from_bpe_merges(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     prefix_space = config.get("add_prefix_space", False)
     merges = path.with_name("merges.txt")
     built = implementations.ByteLevelBPETokenizer(str(path), str(merges), prefix_space)
-    built.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", AddedToken("<mask>", lstrip=True)])
+    built.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
     end, begin = ((token, built.get_vocab()[token]) for token in ("</s>", "<s>"))
     built.post_processor = processors.RobertaProcessing(end, begin, add_prefix_space=prefix_space)
-    return _with_added_tokens(built, path.parent)
+    return _with_added_tokens(built, path.parent, config)
 
 
-def _with_added_tokens(built: implementations.BaseTokenizer, folder: Path) -> tokenizers.Tokenizer:
+def _with_added_tokens(
+    built: implementations.BaseTokenizer, folder: Path, config: dict[str, Any]
+) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(built.to_str())
-    if (folder / "added_tokens.json").exists():
-        ids = read_json(folder / "added_tokens.json")
-        backend.add_tokens(sorted(ids, key=ids.__getitem__))
+    added = {int(i): AddedToken(**t) for i, t in config.get("added_tokens_decoder", {}).items()}
+    if not added and (folder / "added_tokens.json").exists():  # the older way to list them
+        added = {i: AddedToken(t) for t, i in read_json(folder / "added_tokens.json").items()}
+    backend.add_tokens([added[index] for index in sorted(added)])
     return backend
