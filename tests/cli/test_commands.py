@@ -1,0 +1,107 @@
+import csv
+import json
+
+import pytest
+
+import nlm_jax
+from tests import helpers
+from tests.helpers import nlm
+
+
+def test_set_wins_over_flags_and_flags_over_the_experiment_file(tiny_bert, reviews, tmp_path):
+    experiment = tmp_path / "mine.toml"
+    experiment.write_text(
+        'task = "classify"\n[train]\nseed = 0\nsteps = 5\npatience = 9\n'
+        '[data]\ntrain = "reviews.csv"\ntext = "nowhere"\nlabel = "nowhere"\n'
+    )
+    result = nlm(
+        "train", experiment, "--model", tiny_bert, "--data-root", reviews.parent, "--json",
+        "--text", "1", "--label", "neither", "--set", "data.label=label", "--out", tmp_path / "run",
+        *helpers.as_flags(helpers.QUICK),
+    )  # fmt: skip
+    assert json.loads(result.stdout) == json.loads((tmp_path / "run/results.json").read_text())
+    train = json.loads((tmp_path / "run/config.json").read_text())["train"]
+    assert (train["steps"], train["patience"]) == (200, 9)
+    assert "New, with random weights: the head's output layer" in result.stderr
+    assert all(word in result.stderr for word in ("loss", "examples/s", "left"))
+
+
+def test_predict_prints_one_object_for_each_text_in_order(trained):
+    texts = ["dull", "this film was very very great", "", "[/s] <b>"]
+    printed = helpers.json_lines(nlm("predict", trained, *texts, "--json").stdout)
+    assert printed == nlm_jax.load(trained)(texts)
+    assert [row["label"] for row in printed[:2]] == ["negative", "positive"]
+    assert sum(printed[0]["scores"].values()) == pytest.approx(1)
+    assert "[/s] <b>" in nlm("predict", trained, *texts).stdout
+
+
+def test_predict_keeps_the_users_columns_and_defuses_formulas(trained, tmp_path):
+    rows = [("id", "text"), ("007", "=great, film"), ("-2", ""), ("3", "a dull\nbook")]
+    source, output = helpers.write_csv(tmp_path / "in.csv", rows), tmp_path / "out.csv"
+    assert nlm("predict", trained, "--input", source, "--output", output).exit_code == 0
+    with output.open(encoding="utf-8-sig", newline="") as file:
+        header, *written = csv.reader(file)
+    assert header == ["id", "text", "predicted_label", "score_negative", "score_positive"]
+    assert [row[:2] for row in written] == [["007", "'=great, film"], ["-2", ""], list(rows[3])]
+    assert (written[0][2], written[2][2]) == ("positive", "negative")
+    assert "also the input" in nlm("predict", trained, "--input", source, "--output", source).stderr
+
+
+def test_data_reports_rows_labels_skips_and_a_sample(tmp_path):
+    data = helpers.write_csv(
+        tmp_path / "a.csv", [("text", "label"), ("x", "b"), ("y", ""), ("z", "a")]
+    )
+    assert json.loads(nlm("data", "classify", data, "--json", "--skip-bad-rows").stdout) == {
+        "rows": 2,
+        "labels": {"a": 1, "b": 1},
+        "skipped": [{"line": 3, "reason": "the label is empty"}],
+        "sample": [{"text": "x", "label": "b"}, {"text": "z", "label": "a"}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "absent.csv"], "absent.csv does not exist"),
+        (["--text", "body"], "no column 'body'"),
+        (["--data", "empty-label.csv"], "empty-label.csv, line 3: the label is empty"),
+        (["--data", "one-class.csv"], "one-class.csv: every label is 'a'"),
+        (["--eval-data", "one-class.csv"], "one-class.csv, line 2: training never saw the label"),
+        (["--eval-data", "pairs.csv"], "pairs.csv gives a pair"),
+        (["--model", "./absent"], "./absent is not a folder"),
+        (["--set", "train.epoch=1"], "Did you mean train.epochs?"),
+        (["--set", "train.metric=bleu"], "Choose from accuracy"),
+        (["--set", "data.max_length=64"], "at most 32"),
+        (["--set", "mesh.data=5"], "at most 4"),
+        (["--set", "optim.lr"], "KEY=VALUE"),
+    ],
+)
+def test_bad_input_exits_2_before_anything_is_written(
+    arguments, message, tiny_bert, reviews, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty-label.csv").write_text("text,label\nx,a\ny,\nz,b\n")
+    (tmp_path / "one-class.csv").write_text("text,label\nx,a\ny,a\n")
+    (tmp_path / "pairs.csv").write_text("text_a,text_b,label\nx,y,positive\n")
+    result = nlm(
+        "train", "classify", "--model", tiny_bert, "--data", reviews, "--out", "run", *arguments
+    )
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_predict_says_what_a_model_cannot_do(trained, tiny_bert):
+    for arguments, message in [
+        ([tiny_bert, "a film"], "nlm train classify"),
+        ([trained, "a film", "--pair", "a book"], "trained on single texts"),
+        ([trained], "Give either texts"),
+    ]:
+        result = nlm("predict", *arguments)
+        assert result.exit_code == 2
+        assert message in result.stderr
+
+
+def test_debug_lets_the_error_through():
+    assert isinstance(nlm("data", "classify", "absent.csv", "--debug").exception, nlm_jax.NlmError)
+    assert "Did you mean classify?" in nlm("data", "clasify", "absent.csv").stderr

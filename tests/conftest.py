@@ -1,0 +1,73 @@
+"""Shared fixtures, and the skips for tests that need the peer, the hub or the public data."""
+
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # must be set before JAX starts
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+from tests import helpers
+
+
+@functools.cache
+def _missing(marker):
+    if marker == "peer" and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        return "needs PyTorch and Transformers"
+    if marker == "data" and not (Path(os.environ.get("NLM_DATA", "")) / "glue").is_dir():
+        return "needs the GLUE files under NLM_DATA"
+    if marker == "hub":
+        import huggingface_hub
+
+        try:
+            huggingface_hub.model_info(helpers.MINILM, timeout=60)
+        except Exception as error:
+            return f"needs the Hugging Face hub ({type(error).__name__})"
+    return None
+
+
+def pytest_runtest_setup(item):
+    for marker in ("peer", "data", "hub"):
+        if item.get_closest_marker(marker) and (reason := _missing(marker)):
+            (pytest.fail if os.environ.get("NLM_NO_SKIPS") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Many tests compile the same tiny programs, in this process and in those that it starts."""
+    import jax
+
+    options = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
+        "jax_persistent_cache_min_compile_time_secs": 0.2,
+    }
+    for name, value in options.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session")
+def glue():
+    return Path(os.environ["NLM_DATA"]) / "glue"
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    return helpers.write_tiny_bert(tmp_path_factory.mktemp("tiny-bert"))
+
+
+@pytest.fixture(scope="session")
+def reviews(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "reviews.csv"
+    return helpers.write_csv(path, [("text", "label"), *helpers.reviews(200)])
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tiny_bert, reviews):
+    """The folder of a finished classification run. Tests must not change it."""
+    out = tmp_path_factory.mktemp("runs") / "reviews"
+    helpers.train(tiny_bert, reviews, out)
+    return out

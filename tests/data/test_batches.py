@@ -1,0 +1,95 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from nlm_jax.data.batches import MOST_SHAPES, BatchPlan
+from nlm_jax.data.examples import Example
+from nlm_jax.data.order import Order
+from nlm_jax.data.packing import EMPTY, cover
+from nlm_jax.data.split import seen_in_both, stratified_split
+
+GENERATOR = np.random.default_rng(0)
+LENGTHS = {
+    "skewed": 3 + GENERATOR.geometric(0.1, 3000),
+    "equal": np.full(3000, 33),
+    "one outlier": np.append(GENERATOR.integers(3, 20, 2999), 512),
+    "long": GENERATOR.integers(200, 513, 500),
+}
+
+
+def flops(shape):
+    return 1e9 * shape.rows * shape.length
+
+
+def row_totals(lengths, placement):
+    return np.where(placement == EMPTY, 0, lengths[placement]).sum(axis=1)
+
+
+def test_each_epoch_is_a_new_shuffle_of_every_example():
+    order = Order(examples=10, batch_size=4, seed=3)
+    first, second = (np.concatenate([order.batch(s) for s in range(a, a + 3)]) for a in (0, 3))
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first.tolist() != second.tolist()
+    assert Order(10, 4, seed=3).batch(4).tolist() == second[4:8].tolist()
+    assert Order(10, 4, seed=4).batch(0).tolist() != first[:4].tolist()
+
+
+@pytest.mark.parametrize("kind", LENGTHS)
+@pytest.mark.parametrize("multiple", [1, 4])
+def test_a_packed_batch_holds_exactly_its_examples_in_one_of_a_few_shapes(kind, multiple):
+    lengths = LENGTHS[kind]
+    order = Order(len(lengths), 32, seed=0)
+    plan, shapes = BatchPlan(lengths, order, 300, multiple, flops), set()
+    for step in range(300):
+        placement, shape = plan.placement(step)
+        assert sorted(placement[placement != EMPTY]) == sorted(order.batch(step))
+        assert row_totals(lengths, placement).max() <= shape.length
+        assert shape.rows % multiple == 0
+        shapes.add(shape)
+    assert len(shapes) <= MOST_SHAPES + 1
+
+
+@pytest.mark.parametrize("kind", LENGTHS)
+def test_packed_batches_are_mostly_real_tokens(kind):
+    lengths = LENGTHS[kind]
+    order = Order(len(lengths), 32, seed=0)
+    plan = BatchPlan(lengths, order, 1000, 1, flops)
+    shapes = [plan.placement(step)[1] for step in range(order.steps_per_epoch)]
+    assert lengths.sum() > 0.85 * sum(shape.rows * shape.length for shape in shapes)
+
+
+def test_a_batch_that_fits_no_planned_shape_gets_a_larger_one():
+    lengths = np.full(64, 10)
+    plan = BatchPlan(lengths, Order(64, 32, seed=0), 2, 1, flops)
+    lengths[:] = 100
+    placement, shape = plan.placement(0)
+    assert (placement != EMPTY).sum() == 32
+    assert row_totals(lengths, placement).max() <= shape.length
+
+
+@pytest.mark.parametrize("kind", LENGTHS)
+@pytest.mark.parametrize(("count", "multiple"), [(1, 1), (1, 8), (500, 1), (500, 3)])
+def test_inference_covers_each_example_once_in_one_shape(kind, count, multiple):
+    lengths = LENGTHS[kind][-count:]
+    batches = list(cover(lengths, multiple))
+    placed = np.concatenate([placement for placement, _ in batches])
+    assert sorted(placed[placed != EMPTY]) == list(range(count))
+    (((rows, _), length),) = {(placement.shape, length) for placement, length in batches}
+    assert rows % multiple == 0
+    assert row_totals(lengths, placed).max() <= length
+
+
+def test_the_split_keeps_class_shares_and_a_lone_example_trains():
+    labels = ["common"] * 900 + ["rare"] * 100 + ["pair"] * 2 + ["lone"]
+    examples = [Example((f"text {i}",), label, "", i) for i, label in enumerate(labels)]
+    train, held_out = stratified_split(examples, labels, 0.1)
+    assert Counter(e.label for e in held_out) == {"common": 90, "rare": 10, "pair": 1}
+    assert sorted(train + held_out) == sorted(examples)
+
+
+def test_copies_of_a_text_stay_on_one_side():
+    examples = [Example((f"text {i % 50}",), "a", "", i) for i in range(200)]
+    train, held_out = stratified_split(examples, ["a"] * 200, 0.2)
+    assert (len(held_out), seen_in_both(train, held_out)) == (40, [])
+    assert seen_in_both(train, examples) == train

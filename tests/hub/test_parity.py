@@ -1,0 +1,229 @@
+"""Our models and tokenizers beside Transformers' on the same inputs."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import nlm_jax
+from nlm_jax.data.packing import EMPTY, cover, fill
+from nlm_jax.hub.fetch import find_model
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.ops import segment_positions
+from nlm_jax.sharding import make_mesh
+from nlm_jax.tasks.inference import outputs_for
+from nlm_jax.tokenizers.pretrained import PretrainedTokenizer
+from tests import helpers
+
+pytestmark = pytest.mark.peer
+
+TEXTS = [
+    "This movie is great",
+    "There are many meaningless points in the documentary film",
+    "Dónde está la BIBLIOTECA? 大型语言模型 🙂",
+    "a [MASK] or a <mask>,\ttabs  and spaces",
+    "",
+]
+SINGLES = [(text,) for text in TEXTS]
+PAIRS = [(TEXTS[0], TEXTS[1]), (TEXTS[2], TEXTS[0]), (TEXTS[1], TEXTS[3])]
+PUBLISHED = [
+    "google-bert/bert-base-uncased",
+    helpers.MINILM,
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "FacebookAI/roberta-base",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+]
+# This model amplifies rounding: in its middle layers, Transformers in float32 is up to 1e-3 from
+# itself in float64. So float64 is the reference here, for the last layer and the logits.
+ILL_CONDITIONED = "FacebookAI/xlm-roberta-base"
+
+
+def their_inputs(folder, examples, **options):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    columns = map(list, zip(*examples, strict=True))
+    return tokenizer(*columns, padding=True, return_tensors="pt", **options)
+
+
+def their_model(folder):
+    import transformers
+
+    return transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, output_loading_info=True
+    )
+
+
+@pytest.fixture(scope="module", params=["bert", "distilbert", "roberta", "xlm-roberta"])
+def random_classifier(request, tmp_path_factory):
+    """A folder as Transformers saves it, with no parameter left at a 0 or 1 that hides a mix-up."""
+    import tokenizers
+    import torch
+    import transformers
+
+    kind, folder = request.param, tmp_path_factory.mktemp(request.param)
+    words = helpers.VOCABULARY[5:]
+    if kind == "roberta":
+        built = tokenizers.ByteLevelBPETokenizer()
+        specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+        built.train_from_iterator(2 * [" ".join(words)], 320, special_tokens=specials)
+        built.save_model(str(folder))
+    elif kind == "xlm-roberta":
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *(f"▁{word}" for word in words), "<mask>"]
+        transformers.XLMRobertaTokenizer([(p, -1.0) for p in pieces]).save_pretrained(folder)
+    else:
+        (folder / "vocab.txt").write_text("\n".join(helpers.VOCABULARY))
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes["hidden_dim" if kind == "distilbert" else "intermediate_size"] = 24
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=320, max_position_embeddings=130, num_labels=3, **sizes
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size="20KB" if kind == "bert" else "1GB")
+    return folder
+
+
+def assert_parity(path, exact_reference=False):
+    """Tokens, every layer's hidden states, and logits, on padded and on packed batches."""
+    import torch
+
+    theirs, folder = their_model(path)[0], ModelFolder(str(path))
+    if not folder.config.task:  # give both sides the head that Transformers has just drawn
+        theirs.save_pretrained(path := path.parent / "with-head")
+        folder.tokenizer.save(path, 512)
+    ours = nlm_jax.load(path, settings={"mesh.data": 1})
+    theirs = theirs.double() if exact_reference else theirs
+    for examples in (SINGLES, PAIRS):
+        inputs = their_inputs(folder.path, examples)
+        with torch.no_grad():
+            expected = theirs(**inputs, output_hidden_states=True)
+        ids, mask = inputs["input_ids"].numpy(), inputs["attention_mask"].numpy()
+        types = inputs["token_type_ids"].numpy() if "token_type_ids" in inputs else None
+        real, last = mask == 1, expected.hidden_states[-1].numpy()
+        encoded = folder.encode(examples, folder.config.encoder.max_positions)
+        assert encoded.ids.tolist() == ids[real].tolist()
+
+        x = ours.encoder.embeddings(ids, segment_positions(mask), types)
+        for layer, hidden in enumerate([] if exact_reference else expected.hidden_states[:-1]):
+            assert_allclose(x[real], hidden.numpy()[real], atol=1e-4, rtol=0)
+            x = ours.encoder.stack.block(layer)(x, mask)
+        assert_allclose(ours.encoder(ids, mask, types)[real], last[real], atol=1e-4, rtol=0)
+        assert_allclose(ours.module(ids, mask, types), expected.logits, atol=1e-4, rtol=0)
+
+        for placement, length in cover(encoded.lengths):
+            assert (placement != EMPTY).sum(axis=1).max() > 1
+            packed = fill(encoded, placement, length)
+            hidden = ours.encoder(packed["ids"], packed["segments"], packed["types"])
+            for row, slot in np.argwhere(placement != EMPTY):
+                found, example = (
+                    hidden[row, packed["segments"][row] == slot + 1],
+                    placement[row, slot],
+                )
+                assert_allclose(found, last[example, real[example]], atol=1e-4, rtol=0)
+        logits = outputs_for(ours.module, encoded, make_mesh(1))
+        assert_allclose(logits, expected.logits, atol=1e-4, rtol=0)
+
+
+def test_random_models_match(random_classifier):
+    assert_parity(random_classifier)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", [*PUBLISHED, ILL_CONDITIONED])
+def test_published_models_match(name, tmp_path):
+    (tmp_path / "model").symlink_to(find_model(name))
+    assert_parity(tmp_path / "model", exact_reference=name == ILL_CONDITIONED)
+    shutil.rmtree(tmp_path / "with-head", ignore_errors=True)
+
+
+@pytest.mark.parametrize("task", ["classify", "regress"])
+def test_transformers_gives_our_predictions_from_our_folder(random_classifier, task, tmp_path):
+    import torch
+
+    rows = helpers.reviews(40)
+    labels = [label if task == "classify" else 100 + len(text) for text, label in rows]
+    pairs = [(text, rows[index - 1][0]) for index, (text, _) in enumerate(rows)]
+    table = [(*pair, label) for pair, label in zip(pairs, labels, strict=True)]
+    data = helpers.write_csv(tmp_path / "pairs.csv", [("text_a", "text_b", "label"), *table])
+    settings = {"train.steps": 3, "data.max_length": 16, "data.eval_share": 0}
+    ours = helpers.train(random_classifier, data, tmp_path / "run", settings, task)
+    predictions = ours(*zip(*pairs, strict=True))
+
+    theirs, loading = their_model(tmp_path / "run/model")
+    assert not any(loading.values())
+    inputs = their_inputs(tmp_path / "run/model", pairs, truncation=True)
+    assert inputs["input_ids"].shape[1] == 16
+    with torch.no_grad():
+        logits = theirs(**inputs).logits
+    if task == "regress":
+        assert_allclose([p["value"] for p in predictions], logits[:, 0], atol=1e-4, rtol=1e-6)
+    else:
+        names = [theirs.config.id2label[index] for index in range(2)]
+        scores = [[p["scores"][name] for name in names] for p in predictions]
+        assert_allclose(scores, logits.softmax(-1), atol=1e-5)
+
+
+def test_training_follows_pytorchs_adamw_step_for_step(tiny_bert, reviews, tmp_path):
+    import torch
+
+    from nlm_jax.data.order import Order
+
+    start = tmp_path / "start"
+    theirs = their_model(tiny_bert)[0]
+    theirs.save_pretrained(start)
+    shutil.copy(tiny_bert / "vocab.txt", start)
+    rows = [(text, int(label == "positive")) for text, label in helpers.reviews(40)]
+    data = helpers.write_csv(tmp_path / "data.csv", [("text", "label"), *rows])
+    settings = {"train.steps": 8, "train.log_every": 1, "model.dropout": 0, "data.eval_share": 0}
+    settings |= {"optim.warmup": 0.25, "optim.weight_decay": 2.0, "optim.clip": 0.05}
+    helpers.train(start, data, tmp_path / "run", settings)
+
+    groups = [
+        {"params": [p for p in theirs.parameters() if p.ndim == rank], "weight_decay": decay}
+        for rank, decay in ((2, 2.0), (1, 0.0))
+    ]
+    optimizer, order = torch.optim.AdamW(groups), Order(40, 16, seed=0)
+    shares = [1 / 3, 2 / 3, 1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]
+    for step, (share, line) in enumerate(
+        zip(shares, helpers.logged(tmp_path / "run"), strict=True)
+    ):
+        texts, labels = zip(*(rows[index] for index in order.batch(step)), strict=True)
+        inputs = their_inputs(start, [(text,) for text in texts])
+        loss = theirs(**inputs, labels=torch.tensor(labels)).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.05)
+        for group in optimizer.param_groups:
+            group["lr"] = 5e-3 * share
+        optimizer.step()
+        optimizer.zero_grad()
+        assert_allclose([line["loss"], line["gradient_norm"]], [loss.item(), norm], rtol=1e-3)
+    for name, value in helpers.saved_weights(tmp_path / "run").items():
+        assert_allclose(value, theirs.state_dict()[name], atol=2e-4, err_msg=name)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base"])
+def test_a_tokenizer_built_from_its_vocabulary_files_matches(name, tmp_path):
+    import huggingface_hub
+
+    files = ["vocab.*", "merges.txt", "tokenizer_config.json", "config.json"]
+    huggingface_hub.snapshot_download(name, allow_patterns=files, local_dir=tmp_path)
+    for examples in (SINGLES, PAIRS):
+        inputs = their_inputs(tmp_path, examples)
+        expected = inputs["input_ids"][inputs["attention_mask"] == 1].tolist()
+        assert PretrainedTokenizer(tmp_path).encode_all(examples, 128).ids.tolist() == expected
+
+
+@pytest.mark.hub
+@pytest.mark.data
+def test_published_sst2_model_gets_794_of_872_right_as_in_transformers(glue):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    result = helpers.nlm("eval", name, "--data", glue / "SST-2/dev.tsv", "--json")
+    assert json.loads(result.stdout)["accuracy"] == 794 / 872
+    assert "0 as NEGATIVE, 1 as POSITIVE" in result.stderr

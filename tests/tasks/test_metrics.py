@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from sklearn import metrics as reference
+from sklearn.utils.class_weight import compute_class_weight
+
+from nlm_jax import NlmError
+from nlm_jax.config.run import TrainConfig
+from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.tasks import Classify, Regress, metrics
+
+GENERATOR = np.random.default_rng(0)
+
+
+def examples(labels):
+    return [Example(("text",), label, "file.csv", line) for line, label in enumerate(labels, 1)]
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_class_metrics_match_scikit_learn(classes):
+    true = GENERATOR.integers(0, classes, 300)
+    logits = GENERATOR.normal(size=(300, classes)) + np.eye(classes)[true]
+    guess = logits.argmax(-1)
+    expected = {
+        "accuracy": reference.accuracy_score(true, guess),
+        "macro_f1": reference.f1_score(true, guess, average="macro"),
+        "matthews": reference.matthews_corrcoef(true, guess),
+        "loss": reference.log_loss(true, scipy.special.softmax(logits, -1)),
+    } | ({"f1": reference.f1_score(true, guess)} if classes == 2 else {})
+    assert Classify(tuple("abcde"[:classes])).metrics(logits, true) == pytest.approx(expected)
+    np.testing.assert_allclose(
+        metrics.class_scores(metrics.confusion_matrix(true, guess, classes)),
+        reference.precision_recall_fscore_support(true, guess),
+    )
+
+
+def test_score_metrics_match_scipy_with_ties():
+    true = GENERATOR.integers(0, 5, 100).astype(np.float32)
+    guess = true + GENERATOR.normal(size=100)
+    assert Regress().metrics(guess[:, None], true) == pytest.approx(
+        {
+            "rmse": reference.root_mean_squared_error(true, guess),
+            "mae": reference.mean_absolute_error(true, guess),
+            "pearson": scipy.stats.pearsonr(true, guess).statistic,
+            "spearman": scipy.stats.spearmanr(true, guess).statistic,
+            "loss": reference.mean_squared_error(true, guess),
+        }
+    )
+
+
+def test_a_constant_guess_has_no_correlation():
+    assert metrics.matthews(np.array([[3, 0], [2, 0]])) == 0
+    assert metrics.spearman(np.ones(3), np.arange(3.0)) == 0
+
+
+def test_class_weights_match_scikit_learn_or_the_users_table():
+    labels = ["ham"] * 8 + ["spam"] * 2
+
+    def weights(setting):
+        task = Classify.from_examples("", examples(labels), TrainConfig(class_weights=setting))
+        return task.weights(np.arange(2)).tolist()
+
+    assert (
+        weights("balanced")
+        == compute_class_weight("balanced", classes=np.unique(labels), y=labels).tolist()
+    )
+    assert weights({"Spam": 3}) == [1, 3]
+    with pytest.raises(NlmError, match="Did you mean spam"):
+        weights({"span": 3})
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "targets"),
+    [
+        (("NEGATIVE", "POSITIVE"), ["1", "0"], [1, 0]),
+        (("NEGATIVE", "POSITIVE"), ["positive"], [1]),
+        (("1", "2", "3"), ["1", "2"], [0, 1]),
+    ],
+)
+def test_a_files_labels_are_matched_by_name_or_number(ours, theirs, targets):
+    task = Classify(ours)
+    assert (
+        task.targets(task.adopt_labels(Dataset("", examples=examples(theirs)))).tolist() == targets
+    )
+
+
+def test_numbers_are_not_taken_as_places_when_the_classes_are_numbers():
+    task = Classify(("1", "2", "3"))
+    with pytest.raises(NlmError, match="line 2: training never saw the label '0'"):
+        task.targets(task.adopt_labels(Dataset("", examples=examples(["1", "0"]))))
+
+
+def test_a_trained_head_is_continued_in_its_own_order_and_only_for_its_own_classes():
+    task = Classify(("bad", "good"))
+    assert task.continuing(("GOOD", "BAD")).labels == ("good", "bad")
+    assert task.continuing(("ham", "spam")) is None
+    assert task.continuing(("good", "bad", "neutral")) is None

@@ -1,0 +1,165 @@
+"""The trainer on a task of its own: fitting a line, with scripted evaluations."""
+
+import dataclasses
+import os
+import signal
+from contextlib import closing
+
+import numpy as np
+import pytest
+from flax import nnx
+
+from nlm_jax import hardware, layers, ops
+from nlm_jax.errors import Interrupted, TrainingError
+from nlm_jax.parameters import split_parameters
+from nlm_jax.sharding import make_mesh
+from nlm_jax.training.checkpoints import Checkpoints
+from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.step import TrainStep
+from nlm_jax.training.trainer import fit
+from tests import helpers
+
+SCHEDULE = Schedule(
+    steps=20, lr=0.1, warmup_steps=2, weight_decay=0.01, clip=1.0, seed=0, accumulate=1,
+    patience=0, eval_every=2, log_every=3, checkpoint_every=5,
+)  # fmt: skip
+
+
+class Line:
+    loss_unit = 1.0
+
+    def __init__(self, losses=None, at_step=None):
+        self.losses, self.at_step = losses, at_step or {}
+        self.kernels, self.traced = {}, 0
+
+    def batch(self, step):
+        self.step = step + 1
+        x = np.random.default_rng(step).normal(size=(8, 3)).astype(np.float32)
+        return self.at_step.get(self.step, dict)(
+            {"x": x, "y": x.sum(-1), "weight": x[:, 0] ** 2}
+        ), 8
+
+    def batch_outlines(self):
+        return []
+
+    def loss(self, model, batch, key):
+        self.traced += 1
+        errors = model(ops.dropout(batch["x"], 0.1, key))[:, 0] - batch["y"]
+        return (batch["weight"] * errors**2).sum(), batch["weight"].sum()
+
+    def evaluate(self, model):
+        self.kernels[self.step] = np.array(model.kernel[...])
+        return {"loss": self.losses[self.step // 2 - 1]} if self.losses else {}
+
+    def merit(self, metrics):
+        return [-metrics["loss"]]
+
+
+def run(task, path, devices=1, **changes):
+    with RunFolder(path) as folder:
+        folder.write_config({})
+        model, schedule = (
+            layers.Dense(3, 1, rngs=nnx.Rngs(0)),
+            dataclasses.replace(SCHEDULE, **changes),
+        )
+        return fit(model, task, schedule, make_mesh(devices), folder)
+
+
+def saved_steps(path):
+    return sorted(
+        int(entry.name) for entry in (path / "checkpoints").iterdir() if entry.name.isdigit()
+    )
+
+
+def sending(cause):
+    return lambda batch: os.kill(os.getpid(), cause) or batch
+
+
+BEST_AT_6 = [5, 4, 1, 2, 3, 2, 2, 2, 2, 2]
+
+
+def test_the_best_model_is_returned_and_kept_beside_the_latest(tmp_path):
+    task = Line(BEST_AT_6)
+    model, progress = run(task, tmp_path)
+    np.testing.assert_array_equal(model.kernel[...], task.kernels[6])
+    assert (progress.best_step, progress.step, saved_steps(tmp_path)) == (6, 20, [6, 20])
+
+
+def test_without_evaluation_the_last_model_is_returned(tmp_path):
+    model, _ = run(Line(), tmp_path, steps=60)
+    np.testing.assert_allclose(model.kernel[...], 1, atol=0.2)
+    assert saved_steps(tmp_path) == [60]
+
+
+def test_training_stops_when_patience_runs_out_and_stays_stopped(tmp_path):
+    for _ in range(2):
+        _, progress = run(Line(BEST_AT_6), tmp_path, patience=3)
+        assert (progress.step, progress.best_step) == (12, 6)
+
+
+@pytest.mark.parametrize("cause", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_the_resumed_run_is_the_uninterrupted_one(tmp_path, cause):
+    whole, resumed, usual = Line(BEST_AT_6), Line(BEST_AT_6), signal.getsignal(cause)
+    run(whole, tmp_path / "whole")
+    with pytest.raises(Interrupted, match="saved at step 7") as stop:
+        run(Line(BEST_AT_6, {7: sending(cause)}), tmp_path / "parts")
+    assert (stop.value.exit_code, signal.getsignal(cause)) == (128 + cause, usual)
+    with (tmp_path / "parts/metrics.jsonl").open("a") as log:
+        log.write('{"step": 9, "loss": 99}\n{"step": 12, "lo')  # as a kill would leave it
+
+    model, _ = run(resumed, tmp_path / "parts")
+    np.testing.assert_array_equal(resumed.kernels[20], whole.kernels[20])
+    np.testing.assert_array_equal(model.kernel[...], whole.kernels[6])
+    assert helpers.logged(tmp_path / "parts") == helpers.logged(tmp_path / "whole")
+    assert (resumed.traced, saved_steps(tmp_path / "parts")) == (1, [6, 20])
+
+
+def test_a_checkpoint_from_four_devices_resumes_on_one(tmp_path):
+    whole, resumed = Line(), Line()
+    run(whole, tmp_path / "whole")
+    with pytest.raises(Interrupted):
+        run(Line(at_step={7: sending(signal.SIGTERM)}), tmp_path / "parts", devices=4)
+    run(resumed, tmp_path / "parts", devices=1)
+    np.testing.assert_allclose(resumed.kernels[20], whole.kernels[20], atol=1e-5)
+
+
+def test_a_non_finite_loss_stops_with_advice_and_is_never_saved(tmp_path):
+    poisoned = Line(at_step={10: lambda batch: batch | {"y": batch["y"] * np.nan}})
+    with pytest.raises(TrainingError, match=r"(?s)not finite at step 10.*optim\.lr"):
+        run(poisoned, tmp_path)
+    assert saved_steps(tmp_path) == [5]
+
+
+def test_a_batch_with_no_weight_changes_nothing_to_nan(tmp_path):
+    model, _ = run(Line(at_step={3: lambda b: b | {"weight": b["weight"] * 0}}), tmp_path)
+    assert np.isfinite(model.kernel[...]).all()
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(tmp_path, in_background):
+    graph, parameters = split_parameters(layers.Dense(3, 1, rngs=nnx.Rngs(0)))
+    state = TrainStep(graph, Line(), SCHEDULE, make_mesh(1)).initial_state(parameters)
+    with pytest.raises(TrainingError, match="could not be saved"):  # noqa: SIM117
+        with closing(Checkpoints(tmp_path, in_background=in_background)) as checkpoints:
+            checkpoints.save(1, state, {"step": 1}, best=False)
+            checkpoints.save(2, state, {"cannot be written": object()}, best=False)
+    with closing(Checkpoints(tmp_path, in_background=False)) as checkpoints:
+        assert checkpoints.restore(checkpoints.latest_step(), state)[1] == {"step": 1}
+
+
+def test_batches_are_split_over_the_mesh():
+    graph, parameters = split_parameters(layers.Dense(3, 1, rngs=nnx.Rngs(0)))
+    step = TrainStep(graph, Line(), SCHEDULE, make_mesh(4))
+    step.compile(parameters, Line().batch(0)[0])
+    (program,) = step._backward_for.values()
+    assert program.input_shardings[0][2]["x"].shard_shape((8, 3)) == (2, 3)
+    assert "all-reduce" in program.as_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision"), [(["avx2", "avx512f"], "float32"), (["avx512_bf16"], "bfloat16")]
+)
+def test_auto_precision_is_bfloat16_only_where_it_is_native(monkeypatch, flags, precision):
+    monkeypatch.setattr(hardware, "_cpu_flags", lambda: flags)
+    assert hardware.fastest_precision() == precision
