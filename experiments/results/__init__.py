@@ -1,0 +1,28 @@
+"""Measured results. Only `record` writes the JSON files here."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from nlm_jax.files import write_json
+
+
+def record(name: str, result: dict[str, Any], peers: Sequence[str] = ()) -> None:
+    """Write a result with the hardware and the versions that gave it."""
+    versions = {package: version(package) for package in ("nlm-jax", "jax", "flax", *peers)}
+    machine = {"cpu": _cpu(), "cores": os.cpu_count(), "python": platform.python_version()}
+    path = Path(__file__).with_name(f"{name}.json")
+    write_json(path, result | {"machine": machine, "versions": versions})
+    print(f"Recorded in {path}")
+
+
+def _cpu() -> str:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text(encoding="utf-8") if info.exists() else ""
+    name = re.search(r"model name\s*: (.*)", text)
+    features = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in text]
+    return ", ".join([name[1] if name else platform.processor(), *features])
