@@ -99,7 +99,7 @@ def main() -> None:
     for name in arguments.cases or CASES:
         result = compare(CASES[name], data, arguments.rounds)
         print(
-            f"{name}: {result['speed_ratio']:.2f}x the speed, {result['memory_ratio']:.2f}x the memory"
+            f"{name}: {result['speed_ratio']:.2f}x speed, {result['memory_ratio']:.2f}x memory"
         )
         record(f"benchmark-training-{name}", result, peers=("torch", "transformers"))
 

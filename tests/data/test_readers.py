@@ -172,7 +172,7 @@ def test_a_bad_row_is_named_and_dropped_only_on_request(read, name, contents, li
         (b"text,label\n", "no rows"),
         (b"PK\x03\x04rest", "xlsx"),
         ("text,label\né é,a\n".encode() + b"caf\xe9,b\n", "line 3: this is not valid UTF-8"),
-        ("text,label\nхороший фильм,a\n".encode("cp1251"), "--encoding"),
+        ("text,label\nфильм,a\n".encode("cp1251"), "--encoding"),
         (b'[{"text": "a",\n "label" 1}]', "line 2: this is not valid JSON"),
         (b"text,category,sentiment\nfine film,a,b\n", "'category' or 'sentiment'"),
         (b"title,blurb,label\nthe one,some more words,a\n", "which column holds the text"),

@@ -1,0 +1,55 @@
+"""The docs' examples run, and their tables cover what there is."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import nlm_jax
+from nlm_jax.config.settings import KEYS, read_experiment
+from tests import helpers
+
+ROOT = Path(__file__).parent.parent
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["docs/fine-tuning.md", "docs/python.md"])
+def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for model in ("google-bert/bert-base-uncased", helpers.MINILM):  # folders win over hub names
+        shutil.copytree(tiny_bert, model)
+    for data in ("reviews.csv", "test.csv"):
+        shutil.copy(reviews, data)
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", page(name), re.DOTALL)
+    assert blocks
+    for language, code in blocks:
+        if language == "python":
+            exec(code, {})
+            continue
+        for line in code.splitlines():
+            result = helpers.nlm(*shlex.split(line)[1:])
+            assert result.exit_code == 0, result.stderr
+
+
+def test_every_key_and_public_name_is_documented():
+    assert [key for key in KEYS if f"`{key}`" not in page("docs/commands.md")] == []
+    names = [*nlm_jax.ops.__all__, *nlm_jax.layers.__all__, *nlm_jax.models.__all__]
+    assert [name for name in names if f"`{name}`" not in page("docs/python.md")] == []
+
+
+def test_links_lead_to_files():
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^):#]+)[)#]", page(path)):
+            assert (path.parent / target).exists(), (path.name, target)
+
+
+@pytest.mark.data
+@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.stem)
+def test_an_experiment_names_known_keys_and_files(path):
+    assert Path(read_experiment(path).data.train).is_file()
