@@ -147,4 +147,5 @@ def _unclear(table: Table, problem: str, flag: str) -> NlmError:
     return NlmError(
         f"{table.path}: {problem}.\nIts columns are {listing(described, 30)}.\n"
         f"Choose by name or number with {flag}."
+        + ("" if table.named else " If the first row names the columns, pass --header.")
     )

@@ -38,7 +38,8 @@ def read_delimited(path: str, text: str, config: DataConfig, *, labelled: bool) 
     if quoted is None and delimiter == NO_DELIMITER and not _is_table_file(path):
         quoted = False
     splitter = Splitter(lines, delimiter, _usual_width(lines, delimiter)[0], quoted)
-    rows = [row for row in splitter.rows() if any(row.cells)]
+    # A lone "" is how pandas writes an empty text in a table of one column.
+    rows = [row for row in splitter.rows() if any(row.cells) or lines[row.line - 1] == '""']
     notes = [_describe(delimiter)] + ([] if splitter.quoted else ["quotes are part of the text"])
 
     at = None if config.header is False else _find_header(rows, names, config.header)
@@ -55,6 +56,10 @@ def read_delimited(path: str, text: str, config: DataConfig, *, labelled: bool) 
         notes.append(f"header on line {header.line}")
         if len(rows) < len(body):
             notes.append(f"{len(body) - len(rows)} repeat(s) of the header passed over")
+    if broken := [row.line for row in rows if any("\n" in cell for cell in row.cells)]:
+        notes.append(
+            f"{len(broken):,} row(s) with quoted line breaks, the first on line {broken[0]}"
+        )
     return Table(path, columns, [_fit(row, len(columns)) for row in rows], at is not None, notes)
 
 
@@ -108,8 +113,20 @@ def _guess_delimiter(path: str, lines: Sequence[str], names: set[str], labelled:
     first = _sample(lines, delimiter, True)[:1]
     if not first or (len(first[0].cells) == 1 and _known_names(first[0], names)):
         return NO_DELIMITER
-    expected = _is_table_file(path) or delimiter == "\t" or _known_names(first[0], names)
-    return delimiter if expected and share >= 0.7 else NO_DELIMITER
+    if _known_names(first[0], names):
+        return delimiter
+    if not share or not (delimiter == "\t" or _is_table_file(path)):
+        return NO_DELIMITER
+    # With no header and no label, a comma may be part of each text. Prose has a space after it.
+    sample = "\n".join(lines[:SAMPLE_ROWS])
+    if sample.count(delimiter + " ") > 0.9 * sample.count(delimiter) or share < 0.3:
+        return NO_DELIMITER
+    if share < 0.95:
+        raise NlmError(
+            f"{path}: only some rows have a {DELIMITERS[delimiter]}, and there is no header.\n"
+            f"Pass --delimiter none for one text a line, or --delimiter {DELIMITERS[delimiter]}."
+        )
+    return delimiter
 
 
 def _known_names(row: Row, names: set[str]) -> int:
@@ -117,7 +134,7 @@ def _known_names(row: Row, names: set[str]) -> int:
 
 
 def _filled_width(row: Row) -> int:
-    return max(index + 1 for index, cell in enumerate(row.cells) if cell)
+    return max(index + 1 for index, cell in enumerate(row.cells) if cell or not index)
 
 
 def _find_header(rows: Sequence[Row], names: set[str], stated: bool | None) -> int | None:
@@ -139,21 +156,22 @@ def _find_header(rows: Sequence[Row], names: set[str], stated: bool | None) -> i
 
 def _is_header(row: Row, below: Sequence[Row], names: set[str]) -> bool:
     """Whether a row stands out from the rows below it as a header does."""
-    if _known_names(row, names) > 1:
+    numbered_by_pandas = len(row.cells) > 1 and row.cells == tuple(map(str, range(len(row.cells))))
+    if _known_names(row, names) > 1 or numbered_by_pandas:
         return True
-    stands_out = bool(_known_names(row, names))
     short = all(len(cell.split()) <= 5 for cell in row.cells)
+    stands_out = blends_in = False
     for column, cell in enumerate(row.cells):
         values = [other.cells[column] for other in below if column < len(other.cells)]
         distinct = {label_key(value) for value in set(values) if value}
-        if not cell or not distinct or (len(row.cells) == 1 and stands_out):
-            continue
-        numbers = all(map(is_number, distinct))
-        if label_key(cell) in distinct or (numbers and is_number(cell)):
-            return False
-        repeating = len(row.cells) > 1 and len(distinct) <= len(values) / 2
-        stands_out |= len(row.cells) > 1 and (numbers or (repeating and short))
-    return stands_out
+        recurs = label_key(cell) in distinct
+        if name_key(cell) in names and not recurs:
+            return True
+        if cell and distinct and len(row.cells) > 1:
+            numbers = all(map(is_number, distinct))
+            blends_in |= recurs or (numbers and is_number(cell))
+            stands_out |= numbers or (short and len(distinct) <= len(values) / 2)
+    return stands_out and not blends_in
 
 
 def _fit(row: Row, width: int) -> Row:

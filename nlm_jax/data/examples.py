@@ -86,7 +86,7 @@ def to_dataset(
     """Where the user names no columns, those called as in `usual` are tried first."""
     dataset = Dataset(source)
     for table in tables:
-        _add_table(dataset, table, config, kind, usual or dataset.columns)
+        _add_table(dataset, table, config, kind, usual if usual and usual.text else dataset.columns)
     if dataset.skipped and not (config.skip_bad_rows and dataset.examples):
         _refuse_bad_rows(dataset.skipped, skippable=bool(kind and dataset.examples))
     if kind == "class":
@@ -137,7 +137,7 @@ def _problem(row: Row, text: list[int], label: int | None, kind: LabelKind | Non
         return "the text is empty"
     if kind == "score" and not is_number(row.cells[label]):
         return "the label is not a number"
-    if row.cells[label].startswith(('["', "[]")):
+    if row.cells[label].startswith(('["', "['", "[]")):
         return "the label is a list, not one class"
     return None
 

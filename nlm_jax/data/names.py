@@ -28,8 +28,10 @@ PAIRS = [
     ("1string", "2string"),
 ]
 ROW_NUMBER = {"", "id", "idx", "index", "unnamed0"}
+# These mark a header, but do not say what the column is for.
+OTHER = {"title", "subject", "description", "summary", "name", "type", "tag", "date", "author"}
 
-KNOWN = set().union(*TEXT, *CLASS, *SCORE, *PAIRS, ROW_NUMBER) - {""}
+KNOWN = set().union(*TEXT, *CLASS, *SCORE, *PAIRS, ROW_NUMBER, OTHER) - {""}
 
 
 def name_key(name: str) -> str:

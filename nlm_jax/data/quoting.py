@@ -28,7 +28,8 @@ class Splitter:
         self.guessing = quoted is None
         self.quoted = not self._quotes_are_text() if quoted is None else quoted
 
-    def rows(self, start: int = 0) -> Iterator[Row]:
+    def rows(self) -> Iterator[Row]:
+        start = 0
         while start < len(self.lines):
             cells, span, problem = self._record(start)
             yield Row(start + 1, tuple(map(tidy, cells)), problem)
@@ -60,15 +61,19 @@ class Splitter:
     def _look_like_rows(self, start: int, span: int) -> bool:
         """Whether the lines between two quotes could be rows, rather than the lines of one text."""
         rows = [line.split(self.delimiter) for line in self.lines[start : start + span] if line]
-        first, last = rows[0], rows[-1]
-        if not self.guessing or self.width == 1 or not len(first) == len(last) == self.width:
+        if not self.guessing or self.width == 1:
             return False
         if self.delimiter == "\t":
             return all(len(row) == self.width for row in rows)
-        # Texts have commas of their own, so counting cells is not enough: both ends need a label.
-        return any(
-            all(seen[tidy(row[column])] > 1 for row in (first, last))
-            or all(is_number(tidy(row[column])) for row in (first, last))
+        # Texts have commas of their own, so counting cells is not enough: each line needs a label.
+        # With whole rows in between, the lines of the two quotes may be ragged.
+        return self._labelled(rows) or (len(rows) > 2 and self._labelled(rows[1:-1]))
+
+    def _labelled(self, rows: list[list[str]]) -> bool:
+        """Whether all are whole rows, with a column of numbers or of values that recur."""
+        return all(len(row) == self.width for row in rows) and any(
+            all(seen[tidy(row[column])] > 1 for row in rows)
+            or all(is_number(tidy(row[column])) for row in rows)
             for column, seen in enumerate(self._column_values)
         )
 

@@ -1,6 +1,6 @@
 """Holding examples out for evaluation."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -24,14 +24,18 @@ def stratified_split(
     for indices in copies.values():
         groups[strata[indices[0]]].append(indices)
 
-    generator = np.random.default_rng(SPLIT_SEED)
+    generator = np.random.RandomState(SPLIT_SEED)  # whose stream no NumPy release will change
     held_out: set[int] = set()
+    left = Counter(strata)
     for members in groups.values():
         target = len(held_out) + max(1, round(share * sum(map(len, members))))
-        for member in generator.permutation(len(members))[1:]:
+        for member in generator.permutation(len(members)):
             if len(held_out) >= target:
                 break
-            held_out.update(members[member])
+            taken = Counter(strata[index] for index in members[member])  # copies may disagree
+            if all(count < left[stratum] for stratum, count in taken.items()):
+                left.subtract(taken)
+                held_out.update(members[member])
     return (
         [example for index, example in enumerate(examples) if index not in held_out],
         [examples[index] for index in sorted(held_out)],

@@ -93,3 +93,11 @@ def test_copies_of_a_text_stay_on_one_side():
     train, held_out = stratified_split(examples, ["a"] * 200, 0.2)
     assert (len(held_out), seen_in_both(train, held_out)) == (40, [])
     assert seen_in_both(train, examples) == train
+
+
+def test_a_class_that_occurs_only_on_a_copied_text_stays_in_training():
+    for copied in range(10):
+        examples = [Example((f"text {i}",), "common", "", i) for i in range(10)]
+        examples.append(Example((f"text {copied}",), "rare", "", 10))
+        train, held_out = stratified_split(examples, [e.label for e in examples], 0.5)
+        assert (examples[-1] in train, len(held_out)) == (True, 6)

@@ -64,6 +64,8 @@ TABLES = {
     "no header": table(header=None),
     "no header and label first": table([row[::-1] for row in ROWS], None, delimiter="\t"),
     "unusual names": table(header=("Rezension", "Urteil")),
+    "a class as the label's name": table(header=("text", "positive")),
+    "numbered by pandas": table(header=(0, 1)),
     "repeated header": table(ROWS[:3]) + table(ROWS[3:]),
     "typed labels": table([*ROWS[:4], (ROWS[4][0], "Positive "), (ROWS[5][0], " NEGATIVE")]),
 }
@@ -117,6 +119,21 @@ def test_a_quote_that_could_be_read_either_way_is_not_guessed_at(read):
     with pytest.raises(NlmError, match=r"(?s)line 3: a quote opens here.*--quoted"):
         read(contents)
     assert rows_of(read(contents, quoted=True))[1] == ("It ended 2,1\nin extra time", "0")
+
+
+def test_a_bare_quote_in_a_ragged_row_is_an_error_not_a_long_text(read):
+    contents = 'text,label\n"Great, he said,a\nawful,b\nfine,a\na screen of 15",b\nso so,a\n'
+    with pytest.raises(NlmError, match="line 2: the row has more cells"):
+        read(contents)
+
+
+def test_unlabelled_rows_with_and_without_a_delimiter_are_not_guessed_at(read):
+    with pytest.raises(NlmError, match="--delimiter none"):
+        read("it cost 1,000 pounds\nfine\n", kind=None)
+
+
+def test_an_empty_text_in_one_column_keeps_its_row(read):
+    assert rows_of(read('text\na\n""\nb\n', kind=None)) == [("a", None), ("", None), ("b", None)]
 
 
 def test_lines_are_counted_through_quoted_line_breaks(read):
@@ -220,6 +237,7 @@ def test_doubtful_scores_are_refused(read, cells, message):
 @pytest.mark.parametrize(
     ("name", "contents"),
     [
+        ("a.csv", 'Well, yes\n"No", she said\n'),
         ("a.txt", 'Well, yes\n"No", she said\n'),
         ("a.csv", 'text\nWell, yes\n"""No"", she said"\n'),
         ("a.csv", 'id,text\n1,"Well, yes"\n2,"""No"", she said"\n'),
