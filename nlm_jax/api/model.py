@@ -104,7 +104,7 @@ class Model:
         config = apply(self._config, given({"data.text": text, "data.label": label}))
         dataset = read_dataset(str(data), config.data, task.label_kind, self._columns)
         console.say("\n".join(dataset.describe()))
-        targets = task.targets(task.adopt_labels(dataset))
+        targets = task.targets(task.adopt_labels(dataset, order_is_given=not self._folder.details))
         outputs = self._outputs([example.texts for example in dataset.examples])
         return task.metrics(outputs, targets) | {"rows": len(targets)}
 

@@ -18,6 +18,9 @@ from nlm_jax.data.values import label_key, sorted_labels
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
 from nlm_jax.tasks import metrics
 
+# Classes that everyone numbers in this order.
+ZERO_AND_ONE = {("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("false", "true")}
+
 
 @dataclass(frozen=True)
 class Classify:
@@ -63,10 +66,15 @@ class Classify:
         first = ("macro_f1", "accuracy") if self.class_weights else ("accuracy", "macro_f1")
         return (*first, *(["f1"] if len(self.labels) == 2 else []), "matthews", "loss")
 
-    def adopt_labels(self, dataset: Dataset) -> list[Example]:
-        """A file's examples in our names, if the file numbers the classes that we name."""
+    def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
+        """A file's examples in our names, if the file numbers the classes that we name.
+
+        Numbers mean something only if the classes' order was given, and is not just alphabetical.
+        """
         found = sorted_labels(example.label for example in dataset.examples)
-        places = _places_among(found, self.labels)
+        ordered = order_is_given or tuple(map(label_key, self.labels)) in ZERO_AND_ONE
+        from_zero = found[0] == "0" or len(self.labels) == 2
+        places = _places_among(found, self.labels) if ordered and from_zero else None
         if not places:
             return dataset.examples
         names = {label: self.labels[place] for label, place in places.items()}

@@ -51,7 +51,7 @@ class Regress:
         """This task, if a trained head with these outputs can go on with it."""
         return self if len(labels) == 1 else None
 
-    def adopt_labels(self, dataset: Dataset) -> list[Example]:
+    def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
         return dataset.examples
 
     def targets(self, examples: Sequence[Example]) -> Scores:

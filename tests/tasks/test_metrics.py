@@ -79,16 +79,24 @@ def test_class_weights_match_scikit_learn_or_the_users_table():
     ],
 )
 def test_a_files_labels_are_matched_by_name_or_number(ours, theirs, targets):
-    task = Classify(ours)
-    assert (
-        task.targets(task.adopt_labels(Dataset("", examples=examples(theirs)))).tolist() == targets
-    )
+    assert adopted(ours, theirs, order_is_given=False) == targets
 
 
-def test_numbers_are_not_taken_as_places_when_the_classes_are_numbers():
-    task = Classify(("1", "2", "3"))
-    with pytest.raises(NlmError, match="line 2: training never saw the label '0'"):
-        task.targets(task.adopt_labels(Dataset("", examples=examples(["1", "0"]))))
+def adopted(ours, theirs, order_is_given):
+    task, dataset = Classify(ours), Dataset("", examples=examples(theirs))
+    return task.targets(task.adopt_labels(dataset, order_is_given)).tolist()
+
+
+def test_numbers_are_places_only_among_words_in_a_given_order():
+    words = ("high", "low", "medium")
+    assert adopted(words, ["2", "0"], order_is_given=True) == [2, 0]
+    for ours, theirs, given in [
+        (words, "20", False),
+        (words, "12", True),
+        (tuple("123"), "10", True),
+    ]:
+        with pytest.raises(NlmError, match="training never saw the label"):
+            adopted(ours, theirs, given)
 
 
 def test_a_trained_head_is_continued_in_its_own_order_and_only_for_its_own_classes():
