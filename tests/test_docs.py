@@ -50,6 +50,8 @@ def test_links_lead_to_files():
 
 
 @pytest.mark.data
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.stem
+)
 def test_an_experiment_names_known_keys_and_files(path):
     assert Path(read_experiment(path).data.train).is_file()

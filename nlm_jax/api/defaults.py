@@ -10,6 +10,7 @@ from nlm_jax.api.prepare import Prepared
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
+from nlm_jax.data.order import Order
 from nlm_jax.errors import NlmError, suggestion
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -22,7 +23,7 @@ def resolve(config: RunConfig, prepared: Prepared) -> RunConfig:
     train, encoder = config.train, prepared.folder.config.encoder
     examples = len(prepared.train.examples)
     batch_size = train.batch_size or (32 if examples >= 2000 else 16)
-    per_epoch = math.ceil(examples / batch_size)
+    per_epoch = Order(examples, batch_size, train.seed).steps_per_epoch
     epochs = train.epochs or min(max(3, math.ceil(FEWEST_STEPS / per_epoch)), MOST_EPOCHS)
     steps = train.steps or math.ceil(epochs * per_epoch)
     devices = config.mesh.data or jax.device_count()

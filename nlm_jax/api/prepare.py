@@ -60,7 +60,7 @@ def prepare(config: RunConfig, model: str) -> Prepared:
     task.targets(held_out)
 
     folder = ModelFolder(model)
-    fingerprints["model.name"] = folder.weights.fingerprint()
+    fingerprints["model.name"] = folder.fingerprint()
     continued = task.continuing(folder.config.labels if folder.config.task == task.name else ())
     task = continued or task
     max_length = data.max_length or folder.config.encoder.max_positions

@@ -45,7 +45,7 @@ def _refuse_changes(
     changes = [
         f"{key} was {before[key]}, and is now {now[key]}"
         if before[key] != now[key]
-        else f"the contents of {now[key]} ({key}), or the columns read from it, have changed"
+        else f"what is read from {now[key]} ({key}) has changed"
         for key, fingerprint in prepared.fingerprints.items()
         if before[f"fingerprints.{key}"] != fingerprint
     ] + [

@@ -57,7 +57,7 @@ def train(
     with RunFolder(Path(out or Path("runs", name)).expanduser()) as run:
         prepared = prepare(config, config.model.name or DEFAULT_MODEL)
         config, record = settle(config, prepared, run.stored_config(), run.path)
-        if run.results.exists() and run.model.exists():
+        if run.results.exists():
             console.say(f"{run.path} has finished already, and is left as it is.")
         else:
             console.say("\n".join(prepared.describe()))

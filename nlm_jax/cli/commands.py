@@ -199,5 +199,5 @@ def predict(
             )
         if output:
             console.say(f"Wrote {len(predictions):,} predictions to {output}")
-        else:
+        if as_json or not output:
             printing.print_predictions(examples, predictions, as_json)

@@ -40,6 +40,11 @@ def _model_in(folder: Path) -> Path:
         return folder / "model"
     if not (folder / "config.json").exists():
         raise NlmError(f"{folder} has no config.json.\nGive a model folder or a run folder.")
+    if (folder / "results.json").exists() and "format_version" in read_json(folder / "config.json"):
+        raise NlmError(
+            f"{folder} is a finished run whose model/ has been moved or deleted.\n"
+            "Put it back. Or delete results.json, and nlm train writes it again from checkpoints/."
+        )
     if "format_version" in read_json(folder / "config.json"):
         raise NlmError(
             f"{folder} is a run that has not finished, so it has no model yet.\n"
@@ -69,5 +74,5 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
         raise NlmError(
             f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}).\n"
             "Check the name and the network. Or download the model's config.json, tokenizer files "
-            "and model.safetensors elsewhere, and pass their folder: --model FOLDER."
+            "and model.safetensors elsewhere, and give their folder, as in --model FOLDER."
         ) from error

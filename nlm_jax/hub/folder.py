@@ -1,6 +1,7 @@
 """A model folder: opening one, building its modules, and saving a fine-tuned one."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from nlm_jax.hub.weights import Weights, write_weights
 from nlm_jax.models import Encoder, SequenceClassifier
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
+from nlm_jax.tokenizers import pretrained
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.pretrained import PretrainedTokenizer
 
@@ -37,6 +39,14 @@ class ModelFolder:
         if (self.path / DETAILS).exists():
             self.details = read_json(self.path / DETAILS)
             check_format(self.path / DETAILS, self.details, FORMAT_VERSION)
+
+    def fingerprint(self) -> str:
+        """A digest of the weights, the config and the tokenizer."""
+        digest = hashlib.sha256(self.weights.fingerprint().encode())
+        for name in ("config.json", *pretrained.FILES):
+            if (self.path / name).exists():
+                digest.update((self.path / name).read_bytes())
+        return digest.hexdigest()
 
     def encode(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Encoded:
         """Tokenise texts or pairs, and check that the model has an embedding for all of it."""
@@ -64,7 +74,7 @@ class ModelFolder:
 
     def new_head_layers(self, keep_output: bool) -> list[str]:
         """The layers of a sequence head that cannot be taken from this folder."""
-        kept = {"hidden": self.weights.holds("head.hidden.kernel", ()), "output": keep_output}
+        kept = {"hidden": self.weights.holds("head.hidden.kernel"), "output": keep_output}
         return [layer for layer, keep in kept.items() if not keep]
 
     def classifier(

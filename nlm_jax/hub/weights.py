@@ -30,9 +30,9 @@ class Weights:
         has_prefix = any(name.startswith(architecture.prefix) for name in self._places)
         self._base = architecture.prefix if has_prefix else ""
 
-    def holds(self, parameter: str, shape: tuple[int, ...]) -> bool:
-        names = _their_names(self._architecture, parameter, shape, self._base)
-        return all(name in self._places for name in names)
+    def holds(self, parameter: str) -> bool:
+        """Whether a parameter outside the blocks is there."""
+        return _their_names(self._architecture, parameter, (), self._base)[0] in self._places
 
     def read(self, parameter: str, shape: tuple[int, ...]) -> Array:
         """One of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""

@@ -1,6 +1,6 @@
 """Orbax checkpoints: the latest, to resume from, and the best, to export."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,8 +35,8 @@ class Checkpoints:
             self._folder, options=options, handler_registry=registry
         )
 
-    def latest_step(self) -> int | None:
-        return self._manager.latest_step()
+    def steps(self) -> Sequence[int]:
+        return self._manager.all_steps()
 
     def save(self, step: int, state: State, progress: dict[str, Any], *, best: bool) -> None:
         items = ocp.args.Composite(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -55,11 +56,8 @@ def fit(
     """Train, or resume, and return the best model. This uses up the buffers of `model`."""
     # On a CPU a save in the background has no core to spare, and needs a copy of the state.
     in_background = jax.default_backend() != "cpu"
-    with (
-        StopRequest() as stop,
-        closing(Checkpoints(run.checkpoints, in_background=in_background)) as checkpoints,
-    ):
-        return _Trainer(model, task, schedule, mesh, run, checkpoints).train(stop)
+    with closing(Checkpoints(run.checkpoints, in_background=in_background)) as checkpoints:
+        return _Trainer(model, task, schedule, mesh, run, checkpoints).train()
 
 
 class _Trainer:
@@ -74,19 +72,19 @@ class _Trainer:
     ) -> None:
         self.task, self.schedule, self.run, self.checkpoints = task, schedule, run, checkpoints
         self.graph, parameters = split_parameters(model)
-        self.step = TrainStep(self.graph, task, schedule, mesh)
+        self.train_step = TrainStep(self.graph, task, schedule, mesh)
         # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
         with console.stderr.status("Compiling the training step"):
             for batch in task.batch_outlines():
-                self.step.compile(parameters, batch)
+                self.train_step.compile(parameters, batch)
         self.state, self.progress = self._start_or_resume(parameters)
         self.display = Display(self.progress.step, schedule.steps)
         self.running: _Running | None = None
         self.clock = time.perf_counter()
 
     def _start_or_resume(self, parameters: Parameters) -> tuple[State, Progress]:
-        state = self.step.initial_state(parameters)
-        latest = self.checkpoints.latest_step()
+        state = self.train_step.initial_state(parameters)
+        latest = max(self.checkpoints.steps(), default=None)
         self.run.cut_log(latest or 0)
         if latest is None:
             return state, Progress()
@@ -94,8 +92,8 @@ class _Trainer:
         state, progress = self.checkpoints.restore(latest, like=_discard(state))
         return state, Progress(**progress)
 
-    def train(self, stop: StopRequest) -> tuple[Any, Progress]:
-        with self.display:
+    def train(self) -> tuple[Any, Progress]:
+        with StopRequest() as stop, self.display:
             for step in range(self.progress.step, self.schedule.steps):
                 if self._out_of_patience():
                     console.say(
@@ -104,11 +102,16 @@ class _Trainer:
                     break
                 self._start_step(step)
                 self._after_step(step + 1, stop)
-        self.checkpoints.wait()
-        self.step.release_memory()
+            self.checkpoints.wait()
+        if stop.cause:  # it came during the last save
+            self._interrupted(stop.cause)
+        self.train_step.release_memory()
         _discard(self.state.optimizer)
         parameters, best = self.state.parameters, self.progress.best_step
-        if best is not None and best != self.progress.step:
+        if best is not None and best not in self.checkpoints.steps():
+            console.warn(f"The best checkpoint, of step {best}, is gone. The last model is kept.")
+            self.progress.best_step = None
+        elif best is not None and best != self.progress.step:
             parameters = self.checkpoints.restore_parameters(best, like=_discard(parameters))
         return join_parameters(self.graph, parameters), self.progress
 
@@ -117,10 +120,10 @@ class _Trainer:
 
     def _start_step(self, step: int) -> None:
         batch, examples = self.task.batch(step)
-        if not self.step.is_compiled(batch):
+        if not self.train_step.is_compiled(batch):
             with self._pause("compiling"):
-                self.step.compile(self.state.parameters, batch)
-        self.state, outcome = self.step(self.state, batch, step)
+                self.train_step.compile(self.state.parameters, batch)
+        self.state, outcome = self.train_step(self.state, batch, step)
         # Each loss is read one step late, so the devices never wait for the host.
         self._finish_step()
         self.running = _Running(outcome, examples)
@@ -170,12 +173,15 @@ class _Trainer:
                     done, self.state, dataclasses.asdict(self.progress), best=best
                 )
         if cause:
-            self.checkpoints.wait()
-            raise Interrupted(
-                f"Stopped by {cause.name}, and saved at step {done} of {self.schedule.steps}.\n"
-                "Run the same command to resume.",
-                cause,
-            )
+            self._interrupted(cause)
+
+    def _interrupted(self, cause: signal.Signals) -> NoReturn:
+        self.checkpoints.wait()
+        raise Interrupted(
+            f"Stopped by {cause.name}, and saved at step {self.progress.step} of "
+            f"{self.schedule.steps}.\nRun the same command to resume.",
+            cause,
+        )
 
     def _evaluate(self) -> bool:
         """Log the metrics, and say whether they are the best so far."""
@@ -204,7 +210,7 @@ class _Trainer:
     def _pause(self, activity: str) -> Iterator[None]:
         """Let the running step finish, and keep what follows off the clock."""
         self._finish_step()
-        self.step.release_memory()
+        self.train_step.release_memory()
         self.display.activity(activity)
         yield
         self.clock = time.perf_counter()

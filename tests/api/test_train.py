@@ -140,7 +140,10 @@ def test_a_changed_run_is_refused_with_the_change_named(trained, tiny_bert, revi
     other_data = helpers.write_csv(
         tmp_path / "other.csv", [("text", "label"), *helpers.reviews(200, 1)]
     )
+    cased = shutil.copytree(tiny_bert, tmp_path / "cased")
+    (cased / "tokenizer_config.json").write_text('{"do_lower_case": false}')
     for model, data, settings, message in [
+        (cased, reviews, {}, "model.name was"),
         (tiny_bert, reviews, {"train.seed": 1}, "train.seed was 0, and is now 1"),
         (tiny_bert, reviews, {"optim.lr": "auto"}, "optim.lr was 0.005"),
         (tiny_bert, other_data, {}, "data.train was"),

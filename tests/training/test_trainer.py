@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import signal
 from contextlib import closing
 
@@ -115,6 +116,23 @@ def test_a_signal_saves_and_the_resumed_run_is_the_uninterrupted_one(tmp_path, c
     assert (resumed.traced, saved_steps(tmp_path / "parts")) == (1, [6, 20])
 
 
+def test_a_signal_during_the_last_save_is_not_lost(tmp_path, monkeypatch):
+    save, send = Checkpoints.save, sending(signal.SIGTERM)
+    monkeypatch.setattr(Checkpoints, "save", lambda *a, **k: send(save(*a, **k)))
+    with pytest.raises(Interrupted, match="saved at step 4 of 4"):
+        run(Line(), tmp_path, steps=4)
+
+
+def test_a_damaged_best_checkpoint_is_named_and_can_be_done_without(tmp_path):
+    task = Line(BEST_AT_6)
+    run(task, tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/6/parameters")
+    with pytest.raises(TrainingError, match="checkpoints/6 cannot be read"):
+        run(Line(BEST_AT_6), tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/6")
+    np.testing.assert_array_equal(run(Line(BEST_AT_6), tmp_path)[0].kernel[...], task.kernels[20])
+
+
 def test_a_checkpoint_from_four_devices_resumes_on_one(tmp_path):
     whole, resumed = Line(), Line()
     run(whole, tmp_path / "whole")
@@ -145,7 +163,7 @@ def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(tmp_path, in
             checkpoints.save(1, state, {"step": 1}, best=False)
             checkpoints.save(2, state, {"cannot be written": object()}, best=False)
     with closing(Checkpoints(tmp_path, in_background=False)) as checkpoints:
-        assert checkpoints.restore(checkpoints.latest_step(), state)[1] == {"step": 1}
+        assert checkpoints.restore(max(checkpoints.steps()), state)[1] == {"step": 1}
 
 
 def test_batches_are_split_over_the_mesh():
