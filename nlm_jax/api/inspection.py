@@ -6,14 +6,13 @@ from typing import Any
 
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
-from nlm_jax.data.examples import Dataset, read_dataset
+from nlm_jax.data.examples import Dataset, label_kind, read_dataset
 from nlm_jax.data.values import sorted_labels
-from nlm_jax.tasks import find_task
 
 
 def inspect(task: str, source: str, settings: Mapping[str, Any]) -> tuple[Dataset, dict[str, Any]]:
     """The examples that `train` would read, and a summary of them."""
-    kind = find_task(task).label_kind
+    kind = label_kind(task)
     dataset = read_dataset(source, apply(RunConfig(task), settings).data, kind)
     counts = Counter(example.label for example in dataset.examples if kind == "class")
     return dataset, {

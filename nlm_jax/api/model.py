@@ -12,7 +12,7 @@ from nlm_jax import console, hardware
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, flatten, given
 from nlm_jax.data.columns import Columns
-from nlm_jax.data.examples import read_dataset
+from nlm_jax.data.examples import label_kind, read_dataset
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.files import read_json
 from nlm_jax.hub.folder import ModelFolder
@@ -102,7 +102,7 @@ class Model:
         """The metrics on a labelled file, as `nlm eval` prints them."""
         task = self._head_task()
         config = apply(self._config, given({"data.text": text, "data.label": label}))
-        dataset = read_dataset(str(data), config.data, task.label_kind, self._columns)
+        dataset = read_dataset(str(data), config.data, label_kind(task.name), self._columns)
         console.say("\n".join(dataset.describe()))
         targets = task.targets(task.adopt_labels(dataset, order_is_given=not self._folder.details))
         outputs = self._outputs([example.texts for example in dataset.examples])

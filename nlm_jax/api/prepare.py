@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from nlm_jax import console
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.columns import Columns
-from nlm_jax.data.examples import Dataset, Example, read_dataset
+from nlm_jax.data.examples import Dataset, Example, label_kind, read_dataset
 from nlm_jax.data.split import seen_in_both, stratified_split
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks import SequenceTask, find_task
+from nlm_jax.tasks import TASKS, SequenceTask
 from nlm_jax.tasks.fine_tuning import Split
 
 
@@ -45,18 +45,18 @@ class Prepared:
 
 def prepare(config: RunConfig, model: str) -> Prepared:
     """The data is checked first, since a model may take minutes to download."""
-    kind, data = find_task(config.task), config.data
+    kind, data = label_kind(config.task), config.data
     if data.train is None:
         raise NlmError("There is nothing to train on.\nName a file with --data.")
-    dataset = _announced(read_dataset(data.train, data, kind.label_kind))
+    dataset = _announced(read_dataset(data.train, data, kind))
     fingerprints = {"data.train": dataset.fingerprint(), "data.eval": None}
     train, held_out = dataset.examples, list[Example]()
     if data.eval is not None:
-        other = _announced(read_dataset(data.eval, data, kind.label_kind, dataset.columns))
+        other = _announced(read_dataset(data.eval, data, kind, dataset.columns))
         held_out, fingerprints["data.eval"] = other.examples, other.fingerprint()
     elif data.eval_share:
-        train, held_out = stratified_split(train, kind.strata(train), data.eval_share)
-    task = kind.from_examples(data.train, train, config.train)
+        train, held_out = stratified_split(train, TASKS[config.task].strata(train), data.eval_share)
+    task = TASKS[config.task].from_examples(data.train, train, config.train)
     task.targets(held_out)
 
     folder = ModelFolder(model)

@@ -13,8 +13,9 @@ from nlm_jax.data.quoting import OPEN_QUOTE
 from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.values import NUMBER, is_number, parse_number, usual_spellings
-from nlm_jax.errors import NlmError, excerpt, listing
+from nlm_jax.errors import NlmError, excerpt, listing, suggestion
 
+LABEL_KINDS: dict[str, LabelKind] = {"classify": "class", "regress": "score"}
 EMPTY_LABEL = "the label is empty"
 REMEDIES = {
     EMPTY_LABEL: "Fill the labels in",
@@ -67,6 +68,13 @@ class Dataset:
         for example in self.examples:
             digest.update(ascii((example.texts, example.label)).encode())
         return digest.hexdigest()
+
+
+def label_kind(task: str) -> LabelKind:
+    """What a task's files hold. This is apart from the tasks, so that reading needs no JAX."""
+    if task not in LABEL_KINDS:
+        raise NlmError(f"{task} is not a task. {suggestion(task, LABEL_KINDS)}")
+    return LABEL_KINDS[task]
 
 
 def read_dataset(

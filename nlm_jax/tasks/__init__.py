@@ -1,14 +1,7 @@
 """One file a task: its targets, loss, metrics and predictions."""
 
-from nlm_jax.errors import NlmError, suggestion
 from nlm_jax.tasks.classify import Classify
 from nlm_jax.tasks.regress import Regress
 
 SequenceTask = Classify | Regress
 TASKS: dict[str, type[SequenceTask]] = {task.name: task for task in (Classify, Regress)}
-
-
-def find_task(name: str) -> type[SequenceTask]:
-    if name not in TASKS:
-        raise NlmError(f"{name} is not a task. {suggestion(name, TASKS)}")
-    return TASKS[name]

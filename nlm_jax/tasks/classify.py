@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Int
 
 from nlm_jax import console, ops
 from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.columns import LabelKind
 from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.values import label_key, sorted_labels
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
@@ -28,7 +27,6 @@ class Classify:
     class_weights: dict[str, float] | None = None
 
     name: ClassVar = "classify"
-    label_kind: ClassVar[LabelKind] = "class"
     shift: ClassVar = 0.0  # logits are trained as they are
     scale: ClassVar = 1.0
 

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.columns import LabelKind
 from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.errors import NlmError
 from nlm_jax.tasks import metrics
@@ -25,7 +24,6 @@ class Regress:
     scale: float = 1.0
 
     name: ClassVar = "regress"
-    label_kind: ClassVar[LabelKind] = "score"
     metric_names: ClassVar = ("rmse", "mae", "pearson", "spearman", "loss")
 
     @staticmethod
