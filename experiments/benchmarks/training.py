@@ -98,9 +98,7 @@ def main() -> None:
         parser.error(f"needs {data} (set NLM_DATA), and cases from {', '.join(CASES)}")
     for name in arguments.cases or CASES:
         result = compare(CASES[name], data, arguments.rounds)
-        print(
-            f"{name}: {result['speed_ratio']:.2f}x speed, {result['memory_ratio']:.2f}x memory"
-        )
+        print(f"{name}: {result['speed_ratio']:.2f}x speed, {result['memory_ratio']:.2f}x memory")
         record(f"benchmark-training-{name}", result, peers=("torch", "transformers"))
 
 
