@@ -39,9 +39,14 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
             f"{path}, line {line}: this is not valid {encoding}.\n"
             "Save the file as UTF-8, or name its encoding with --encoding."
         ) from error
+    text = _unify_line_ends(text.lstrip("\ufeff"))
     if "\0" in text:
-        raise NlmError(f"{path} holds binary data.\nGive a CSV, TSV, JSON or JSON Lines file.")
-    return _unify_line_ends(text.lstrip("\ufeff")), encoding
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise NlmError(
+            f"{path}, line {line}: there is a NUL byte, which text does not hold.\n"
+            "Remove it, or if the file is UTF-16, pass --encoding utf-16-le."
+        )
+    return text, encoding
 
 
 def tidy(cell: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
@@ -30,8 +31,9 @@ def is_number(cell: str) -> bool:
 
 
 def label_key(label: str) -> str:
-    """What spellings of one label share: `Good` is `good` and `1.0` is `1`; `007` is not `7`."""
-    return " ".join(_without_zero_decimals(label.strip()).casefold().split())
+    """What spellings of one label share: `Good.` is `good` and `1.0` is `1`; `007` is not `7`."""
+    plain = _without_zero_decimals(unicodedata.normalize("NFKC", label).strip())
+    return " ".join((plain.rstrip(".") or plain).casefold().split())
 
 
 def _without_zero_decimals(label: str) -> str:

@@ -67,7 +67,7 @@ TABLES = {
     "a class as the label's name": table(header=("text", "positive")),
     "numbered by pandas": table(header=(0, 1)),
     "repeated header": table(ROWS[:3]) + table(ROWS[3:]),
-    "typed labels": table([*ROWS[:4], (ROWS[4][0], "Positive "), (ROWS[5][0], " NEGATIVE")]),
+    "typed labels": table([*ROWS[:4], (ROWS[4][0], "Positive "), (ROWS[5][0], " NEGATIVE.")]),
 }
 NUMBERED = dict(enumerate(RECORDS))
 DOCUMENTS = {
