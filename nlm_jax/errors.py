@@ -2,7 +2,7 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class NlmError(Exception):
@@ -32,11 +32,15 @@ def listing(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """Offer the known word nearest to a mistyped one, or else all of them."""
-    choices = list(known)
-    nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {listing(choices, 40)}."
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Offer the known word nearest to a mistyped one, if any is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    """Offer the nearest known word, or else all of them."""
+    return did_you_mean(word, known) or f"Choose from {listing(known, 40)}."
 
 
 def excerpt(text: str, width: int = 60) -> str:

@@ -153,7 +153,7 @@ def paired(texts: Iterable[str], pair: str | Iterable[str] | None) -> list[tuple
 
 
 def _checked_texts(texts: Iterable[str]) -> list[str]:
-    found = list(texts)
+    found = list(texts) if isinstance(texts, Iterable) else [texts]
     for number, text in enumerate(found, start=1):
         if not isinstance(text, str):
             raise NlmError(f"Text {number} is {excerpt(repr(text))}, not a string.")

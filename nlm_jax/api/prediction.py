@@ -1,5 +1,6 @@
 """`nlm predict`: from typed texts or a file to predictions, and on to an output file."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,9 @@ Examples = list[tuple[str, ...]]
 def predict_texts(
     model: Model, texts: Sequence[str], pairs: Sequence[str], output: Path | None
 ) -> tuple[Examples, list[Prediction]]:
+    # Unlike Path.is_file, this does not raise on a text too long to be a file's name.
+    if files := list(filter(os.path.isfile, texts)):
+        console.warn(f"{files[0]} is taken as a text. To read that file, pass it with --input.")
     examples = paired(texts, pairs[0] if len(pairs) == 1 else pairs or None)
     rows = [Row(line, cells) for line, cells in enumerate(examples, start=1)]
     table = Table("", ("text", "pair") if pairs else ("text",), rows)

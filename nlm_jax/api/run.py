@@ -21,6 +21,7 @@ from nlm_jax.models import SequenceClassifier
 from nlm_jax.sharding import make_mesh
 from nlm_jax.tasks.fine_tuning import FineTuning, plan_batches
 from nlm_jax.tasks.inference import outputs_for
+from nlm_jax.tasks.metrics import merit
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.trainer import Progress, fit
@@ -43,17 +44,16 @@ def train(
     `task` is "classify", "regress" or a TOML file. `settings` takes the keys of `--set`, such as
     {"train.epochs": 2}.
     """
-    if str(task).lower().endswith(".toml"):
-        config = read_experiment(Path(task), None if data_root is None else Path(data_root))
-        name = Path(task).stem
-    else:
-        config = RunConfig(task=str(task))
-        name = "-".join([str(task), *([Path(data).stem.replace("*", "")] if data else [])])
+    is_experiment = str(task).lower().endswith(".toml")
+    root = None if data_root is None else Path(data_root)
+    config = read_experiment(Path(task), root) if is_experiment else RunConfig(task=str(task))
     arguments = {"model.name": model, "data.train": data, "data.eval": eval_data}
     config = apply(config, given(arguments | {"data.text": text, "data.label": label}))
     config = apply(config, settings or {})
     mesh = make_mesh(config.mesh.data)
 
+    stem = Path(config.data.train or "").stem.replace("*", "")
+    name = Path(task).stem if is_experiment else f"{task}-{stem}"
     with RunFolder(Path(out or Path("runs", name)).expanduser()) as run:
         prepared = prepare(config, config.model.name or DEFAULT_MODEL)
         config, record = settle(config, prepared, run.stored_config(), run.path)
@@ -78,6 +78,9 @@ def _fine_tune(
         f"{config.train.batch_size} examples, at a learning rate of {schedule.lr:g}, "
         f"in {config.train.precision} on {hardware.describe_devices(mesh.size)}"
     )
+    new = prepared.folder.new_head_layers(prepared.keeps_output_layer)
+    if new and run.stored_config() is None:
+        console.say(f"New, with random weights: the head's {' and '.join(new)} layer.")
     run.write_config(record)
     model, progress = fit(model, job, schedule, mesh, run)
     details = {
@@ -124,8 +127,6 @@ def set_up(
     new = folder.new_head_layers(prepared.keeps_output_layer)
     head = folder.config.head(len(job.task.labels), dropout)
     model = folder.classifier(encoder, head, new, train.seed)
-    if new:
-        console.say(f"New, with random weights: the head's {' and '.join(new)} layer.")
     return (job.in_training_units(model) if prepared.keeps_output_layer else model), schedule, job
 
 
@@ -144,6 +145,7 @@ def _score_and_report(
         constant = np.broadcast_to(task.baseline(prepared.train.targets), outputs.shape)
         results |= task.metrics(outputs, held_out.targets)
         results["baseline"] = task.metrics(constant, held_out.targets)
+        _warn_if_nothing_was_learned(str(config.train.metric), results)
     results |= {
         "examples_per_second": progress.examples_per_second,
         "steps": progress.step,
@@ -154,3 +156,11 @@ def _score_and_report(
     )
     write_text(run.report, page)
     write_json(run.results, results)
+
+
+def _warn_if_nothing_was_learned(metric: str, results: dict[str, Any]) -> None:
+    if merit(metric, results) <= merit(metric, results["baseline"]):
+        console.warn(
+            f"The model's {metric} is no better than that of a constant guess. Check the labels, "
+            "leave optim.lr to its default, or train for more epochs or on more data."
+        )

@@ -59,7 +59,9 @@ def demo(
         console.say(f'Try your own: nlm predict {out} "A slow start, but what an ending"')
 
 
-@app.command(epilog="Example: nlm train classify --data reviews.csv --out runs/reviews")
+@app.command(
+    epilog="Example: nlm train classify --data reviews.csv --out runs/reviews --set optim.lr=1e-4"
+)
 def train(
     context: typer.Context,
     task: Annotated[
@@ -162,7 +164,7 @@ def evaluate(
 def predict(
     context: typer.Context,
     model: options.ModelArgument,
-    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="Texts.")] = None,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="Texts.")] = None,
     pair: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="The second text: once for all, or once for each."),
@@ -198,6 +200,6 @@ def predict(
                 loaded, texts or [], pair or [], output
             )
         if output:
-            console.say(f"Wrote {len(predictions):,} predictions to {output}")
+            console.say(f"Wrote {len(predictions):,} prediction(s) to {output}")
         if as_json or not output:
             printing.print_predictions(examples, predictions, as_json)

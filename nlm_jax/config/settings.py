@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import reprlib
 import tomllib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -31,7 +32,7 @@ def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
         try:
             value = _convert(value, KEYS[key])
         except ValueError:
-            message = f"{where}{key} is {value!r}, but must be {_wording(KEYS[key])}."
+            message = f"{where}{key} is {reprlib.repr(value)}, but must be {_wording(KEYS[key])}."
             raise NlmError(message) from None
         section, name = key.split(".")
         changed = dataclasses.replace(getattr(config, section), **{name: value})
@@ -148,7 +149,7 @@ def _wording(kind: Any) -> str:
     return {
         NoneType: "auto",
         bool: "true or false",
-        str: "text",
+        str: "a name or a path",
         tuple: "a name or a list of names",
         dict: "a table of numbers above 0, such as {spam = 3, ham = 1}",
     }[origin or kind]

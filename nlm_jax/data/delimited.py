@@ -38,8 +38,13 @@ def read_delimited(path: str, text: str, config: DataConfig, *, labelled: bool) 
     if quoted is None and delimiter == NO_DELIMITER and not _is_table_file(path):
         quoted = False
     splitter = Splitter(lines, delimiter, _usual_width(lines, delimiter)[0], quoted)
-    # A lone "" is how pandas writes an empty text in a table of one column.
-    rows = [row for row in splitter.rows() if any(row.cells) or lines[row.line - 1] == '""']
+
+    def is_empty(row: Row) -> bool:
+        # A lone "" is how pandas writes an empty text in a table of one column.
+        return not any(row.cells) and lines[row.line - 1] != '""'
+
+    every = list(splitter.rows())
+    rows = [row for row in every if not is_empty(row)]
     notes = [_describe(delimiter)] + ([] if splitter.quoted else ["quotes are part of the text"])
 
     at = None if config.header is False else _find_header(rows, names, config.header)
@@ -60,6 +65,13 @@ def read_delimited(path: str, text: str, config: DataConfig, *, labelled: bool) 
         notes.append(
             f"{len(broken):,} row(s) with quoted line breaks, the first on line {broken[0]}"
         )
+    empty = [
+        row.line
+        for row in every
+        if rows and rows[0].line < row.line < rows[-1].line and is_empty(row)
+    ]
+    if empty:
+        notes.append(f"{len(empty):,} empty row(s) passed over, the first on line {empty[0]}")
     return Table(path, columns, [_fit(row, len(columns)) for row in rows], at is not None, notes)
 
 

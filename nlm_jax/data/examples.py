@@ -17,7 +17,9 @@ from nlm_jax.errors import NlmError, excerpt, listing, suggestion
 
 LABEL_KINDS: dict[str, LabelKind] = {"classify": "class", "regress": "score"}
 EMPTY_LABEL = "the label is empty"
+NOT_A_NUMBER = "the label is not a number"
 REMEDIES = {
+    NOT_A_NUMBER: "Mend the scores, or use the classify task if the labels are classes",
     EMPTY_LABEL: "Fill the labels in",
     TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter",
     OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
@@ -144,7 +146,7 @@ def _problem(row: Row, text: list[int], label: int | None, kind: LabelKind | Non
     if not all(row.cells[index] for index in text):
         return "the text is empty"
     if kind == "score" and not is_number(row.cells[label]):
-        return "the label is not a number"
+        return NOT_A_NUMBER
     if row.cells[label].startswith(('["', "['", "[]")):
         return "the label is a list, not one class"
     return None

@@ -10,7 +10,7 @@ from nlm_jax.data.delimited import read_delimited
 from nlm_jax.data.json_tables import read_json_table
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import read_text
-from nlm_jax.errors import NlmError, suggestion
+from nlm_jax.errors import NlmError, did_you_mean
 
 
 def read_tables(source: str, config: DataConfig, *, labelled: bool) -> list[Table]:
@@ -30,8 +30,8 @@ def find_files(source: str) -> list[Path]:
     if files := [match for match in matches if match.is_file()]:
         return files
     beside = [str(file) for file in path.parent.glob("*") if file.is_file()]
-    hint = suggestion(str(path), beside) if beside else ""
-    raise NlmError(f"{source} does not exist.\n{hint if '?' in hint else 'Check the path.'}")
+    hint = did_you_mean(str(path), beside) or "Check the path."
+    raise NlmError(f"{source} does not exist.\n{hint}")
 
 
 def _read_table(path: Path, config: DataConfig, labelled: bool) -> Table:

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from nlm_jax import console
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, did_you_mean
 from nlm_jax.files import read_json
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.tokenizers import pretrained
@@ -20,9 +20,12 @@ def find_model(name: str) -> Path:
     if path.is_dir():
         return _model_in(path)
     hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
-    if path.exists() or not hub_name:
+    beside = [str(entry) for entry in path.parent.glob("*") if entry.is_dir()]
+    # `runs/typo` is shaped like a hub name, but runs/ is here and holds run folders.
+    among_runs = len(path.parts) > 1 and any(path.parent.glob("*/metrics.jsonl"))
+    if path.exists() or among_runs or not hub_name:
         raise NlmError(
-            f"{name} is not a folder.\n"
+            f"{name} is not a folder. {did_you_mean(name, beside)}\n"
             "Give a model folder, a run folder, or a name such as google-bert/bert-base-uncased."
         )
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.

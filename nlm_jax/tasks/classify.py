@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from nlm_jax import console, ops
 from nlm_jax.config.run import TrainConfig
 from nlm_jax.data.examples import Dataset, Example
-from nlm_jax.data.values import label_key, sorted_labels
+from nlm_jax.data.values import is_number, label_key, sorted_labels
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
 from nlm_jax.tasks import metrics
 
@@ -48,6 +48,10 @@ class Classify:
                 "\nChoose the label's column with --label, or use the regress task for scores."
             )
         labels = sorted_labels(counts)
+        if len(labels) > 10 and all(map(is_number, labels)) and not all(map(str.isdigit, labels)):
+            console.warn("The labels look like scores. To predict a number, use the regress task.")
+        elif len(train) > 50 and (lone := [repr(name) for name in labels if counts[name] == 1]):
+            console.warn(f"Only one training row has the label {listing(lone)}. Is it mistyped?")
         return cls(tuple(labels), _class_weights(config, labels, counts))
 
     def continuing(self, labels: Sequence[str]) -> Self | None:

@@ -17,7 +17,7 @@ from nlm_jax.models import SequenceClassifier
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.tasks import SequenceTask
 from nlm_jax.tasks.inference import outputs_for
-from nlm_jax.tasks.metrics import LOWER_IS_BETTER
+from nlm_jax.tasks.metrics import merit
 from nlm_jax.tokenizers.encoded import Encoded
 
 
@@ -67,8 +67,7 @@ class FineTuning:
         return self.task.metrics(outputs, self.held_out.targets)
 
     def merit(self, metrics: dict[str, float]) -> list[float]:
-        sign = -1 if self.metric in LOWER_IS_BETTER else 1
-        return [sign * metrics[self.metric], -metrics["loss"]]
+        return [merit(self.metric, metrics), merit("loss", metrics)]
 
     def in_label_units(self, model: SequenceClassifier) -> SequenceClassifier:
         """The model as it is used and saved, with the task's scaling folded into its last layer."""

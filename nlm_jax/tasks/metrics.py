@@ -17,6 +17,11 @@ class ClassScores(NamedTuple):
     support: Int[np.ndarray, " classes"]
 
 
+def merit(name: str, scores: dict[str, float]) -> float:
+    """One of the scores, with the sign that makes more of it better."""
+    return -scores[name] if name in LOWER_IS_BETTER else scores[name]
+
+
 def confusion_matrix(
     true: Int[np.ndarray, " examples"], predicted: Int[np.ndarray, " examples"], classes: int
 ) -> Confusion:

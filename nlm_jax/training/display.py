@@ -23,6 +23,7 @@ class Display:
             console=console.stderr,
             refresh_per_second=2,
             redirect_stdout=False,
+            transient=True,
         )
         self._task = self._bar.add_task("", total=steps, completed=start, figures="")
         self._last_line = -float("inf")

@@ -199,7 +199,8 @@ class _Trainer:
             progress.evaluations_since_best = 0
         elif progress.step > self.schedule.warmup_steps:
             progress.evaluations_since_best += 1
-        figures = "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        shown = dict.fromkeys([*list(metrics)[:2], "loss"])  # what fits on a line
+        figures = "  ".join(f"{name} {metrics[name]:.4g}" for name in shown)
         console.say(f"eval at step {progress.step}: {figures}{'  (best)' if best else ''}")
         return best
 
@@ -219,8 +220,8 @@ class _Trainer:
         raise TrainingError(
             f"The loss is not finite at step {self.progress.step}, so training stopped.\n"
             f"Start again in a new --out with a lower learning rate, such as --set "
-            f"optim.lr={min(self.schedule.lr / 10, 1e-4):.2g} (it was {self.schedule.lr:.2g}), "
-            "and with --set train.precision=float32 if that does not help."
+            f"optim.lr={min(self.schedule.lr / 10, 1e-4):.2g} (it was {self.schedule.lr:.2g}). "
+            "If the run was in bfloat16, --set train.precision=float32 may help too."
         )
 
 

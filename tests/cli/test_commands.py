@@ -105,3 +105,25 @@ def test_predict_says_what_a_model_cannot_do(trained, tiny_bert):
 def test_debug_lets_the_error_through():
     assert isinstance(nlm("data", "classify", "absent.csv", "--debug").exception, nlm_jax.NlmError)
     assert "Did you mean classify?" in nlm("data", "clasify", "absent.csv").stderr
+
+
+def test_likely_slips_get_a_warning(trained, tiny_bert, reviews, tmp_path):
+    rows = [("text", "label"), *helpers.reviews(200), ("a fine film", "postive")]
+    data = helpers.write_csv(tmp_path / "typo.csv", rows)
+    flags = helpers.as_flags(helpers.QUICK | {"optim.lr": 5, "train.steps": 4})
+    printed = nlm(
+        "train", "classify", "--model", tiny_bert, "--data", data, "--out", tmp_path / "run", *flags
+    ).stderr
+    assert "Only one training row has the label 'postive'" in printed
+    assert "no better than that of a constant guess" in printed
+    assert "pass it with --input" in nlm("predict", trained, reviews, "long " * 100).stderr
+
+    (tmp_path / "lines.txt").write_text("a great film\n\na dull book\n")
+    printed = nlm("predict", trained, "--input", tmp_path / "lines.txt").stderr
+    assert "1 empty row(s) passed over, the first on line 2" in printed
+
+
+def test_a_mistyped_run_folder_is_not_looked_for_on_the_hub(trained, monkeypatch):
+    monkeypatch.chdir(trained.parent.parent)
+    name = f"{trained.parent.name}/reviews"
+    assert f"Did you mean {name}?" in nlm("predict", name[:-1], "a film").stderr
