@@ -32,7 +32,7 @@ def find_header(rows: Sequence[Row], names: set[str], stated: bool | None) -> in
             # A title may be shaped like a header, as "Author, me" is. The real one has usual names.
             later = range(at + 1, min(MOST_TITLE_ROWS, len(rows)))
             better = (index for index in later if known_names(rows[index], names) > 1)
-            return at if known_names(row, names) else next(better, at)
+            return at if known_names(row, names) > 1 else next(better, at)
         if full and not any(known_names(other, names) > 1 for other in rows[at + 1 : at + 5]):
             return at if stated else None
     return 0 if stated and rows else None

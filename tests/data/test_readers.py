@@ -60,6 +60,7 @@ TABLES = {
     + table(header=(" Text", "LABEL "), lineterminator=",\n")
     + ",,\n",
     "title of two cells": "Exported,2026\n\n" + table(),
+    "title like a header": "Date,2026-01-05\nAuthor,The survey team\n" + table(),
     "pandas index": table([(i, *row) for i, row in enumerate(ROWS)], ("", "text", "label")),
     "no header": table(header=None),
     "no header and label first": table([row[::-1] for row in ROWS], None, delimiter="\t"),
