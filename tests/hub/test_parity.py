@@ -27,7 +27,7 @@ TEXTS = [
     "",
 ]
 SINGLES = [(text,) for text in TEXTS]
-PAIRS = [(TEXTS[0], TEXTS[1]), (TEXTS[2], TEXTS[0]), (TEXTS[1], TEXTS[3])]
+PAIRS = [(TEXTS[0], TEXTS[1]), (TEXTS[2], TEXTS[0]), (TEXTS[1], TEXTS[3]), ("a", "film")]
 PUBLISHED = [
     "google-bert/bert-base-uncased",
     helpers.MINILM,
