@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 
 import nlm_jax
@@ -89,6 +90,12 @@ def random_classifier(request, tmp_path_factory):
     return folder
 
 
+@nnx.jit
+def run(module, *inputs):
+    """One program compiles sooner than each of its operations on its own."""
+    return module(*inputs)
+
+
 def assert_parity(path, exact_reference=False):
     """Tokens, every layer's hidden states, and logits, on padded and on packed batches."""
     import torch
@@ -109,17 +116,17 @@ def assert_parity(path, exact_reference=False):
         encoded = folder.encode(examples, folder.config.encoder.max_positions)
         assert encoded.ids.tolist() == ids[real].tolist()
 
-        x = ours.encoder.embeddings(ids, segment_positions(mask), types)
+        x = run(ours.encoder.embeddings, ids, segment_positions(mask), types)
         for layer, hidden in enumerate([] if exact_reference else expected.hidden_states[:-1]):
             assert_allclose(x[real], hidden.numpy()[real], atol=1e-4, rtol=0)
-            x = ours.encoder.stack.block(layer)(x, mask)
-        assert_allclose(ours.encoder(ids, mask, types)[real], last[real], atol=1e-4, rtol=0)
-        assert_allclose(ours.module(ids, mask, types), expected.logits, atol=1e-4, rtol=0)
+            x = run(ours.encoder.stack.block(layer), x, mask)
+        assert_allclose(run(ours.encoder, ids, mask, types)[real], last[real], atol=1e-4, rtol=0)
+        assert_allclose(run(ours.module, ids, mask, types), expected.logits, atol=1e-4, rtol=0)
 
         for placement, length in cover(encoded.lengths):
             assert (placement != EMPTY).sum(axis=1).max() > 1
             packed = fill(encoded, placement, length)
-            hidden = ours.encoder(packed["ids"], packed["segments"], packed["types"])
+            hidden = run(ours.encoder, packed["ids"], packed["segments"], packed["types"])
             for row, slot in np.argwhere(placement != EMPTY):
                 found, example = (
                     hidden[row, packed["segments"][row] == slot + 1],
