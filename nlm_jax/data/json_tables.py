@@ -13,6 +13,12 @@ from nlm_jax.data.text import tidy
 from nlm_jax.errors import NlmError
 
 Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well
+AS_WRITTEN: dict[str, Any] = {
+    "parse_int": str,
+    "parse_float": str,
+    "parse_constant": lambda _: None,  # pandas writes NaN for an empty cell
+    "strict": False,
+}
 
 
 class _Object(dict[str, Any]):
@@ -23,7 +29,7 @@ class _Decoder(json.JSONDecoder):
     """Keeps numbers as they were written, and the line on which each object begins."""
 
     def __init__(self, text: str) -> None:
-        super().__init__(parse_int=str, parse_float=str, parse_constant=_nothing, strict=False)
+        super().__init__(**AS_WRITTEN)
         line_ends = [match.start() for match in re.finditer("\n", text)]
 
         def parse_object(place: tuple[str, int], *rest: Any) -> tuple[_Object, int]:
@@ -34,10 +40,6 @@ class _Decoder(json.JSONDecoder):
 
         self.parse_object = parse_object
         self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
-
-
-def _nothing(_constant: str) -> None:
-    """pandas writes NaN for an empty cell."""
 
 
 def read_json_table(path: str, text: str) -> Table:
@@ -69,9 +71,7 @@ def _records(path: str, text: str) -> tuple[list[Record], str]:
 
 def _parse_line(line: str) -> Any:
     try:
-        return json.loads(
-            line, parse_int=str, parse_float=str, parse_constant=_nothing, strict=False
-        )
+        return json.loads(line, **AS_WRITTEN)
     except json.JSONDecodeError:
         return None
 
