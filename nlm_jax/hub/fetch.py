@@ -20,10 +20,10 @@ def find_model(name: str) -> Path:
     if path.is_dir():
         return _model_in(path)
     hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
-    beside = [str(entry) for entry in path.parent.glob("*") if entry.is_dir()]
     # `runs/typo` is shaped like a hub name, but runs/ is here and holds run folders.
     among_runs = len(path.parts) > 1 and any(path.parent.glob("*/metrics.jsonl"))
     if path.exists() or among_runs or not hub_name:
+        beside = [str(entry) for entry in path.parent.glob("*") if entry.is_dir()]
         raise NlmError(
             f"{name} is not a folder. {did_you_mean(name, beside)}\n"
             "Give a model folder, a run folder, or a name such as google-bert/bert-base-uncased."
@@ -43,17 +43,17 @@ def _model_in(folder: Path) -> Path:
         return folder / "model"
     if not (folder / "config.json").exists():
         raise NlmError(f"{folder} has no config.json.\nGive a model folder or a run folder.")
-    if (folder / "results.json").exists() and "format_version" in read_json(folder / "config.json"):
+    if "format_version" not in read_json(folder / "config.json"):
+        return folder
+    if (folder / "results.json").exists():
         raise NlmError(
             f"{folder} is a finished run whose model/ has been moved or deleted.\n"
             "Put it back. Or delete results.json, and nlm train writes it again from checkpoints/."
         )
-    if "format_version" in read_json(folder / "config.json"):
-        raise NlmError(
-            f"{folder} is a run that has not finished, so it has no model yet.\n"
-            "Run the same nlm train command again to resume it."
-        )
-    return folder
+    raise NlmError(
+        f"{folder} is a run that has not finished, so it has no model yet.\n"
+        "Run the same nlm train command again to resume it."
+    )
 
 
 def _download(name: str, patterns: list[str], show_progress: bool = False) -> Path:
