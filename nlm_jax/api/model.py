@@ -103,7 +103,7 @@ class Model:
         task = self._head_task()
         config = apply(self._config, given({"data.text": text, "data.label": label}))
         dataset = read_dataset(str(data), config.data, label_kind(task.name), self._columns)
-        console.say("\n".join(dataset.describe()))
+        console.say(dataset.describe())
         targets = task.targets(task.adopt_labels(dataset, order_is_given=not self._folder.details))
         outputs = self._outputs([example.texts for example in dataset.examples])
         return task.metrics(outputs, targets) | {"rows": len(targets)}

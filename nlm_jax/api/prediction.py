@@ -33,7 +33,7 @@ def predict_file(
     config = apply(model._config, {"data.skip_bad_rows": False}).data  # each row gets a result
     tables = read_tables(source, config, labelled=False)
     dataset = to_dataset(source, tables, config, None, model._columns)
-    console.say("\n".join(dataset.describe()))
+    console.say(dataset.describe())
     examples = [example.texts for example in dataset.examples]
     return examples, _predict(model, examples, tables, output)
 

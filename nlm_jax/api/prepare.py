@@ -57,7 +57,7 @@ def prepare(config: RunConfig, model: str) -> Prepared:
     elif data.eval_share:
         train, held_out = stratified_split(train, TASKS[config.task].strata(train), data.eval_share)
     task = TASKS[config.task].from_examples(data.train, train, config.train)
-    task.targets(held_out)
+    task.targets(held_out)  # refuses a label that training lacks, before the model is fetched
 
     folder = ModelFolder(model)
     fingerprints["model.name"] = folder.fingerprint()
@@ -76,5 +76,5 @@ def prepare(config: RunConfig, model: str) -> Prepared:
 
 
 def _announced(dataset: Dataset) -> Dataset:
-    console.say("\n".join(dataset.describe()))
+    console.say(dataset.describe())
     return dataset

@@ -62,12 +62,12 @@ def print_predictions(
             print(f"{label:<{width}}  {prediction['scores'][label]:6.1%}  {_shown(texts)}")
 
 
-def print_summary(description: list[str], summary: dict[str, Any], as_json: bool) -> None:
+def print_summary(description: str, summary: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        console.say("\n".join(description))
+        console.say(description)
         print(to_json(summary))
         return
-    print("\n".join(description))
+    print(description)
     if summary["labels"]:
         print("Labels:", listing((f"{label} {n:,}" for label, n in summary["labels"].items()), 50))
     print("First rows:")

@@ -51,10 +51,10 @@ class Dataset:
     skipped: list[BadRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def describe(self) -> list[str]:
+    def describe(self) -> str:
         """What was read, and how, in lines for a person."""
         reasons = Counter(row.reason for row in self.skipped)
-        return [
+        lines = [
             f"{self.source}: {len(self.examples):,} rows",
             *(f"  {note}" for note in dict.fromkeys(self.notes)),
             *(
@@ -63,6 +63,7 @@ class Dataset:
                 for reason, count in reasons.items()
             ),
         ]
+        return "\n".join(lines)
 
     def fingerprint(self) -> str:
         """A digest of the examples alone, so that moving or re-saving a file does not change it."""

@@ -151,7 +151,7 @@ def test_labels_merge_only_where_they_are_the_same_value(read):
     labels = ["1", "1.0", "007", "7", "None", "NA"]
     dataset = read(table([("a text", label) for label in labels]))
     assert [example.label for example in dataset.examples] == ["1", "1", *labels[2:]]
-    assert "'1.0' as '1'" in "".join(dataset.describe())
+    assert "'1.0' as '1'" in dataset.describe()
 
 
 @pytest.mark.parametrize(
