@@ -1,5 +1,6 @@
 """A module as its structure and a flat dict of arrays, which is what `jax.jit` and files take."""
 
+import math
 from typing import Any, TypeVar
 
 from flax import nnx, traverse_util
@@ -15,3 +16,8 @@ def split_parameters(module: ModuleType) -> tuple[nnx.GraphDef[ModuleType], Para
 
 def join_parameters(graph: nnx.GraphDef[ModuleType], parameters: Parameters) -> ModuleType:
     return nnx.merge(graph, traverse_util.unflatten_dict(parameters, sep="."))
+
+
+def count_parameters(module: nnx.Module) -> int:
+    """Of a real module, or of the outline that `nnx.eval_shape` gives."""
+    return sum(math.prod(array.shape) for array in split_parameters(module)[1].values())

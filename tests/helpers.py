@@ -1,15 +1,21 @@
 """A tiny model and a toy task that need no download."""
 
 import csv
+import dataclasses
+import functools
 import json
 import random
 
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import nlm_jax
 from nlm_jax.cli.commands import app
+from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
+from nlm_jax.parameters import join_parameters, split_parameters
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GOOD, BAD = ["great", "lovely", "fine"], ["awful", "dull", "poor"]
@@ -23,6 +29,51 @@ QUICK = {
     "optim.lr": 5e-3,
     "mesh.data": 1,
 }
+SMALL = {  # a preset cut down to what trains in seconds
+    "model.layers": 1,
+    "model.width": 32,
+    "model.heads": 2,
+    "model.dropout": 0,
+    "train.precision": "float32",
+    "optim.lr": 1e-2,
+    "mesh.data": 1,
+}
+
+
+def _tiny(preset, **changes):
+    sizes = {"vocab_size": 12, "layers": 2, "width": 16, "heads": 4, "feed_forward_width": 24}
+    return dataclasses.replace(PRESETS[preset], **sizes, **changes)
+
+
+SHAPES = {
+    "gpt2": _tiny("nanogpt"),
+    "llama": _tiny("llama-tiny", key_value_heads=2, tied_output=False),
+    "window": _tiny("llama-tiny", window=3),
+    "original": _tiny("transformer-tiny", start_id=1),
+    "t5": _tiny(
+        "transformer-tiny", positions="relative", norm_first=True, head_width=6, decoder_layers=3
+    ),
+}
+
+
+@functools.cache
+def random_model(shape):
+    """A generative model with weights large enough for attention to matter."""
+    kind, generator = Decoder if SHAPES[shape].causal else EncoderDecoder, np.random.default_rng(0)
+    graph, outlines = split_parameters(
+        nnx.eval_shape(lambda: kind(SHAPES[shape], rngs=nnx.Rngs(0)))
+    )
+    values = {
+        name: generator.normal(name.endswith("scale"), 0.3, outline.shape).astype(np.float32)
+        for name, outline in outlines.items()
+    }
+    return join_parameters(graph, {name: jnp.asarray(value) for name, value in values.items()})
+
+
+@nnx.jit
+def run(module, *inputs):
+    """One program compiles sooner than each of its operations on its own."""
+    return module(*inputs)
 
 
 def write_tiny_bert(folder, width=16, layers=2):
@@ -72,6 +123,10 @@ def reviews(count, seed=0):
     return rows
 
 
+def story(lines, seed=0):
+    return "".join(f"{text}.\n" for text, _ in reviews(lines, seed))
+
+
 def write_csv(path, rows):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
@@ -91,8 +146,8 @@ def as_flags(settings):
     return [f"--set={key}={value}" for key, value in settings.items()]
 
 
-def nlm(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+def nlm(*arguments, env=None):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], env=env)
 
 
 def json_lines(text):

@@ -6,7 +6,20 @@ from typing import Literal
 from nlm_jax.errors import NlmError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
+Family = Literal["encoder", "decoder", "encoder-decoder"]
+NormKind = Literal["layer", "rms"]
+Positions = Literal["learned", "sinusoidal", "rotary", "relative"]
 Precision = Literal["float32", "bfloat16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryScaling:
+    """How Llama 3 slows its long waves, to read more positions than it was first trained on."""
+
+    factor: float
+    first_positions: int
+    few_turns: float  # a wave with fewer turns in the first positions is slowed by the whole factor
+    many_turns: float  # and one with more is left alone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,27 +29,64 @@ class TransformerConfig:
     vocab_size: int = 30_522
     layers: int = 12
     width: int = 768
+    biases: bool = True  # in attention and the feed-forward network
+
     heads: int = 12
+    key_value_heads: int | None = None  # fewer than `heads` makes groups of queries share one
+    head_width: int | None = None  # where it is not width / heads
+    scale_scores: bool = True  # by 1 / sqrt(d_k), which T5 leaves out
+    window: int | None = None  # a token sees only those fewer than this many positions away
+    causal: bool = False  # a token sees none after it
+    cross_attention: bool = False
+
     feed_forward_width: int = 3072
     activation: Activation = "gelu"
+    gated: bool = False
 
-    norm: Literal["layer", "rms"] = "layer"
+    norm: NormKind = "layer"
     norm_first: bool = False  # before each sublayer, rather than after its residual sum
     norm_epsilon: float = 1e-12
     embedding_norm: bool = True
 
-    positions: Literal["learned", "sinusoidal"] = "learned"
+    positions: Positions = "learned"
     max_positions: int = 512
     position_offset: int = 0  # rows of the learned table before position 0; RoBERTa has two
+    rotary_base: float = 10_000.0
+    rotary_scaling: RotaryScaling | None = None
+    relative_buckets: int = 32
+    relative_distance: int = 128  # from which on all distances share a bucket
     token_types: int = 2  # 0 for a model that is not told which text of a pair a token is in
+
+    scale_embeddings: bool = False  # by sqrt(width)
+    tied_output: bool = True  # logits come from the token embeddings, not a matrix of their own
+    scale_output: bool = False  # by 1 / sqrt(width), before the logits
+    decoder_layers: int | None = None  # of an encoder-decoder, where they are not `layers`
+    start_id: int = 0  # the token that an encoder-decoder's decoder reads first
 
     dropout: float = 0.1
     attention_dropout: float = 0.1
     precision: Precision = "float32"  # of the operands of matrix products; the rest is float32
 
     def __post_init__(self) -> None:
-        if self.heads < 1 or self.width % self.heads:
+        if self.heads < 1 or (self.head_width is None and self.width % self.heads):
             raise NlmError(f"A width of {self.width} does not divide into {self.heads} heads.")
+        if self.heads % (self.key_value_heads or 1):
+            raise NlmError(
+                f"{self.heads} heads do not divide among {self.key_value_heads} key-value heads."
+            )
+        if self.positions == "rotary" and self.query_width // self.heads % 2:
+            raise NlmError("Rotary positions turn pairs, so each head needs an even width.")
+        if self.positions == "relative" and self.window:
+            raise NlmError("A window cannot be combined with relative positions.")
+
+    @property
+    def query_width(self) -> int:
+        """Of all the heads, side by side."""
+        return self.heads * self.head_width if self.head_width else self.width
+
+    @property
+    def key_width(self) -> int:
+        return self.query_width // self.heads * (self.key_value_heads or self.heads)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,22 @@
 """Multi-head attention with its four projections."""
 
+import math
+from functools import partial
+from typing import NamedTuple
+
 from flax import nnx
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.layers.basic import Dense
+from nlm_jax.layers.basic import Dense, initial_deviation
+
+
+class KeysValues(NamedTuple):
+    """All that attention needs of the tokens that it looks at, and so what a cache keeps."""
+
+    keys: Float[Array, "*batch key key_width"]
+    values: Float[Array, "*batch key key_width"]
 
 
 class Attention(nnx.Module):
@@ -13,27 +24,57 @@ class Attention(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.query, self.key, self.value, self.output = (
-            Dense(config.width, config.width, precision=config.precision, rngs=rngs)
-            for _ in range(4)
+        dense = partial(Dense, bias=config.biases, precision=config.precision, rngs=rngs)
+        self.query, self.key, self.value = (
+            dense(config.width, outputs, deviation=initial_deviation(config))
+            for outputs in (config.query_width, config.key_width, config.key_width)
         )
+        deviation = initial_deviation(config, residual=True)
+        self.output = dense(config.query_width, config.width, deviation=deviation)
 
     def __call__(
         self,
-        x: Float[Array, "batch query width"],
-        context: Float[Array, "batch key width"],
-        visible: Bool[Array, "#batch #query key"] | None = None,
+        x: Float[Array, "*batch query width"],
+        context: Float[Array, "*batch key width"] | KeysValues,
+        visible: Bool[Array, "*#batch #query key"] | None = None,
         *,
+        positions: Int[Array, "*batch query"] | None = None,
+        bias: Float[Array, "*#batch heads query key"] | None = None,
         key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "batch query width"]:
+    ) -> Float[Array, "*batch query width"]:
+        """A rotary model needs `positions`, unless `context` is another text than `x`."""
+        config = self.config
+        if not isinstance(context, KeysValues):
+            context = self.keys_values(context, positions)
+        queries = self._turned(self.query(x), positions)
+        if not config.scale_scores:
+            queries *= math.sqrt(config.query_width // config.heads)  # which the op divides by
         mixed = ops.multi_head_attention(
-            self.query(x),
-            self.key(context),
-            self.value(context),
+            queries,
+            *context,
             visible,
-            heads=self.config.heads,
-            dropout_rate=self.config.attention_dropout,
+            heads=config.heads,
+            bias=bias,
+            dropout_rate=config.attention_dropout,
             key=key,
-            precision=self.config.precision,
+            precision=config.precision,
         )
         return self.output(mixed)
+
+    def keys_values(
+        self,
+        context: Float[Array, "*batch key width"],
+        positions: Int[Array, "*batch key"] | None = None,
+    ) -> KeysValues:
+        return KeysValues(self._turned(self.key(context), positions), self.value(context))
+
+    def _turned(
+        self, x: Float[Array, "*batch heads_wide"], positions: Int[Array, "*batch"] | None
+    ) -> Float[Array, "*batch heads_wide"]:
+        config = self.config
+        if config.positions != "rotary" or positions is None:
+            return x
+        heads = x.reshape(*x.shape[:-1], -1, config.query_width // config.heads)
+        return ops.rotary_positions(
+            heads, positions, base=config.rotary_base, scaling=config.rotary_scaling
+        ).reshape(x.shape)

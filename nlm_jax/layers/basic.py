@@ -1,5 +1,8 @@
 """The layers that treat each token on its own."""
 
+import math
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -10,23 +13,41 @@ from nlm_jax.config.architecture import Precision, TransformerConfig
 from nlm_jax.ops.feed_forward import ACTIVATIONS
 
 
-def random_matrix(rows: int, columns: int, rngs: nnx.Rngs) -> nnx.Param:
-    """Normal entries with BERT's deviation of 0.02."""
-    return nnx.Param(0.02 * jax.random.normal(rngs.params(), (rows, columns)))
+def initial_deviation(config: TransformerConfig, *, residual: bool = False) -> float:
+    """sqrt(2 / 5d) (Nguyen and Salazar 2019), which at BERT's width is about BERT's 0.02.
+
+    With norms first, every sublayer adds to one `residual` stream, so each starts smaller.
+    """
+    sublayers = 2 * config.layers if residual and config.norm_first else 1
+    return math.sqrt(2 / (5 * config.width * sublayers))
+
+
+def random_matrix(rows: int, columns: int, deviation: float, rngs: nnx.Rngs) -> nnx.Param:
+    return nnx.Param(deviation * jax.random.normal(rngs.params(), (rows, columns)))
 
 
 class Dense(nnx.Module):
     """y = x W + b, with W stored as (inputs, outputs)."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, precision: Precision = "float32", rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = True,
+        deviation: float = 0.02,
+        precision: Precision = "float32",
+        rngs: nnx.Rngs,
     ) -> None:
         self.precision = precision
-        self.kernel = random_matrix(inputs, outputs, rngs)
-        self.bias = nnx.Param(jnp.zeros(outputs))
+        self.kernel = random_matrix(inputs, outputs, deviation, rngs)
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return ops.linear(x, self.kernel[...], self.bias[...], precision=self.precision)
+        return ops.linear(x, *self.arrays(), precision=self.precision)
+
+    def arrays(self) -> tuple[Float[Array, "inputs outputs"], Float[Array, " outputs"] | None]:
+        return self.kernel[...], None if self.bias is None else self.bias[...]
 
 
 class Norm(nnx.Module):
@@ -48,16 +69,17 @@ class FeedForward(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.up = Dense(config.width, config.feed_forward_width, rngs=rngs)
-        self.down = Dense(config.feed_forward_width, config.width, rngs=rngs)
+        width, hidden = config.width, config.feed_forward_width
+        dense = partial(Dense, bias=config.biases and not config.gated, rngs=rngs)
+        deviation = initial_deviation(config)
+        self.gate = dense(width, hidden, deviation=deviation) if config.gated else None
+        self.up = dense(width, hidden, deviation=deviation)
+        self.down = dense(hidden, width, deviation=initial_deviation(config, residual=True))
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        return ops.feed_forward(
-            x,
-            self.up.kernel[...],
-            self.up.bias[...],
-            self.down.kernel[...],
-            self.down.bias[...],
-            activation=ACTIVATIONS[self.config.activation],
-            precision=self.config.precision,
-        )
+        f, precision = ACTIVATIONS[self.config.activation], self.config.precision
+        (w1, b1), (w2, b2) = self.up.arrays(), self.down.arrays()
+        if self.gate is None:
+            return ops.feed_forward(x, w1, b1, w2, b2, activation=f, precision=precision)
+        gate = self.gate.kernel[...]
+        return ops.gated_feed_forward(x, gate, w1, w2, activation=f, precision=precision)

@@ -1,25 +1,49 @@
 """The one Transformer block."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.layers.attention import Attention
+from nlm_jax.layers.attention import Attention, KeysValues
 from nlm_jax.layers.basic import FeedForward, Norm
 from nlm_jax.ops.noise import split_key
+from nlm_jax.ops.windows import chunks, neighbourhoods
+
+
+class Places(NamedTuple):
+    """Which text of its row each token is in, and where in that text."""
+
+    segments: Int[Array, "batch length"]
+    positions: Int[Array, "batch length"]
+
+
+class Source(NamedTuple):
+    """What cross-attention reads. A target sees the source that has its segment's number."""
+
+    context: Float[Array, "batch source width"] | KeysValues
+    segments: Int[Array, "batch source"]
 
 
 class Block(nnx.Module):
-    """Self-attention, then a feed-forward network, each with a residual connection and a norm."""
+    """Self-attention, cross-attention if the config has it, and a feed-forward network.
+
+    Each has a residual connection and a norm.
+    """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.attention = Attention(config, rngs=rngs)
         self.attention_norm = Norm(config)
+        if config.cross_attention:
+            self.cross_attention = Attention(config, rngs=rngs)
+            self.cross_attention_norm = Norm(config)
         self.feed_forward = FeedForward(config, rngs=rngs)
         self.feed_forward_norm = Norm(config)
 
@@ -28,23 +52,83 @@ class Block(nnx.Module):
         x: Float[Array, "batch length width"],
         segments: Int[Array, "batch length"],
         *,
+        source: Source | None = None,
+        bias: Float[Array, "heads length length"] | None = None,
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
         """The new vector of each token, or only of those at the indices `read`."""
-        keys = split_key(key, 3)
-        context = self.attention_norm(x) if self.config.norm_first else x
-        own_segments = segments
+        own = places = Places(segments, ops.segment_positions(segments))
+        seen = self.keys_values(x, places)
         if read is not None:
             x = jnp.take_along_axis(x, read[..., None], axis=1)
-            own_segments = jnp.take_along_axis(segments, read, axis=1)
-        visible = ops.segment_mask(own_segments, segments)
+            own = Places(*(jnp.take_along_axis(part, read, axis=1) for part in places))
+            bias = None if bias is None else bias[:, read].swapaxes(0, 1)
+        return self.update(x, own, seen, places, source=source, bias=bias, key=key)
 
-        def attend(x: Array) -> Array:
-            return self.attention(x, context, visible, key=keys[0])
+    def keys_values(self, x: Float[Array, "batch length width"], places: Places) -> KeysValues:
+        """What these tokens offer to self-attention."""
+        context = self.attention_norm(x) if self.config.norm_first else x
+        return self.attention.keys_values(context, places.positions)
 
+    def update(
+        self,
+        x: Float[Array, "batch out width"],
+        own: Places,
+        seen: KeysValues,
+        places: Places,
+        *,
+        source: Source | None = None,
+        bias: Float[Array, "*#batch heads out key"] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch out width"]:
+        """The new vectors of the tokens at `own`, which attend to those at `places`."""
+        keys, window = split_key(key, 5), self.config.window
+        if window and own is places and x.shape[1] > 3 * window:
+            attend = partial(
+                self._attend_by_chunks, size=window, seen=seen, places=places, key=keys[0]
+            )
+        else:
+            attend = partial(
+                self._attend, own=own, seen=seen, places=places, bias=bias, key=keys[0]
+            )
         x = self._residual(attend, self.attention_norm, x, keys[1])
+        if source is not None:
+            visible = ops.segment_mask(own.segments, source.segments)
+            look = partial(
+                self.cross_attention, context=source.context, visible=visible, key=keys[3]
+            )
+            x = self._residual(look, self.cross_attention_norm, x, keys[4])
         return self._residual(self.feed_forward, self.feed_forward_norm, x, keys[2])
+
+    def _attend(
+        self,
+        x: Float[Array, "*batch out width"],
+        own: Places,
+        seen: KeysValues,
+        places: Places,
+        bias: Float[Array, "*#batch heads out key"] | None,
+        key: PRNGKeyArray | None,
+    ) -> Float[Array, "*batch out width"]:
+        visible = ops.segment_mask(own.segments, places.segments) & ops.distance_mask(
+            own.positions, places.positions, causal=self.config.causal, window=self.config.window
+        )
+        return self.attention(x, seen, visible, positions=own.positions, bias=bias, key=key)
+
+    def _attend_by_chunks(
+        self,
+        x: Float[Array, "batch length width"],
+        size: int,
+        seen: KeysValues,
+        places: Places,
+        key: PRNGKeyArray | None,
+    ) -> Float[Array, "batch length width"]:
+        cut = partial(chunks, size=size)
+        near = partial(neighbourhoods, size=size, causal=self.config.causal)
+        queries, own = jax.tree.map(cut, (x, places))
+        seen, places = jax.tree.map(near, (seen, places))
+        mixed = self._attend(queries, own, seen, places, None, key)
+        return mixed.reshape(len(x), -1, x.shape[-1])[:, : x.shape[1]]
 
     def _residual(
         self,

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.layers.basic import Norm
-from nlm_jax.layers.block import Block
+from nlm_jax.layers.attention import KeysValues
+from nlm_jax.layers.basic import Norm, initial_deviation, random_matrix
+from nlm_jax.layers.block import Block, Places, Source
+from nlm_jax.layers.cache import Cache
 from nlm_jax.ops.noise import split_key
 
 # Taking the last block out of the loop copies the weights of them all. On a CPU, one block's copy
@@ -26,22 +29,29 @@ class Stack(nnx.Module):
         self.blocks = nnx.vmap(lambda key: Block(config, rngs=nnx.Rngs(key)))(keys)
         # With norms first, nothing else would normalise the last residual sum.
         self.final_norm = Norm(config) if config.norm_first else None
+        if config.positions == "relative":  # one table for all the layers
+            shape = config.relative_buckets, config.heads
+            self.distances = random_matrix(*shape, initial_deviation(config), rngs)
 
     def __call__(
         self,
         x: Float[Array, "batch length width"],
         segments: Int[Array, "batch length"],
         *,
+        source: Source | None = None,
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
         """The last layer's vector of each token, or only of those at the indices `read`."""
         graph, parameters = nnx.split(self.blocks)
         keys = None if key is None else split_key(key, self.config.layers)
+        index = jnp.arange(x.shape[1])  # in one text, indices differ as positions do
+        bias = self._bias(index, index)
 
         def run(x: Array, layer: Any, read: Array | None = None) -> tuple[Array, None]:
             parameters, key = layer
-            return nnx.merge(graph, parameters)(x, segments, read=read, key=key), None
+            block = nnx.merge(graph, parameters)
+            return block(x, segments, source=source, bias=bias, read=read, key=key), None
 
         if read is not None and segments.size > TOKENS_WORTH_A_COPY * self.config.layers:
             # No later block looks at the last one's output, so it skips the tokens nobody reads.
@@ -53,11 +63,73 @@ class Stack(nnx.Module):
             x = x if read is None else jnp.take_along_axis(x, read[..., None], axis=1)
         return x if self.final_norm is None else self.final_norm(x)
 
+    def read_prompt(
+        self, x: Float[Array, "batch length width"], places: Places, cache: Cache
+    ) -> Cache:
+        """Fill an empty cache with all the tokens of a prompt at once."""
+        graph, parameters = nnx.split(self.blocks)
+        bias = self._bias(jnp.arange(x.shape[1]), jnp.arange(x.shape[1]))
+
+        def run(x: Array, parameters: Any) -> tuple[Array, KeysValues]:
+            block = nnx.merge(graph, parameters)
+            seen = block.keys_values(x, places)
+            return block.update(x, places, seen, places, bias=bias), seen
+
+        _, seen = jax.lax.scan(run, x, parameters)
+        return cache.with_prompt(jax.tree.map(lambda a: a.swapaxes(0, 1), seen), places)
+
+    def read_source(self, source: Source) -> Source:
+        """The source as each layer's cross-attention keys and values, for `step`."""
+        seen = nnx.vmap(lambda attention: attention.keys_values(source.context), out_axes=1)
+        return Source(seen(self.blocks.cross_attention), source.segments)
+
+    def step(
+        self, x: Float[Array, "batch 1 width"], cache: Cache, source: Source | None = None
+    ) -> tuple[Float[Array, "batch 1 width"], Cache]:
+        """The last layer's vector of one more token in each row, and the cache with it added."""
+        graph, parameters = nnx.split(self.blocks)
+        own, slot = cache.next_place(), cache.tokens % cache.slots
+        write = jax.lax.dynamic_update_slice
+        places = jax.tree.map(lambda old, new: write(old, new, (0, slot)), cache.places, own)
+        bias = self._bias(slot[None], jnp.arange(cache.slots))
+
+        def run(carry: tuple[Array, KeysValues], layer: Any) -> tuple[Any, None]:
+            (x, seen), (parameters, index) = carry, layer
+            block, at = nnx.merge(graph, parameters), (0, index, slot, 0)
+            new = block.keys_values(x, own)
+            seen = jax.tree.map(lambda old, new: write(old, new[:, None], at), seen, new)
+            cross = source and Source(_of_layer(source.context, index), source.segments)
+            x = block.update(x, own, _of_layer(seen, index), places, source=cross, bias=bias)
+            return (x, seen), None
+
+        layers = parameters, jnp.arange(self.config.layers)
+        (x, seen), _ = jax.lax.scan(run, (x, cache.seen), layers)
+        x = x if self.final_norm is None else self.final_norm(x)
+        return x, Cache(seen, places, cache.tokens + 1)
+
     def block(self, index: int) -> Block:
         """A copy of one layer's block, to call or inspect on its own."""
         index = range(self.config.layers)[index]  # JAX would clamp an index that is too large
         graph, parameters = nnx.split(self.blocks)
         return nnx.merge(graph, jax.tree.map(lambda stacked: stacked[index], parameters))
+
+    def _bias(
+        self, queries: Int[Array, " query"], keys: Int[Array, " key"]
+    ) -> Float[Array, "heads query key"] | None:
+        config = self.config
+        if config.positions != "relative":
+            return None
+        return ops.relative_position_bias(
+            self.distances[...],
+            queries,
+            keys,
+            causal=config.causal,
+            max_distance=config.relative_distance,
+        )
+
+
+def _of_layer(seen: Any, index: Int[Array, ""]) -> KeysValues:
+    return KeysValues(*(jax.lax.dynamic_index_in_dim(a, index, 1, keepdims=False) for a in seen))
 
 
 def _split_off_last(layers: Any) -> tuple[Any, Any]:

@@ -1,7 +1,18 @@
 """Models composed from `nlm_jax.layers`. They know no task, file or mesh."""
 
 from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.config.presets import PRESETS
 from nlm_jax.models.classifier import SequenceClassifier
+from nlm_jax.models.decoder import Decoder
 from nlm_jax.models.encoder import Encoder
+from nlm_jax.models.encoder_decoder import EncoderDecoder
 
-__all__ = ["Encoder", "HeadConfig", "SequenceClassifier", "TransformerConfig"]
+__all__ = [
+    "PRESETS",
+    "Decoder",
+    "Encoder",
+    "EncoderDecoder",
+    "HeadConfig",
+    "SequenceClassifier",
+    "TransformerConfig",
+]

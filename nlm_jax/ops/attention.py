@@ -47,17 +47,24 @@ def join_heads(
 
 def multi_head_attention(
     queries: Float[Array, "*batch query width"],
-    keys: Float[Array, "*batch key width"],
-    values: Float[Array, "*batch key width"],
+    keys: Float[Array, "*batch key key_width"],
+    values: Float[Array, "*batch key key_width"],
     visible: Bool[Array, "*#batch #query key"] | None = None,
     *,
     heads: int,
+    bias: Float[Array, "*#batch heads query key"] | None = None,
     dropout_rate: float = 0.0,
     key: PRNGKeyArray | None = None,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch query width"]:
-    """c_t = sum_i alpha_ti v_i in each head, with the heads side by side."""
-    queries, keys, values = (split_heads(x, heads) for x in (queries, keys, values))
-    scores = scaled_dot_scores(queries, keys, precision=precision)
+    """c_t = sum_i alpha_ti v_i in each head, with the heads side by side.
+
+    Keys narrower than the queries have fewer heads, each shared by a group of query heads (Ainslie
+    et al. 2023). `bias` is added to the scores.
+    """
+    group = queries.shape[-1] // keys.shape[-1]
+    keys, values = (split_heads(x, heads // group).repeat(group, axis=-3) for x in (keys, values))
+    scores = scaled_dot_scores(split_heads(queries, heads), keys, precision=precision)
+    scores = scores if bias is None else scores + bias
     weights = attention_weights(scores, None if visible is None else visible[..., None, :, :])
     return join_heads(matmul(dropout(weights, dropout_rate, key), values, precision))

@@ -45,3 +45,18 @@ def feed_forward(
     # The backward pass recomputes f, rather than keep its terms: the widest arrays of the model.
     activation = jax.checkpoint(activation, prevent_cse=False)
     return linear(activation(linear(x, w1, b1, precision=precision)), w2, b2, precision=precision)
+
+
+def gated_feed_forward(
+    x: Float[Array, "*batch width"],
+    gate: Float[Array, "width hidden"],
+    w1: Float[Array, "width hidden"],
+    w2: Float[Array, "hidden width"],
+    *,
+    activation: Callable[[Array], Array] = jax.nn.silu,
+    precision: Precision = "float32",
+) -> Float[Array, "*batch width"]:
+    """FFN(x) = (f(x W_gate) * x W1) W2, with no biases (Shazeer 2020). SiLU makes it SwiGLU."""
+    gated = jax.checkpoint(lambda opening, up: activation(opening) * up, prevent_cse=False)
+    hidden = gated(linear(x, gate, precision=precision), linear(x, w1, precision=precision))
+    return linear(hidden, w2, precision=precision)

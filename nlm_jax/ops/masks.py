@@ -18,3 +18,16 @@ def segment_mask(
 def causal_mask(length: int) -> Bool[Array, "length length"]:
     """A token sees itself and the tokens before it."""
     return jnp.tri(length, dtype=bool)
+
+
+def distance_mask(
+    query_positions: Int[Array, "*batch query"],
+    key_positions: Int[Array, "*batch key"],
+    *,
+    causal: bool = False,
+    window: int | None = None,
+) -> Bool[Array, "*batch query key"]:
+    """A token sees those fewer than `window` positions away and, if `causal`, none after it."""
+    behind = query_positions[..., :, None] - key_positions[..., None, :]
+    near = jnp.full(behind.shape, True) if window is None else jnp.abs(behind) < window
+    return near & (behind >= 0) if causal else near

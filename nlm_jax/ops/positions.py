@@ -2,8 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from nlm_jax.config.architecture import RotaryScaling
 from nlm_jax.ops.linear import embed
 
 
@@ -30,3 +32,49 @@ def sinusoidal_positions(
     # Always float32: bfloat16 cannot tell position 256 from 257.
     angles = positions[..., None].astype(jnp.float32) / base ** (dimension // 2 * 2 / width)
     return jnp.where(dimension % 2 == 0, jnp.sin(angles), jnp.cos(angles))
+
+
+def rotary_positions(
+    x: Float[Array, "*batch heads width"],
+    positions: Int[Array, "*#batch"],
+    *,
+    base: float = 10_000.0,
+    scaling: RotaryScaling | None = None,
+) -> Float[Array, "*batch heads width"]:
+    """Turn each pair (x_i, x_(i + d/2)) by the angle pos / base^(2i/d) (Su et al. 2021).
+
+    The product of a turned query and a turned key then depends only on how far apart they are.
+    """
+    speeds = base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1])
+    if scaling:
+        turns = scaling.first_positions * speeds / (2 * np.pi)
+        speeds *= np.interp(turns, [scaling.few_turns, scaling.many_turns], [1 / scaling.factor, 1])
+    angles = positions[..., None, None].astype(jnp.float32) * speeds.astype(np.float32)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
+
+
+def relative_position_bias(
+    table: Float[Array, "buckets heads"],
+    query_positions: Int[Array, " query"],
+    key_positions: Int[Array, " key"],
+    *,
+    causal: bool = False,
+    max_distance: int = 128,
+) -> Float[Array, "heads query key"]:
+    """A learned addition to each score, by the key's distance from the query (Raffel et al. 2020).
+
+    Short distances have a bucket each, and longer ones share buckets that widen logarithmically.
+    Unless `causal`, the second half of the buckets is for the keys ahead.
+    """
+    buckets = len(table) if causal else len(table) // 2
+    exact, distances = buckets // 2, np.arange(max_distance + 1)
+    far = np.log(np.maximum(distances, exact) / exact) / np.log(max_distance / exact)
+    # The 1e-9 keeps rounding from moving a distance that lies on a bucket's edge.
+    shared = np.minimum(exact + (far * (buckets - exact) + 1e-9).astype(int), buckets - 1)
+    bucket_of = jnp.asarray(np.where(distances < exact, distances, shared))
+
+    behind = query_positions[:, None] - key_positions[None, :]
+    bucket = bucket_of[jnp.clip(behind if causal else jnp.abs(behind), 0, max_distance)]
+    return table[bucket if causal else bucket + buckets * (behind < 0)].transpose(2, 0, 1)

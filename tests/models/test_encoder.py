@@ -19,9 +19,7 @@ MODERN = dataclasses.replace(
 
 
 def make(config):
-    """An encoder with weights large enough for attention to matter."""
-    graph, state = nnx.split(Encoder(config, rngs=nnx.Rngs(0)))
-    return nnx.merge(graph, jax.tree.map(lambda p: p * 10 if p.std() > 0 else p, state))
+    return Encoder(config, rngs=nnx.Rngs(0))
 
 
 def random_ids(*shape):

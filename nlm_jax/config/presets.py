@@ -1,0 +1,86 @@
+"""Named shapes that start from random weights."""
+
+from dataclasses import replace
+
+from nlm_jax.config.architecture import RotaryScaling, TransformerConfig
+
+
+def _sized(config: TransformerConfig, layers: int, width: int, heads: int) -> TransformerConfig:
+    return replace(config, layers=layers, width=width, heads=heads, feed_forward_width=4 * width)
+
+
+# None drops attention weights, which fused attention kernels cannot do.
+_BERT = TransformerConfig(attention_dropout=0.0)
+_PLAIN = replace(_BERT, token_types=0, embedding_norm=False, norm_epsilon=1e-5)
+_ORIGINAL = replace(
+    _PLAIN,
+    vocab_size=37_000,
+    activation="relu",
+    positions="sinusoidal",
+    max_positions=256,
+    scale_embeddings=True,
+)
+_SMALL_ORIGINAL = replace(_ORIGINAL, vocab_size=4000)
+_GPT2 = replace(
+    _PLAIN, vocab_size=50_257, activation="gelu_tanh", norm_first=True, max_positions=1024
+)
+_LLAMA = replace(
+    _PLAIN,
+    biases=False,
+    activation="silu",
+    gated=True,
+    norm="rms",
+    norm_first=True,
+    positions="rotary",
+    dropout=0.0,
+)
+_LLAMA_3_8B = replace(
+    _sized(_LLAMA, 32, 4096, 32),
+    feed_forward_width=14_336,
+    vocab_size=128_256,
+    key_value_heads=8,
+    max_positions=131_072,
+    rotary_base=500_000.0,
+    rotary_scaling=RotaryScaling(factor=8.0, first_positions=8192, few_turns=1.0, many_turns=4.0),
+    tied_output=False,
+)
+
+ENCODERS = {  # Turc et al. 2019 and Devlin et al. 2019
+    "bert-tiny": _sized(_BERT, 2, 128, 2),
+    "bert-mini": _sized(_BERT, 4, 256, 4),
+    "bert-small": _sized(_BERT, 4, 512, 8),
+    "bert-base": _sized(_BERT, 12, 768, 12),
+    "bert-large": _sized(_BERT, 24, 1024, 16),
+}
+DECODERS = {  # a bare "gpt2" is the published model's name on the hub
+    "nanogpt": replace(_sized(_GPT2, 4, 128, 4), vocab_size=2000, max_positions=64, dropout=0.0),
+    "gpt2-124m": _sized(_GPT2, 12, 768, 12),
+    "gpt2-355m": _sized(_GPT2, 24, 1024, 16),
+    "gpt2-774m": _sized(_GPT2, 36, 1280, 20),
+    "gpt2-1.5b": _sized(_GPT2, 48, 1600, 25),
+    "llama-tiny": replace(
+        _sized(_LLAMA, 4, 128, 4), feed_forward_width=336, vocab_size=2000, max_positions=128
+    ),
+    "llama-135m": replace(  # SmolLM2's shape
+        _sized(_LLAMA, 30, 576, 9),
+        feed_forward_width=1536,
+        key_value_heads=3,
+        vocab_size=49_152,
+        max_positions=8192,
+        rotary_base=100_000.0,
+    ),
+    "llama-3.1-8b": _LLAMA_3_8B,
+    "llama-3.3-70b": replace(_sized(_LLAMA_3_8B, 80, 8192, 64), feed_forward_width=28_672),
+}
+ENCODER_DECODERS = {  # Vaswani et al. 2017
+    "transformer-tiny": _sized(_SMALL_ORIGINAL, 2, 128, 4),
+    "transformer-small": _sized(_SMALL_ORIGINAL, 3, 256, 4),
+    "transformer-base": _sized(_ORIGINAL, 6, 512, 8),
+    "transformer-big": replace(_sized(_ORIGINAL, 6, 1024, 16), dropout=0.3),
+}
+BY_FAMILY = {
+    "encoder": ENCODERS,
+    "decoder": {name: replace(config, causal=True) for name, config in DECODERS.items()},
+    "encoder-decoder": ENCODER_DECODERS,
+}
+PRESETS = {name: config for presets in BY_FAMILY.values() for name, config in presets.items()}

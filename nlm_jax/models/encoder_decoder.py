@@ -1,0 +1,78 @@
+"""The encoder-decoder Transformer: the original (Vaswani et al. 2017), and T5."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.layers import Embeddings, Stack
+from nlm_jax.layers.block import Source
+from nlm_jax.layers.cache import Cache
+from nlm_jax.layers.logits import Logits
+from nlm_jax.ops.noise import split_key
+
+
+class EncoderDecoder(nnx.Module):
+    """One stack reads the source. Another predicts the target from that, and from its own past."""
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        layers = config.decoder_layers or config.layers
+        decoder = dataclasses.replace(config, layers=layers, causal=True, cross_attention=True)
+        self.embeddings = Embeddings(config, rngs=rngs)  # for both languages
+        self.encoder = Stack(config, rngs=rngs)
+        self.decoder = Stack(decoder, rngs=rngs)
+        self.logits = Logits(config, rngs=rngs)
+
+    def __call__(
+        self,
+        source_ids: Int[Array, "batch source"],
+        ids: Int[Array, "batch length"],
+        source_segments: Int[Array, "batch source"] | None = None,
+        segments: Int[Array, "batch length"] | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch length vocabulary"]:
+        """Logits for each next token, where `ids` is the start token and then the true target.
+
+        That is teacher forcing. In packed rows, a source and its target have one segment number.
+        """
+        segments = jnp.ones_like(ids) if segments is None else segments
+        source_key, embedding_key, stack_key = split_key(key, 3)
+        source = self.encode(source_ids, source_segments, key=source_key)
+        x = self.embeddings(ids, ops.segment_positions(segments), key=embedding_key)
+        return self.logits(self.decoder(x, segments, source=source, key=stack_key), self.embeddings)
+
+    def encode(
+        self,
+        ids: Int[Array, "batch source"],
+        segments: Int[Array, "batch source"] | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Source:
+        """A contextual vector for each token of the source, with the segments."""
+        segments = jnp.ones_like(ids) if segments is None else segments
+        embedding_key, stack_key = split_key(key, 2)
+        x = self.embeddings(ids, ops.segment_positions(segments), key=embedding_key)
+        return Source(self.encoder(x, segments, key=stack_key), segments)
+
+    def start(
+        self, ids: Int[Array, "batch source"], segments: Int[Array, "batch source"], room: int
+    ) -> tuple[Int[Array, " batch"], Cache, Source]:
+        """The arguments of the first `step` for these sources, with `room` for that many steps."""
+        return (
+            jnp.full(len(ids), self.config.start_id, jnp.int32),
+            Cache.empty(self.decoder.config, len(ids), room),
+            self.decoder.read_source(self.encode(ids, segments)),
+        )
+
+    def step(
+        self, tokens: Int[Array, " batch"], cache: Cache, source: Source
+    ) -> tuple[Float[Array, "batch vocabulary"], Cache]:
+        """Read one more token of each target, and give logits for the next."""
+        x = self.embeddings(tokens[:, None], cache.next_place().positions)
+        x, cache = self.decoder.step(x, cache, source)
+        return self.logits(x[:, 0], self.embeddings), cache
