@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from nlm_jax.config.architecture import Precision
+from nlm_jax.config.architecture import Activation, NormKind, Positions, Precision
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,12 @@ class Between:
     wording: str
 
 
+Source = str | tuple[str, ...]  # a file or a glob, or two of them that are parallel
 Count = Annotated[int, Between(1, 2**31, "a whole number from 1 up")]
 Natural = Annotated[int, Between(0, 2**31, "a whole number from 0 up")]
 Share = Annotated[float, Between(0, 1, "a number from 0 to under 1")]
 Positive = Annotated[float, Between(1e-300, float("inf"), "a number above 0")]
+Probability = Annotated[float, Between(1e-300, 1 + 1e-12, "a number above 0, up to 1")]
 NonNegative = Annotated[float, Between(0, float("inf"), "a number from 0 up")]
 
 
@@ -27,15 +29,34 @@ class ModelConfig:
     name: str | None = None
     dropout: Share | None = None
     attention_dropout: Share | None = None
+    # The rest change a preset's shape.
+    layers: Count | None = None
+    width: Count | None = None
+    heads: Count | None = None
+    key_value_heads: Count | None = None
+    window: Count | None = None
+    feed_forward_width: Count | None = None
+    activation: Activation | None = None
+    gated: bool | None = None
+    norm: NormKind | None = None
+    norm_first: bool | None = None
+    positions: Positions | None = None
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    name: str | None = None
+    vocab_size: Count | None = None
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: str | None = None
-    eval: str | None = None
+    train: Source | None = None
+    eval: Source | None = None
     text: tuple[str, ...] = ()
     label: str | None = None
     max_length: Count | None = None
+    prefix: str | None = None
     eval_share: Share = 0.1
     skip_bad_rows: bool = False
     encoding: str | None = None
@@ -50,10 +71,12 @@ class TrainConfig:
     epochs: Positive | None = None
     steps: Count | None = None
     batch_size: Count | None = None
+    batch_tokens: Count | None = None
     seed: Natural = 0
     precision: Precision | None = None
     accumulate: Count | None = None
     class_weights: Literal["none", "balanced"] | dict[str, Positive] = "none"
+    label_smoothing: Share | None = None
     metric: str | None = None
     patience: Natural = 5
     eval_every: Count | None = None
@@ -64,9 +87,29 @@ class TrainConfig:
 @dataclass(frozen=True)
 class OptimConfig:
     lr: Positive | None = None
+    schedule: Literal["linear", "inverse_sqrt"] = "linear"
     warmup: Share = 0.1
+    beta2: Share | None = None
     weight_decay: NonNegative = 0.01
     clip: Positive = 1.0
+
+
+@dataclass(frozen=True)
+class DecodeConfig:
+    max_new_tokens: Count | None = None
+    beams: Count = 1
+    length_penalty: NonNegative = 1.0
+    temperature: NonNegative | None = None
+    top_k: Count | None = None
+    top_p: Probability | None = None
+    seed: Natural | None = None
+    chat: bool | None = None
+    system: str | None = None
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    lowercase: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,7 +121,10 @@ class MeshConfig:
 class RunConfig:
     task: str
     model: ModelConfig = field(default_factory=ModelConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    decode: DecodeConfig = field(default_factory=DecodeConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)

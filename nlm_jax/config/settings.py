@@ -11,7 +11,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from nlm_jax.config.run import RunConfig
+from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.errors import NlmError, suggestion
 
 Settings = Mapping[str, Any]
@@ -84,10 +84,17 @@ def read_experiment(path: Path, data_root: Path | None = None) -> RunConfig:
     config = apply(RunConfig(task=str(settings.pop("task"))), settings, where=f"{path}: ")
 
     root = data_root or Path(os.environ.get("NLM_DATA", ""))
-    paths = {"data.train": config.data.train, "data.eval": config.data.eval}
-    if config.model.name and (root / config.model.name).is_dir():
-        paths["model.name"] = config.model.name
-    return apply(config, {key: root / Path(p).expanduser() for key, p in paths.items() if p})
+    paths: dict[str, Any] = {"data.train": config.data.train, "data.eval": config.data.eval}
+    for key, name in (("model.name", config.model.name), ("tokenizer.name", config.tokenizer.name)):
+        if name and (root / name).is_dir():
+            paths[key] = name
+    return apply(config, {key: _under(root, path) for key, path in paths.items() if path})
+
+
+def _under(root: Path, source: Source) -> Any:
+    if isinstance(source, str):
+        return root / Path(source).expanduser()
+    return [_under(root, path) for path in source]
 
 
 def _nearest_key(key: str) -> str:

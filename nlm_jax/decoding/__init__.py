@@ -1,0 +1,1 @@
+"""Greedy decoding, sampling and beam search, over one step function. It knows no model."""

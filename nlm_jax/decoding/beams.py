@@ -1,0 +1,91 @@
+"""Beam search: keep the few likeliest beginnings, and return the best of those that end.
+
+A finished text scores log p / length^penalty. With no penalty, short texts would always win.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from nlm_jax.decoding.step import Step
+
+
+class Searched(NamedTuple):
+    """The state of the loop. A row's result is tokens[:length], with any end token."""
+
+    steps: Int[Array, ""]
+    last: Int[Array, "rows beams"]
+    cache: Any  # with rows x beams rows
+    beams: Int[Array, "rows beams room"]
+    log_probabilities: Float[Array, "rows beams"]
+    tokens: Int[Array, "rows room"]  # the best finished text so far
+    lengths: Int[Array, " rows"]
+    scores: Float[Array, " rows"]
+    done: Bool[Array, " rows"]
+
+
+def for_each_beam(tree: Any, width: int) -> Any:
+    return jax.tree.map(lambda x: x.repeat(width, axis=0) if x.ndim else x, tree)
+
+
+def begin(first: Int[Array, " rows"], cache: Any, room: int, width: int) -> Searched:
+    rows = len(first)
+    return Searched(
+        steps=jnp.int32(0),
+        last=jnp.tile(first[:, None], (1, width)),
+        cache=for_each_beam(cache, width),
+        beams=jnp.zeros((rows, width, room), jnp.int32),
+        # The beams are all alike at first, so only one of them counts.
+        log_probabilities=jnp.full((rows, width), -jnp.inf, jnp.float32).at[:, 0].set(0),
+        tokens=jnp.zeros((rows, room), jnp.int32),
+        lengths=jnp.zeros(rows, jnp.int32),
+        scores=jnp.full(rows, -jnp.inf, jnp.float32),
+        done=jnp.zeros(rows, bool),
+    )
+
+
+def advance(
+    step: Step,
+    state: Searched,
+    until: Int[Array, ""] | int,
+    budgets: Int[Array, " rows"],
+    ends: Int[Array, " ends"],
+    penalty: float,
+) -> Searched:
+    """Go on to step `until`, or until no beam of any row can beat that row's best text."""
+    rows, width = state.last.shape
+    row = jnp.arange(rows)[:, None]
+
+    def one_token(state: Searched) -> Searched:
+        logits, cache = step(state.last.ravel(), state.cache)
+        vocabulary, length = logits.shape[-1], state.steps + 1
+        extended = state.log_probabilities.reshape(-1, 1) + jax.nn.log_softmax(logits)
+        # Enough candidates that `width` go on, even if every beam's best tokens are end tokens.
+        count = width * min(1 + len(ends), vocabulary)
+        totals, choices = jax.lax.top_k(extended.reshape(rows, -1), count)
+        parents, tokens = jnp.divmod(choices, vocabulary)
+        texts = state.beams[row, parents].at[:, :, state.steps].set(tokens)
+        ended = jnp.isin(tokens, ends) | (length >= budgets)[:, None]
+
+        finished = jnp.where(ended, totals, -jnp.inf)[:, :width] / length**penalty
+        better = ~state.done & (finished.max(-1) > state.scores)
+        scores = jnp.where(better, finished.max(-1), state.scores)
+
+        going, kept = jax.lax.top_k(jnp.where(ended, -jnp.inf, totals), width)
+        origins = (row * width + parents[row, kept]).ravel()
+        return Searched(
+            steps=length,
+            last=tokens[row, kept],
+            cache=jax.tree.map(lambda x: x[origins] if x.ndim else x, cache),
+            beams=texts[row, kept],
+            log_probabilities=going,
+            tokens=jnp.where(better[:, None], texts[row[:, 0], finished.argmax(-1)], state.tokens),
+            lengths=jnp.where(better, length, state.lengths),
+            scores=scores,
+            # log p only falls, so at best a beam keeps it all the way to the longest length.
+            done=state.done | (scores >= going[:, 0] / budgets**penalty),
+        )
+
+    return jax.lax.while_loop(lambda s: (s.steps < until) & ~s.done.all(), one_token, state)

@@ -1,0 +1,145 @@
+"""From prompts of any lengths to new tokens: batching, compiling, and driving the loops."""
+
+import secrets
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Int, UInt32
+
+from nlm_jax.config.run import DecodeConfig
+from nlm_jax.decoding import beams, sampling
+from nlm_jax.decoding.sampling import Sampler
+from nlm_jax.decoding.step import Generator
+from nlm_jax.errors import NlmError
+from nlm_jax.parameters import Parameters, join_parameters, split_parameters
+
+Tokens = list[int]
+MOST_ROWS = 64  # beams included
+MOST_SLOTS = 8192  # in the cache, over all the rows
+STEPS_AT_ONCE = 16  # a compiled loop cannot be interrupted, so it returns now and then
+
+
+@dataclass(frozen=True)
+class Strategy:
+    sampler: Sampler
+    beams: int
+    length_penalty: float
+    ends: tuple[int, ...]
+    vocab_size: int  # the tokenizer's: a model may have rows that stand for no token
+
+    @staticmethod
+    def of(config: DecodeConfig, ends: Sequence[int], vocab_size: int) -> "Strategy":
+        narrowed = config.top_k is not None or config.top_p is not None
+        temperature = float(narrowed) if config.temperature is None else config.temperature
+        if config.beams > 1 and temperature:
+            raise NlmError(
+                "Beam search does not sample.\nSet either decode.beams, or decode.temperature, "
+                "decode.top_k and decode.top_p."
+            )
+        sampler = Sampler(temperature, config.top_k, config.top_p)
+        return Strategy(sampler, config.beams, config.length_penalty, tuple(ends), vocab_size)
+
+
+def seeds_for(prompts: Sequence[Tokens], seed: int | None) -> list[int]:
+    """One for each prompt, whatever else is in the batch. Only its own repeats get others."""
+    seed = secrets.randbits(32) if seed is None else seed
+    repeats, seeds = Counter[tuple[int, ...]](), []
+    for prompt in map(tuple, prompts):
+        seeds.append(zlib.crc32(repr((seed, repeats[prompt], prompt)).encode()))
+        repeats[prompt] += 1
+    return seeds
+
+
+def generate(
+    model: Generator,
+    prompts: Sequence[Tokens],
+    budgets: Sequence[int],
+    seeds: Sequence[int],
+    strategy: Strategy,
+    *,
+    stream: bool = False,
+) -> Iterator[tuple[int, Tokens]]:
+    """A prompt's index and its new tokens: once at the end or, in a `stream`, as they grow."""
+    assert isinstance(model, nnx.Module)
+    graph, parameters = split_parameters(model)
+    stream = stream and strategy.beams == 1  # the best beam is known only at the end
+    for indices, rows, length, room in _batches(prompts, budgets, strategy.beams):
+        ids, segments = np.zeros((2, rows, length), np.int32)
+        limits, row_seeds = np.ones(rows, np.int32), np.zeros(rows, np.uint32)
+        for row, index in enumerate(indices):
+            size = len(prompts[index])
+            ids[row, -size:], segments[row, -size:] = prompts[index], 1
+            limits[row], row_seeds[row] = budgets[index], seeds[index]
+        state, source = _begin(graph, strategy.beams, room, parameters, ids, segments)
+        steps, finished = 0, False
+        while not finished:
+            steps += 1 if stream else STEPS_AT_ONCE
+            state = _advance(graph, strategy, parameters, state, source, steps, limits, row_seeds)
+            finished = all(state.done.tolist())
+            if stream or finished:
+                tokens, lengths = np.array(state.tokens), np.array(state.lengths)
+                for row, index in enumerate(indices):
+                    yield index, tokens[row, : lengths[row]].tolist()
+
+
+def _batches(
+    prompts: Sequence[Tokens], budgets: Sequence[int], width: int
+) -> Iterator[tuple[list[int], int, int, int]]:
+    """Prompts of like length, with rows, length and room as powers of two, to compile few."""
+    waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    while waiting:
+        length = _power_of_two(max(16, len(prompts[waiting[0]])))
+        room = _power_of_two(max(16, *(budgets[index] for index in waiting[:MOST_ROWS])))
+        fitting = min(MOST_ROWS, MOST_SLOTS // (length + room)) // width
+        rows = min(_power_of_two(fitting + 1) // 2 or 1, _power_of_two(len(prompts)))
+        yield waiting[:rows], rows, length, room
+        del waiting[:rows]
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _begin(
+    graph: nnx.GraphDef,
+    width: int,
+    room: int,
+    parameters: Parameters,
+    ids: Int[Array, "rows length"],
+    segments: Int[Array, "rows length"],
+) -> tuple[Any, Any]:
+    first, cache, source = join_parameters(graph, parameters).start(ids, segments, room)
+    if width == 1:
+        return sampling.begin(first, cache, room), source
+    return beams.begin(first, cache, room, width), beams.for_each_beam(source, width)
+
+
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def _advance(
+    graph: nnx.GraphDef,
+    strategy: Strategy,
+    parameters: Parameters,
+    state: Any,
+    source: Any,
+    until: Int[Array, ""],
+    budgets: Int[Array, " rows"],
+    seeds: UInt32[Array, " rows"],
+) -> Any:
+    def step(tokens: Array, cache: Any) -> tuple[Array, Any]:
+        logits, cache = join_parameters(graph, parameters).step(tokens, cache, source)
+        return logits[:, : strategy.vocab_size], cache
+
+    ends = jnp.array(strategy.ends, jnp.int32)
+    if strategy.beams > 1:
+        return beams.advance(step, state, until, budgets, ends, strategy.length_penalty)
+    keys = jax.vmap(jax.random.key)(seeds)
+    return sampling.advance(step, state, until, budgets, ends, strategy.sampler, keys)

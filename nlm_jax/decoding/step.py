@@ -1,0 +1,21 @@
+"""What decoding needs of a model."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from jaxtyping import Array, Float, Int
+
+# The last token of each row and a cache, to logits for the next token and a new cache. In a cache,
+# every array but a scalar has the rows as its first axis.
+Step = Callable[[Int[Array, " rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
+
+
+class Generator(Protocol):
+    def start(
+        self, ids: Int[Array, "rows length"], segments: Int[Array, "rows length"], room: int
+    ) -> tuple[Int[Array, " rows"], Any, Any]:
+        """The arguments of the first step: tokens, a cache, and a source that never changes."""
+
+    def step(
+        self, tokens: Int[Array, " rows"], cache: Any, source: Any
+    ) -> tuple[Float[Array, "rows vocabulary"], Any]: ...

@@ -1,0 +1,91 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from numpy.testing import assert_allclose
+
+from nlm_jax import NlmError
+from nlm_jax.config.run import DecodeConfig
+from nlm_jax.decoding.generate import Strategy, generate, seeds_for
+from nlm_jax.decoding.sampling import Sampler
+from tests.helpers import random_model, run
+
+PROMPTS = [[3], [5, 1, 4, 9, 2, 6, 5], [7, 7, 8], list(range(1, 12)) * 2]
+
+
+def decoded(model, prompts, budget, ends=(), vocab_size=12, **settings):
+    config = DecodeConfig(seed=0, **settings)
+    strategy, seeds = Strategy.of(config, ends, vocab_size), seeds_for(prompts, config.seed)
+    found = dict(generate(model, prompts, [budget] * len(prompts), seeds, strategy))
+    return [found[index] for index in range(len(prompts))]
+
+
+def test_greedy_text_is_the_likeliest_token_each_time_and_stops_at_an_end_token():
+    model = random_model("llama")
+    whole = decoded(model, PROMPTS, 20)
+    for prompt, new in zip(PROMPTS, whole, strict=True):
+        ids = np.array([(prompt + new + [0] * 42)[:42]])
+        assert run(model, ids)[0].argmax(-1)[len(prompt) - 1 :][:20].tolist() == new
+    end = whole[1][2]
+    cut = [new[: new.index(end) + 1] if end in new else new for new in whole]
+    assert decoded(model, PROMPTS, 20, [end]) == cut
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [("gpt2", {"temperature": 1.5}), ("window", {"beams": 3}), ("t5", {})],
+    ids=["sampling", "beams", "greedy"],
+)
+def test_a_prompt_gives_the_same_text_alone_and_in_a_batch(shape, settings):
+    model = random_model(shape)
+    together = decoded(model, PROMPTS, 10, [0], **settings)
+    assert together[:3] == [decoded(model, [p], 10, [0], **settings)[0] for p in PROMPTS[:3]]
+
+
+@pytest.mark.parametrize("penalty", [0.0, 2.0])
+def test_a_beam_as_wide_as_the_search_space_finds_the_exhaustive_best(penalty):
+    model, end = random_model("original"), 2
+    texts = np.array(list(itertools.product(range(3), repeat=4)))
+    sources = [[first, second, 5] for first in range(4) for second in range(2)]
+    found = decoded(model, sources, 4, [end], 3, beams=27, length_penalty=penalty)
+    for source, best in zip(sources, found, strict=True):
+        shifted = np.pad(texts[:, :-1], [(0, 0), (1, 0)], constant_values=model.config.start_id)
+        logits = run(model, np.tile(source, (len(texts), 1)), shifted)[..., :3]
+        scores = {}
+        for text, row in zip(texts.tolist(), scipy.special.log_softmax(logits, -1), strict=True):
+            text = text[: text.index(end) + 1] if end in text else text
+            scores[tuple(text)] = row[range(len(text)), text].sum() / len(text) ** penalty
+        assert tuple(best) == max(scores, key=scores.get)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "weights"),
+    [
+        (Sampler(1.0), [0.1, 0.4, 0.2, 0.3]),
+        (Sampler(0.5), [0.01, 0.16, 0.04, 0.09]),
+        (Sampler(1.0, top_k=2), [0, 0.4, 0, 0.3]),
+        (Sampler(1.0, top_k=99, top_p=0.75), [0, 0.4, 0.2, 0.3]),
+        (Sampler(1.0, top_k=2, top_p=0.5), [0, 1, 0, 0]),
+        (Sampler(), [0, 1, 0, 0]),
+    ],
+)
+def test_draws_have_the_stated_frequencies(sampler, weights):
+    logits = jnp.tile(jnp.log(jnp.array([0.1, 0.4, 0.2, 0.3])), (20_000, 1))
+    draws = jax.jit(sampler.choose)(logits, jax.random.split(jax.random.key(0), 20_000))
+    frequencies = np.bincount(draws, minlength=4) / 20_000
+    assert_allclose(frequencies, np.array(weights) / sum(weights), atol=0.012)
+    assert ((frequencies == 0) == (np.array(weights) == 0)).all()
+
+
+def test_repeats_of_a_prompt_and_runs_without_a_seed_draw_differently():
+    assert len(set(seeds_for([[1], [1], [2]], 0))) == 3
+    assert seeds_for([[1], [2]], 0)[1:] == seeds_for([[2]], 0) != seeds_for([[2]], 1)
+    assert seeds_for([[1]], None) != seeds_for([[1]], None)
+
+
+def test_beams_do_not_sample():
+    with pytest.raises(NlmError, match="does not sample"):
+        Strategy.of(DecodeConfig(beams=2, top_p=0.9), [], 12)
