@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nlm_jax import layers, models, ops
+    from nlm_jax import layers, models, ops, tokenizers
     from nlm_jax.api.model import Model, load
     from nlm_jax.api.run import train
     from nlm_jax.errors import NlmError
 
 __version__ = "0.1.0"
-__all__ = ["Model", "NlmError", "layers", "load", "models", "ops", "train"]
+__all__ = ["Model", "NlmError", "layers", "load", "models", "ops", "tokenizers", "train"]
 
 _HOMES = {"Model": "api.model", "load": "api.model", "train": "api.run", "NlmError": "errors"}
 

@@ -4,6 +4,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from nlm_jax.errors import NlmError
+from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
 
 
 def make_mesh(data: int | None = None) -> Mesh:
@@ -27,3 +28,8 @@ def replicated(mesh: Mesh) -> NamedSharding:
 def by_rows(mesh: Mesh) -> NamedSharding:
     """The first axis split over the devices."""
     return NamedSharding(mesh, PartitionSpec("data"))
+
+
+def replicate(module: ModuleType, mesh: Mesh) -> ModuleType:
+    graph, parameters = split_parameters(module)
+    return join_parameters(graph, jax.device_put(parameters, replicated(mesh)))

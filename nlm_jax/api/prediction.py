@@ -8,6 +8,7 @@ from nlm_jax import console
 from nlm_jax.api.model import Model, Prediction, paired
 from nlm_jax.config.settings import apply
 from nlm_jax.data.examples import to_dataset
+from nlm_jax.data.names import name_key
 from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.writers import check_output, write_predictions
@@ -15,24 +16,33 @@ from nlm_jax.data.writers import check_output, write_predictions
 Examples = list[tuple[str, ...]]
 
 
+def writes_text(model: Model) -> bool:
+    return model.task in ("lm", "translate")
+
+
 def predict_texts(
     model: Model, texts: Sequence[str], pairs: Sequence[str], output: Path | None
 ) -> tuple[Examples, list[Prediction]]:
-    # Unlike Path.is_file, this does not raise on a text too long to be a file's name.
-    if files := list(filter(os.path.isfile, texts)):
-        console.warn(f"{files[0]} is taken as a text. To read that file, pass it with --input.")
+    warn_of_file_names(texts)
     examples = paired(texts, pairs[0] if len(pairs) == 1 else pairs or None)
     rows = [Row(line, cells) for line, cells in enumerate(examples, start=1)]
     table = Table("", ("text", "pair") if pairs else ("text",), rows)
     return examples, _predict(model, examples, [table], output)
 
 
+def warn_of_file_names(texts: Sequence[str]) -> None:
+    # Unlike Path.is_file, this does not raise on a text too long to be a file's name.
+    if files := list(filter(os.path.isfile, texts)):
+        console.warn(f"{files[0]} is taken as a text. To read that file, pass it with --input.")
+
+
 def predict_file(
     model: Model, source: str, output: Path | None
 ) -> tuple[Examples, list[Prediction]]:
     config = apply(model._config, {"data.skip_bad_rows": False}).data  # each row gets a result
-    tables = read_tables(source, config, labelled=False)
-    dataset = to_dataset(source, tables, config, None, model._columns)
+    headings = {name_key(name) for name in model._folder.columns.text if not name.isdigit()}
+    tables = read_tables(source, config, labelled=False, headings=headings)
+    dataset = to_dataset(source, tables, config, None, model._folder.columns)
     console.say(dataset.describe())
     examples = [example.texts for example in dataset.examples]
     return examples, _predict(model, examples, tables, output)
@@ -42,8 +52,8 @@ def _predict(
     model: Model, examples: Examples, tables: Sequence[Table], output: Path | None
 ) -> list[Prediction]:
     if output:
-        check_output(output, tables)
-    predictions = model._predict(examples)
+        check_output(output, tables, writes_text(model))
+    predictions = model._predictor.predict(examples, model._config)
     if output:
         write_predictions(output, tables, predictions)
     return predictions

@@ -7,46 +7,48 @@ from typing import Any
 
 from nlm_jax import __version__
 from nlm_jax.api.defaults import resolve
-from nlm_jax.api.prepare import Prepared
+from nlm_jax.api.jobs.job import Job
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import KEYS, apply, as_settings, flatten
 from nlm_jax.errors import NlmError
 
 MAY_CHANGE = {"mesh.data", "train.accumulate", "train.log_every", "train.checkpoint_every"}
 # These say where and how to read. What they lead to is compared instead, by its fingerprint.
-READING = {key for key in KEYS if key.startswith("data.")} - {"data.max_length", "data.eval_share"}
+READING = {key for key in KEYS if key.startswith("data.")} - {
+    "data.max_length",
+    "data.eval_share",
+    "data.prefix",
+}
 
 
 def settle(
-    asked: RunConfig, prepared: Prepared, stored: dict[str, Any] | None, out: Path
+    asked: RunConfig, job: Job, stored: dict[str, Any] | None, out: Path
 ) -> tuple[RunConfig, dict[str, Any]]:
     """The resolved config, and what config.json is to hold. Refuses a run that has changed."""
     automatic = [key for key, value in as_settings(asked).items() if value is None]
-    config = resolve(asked, prepared)
+    config = resolve(asked, job)
     if stored is not None:
         before = flatten(stored)
         # What was worked out once stays so, even if this machine or release would choose otherwise.
         kept = (set(automatic) & set(stored["automatic"])) - MAY_CHANGE - READING - {"model.name"}
         earlier = apply(config, {key: before[key] for key in kept})
-        _refuse_changes(out, earlier, prepared, before)
+        _refuse_changes(out, earlier, job, before)
         config, automatic = earlier, stored["automatic"]
     record = dataclasses.asdict(config) | {
         "automatic": automatic,
-        "fingerprints": prepared.fingerprints,
+        "fingerprints": job.fingerprints,
         "nlm_jax_version": __version__,
     }
     return config, record
 
 
-def _refuse_changes(
-    out: Path, config: RunConfig, prepared: Prepared, before: dict[str, Any]
-) -> None:
+def _refuse_changes(out: Path, config: RunConfig, job: Job, before: dict[str, Any]) -> None:
     now = json.loads(json.dumps(as_settings(config)))
     changes = [
         f"{key} was {before[key]}, and is now {now[key]}"
         if before[key] != now[key]
         else f"what is read from {now[key]} ({key}) has changed"
-        for key, fingerprint in prepared.fingerprints.items()
+        for key, fingerprint in job.fingerprints.items()
         if before[f"fingerprints.{key}"] != fingerprint
     ] + [
         f"{key} was {_shown(before[key])}, and is now {_shown(value)}"

@@ -8,16 +8,19 @@ from typing import Annotated
 import typer
 
 from nlm_jax import __version__, console
-from nlm_jax.cli import options, printing
+from nlm_jax.cli import options, printing, tokenizer
 from nlm_jax.errors import NlmError
 
+TASKS = "classify, regress, lm or translate"
+
 app = typer.Typer(
-    help="Fine-tune and run Transformer models on JAX. To see it work: nlm demo",
+    help="Train and run Transformer models on JAX. To see it work: nlm demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(tokenizer.app, name="tokenizer")
 
 
 def main() -> None:
@@ -65,15 +68,15 @@ def demo(
 def train(
     context: typer.Context,
     task: Annotated[
-        str, typer.Argument(metavar="TASK|FILE.toml", help="classify, regress or an experiment.")
+        str, typer.Argument(metavar="TASK|FILE.toml", help=f"{TASKS}, or an experiment.")
     ],
     model: Annotated[
         str | None,
-        typer.Option("--model", metavar="MODEL", help="The encoder to start from; else MiniLM."),
+        typer.Option("--model", metavar="MODEL", help="The model or preset to start from."),
     ] = None,
-    data: Annotated[str | None, typer.Option(metavar="SOURCE", help="A file or a glob.")] = None,
+    data: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help=options.SOURCE)] = None,
     eval_data: Annotated[
-        str | None, typer.Option(metavar="SOURCE", help="Without it, a tenth is held out.")
+        list[str] | None, typer.Option(metavar="SOURCE", help="Without it, a tenth is held out.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder. The same one resumes.")
@@ -93,15 +96,15 @@ def train(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Fine-tune a model on a file of texts and labels."""
+    """Fine-tune a model, or train one from nothing but text."""
     with printing.short_errors(debug):
         from nlm_jax.api import run
 
         trained = run.train(
             task,
             model=model,
-            data=data,
-            eval_data=eval_data,
+            data=options.source_from(data),
+            eval_data=options.source_from(eval_data),
             out=out,
             settings=options.settings_from(context),
             data_root=data_root,
@@ -112,8 +115,8 @@ def train(
 @app.command(epilog="Example: nlm data classify reviews.csv")
 def data(
     context: typer.Context,
-    task: Annotated[str, typer.Argument(metavar="TASK", help="classify or regress.")],
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A file or a glob.")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help=f"{TASKS}.")],
+    source: Annotated[list[str], typer.Argument(metavar="SOURCE", help=options.SOURCE)],
     text: options.Text = None,
     label: options.Label = None,
     skip_bad_rows: options.SkipBadRows = False,
@@ -130,15 +133,15 @@ def data(
     with printing.short_errors(debug):
         from nlm_jax.api.inspection import inspect
 
-        dataset, summary = inspect(task, source, options.settings_from(context))
-        printing.print_summary(dataset.describe(), summary, as_json)
+        reading, summary = inspect(task, tuple(source), options.settings_from(context))
+        printing.print_summary(reading.describe(), summary, as_json)
 
 
 @app.command("eval", epilog="Example: nlm eval runs/reviews --data test.csv")
 def evaluate(
     context: typer.Context,
     model: options.ModelArgument,
-    data: Annotated[str, typer.Option(metavar="SOURCE", help="A labelled file or a glob.")],
+    data: Annotated[list[str], typer.Option(metavar="SOURCE", help=options.SOURCE)],
     precision: options.Precision = "float32",
     text: options.Text = None,
     label: options.Label = None,
@@ -152,7 +155,7 @@ def evaluate(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Score a model on a labelled file."""
+    """Score a model on a file."""
     with printing.short_errors(debug):
         from nlm_jax.api.model import load
 
@@ -173,7 +176,7 @@ def predict(
         str | None, typer.Option("--input", metavar="SOURCE", help="Take the texts from a file.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write .csv, .tsv, .jsonl or .json.")
+        Path | None, typer.Option(metavar="FILE", help="Write .csv, .tsv, .jsonl, .json or .txt.")
     ] = None,
     precision: options.Precision = "float32",
     text: options.Text = None,
@@ -185,7 +188,7 @@ def predict(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Classify or score texts, given here or in a file."""
+    """Classify, score, continue or translate texts, given here or in a file."""
     with printing.short_errors(debug):
         if bool(texts) == bool(source) or (source and pair):
             raise NlmError("Give either texts, with --pair if need be, or a file with --input.")
@@ -193,6 +196,11 @@ def predict(
         from nlm_jax.api.model import load
 
         loaded = load(model, precision=precision, settings=options.settings_from(context))
+        streams = prediction.writes_text(loaded) and not (as_json or output or pair)
+        if streams and texts and len(texts) == 1:
+            prediction.warn_of_file_names(texts)
+            printing.print_stream(loaded.stream(texts[0]))
+            return
         if source:
             examples, predictions = prediction.predict_file(loaded, source, output)
         else:

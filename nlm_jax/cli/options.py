@@ -11,6 +11,8 @@ def _reading(flag: str, metavar: str | None, about: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=about, rich_help_panel="Reading a file")
 
 
+SOURCE = "A file or a glob. For translate, it may be two parallel ones."
+
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name, model folder or run folder.")
 ]
@@ -43,6 +45,10 @@ Quoted = Annotated[
 Decimal = Annotated[str | None, _reading("--decimal", "MARK", "point or comma, in scores.")]
 
 READING = ("text", "label", "skip_bad_rows", "encoding", "delimiter", "header", "quoted", "decimal")
+
+
+def source_from(sources: list[str] | None) -> str | list[str] | None:
+    return sources[0] if sources and len(sources) == 1 else sources or None
 
 
 def settings_from(context: typer.Context) -> dict[str, Any]:

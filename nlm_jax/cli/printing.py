@@ -1,7 +1,7 @@
 """Results on stdout, and errors as short messages on stderr."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -44,7 +44,7 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     baseline = metrics.get("baseline", {})
     for name, value in metrics.items():
         if name != "baseline":
-            shown = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+            shown = format(value, {int: ",", str: ""}.get(type(value), ".4g"))
             beside = f"(baseline {baseline[name]:.4g})" if name in baseline else ""
             print(f"{name:<20} {shown:<10} {beside}".rstrip())
 
@@ -55,11 +55,19 @@ def print_predictions(
     for texts, prediction in zip(examples, predictions, strict=True):
         if as_json:
             print(to_json(prediction))
+        elif "text" in prediction:
+            print(prediction["text"])
         elif "value" in prediction:
             print(f"{prediction['value']:.6g}  {_shown(texts)}")
         else:
             label, width = prediction["label"], max(map(len, prediction["scores"]))
             print(f"{label:<{width}}  {prediction['scores'][label]:6.1%}  {_shown(texts)}")
+
+
+def print_stream(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
 
 
 def print_summary(description: str, summary: dict[str, Any], as_json: bool) -> None:
@@ -72,7 +80,8 @@ def print_summary(description: str, summary: dict[str, Any], as_json: bool) -> N
         print("Labels:", listing((f"{label} {n:,}" for label, n in summary["labels"].items()), 50))
     print("First rows:")
     for row in summary["sample"]:
-        print(f"  {row['label']}  {_shown([row[key] for key in ('text', 'pair') if key in row])}")
+        texts = _shown([row[key] for key in ("text", "pair") if key in row])
+        print(f"  {texts}" if row["label"] is None else f"  {texts}  ->  {row['label']}")
 
 
 def _shown(texts: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ from nlm_jax.data.table import Table
 from nlm_jax.data.values import is_number, label_key
 from nlm_jax.errors import NlmError, excerpt, listing
 
-LabelKind = Literal["class", "score"]
+LabelKind = Literal["class", "score", "target"]
 SAMPLE_ROWS = 2000
 
 
@@ -34,6 +34,9 @@ def choose_columns(
 
     # A column's number in the training file says nothing about another file.
     keys = {i: name_key(name) for i, name in enumerate(table.columns) if table.named}
+    if kind == "target":
+        source, target = _source_and_target(table, keys, text, label, usual)
+        return [source], target
     if kind and label is None:
         groups = names.CLASS if kind == "class" else names.SCORE
         free = {i: key for i, key in keys.items() if i not in text}
@@ -44,6 +47,30 @@ def choose_columns(
     if kind and label is None:
         label = _label_by_content(table, text, kind)
     return text, label
+
+
+def _source_and_target(
+    table: Table, keys: dict[int, str], text: list[int], label: int | None, usual: Columns
+) -> list[int]:
+    """As stated, by their names, or else the table's two columns in their order."""
+    flags, stated = "--text SOURCE --text TARGET", text if label is None else [*text, label]
+    if len(stated) > 2 or len(set(stated)) < len(stated):
+        raise _unclear(table, "a source and a target are two columns", flags)
+    if len(stated) == 2:
+        return stated
+    index_of = {key: index for index, key in keys.items()}
+    trained_on = tuple(map(name_key, (*usual.text, usual.label or "")))
+    named = (pair for pair in (trained_on, *names.SOURCE_AND_TARGET) if len(pair) == 2)
+    found = next(([index_of[k] for k in pair] for pair in named if {*pair} <= {*index_of}), None)
+    found = found or _data_columns(table)
+    if len(found) == 1:
+        raise NlmError(
+            f"{table.path} has one column, and a source needs its target.\n"
+            "Give a table of both, or parallel files as --data SOURCES --data TARGETS."
+        )
+    if len(found) != 2 or not {*stated} <= {*found}:
+        raise _unclear(table, "it is not clear which columns are the source and the target", flags)
+    return found[::-1] if found[1] in text or found[0] == label else found
 
 
 def _stated(table: Table, name: str, flag: str) -> int:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from nlm_jax.config.run import DataConfig
@@ -19,9 +19,11 @@ SAMPLE_ROWS = 200
 TOO_MANY_CELLS = "the row has more cells than the table has columns"
 
 
-def read_delimited(path: str, text: str, config: DataConfig, *, labelled: bool) -> Table:
+def read_delimited(
+    path: str, text: str, config: DataConfig, *, labelled: bool, headings: Set[str]
+) -> Table:
     """Read a table. Unless it is `labelled`, it may be just one text on each line."""
-    lines, names = text.split("\n"), expected_names(config)
+    lines, names = text.split("\n"), expected_names(config) | headings
     excel_hint = re.fullmatch(r'"?sep=(.)"?[\s,;]*', lines[0], re.IGNORECASE)
     if excel_hint:
         lines[0] = ""

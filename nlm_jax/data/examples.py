@@ -1,34 +1,33 @@
 """Texts with their labels, checked row by row."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nlm_jax.config.run import DataConfig
+from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data import names
 from nlm_jax.data.columns import Columns, LabelKind, choose_columns
-from nlm_jax.data.delimited import TOO_MANY_CELLS
-from nlm_jax.data.quoting import OPEN_QUOTE
-from nlm_jax.data.sources import read_tables
+from nlm_jax.data.reading import (
+    EMPTY_LABEL,
+    EMPTY_TARGET,
+    EMPTY_TEXT,
+    NOT_A_NUMBER,
+    BadRow,
+    Reading,
+    refuse_bad_rows,
+)
+from nlm_jax.data.sources import only, read_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.values import NUMBER, is_number, parse_number, usual_spellings
-from nlm_jax.errors import NlmError, excerpt, listing, suggestion
+from nlm_jax.errors import NlmError, excerpt, listing
 
 LABEL_KINDS: dict[str, LabelKind] = {"classify": "class", "regress": "score"}
-EMPTY_LABEL = "the label is empty"
-NOT_A_NUMBER = "the label is not a number"
-REMEDIES = {
-    NOT_A_NUMBER: "Mend the scores, or use the classify task if the labels are classes",
-    EMPTY_LABEL: "Fill the labels in",
-    TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter",
-    OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
-}
 
 
 class Example(NamedTuple):
     texts: tuple[str, ...]  # one text, or a pair
-    label: Any  # a class's name, a score, or None
+    label: Any  # a class's name, a score, a target text, or None
     path: str
     line: int
 
@@ -37,33 +36,9 @@ class Example(NamedTuple):
         return f"{self.path}, line {self.line}"
 
 
-class BadRow(NamedTuple):
-    path: str
-    line: int
-    reason: str
-
-
 @dataclass
-class Dataset:
-    source: str
-    columns: Columns = field(default_factory=Columns)
+class Dataset(Reading):
     examples: list[Example] = field(default_factory=list)
-    skipped: list[BadRow] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def describe(self) -> str:
-        """What was read, and how, in lines for a person."""
-        reasons = Counter(row.reason for row in self.skipped)
-        lines = [
-            f"{self.source}: {len(self.examples):,} rows",
-            *(f"  {note}" for note in dict.fromkeys(self.notes)),
-            *(
-                f"  skipped {count:,} where {reason}: line "
-                + listing(row.line for row in self.skipped if row.reason == reason)
-                for reason, count in reasons.items()
-            ),
-        ]
-        return "\n".join(lines)
 
     def fingerprint(self) -> str:
         """A digest of the examples alone, so that moving or re-saving a file does not change it."""
@@ -73,18 +48,13 @@ class Dataset:
         return digest.hexdigest()
 
 
-def label_kind(task: str) -> LabelKind:
-    """What a task's files hold. This is apart from the tasks, so that reading needs no JAX."""
-    if task not in LABEL_KINDS:
-        raise NlmError(f"{task} is not a task. {suggestion(task, LABEL_KINDS)}")
-    return LABEL_KINDS[task]
-
-
 def read_dataset(
-    source: str, config: DataConfig, kind: LabelKind | None, usual: Columns | None = None
+    source: Source, config: DataConfig, kind: LabelKind | None, usual: Columns | None = None
 ) -> Dataset:
     """Read a source's examples, with labels of this `kind` or none."""
-    return to_dataset(source, read_tables(source, config, labelled=bool(kind)), config, kind, usual)
+    headings = names.OF_TRANSLATIONS if kind == "target" else set()
+    tables = read_tables(only(source), config, labelled=bool(kind), headings=headings)
+    return to_dataset(only(source), tables, config, kind, usual)
 
 
 def to_dataset(
@@ -98,8 +68,8 @@ def to_dataset(
     dataset = Dataset(source)
     for table in tables:
         _add_table(dataset, table, config, kind, usual if usual and usual.text else dataset.columns)
-    if dataset.skipped and not (config.skip_bad_rows and dataset.examples):
-        _refuse_bad_rows(dataset.skipped, skippable=bool(kind and dataset.examples))
+    dataset.rows = len(dataset.examples)
+    dataset.check_rows(config.skip_bad_rows, skippable=bool(kind))
     if kind == "class":
         _merge_spellings(dataset)
     elif kind == "score":
@@ -111,7 +81,7 @@ def _add_table(
     dataset: Dataset, table: Table, config: DataConfig, kind: LabelKind | None, usual: Columns
 ) -> None:
     if all(row.problem for row in table.rows):
-        _refuse_bad_rows([BadRow(table.path, r.line, str(r.problem)) for r in table.rows], False)
+        refuse_bad_rows([BadRow(table.path, r.line, str(r.problem)) for r in table.rows], False)
     text, label = choose_columns(table, config, kind, usual)
     columns = Columns(
         tuple(table.columns[index] for index in text),
@@ -127,7 +97,8 @@ def _add_table(
     chosen = f"text: column {' and '.join(map(repr, columns.text))}"
     dataset.notes += [
         ", ".join(table.notes),
-        chosen + (f"; label: {columns.label!r}" if kind else ""),
+        chosen
+        + (f"; {'target' if kind == 'target' else 'label'}: {columns.label!r}" if kind else ""),
     ]
 
     for row in table.rows:
@@ -143,27 +114,14 @@ def _problem(row: Row, text: list[int], label: int | None, kind: LabelKind | Non
     if row.problem or label is None:  # without labels, even an empty text gets its prediction
         return row.problem
     if not row.cells[label]:
-        return EMPTY_LABEL
+        return EMPTY_TARGET if kind == "target" else EMPTY_LABEL
     if not all(row.cells[index] for index in text):
-        return "the text is empty"
+        return EMPTY_TEXT
     if kind == "score" and not is_number(row.cells[label]):
         return NOT_A_NUMBER
-    if row.cells[label].startswith(('["', "['", "[]")):
+    if kind != "target" and row.cells[label].startswith(('["', "['", "[]")):
         return "the label is a list, not one class"
     return None
-
-
-def _refuse_bad_rows(rows: Sequence[BadRow], skippable: bool) -> None:
-    first = rows[0]
-    lines = [row.line for row in rows if (row.path, row.reason) == (first.path, first.reason)]
-    alike = f" ({len(lines):,} such rows: {listing(lines)})" if len(lines) > 1 else ""
-    rest = len(rows) - len(lines)
-    others = f" {rest:,} other row(s) are bad too." if rest else ""
-    remedy = REMEDIES.get(first.reason, "Mend the file")
-    raise NlmError(
-        f"{first.path}, line {first.line}: {first.reason}{alike}.{others}\n"
-        f"{remedy}{', or pass --skip-bad-rows' if skippable else ''}."
-    )
 
 
 def _merge_spellings(dataset: Dataset) -> None:

@@ -5,7 +5,8 @@ import json
 import json.decoder
 import json.scanner
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from nlm_jax.data.table import Row, Table
@@ -43,11 +44,26 @@ class _Decoder(json.JSONDecoder):
 
 
 def read_json_table(path: str, text: str) -> Table:
+    with _shallow(path):
+        return _table(path, *_records(path, text))
+
+
+def json_lines_table(path: str, lines: Iterable[tuple[int, str]]) -> Table:
+    """A table of some numbered lines of a file, which may be too large to read whole."""
+    with _shallow(path):
+        return _table(path, [(number, _parse_line(line)) for number, line in lines], "JSON Lines")
+
+
+@contextmanager
+def _shallow(path: str) -> Iterator[None]:
     try:
-        records, layout = _records(path, text)
-        flat = [(line, dict(_flatten(r)) if isinstance(r, dict) else None) for line, r in records]
+        yield
     except RecursionError:
         raise NlmError(f"{path} is nested too deeply.\nGive one flat object a row.") from None
+
+
+def _table(path: str, records: list[Record], layout: str) -> Table:
+    flat = [(line, dict(_flatten(r)) if isinstance(r, dict) else None) for line, r in records]
     columns = tuple(dict.fromkeys(name for _, cells in flat for name in cells or ()))
     return Table(
         path, columns, [_row(line, cells, columns) for line, cells in flat], notes=[layout]

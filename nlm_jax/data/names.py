@@ -33,6 +33,28 @@ OTHER = {"title", "subject", "description", "summary", "name", "type", "tag", "d
 
 KNOWN = set().union(*TEXT, *CLASS, *SCORE, *PAIRS, ROW_NUMBER, OTHER) - {""}
 
+SOURCE_AND_TARGET = [
+    ("source", "target"),
+    ("src", "tgt"),
+    ("src", "trg"),
+    ("sourcetext", "targettext"),
+    ("input", "output"),
+    ("input", "target"),
+    ("inputtext", "targettext"),
+    ("text", "translation"),
+    ("text", "target"),
+    ("text", "summary"),
+    ("question", "answer"),
+    ("prompt", "completion"),
+]
+# Codes that are also one-word sentences, such as "hi" and "no", are left out.
+LANGUAGES = """
+    ar cs de en es fr ko nl pl pt ro ru sv tr uk zh deu eng fra spa arabic chinese czech deutsch
+    dutch english french german hindi italian japanese korean polish portuguese romanian russian
+    spanish swedish turkish ukrainian
+"""
+OF_TRANSLATIONS = set(LANGUAGES.split()).union(*SOURCE_AND_TARGET)
+
 
 def name_key(name: str) -> str:
     """A column's name without case, spaces or punctuation."""

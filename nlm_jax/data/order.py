@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Order:
     """Each epoch is a fresh shuffle of all the examples. Its last batch may be short."""
 
@@ -24,6 +24,29 @@ class Order:
         epoch, index = divmod(step, self.steps_per_epoch)
         shuffled = _shuffled(self.examples, self.seed, epoch)
         return shuffled[index * self.batch_size : (index + 1) * self.batch_size]
+
+
+class TokenOrder(Order):
+    """Each epoch's shuffle is cut into batches with as nearly equal numbers of tokens as can be."""
+
+    def __init__(self, lengths: Int[np.ndarray, " examples"], batch_tokens: int, seed: int) -> None:
+        self._lengths, self._cuts = lengths, (-1, np.empty(0, int))
+        # No batch is left empty, so long as none is to be shorter than an example.
+        self._steps = max(1, int(lengths.sum()) // max(batch_tokens, int(lengths.max())))
+        super().__init__(len(lengths), math.ceil(len(lengths) / self._steps), seed)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._steps
+
+    def batch(self, step: int) -> Int[np.ndarray, " examples"]:
+        epoch, index = divmod(step, self._steps)
+        shuffled = _shuffled(self.examples, self.seed, epoch)
+        if self._cuts[0] != epoch:
+            totals = np.cumsum(self._lengths[shuffled])
+            marks = np.arange(self._steps + 1) * totals[-1] // self._steps
+            self._cuts = epoch, np.searchsorted(totals, marks, side="right")
+        return shuffled[self._cuts[1][index] : self._cuts[1][index + 1]]
 
 
 @lru_cache(maxsize=2)

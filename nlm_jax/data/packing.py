@@ -58,20 +58,32 @@ def round_up(number: float, multiple: int) -> int:
     return math.ceil(number / multiple) * multiple
 
 
+def lay_out(
+    values: Int[np.ndarray, " tokens"],
+    starts: Lengths,
+    lengths: Lengths,
+    placement: Placement,
+    length: int,
+) -> tuple[Int[np.ndarray, "rows length"], Int[np.ndarray, "rows length"]]:
+    """Each example's span of `values` in its row, and the segments. Both are 0 in the padding."""
+    rows, segments = np.zeros((2, len(placement), length), np.int32)
+    for row, examples in enumerate(placement.tolist()):
+        used = 0
+        for slot, example in enumerate(examples):
+            if example != EMPTY:
+                start, size = int(starts[example]), int(lengths[example])
+                rows[row, used : used + size] = values[start : start + size]
+                segments[row, used : used + size] = slot + 1
+                used += size
+    return rows, segments
+
+
 def fill(encoded: Encoded, placement: Placement, length: int) -> dict[str, np.ndarray]:
-    """A model's inputs: `ids`, `segments` and `types` by token, and `starts` by slot."""
-    ids, segments, types = np.zeros((3, len(placement), length), np.int32)
+    """An encoder's inputs: `ids`, `segments` and `types` by token, and `starts` by slot."""
+    ids, segments = lay_out(encoded.ids, encoded.offsets, encoded.lengths, placement, length)
+    types, _ = lay_out(encoded.types, encoded.offsets, encoded.lengths, placement, length)
     sizes = np.where(placement == EMPTY, 0, encoded.lengths[placement])
     starts = np.where(placement == EMPTY, 0, sizes.cumsum(axis=1) - sizes).astype(np.int32)
-    for row, slot in np.argwhere(placement != EMPTY).tolist():
-        size, start, offset = (
-            sizes[row, slot],
-            starts[row, slot],
-            encoded.offsets[placement[row, slot]],
-        )
-        ids[row, start : start + size] = encoded.ids[offset : offset + size]
-        types[row, start : start + size] = encoded.types[offset : offset + size]
-        segments[row, start : start + size] = slot + 1
     return {"ids": ids, "segments": segments, "types": types, "starts": starts}
 
 

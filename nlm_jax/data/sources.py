@@ -3,9 +3,10 @@
 import dataclasses
 import glob
 import re
+from collections.abc import Set
 from pathlib import Path
 
-from nlm_jax.config.run import DataConfig
+from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.delimited import read_delimited
 from nlm_jax.data.json_tables import read_json_table
 from nlm_jax.data.table import Table
@@ -13,9 +14,22 @@ from nlm_jax.data.text import read_text
 from nlm_jax.errors import NlmError, did_you_mean
 
 
-def read_tables(source: str, config: DataConfig, *, labelled: bool) -> list[Table]:
-    """One table for each file, in the order of their names."""
-    return [_read_table(path, config, labelled) for path in find_files(source)]
+def read_tables(
+    source: str, config: DataConfig, *, labelled: bool, headings: Set[str] = frozenset()
+) -> list[Table]:
+    """One table for each file, in the order of their names. `headings` also mark a header."""
+    return [read_table(path, config, labelled, headings) for path in find_files(source)]
+
+
+def only(source: Source) -> str:
+    """The one file or glob of a task that does not read parallel files."""
+    sources = [source] if isinstance(source, str) else source
+    if len(sources) != 1:
+        raise NlmError(
+            f"{len(sources)} sources are given, where one is read.\n"
+            "For several files, give a quoted glob such as 'data/*.txt'."
+        )
+    return sources[0]
 
 
 def find_files(source: str) -> list[Path]:
@@ -34,7 +48,9 @@ def find_files(source: str) -> list[Path]:
     raise NlmError(f"{source} does not exist.\n{hint}")
 
 
-def _read_table(path: Path, config: DataConfig, labelled: bool) -> Table:
+def read_table(
+    path: Path, config: DataConfig, labelled: bool, headings: Set[str] = frozenset()
+) -> Table:
     text, encoding = read_text(path, config.encoding)
     if not text.strip():
         raise NlmError(f"{path} is empty.\nGive a file with one example in each row.")
@@ -42,7 +58,7 @@ def _read_table(path: Path, config: DataConfig, labelled: bool) -> Table:
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or looks_like_json:
         table = read_json_table(str(path), text)
     else:
-        table = read_delimited(str(path), text, config, labelled=labelled)
+        table = read_delimited(str(path), text, config, labelled=labelled, headings=headings)
     if not table.rows:
         raise NlmError(f"{path} has no rows of data.\nGive a file with one example in each row.")
     return dataclasses.replace(table, notes=[encoding, *table.notes])

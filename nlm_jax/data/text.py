@@ -1,12 +1,15 @@
 """From a file's bytes to text, in whichever encoding it was saved."""
 
 import codecs
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, excerpt
 
+BLOCK = 4 << 20
 BYTE_ORDER_MARKS = {  # UTF-32's come first, because one begins with UTF-16's
     codecs.BOM_UTF32_LE: "UTF-32",
     codecs.BOM_UTF32_BE: "UTF-32",
@@ -24,29 +27,58 @@ NOT_TEXT = {
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     """The file's text, with \\n for every line end, and the name of its encoding."""
-    raw = path.read_bytes()
+    encoding = find_encoding(path, encoding)
+    return "".join(read_blocks(path, encoding)), encoding
+
+
+def find_encoding(path: Path, stated: str | None = None) -> str:
+    with path.open("rb") as file:
+        head = file.read(BLOCK)
     for signature, kind in NOT_TEXT.items():
-        if raw.startswith(signature):
-            raise NlmError(f"{path} is {kind}.\nSave its table as CSV, TSV, JSON or JSON Lines.")
-    encoding = encoding or _guess_encoding(raw)
+        if head.startswith(signature):
+            raise NlmError(f"{path} is {kind}.\nSave it as text, CSV, TSV, JSON or JSON Lines.")
     try:
-        text = raw.decode(encoding)
+        b"\0".decode(stated or "utf-8", "ignore")
     except LookupError:
-        raise NlmError(f"{encoding} is not an encoding.\nTry utf-8, utf-16 or cp1250.") from None
-    except UnicodeDecodeError as error:
-        line = _unify_line_ends(raw[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise NlmError(
-            f"{path}, line {line}: this is not valid {encoding}.\n"
-            "Save the file as UTF-8, or name its encoding with --encoding."
-        ) from error
-    text = _unify_line_ends(text.lstrip("\ufeff"))
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise NlmError(
-            f"{path}, line {line}: there is a NUL byte, which text does not hold.\n"
-            "Remove it, or if the file is UTF-16, pass --encoding utf-16-le."
+        raise NlmError(f"{stated} is not an encoding.\nTry utf-8, utf-16 or cp1250.") from None
+    return stated or _guess_encoding(path, head)
+
+
+def read_blocks(path: Path, encoding: str) -> Iterator[str]:
+    """The file's text a few megabytes at a time, with \\n for every line end."""
+    decoder, line, held = codecs.getincrementaldecoder(encoding)(), 1, ""
+    for number, raw in enumerate(itertools.chain(_raw_blocks(path), [b""])):
+        try:
+            text = held + decoder.decode(raw, final=not raw)
+        except UnicodeError as error:
+            before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
+            line += _unify_line_ends(before.decode(encoding, "replace")).count("\n")
+            raise NlmError(
+                f"{path}, line {line}: this is not valid {encoding}.\n"
+                "Save the file as UTF-8, or name its encoding with --encoding."
+            ) from error
+        whole = text.rstrip("\r") if raw else text  # the next block may hold the \n of a \r\n
+        text, held = (
+            _unify_line_ends(whole if number else whole.lstrip("\ufeff")),
+            text[len(whole) :],
         )
-    return text, encoding
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise NlmError(
+                f"{path}, line {line}: there is a NUL byte, which text does not hold.\n"
+                "Remove it, or if the file is UTF-16, pass --encoding utf-16-le."
+            )
+        line += text.count("\n")
+        yield text
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    rest = ""
+    for block in read_blocks(path, encoding):
+        *lines, rest = (rest + block).split("\n")
+        yield from lines
+    if rest:
+        yield rest
 
 
 def tidy(cell: str) -> str:
@@ -56,22 +88,30 @@ def tidy(cell: str) -> str:
 
 def _unify_line_ends(text: str) -> str:
     # Not splitlines: U+2028 and form feeds belong to the text that holds them.
-    return re.sub(r"\r+\n|\r", "\n", text)
+    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
 
 
-def _guess_encoding(raw: bytes) -> str:
+def _raw_blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while raw := file.read(BLOCK):
+            yield raw
+
+
+def _guess_encoding(path: Path, head: bytes) -> str:
     for mark, encoding in BYTE_ORDER_MARKS.items():
-        if raw.startswith(mark):
+        if head.startswith(mark):
             return encoding
-    even, odd = raw[0:4096:2], raw[1:4096:2]
+    even, odd = head[0:4096:2], head[1:4096:2]
     if odd.count(0) > len(odd) / 4 >= even.count(0):
         return "UTF-16-LE"
     if even.count(0) > len(even) / 4 >= odd.count(0):
         return "UTF-16-BE"
-    try:
-        raw.decode("utf-8")
-    except UnicodeDecodeError:
-        return "Windows-1252" if _looks_western(raw) else "UTF-8"
+    decoder, only_ascii = codecs.getincrementaldecoder("utf-8")(), True
+    for raw in itertools.chain(_raw_blocks(path), [b""]):
+        try:
+            only_ascii &= decoder.decode(raw, final=not raw).isascii()
+        except UnicodeDecodeError as error:
+            return "Windows-1252" if only_ascii and _looks_western(error.object) else "UTF-8"
     return "UTF-8"
 
 
@@ -85,3 +125,13 @@ def _looks_western(raw: bytes) -> bool:
     valid = len(re.findall(r"[^\x00-\x7f]", text)) - invalid
     in_long_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", raw)))
     return valid < invalid / 10 and in_long_runs < invalid / 3
+
+
+def checked_texts(texts: Iterable[str]) -> list[str]:
+    found = list(texts) if isinstance(texts, Iterable) else [texts]
+    for number, text in enumerate(found, start=1):
+        if not isinstance(text, str):
+            raise NlmError(f"Text {number} is {excerpt(repr(text))}, not a string.")
+        if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
+            raise NlmError(f"Text {number}, {excerpt(text)}, is not valid Unicode.\nUse UTF-8.")
+    return found

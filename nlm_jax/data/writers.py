@@ -1,22 +1,23 @@
 """Predictions written to a file, one for each input row."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from nlm_jax.data.table import Table
 from nlm_jax.data.values import is_number
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import atomically, to_json, write_text
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
-def check_output(path: Path, inputs: Sequence[Table]) -> None:
+def check_output(path: Path, inputs: Sequence[Table], writes_text: bool) -> None:
     """Refuse an output file before the work that would fill it."""
-    if path.suffix.lower() not in (*DELIMITERS, ".jsonl", ".json") or path.is_dir():
-        raise NlmError(f"Cannot write {path}.\nName a .csv, .tsv, .jsonl or .json file.")
+    suffixes = [*DELIMITERS, ".jsonl", ".json", *[".txt"] * writes_text]
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise NlmError(f"Cannot write {path}.\nName a file that ends in {listing(suffixes)}.")
     if any(Path(table.path).resolve() == path.resolve() for table in inputs):
         raise NlmError(f"{path} is also the input.\nGive --output another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -31,11 +32,24 @@ def write_predictions(
         write_text(path, to_json(predictions, indent=2) + "\n")
     elif suffix == ".jsonl":
         write_text(path, "".join(to_json(prediction) + "\n" for prediction in predictions))
+    elif suffix == ".txt":
+        write_text(path, "".join(f"{line}\n" for line in _lines(inputs, predictions)))
     else:
         # The byte-order mark tells a spreadsheet that the file is UTF-8.
         with atomically(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
             rows = _table_rows(inputs, predictions)
             csv.writer(file, delimiter=DELIMITERS[suffix]).writerows(rows)
+
+
+def _lines(inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """A text on each line. Blank lines of a plain file stay, so that the two are parallel."""
+    texts = (prediction["text"].replace("\n", " ") for prediction in predictions)
+    for table in inputs:
+        plain, last = not table.named and len(table.columns) == 1, 0
+        for row in table.rows:
+            yield from [""] * (row.line - last - 1) * plain
+            yield next(texts)
+            last = row.line
 
 
 def _table_rows(inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]) -> list[list[Any]]:

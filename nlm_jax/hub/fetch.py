@@ -5,12 +5,14 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from nlm_jax import console
+from nlm_jax.config.presets import PRESETS
 from nlm_jax.errors import NlmError, did_you_mean
 from nlm_jax.files import read_json
 from nlm_jax.hub.model_config import FolderConfig
-from nlm_jax.tokenizers import pretrained
+from nlm_jax.tokenizers import loading
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
+GENERATION = "generation_config.json"
 DETAILS = "nlm.json"  # our one file in a Transformers folder
 
 
@@ -19,6 +21,32 @@ def find_model(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return _model_in(path)
+    if name in PRESETS:
+        raise NlmError(
+            f"{name} is a preset, and has no weights.\nTrain it: nlm train TASK --model {name}"
+        )
+    _check_hub_name(name)
+    # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
+    folder = _model_in(_download(name, ["config.json"]))
+    FolderConfig(folder / "config.json")
+    first_time = not any(folder.glob("*.safetensors"))
+    if first_time:
+        console.say(f"Downloading {name}")
+    patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *WEIGHTS]
+    return _download(name, patterns, show_progress=first_time and console.stderr.is_terminal)
+
+
+def find_tokenizer(name: str) -> Path:
+    """The local folder of a tokenizer, or of any model's, even one that we cannot run."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        _check_hub_name(name)
+        return _download(name, list(loading.FILES))
+    return next((path / part for part in ("model", "tokenizer") if (path / part).is_dir()), path)
+
+
+def _check_hub_name(name: str) -> None:
+    path = Path(name).expanduser()
     hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
     # `runs/typo` is shaped like a hub name, but runs/ is here and holds run folders.
     among_runs = len(path.parts) > 1 and any(path.parent.glob("*/metrics.jsonl"))
@@ -28,14 +56,6 @@ def find_model(name: str) -> Path:
             f"{name} is not a folder. {did_you_mean(name, beside)}\n"
             "Give a model folder, a run folder, or a name such as google-bert/bert-base-uncased."
         )
-    # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
-    folder = _model_in(_download(name, ["config.json"]))
-    FolderConfig(folder / "config.json")
-    first_time = not any(folder.glob("*.safetensors"))
-    if first_time:
-        console.say(f"Downloading {name}")
-    patterns = ["config.json", DETAILS, *pretrained.FILES, *WEIGHTS]
-    return _download(name, patterns, show_progress=first_time and console.stderr.is_terminal)
 
 
 def _model_in(folder: Path) -> Path:
@@ -60,6 +80,7 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    preset = did_you_mean(name, PRESETS) if "/" not in name else ""
     try:
         with nullcontext() if show_progress else disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=patterns))
@@ -69,13 +90,14 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise NlmError(
-            f"{name} is neither a folder nor a model on huggingface.co.\n"
+            f"{name} is neither a folder nor a model on huggingface.co. {preset}\n"
             "Check the spelling. A private model needs HF_TOKEN."
         ) from error
     except Exception as error:  # the HTTP client's errors share no class with the library's
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise NlmError(
-            f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}).\n"
+            f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}). "
+            f"{preset}\n"
             "Check the name and the network. Or download the model's config.json, tokenizer files "
             "and model.safetensors elsewhere, and give their folder, as in --model FOLDER."
         ) from error

@@ -1,79 +1,56 @@
-"""A model folder: opening one, building its modules, and saving a fine-tuned one."""
+"""A model folder: a blueprint with its weights, which are read when a module is built."""
 
-import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
 
 from flax import nnx
 from jaxtyping import Array
 
 from nlm_jax.config.architecture import HeadConfig, TransformerConfig
-from nlm_jax.config.settings import given
-from nlm_jax.errors import NlmError
-from nlm_jax.files import atomically, check_format, read_json, write_json
-from nlm_jax.hub.fetch import DETAILS, find_model
+from nlm_jax.data.columns import Columns
+from nlm_jax.files import check_format, read_json
+from nlm_jax.hub.blueprint import FORMAT_VERSION, Blueprint
+from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model
 from nlm_jax.hub.model_config import FolderConfig
-from nlm_jax.hub.weights import Weights, write_weights
-from nlm_jax.models import Encoder, SequenceClassifier
+from nlm_jax.hub.weights import Weights
+from nlm_jax.models import SequenceClassifier
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
-from nlm_jax.tokenizers import pretrained
-from nlm_jax.tokenizers.encoded import Encoded
-from nlm_jax.tokenizers.pretrained import PretrainedTokenizer
-
-FORMAT_VERSION = 1
+from nlm_jax.tokenizers import Tokenizer, loading
 
 
-class ModelFolder:
-    """Everything about a MODEL but its weights, which are read when a module is built."""
+class ModelFolder(Blueprint):
+    is_trained = True
 
     def __init__(self, name: str) -> None:
-        self.name = name
         self.path = find_model(name)
-        self.config = FolderConfig(self.path / "config.json")
-        self.weights = Weights(self.path, self.config.architecture)
-        self.tokenizer = PretrainedTokenizer(self.path)
-        self.details: dict[str, Any] = {}
+        config = FolderConfig(self.path / "config.json")
+        self.weights = Weights(self.path, config)
+        super().__init__(name, config, Tokenizer.load(self.path))
         if (self.path / DETAILS).exists():
             self.details = read_json(self.path / DETAILS)
             check_format(self.path / DETAILS, self.details, FORMAT_VERSION)
+        if (self.path / GENERATION).exists():
+            self.generation = read_json(self.path / GENERATION)
+        # Transformers 5 says that every T5 is tied. Then only the weights tell whether it is.
+        if config.values.get("tie_word_embeddings") and not config.transformer.tied_output:
+            tied = not self.weights.holds("logits.tokens")
+            config.transformer = self.transformer_config(tied_output=tied)
+
+    @property
+    def columns(self) -> Columns:
+        """Those of the file that the model was trained on here."""
+        return Columns(tuple(self.details.get("text", ())), self.details.get("label"))
 
     def fingerprint(self) -> str:
         """A digest of the weights, the config and the tokenizer."""
         digest = hashlib.sha256(self.weights.fingerprint().encode())
-        for name in ("config.json", *pretrained.FILES):
+        for name in ("config.json", *loading.FILES):
             if (self.path / name).exists():
                 digest.update((self.path / name).read_bytes())
         return digest.hexdigest()
 
-    def encode(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Encoded:
-        """Tokenise texts or pairs, and check that the model has an embedding for all of it."""
-        config = self.config.encoder
-        if max_length > config.max_positions:
-            raise NlmError(
-                f"data.max_length is {max_length}, but {self.name} has {config.max_positions} "
-                f"positions.\nSet it to at most {config.max_positions}."
-            )
-        encoded = self.tokenizer.encode_all(examples, max_length)
-        if (largest := encoded.ids.max(initial=0)) >= config.vocab_size:
-            raise NlmError(
-                f"{self.path}: the tokenizer gives the id {largest}, but the model has only "
-                f"{config.vocab_size:,} embeddings.\nUse the tokenizer that it was trained with."
-            )
-        if config.token_types < 2:
-            encoded.types[:] = 0
-        return encoded
-
-    def encoder(self, config: TransformerConfig) -> Encoder:
-        return _build(
-            lambda: Encoder(config, rngs=nnx.Rngs(0)),
-            lambda name, shape: self.weights.read(f"encoder.{name}", shape),
-        )
-
     def new_head_layers(self, keep_output: bool) -> list[str]:
-        """The layers of a sequence head that cannot be taken from this folder."""
         kept = {"hidden": self.weights.holds("head.hidden.kernel"), "output": keep_output}
         return [layer for layer, keep in kept.items() if not keep]
 
@@ -90,27 +67,17 @@ class ModelFolder:
                 return random[name.removeprefix("head.")]
             return self.weights.read(name, shape)
 
-        return _build(lambda: SequenceClassifier(config, head, rngs=nnx.Rngs(0)), value)
+        return _filled(lambda rngs: SequenceClassifier(config, head, rngs=rngs), value)
 
-    def save_fine_tuned(
-        self, path: Path, model: nnx.Module, labels: tuple[str, ...], details: dict[str, Any]
-    ) -> None:
-        """Write a Transformers folder of this architecture, with `details` in a file beside it."""
-        with atomically(path) as draft:
-            draft.mkdir()
-            write_json(draft / "config.json", self.config.for_classifier(labels))
-            write_json(draft / DETAILS, {"format_version": FORMAT_VERSION} | details)
-            write_weights(draft, self.config.architecture, split_parameters(model)[1])
-            self.tokenizer.save(draft, details["max_length"])
-
-    def encoder_config(self, **changes: Any) -> TransformerConfig:
-        """The folder's config, with each change that is not None."""
-        return dataclasses.replace(self.config.encoder, **given(changes))
+    def _build(
+        self, make: Callable[[nnx.Rngs], ModuleType], seed: int, within: str = ""
+    ) -> ModuleType:
+        return _filled(make, lambda name, shape: self.weights.read(within + name, shape))
 
 
-def _build(
-    make: Callable[[], ModuleType], value: Callable[[str, tuple[int, ...]], Array]
+def _filled(
+    make: Callable[[nnx.Rngs], ModuleType], value: Callable[[str, tuple[int, ...]], Array]
 ) -> ModuleType:
     """Make a module without allocating random weights, then give each parameter its value."""
-    graph, shapes = split_parameters(nnx.eval_shape(make))
+    graph, shapes = split_parameters(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
     return join_parameters(graph, {name: value(name, s.shape) for name, s in shapes.items()})

@@ -1,27 +1,48 @@
 """A Transformers config.json, read as our configs and written back for a fine-tuned model."""
 
+import dataclasses
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.config.architecture import Family, HeadConfig, TransformerConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
-from nlm_jax.hub.architectures import ACTIVATIONS, ARCHITECTURES, Architecture
+from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
+from nlm_jax.hub.architectures.table import ACTIVATIONS, Architecture
 
-# Options of these architectures that change what they compute, and the values that we implement.
-SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False, "pruned_heads": {}}
 # What described the original model's head or storage, and not the fine-tuned one's.
 OUTDATED = {"_name_or_path", "_num_labels", "num_labels", "finetuning_task", "torch_dtype"}
+KINDS = get_type_hints(TransformerConfig)
+MAY_BE_ZERO = {"start_id", "token_types", "position_offset"}
+THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
 
 
 class FolderConfig:
     """The contents of config.json. Making one checks that we can run the model."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
         self.path = path
-        self.values = read_json(path)
+        self.values = read_json(path) if values is None else values
         self.architecture = self._find_architecture()
-        self.encoder = self._encoder_config()
+        self.family = self.architecture.family
+        self.transformer = self._transformer_config()
+
+    @staticmethod
+    def describing(config: TransformerConfig, family: Family) -> "FolderConfig":
+        """A preset as the first architecture that can say all of it: at worst, our own."""
+        for model_type, architecture in ARCHITECTURES.items():
+            values = {key: getattr(config, field) for field, key in architecture.keys.items()}
+            if key := architecture.keys.get("activation"):
+                values[key] = THEIR_ACTIVATIONS[config.activation]
+            values |= architecture.write(config) | {"model_type": model_type}
+            with suppress(NlmError):
+                found = FolderConfig(Path("config.json"), values)
+                # Dropout is no part of what a model computes, and Llama has no key for it.
+                found.transformer = dataclasses.replace(found.transformer, dropout=config.dropout)
+                if (found.family, found.transformer) == (family, config):
+                    return found
+        raise AssertionError(f"our own architectures should describe {config}")
 
     def _find_architecture(self) -> Architecture:
         model_type = self.values.get("model_type")
@@ -30,39 +51,54 @@ class FolderConfig:
         if str(model_type) not in ARCHITECTURES:
             raise NlmError(
                 f"{self.path}: the architecture {model_type!r} is not supported.\n"
-                f"Choose a model whose model_type is one of {listing(ARCHITECTURES)}."
+                f"Choose a model whose model_type is one of {listing(PUBLISHED)}."
             )
-        for key, supported in SUPPORTED.items():
+        architecture = ARCHITECTURES[str(model_type)]
+        for key, supported in {"pruned_heads": {}, **architecture.supported}.items():
             if self.values.get(key) not in (None, supported):
                 self._refuse(key, repr(supported))
-        return ARCHITECTURES[str(model_type)]
+        if self.values.get("quantization_config"):
+            self._refuse("quantization_config", "absent")
+        if architecture.family != "encoder" and self.labels:
+            self._refuse("architectures", architecture.class_name)
+        return architecture
 
-    def _encoder_config(self) -> TransformerConfig:
+    def _transformer_config(self) -> TransformerConfig:
         fields = dict(self.architecture.defaults)
         for field, key in self.architecture.keys.items():
             if self.values.get(key) is not None:
                 fields[field] = self._checked(field, key)
+            elif key in self.values and KINDS[field] == int | None:
+                fields[field] = None
         if self.architecture.positions_follow_padding_id:
             fields["position_offset"] = offset = (self.values.get("pad_token_id", 1) or 0) + 1
             fields["max_positions"] = fields.get("max_positions", 512) - offset
         try:
-            return TransformerConfig(**fields)
-        except NlmError as error:
-            raise NlmError(f"{self.path}: {error}\nRestore the model's own config.") from error
+            return TransformerConfig(**fields | self.architecture.read(self.values))
+        except (NlmError, KeyError, TypeError, AttributeError, ValueError) as error:
+            raise NlmError(
+                f"{self.path}: {error}\nRestore the model's own config, or choose another model."
+            ) from error
 
     def _checked(self, field: str, key: str) -> Any:
-        value, default = self.values[key], getattr(TransformerConfig, field)
+        value, kind, least = self.values[key], KINDS[field], int(field not in MAY_BE_ZERO)
         if field == "activation":
             if str(value) not in ACTIVATIONS:
                 self._refuse(key, f"one of {listing(ACTIVATIONS)}")
             return ACTIVATIONS[value]
-        if isinstance(default, int) and not (isinstance(value, int) and value > 0):
-            self._refuse(key, "a whole number above 0")
-        if isinstance(default, float) and not (isinstance(value, int | float) and 0 <= value < 1):
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            self._refuse(key, f"one of {listing(get_args(kind))}")
+        if kind is bool and not isinstance(value, bool):
+            self._refuse(key, "true or false")
+        if kind in (int, int | None) and not (isinstance(value, int) and value >= least):
+            self._refuse(key, "a whole number above 0" if least else "a whole number")
+        if field.endswith(("dropout", "epsilon")) and not (
+            isinstance(value, int | float) and 0 <= value < 1
+        ):
             self._refuse(key, "a number from 0 to under 1")
         return value
 
-    def _refuse(self, key: str, wanted: str) -> None:
+    def _refuse(self, key: str, wanted: str) -> NoReturn:
         raise NlmError(
             f"{self.path}: {key} is {self.values[key]!r}, which is not supported.\n"
             f"Choose a model where it is {wanted}."
@@ -81,6 +117,8 @@ class FolderConfig:
     @property
     def task(self) -> str | None:
         """What the model's head does, if it is one that we run."""
+        if self.family != "encoder":
+            return "lm" if self.family == "decoder" else "translate"
         problem = self.values.get("problem_type")
         if len(self.labels) == 1:
             return "regress"
@@ -90,7 +128,11 @@ class FolderConfig:
 
     def head(self, outputs: int, dropout: float | None = None) -> HeadConfig:
         """The architecture's sequence head, with its own dropout unless one is given."""
-        rates = dropout, self.values.get(self.architecture.head_dropout_key), self.encoder.dropout
+        rates = (
+            dropout,
+            self.values.get(self.architecture.head_dropout_key),
+            self.transformer.dropout,
+        )
         rate = next(rate for rate in rates if rate is not None)
         return HeadConfig(
             outputs=outputs,
@@ -99,12 +141,14 @@ class FolderConfig:
             input_dropout=rate if self.architecture.head_drops_input else 0.0,
         )
 
-    def for_classifier(self, labels: tuple[str, ...]) -> dict[str, Any]:
-        """The config of this model with a sequence head on it. One label means regression."""
-        return {key: value for key, value in self.values.items() if key not in OUTDATED} | {
-            "architectures": [f"{self.architecture.class_stem}ForSequenceClassification"],
+    def as_saved(self, labels: tuple[str, ...]) -> dict[str, Any]:
+        """The config of the trained model. An encoder has `labels`; just one means regression."""
+        values = {key: value for key, value in self.values.items() if key not in OUTDATED}
+        values |= {"architectures": [self.architecture.class_name], "dtype": "float32"}
+        if not labels:
+            return values
+        return values | {
             "id2label": {str(index): label for index, label in enumerate(labels)},
             "label2id": {label: index for index, label in enumerate(labels)},
             "problem_type": "regression" if len(labels) == 1 else "single_label_classification",
-            "dtype": "float32",
         }

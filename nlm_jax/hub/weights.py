@@ -1,8 +1,10 @@
 """Safetensors files to and from our parameters, by an architecture's table of names."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,32 +15,40 @@ from jaxtyping import Array
 
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json
-from nlm_jax.hub.architectures import Architecture
+from nlm_jax.hub.model_config import FolderConfig
 
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+class _Part(NamedTuple):
+    """A view of one of our parameters, laid out as it is stored: as a tensor or a share of one."""
+
+    name: str
+    view: np.ndarray
+    share: int = 0
+    shares: int = 1
 
 
 class Weights:
     """The tensors of a folder, read one at a time."""
 
-    def __init__(self, folder: Path, architecture: Architecture) -> None:
-        self._architecture = architecture
+    def __init__(self, folder: Path, config: FolderConfig) -> None:
+        self._config = config
         self._paths = _weight_files(folder)
         self._places = {
             _modern(name): (path, name) for path in self._paths for name in _names_in(path)
         }
-        has_prefix = any(name.startswith(architecture.prefix) for name in self._places)
-        self._base = architecture.prefix if has_prefix else ""
+        prefix = config.architecture.prefix
+        self._base = prefix if any(name.startswith(prefix) for name in self._places) else ""
 
     def holds(self, parameter: str) -> bool:
         """Whether a parameter outside the blocks is there."""
-        return _their_names(self._architecture, parameter, (), self._base)[0] in self._places
+        return _parts(self._config, parameter, np.empty(0), self._base)[0].name in self._places
 
     def read(self, parameter: str, shape: tuple[int, ...]) -> Array:
         """One of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""
         value = np.empty(shape, np.float32)
-        names = _their_names(self._architecture, parameter, shape, self._base)
-        for name, part in zip(names, _their_parts(parameter, value), strict=True):
+        for name, view, share, shares in _parts(self._config, parameter, value, self._base):
             if name not in self._places:
                 raise NlmError(
                     f"{self._paths[0]} lacks the tensor {name}.\n"
@@ -48,12 +58,12 @@ class Weights:
             # Opened for each tensor, so that the file's mapped pages do not stay in memory.
             with safetensors.safe_open(path, "numpy") as file:
                 tensor = file.get_tensor(stored_name)
-            if tensor.shape != part.shape:
+            if tensor.shape != (expected := (*view.shape[:-1], view.shape[-1] * shares)):
                 raise NlmError(
-                    f"{path}: {name} has shape {tensor.shape}, but the config says {part.shape}."
+                    f"{path}: {name} has shape {tensor.shape}, but the config says {expected}."
                     "\nCheck that they are of the same model."
                 )
-            part[...] = tensor
+            view[...] = np.split(tensor, shares, axis=-1)[share]
         return jnp.asarray(value)
 
     def fingerprint(self) -> str:
@@ -68,14 +78,17 @@ class Weights:
         return digest.hexdigest()
 
 
-def write_weights(
-    folder: Path, architecture: Architecture, parameters: Mapping[str, Array]
-) -> None:
-    tensors: dict[str, np.ndarray] = {}
+def write_weights(folder: Path, config: FolderConfig, parameters: Mapping[str, Array]) -> None:
+    shares: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
     for parameter, value in jax.device_get(parameters).items():
-        names = _their_names(architecture, parameter, value.shape, architecture.prefix)
-        parts = map(np.ascontiguousarray, _their_parts(parameter, value))
-        tensors.update(zip(names, parts, strict=True))
+        for part in _parts(config, parameter, value, config.architecture.prefix):
+            shares[part.name][part.share] = part.view
+    tensors = {
+        name: np.ascontiguousarray(
+            views[0] if len(views) == 1 else np.hstack([views[share] for share in sorted(views)])
+        )
+        for name, views in shares.items()
+    }
     path = folder / "model.safetensors"
     try:
         safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
@@ -84,26 +97,27 @@ def write_weights(
     path.chmod(folder.stat().st_mode & 0o666)  # the library leaves it to its owner alone
 
 
-def _their_names(
-    architecture: Architecture, parameter: str, shape: tuple[int, ...], base: str
-) -> list[str]:
-    """The tensors that make up a parameter: one, or one for each layer."""
+def _parts(config: FolderConfig, parameter: str, value: np.ndarray, base: str) -> list[_Part]:
+    """Where a parameter is stored: in one tensor, or in one for each layer."""
+    modules = config.architecture.modules
+    if not modules:
+        return [_Part(parameter, value)]
     module, _, leaf = parameter.rpartition(".")
-    if parameter in architecture.modules:  # an embedding table is a module of theirs
+    if parameter in modules:  # an embedding table is a module of theirs
         module = parameter
-    pattern = f"{architecture.modules[module]}.{'bias' if leaf == 'bias' else 'weight'}"
-    layers = shape[0] if _is_stacked(parameter) else 1
-    return [pattern.format(base=base, layer=layer) for layer in range(layers)]
-
-
-def _their_parts(parameter: str, value: np.ndarray) -> list[np.ndarray]:
-    """Views of a parameter, laid out as its tensors are. PyTorch stores (outputs, inputs)."""
-    parts = list(value) if _is_stacked(parameter) else [value]
-    return [part.T for part in parts] if parameter.endswith(".kernel") else parts
-
-
-def _is_stacked(parameter: str) -> bool:
-    return ".blocks." in parameter
+    pattern = f"{modules[module]}.{'bias' if leaf == 'bias' else 'weight'}"
+    sharing = [ours for ours, theirs in modules.items() if theirs == modules[module]]
+    gated = "_1" if config.transformer.gated else ""  # T5 numbers two matrices, but not one
+    transposed = leaf == "kernel" and config.architecture.kernels_transposed
+    return [
+        _Part(
+            pattern.format(base=base, layer=layer, gated=gated),
+            view.T if transposed else view,
+            sharing.index(module),
+            len(sharing),
+        )
+        for layer, view in enumerate(value if ".blocks." in parameter else [value])
+    ]
 
 
 def _modern(name: str) -> str:

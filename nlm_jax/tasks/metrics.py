@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 Confusion = Int[np.ndarray, "true predicted"]
 Values = Float[np.ndarray, " examples"]
-LOWER_IS_BETTER = {"loss", "rmse", "mae"}
+LOWER_IS_BETTER = {"loss", "rmse", "mae", "perplexity"}
 
 
 class ClassScores(NamedTuple):

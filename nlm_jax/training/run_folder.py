@@ -20,6 +20,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
+        self.tokenizer = path / "tokenizer"  # only of a run from a preset
         self.model = path / "model"
         self.report = path / "report.html"
         self.results = path / "results.json"  # written last, so it marks a finished run

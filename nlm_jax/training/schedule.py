@@ -1,13 +1,16 @@
 """The numbers that govern a run, once every automatic setting has its value."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
     steps: int
     lr: float
+    decay: Literal["linear", "inverse_sqrt"] = "linear"
     warmup_steps: int
+    beta2: float = 0.999
     weight_decay: float
     clip: float
     seed: int
@@ -18,7 +21,10 @@ class Schedule:
     checkpoint_every: int
 
     def learning_rate(self, step: int) -> float:
-        """A line up to `lr` over the warm-up, and a line down that would reach 0 after the end."""
+        """A line up to `lr` over the warm-up, and then down.
+
+        Down is a line that would reach 0 after the end, or 1 / sqrt(step) (Vaswani et al. 2017).
+        """
         up = (step + 1) / (self.warmup_steps + 1)
-        down = (self.steps - step) / (self.steps - self.warmup_steps)
-        return self.lr * min(up, down)
+        line = (self.steps - step) / (self.steps - self.warmup_steps)
+        return self.lr * min(up, line if self.decay == "linear" else up**-0.5)

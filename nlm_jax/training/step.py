@@ -34,7 +34,7 @@ def adamw(schedule: Schedule, lr: Float[Array, ""] | float) -> optax.GradientTra
         # By name, since a stack of biases or norms has as many axes as one matrix.
         return {name: not name.endswith(("bias", "scale")) for name in parameters}
 
-    return optax.adamw(lr, weight_decay=schedule.weight_decay, mask=decays)
+    return optax.adamw(lr, b2=schedule.beta2, weight_decay=schedule.weight_decay, mask=decays)
 
 
 class TrainStep:

@@ -12,8 +12,7 @@ from numpy.testing import assert_allclose
 import nlm_jax
 from nlm_jax import NlmError, hardware, ops
 from nlm_jax.api.defaults import resolve
-from nlm_jax.api.prepare import prepare
-from nlm_jax.api.run import set_up
+from nlm_jax.api.jobs import prepare
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data.order import Order
@@ -24,8 +23,8 @@ from tests import helpers
 
 
 def resolved(model, data, settings):
-    config = apply(RunConfig("classify"), {"data.train": data} | settings)
-    prepared = prepare(config, str(model))
+    config = apply(RunConfig("classify"), {"data.train": data, "model.name": model} | settings)
+    prepared = prepare(config, model / "no-tokenizer")
     return resolve(config, prepared), prepared
 
 
@@ -44,7 +43,7 @@ def test_a_run_learns_and_its_results_are_those_of_its_saved_model(trained, tmp_
 def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(tiny_bert, reviews):
     settings = helpers.QUICK | {"train.class_weights": {"positive": 3}}
     config, prepared = resolved(tiny_bert, reviews, settings)
-    model, _, job = set_up(config, prepared, make_mesh(1))
+    model, job = prepared.set_up(config, make_mesh(1))
     graph, parameters = split_parameters(model)
     batch, count = job.batch(0)
     assert len(batch["weights"]) < count == 16
@@ -52,7 +51,7 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(tiny_bert
     chosen = [
         prepared.train.examples[index] for index in Order(len(job.train.targets), 16, 0).batch(0)
     ]
-    rows = [prepared.folder.tokenizer.encode(example.texts[0]) for example in chosen]
+    rows = [prepared.start.tokenizer.encode(example.texts[0]) for example in chosen]
     ids = np.array([row + [0] * (16 - len(row)) for row in rows])
     labels = np.array([example.label == "positive" for example in chosen], int)
 

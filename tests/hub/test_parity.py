@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from flax import nnx
 from numpy.testing import assert_allclose
 
 import nlm_jax
@@ -15,8 +14,9 @@ from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.ops import segment_positions
 from nlm_jax.sharding import make_mesh
 from nlm_jax.tasks.inference import outputs_for
-from nlm_jax.tokenizers.pretrained import PretrainedTokenizer
+from nlm_jax.tokenizers import Tokenizer
 from tests import helpers
+from tests.helpers import run
 
 pytestmark = pytest.mark.peer
 
@@ -90,12 +90,6 @@ def random_classifier(request, tmp_path_factory):
     return folder
 
 
-@nnx.jit
-def run(module, *inputs):
-    """One program compiles sooner than each of its operations on its own."""
-    return module(*inputs)
-
-
 def assert_parity(path, hidden_states=True):
     """Tokens, every layer's hidden states, and logits, on padded and on packed batches."""
     import torch
@@ -112,7 +106,7 @@ def assert_parity(path, hidden_states=True):
         ids, mask = inputs["input_ids"].numpy(), inputs["attention_mask"].numpy()
         types = inputs["token_type_ids"].numpy() if "token_type_ids" in inputs else None
         real, last = mask == 1, expected.hidden_states[-1].numpy()
-        encoded = folder.encode(examples, folder.config.encoder.max_positions)
+        encoded = folder.encode(examples, folder.config.transformer.max_positions)
         assert encoded.ids.tolist() == ids[real].tolist()
 
         assert_allclose(run(ours.module, ids, mask, types), expected.logits, atol=1e-4, rtol=0)
@@ -226,7 +220,7 @@ def test_a_tokenizer_built_from_its_vocabulary_files_matches(name, tmp_path):
     for examples in (SINGLES, PAIRS):
         inputs = their_inputs(tmp_path, examples)
         expected = inputs["input_ids"][inputs["attention_mask"] == 1].tolist()
-        assert PretrainedTokenizer(tmp_path).encode_all(examples, 128).ids.tolist() == expected
+        assert Tokenizer.load(tmp_path).encode_all(examples, 128).ids.tolist() == expected
 
 
 @pytest.mark.hub

@@ -1,12 +1,12 @@
 import pytest
 
 from nlm_jax import NlmError
-from nlm_jax.tokenizers.pretrained import PretrainedTokenizer
+from nlm_jax.tokenizers import Tokenizer
 
 
 @pytest.fixture
 def tokenizer(tiny_bert):
-    return PretrainedTokenizer(tiny_bert)
+    return Tokenizer.load(tiny_bert)
 
 
 def test_a_typed_mask_is_one_token_and_words_split_into_pieces(tokenizer):

@@ -1,38 +1,11 @@
-"""How each architecture names its settings and weights in a Transformers folder.
-
-Supporting another one means adding an entry here.
-"""
+"""BERT and its relatives."""
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
 
-from nlm_jax.config.architecture import Activation
+from nlm_jax.hub.architectures.table import Architecture
 
-ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    class_stem: str  # of its classes' names, as in BertForSequenceClassification
-    prefix: str  # of the encoder's weights, in a model that has a head
-    keys: Mapping[str, str]  # a field of TransformerConfig -> its key in config.json
-    defaults: Mapping[str, Any]  # fields whose default is not BERT-base's
-    modules: Mapping[str, str]  # our module -> theirs; {base} is the prefix and {layer} a number
-    head_activation: Activation = "tanh"
-    head_dropout_key: str = "classifier_dropout"
-    head_drops_input: bool = False
-    positions_follow_padding_id: bool = False
+SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False}
 
 
 def _encoder_modules(layer: str, blocks: Mapping[str, str]) -> dict[str, str]:
@@ -45,7 +18,7 @@ def _encoder_modules(layer: str, blocks: Mapping[str, str]) -> dict[str, str]:
 
 
 BERT = Architecture(
-    class_stem="Bert",
+    class_name="BertForSequenceClassification",
     prefix="bert.",
     keys={
         "vocab_size": "vocab_size",
@@ -61,6 +34,7 @@ BERT = Architecture(
         "attention_dropout": "attention_probs_dropout_prob",
     },
     defaults={},
+    supported=SUPPORTED,
     modules=_encoder_modules(
         "{base}encoder.layer.{layer}",
         {
@@ -78,7 +52,7 @@ BERT = Architecture(
 )
 
 DISTILBERT = Architecture(
-    class_stem="DistilBert",
+    class_name="DistilBertForSequenceClassification",
     prefix="distilbert.",
     keys={
         "vocab_size": "vocab_size",
@@ -92,6 +66,7 @@ DISTILBERT = Architecture(
         "attention_dropout": "attention_dropout",
     },
     defaults={"layers": 6, "token_types": 0},
+    supported=SUPPORTED,
     modules=_encoder_modules(
         "{base}transformer.layer.{layer}",
         {
@@ -112,7 +87,7 @@ DISTILBERT = Architecture(
 
 ROBERTA = dataclasses.replace(
     BERT,
-    class_stem="Roberta",
+    class_name="RobertaForSequenceClassification",
     prefix="roberta.",
     defaults={"vocab_size": 50_265},
     modules={
@@ -124,9 +99,6 @@ ROBERTA = dataclasses.replace(
     positions_follow_padding_id=True,
 )
 
-ARCHITECTURES = {  # by the model_type of config.json
-    "bert": BERT,
-    "distilbert": DISTILBERT,
-    "roberta": ROBERTA,
-    "xlm-roberta": dataclasses.replace(ROBERTA, class_stem="XLMRoberta", defaults={}),
-}
+XLM_ROBERTA = dataclasses.replace(
+    ROBERTA, class_name="XLMRobertaForSequenceClassification", defaults={}
+)

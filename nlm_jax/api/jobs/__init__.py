@@ -1,0 +1,44 @@
+"""Each task's way from files to a trained model and its scores. Making a job checks its input."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from nlm_jax.api.jobs.job import Job
+from nlm_jax.api.jobs.lm import LanguageModelJob
+from nlm_jax.api.jobs.sequence import SequenceJob
+from nlm_jax.api.jobs.translate import TranslationJob
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.settings import as_settings
+from nlm_jax.data.reading import check_task
+from nlm_jax.errors import NlmError, listing
+
+JOBS: dict[str, Callable[[RunConfig, Path], Job]] = {
+    "classify": SequenceJob,
+    "regress": SequenceJob,
+    "lm": LanguageModelJob,
+    "translate": TranslationJob,
+}
+ONLY_FOR = {
+    "data.label": ("classify", "regress", "translate"),
+    "data.prefix": ("translate",),
+    "train.class_weights": ("classify",),
+    "train.batch_tokens": ("lm", "translate"),
+    "train.label_smoothing": ("lm", "translate"),
+    "eval.lowercase": ("translate",),
+}
+
+
+def prepare(config: RunConfig, kept_tokenizer: Path) -> Job:
+    """`kept_tokenizer` is where a run that has begun has the tokenizer that it trained."""
+    check_task(config.task)
+    settings, unset = as_settings(config), as_settings(RunConfig(config.task))
+    for key, tasks in ONLY_FOR.items():
+        if config.task not in tasks and settings[key] != unset[key]:
+            raise NlmError(f"{key} is for {listing(tasks)}, not {config.task}.\nLeave it out.")
+    if config.train.batch_size and config.train.batch_tokens:
+        raise NlmError(
+            "Both train.batch_size and train.batch_tokens are set.\nSet one of them to auto."
+        )
+    if config.data.train is None:
+        raise NlmError("There is nothing to train on.\nName a file with --data.")
+    return JOBS[config.task](config, kept_tokenizer)

@@ -1,0 +1,66 @@
+"""What training a language model and training a translator have in common."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any
+
+from jax.sharding import Mesh
+
+from nlm_jax.api.jobs.job import training_config
+from nlm_jax.config.run import RunConfig
+from nlm_jax.data.batches import BatchPlan
+from nlm_jax.data.order import Order, TokenOrder
+from nlm_jax.data.packing import Shape
+from nlm_jax.decoding.generate import Strategy
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.models import Decoder, EncoderDecoder
+from nlm_jax.models.cost import block_activation_bytes
+from nlm_jax.parameters import count_parameters
+from nlm_jax.tasks.next_token import NextToken, Sequences
+
+FINE_TUNING_LENGTH = 256
+
+
+class GenerativeJob(ABC):
+    train: Sequences
+
+    def __init__(self, config: RunConfig, start: Blueprint) -> None:
+        self.start, positions = start, start.config.transformer.max_positions
+        usual = start.details.get("max_length", min(positions, FINE_TUNING_LENGTH))
+        self.max_length: int = config.data.max_length or (usual if start.is_trained else positions)
+        start.check_length(self.max_length)
+        start.check_id(start.tokenizer.vocab_size - 1)
+        Strategy.of(config.decode, [], 0)  # refused now, rather than after training
+
+    @abstractmethod
+    def evaluate(self, config: RunConfig, mesh: Mesh, model: Any) -> dict[str, float]:
+        """The metrics during training. Empty if nothing is held out."""
+
+    def order(self, config: RunConfig) -> Order:
+        train = config.train
+        if train.batch_tokens:
+            return TokenOrder(self.train.sizes, train.batch_tokens, train.seed)
+        return Order(len(self.train.sizes), train.batch_size or 0, train.seed)
+
+    def activation_bytes(self) -> float:
+        config, sizes = self.start.config.transformer, self.train.sizes
+        blocks = config.layers * (1 if config.causal else 2.5)
+        for_a_token = blocks * block_activation_bytes(config, int(sizes.max()))
+        return (for_a_token + 8 * config.vocab_size) * sizes.mean()
+
+    def set_up(self, config: RunConfig, mesh: Mesh) -> tuple[Decoder | EncoderDecoder, NextToken]:
+        train, transformer = config.train, training_config(self.start, config)
+        assert train.steps and train.accumulate and train.metric
+
+        def flops(shape: Shape) -> float:
+            return shape.rows * self.train.flops(transformer, shape.length)
+
+        multiple = mesh.size * train.accumulate
+        plan = BatchPlan(self.train.sizes, self.order(config), train.steps, multiple, flops)
+        evaluate = partial(self.evaluate, config, mesh)
+        task = NextToken(self.train, plan, train.label_smoothing or 0.0, train.metric, evaluate)
+        return self.start.generator(transformer, train.seed), task
+
+    def cost(self, model: Any, examples: int) -> dict[str, float]:
+        flops = examples * self.train.flops(self.start.config.transformer)
+        return {"parameters": count_parameters(model), "flops": flops}

@@ -1,0 +1,70 @@
+"""What `train` needs of a task."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from jax.sharding import Mesh
+
+from nlm_jax import console
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.run import RunConfig
+from nlm_jax.data.order import Order
+from nlm_jax.data.reading import Reading
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.training.task import Task
+
+NOTHING_HELD_OUT = "Nothing is held out, so the last model is kept, without a score."
+ReadingType = TypeVar("ReadingType", bound=Reading)
+
+
+class Advice(NamedTuple):
+    """What suits a task, its model and its data, where the user has not said."""
+
+    settings: dict[str, Any]
+    fewest_steps: int
+    epochs: tuple[int, int]  # the usual number, and the most that are spent on reaching those steps
+
+
+class Findings(NamedTuple):
+    results: dict[str, Any]
+    for_report: dict[str, Any]
+
+
+class Job(Protocol):
+    start: Blueprint
+    max_length: int
+    metric_names: Sequence[str]
+    fingerprints: dict[str, str | None]  # of what each of these keys pointed to
+
+    def describe(self) -> list[str]: ...
+
+    def advice(self, config: RunConfig) -> Advice: ...
+
+    def order(self, config: RunConfig) -> Order: ...
+
+    def activation_bytes(self) -> float:
+        """Roughly what an average example leaves for the backward pass."""
+
+    def set_up(self, config: RunConfig, mesh: Mesh) -> tuple[Any, Task]:
+        """The model and the task that the trainer takes, from a resolved config."""
+
+    def save(self, path: Path, model: Any, task: Any) -> None: ...
+
+    def score(self, config: RunConfig, saved: Any, mesh: Mesh, examples: int) -> Findings:
+        """Of the saved model, which has been trained on so many examples."""
+
+
+def announced(reading: ReadingType) -> ReadingType:
+    console.say(reading.describe())
+    return reading
+
+
+def training_config(start: Blueprint, config: RunConfig) -> TransformerConfig:
+    dropout, attention_dropout = config.model.dropout, config.model.attention_dropout
+    # A preset has no dropout of attention weights, unless that is asked for by name.
+    if attention_dropout is None and start.is_trained:
+        attention_dropout = dropout
+    return start.transformer_config(
+        dropout=dropout, attention_dropout=attention_dropout, precision=config.train.precision
+    )

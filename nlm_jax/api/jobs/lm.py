@@ -1,0 +1,102 @@
+"""Training a decoder to continue text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from nlm_jax.api.jobs.generative import GenerativeJob
+from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, announced
+from nlm_jax.api.jobs.start import open_start
+from nlm_jax.config.run import RunConfig
+from nlm_jax.data.corpus import read_corpus
+from nlm_jax.errors import NlmError
+from nlm_jax.models import Decoder
+from nlm_jax.tasks import lm
+from nlm_jax.tasks.lm import Windows
+from nlm_jax.tasks.next_token import mean_loss
+from nlm_jax.tasks.writing import Writer
+from nlm_jax.tokenizers.tokenizer import Framing
+
+SAMPLES = 4
+SAMPLE_PROMPT = 16  # tokens
+
+
+class LanguageModelJob(GenerativeJob):
+    metric_names: Sequence[str] = lm.METRICS
+    train: Windows
+
+    def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
+        data = config.data
+        self.corpus = corpus = other = announced(read_corpus(data.train or "", data))
+        self.fingerprints = {"data.train": corpus.fingerprint, "data.eval": None}
+        trained_on, held_out = corpus.split(data.eval_share if data.eval is None else 0)
+        if data.eval is not None:
+            other = announced(read_corpus(data.eval, data, corpus.columns))
+            held_out, self.fingerprints["data.eval"] = range(other.characters), other.fingerprint
+
+        texts = (passage.text for passage in corpus.passages(trained_on))
+        # A stream has one start, so a start token would be all but unknown to the model.
+        framing: Framing = "start" if corpus.has_records else "none"
+        super().__init__(config, open_start(config, "decoder", texts, framing, kept_tokenizer))
+        self.fingerprints["model.name"] = self.start.fingerprint()
+        self.train = Windows(lm.tokenised(corpus, trained_on, self.start), self.max_length)
+        self.held_out = Windows(lm.tokenised(other, held_out, self.start), self.max_length)
+        if not self.train.sizes.size:
+            raise NlmError(
+                f"{corpus.source} has no two tokens in a row to learn from.\nGive more text."
+            )
+
+    def describe(self) -> list[str]:
+        lines = [
+            f"{name} on {windows.sizes.sum():,} tokens, in {len(windows.sizes):,} window(s) of up "
+            f"to {self.max_length}"
+            for name, windows in (("Training", self.train), ("Evaluation", self.held_out))
+            if windows.sizes.size
+        ]
+        return lines if self.held_out.sizes.size else [*lines, NOTHING_HELD_OUT]
+
+    def advice(self, config: RunConfig) -> Advice:
+        tokens = 1024 if self.start.is_trained else 2048
+        settings = {
+            "train.batch_size": max(4, round(tokens / self.train.sizes.mean())),
+            "train.label_smoothing": 0.0,
+            "optim.beta2": 0.99,
+            "optim.lr": (0.05 if self.start.is_trained else 0.4)
+            / max(self.start.config.transformer.width, 128),
+        }
+        if self.start.is_trained:
+            return Advice(settings, fewest_steps=100, epochs=(1, 5))
+        return Advice(settings, fewest_steps=1000, epochs=(1, 100))
+
+    def evaluate(self, config: RunConfig, mesh: Mesh, model: Decoder) -> dict[str, float]:
+        return lm.metrics(mean_loss(model, self.held_out, mesh)) if self.held_out.sizes.size else {}
+
+    def save(self, path: Path, model: Decoder, task: Any) -> None:
+        details = {"task": "lm", "text": self.corpus.columns.text, "max_length": self.max_length}
+        self.start.save(path, model, details | {"chat": self.corpus.has_chats})
+
+    def score(self, config: RunConfig, saved: Decoder, mesh: Mesh, examples: int) -> Findings:
+        results: dict[str, Any] = self.evaluate(config, mesh, saved)
+        if not results:
+            return Findings(self.cost(saved, examples), {})
+        held_out, tokenizer = self.held_out, self.start.tokenizer
+        unigram = lm.unigram_loss(self.train.tokens, held_out.tokens, tokenizer.vocab_size)
+        results |= {"baseline": lm.metrics(unigram)} | self.cost(saved, examples)
+
+        chosen = range(0, len(held_out.sizes), -(-len(held_out.sizes) // SAMPLES))
+        spans = (
+            (held_out.starts[i], min(SAMPLE_PROMPT, held_out.sizes[i] // 2 + 1)) for i in chosen
+        )
+        prompts = [held_out.tokens.ids[start : start + size].tolist() for start, size in spans]
+        writer = Writer(self.start, saved, self.start.config.transformer.max_positions)
+        continuations = writer.texts(prompts, writer.results(prompts, config.decode))
+        return Findings(
+            results,
+            {
+                "baseline": "ignores the context, and goes by how common each token is in training",
+                "sample_columns": ("held-out text", "the model goes on"),
+                "samples": list(zip(map(tokenizer.decode, prompts), continuations, strict=True)),
+            },
+        )

@@ -1,0 +1,104 @@
+"""The model that a run starts from: a folder, or a preset with a tokenizer trained for it."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from nlm_jax import console
+from nlm_jax.config.architecture import Family, TransformerConfig
+from nlm_jax.config.presets import BY_FAMILY, PRESETS
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.settings import given
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.fetch import find_tokenizer
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.tokenizers import Tokenizer, train_tokenizer
+from nlm_jax.tokenizers.tokenizer import Framing
+from nlm_jax.tokenizers.training import KINDS
+
+DEFAULT_MODELS = {
+    "encoder": "sentence-transformers/all-MiniLM-L6-v2",
+    "decoder": "llama-tiny",
+    "encoder-decoder": "transformer-tiny",
+}
+DEFAULT_TOKENIZERS = {
+    "encoder": "wordpiece",
+    "decoder": "byte-bpe",
+    "encoder-decoder": "sentencepiece-bpe",
+}
+NOT_SHAPE = ("name", "dropout", "attention_dropout")
+MOST_POSITIONS = 1024  # of a preset, unless data.max_length asks for more
+
+
+def open_start(
+    config: RunConfig, family: Family, texts: Iterable[str], framing: Framing, kept_tokenizer: Path
+) -> Blueprint:
+    """`texts` are gone through only if a tokenizer has to be trained."""
+    name = config.model.name or DEFAULT_MODELS[family]
+    shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
+    if name in PRESETS:
+        _check_family(config, name, family, next(f for f in BY_FAMILY if name in BY_FAMILY[f]))
+        transformer = _reshaped(PRESETS[name], shape, config)
+        if kept_tokenizer.exists():
+            tokenizer = Tokenizer.load(kept_tokenizer)
+        else:
+            tokenizer = _tokenizer(config, family, texts, transformer.vocab_size).framed(framing)
+        return _blueprint(name, transformer, family, tokenizer)
+
+    fixed = [f"model.{key}" for key in shape] + [
+        f"tokenizer.{k}" for k in given(vars(config.tokenizer))
+    ]
+    if fixed:
+        raise NlmError(
+            f"{name} is not a preset, so {listing(fixed)} cannot change.\n"
+            f"Leave that out, or start from one of {listing(BY_FAMILY[family])}."
+        )
+    folder = ModelFolder(name)
+    _check_family(config, name, family, folder.config.family)
+    return folder
+
+
+def _check_family(config: RunConfig, name: str, wanted: str, found: str) -> None:
+    if found != wanted:
+        raise NlmError(
+            f"{name} is of the {found} family, but {config.task} trains the {wanted} family.\n"
+            f"Give such a model, or one of the presets {listing(BY_FAMILY[wanted])}."
+        )
+
+
+def _reshaped(preset: TransformerConfig, shape: dict, config: RunConfig) -> TransformerConfig:
+    in_proportion = preset.feed_forward_width * (config.model.width or preset.width) // preset.width
+    changes = {
+        "feed_forward_width": in_proportion,
+        "max_positions": config.data.max_length or min(preset.max_positions, MOST_POSITIONS),
+        "dropout": config.model.dropout,
+        "attention_dropout": config.model.attention_dropout,
+    }
+    try:
+        return dataclasses.replace(preset, **given(changes) | shape)
+    except NlmError as error:
+        raise NlmError(f"{error}\nChange the model keys so that they fit.") from None
+
+
+def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: int) -> Tokenizer:
+    name, asked = config.tokenizer.name or DEFAULT_TOKENIZERS[family], config.tokenizer.vocab_size
+    if name in KINDS or not ("/" in name or Path(name).is_dir()):
+        # A preset's size suits subwords. An alphabet is taken whole, however large.
+        size = asked or (2**16 if name == "character" else size)
+        with console.stderr.status("Training the tokenizer"):
+            return train_tokenizer(name, texts, size)
+    if asked:
+        raise NlmError(f"{name} has its vocabulary already.\nLeave out tokenizer.vocab_size.")
+    return Tokenizer.load(find_tokenizer(name))
+
+
+def _blueprint(
+    name: str, transformer: TransformerConfig, family: Family, tokenizer: Tokenizer
+) -> Blueprint:
+    start_id = (tokenizer.start_id or 0) if family == "encoder-decoder" else 0
+    sized = dataclasses.replace(transformer, vocab_size=tokenizer.vocab_size, start_id=start_id)
+    config = FolderConfig.describing(sized, family)
+    config.values |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    return Blueprint(name, config, tokenizer)

@@ -1,0 +1,157 @@
+"""A decoder or an encoder-decoder at work: new text for each prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from nlm_jax import console
+from nlm_jax.config.run import RunConfig, Source
+from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.pairs import read_pairs
+from nlm_jax.decoding.generate import Tokens
+from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.sharding import replicate
+from nlm_jax.tasks import lm, translate
+from nlm_jax.tasks.next_token import mean_loss
+from nlm_jax.tasks.writing import Writer
+
+LONGEST_SCORING_WINDOW = 1024  # of a published model, whose positions may run to millions
+
+
+class _Generative(ABC):
+    def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
+        self._folder, self._mesh = folder, mesh
+        self.module: Any = replicate(
+            folder.generator(folder.transformer_config(precision=precision)), mesh
+        )
+
+    def predict(
+        self, examples: Sequence[tuple[str, ...]], config: RunConfig
+    ) -> list[dict[str, Any]]:
+        if examples and len(examples[0]) > 1:
+            raise NlmError(f"{self._folder.name} reads one text at a time.\nLeave out --pair.")
+        writer = self._writer(config)
+        prompts = self._prompts([texts[0] for texts in examples], config, writer.positions)
+        return [{"text": text} for text in self._texts(writer, prompts, config)]
+
+    def stream(self, text: str, config: RunConfig) -> Iterator[str]:
+        writer = self._writer(config)
+        (prompt,) = self._prompts([text], config, writer.positions)
+        shown, so_far, new = 0, "", list[int]()
+        for _, new in writer.write([prompt], config.decode, stream=True):
+            so_far = writer.text(prompt, new)
+            whole = len(so_far.rstrip("\ufffd"))  # a character may take several tokens
+            if whole > shown:
+                yield so_far[shown:whole]
+                shown = whole
+        if so_far[shown:]:
+            yield so_far[shown:]
+        self._warn_of_cuts(writer, [new], config)
+
+    @abstractmethod
+    def _encode(self, text: str, config: RunConfig) -> Tokens: ...
+
+    @abstractmethod
+    def _should_end(self, config: RunConfig) -> bool:
+        """Whether a text that just stops has been cut short."""
+
+    def _writer(self, config: RunConfig) -> Writer:
+        folder = self._folder
+        trained = max(folder.details.get("max_length", 0), folder.config.transformer.max_positions)
+        folder.check_length(positions := config.data.max_length or trained)
+        return Writer(folder, self.module, positions, folder.details.get("length_ratio", 1.0))
+
+    def _prompts(self, texts: Sequence[str], config: RunConfig, positions: int) -> list[Tokens]:
+        folder, prompts = self._folder, [self._encode(text, config) for text in texts]
+        for number, (text, prompt) in enumerate(zip(texts, prompts, strict=True), start=1):
+            if not prompt:
+                raise NlmError(
+                    f"Text {number} is empty.\nGive {folder.name} something to go on from."
+                )
+            if len(prompt) > positions:
+                learned = folder.config.transformer.positions == "learned"
+                raise NlmError(
+                    f"Text {number}, {excerpt(text, 40)}, has {len(prompt):,} tokens, but "
+                    f"{folder.name} reads {positions:,} positions.\nShorten it"
+                    + ("." if learned else ", or go beyond its training with data.max_length.")
+                )
+            folder.check_id(max(prompt))
+        unknown = folder.tokenizer.unknown_id
+        if unknown not in folder.end_ids and (count := sum(unknown in p for p in prompts)):
+            console.warn(f"{count:,} text(s) hold something that is not in the vocabulary.")
+        return prompts
+
+    def _texts(self, writer: Writer, prompts: Sequence[Tokens], config: RunConfig) -> list[str]:
+        results = writer.results(prompts, config.decode)
+        self._warn_of_cuts(writer, results, config)
+        return writer.texts(prompts, results)
+
+    def _warn_of_cuts(self, writer: Writer, results: Sequence[Tokens], config: RunConfig) -> None:
+        cut = sum(not writer.has_ended(new) for new in results)
+        if cut and self._should_end(config) and not config.decode.max_new_tokens:
+            console.warn(f"{cut:,} text(s) had not ended. For more, set decode.max_new_tokens.")
+
+
+class Continuer(_Generative):
+    def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
+        folder = self._folder
+        corpus = read_corpus(source, config.data, folder.columns)
+        console.say(corpus.describe())
+        usual = min(folder.config.transformer.max_positions, LONGEST_SCORING_WINDOW)
+        folder.check_length(
+            length := config.data.max_length or folder.details.get("max_length", usual)
+        )
+        folder.check_id(folder.tokenizer.vocab_size - 1)
+        windows = lm.Windows(lm.tokenised(corpus, range(corpus.characters), folder), length)
+        if not windows.sizes.size:
+            raise NlmError(f"{corpus.source} has no two tokens in a row to score.\nGive more text.")
+        console.say(f"  scored in windows of {length} tokens")
+        loss = mean_loss(self.module, windows, self._mesh)
+        return lm.metrics(loss) | {"tokens": int(windows.sizes.sum())}
+
+    def _chats(self, config: RunConfig) -> bool:
+        usually = self._folder.details.get("chat", self._folder.tokenizer.has_chat_template)
+        asked = config.decode.chat
+        return bool(usually or config.decode.system) if asked is None else asked
+
+    _should_end = _chats
+
+    def _encode(self, text: str, config: RunConfig) -> Tokens:
+        tokenizer = self._folder.tokenizer
+        if self._chats(config):
+            turns = {"system": config.decode.system, "user": text}
+            messages = [{"role": role, "content": c} for role, c in turns.items() if c is not None]
+            return tokenizer.encode_bare([tokenizer.chat(messages)])[0]
+        # GPT-2's texts begin after the end of another. A model of one stream has seen no beginning.
+        begins_at_end = tokenizer.start_id is not None and tokenizer.start_id == tokenizer.end_id
+        return tokenizer.encode(text) or self._folder.end_ids[:begins_at_end]
+
+
+class Translator(_Generative):
+    def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
+        folder, writer = self._folder, self._writer(config)
+        pairs = read_pairs(source, config.data, folder.columns)
+        console.say(pairs.describe())
+        folder.check_id(folder.tokenizer.vocab_size - 1)
+        tokens = translate.tokenised(pairs, folder, self._prefix(config), writer.positions)
+        examples = translate.Translations(tokens, np.ones(pairs.rows, bool))
+        if cut := examples.at_limit(writer.positions):
+            console.warn(f"{cut:,} pair(s) reach {writer.positions} tokens, and are cut there.")
+        outputs = self._texts(writer, examples.sources(), config)
+        references = [target for _, target in pairs.read()]
+        scores = translate.metrics(outputs, references, config.eval.lowercase)
+        return scores | {"loss": mean_loss(self.module, examples, self._mesh), "rows": pairs.rows}
+
+    def _prefix(self, config: RunConfig) -> str:
+        stated = config.data.prefix
+        return self._folder.details.get("prefix", "") if stated is None else stated
+
+    def _should_end(self, config: RunConfig) -> bool:
+        return True
+
+    def _encode(self, text: str, config: RunConfig) -> Tokens:
+        return self._folder.tokenizer.encode(self._prefix(config) + text)

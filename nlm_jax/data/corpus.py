@@ -1,0 +1,178 @@
+"""Text for a language model. Text files and JSON Lines are streamed, never held whole."""
+
+import hashlib
+import itertools
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data.columns import Columns, choose_columns
+from nlm_jax.data.json_tables import json_lines_table
+from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
+from nlm_jax.data.sources import find_files, only, read_table
+from nlm_jax.data.table import Table
+from nlm_jax.data.text import find_encoding, read_blocks, read_lines
+from nlm_jax.errors import NlmError
+from nlm_jax.tokenizers.parts import parts
+
+PART = 8192  # characters
+LINES_AT_ONCE = 200
+MESSAGES = "messages"
+MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
+
+
+class Passage(NamedTuple):
+    """A whole record, or a part of a text file."""
+
+    text: str
+    first: bool = True  # of its document
+
+
+@dataclass
+class Corpus(Reading):
+    """A text file is one stream. A record, of JSON or a table, is one document."""
+
+    config: DataConfig = field(default_factory=DataConfig)
+    usual: Columns = field(default_factory=Columns)
+    encodings: dict[Path, str] = field(default_factory=dict)
+    has_records: bool = False
+    characters: int = 0
+    first_passage: int = 0  # its characters; a first record is never held out
+    fingerprint: str = ""
+
+    @property
+    def has_chats(self) -> bool:
+        """Whether each record is a list of messages, as JSON."""
+        return self.columns.text == (MESSAGES,)
+
+    def amount(self) -> str:
+        kind = "conversation" if self.has_chats else "document" if self.has_records else "stream"
+        return f"{self.characters:,} characters in {self.rows:,} {kind}(s)"
+
+    def split(self, share: float) -> tuple[range, range]:
+        """The characters to train on, and the last `share` of them to hold out."""
+        cut = max(int((1 - share) * self.characters), self.characters - MOST_HELD_OUT)
+        cut = max(cut, self.first_passage) if self.has_records else cut
+        return range(cut), range(cut, self.characters)
+
+    def passages(self, span: range | None = None) -> Iterator[Passage]:
+        """The text in a span of characters. A record goes whole to the span in which it ends."""
+        span, end = range(self.characters) if span is None else span, 0
+        for passage in self._read():
+            if isinstance(passage, BadRow):
+                continue
+            start, end = end, end + len(passage.text)
+            if start >= span.stop:
+                return
+            if self.has_records:
+                if end - 1 in span:
+                    yield passage
+            elif end > span.start:
+                text = passage.text[max(0, span.start - start) : span.stop - start]
+                yield Passage(text, passage.first or start <= span.start)
+
+    def _read(self) -> Iterator[Passage | BadRow]:
+        for path, encoding in self.encodings.items():
+            if self.has_records:
+                yield from self._records(path, encoding)
+            else:
+                yield from _stream(path, encoding)
+
+    def _records(self, path: Path, encoding: str) -> Iterator[Passage | BadRow]:
+        name = None
+        for table in _tables(path, encoding, self.config):
+            if name is None and not all(row.problem for row in table.rows):
+                name = self._choose_column(table)
+            for row in table.rows:
+                text = dict(zip(table.columns, row.cells, strict=False)).get(name or "", "")
+                problem = row.problem or _problem(text, self.has_chats)
+                yield BadRow(table.path, row.line, problem) if problem else Passage(text)
+
+    def _choose_column(self, table: Table) -> str:
+        if MESSAGES in table.columns and not self.config.text:
+            found = [MESSAGES]
+        else:
+            usual = self.columns if self.columns.text else self.usual
+            found = [table.columns[i] for i in choose_columns(table, self.config, None, usual)[0]]
+        if len(found) > 1 or (self.columns.text and self.has_chats != (found == [MESSAGES])):
+            raise NlmError(
+                f"{table.path}: each record must be one text, or each a conversation.\n"
+                "Choose one column with --text."
+            )
+        self.columns = Columns((found[0],))
+        self.notes += [", ".join(table.notes), f"text: column {found[0]!r}"]
+        return found[0]
+
+
+def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None) -> Corpus:
+    """Check and count a corpus in one pass. A column called as in `usual` is tried first."""
+    source = only(source)
+    encodings = {path: find_encoding(path, config.encoding) for path in find_files(source)}
+    kinds = {_holds_records(path, encoding, config) for path, encoding in encodings.items()}
+    if len(kinds) > 1:
+        raise NlmError(f"{source} holds both plain text and records.\nGive files of one kind.")
+    corpus = Corpus(source, config=config, encodings=encodings, has_records=kinds.pop())
+    corpus.usual = usual or Columns()
+    corpus.notes += encodings.values()
+    digest, blank = hashlib.sha256(bytes(corpus.has_records)), True
+    for passage in corpus._read():
+        if isinstance(passage, BadRow):
+            corpus.skipped.append(passage)
+            continue
+        corpus.rows += passage.first
+        corpus.first_passage = corpus.first_passage or len(passage.text)
+        corpus.characters += len(passage.text)
+        digest.update(b"\xff" * passage.first + passage.text.encode())  # no UTF-8 has that byte
+        blank &= passage.text.isspace()
+    corpus.check_rows(config.skip_bad_rows)
+    if blank:
+        raise NlmError(f"{source} is empty.\nGive a file with text in it.")
+    corpus.fingerprint = digest.hexdigest()
+    return corpus
+
+
+def _holds_records(path: Path, encoding: str, config: DataConfig) -> bool:
+    is_table = path.suffix.lower() in (".csv", ".tsv", ".json") or bool(config.text)
+    return is_table or _is_json_lines(path, encoding)
+
+
+def _is_json_lines(path: Path, encoding: str) -> bool:
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        return True
+    return bool(re.match(r'\s*\{ *".*\}\s*\n\{ *"', next(read_blocks(path, encoding))))
+
+
+def _tables(path: Path, encoding: str, config: DataConfig) -> Iterator[Table]:
+    if not _is_json_lines(path, encoding):
+        yield read_table(path, config, labelled=False)
+        return
+    lines = (line for line in enumerate(read_lines(path, encoding), start=1) if line[1].strip())
+    while some := list(itertools.islice(lines, LINES_AT_ONCE)):
+        yield json_lines_table(str(path), some)
+
+
+def _stream(path: Path, encoding: str) -> Iterator[Passage]:
+    rest, first = "", True
+    for block in read_blocks(path, encoding):
+        *whole, rest = parts(unicodedata.normalize("NFC", rest + block), PART)
+        for text in whole:
+            yield Passage(text, first)
+            first = False
+    if rest:
+        yield Passage(rest, first)
+
+
+def _problem(text: str, is_chat: bool) -> str | None:
+    if not text:
+        return EMPTY_TEXT
+    try:
+        if is_chat and {type(m[k]) for m in json.loads(text) for k in ("role", "content")} != {str}:
+            raise ValueError
+    except (ValueError, TypeError, KeyError):
+        return "the messages are not a list of objects with a role and a content"
+    return None

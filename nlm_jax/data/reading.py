@@ -1,0 +1,78 @@
+"""What every reader reports: how many rows it read, how, and which it could not."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nlm_jax.data.columns import Columns
+from nlm_jax.data.delimited import TOO_MANY_CELLS
+from nlm_jax.data.quoting import OPEN_QUOTE
+from nlm_jax.errors import NlmError, listing, suggestion
+
+TASK_NAMES = ("classify", "regress", "lm", "translate")
+EMPTY_TEXT = "the text is empty"
+EMPTY_LABEL = "the label is empty"
+EMPTY_TARGET = "the target is empty"
+NOT_A_NUMBER = "the label is not a number"
+REMEDIES = {
+    NOT_A_NUMBER: "Mend the scores, or use the classify task if the labels are classes",
+    EMPTY_LABEL: "Fill the labels in",
+    TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter",
+    OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
+}
+
+
+class BadRow(NamedTuple):
+    path: str
+    line: int
+    reason: str
+
+
+@dataclass
+class Reading:
+    source: str
+    columns: Columns = field(default_factory=Columns)
+    rows: int = 0
+    skipped: list[BadRow] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def describe(self) -> str:
+        """What was read, and how, in lines for a person."""
+        reasons = Counter(row.reason for row in self.skipped)
+        lines = [
+            f"{self.source}: {self.amount()}",
+            *(f"  {note}" for note in dict.fromkeys(self.notes)),
+            *(
+                f"  skipped {count:,} where {reason}: line "
+                + listing(row.line for row in self.skipped if row.reason == reason)
+                for reason, count in reasons.items()
+            ),
+        ]
+        return "\n".join(lines)
+
+    def amount(self) -> str:
+        return f"{self.rows:,} rows"
+
+    def check_rows(self, skip_bad_rows: bool, skippable: bool = True) -> None:
+        if self.skipped and not (skip_bad_rows and self.rows):
+            refuse_bad_rows(self.skipped, skippable and bool(self.rows))
+
+
+def check_task(task: str) -> None:
+    """This is apart from the tasks, so that reading a file needs no JAX."""
+    if task not in TASK_NAMES:
+        raise NlmError(f"{task} is not a task. {suggestion(task, TASK_NAMES)}")
+
+
+def refuse_bad_rows(rows: Sequence[BadRow], skippable: bool) -> None:
+    first = rows[0]
+    lines = [row.line for row in rows if (row.path, row.reason) == (first.path, first.reason)]
+    alike = f" ({len(lines):,} such rows: {listing(lines)})" if len(lines) > 1 else ""
+    rest = len(rows) - len(lines)
+    others = f" {rest:,} other row(s) are bad too." if rest else ""
+    remedy = REMEDIES.get(first.reason, "Mend the file")
+    raise NlmError(
+        f"{first.path}, line {first.line}: {first.reason}{alike}.{others}\n"
+        f"{remedy}{', or pass --skip-bad-rows' if skippable else ''}."
+    )

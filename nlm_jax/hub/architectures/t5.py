@@ -1,0 +1,73 @@
+"""T5 (Raffel et al. 2020), and its version 1.1, which Flan-T5 is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nlm_jax.errors import NlmError
+from nlm_jax.hub.architectures.table import ACTIVATIONS, Architecture
+
+
+def _read(values: Mapping[str, Any]) -> dict[str, Any]:
+    kind = values.get("feed_forward_proj", "relu")
+    activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+    if activation not in ACTIVATIONS:
+        raise NlmError(f"feed_forward_proj is {kind!r}, which is not supported.")
+    # Version 1.1 neither ties nor scales. Transformers 5 writes only the latter down.
+    first_version = values.get("tie_word_embeddings", True)
+    scaled = values.get("scale_decoder_outputs", first_version)
+    return {
+        "activation": ACTIVATIONS[activation],
+        "gated": kind.startswith("gated-"),
+        "scale_output": scaled,
+        "tied_output": first_version and scaled,
+        "attention_dropout": values.get("dropout_rate", 0.1),
+    }
+
+
+def _stack(side: str, attentions: Mapping[str, str]) -> dict[str, str]:
+    """A block numbers its sublayers: each kind of attention, and then the feed-forward network."""
+    ours, theirs = f"{side}.blocks", f"{side}.block.{{layer}}.layer"
+    modules = {
+        f"{side}.distances": f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
+        f"{side}.final_norm": f"{side}.final_layer_norm",
+    }
+    for number, (attention, name) in enumerate(attentions.items()):
+        modules[f"{ours}.{attention}_norm"] = f"{theirs}.{number}.layer_norm"
+        for part in ("query", "key", "value", "output"):
+            modules[f"{ours}.{attention}.{part}"] = f"{theirs}.{number}.{name}.{part[0]}"
+    last = f"{theirs}.{len(attentions)}"
+    return modules | {
+        f"{ours}.feed_forward_norm": f"{last}.layer_norm",
+        f"{ours}.feed_forward.gate": f"{last}.DenseReluDense.wi_0",
+        f"{ours}.feed_forward.up": f"{last}.DenseReluDense.wi{{gated}}",
+        f"{ours}.feed_forward.down": f"{last}.DenseReluDense.wo",
+    }
+
+
+T5 = Architecture(
+    family="encoder-decoder",
+    class_name="T5ForConditionalGeneration",
+    keys={
+        "vocab_size": "vocab_size",
+        "layers": "num_layers",
+        "decoder_layers": "num_decoder_layers",
+        "width": "d_model",
+        "heads": "num_heads",
+        "head_width": "d_kv",
+        "feed_forward_width": "d_ff",
+        "norm_epsilon": "layer_norm_epsilon",
+        "max_positions": "n_positions",
+        "relative_buckets": "relative_attention_num_buckets",
+        "relative_distance": "relative_attention_max_distance",
+        "start_id": "decoder_start_token_id",
+        "dropout": "dropout_rate",
+    },
+    defaults={"vocab_size": 32_128, "layers": 6, "width": 512, "feed_forward_width": 2048}
+    | {"heads": 8, "head_width": 64, "scale_scores": False, "biases": False}
+    | {"norm": "rms", "norm_first": True, "norm_epsilon": 1e-6, "embedding_norm": False}
+    | {"positions": "relative", "token_types": 0},
+    read=_read,
+    modules={"embeddings.tokens": "shared", "logits.tokens": "lm_head"}
+    | _stack("encoder", {"attention": "SelfAttention"})
+    | _stack("decoder", {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}),
+)

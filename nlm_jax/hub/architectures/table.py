@@ -1,0 +1,42 @@
+"""How each architecture names its settings and weights in a Transformers folder."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nlm_jax.config.architecture import Activation, Family, TransformerConfig
+
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "tanh": "tanh",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    family: Family = "encoder"
+    class_name: str  # in Transformers, with the head that we save
+    prefix: str = ""  # of the weights under the head, in a model that has one
+    keys: Mapping[str, str]  # a field of TransformerConfig -> its key in config.json
+    defaults: Mapping[str, Any]  # fields whose default is not BERT-base's
+    # Our module -> theirs; {base} is the prefix and {layer} a number. Modules that share a name
+    # are stored side by side in one tensor, in this order.
+    modules: Mapping[str, str]
+    kernels_transposed: bool = True  # PyTorch's Linear stores (outputs, inputs)
+    # Options that change what the model computes, each with the value that we implement.
+    supported: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # For what no single key says: from config.json to fields, and from a config to config.json.
+    read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda values: {}
+    write: Callable[[TransformerConfig], dict[str, Any]] = lambda config: {}
+    head_activation: Activation = "tanh"
+    head_dropout_key: str = "classifier_dropout"
+    head_drops_input: bool = False
+    positions_follow_padding_id: bool = False

@@ -1,0 +1,106 @@
+"""A model's config and tokenizer: enough to build it with random weights, and to save it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+
+from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.config.settings import given
+from nlm_jax.errors import NlmError
+from nlm_jax.files import atomically, write_json
+from nlm_jax.hub.fetch import DETAILS, GENERATION
+from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.weights import write_weights
+from nlm_jax.models import Decoder, Encoder, EncoderDecoder, SequenceClassifier
+from nlm_jax.parameters import ModuleType, split_parameters
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.encoded import Encoded
+
+FORMAT_VERSION = 1
+
+
+class Blueprint:
+    is_trained = False
+
+    def __init__(self, name: str, config: FolderConfig, tokenizer: Tokenizer) -> None:
+        self.name, self.config, self.tokenizer = name, config, tokenizer
+        self.details: dict[str, Any] = {}  # of nlm.json
+        self.generation: dict[str, Any] = {}  # of generation_config.json
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.name.encode()).hexdigest()
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens that end a generated text. The first is the one that training teaches."""
+        stated = [values.get("eos_token_id") for values in (self.config.values, self.generation)]
+        ids = [i for some in stated for i in (some if isinstance(some, list) else [some])]
+        return list(dict.fromkeys(i for i in (self.tokenizer.end_id, *ids) if i is not None))
+
+    def transformer_config(self, **changes: Any) -> TransformerConfig:
+        """The model's config, with each change that is not None."""
+        return dataclasses.replace(self.config.transformer, **given(changes))
+
+    def check_length(self, max_length: int) -> None:
+        """Only a learned table of positions has an end."""
+        config = self.config.transformer
+        if config.positions == "learned" and max_length > config.max_positions:
+            raise NlmError(
+                f"data.max_length is {max_length}, but {self.name} has {config.max_positions} "
+                f"positions.\nSet it to at most {config.max_positions}."
+            )
+
+    def check_id(self, largest: int) -> None:
+        if largest >= (size := self.config.transformer.vocab_size):
+            raise NlmError(
+                f"{self.name}: the tokenizer gives the id {largest}, but the model has only "
+                f"{size:,} embeddings.\nUse the tokenizer that it was trained with."
+            )
+
+    def encode(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Encoded:
+        """Tokenise texts or pairs, and check that the model has an embedding for all of it."""
+        self.check_length(max_length)
+        encoded = self.tokenizer.encode_all(examples, max_length)
+        self.check_id(encoded.ids.max(initial=0))
+        if self.config.transformer.token_types < 2:
+            encoded.types[:] = 0
+        return encoded
+
+    def encoder(self, config: TransformerConfig) -> Encoder:
+        return self._build(lambda rngs: Encoder(config, rngs=rngs), 0, within="encoder.")
+
+    def generator(self, config: TransformerConfig, seed: int = 0) -> Decoder | EncoderDecoder:
+        kind: Any = Decoder if self.config.family == "decoder" else EncoderDecoder
+        return self._build(lambda rngs: kind(config, rngs=rngs), seed)
+
+    def new_head_layers(self, keep_output: bool) -> list[str]:
+        """The layers of a sequence head that start from random weights while the rest does not."""
+        return []
+
+    def classifier(
+        self, config: TransformerConfig, head: HeadConfig, new: Sequence[str] = (), seed: int = 0
+    ) -> SequenceClassifier:
+        return self._build(lambda rngs: SequenceClassifier(config, head, rngs=rngs), seed)
+
+    def _build(
+        self, make: Callable[[nnx.Rngs], ModuleType], seed: int, within: str = ""
+    ) -> ModuleType:
+        return make(nnx.Rngs(seed))
+
+    def save(
+        self, path: Path, model: nnx.Module, details: dict[str, Any], labels: tuple[str, ...] = ()
+    ) -> None:
+        """Write a folder of this architecture, with `details` in a file of ours."""
+        with atomically(path) as draft:
+            draft.mkdir()
+            write_json(draft / "config.json", self.config.as_saved(labels))
+            write_json(draft / DETAILS, {"format_version": FORMAT_VERSION} | details)
+            if self.generation:
+                write_json(draft / GENERATION, self.generation)
+            write_weights(draft, self.config, split_parameters(model)[1])
+            # A generator's prompts are never cut, so Transformers is not told to cut them.
+            self.tokenizer.save(draft, details["max_length"] if labels else None)

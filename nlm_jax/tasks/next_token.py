@@ -1,0 +1,89 @@
+"""Predicting each next token, which is how both a language model and a translator learn."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.data.batches import BatchPlan
+from nlm_jax.data.packing import EMPTY, Lengths, Placement, cover
+from nlm_jax.parameters import Parameters, join_parameters, split_parameters
+from nlm_jax.sharding import by_rows, replicated
+from nlm_jax.tasks.metrics import merit
+
+
+class Sequences(Protocol):
+    @property
+    def sizes(self) -> Lengths:
+        """How much of a row each example takes."""
+
+    def fill(self, placement: Placement, length: int) -> dict[str, Any]:
+        """The model's `inputs`, and the token that follows each as its `targets`."""
+
+    def flops(self, config: TransformerConfig, length: int | None = None) -> float:
+        """Of training on a row of this length or, without one, on an average example."""
+
+
+@dataclass
+class NextToken:
+    """In the form that the trainer takes."""
+
+    train: Sequences
+    plan: BatchPlan
+    smoothing: float
+    metric: str
+    score: Callable[[Any], dict[str, float]]
+    loss_unit: float = 1.0
+
+    def batch(self, step: int) -> tuple[dict, int]:
+        placement, shape = self.plan.placement(step)
+        return self.train.fill(placement, shape.length), int((placement != EMPTY).sum())
+
+    def batch_outlines(self) -> list[dict]:
+        return [self.train.fill(np.full((s.rows, 1), EMPTY), s.length) for s in self.plan.shapes]
+
+    def loss(
+        self, model: Any, batch: dict, key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        return _summed_loss(model, batch, key, self.smoothing)
+
+    def evaluate(self, model: Any) -> dict[str, float]:
+        return self.score(model)
+
+    def merit(self, metrics: dict[str, float]) -> list[float]:
+        return [merit(self.metric, metrics), merit("loss", metrics)]
+
+
+def mean_loss(model: nnx.Module, sequences: Sequences, mesh: Mesh) -> float:
+    """The cross-entropy for each token, in nats, without smoothing."""
+    graph, parameters = split_parameters(model)
+    parameters = jax.device_put(parameters, replicated(mesh))
+    sums = np.zeros(2)
+    for placement, length in cover(sequences.sizes, mesh.size):
+        batch = jax.device_put(sequences.fill(placement, length), by_rows(mesh))
+        sums += jax.device_get(_forward(graph, parameters, batch))
+    return float(sums[0] / sums[1])
+
+
+def _summed_loss(
+    model: Any, batch: dict, key: PRNGKeyArray | None = None, smoothing: float = 0.0
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    logits = model(**batch["inputs"], key=key)
+    # Padding is known by its segment, not by its id, which may be the end token's too.
+    real = (batch["inputs"]["segments"] != 0).astype(logits.dtype)
+    return (
+        ops.cross_entropy(logits, batch["targets"], smoothing=smoothing) * real
+    ).sum(), real.sum()
+
+
+@partial(jax.jit, static_argnums=0)
+def _forward(graph: nnx.GraphDef, parameters: Parameters, batch: dict) -> tuple[Array, Array]:
+    return _summed_loss(join_parameters(graph, parameters), batch)

@@ -1,0 +1,81 @@
+"""Translation: sources and targets packed side by side, and sacreBLEU."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.data.packing import Placement, lay_out
+from nlm_jax.data.pairs import Pairs
+from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.models.cost import training_flops
+
+METRICS = ("bleu", "chrf", "loss")
+PAIRS_AT_ONCE = 512
+
+
+class Translations:
+    """Some pairs of a token file, in which each source is followed by its target."""
+
+    def __init__(self, tokens: TokenFile, chosen: Bool[np.ndarray, " pairs"]) -> None:
+        self.tokens = tokens
+        self.starts = tokens.starts.reshape(-1, 2)[chosen]
+        # A target has its start and end tokens. The input lacks the one, and the output the other.
+        self.lengths = tokens.lengths.reshape(-1, 2)[chosen] - [0, 1]
+        # The two sides' rows are as long as they need to be on average. Then one size for each pair
+        # says whether it fits in both.
+        self.shares = self.lengths.sum(0) / self.lengths.sum(0).max()
+        self.sizes = np.ceil(self.lengths / self.shares).max(1).astype(np.int32)
+
+    def fill(self, placement: Placement, length: int) -> dict[str, Any]:
+        def side(values: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
+            row = math.ceil(length * self.shares[at])
+            return lay_out(values, self.starts[:, at], self.lengths[:, at], placement, row)
+
+        stored = self.tokens.ids
+        names = "source_ids", "source_segments", "ids", "segments"
+        inputs = dict(zip(names, (*side(stored, 0), *side(stored, 1)), strict=True))
+        return {"inputs": inputs, "targets": side(stored[1:], 1)[0]}
+
+    def flops(self, config: TransformerConfig, length: int | None = None) -> float:
+        source, target = self.shares * length if length else self.lengths.mean(0)
+        return float(training_flops(config, target, source))
+
+    def sources(self) -> list[list[int]]:
+        stored, spans = self.tokens.ids, zip(self.starts[:, 0], self.lengths[:, 0], strict=True)
+        return [stored[start : start + length].tolist() for start, length in spans]
+
+    def at_limit(self, max_length: int) -> int:
+        """The pairs with a side that has been cut, or only just fits."""
+        return int((self.lengths.max(1) >= max_length).sum())
+
+
+def tokenised(pairs: Pairs, model: Blueprint, prefix: str, max_length: int) -> TokenFile:
+    tokenizer, start = model.tokenizer, model.config.transformer.start_id
+    (before, after), end = tokenizer.frame, model.end_ids[:1]
+    room = max(1, max_length - len(before + after))
+
+    def runs() -> Iterator[Run]:
+        texts = (text for source, target in pairs.read() for text in (prefix + source, target))
+        while ids := tokenizer.encode_bare(itertools.islice(texts, 2 * PAIRS_AT_ONCE)):
+            for source, target in zip(ids[::2], ids[1::2], strict=True):
+                yield before + source[:room] + after, True
+                # A target that is cut gets no end token, which would teach the model to stop there.
+                yield [start, *(target + end)[:max_length]], True
+
+    key = "translate", pairs.fingerprint, tokenizer.fingerprint(), prefix, max_length, start, end
+    return cached_tokens(key, runs(), tokenizer.vocab_size)
+
+
+def metrics(outputs: Sequence[str], references: Sequence[str], lowercase: bool) -> dict[str, Any]:
+    """Corpus BLEU and chrF (Post 2018), each with the signature that says how it was computed."""
+    from sacrebleu.metrics import BLEU, CHRF  # slow to import
+
+    scorers = {"bleu": BLEU(lowercase=lowercase, force=True), "chrf": CHRF(lowercase=lowercase)}
+    scores = {name: s.corpus_score(outputs, [references]).score for name, s in scorers.items()}
+    return scores | {f"{name}_signature": str(s.get_signature()) for name, s in scorers.items()}

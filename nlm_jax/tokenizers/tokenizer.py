@@ -1,0 +1,161 @@
+"""The one interface of every tokenizer, trained here or published."""
+
+import hashlib
+import shutil
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import tokenizers
+from tokenizers import processors
+
+from nlm_jax.errors import NlmError
+from nlm_jax.files import read_json, write_json
+from nlm_jax.tokenizers.chat import render_chat
+from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.tokenizers.loading import FILES, load_backend, token_named
+
+CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
+Framing = Literal["none", "start", "end", "both"]
+
+
+class Tokenizer:
+    """Kinds differ in how they are trained. All are stored as tokenizer.json, and run from it."""
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, config: dict[str, Any], folder: Path | None = None
+    ) -> None:
+        self._backend, self._config, self._folder = backend, config, folder
+        backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+
+    @staticmethod
+    def load(folder: str | Path) -> "Tokenizer":
+        folder = Path(folder)
+        settings, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+        config = read_json(settings) if settings.exists() else {}
+        if template.exists():
+            config["chat_template"] = template.read_text(encoding="utf-8")
+        return Tokenizer(load_backend(folder, config), config, folder)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    def encode(self, text: str, pair: str | None = None) -> list[int]:
+        """The ids of a text or a pair, with the model's special tokens around them."""
+        return list(self._backend.encode(text, pair).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids)))
+
+    def tokens(self, ids: Sequence[int]) -> list[str]:
+        """The vocabulary's entry for each id."""
+        return [self._backend.id_to_token(int(index)) or "" for index in ids]
+
+    def chat(self, messages: Sequence[Mapping[str, str]], *, reply: bool = True) -> str:
+        """A conversation as the model reads one, up to where its `reply` begins."""
+        return render_chat(self._config, messages, reply)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._config.get("chat_template"))
+
+    @property
+    def start_id(self) -> int | None:
+        return self._special_id("bos_token", "cls_token", usual=("<s>", "[CLS]", "<|endoftext|>"))
+
+    @property
+    def end_id(self) -> int | None:
+        return self._special_id("eos_token", "sep_token", usual=("</s>", "[SEP]", "<|endoftext|>"))
+
+    @property
+    def unknown_id(self) -> int | None:
+        return self._special_id("unk_token", usual=("<unk>", "[UNK]"))
+
+    def _special_id(self, *names: str, usual: Sequence[str]) -> int | None:
+        tokens = [*filter(None, (token_named(self._config, name) for name in names)), *usual]
+        return next((i for i in map(self._backend.token_to_id, tokens) if i is not None), None)
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and those after it."""
+        encoding = self._backend.encode("a")
+        added = encoding.special_tokens_mask
+        first, last = added.index(0), len(added) - added[::-1].index(0)
+        return encoding.ids[:first], encoding.ids[last:]
+
+    def framed(self, framing: Framing) -> "Tokenizer":
+        """A copy that puts the start token, the end token, both or neither around a text."""
+        if self.end_id is None:
+            raise NlmError("The tokenizer has no end token.\nName one as eos_token in its config.")
+        ids = self.end_id if self.start_id is None else self.start_id, self.end_id
+        start, end = self.tokens(ids)
+        before = [start] if framing in ("start", "both") else []
+        after = [end] if framing in ("end", "both") else []
+        single = [*before, "$A", *after]
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.post_processor = processors.TemplateProcessing(
+            single=single,
+            pair=single + [f"{part}:1" for part in ("$B", *after)],
+            special_tokens=list({start: ids[0], end: ids[1]}.items()),
+        )
+        # Transformers' class for a particular model would put that model's own frame back.
+        config = {key: value for key, value in self._config.items() if not key.startswith("add_")}
+        config |= {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": start,
+            "eos_token": end,
+        }
+        inputs = ["input_ids", *["token_type_ids"] * (framing == "both"), "attention_mask"]
+        return Tokenizer(backend, config | {"model_input_names": inputs})
+
+    def encode_bare(self, texts: Iterable[str]) -> list[list[int]]:
+        """The ids of each text, with no frame."""
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def encode_all(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Encoded:
+        """Encode texts or pairs, cutting the longer text's end where one exceeds `max_length`."""
+        ids, types, lengths, truncated = array("i"), array("b"), array("i"), array("b")
+        for start in range(0, len(examples), CHUNK):
+            chunk = examples[start : start + CHUNK]
+            inputs = [texts if len(texts) == 2 else texts[0] for texts in chunk]
+            for texts, encoding in zip(chunk, self._backend.encode_batch_fast(inputs), strict=True):
+                truncated.append(len(encoding) > max_length)
+                if truncated[-1]:
+                    encoding = self._encode_cut(texts, max_length)
+                ids.extend(encoding.ids)
+                types.extend(encoding.type_ids)
+                lengths.append(len(encoding))
+        return Encoded(np.array(ids), np.array(types), np.array(lengths), np.array(truncated, bool))
+
+    def _encode_cut(self, texts: tuple[str, ...], max_length: int) -> tokenizers.Encoding:
+        room = max_length - self._backend.num_special_tokens_to_add(len(texts) == 2)
+        if room < len(texts):
+            raise NlmError(
+                f"data.max_length is {max_length}, which leaves no room beside the special tokens."
+                f"\nSet it to at least {max_length - room + len(texts)}."
+            )
+        self._backend.enable_truncation(max_length)
+        try:
+            return self._backend.encode(texts[0], texts[1] if len(texts) == 2 else None)
+        finally:
+            self._backend.no_truncation()
+
+    def fingerprint(self) -> str:
+        parts = self._backend.encode_special_tokens, self._config.get("chat_template")
+        return hashlib.sha256(f"{self._backend.to_str()}{parts}".encode()).hexdigest()
+
+    def save(self, folder: str | Path, max_length: int | None = None) -> None:
+        """Write the files with which Transformers tokenises, and truncates, as we do."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in FILES:
+            if self._folder and (self._folder / name).exists():
+                shutil.copyfile(self._folder / name, folder / name)
+        self._backend.save(str(folder / "tokenizer.json"), pretty=False)
+        limit = {"model_max_length": max_length, "truncation_side": "right"} if max_length else {}
+        write_json(folder / "tokenizer_config.json", self._config | limit)

@@ -1,0 +1,176 @@
+"""Training each kind of tokenizer on a corpus."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
+
+from nlm_jax import console
+from nlm_jax.errors import NlmError, suggestion
+from nlm_jax.tokenizers import bpe, sentence_piece
+from nlm_jax.tokenizers.parts import parts
+from nlm_jax.tokenizers.sentence_piece import TooSmall
+from nlm_jax.tokenizers.tokenizer import Tokenizer
+
+SPECIALS = {"pad_token": "<pad>", "unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+BERT_SPECIALS = {
+    f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask")
+}
+SAMPLE = 10_000_000  # characters; more hardly changes a subword vocabulary
+SAMPLE_ACROSS_SPACES = 2_000_000  # then no word is stored just once
+Trace = Callable[[bpe.Merge], None]
+
+
+def train_tokenizer(
+    kind: str,
+    texts: Iterable[str],
+    vocab_size: int,
+    *,
+    cross_spaces: bool = False,
+    trace: Trace | None = None,
+) -> Tokenizer:
+    """`vocab_size` counts the special tokens. Only "bpe" may `cross_spaces`, and calls `trace`."""
+    if kind not in KINDS:
+        raise NlmError(f"{kind} is not a kind of tokenizer. {suggestion(kind, KINDS)}")
+    if kind != "bpe" and (cross_spaces or trace):
+        raise NlmError("Only bpe crosses spaces or gives a trace.\nLeave that out, or use bpe.")
+    options = {"cross_spaces": cross_spaces, "trace": trace} if kind == "bpe" else {}
+    try:
+        backend = KINDS[kind]([texts] if isinstance(texts, str) else texts, vocab_size, **options)
+        if backend.get_vocab_size() > vocab_size:
+            raise TooSmall(backend.get_vocab_size())
+    except TooSmall as needed:
+        raise NlmError(
+            f"A vocabulary of {vocab_size:,} is too small for {kind}: its special tokens and the "
+            f"alphabet take {needed.args[0]:,}.\nAsk for at least that many."
+        ) from None
+    if (size := backend.get_vocab_size()) < vocab_size and kind != "character":
+        console.say(f"The text allows a vocabulary of {size:,}, not {vocab_size:,}.")
+    specials = BERT_SPECIALS if kind == "wordpiece" else SPECIALS
+    # <unk> is left an ordinary token, so that decoding shows it.
+    backend.add_special_tokens([token for token in specials.values() if token != "<unk>"])
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "split_special_tokens": kind != "wordpiece",  # a "</s>" in a text is only text
+        "clean_up_tokenization_spaces": False,
+    }
+    return Tokenizer(backend, config | specials)
+
+
+def _word(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
+    """The commonest words and punctuation marks. Decoding puts a space between any two."""
+    split = pre_tokenizers.Split(Regex(r"<unk>|\w+(?:'\w+)*|\S|\n"), "removed", invert=True)
+    words = Counter(word for text in _sample(texts) for word, _ in split.pre_tokenize_str(text))
+    backend = tokenizers.Tokenizer(models.WordLevel(_commonest(words, vocab_size), "<unk>"))
+    backend.pre_tokenizer = split
+    return backend
+
+
+def _character(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
+    characters = Counter[str]()
+    for text in texts:
+        characters.update(text)
+    return _merging(_commonest(characters, vocab_size), [])
+
+
+def _bpe(
+    texts: Iterable[str], vocab_size: int, cross_spaces: bool, trace: Trace | None
+) -> tokenizers.Tokenizer:
+    sample = _sample(texts, SAMPLE_ACROSS_SPACES if cross_spaces else SAMPLE)
+    ids, merges = _numbered(sorted(set("".join(sample)))), []
+    for merge in bpe.learn_merges(sample, cross_spaces=cross_spaces):
+        if len(ids) >= vocab_size:
+            break
+        if merge.token in SPECIALS.values() or merge.left not in ids or merge.right not in ids:
+            continue  # a "</s>" in a text must not become the end token
+        ids.setdefault(merge.token, len(ids))
+        merges.append((merge.left, merge.right))
+        if trace:
+            trace(merge)
+    backend = _merging(ids, merges)
+    if not cross_spaces:
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(bpe.WORD), "isolated")
+    return backend
+
+
+def _sentence_piece(
+    algorithm: sentence_piece.Algorithm, texts: Iterable[str], vocab_size: int
+) -> tokenizers.Tokenizer:
+    processor = sentence_piece.train_processor(_sample(texts), vocab_size, algorithm)
+    return sentence_piece.converted(processor, algorithm)
+
+
+def _byte_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
+    """GPT-2's: BPE over the 256 bytes, so nothing is unknown."""
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=list(SPECIALS.values()),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(_sample(texts), trainer)
+    return backend
+
+
+def _wordpiece(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
+    """Uncased BERT's: lower case, no accents, and ## before a piece inside a word."""
+    backend = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer()
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=vocab_size, special_tokens=list(BERT_SPECIALS.values()), show_progress=False
+    )
+    backend.train_from_iterator(_sample(texts), trainer)
+    return backend
+
+
+KINDS: dict[str, Callable[..., Any]] = {
+    "word": _word,
+    "character": _character,
+    "bpe": _bpe,
+    "unigram": partial(_sentence_piece, "unigram"),
+    "sentencepiece-bpe": partial(_sentence_piece, "bpe"),
+    "byte-bpe": _byte_bpe,
+    "wordpiece": _wordpiece,
+}
+
+
+def _merging(ids: dict[str, int], merges: list[bpe.Pair]) -> tokenizers.Tokenizer:
+    """Splits a text into characters, and applies the merges in their order."""
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    return backend
+
+
+def _numbered(tokens: Iterable[str]) -> dict[str, int]:
+    return {token: i for i, token in enumerate(dict.fromkeys([*SPECIALS.values(), *tokens]))}
+
+
+def _commonest(counts: Counter[str], vocab_size: int) -> dict[str, int]:
+    ids = _numbered(token for token, _ in counts.most_common())
+    return {token: i for token, i in ids.items() if i < max(vocab_size, len(SPECIALS) + 1)}
+
+
+def _sample(texts: Iterable[str], most: int = SAMPLE) -> list[str]:
+    """The whole corpus if it has at most so many characters, else parts from all over it."""
+    draws, share, size = random.Random(0), 1.0, 0
+    kept: list[tuple[float, str]] = []
+    for part in (part for text in texts for part in parts(text, 100_000)):
+        if (draw := draws.random()) < share:
+            kept.append((draw, part))
+            size += len(part)
+        while size > most:
+            share *= 0.8
+            kept = [(draw, part) for draw, part in kept if draw < share]
+            size = sum(len(part) for _, part in kept)
+    if not any(part.strip() for _, part in kept):
+        raise NlmError("There is no text to train a tokenizer on.\nGive it some words.")
+    return [part for _, part in kept]
