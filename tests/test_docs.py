@@ -9,6 +9,7 @@ import pytest
 
 import nlm_jax
 from nlm_jax.config.settings import KEYS, read_experiment
+from nlm_jax.models import PRESETS
 from tests import helpers
 
 ROOT = Path(__file__).parent.parent
@@ -19,13 +20,15 @@ def page(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["docs/fine-tuning.md", "docs/python.md"])
+@pytest.mark.parametrize("name", ["docs/fine-tuning.md", "docs/python.md", "docs/tokenizers.md"])
 def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for model in ("google-bert/bert-base-uncased", helpers.MINILM):  # folders win over hub names
         shutil.copytree(tiny_bert, model)
     for data in ("reviews.csv", "test.csv"):
         shutil.copy(reviews, data)
+    Path("book.txt").write_text(helpers.story(100))
+    Path("exercise.txt").write_text("aab baac aab baac caaba aac\n")
     blocks = re.findall(r"```(sh|python)\n(.*?)```", page(name), re.DOTALL)
     assert blocks
     for language, code in blocks:
@@ -41,6 +44,7 @@ def test_every_key_and_public_name_is_documented():
     assert [key for key in KEYS if f"`{key}`" not in page("docs/commands.md")] == []
     names = [*nlm_jax.ops.__all__, *nlm_jax.layers.__all__, *nlm_jax.models.__all__]
     assert [name for name in names if f"`{name}`" not in page("docs/python.md")] == []
+    assert [name for name in PRESETS if f"`{name}`" not in page("docs/models.md")] == []
 
 
 def test_links_lead_to_files():
@@ -54,4 +58,8 @@ def test_links_lead_to_files():
     "path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.stem
 )
 def test_an_experiment_names_known_keys_and_files(path):
-    assert Path(read_experiment(path).data.train).is_file()
+    source = read_experiment(path).data.train
+    if not path.with_suffix(".py").exists():  # such a script writes the files itself
+        assert all(
+            Path(name).is_file() for name in ([source] if isinstance(source, str) else source)
+        )
