@@ -38,7 +38,7 @@ def load(
 class Model:
     """A model with its tokenizer, as `load` and `train` return it. Call it on texts.
 
-    A method's `settings` go over those of `load`, for that call alone.
+    A method's `settings` go over those of `load` for that call alone, but for the mesh.
     """
 
     def __init__(self, folder: ModelFolder, config: RunConfig, precision: str) -> None:

@@ -1,17 +1,21 @@
 """`nlm predict`: from typed texts or a file to predictions, and on to an output file."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nlm_jax import console
 from nlm_jax.api.model import Model, Prediction, paired
 from nlm_jax.config.settings import apply
+from nlm_jax.data.columns import choose_columns
 from nlm_jax.data.examples import to_dataset
-from nlm_jax.data.names import name_key
+from nlm_jax.data.names import OF_TRANSLATIONS, name_key
 from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.writers import check_output, write_predictions
+from nlm_jax.errors import NlmError
 
 Examples = list[tuple[str, ...]]
 
@@ -40,9 +44,17 @@ def predict_file(
     model: Model, source: str, output: Path | None
 ) -> tuple[Examples, list[Prediction]]:
     config = apply(model._config, {"data.skip_bad_rows": False}).data  # each row gets a result
-    headings = {name_key(name) for name in model._folder.columns.text if not name.isdigit()}
-    tables = read_tables(source, config, labelled=False, headings=headings)
-    dataset = to_dataset(source, tables, config, None, model._folder.columns)
+    usual, translates = model._folder.columns, model.task == "translate"
+    headings = {name_key(name) for name in usual.text if not name.isdigit()}
+    headings |= OF_TRANSLATIONS if translates else set()
+    tables = read_tables(
+        source, config, labelled=False, headings=headings, prompts=writes_text(model)
+    )
+    if translates and not config.text and len(tables[0].columns) == 2:
+        with suppress(NlmError):  # unless one is a row number, they are a source and its target
+            (index,), _ = choose_columns(tables[0], config, "target", usual)
+            config = dataclasses.replace(config, text=(str(index + 1),))
+    dataset = to_dataset(source, tables, config, None, usual)
     console.say(dataset.describe())
     examples = [example.texts for example in dataset.examples]
     return examples, _predict(model, examples, tables, output)

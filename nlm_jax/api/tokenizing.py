@@ -1,5 +1,7 @@
 """`nlm tokenizer`: training a tokenizer on files, and seeing how one splits a text."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,8 +34,9 @@ def train_on_files(
     config, merges = apply(RunConfig("lm"), settings).data, list[Merge]()
 
     def texts() -> Iterator[str]:
-        for source in sources:
-            corpus = read_corpus(source, config)
+        columns: list[tuple[str, ...]] = [(column,) for column in config.text] or [()]
+        for source, column in itertools.product(sources, columns):
+            corpus = read_corpus(source, dataclasses.replace(config, text=column))
             console.say(corpus.describe())
             yield from (passage.text for passage in corpus.passages())
 

@@ -20,7 +20,7 @@ MERGES_SHOWN = 20
 app = typer.Typer(help="Train a tokenizer, or see how one splits a text.", no_args_is_help=True)
 
 
-@app.command(epilog="Example: nlm tokenizer train bpe --data book.txt --vocab-size 1000 --out bpe")
+@app.command(epilog="Example: nlm tokenizer train bpe --data book.txt --vocab-size 1000 --out tok")
 def train(
     context: typer.Context,
     kind: Annotated[str, typer.Argument(metavar="KIND", help=KINDS)],

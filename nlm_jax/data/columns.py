@@ -62,11 +62,12 @@ def _source_and_target(
     trained_on = tuple(map(name_key, (*usual.text, usual.label or "")))
     named = (pair for pair in (trained_on, *names.SOURCE_AND_TARGET) if len(pair) == 2)
     found = next(([index_of[k] for k in pair] for pair in named if {*pair} <= {*index_of}), None)
-    found = found or _data_columns(table)
+    languages = [index for index, key in keys.items() if key in names.LANGUAGES]
+    found = found or (languages if len(languages) == 2 else _data_columns(table))
     if len(found) == 1:
         raise NlmError(
             f"{table.path} has one column, and a source needs its target.\n"
-            "Give a table of both, or parallel files as --data SOURCES --data TARGETS."
+            "Give parallel files as --data SOURCES --data TARGETS, or name a --delimiter."
         )
     if len(found) != 2 or not {*stated} <= {*found}:
         raise _unclear(table, "it is not clear which columns are the source and the target", flags)

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +12,14 @@ from typing import NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.columns import Columns, choose_columns
 from nlm_jax.data.json_tables import json_lines_table
+from nlm_jax.data.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
 from nlm_jax.data.sources import find_files, only, read_table
 from nlm_jax.data.table import Table
-from nlm_jax.data.text import find_encoding, read_blocks, read_lines
-from nlm_jax.errors import NlmError
-from nlm_jax.tokenizers.parts import parts
+from nlm_jax.data.text import composed, find_encoding, read_blocks, read_lines
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.tokenizers.parts import PART, parts
 
-PART = 8192  # characters
 LINES_AT_ONCE = 200
 MESSAGES = "messages"
 MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
@@ -41,14 +40,10 @@ class Corpus(Reading):
     usual: Columns = field(default_factory=Columns)
     encodings: dict[Path, str] = field(default_factory=dict)
     has_records: bool = False
+    has_chats: bool = False  # whether each record is a list of messages, as JSON
     characters: int = 0
     first_passage: int = 0  # its characters; a first record is never held out
     fingerprint: str = ""
-
-    @property
-    def has_chats(self) -> bool:
-        """Whether each record is a list of messages, as JSON."""
-        return self.columns.text == (MESSAGES,)
 
     def amount(self) -> str:
         kind = "conversation" if self.has_chats else "document" if self.has_records else "stream"
@@ -94,19 +89,24 @@ class Corpus(Reading):
                 yield BadRow(table.path, row.line, problem) if problem else Passage(text)
 
     def _choose_column(self, table: Table) -> str:
-        if MESSAGES in table.columns and not self.config.text:
-            found = [MESSAGES]
+        keys, stated = set(map(name_key, table.columns)), bool(self.config.text)
+        halves = any({*pair} <= keys for pair in SOURCE_AND_TARGET if "text" not in pair)
+        usual = self.columns if self.columns.text else self.usual
+        if MESSAGES in table.columns and not stated:
+            found = [table.columns.index(MESSAGES)]
         else:
-            usual = self.columns if self.columns.text else self.usual
-            found = [table.columns[i] for i in choose_columns(table, self.config, None, usual)[0]]
-        if len(found) > 1 or (self.columns.text and self.has_chats != (found == [MESSAGES])):
+            found = choose_columns(table, self.config, None, usual)[0]
+        if len(found) > 1 or (halves and not stated and "text" not in keys):
             raise NlmError(
-                f"{table.path}: each record must be one text, or each a conversation.\n"
-                "Choose one column with --text."
+                f"{table.path}: a record is one text, but there are {listing(table.columns)}.\n"
+                f"Join them into a text or a {MESSAGES} list, choose one with --text, or translate."
             )
-        self.columns = Columns((found[0],))
-        self.notes += [", ".join(table.notes), f"text: column {found[0]!r}"]
-        return found[0]
+        name, is_chat = table.columns[found[0]], table.values(found[0])[0].startswith('[{"')
+        if self.columns.text and is_chat != self.has_chats:
+            raise NlmError(f"{self.source} holds both texts and conversations.\nGive one kind.")
+        self.columns, self.has_chats = Columns((name,)), is_chat
+        self.notes += [", ".join(table.notes), f"text: column {name!r}"]
+        return name
 
 
 def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None) -> Corpus:
@@ -159,7 +159,7 @@ def _tables(path: Path, encoding: str, config: DataConfig) -> Iterator[Table]:
 def _stream(path: Path, encoding: str) -> Iterator[Passage]:
     rest, first = "", True
     for block in read_blocks(path, encoding):
-        *whole, rest = parts(unicodedata.normalize("NFC", rest + block), PART)
+        *whole, rest = parts(composed(rest + block), PART)
         for text in whole:
             yield Passage(text, first)
             first = False
@@ -168,7 +168,7 @@ def _stream(path: Path, encoding: str) -> Iterator[Passage]:
 
 
 def _problem(text: str, is_chat: bool) -> str | None:
-    if not text:
+    if not text.strip():
         return EMPTY_TEXT
     try:
         if is_chat and {type(m[k]) for m in json.loads(text) for k in ("role", "content")} != {str}:

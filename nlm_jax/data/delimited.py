@@ -33,7 +33,7 @@ def read_delimited(
         delimiter = excel_hint[1] if excel_hint else _guess_delimiter(path, lines, names, labelled)
 
     quoted = config.quoted
-    if quoted is None and delimiter == NO_DELIMITER and not _is_table_file(path):
+    if quoted is None and delimiter == NO_DELIMITER and not is_table_file(path):
         quoted = False
     splitter = Splitter(lines, delimiter, _usual_width(lines, delimiter)[0], quoted)
     rows, empty_lines = [], []
@@ -89,7 +89,7 @@ def _describe(delimiter: str) -> str:
     return f"{DELIMITERS.get(delimiter, repr(delimiter))}-separated"
 
 
-def _is_table_file(path: str) -> bool:
+def is_table_file(path: str) -> bool:
     return Path(path).suffix.lower() in (".csv", ".tsv")
 
 
@@ -123,7 +123,7 @@ def _guess_delimiter(path: str, lines: Sequence[str], names: set[str], labelled:
         return NO_DELIMITER
     if known_names(first[0], names):
         return delimiter
-    if not share or not (delimiter == "\t" or _is_table_file(path)):
+    if not share or not (delimiter == "\t" or is_table_file(path)):
         return NO_DELIMITER
     # With no header and no label, a comma may be part of each text. Prose has a space after it.
     sample = "\n".join(lines[:SAMPLE_ROWS])

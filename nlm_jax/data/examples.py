@@ -52,8 +52,11 @@ def read_dataset(
     source: Source, config: DataConfig, kind: LabelKind | None, usual: Columns | None = None
 ) -> Dataset:
     """Read a source's examples, with labels of this `kind` or none."""
+    # A target is prose too, so a comma in a line does not show that the line has two columns.
     headings = names.OF_TRANSLATIONS if kind == "target" else set()
-    tables = read_tables(only(source), config, labelled=bool(kind), headings=headings)
+    tables = read_tables(
+        only(source), config, labelled=kind in ("class", "score"), headings=headings
+    )
     return to_dataset(only(source), tables, config, kind, usual)
 
 

@@ -5,12 +5,12 @@ import json
 import json.decoder
 import json.scanner
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.text import tidy
+from nlm_jax.data.text import composed, tidy
 from nlm_jax.errors import NlmError
 
 Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well
@@ -45,13 +45,17 @@ class _Decoder(json.JSONDecoder):
 
 def read_json_table(path: str, text: str) -> Table:
     with _shallow(path):
-        return _table(path, *_records(path, text))
+        return _table(path, *_records(path, text), tidy)
 
 
 def json_lines_table(path: str, lines: Iterable[tuple[int, str]]) -> Table:
-    """A table of some numbered lines of a file, which may be too large to read whole."""
+    """A table of some numbered lines of a file, which may be too large to read whole.
+
+    Its cells are documents, which keep the spaces around them.
+    """
     with _shallow(path):
-        return _table(path, [(number, _parse_line(line)) for number, line in lines], "JSON Lines")
+        records = [(number, _parse_line(line)) for number, line in lines]
+        return _table(path, records, "JSON Lines", composed)
 
 
 @contextmanager
@@ -62,8 +66,10 @@ def _shallow(path: str) -> Iterator[None]:
         raise NlmError(f"{path} is nested too deeply.\nGive one flat object a row.") from None
 
 
-def _table(path: str, records: list[Record], layout: str) -> Table:
-    flat = [(line, dict(_flatten(r)) if isinstance(r, dict) else None) for line, r in records]
+def _table(path: str, records: list[Record], layout: str, clean: Callable[[str], str]) -> Table:
+    flat = [
+        (line, dict(_flatten(r, clean)) if isinstance(r, dict) else None) for line, r in records
+    ]
     columns = tuple(dict.fromkeys(name for _, cells in flat for name in cells or ()))
     return Table(
         path, columns, [_row(line, cells, columns) for line, cells in flat], notes=[layout]
@@ -128,13 +134,15 @@ def _keyed_records(document: _Object) -> list[Record]:
     return [(document.line, {n: cells.get(key) for n, cells in columns.items()}) for key in keys]
 
 
-def _flatten(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(
+    record: dict[str, Any], clean: Callable[[str], str], prefix: str = ""
+) -> Iterator[tuple[str, str]]:
     """Each value as text. A nested object's keys are joined by dots, as in `review.text`."""
     for name, value in record.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
+            yield from _flatten(value, clean, f"{prefix}{name}.")
         elif isinstance(value, str):
-            yield tidy(prefix + name), tidy(value)
+            yield tidy(prefix + name), clean(value)
         else:
             yield (
                 tidy(prefix + name),

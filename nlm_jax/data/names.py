@@ -48,12 +48,13 @@ SOURCE_AND_TARGET = [
     ("prompt", "completion"),
 ]
 # Codes that are also one-word sentences, such as "hi" and "no", are left out.
-LANGUAGES = """
+_LANGUAGES = """
     ar cs de en es fr ko nl pl pt ro ru sv tr uk zh deu eng fra spa arabic chinese czech deutsch
     dutch english french german hindi italian japanese korean polish portuguese romanian russian
     spanish swedish turkish ukrainian
 """
-OF_TRANSLATIONS = set(LANGUAGES.split()).union(*SOURCE_AND_TARGET)
+LANGUAGES = set(_LANGUAGES.split())
+OF_TRANSLATIONS = LANGUAGES.union(*SOURCE_AND_TARGET)
 
 
 def name_key(name: str) -> str:

@@ -92,17 +92,17 @@ def cover(lengths: Lengths, multiple: int = 1) -> Iterator[tuple[Placement, int]
 
     Sizes are powers of two, so that calls on different texts reuse what is compiled.
     """
-    length = _power_of_two(max(lengths.max(), min(lengths.sum(), 128), 16))
+    length = power_of_two(max(lengths.max(), min(lengths.sum(), 128), 16))
     shape = tightest_shape(lengths, length, 1, len(lengths))
     placement = place(lengths, shape)
     assert placement is not None
-    for_each_device = min(INFERENCE_TOKENS // length or 1, _power_of_two(shape.rows / multiple))
+    for_each_device = min(INFERENCE_TOKENS // length or 1, power_of_two(shape.rows / multiple))
     rows = for_each_device * multiple
-    padding = (0, -shape.rows % rows), (0, _power_of_two(shape.slots) - shape.slots)
+    padding = (0, -shape.rows % rows), (0, power_of_two(shape.slots) - shape.slots)
     placement = np.pad(placement, padding, constant_values=EMPTY)
     for start in range(0, len(placement), rows):
         yield placement[start : start + rows], length
 
 
-def _power_of_two(at_least: float) -> int:
+def power_of_two(at_least: float) -> int:
     return 1 << (math.ceil(at_least) - 1).bit_length()

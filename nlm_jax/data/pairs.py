@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool
 
+from nlm_jax import console
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.examples import read_dataset
@@ -59,6 +60,8 @@ def read_pairs(source: Source, config: DataConfig, usual: Columns | None = None)
 def _read_parallel(sources: Sequence[str], config: DataConfig) -> Pairs:
     if len(sources) != 2:
         raise NlmError(f"{len(sources)} sources are given.\nGive one table, or two parallel files.")
+    if config.header or config.delimiter:
+        console.warn("Parallel files have no header or delimiter: each line is one text.")
     sides = [find_files(source) for source in sources]
     if len(sides[0]) != len(sides[1]):
         raise NlmError(

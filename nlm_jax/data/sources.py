@@ -7,7 +7,7 @@ from collections.abc import Set
 from pathlib import Path
 
 from nlm_jax.config.run import DataConfig, Source
-from nlm_jax.data.delimited import read_delimited
+from nlm_jax.data.delimited import is_table_file, read_delimited
 from nlm_jax.data.json_tables import read_json_table
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import read_text
@@ -15,10 +15,18 @@ from nlm_jax.errors import NlmError, did_you_mean
 
 
 def read_tables(
-    source: str, config: DataConfig, *, labelled: bool, headings: Set[str] = frozenset()
+    source: str,
+    config: DataConfig,
+    *,
+    labelled: bool,
+    headings: Set[str] = frozenset(),
+    prompts: bool = False,
 ) -> list[Table]:
-    """One table for each file, in the order of their names. `headings` also mark a header."""
-    return [read_table(path, config, labelled, headings) for path in find_files(source)]
+    """One table for each file, in the order of their names. `headings` also mark a header.
+
+    Any line of a plain file of `prompts` is one, even if it looks like a header or holds a tab.
+    """
+    return [read_table(path, config, labelled, headings, prompts) for path in find_files(source)]
 
 
 def only(source: Source) -> str:
@@ -49,7 +57,11 @@ def find_files(source: str) -> list[Path]:
 
 
 def read_table(
-    path: Path, config: DataConfig, labelled: bool, headings: Set[str] = frozenset()
+    path: Path,
+    config: DataConfig,
+    labelled: bool,
+    headings: Set[str] = frozenset(),
+    prompts: bool = False,
 ) -> Table:
     text, encoding = read_text(path, config.encoding)
     if not text.strip():
@@ -58,7 +70,15 @@ def read_table(
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or looks_like_json:
         table = read_json_table(str(path), text)
     else:
+        if prompts and _is_plain(path, text, config):
+            config = dataclasses.replace(config, delimiter="none", header=False)
         table = read_delimited(str(path), text, config, labelled=labelled, headings=headings)
     if not table.rows:
         raise NlmError(f"{path} has no rows of data.\nGive a file with one example in each row.")
     return dataclasses.replace(table, notes=[encoding, *table.notes])
+
+
+def _is_plain(path: Path, text: str, config: DataConfig) -> bool:
+    stated = config.text or config.delimiter or config.header
+    tabbed = all("\t" in line for line in text.split("\n") if line.strip())
+    return not (stated or tabbed or is_table_file(str(path)))

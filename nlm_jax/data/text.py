@@ -27,13 +27,20 @@ NOT_TEXT = {
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     """The file's text, with \\n for every line end, and the name of its encoding."""
-    encoding = find_encoding(path, encoding)
-    return "".join(read_blocks(path, encoding)), encoding
+    raw = path.read_bytes()  # just once, since it may be a pipe
+    encoding = _encoding_of(path, [raw], encoding)
+    return "".join(_decoded(path, filter(None, [raw]), encoding)), encoding
 
 
 def find_encoding(path: Path, stated: str | None = None) -> str:
-    with path.open("rb") as file:
-        head = file.read(BLOCK)
+    """Of a file that is to be streamed."""
+    if not path.is_file():
+        raise NlmError(f"{path} is a pipe, but a corpus is read several times.\nSave it to a file.")
+    return _encoding_of(path, _raw_blocks(path), stated)
+
+
+def _encoding_of(path: Path, blocks: Iterable[bytes], stated: str | None) -> str:
+    head = next(rest := iter(blocks), b"")
     for signature, kind in NOT_TEXT.items():
         if head.startswith(signature):
             raise NlmError(f"{path} is {kind}.\nSave it as text, CSV, TSV, JSON or JSON Lines.")
@@ -41,13 +48,17 @@ def find_encoding(path: Path, stated: str | None = None) -> str:
         b"\0".decode(stated or "utf-8", "ignore")
     except LookupError:
         raise NlmError(f"{stated} is not an encoding.\nTry utf-8, utf-16 or cp1250.") from None
-    return stated or _guess_encoding(path, head)
+    return stated or _guess_encoding(head, rest)
 
 
 def read_blocks(path: Path, encoding: str) -> Iterator[str]:
     """The file's text a few megabytes at a time, with \\n for every line end."""
+    return _decoded(path, _raw_blocks(path), encoding)
+
+
+def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
     decoder, line, held = codecs.getincrementaldecoder(encoding)(), 1, ""
-    for number, raw in enumerate(itertools.chain(_raw_blocks(path), [b""])):
+    for number, raw in enumerate(itertools.chain(blocks, [b""])):
         try:
             text = held + decoder.decode(raw, final=not raw)
         except UnicodeError as error:
@@ -83,7 +94,11 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
 
 def tidy(cell: str) -> str:
     """A cell without the spaces around it, and with its accents composed."""
-    return unicodedata.normalize("NFC", cell.strip())
+    return composed(cell.strip())
+
+
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
 
 
 def _unify_line_ends(text: str) -> str:
@@ -97,7 +112,7 @@ def _raw_blocks(path: Path) -> Iterator[bytes]:
             yield raw
 
 
-def _guess_encoding(path: Path, head: bytes) -> str:
+def _guess_encoding(head: bytes, rest: Iterable[bytes]) -> str:
     for mark, encoding in BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
@@ -107,7 +122,7 @@ def _guess_encoding(path: Path, head: bytes) -> str:
     if even.count(0) > len(even) / 4 >= odd.count(0):
         return "UTF-16-BE"
     decoder, only_ascii = codecs.getincrementaldecoder("utf-8")(), True
-    for raw in itertools.chain(_raw_blocks(path), [b""]):
+    for raw in itertools.chain([head], rest, [b""]):
         try:
             only_ascii &= decoder.decode(raw, final=not raw).isascii()
         except UnicodeDecodeError as error:

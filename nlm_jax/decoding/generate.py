@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Int, UInt32
 
 from nlm_jax.config.run import DecodeConfig
+from nlm_jax.data.packing import power_of_two
 from nlm_jax.decoding import beams, sampling
 from nlm_jax.decoding.sampling import Sampler
 from nlm_jax.decoding.step import Generator
@@ -96,16 +97,12 @@ def _batches(
     """Prompts of like length, with rows, length and room as powers of two, to compile few."""
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     while waiting:
-        length = _power_of_two(max(16, len(prompts[waiting[0]])))
-        room = _power_of_two(max(16, *(budgets[index] for index in waiting[:MOST_ROWS])))
+        length = power_of_two(max(16, len(prompts[waiting[0]])))
+        room = power_of_two(max(16, *(budgets[index] for index in waiting[:MOST_ROWS])))
         fitting = min(MOST_ROWS, MOST_SLOTS // (length + room)) // width
-        rows = min(_power_of_two(fitting + 1) // 2 or 1, _power_of_two(len(prompts)))
+        rows = min(power_of_two(fitting + 1) // 2 or 1, power_of_two(len(prompts)))
         yield waiting[:rows], rows, length, room
         del waiting[:rows]
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

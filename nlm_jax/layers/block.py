@@ -58,13 +58,13 @@ class Block(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
         """The new vector of each token, or only of those at the indices `read`."""
-        own = places = Places(segments, ops.segment_positions(segments))
+        places, own = Places(segments, ops.segment_positions(segments)), None
         seen = self.keys_values(x, places)
         if read is not None:
             x = jnp.take_along_axis(x, read[..., None], axis=1)
             own = Places(*(jnp.take_along_axis(part, read, axis=1) for part in places))
             bias = None if bias is None else bias[:, read].swapaxes(0, 1)
-        return self.update(x, own, seen, places, source=source, bias=bias, key=key)
+        return self.update(x, seen, places, own=own, source=source, bias=bias, key=key)
 
     def keys_values(self, x: Float[Array, "batch length width"], places: Places) -> KeysValues:
         """What these tokens offer to self-attention."""
@@ -74,17 +74,18 @@ class Block(nnx.Module):
     def update(
         self,
         x: Float[Array, "batch out width"],
-        own: Places,
         seen: KeysValues,
         places: Places,
         *,
+        own: Places | None = None,
         source: Source | None = None,
         bias: Float[Array, "*#batch heads out key"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
-        """The new vectors of the tokens at `own`, which attend to those at `places`."""
+        """New vectors for `x`: the `seen` tokens themselves, or others at their `own` places."""
         keys, window = split_key(key, 5), self.config.window
-        if window and own is places and x.shape[1] > 3 * window:
+        by_chunks, own = own is None and x.shape[1] > 3 * (window or 0), own or places
+        if window and by_chunks:
             attend = partial(
                 self._attend_by_chunks, size=window, seen=seen, places=places, key=keys[0]
             )

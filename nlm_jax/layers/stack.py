@@ -73,7 +73,7 @@ class Stack(nnx.Module):
         def run(x: Array, parameters: Any) -> tuple[Array, KeysValues]:
             block = nnx.merge(graph, parameters)
             seen = block.keys_values(x, places)
-            return block.update(x, places, seen, places, bias=bias), seen
+            return block.update(x, seen, places, bias=bias), seen
 
         _, seen = jax.lax.scan(run, x, parameters)
         return cache.with_prompt(jax.tree.map(lambda a: a.swapaxes(0, 1), seen), places)
@@ -99,7 +99,7 @@ class Stack(nnx.Module):
             new = block.keys_values(x, own)
             seen = jax.tree.map(lambda old, new: write(old, new[:, None], at), seen, new)
             cross = source and Source(_of_layer(source.context, index), source.segments)
-            x = block.update(x, own, _of_layer(seen, index), places, source=cross, bias=bias)
+            x = block.update(x, _of_layer(seen, index), places, own=own, source=cross, bias=bias)
             return (x, seen), None
 
         layers = parameters, jnp.arange(self.config.layers)

@@ -15,9 +15,10 @@ from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import training_flops
 from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.parts import PART, parts
 
 METRICS = ("perplexity", "loss")
-PASSAGES_AT_ONCE = 128
+PARTS_AT_ONCE = 128
 
 
 class Windows:
@@ -46,12 +47,10 @@ class Windows:
 def tokenised(corpus: Corpus, span: range, model: Blueprint) -> TokenFile:
     tokenizer = model.tokenizer
     before, after = tokenizer.frame
-    if corpus.has_chats:  # the template has its own special tokens
-        before, after = [], []
-    else:
-        after = (after or model.end_ids[:1]) if corpus.has_records else []
+    after = (after or model.end_ids[:1]) if corpus.has_records else []
     passages: Iterable[Passage] = corpus.passages(span)
     if corpus.has_chats:
+        before, after = [], []  # the template has its own special tokens
         passages = (Passage(tokenizer.chat(json.loads(p.text), reply=False)) for p in passages)
     key = "lm", corpus.fingerprint, corpus.has_chats, span, tokenizer.fingerprint(), before, after
     return cached_tokens(key, _runs(passages, tokenizer, before, after), tokenizer.vocab_size)
@@ -61,16 +60,25 @@ def _runs(
     passages: Iterable[Passage], tokenizer: Tokenizer, before: list[int], after: list[int]
 ) -> Iterator[Run]:
     # Some tokenizers mark the start of a text. A stand-in takes that mark for a later part.
-    stand_in, passages = tokenizer.encode_bare(["a"])[0], iter(passages)
-    while some := list(itertools.islice(passages, PASSAGES_AT_ONCE)):
-        texts = [text if first else "a" + text for text, first in some]
-        for (text, first), ids in zip(some, tokenizer.encode_bare(texts), strict=True):
+    stand_in, pieces = tokenizer.encode_bare(["a"])[0], _in_parts(passages)
+    while some := list(itertools.islice(pieces, PARTS_AT_ONCE)):
+        texts = [text if first else "a" + text for text, first, _ in some]
+        for (text, first, last), ids in zip(some, tokenizer.encode_bare(texts), strict=True):
             if first:
-                yield before + ids + after, True
-            elif ids[: len(stand_in)] == stand_in and text[0].isspace():
-                yield ids[len(stand_in) :], False
+                ids = before + ids
+            elif ids[: len(stand_in)] == stand_in:
+                ids = ids[len(stand_in) :]
             else:
-                yield tokenizer.encode_bare([text])[0], False
+                (ids,) = tokenizer.encode_bare([text])
+            yield ids + after * last, first
+
+
+def _in_parts(passages: Iterable[Passage]) -> Iterator[tuple[str, bool, bool]]:
+    """Each part, whether it begins a document, and whether it ends a passage."""
+    for text, first in passages:
+        cut = list(parts(text, PART))
+        for number, part in enumerate(cut, start=1):
+            yield part, first and number == 1, number == len(cut)
 
 
 def metrics(loss: float) -> dict[str, float]:

@@ -27,9 +27,11 @@ class Translations:
         self.starts = tokens.starts.reshape(-1, 2)[chosen]
         # A target has its start and end tokens. The input lacks the one, and the output the other.
         self.lengths = tokens.lengths.reshape(-1, 2)[chosen] - [0, 1]
-        # The two sides' rows are as long as they need to be on average. Then one size for each pair
-        # says whether it fits in both.
-        self.shares = self.lengths.sum(0) / self.lengths.sum(0).max()
+        # The two sides' rows are as long as they need to be on average, so one size for each pair
+        # says whether it fits in both. The floor keeps one lopsided pair from stretching every row.
+        totals, longest = self.lengths.sum(0), self.lengths.max(0)
+        self.shares = np.maximum(totals / totals.max(), longest / (2 * longest.max()))
+        self.length_ratio = float(totals[1] / totals[0])
         self.sizes = np.ceil(self.lengths / self.shares).max(1).astype(np.int32)
 
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+PART = 8192  # characters: a size that tokenises quickly, in little memory
 # Just before a space or line end that follows a word: no token of a usual tokenizer spans that.
 _BOUNDARIES = [
     re.compile(rf".*{last}(?={first})", re.DOTALL)

@@ -20,6 +20,7 @@ SPECIALS = {"pad_token": "<pad>", "unk_token": "<unk>", "bos_token": "<s>", "eos
 BERT_SPECIALS = {
     f"{name}_token": f"[{name.upper()}]" for name in ("pad", "unk", "cls", "sep", "mask")
 }
+LARGEST = 2**22  # more than any sample allows; the libraries allocate by what is asked
 SAMPLE = 10_000_000  # characters; more hardly changes a subword vocabulary
 SAMPLE_ACROSS_SPACES = 2_000_000  # then no word is stored just once
 Trace = Callable[[bpe.Merge], None]
@@ -38,6 +39,7 @@ def train_tokenizer(
         raise NlmError(f"{kind} is not a kind of tokenizer. {suggestion(kind, KINDS)}")
     if kind != "bpe" and (cross_spaces or trace):
         raise NlmError("Only bpe crosses spaces or gives a trace.\nLeave that out, or use bpe.")
+    vocab_size = min(max(vocab_size, 1), LARGEST)
     options = {"cross_spaces": cross_spaces, "trace": trace} if kind == "bpe" else {}
     try:
         backend = KINDS[kind]([texts] if isinstance(texts, str) else texts, vocab_size, **options)

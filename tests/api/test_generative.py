@@ -175,19 +175,38 @@ def test_the_rate_falls_with_the_inverse_square_root_of_the_step(translator):
     )
 
 
-def test_each_line_of_a_file_gets_its_translation(translator, tmp_path):
-    (tmp_path / "input.txt").write_text("the film was great\n\na dull book\n")
-    output = tmp_path / "output.txt"
-    helpers.nlm(
-        "predict",
-        translator,
-        "--input",
-        tmp_path / "input.txt",
-        "--output",
-        output,
-        "--set=mesh.data=1",
-    )
-    assert output.read_text() == "THE FILM WAS GREAT\n\nA DULL BOOK\n"
+@pytest.mark.parametrize(
+    ("contents", "ending"),
+    [
+        (
+            "Summary\nthe film\twas great\n\na dull book\n",
+            ["THE FILM WAS GREAT", "", "A DULL BOOK"],
+        ),
+        ("it\tES IST\na dull book\tEIN SEHR LANGWEILIGES BUCH\n", ["A DULL BOOK"]),
+    ],
+    ids=["plain", "pairs"],
+)
+def test_each_line_of_a_file_gets_its_translation(contents, ending, translator, tmp_path):
+    (tmp_path / "input.txt").write_text(contents)
+    files = ["--input", tmp_path / "input.txt", "--output", tmp_path / "output.txt"]
+    helpers.nlm("predict", translator, *files, "--set=mesh.data=1")
+    assert (tmp_path / "output.txt").read_text().splitlines()[1:] == ending
+
+
+def test_one_lopsided_pair_does_not_stretch_the_rows(tmp_path):
+    rows = [(f"{n} " + "word " * 50, "title") for n in range(200)] + [("word", "title " * 50)]
+    data = helpers.write_csv(tmp_path / "titles.csv", [("source", "target"), *rows])
+    _, job = job_for("translate", data, {"tokenizer.name": "word", "data.eval_share": 0})
+    assert job.train.sizes.max() <= 2 * 53
+
+
+def test_a_long_document_is_tokenised_in_parts_with_one_start_and_one_end(tmp_path):
+    text = "没有空格的文字" * 3000
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
+    _, job = job_for("lm", tmp_path / "a.jsonl", {"tokenizer.name": "unigram"})
+    ids, tokenizer = job.train.tokens.ids.tolist(), job.start.tokenizer
+    assert tokenizer.decode(ids) == text
+    assert [at for at, token in enumerate(ids) if token < 4] == [0, len(ids) - 1]
 
 
 def test_an_encoder_preset_learns_from_random_weights(reviews, tmp_path):

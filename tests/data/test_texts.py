@@ -1,6 +1,7 @@
 """Corpora, pairs, the token cache, and batches sized in tokens."""
 
 import json
+import os
 import tracemalloc
 
 import numpy as np
@@ -146,3 +147,36 @@ def test_batches_sized_in_tokens_cover_each_epoch_and_depend_on_the_step_alone(b
     assert all(abs(lengths[b].sum() - min(max(budget, 39), lengths.sum())) < 45 for b in batches)
     assert order.batch(0).tolist() != batches[0].tolist()
     assert TokenOrder(lengths, budget, seed=3).batch(steps[-1]).tolist() == batches[-1].tolist()
+
+
+def test_a_pipe_is_read_as_a_table_and_refused_as_a_corpus():
+    reading, writing = os.pipe()
+    os.write(writing, "".join(f"{a}\t{b}\n" for a, b in PAIRS).encode())
+    os.close(writing)
+    with pytest.raises(NlmError, match="is a pipe"):
+        read_corpus(f"/dev/fd/{reading}", DataConfig())
+    assert list(read_pairs(f"/dev/fd/{reading}", DataConfig(encoding="utf-8")).read()) == PAIRS
+    os.close(reading)
+
+
+def test_one_side_of_a_parallel_corpus_is_not_split_at_its_commas(tmp_path):
+    with pytest.raises(NlmError, match="has one column"):
+        read_pairs(written(tmp_path / "train.de", "Ein Mann, der läuft.\nJa, gut.\n"), DataConfig())
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": "Say a few kind words", "completion": "No"}, "Join them"),
+        ({"conversations": [{"from": "human", "value": "Hello there"}]}, "a role and a content"),
+    ],
+)
+def test_a_record_is_not_trained_on_in_part_or_as_json(record, message, tmp_path):
+    with pytest.raises(NlmError, match=message):
+        read_corpus(written(tmp_path / "a.jsonl", json.dumps(record)), DataConfig())
+
+
+def test_a_document_keeps_its_indentation(tmp_path):
+    code = "    def f():\n        pass\n"
+    path = written(tmp_path / "a.jsonl", json.dumps({"text": code}))
+    assert joined(read_corpus(path, DataConfig())) == code

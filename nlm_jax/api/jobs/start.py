@@ -84,6 +84,11 @@ def _reshaped(preset: TransformerConfig, shape: dict, config: RunConfig) -> Tran
 
 def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: int) -> Tokenizer:
     name, asked = config.tokenizer.name or DEFAULT_TOKENIZERS[family], config.tokenizer.vocab_size
+    if name in KINDS and Path(name, "tokenizer.json").exists():
+        raise NlmError(
+            f"{name} is both a kind of tokenizer and a folder here.\n"
+            f"Write ./{name} for the folder, or rename it to train a new one."
+        )
     if name in KINDS or not ("/" in name or Path(name).is_dir()):
         # A preset's size suits subwords. An alphabet is taken whole, however large.
         size = asked or (2**16 if name == "character" else size)

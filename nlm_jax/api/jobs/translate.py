@@ -52,7 +52,6 @@ class TranslationJob(GenerativeJob):
         )
         self.train = Translations(train, trained_on)
         self.held_out = Translations(test, held_out) if self.references else None
-        self.length_ratio = float(self.train.shares[1] / self.train.shares[0])
 
     def describe(self) -> list[str]:
         lines = []
@@ -92,7 +91,7 @@ class TranslationJob(GenerativeJob):
             return {}, []
         positions = max(self.max_length, self.start.config.transformer.max_positions)
         writer, sources = (
-            Writer(self.start, model, positions, self.length_ratio),
+            Writer(self.start, model, positions, self.train.length_ratio),
             self.held_out.sources(),
         )
         outputs = writer.texts(sources, writer.results(sources, decode))
@@ -107,7 +106,7 @@ class TranslationJob(GenerativeJob):
             "label": self.columns.label,
             "max_length": self.max_length,
             "prefix": self.prefix,
-            "length_ratio": self.length_ratio,
+            "length_ratio": self.train.length_ratio,
         }
         self.start.save(path, model, details)
 

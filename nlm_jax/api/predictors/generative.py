@@ -91,9 +91,15 @@ class _Generative(ABC):
         return writer.texts(prompts, results)
 
     def _warn_of_cuts(self, writer: Writer, results: Sequence[Tokens], config: RunConfig) -> None:
-        cut = sum(not writer.has_ended(new) for new in results)
-        if cut and self._should_end(config) and not config.decode.max_new_tokens:
-            console.warn(f"{cut:,} text(s) had not ended. For more, set decode.max_new_tokens.")
+        cut = [len(new) for new in results if not writer.has_ended(new)]
+        if not (cut and self._should_end(config)):
+            return
+        if self._folder.config.task == "translate" and max(cut) == writer.positions:
+            console.warn(f"{len(cut):,} text(s) had not ended within the {max(cut)} positions.")
+        elif not config.decode.max_new_tokens:
+            console.warn(
+                f"{len(cut):,} text(s) had not ended. For more, set decode.max_new_tokens."
+            )
 
 
 class Continuer(_Generative):
@@ -127,8 +133,8 @@ class Continuer(_Generative):
             messages = [{"role": role, "content": c} for role, c in turns.items() if c is not None]
             return tokenizer.encode_bare([tokenizer.chat(messages)])[0]
         # GPT-2's texts begin after the end of another. A model of one stream has seen no beginning.
-        begins_at_end = tokenizer.start_id is not None and tokenizer.start_id == tokenizer.end_id
-        return tokenizer.encode(text) or self._folder.end_ids[:begins_at_end]
+        beginning = self._folder.end_ids[:1] if tokenizer.start_id == tokenizer.end_id else []
+        return tokenizer.encode(text) or beginning
 
 
 class Translator(_Generative):
