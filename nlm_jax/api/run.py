@@ -74,7 +74,8 @@ def _train(
     batch = f"{train.batch_size} examples" if train.batch_size else f"{train.batch_tokens:,} tokens"
     console.say(
         f"{'Fine-tuning' if job.start.is_trained else 'Training'} {config.model.name} "
-        f"({count_parameters(model):,} parameters, {job.start.tokenizer.vocab_size:,} tokens) for "
+        f"({count_parameters(model):,} parameters, a vocabulary of "
+        f"{job.start.tokenizer.vocab_size:,}) for "
         f"{schedule.steps:,} steps of {batch}, at a learning rate of {schedule.lr:g}, "
         f"in {train.precision} on {hardware.describe_devices(mesh.size)}"
     )

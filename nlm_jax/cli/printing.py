@@ -52,11 +52,12 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
 def print_predictions(
     examples: Sequence[Sequence[str]], predictions: Sequence[dict[str, Any]], as_json: bool
 ) -> None:
+    headed = any("\n" in prediction.get("text", "") for prediction in predictions)
     for texts, prediction in zip(examples, predictions, strict=True):
         if as_json:
             print(to_json(prediction))
         elif "text" in prediction:
-            print(prediction["text"])
+            print(f"==> {_shown(texts)}\n" * headed + prediction["text"])
         elif "value" in prediction:
             print(f"{prediction['value']:.6g}  {_shown(texts)}")
         else:

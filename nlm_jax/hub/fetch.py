@@ -25,7 +25,7 @@ def find_model(name: str) -> Path:
         raise NlmError(
             f"{name} is a preset, and has no weights.\nTrain it: nlm train TASK --model {name}"
         )
-    _check_hub_name(name)
+    _check_hub_name(name, "metrics.jsonl")
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
     folder = _model_in(_download(name, ["config.json"]))
     FolderConfig(folder / "config.json")
@@ -40,16 +40,16 @@ def find_tokenizer(name: str) -> Path:
     """The local folder of a tokenizer, or of any model's, even one that we cannot run."""
     path = Path(name).expanduser()
     if not path.is_dir():
-        _check_hub_name(name)
+        _check_hub_name(name, "tokenizer.json")
         return _download(name, list(loading.FILES))
     return next((path / part for part in ("model", "tokenizer") if (path / part).is_dir()), path)
 
 
-def _check_hub_name(name: str) -> None:
+def _check_hub_name(name: str, neighbour: str) -> None:
     path = Path(name).expanduser()
     hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
-    # `runs/typo` is shaped like a hub name, but runs/ is here and holds run folders.
-    among_runs = len(path.parts) > 1 and any(path.parent.glob("*/metrics.jsonl"))
+    # `runs/typo` is shaped like a hub name, but runs/ is here and holds what nlm has written.
+    among_runs = len(path.parts) > 1 and any(path.parent.glob(f"*/{neighbour}"))
     if path.exists() or among_runs or not hub_name:
         beside = [str(entry) for entry in path.parent.glob("*") if entry.is_dir()]
         raise NlmError(
@@ -80,7 +80,7 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    preset = did_you_mean(name, PRESETS) if "/" not in name else ""
+    preset = f"{near} " if "/" not in name and (near := did_you_mean(name, PRESETS)) else ""
     try:
         with nullcontext() if show_progress else disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=patterns))
@@ -90,14 +90,14 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise NlmError(
-            f"{name} is neither a folder nor a model on huggingface.co. {preset}\n"
-            "Check the spelling. A private model needs HF_TOKEN."
+            f"{name} is neither a folder nor a model on huggingface.co.\n"
+            f"{preset}Check the spelling. A private model needs HF_TOKEN."
         ) from error
     except Exception as error:  # the HTTP client's errors share no class with the library's
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise NlmError(
-            f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}). "
-            f"{preset}\n"
-            "Check the name and the network. Or download the model's config.json, tokenizer files "
-            "and model.safetensors elsewhere, and give their folder, as in --model FOLDER."
+            f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}).\n"
+            f"{preset}Check the name and the network. Or download the model's config.json, "
+            "tokenizer files and model.safetensors elsewhere, and give their folder, as in "
+            "--model FOLDER."
         ) from error

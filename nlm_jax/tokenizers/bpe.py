@@ -26,6 +26,7 @@ class Merge(NamedTuple):
 
 def learn_merges(texts: Iterable[str], *, cross_spaces: bool = False) -> Iterator[Merge]:
     """Each merge in turn, until no pair occurs twice. A tie goes to the pair that comes first."""
+    texts = [texts] if isinstance(texts, str) else texts
     words = texts if cross_spaces else (word for text in texts for word in re.findall(WORD, text))
     corpus = _Corpus(Counter(words))
     queue = [corpus.rank(pair) for pair in corpus.counts]

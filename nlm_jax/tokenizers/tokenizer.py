@@ -34,6 +34,8 @@ class Tokenizer:
     @staticmethod
     def load(folder: str | Path) -> "Tokenizer":
         folder = Path(folder)
+        if not folder.is_dir():
+            raise NlmError(f"{folder} is not a folder.\nGive the one that holds tokenizer.json.")
         settings, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
         config = read_json(settings) if settings.exists() else {}
         if template.exists():

@@ -38,7 +38,9 @@ def train_tokenizer(
     if kind not in KINDS:
         raise NlmError(f"{kind} is not a kind of tokenizer. {suggestion(kind, KINDS)}")
     if kind != "bpe" and (cross_spaces or trace):
-        raise NlmError("Only bpe crosses spaces or gives a trace.\nLeave that out, or use bpe.")
+        raise NlmError(
+            f"{'--cross-spaces' if cross_spaces else 'A trace'} is for bpe, not {kind}.\nLeave it out."
+        )
     vocab_size = min(max(vocab_size, 1), LARGEST)
     options = {"cross_spaces": cross_spaces, "trace": trace} if kind == "bpe" else {}
     try:

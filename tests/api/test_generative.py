@@ -236,3 +236,9 @@ def test_settings_that_do_not_fit_are_refused_before_training(
     with pytest.raises(NlmError, match=message):
         nlm_jax.train(task, data=book, out=tmp_path / "run", settings=settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_text_outside_the_vocabulary_is_reported(book, capsys):
+    settings = {"tokenizer.name": "word", "tokenizer.vocab_size": 10, "data.eval_share": 0}
+    job_for("lm", book, settings)
+    assert "200 tokens (25.00%) are not in the vocabulary" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError, ops
 from nlm_jax.models import PRESETS, Decoder, Encoder, EncoderDecoder
+from nlm_jax.models.cost import training_flops
 from nlm_jax.parameters import count_parameters
 from tests.helpers import SHAPES, random_model, run
 
@@ -136,3 +137,23 @@ def test_a_windows_arithmetic_and_cache_are_linear_in_length():
 def test_an_impossible_shape_is_refused(changes, message):
     with pytest.raises(NlmError, match=message):
         dataclasses.replace(SHAPES["llama"], **changes)
+
+
+def product_flops(jaxpr):
+    """Two for each multiplication in the matrix products of a traced program."""
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            inner = np.prod([equation.invars[0].aval.shape[axis] for axis in summed])
+            total += 2 * inner * equation.outvars[0].aval.size
+        elif equation.primitive.name == "scan":
+            total += equation.params["length"] * product_flops(equation.params["jaxpr"].jaxpr)
+    return total
+
+
+@pytest.mark.parametrize("shape", [*DECODERS, *TRANSLATORS])
+def test_the_reported_flops_are_three_times_those_of_the_traced_forward_pass(shape):
+    model, lengths = random_model(shape), [12] if shape in DECODERS else [7, 12]
+    traced = jax.make_jaxpr(model.__call__)(*(random_ids(1, length) for length in lengths))
+    assert training_flops(model.config, *reversed(lengths)) == 3 * product_flops(traced.jaxpr)

@@ -127,3 +127,30 @@ def test_dropout_keeps_the_mean_and_drops_independently():
 
 def test_dropout_without_a_key_changes_nothing():
     assert_array_equal(ops.dropout(normal(5), 0.5, None), normal(5))
+
+
+def test_grouped_heads_are_ordinary_heads_with_repeated_keys_and_values():
+    queries, keys, values = normal(3, 8), normal(5, 4, seed=1), normal(5, 4, seed=2)
+    columns = [0, 1, 0, 1, 2, 3, 2, 3]
+    expected = ops.multi_head_attention(queries, keys[:, columns], values[:, columns], heads=4)
+    assert_allclose(ops.multi_head_attention(queries, keys, values, heads=4), expected, atol=1e-6)
+
+
+def test_rotary_positions_multiply_each_pair_by_a_complex_phase_even_in_bfloat16():
+    x, positions = jnp.asarray(normal(3, 2, 8), jnp.bfloat16), np.array([0, 5, 257])
+    pairs = np.asarray(x[..., :4], float) + 1j * np.asarray(x[..., 4:], float)
+    turned = pairs * np.exp(1j * positions[:, None, None] / 10_000 ** (np.arange(4) / 4))
+    expected = np.concatenate([turned.real, turned.imag], axis=-1)
+    assert_allclose(ops.rotary_positions(x, positions), expected, atol=1e-4)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_distance_is_in_t5s_bucket(causal):
+    import torch
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+    keys = np.arange(-200, 201)
+    expected = T5Attention._relative_position_bucket(torch.tensor(keys), not causal)
+    found = ops.relative_position_bias(jnp.arange(32)[:, None], np.array([0]), keys, causal=causal)
+    assert_array_equal(found[0, 0], expected)

@@ -6,11 +6,13 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from nlm_jax import console
 from nlm_jax.api.jobs.job import training_config
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.order import Order, TokenOrder
 from nlm_jax.data.packing import Shape
+from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.decoding.generate import Strategy
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import Decoder, EncoderDecoder
@@ -35,6 +37,17 @@ class GenerativeJob(ABC):
     @abstractmethod
     def evaluate(self, config: RunConfig, mesh: Mesh, model: Any) -> dict[str, float]:
         """The metrics during training. Empty if nothing is held out."""
+
+    def warn_of_unknowns(self, tokens: TokenFile) -> None:
+        tokenizer = self.start.tokenizer
+        if tokenizer.unknown_id is None or tokenizer.unknown_id in self.start.end_ids:
+            return
+        counts = tokens.counts(tokenizer.vocab_size)
+        if unknown := counts[tokenizer.unknown_id]:
+            console.warn(
+                f"{unknown:,.0f} tokens ({unknown / counts.sum():.2%}) are not in the vocabulary. "
+                "The model can neither tell them apart nor write them."
+            )
 
     def order(self, config: RunConfig) -> Order:
         train = config.train

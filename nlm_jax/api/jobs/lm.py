@@ -36,6 +36,11 @@ class LanguageModelJob(GenerativeJob):
             other = announced(read_corpus(data.eval, data, corpus.columns))
             held_out, self.fingerprints["data.eval"] = range(other.characters), other.fingerprint
 
+        if corpus.has_chats and config.model.name is None:
+            raise NlmError(
+                f"{corpus.source} holds conversations, which need a model with a chat template.\n"
+                "Give one, as in --model HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
         texts = (passage.text for passage in corpus.passages(trained_on))
         # A stream has one start, so a start token would be all but unknown to the model.
         framing: Framing = "start" if corpus.has_records else "none"
@@ -43,6 +48,7 @@ class LanguageModelJob(GenerativeJob):
         self.fingerprints["model.name"] = self.start.fingerprint()
         self.train = Windows(lm.tokenised(corpus, trained_on, self.start), self.max_length)
         self.held_out = Windows(lm.tokenised(other, held_out, self.start), self.max_length)
+        self.warn_of_unknowns(self.train.tokens)
         if not self.train.sizes.size:
             raise NlmError(
                 f"{corpus.source} has no two tokens in a row to learn from.\nGive more text."
@@ -58,9 +64,9 @@ class LanguageModelJob(GenerativeJob):
         return lines if self.held_out.sizes.size else [*lines, NOTHING_HELD_OUT]
 
     def advice(self, config: RunConfig) -> Advice:
-        tokens = 1024 if self.start.is_trained else 2048
+        tokens, sizes = 1024 if self.start.is_trained else 2048, self.train.sizes
         settings = {
-            "train.batch_size": max(4, round(tokens / self.train.sizes.mean())),
+            "train.batch_size": min(max(4, round(tokens / sizes.mean())), len(sizes)),
             "train.label_smoothing": 0.0,
             "optim.beta2": 0.99,
             "optim.lr": (0.05 if self.start.is_trained else 0.4)

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 from jax.sharding import Mesh
 
-from nlm_jax import console
 from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, announced, training_config
 from nlm_jax.api.jobs.start import open_start
 from nlm_jax.config.run import RunConfig
@@ -52,8 +51,9 @@ class SequenceJob:
         return Split(examples, encoded, self.task.targets(examples))
 
     def describe(self) -> list[str]:
-        """Class counts and truncation for each split."""
-        lines = []
+        """What is new in the model, and each split's class counts and truncation."""
+        new = " and ".join(self.start.new_head_layers(self.keeps_output_layer))
+        lines = [f"New, with random weights: the head's {new} layer."] * bool(new)
         for name, split in (("Training", self.train), ("Evaluation", self.held_out)):
             if split.examples:
                 cut = split.encoded.truncated
@@ -94,8 +94,7 @@ class SequenceJob:
         plan = plan_batches(self.train.encoded, self.order(config), train.steps, multiple, encoder)
         task = FineTuning(self.task, self.train, self.held_out, plan, train.metric, mesh)
 
-        if new := self.start.new_head_layers(self.keeps_output_layer):
-            console.say(f"New, with random weights: the head's {' and '.join(new)} layer.")
+        new = self.start.new_head_layers(self.keeps_output_layer)
         head = self.start.config.head(len(self.task.labels), config.model.dropout)
         model = self.start.classifier(encoder, head, new, train.seed)
         return (task.in_training_units(model) if self.keeps_output_layer else model), task

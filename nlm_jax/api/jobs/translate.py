@@ -51,6 +51,7 @@ class TranslationJob(GenerativeJob):
             for some in (pairs, other)
         )
         self.train = Translations(train, trained_on)
+        self.warn_of_unknowns(train)
         self.held_out = Translations(test, held_out) if self.references else None
 
     def describe(self) -> list[str]:

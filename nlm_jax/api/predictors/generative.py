@@ -128,13 +128,18 @@ class Continuer(_Generative):
 
     def _encode(self, text: str, config: RunConfig) -> Tokens:
         tokenizer = self._folder.tokenizer
+        if config.data.prefix:
+            raise NlmError("data.prefix is for translate, not lm.\nPut it in the prompt.")
         if self._chats(config):
             turns = {"system": config.decode.system, "user": text}
             messages = [{"role": role, "content": c} for role, c in turns.items() if c is not None]
             return tokenizer.encode_bare([tokenizer.chat(messages)])[0]
         # GPT-2's texts begin after the end of another. A model of one stream has seen no beginning.
         beginning = self._folder.end_ids[:1] if tokenizer.start_id == tokenizer.end_id else []
-        return tokenizer.encode(text) or beginning
+        start, ids = tokenizer.frame[0], tokenizer.encode(text)
+        if ids[: 2 * len(start)] == 2 * start:  # a laid-out conversation has its own start token
+            ids = ids[len(start) :]
+        return ids or beginning
 
 
 class Translator(_Generative):
