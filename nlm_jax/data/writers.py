@@ -18,7 +18,8 @@ def check_output(path: Path, inputs: Sequence[Table], writes_text: bool) -> None
     suffixes = [*DELIMITERS, ".jsonl", ".json", *[".txt"] * writes_text]
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise NlmError(
-            f"{path} is not a kind of file that can be written.\nName a file that ends in {listing(suffixes)}."
+            f"{path} is not a kind of file that can be written.\n"
+            f"Name a file that ends in {listing(suffixes)}."
         )
     if any(Path(table.path).resolve() == path.resolve() for table in inputs):
         raise NlmError(f"{path} is also the input.\nGive --output another name.")

@@ -39,7 +39,8 @@ def train_tokenizer(
         raise NlmError(f"{kind} is not a kind of tokenizer. {suggestion(kind, KINDS)}")
     if kind != "bpe" and (cross_spaces or trace):
         raise NlmError(
-            f"{'--cross-spaces' if cross_spaces else 'A trace'} is for bpe, not {kind}.\nLeave it out."
+            f"{'--cross-spaces' if cross_spaces else 'A trace'} is for bpe, not {kind}.\n"
+            "Leave it out."
         )
     vocab_size = min(max(vocab_size, 1), LARGEST)
     options = {"cross_spaces": cross_spaces, "trace": trace} if kind == "bpe" else {}

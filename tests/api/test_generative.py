@@ -242,3 +242,19 @@ def test_text_outside_the_vocabulary_is_reported(book, capsys):
     settings = {"tokenizer.name": "word", "tokenizer.vocab_size": 10, "data.eval_share": 0}
     job_for("lm", book, settings)
     assert "200 tokens (25.00%) are not in the vocabulary" in capsys.readouterr().err
+
+
+def test_four_devices_and_accumulation_give_a_translator_one_devices_losses(tmp_path):
+    data, losses = helpers.write_csv(tmp_path / "pairs.csv", shouted(60)), []
+    for name, layout in (("one", {}), ("four", {"mesh.data": 4, "train.accumulate": 2})):
+        settings = SMALL | {"tokenizer.name": "word", "train.steps": 4, "train.batch_size": 20}
+        nlm_jax.train(
+            "translate",
+            data=data,
+            out=tmp_path / name,
+            settings=settings | layout | {"train.eval_every": 4},
+        )
+        losses.append(
+            [line.get("loss") or line["eval_loss"] for line in helpers.logged(tmp_path / name)]
+        )
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
