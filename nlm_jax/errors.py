@@ -46,3 +46,8 @@ def suggestion(word: str, known: Collection[str]) -> str:
 def excerpt(text: str, width: int = 60) -> str:
     """Quote the start of a user's text on one line, with control characters escaped."""
     return repr(text if len(text) <= width else text[: width - 3] + "...")
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in ours."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".")

@@ -1,6 +1,7 @@
 """`train`: from a task and a file to a finished run folder."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,8 @@ def train(
     mesh = make_mesh(config.mesh.data)
 
     source = config.data.train or ""
-    stem = Path(source if isinstance(source, str) else source[0]).stem.replace("*", "")
+    stem = Path(source if isinstance(source, str) else source[0]).stem
+    stem = re.sub(r":.*", "", stem).replace("*", "")  # without a TFDS split, or a glob's star
     name = Path(task).stem if is_experiment else f"{task}-{stem}"
     with RunFolder(Path(out or Path("runs", name)).expanduser()) as run:
         job = prepare(config, run.tokenizer)

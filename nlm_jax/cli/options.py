@@ -11,7 +11,9 @@ def _reading(flag: str, metavar: str | None, about: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=about, rich_help_panel="Reading a file")
 
 
-SOURCE = "A file or a glob. For translate, it may be two parallel ones."
+SOURCE = (
+    "A file, a glob, a folder, tfds:... or hf://... For translate, it may be two parallel ones."
+)
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name, model folder or run folder.")

@@ -60,6 +60,7 @@ class DataConfig:
     eval_share: Share = 0.1
     skip_bad_rows: bool = False
     encoding: str | None = None
+    sheet: str | None = None
     delimiter: str | None = None
     header: bool | None = None
     quoted: bool | None = None

@@ -93,7 +93,7 @@ def read_experiment(path: Path, data_root: Path | None = None) -> RunConfig:
 
 def _under(root: Path, source: Source) -> Any:
     if isinstance(source, str):
-        return root / Path(source).expanduser()
+        return source if source.startswith(("tfds:", "hf://")) else root / Path(source).expanduser()
     return [_under(root, path) for path in source]
 
 

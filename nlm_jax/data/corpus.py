@@ -1,26 +1,24 @@
-"""Text for a language model. Text files and JSON Lines are streamed, never held whole."""
+"""Text for a language model. It is streamed, unless it is a table that must be read whole."""
 
 import hashlib
-import itertools
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data import tfds
 from nlm_jax.data.columns import Columns, choose_columns
-from nlm_jax.data.json_tables import json_lines_table
+from nlm_jax.data.locations import find_files, only
 from nlm_jax.data.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
-from nlm_jax.data.sources import find_files, only, read_table
+from nlm_jax.data.sources import holds_records, stream_tables
 from nlm_jax.data.table import Table
-from nlm_jax.data.text import composed, find_encoding, read_blocks, read_lines
+from nlm_jax.data.text import composed, find_encoding, read_blocks
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.tokenizers.parts import PART, parts
 
-LINES_AT_ONCE = 200
 MESSAGES = "messages"
 MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
 
@@ -38,12 +36,15 @@ class Corpus(Reading):
 
     config: DataConfig = field(default_factory=DataConfig)
     usual: Columns = field(default_factory=Columns)
-    encodings: dict[Path, str] = field(default_factory=dict)
-    has_records: bool = False
+    streams: dict[Path, str] = field(default_factory=dict)  # each text file, and its encoding
     has_chats: bool = False  # whether each record is a list of messages, as JSON
     characters: int = 0
     first_passage: int = 0  # its characters; a first record is never held out
     fingerprint: str = ""
+
+    @property
+    def has_records(self) -> bool:
+        return not self.streams
 
     def amount(self) -> str:
         kind = "conversation" if self.has_chats else "document" if self.has_records else "stream"
@@ -72,19 +73,19 @@ class Corpus(Reading):
                 yield Passage(text, passage.first or start <= span.start)
 
     def _read(self) -> Iterator[Passage | BadRow]:
-        for path, encoding in self.encodings.items():
-            if self.has_records:
-                yield from self._records(path, encoding)
-            else:
-                yield from _stream(path, encoding)
+        if self.has_records:
+            yield from self._records()
+        for path, encoding in self.streams.items():
+            yield from _stream(path, encoding)
 
-    def _records(self, path: Path, encoding: str) -> Iterator[Passage | BadRow]:
-        name = None
-        for table in _tables(path, encoding, self.config):
-            if name is None and not all(row.problem for row in table.rows):
-                name = self._choose_column(table)
+    def _records(self) -> Iterator[Passage | BadRow]:
+        names: dict[str, str] = {}  # of the text's column in each file
+        for table in stream_tables(self.source, self.config):
+            if table.path not in names and not all(row.problem for row in table.rows):
+                names[table.path] = self._choose_column(table)
+            name = names.get(table.path, "")
             for row in table.rows:
-                text = dict(zip(table.columns, row.cells, strict=False)).get(name or "", "")
+                text = dict(zip(table.columns, row.cells, strict=False)).get(name, "")
                 problem = row.problem or _problem(text, self.has_chats)
                 yield BadRow(table.path, row.line, problem) if problem else Passage(text)
 
@@ -112,13 +113,13 @@ class Corpus(Reading):
 def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None) -> Corpus:
     """Check and count a corpus in one pass. A column called as in `usual` is tried first."""
     source = only(source)
-    encodings = {path: find_encoding(path, config.encoding) for path in find_files(source)}
-    kinds = {_holds_records(path, encoding, config) for path, encoding in encodings.items()}
-    if len(kinds) > 1:
+    paths = [] if source.startswith(tfds.SCHEME) else find_files(source)
+    plain = [path for path in paths if not holds_records(path, config)]
+    if 0 < len(plain) < len(paths):
         raise NlmError(f"{source} holds both plain text and records.\nGive files of one kind.")
-    corpus = Corpus(source, config=config, encodings=encodings, has_records=kinds.pop())
-    corpus.usual = usual or Columns()
-    corpus.notes += encodings.values()
+    streams = {path: find_encoding(path, config.encoding) for path in plain}
+    corpus = Corpus(source, config=config, usual=usual or Columns(), streams=streams)
+    corpus.notes += streams.values()
     digest, blank = hashlib.sha256(bytes(corpus.has_records)), True
     for passage in corpus._read():
         if isinstance(passage, BadRow):
@@ -134,26 +135,6 @@ def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None
         raise NlmError(f"{source} is empty.\nGive a file with text in it.")
     corpus.fingerprint = digest.hexdigest()
     return corpus
-
-
-def _holds_records(path: Path, encoding: str, config: DataConfig) -> bool:
-    is_table = path.suffix.lower() in (".csv", ".tsv", ".json") or bool(config.text)
-    return is_table or _is_json_lines(path, encoding)
-
-
-def _is_json_lines(path: Path, encoding: str) -> bool:
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return True
-    return bool(re.match(r'\s*\{ *".*\}\s*\n\{ *"', next(read_blocks(path, encoding))))
-
-
-def _tables(path: Path, encoding: str, config: DataConfig) -> Iterator[Table]:
-    if not _is_json_lines(path, encoding):
-        yield read_table(path, config, labelled=False)
-        return
-    lines = (line for line in enumerate(read_lines(path, encoding), start=1) if line[1].strip())
-    while some := list(itertools.islice(lines, LINES_AT_ONCE)):
-        yield json_lines_table(str(path), some)
 
 
 def _stream(path: Path, encoding: str) -> Iterator[Passage]:

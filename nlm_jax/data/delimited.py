@@ -10,6 +10,7 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data.header import expected_names, find_header, known_names
 from nlm_jax.data.quoting import Splitter
 from nlm_jax.data.table import Row, Table
+from nlm_jax.data.text import suffix_of
 from nlm_jax.errors import NlmError
 
 # On a tie the earlier wins: every row of a file is likelier to hold a comma by chance than a tab.
@@ -45,9 +46,22 @@ def read_delimited(
             empty_lines.append(row.line)
 
     notes = [_describe(delimiter)] + ([] if splitter.quoted else ["quotes are part of the text"])
-    at = None if config.header is False else find_header(rows, names, config.header)
+    return fit_to_columns(path, rows, empty_lines, splitter.width, config.header, names, notes)
+
+
+def fit_to_columns(
+    path: str,
+    rows: list[Row],
+    empty_lines: Sequence[int],
+    usual_width: int | None,
+    has_header: bool | None,
+    names: set[str],
+    notes: list[str],
+) -> Table:
+    """Find the header among rows of cells, and give each row one cell for each column."""
+    at = None if has_header is False else find_header(rows, names, has_header)
     if at is None:
-        widths = (_filled_width(row) for row in rows if len(row.cells) == splitter.width)
+        widths = (_filled_width(row) for row in rows if usual_width in (None, len(row.cells)))
         columns = tuple(str(number + 1) for number in range(max(widths, default=1)))
         notes.append("no header")
     else:
@@ -90,7 +104,7 @@ def _describe(delimiter: str) -> str:
 
 
 def is_table_file(path: str) -> bool:
-    return Path(path).suffix.lower() in (".csv", ".tsv")
+    return suffix_of(Path(path)) in (".csv", ".tsv")
 
 
 def _sample(lines: Sequence[str], delimiter: str, quoted: bool) -> list[Row]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
 from nlm_jax.data.columns import Columns, LabelKind, choose_columns
+from nlm_jax.data.locations import only
 from nlm_jax.data.reading import (
     EMPTY_LABEL,
     EMPTY_TARGET,
@@ -17,7 +18,7 @@ from nlm_jax.data.reading import (
     Reading,
     refuse_bad_rows,
 )
-from nlm_jax.data.sources import only, read_tables
+from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.values import NUMBER, is_number, parse_number, usual_spellings
 from nlm_jax.errors import NlmError, excerpt, listing

@@ -45,7 +45,7 @@ class _Decoder(json.JSONDecoder):
 
 def read_json_table(path: str, text: str) -> Table:
     with _shallow(path):
-        return _table(path, *_records(path, text), tidy)
+        return records_table(path, *_records(path, text))
 
 
 def json_lines_table(path: str, lines: Iterable[tuple[int, str]]) -> Table:
@@ -55,7 +55,7 @@ def json_lines_table(path: str, lines: Iterable[tuple[int, str]]) -> Table:
     """
     with _shallow(path):
         records = [(number, _parse_line(line)) for number, line in lines]
-        return _table(path, records, "JSON Lines", composed)
+        return records_table(path, records, "JSON Lines", composed)
 
 
 @contextmanager
@@ -66,7 +66,9 @@ def _shallow(path: str) -> Iterator[None]:
         raise NlmError(f"{path} is nested too deeply.\nGive one flat object a row.") from None
 
 
-def _table(path: str, records: list[Record], layout: str, clean: Callable[[str], str]) -> Table:
+def records_table(
+    path: str, records: Iterable[Record], layout: str, clean: Callable[[str], str] = tidy
+) -> Table:
     flat = [
         (line, dict(_flatten(r, clean)) if isinstance(r, dict) else None) for line, r in records
     ]
@@ -154,5 +156,5 @@ def _row(line: int, cells: dict[str, str] | None, columns: tuple[str, ...]) -> R
     if cells is None:
         return Row(line, (), "the row is not a valid JSON object")
     if any(re.search("[\ud800-\udfff]", cell) for cell in cells.values()):
-        return Row(line, (), "the row holds half of a \\u surrogate pair")
+        return Row(line, (), "the row is not valid Unicode, as with half of a \\u surrogate pair")
     return Row(line, tuple(cells.get(name, "") for name in columns))

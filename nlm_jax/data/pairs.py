@@ -15,8 +15,8 @@ from nlm_jax import console
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.examples import read_dataset
+from nlm_jax.data.locations import find_files
 from nlm_jax.data.reading import EMPTY_TARGET, EMPTY_TEXT, BadRow, Reading
-from nlm_jax.data.sources import find_files
 from nlm_jax.data.text import find_encoding, read_lines, tidy
 from nlm_jax.errors import NlmError
 

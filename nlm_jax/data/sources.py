@@ -1,17 +1,24 @@
-"""From a SOURCE, a file or a glob, to tables."""
+"""From a SOURCE to tables, by the reader that each file's contents call for."""
 
 import dataclasses
-import glob
+import itertools
 import re
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from pathlib import Path
+from typing import Any
 
-from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.config.run import DataConfig
+from nlm_jax.data import parquet, tfds, workbook
+from nlm_jax.data.class_folders import read_class_folders
 from nlm_jax.data.delimited import is_table_file, read_delimited
-from nlm_jax.data.json_tables import read_json_table
+from nlm_jax.data.json_tables import json_lines_table, read_json_table, records_table
+from nlm_jax.data.locations import find_files
 from nlm_jax.data.table import Table
-from nlm_jax.data.text import read_text
-from nlm_jax.errors import NlmError, did_you_mean
+from nlm_jax.data.text import composed, find_encoding, read_blocks, read_lines, read_text, suffix_of
+from nlm_jax.errors import NlmError
+
+JSON_LINES = (".jsonl", ".ndjson")
+RECORDS_AT_ONCE = 200
 
 
 def read_tables(
@@ -26,56 +33,83 @@ def read_tables(
 
     Any line of a plain file of `prompts` is one, even if it looks like a header or holds a tab.
     """
-    return [read_table(path, config, labelled, headings, prompts) for path in find_files(source)]
+    if source.startswith(tfds.SCHEME):
+        tables = [records_table(source, enumerate(tfds.records(source), 1), tfds.NAME)]
+    elif Path(source).expanduser().is_dir():
+        tables = [read_class_folders(Path(source).expanduser(), config.encoding)]
+    else:
+        paths = find_files(source)
+        tables = [_read_file(path, config, labelled, headings, prompts) for path in paths]
+    for table in tables:
+        if not table.rows:
+            raise NlmError(
+                f"{table.path} has no rows of data.\nGive a file with one example in each row."
+            )
+    return tables
 
 
-def only(source: Source) -> str:
-    """The one file or glob of a task that does not read parallel files."""
-    sources = [source] if isinstance(source, str) else source
-    if len(sources) != 1:
-        raise NlmError(
-            f"{len(sources)} sources are given, where one is read.\n"
-            "For several files, give a quoted glob such as 'data/*.txt'."
-        )
-    return sources[0]
+def holds_records(path: Path, config: DataConfig) -> bool:
+    """Whether a file of a corpus is a table, rather than one stream of text."""
+    named_so = is_table_file(str(path)) or suffix_of(path) == ".json" or bool(config.text)
+    is_binary = parquet.is_parquet(path) or workbook.is_workbook(path)
+    return named_so or is_binary or _is_json_lines(path, config)
 
 
-def find_files(source: str) -> list[Path]:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        raise NlmError(
-            f"{source} is a folder.\nName a file in it, or a glob such as '{path}/*.csv'."
-        )
-    if path.exists():
-        return [path]
-    matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if files := [match for match in matches if match.is_file()]:
-        return files
-    beside = [str(file) for file in path.parent.glob("*") if file.is_file()]
-    hint = did_you_mean(str(path), beside) or "Check the path."
-    raise NlmError(f"{source} does not exist.\n{hint}")
+def stream_tables(source: str, config: DataConfig) -> Iterator[Table]:
+    """Tables of documents: a few records at a time, where the format allows it."""
+    if source.startswith(tfds.SCHEME):
+        yield from _in_batches(source, tfds.records(source), tfds.NAME)
+        return
+    for path in find_files(source):
+        if parquet.is_parquet(path):
+            yield from _in_batches(str(path), parquet.records(path), parquet.NAME)
+        elif not workbook.is_workbook(path) and _is_json_lines(path, config):
+            encoding = find_encoding(path, config.encoding)
+            lines = (pair for pair in enumerate(read_lines(path, encoding), 1) if pair[1].strip())
+            while some := list(itertools.islice(lines, RECORDS_AT_ONCE)):
+                yield _noted(json_lines_table(str(path), some), encoding)
+        else:
+            yield _read_file(path, config, labelled=False)
 
 
-def read_table(
+def _in_batches(name: str, records: Iterator[dict[str, Any]], layout: str) -> Iterator[Table]:
+    numbered = enumerate(records, start=1)
+    while some := list(itertools.islice(numbered, RECORDS_AT_ONCE)):
+        yield records_table(name, some, layout, composed)
+
+
+def _read_file(
     path: Path,
     config: DataConfig,
     labelled: bool,
     headings: Set[str] = frozenset(),
     prompts: bool = False,
 ) -> Table:
+    if parquet.is_parquet(path):
+        return records_table(str(path), enumerate(parquet.records(path), 1), parquet.NAME)
+    if workbook.is_workbook(path):
+        return workbook.read_workbook(path, config, headings)
     text, encoding = read_text(path, config.encoding)
     if not text.strip():
         raise NlmError(f"{path} is empty.\nGive a file with one example in each row.")
     looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or looks_like_json:
-        table = read_json_table(str(path), text)
-    else:
-        if prompts and _is_plain(path, text, config):
-            config = dataclasses.replace(config, delimiter="none", header=False)
-        table = read_delimited(str(path), text, config, labelled=labelled, headings=headings)
-    if not table.rows:
-        raise NlmError(f"{path} has no rows of data.\nGive a file with one example in each row.")
+    if suffix_of(path) in (".json", *JSON_LINES) or looks_like_json:
+        return _noted(read_json_table(str(path), text), encoding)
+    if prompts and _is_plain(path, text, config):
+        config = dataclasses.replace(config, delimiter="none", header=False)
+    table = read_delimited(str(path), text, config, labelled=labelled, headings=headings)
+    return _noted(table, encoding)
+
+
+def _noted(table: Table, encoding: str) -> Table:
     return dataclasses.replace(table, notes=[encoding, *table.notes])
+
+
+def _is_json_lines(path: Path, config: DataConfig) -> bool:
+    if suffix_of(path) in JSON_LINES:
+        return True
+    head = next(read_blocks(path, find_encoding(path, config.encoding)))
+    return bool(re.match(r'\s*\{ *".*\}\s*\n\{ *"', head))
 
 
 def _is_plain(path: Path, text: str, config: DataConfig) -> bool:

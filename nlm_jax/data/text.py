@@ -1,15 +1,18 @@
 """From a file's bytes to text, in whichever encoding it was saved."""
 
 import codecs
+import gzip
 import itertools
 import re
 import unicodedata
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nlm_jax.errors import NlmError, excerpt
 
 BLOCK = 4 << 20
+GZIP = b"\x1f\x8b"
 BYTE_ORDER_MARKS = {  # UTF-32's come first, because one begins with UTF-16's
     codecs.BOM_UTF32_LE: "UTF-32",
     codecs.BOM_UTF32_BE: "UTF-32",
@@ -20,16 +23,28 @@ BYTE_ORDER_MARKS = {  # UTF-32's come first, because one begins with UTF-16's
 NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an .xlsx workbook",
     b"\xd0\xcf\x11\xe0": "an .xls workbook",
-    b"\x1f\x8b": "compressed with gzip",
+    GZIP: "compressed twice",
     b"PAR1": "a Parquet file",
 }
 
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     """The file's text, with \\n for every line end, and the name of its encoding."""
-    raw = path.read_bytes()  # just once, since it may be a pipe
-    encoding = _encoding_of(path, [raw], encoding)
-    return "".join(_decoded(path, filter(None, [raw]), encoding)), encoding
+    blocks = list(_raw_blocks(path))  # just once, since it may be a pipe
+    encoding = _encoding_of(path, blocks, encoding)
+    return "".join(_decoded(path, blocks, encoding)), encoding
+
+
+def suffix_of(path: Path) -> str:
+    """The one that tells the format: .csv for reviews.CSV.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def begins_with(path: Path, signature: bytes) -> bool:
+    if not path.is_file():  # a pipe would lose what is read
+        return False
+    with path.open("rb") as file:
+        return file.read(len(signature)) == signature
 
 
 def find_encoding(path: Path, stated: str | None = None) -> str:
@@ -43,7 +58,9 @@ def _encoding_of(path: Path, blocks: Iterable[bytes], stated: str | None) -> str
     head = next(rest := iter(blocks), b"")
     for signature, kind in NOT_TEXT.items():
         if head.startswith(signature):
-            raise NlmError(f"{path} is {kind}.\nSave it as text, CSV, TSV, JSON or JSON Lines.")
+            raise NlmError(
+                f"{path} is {kind}.\nSave it as text, CSV or JSON, or as plain .xlsx or Parquet."
+            )
     try:
         b"\0".decode(stated or "utf-8", "ignore")
     except LookupError:
@@ -108,8 +125,14 @@ def _unify_line_ends(text: str) -> str:
 
 def _raw_blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while raw := file.read(BLOCK):
-            yield raw
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
+        try:
+            while raw := stream.read(BLOCK):
+                yield raw
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise NlmError(
+                f"{path} is cut off or damaged ({error}).\nCopy or download it again."
+            ) from error
 
 
 def _guess_encoding(head: bytes, rest: Iterable[bytes]) -> str:

@@ -4,7 +4,8 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 # Thousands come in groups of three. The patterns are tried after spaces are removed.
 NUMBER = {
@@ -58,3 +59,27 @@ def sorted_labels(labels: Iterable[str]) -> list[str]:
         return math.inf if number is None else number, label_key(label)
 
     return sorted(set(labels), key=order)
+
+
+def as_written(value: Any) -> Any:
+    """A value of a typed format as a text file would hold it, within its lists and dicts."""
+    if isinstance(value, dict):
+        return {str(key): as_written(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
+        return [as_written(item) for item in value]
+    if getattr(value, "shape", None) == ():
+        value = value[()]
+    if value is None or value != value:  # NaN is how pandas stores an empty cell
+        return None
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "surrogateescape")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def class_name(number: Any, names: Sequence[str]) -> Any:
+    """The name of a class, or of each in a list. -1 marks an example with no label."""
+    if isinstance(number, list) or getattr(number, "ndim", 0) > 0:
+        return [class_name(item, names) for item in number]
+    if number is None or isinstance(number, str):
+        return number
+    return names[number] if 0 <= number < len(names) else None

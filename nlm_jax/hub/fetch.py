@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nlm_jax import console
 from nlm_jax.config.presets import PRESETS
-from nlm_jax.errors import NlmError, did_you_mean
+from nlm_jax.errors import NlmError, did_you_mean, first_line
 from nlm_jax.files import read_json
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.tokenizers import loading
@@ -94,7 +94,7 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
             f"{preset}Check the spelling. A private model needs HF_TOKEN."
         ) from error
     except Exception as error:  # the HTTP client's errors share no class with the library's
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error.__cause__ or error)
         raise NlmError(
             f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}).\n"
             f"{preset}Check the name and the network. Or download the model's config.json, "

@@ -9,7 +9,7 @@ import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_managers as policies
 
-from nlm_jax.errors import TrainingError
+from nlm_jax.errors import TrainingError, first_line
 from nlm_jax.parameters import Parameters
 from nlm_jax.training.step import State
 
@@ -74,7 +74,7 @@ class Checkpoints:
             return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
         except Exception as error:  # Orbax and TensorStore raise all kinds
             raise TrainingError(
-                f"{self._folder / str(step)} cannot be read: {_first_line(error)}\n"
+                f"{self._folder / str(step)} cannot be read: {first_line(error)}\n"
                 "Move that checkpoint away, and the run resumes from an earlier one or the start."
             ) from error
 
@@ -84,7 +84,7 @@ class Checkpoints:
             yield
         except Exception as error:
             raise TrainingError(
-                f"A checkpoint could not be saved in {self._folder}: {_first_line(error)}\n"
+                f"A checkpoint could not be saved in {self._folder}: {first_line(error)}\n"
                 "Check the free space there, and run the same command to resume."
             ) from error
 
@@ -108,7 +108,3 @@ def _without_indices(path: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _arrays_like(like: Parameters) -> ocp.args.PyTreeRestore:
     return ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200]

@@ -1,0 +1,37 @@
+"""A folder that holds a folder for each class, with one text in each file."""
+
+from pathlib import Path
+
+from nlm_jax.data.table import Row, Table
+from nlm_jax.data.text import read_text, tidy
+from nlm_jax.errors import NlmError, listing
+
+NOT_EXAMPLES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
+
+
+def read_class_folders(folder: Path, encoding: str | None) -> Table:
+    classes = [entry for entry in _entries(folder) if entry.is_dir()]
+    if not classes:
+        raise NlmError(
+            f"{folder} is a folder, with no folder for each class in it.\n"
+            f"Name a file in it, or a glob such as '{folder}/*.csv'."
+        )
+    rows: list[Row] = []
+    for path in (path for place in classes for path in _entries(place)):
+        if path.is_dir():  # as in train/ and test/, which must not be taken for the classes
+            raise NlmError(
+                f"{path} is a folder, where the texts of {path.parent.name!r} should be.\n"
+                f"Give the folder that holds the classes, such as {path.parent}."
+            )
+        text, name = tidy(read_text(path, encoding)[0]), str(path.relative_to(folder))
+        cells = text, tidy(path.parent.name), name
+        rows.append(Row(len(rows) + 1, cells, None if text else f"{name} is empty"))
+    notes = ["a folder for each class"]
+    if beside := [entry.name for entry in _entries(folder) if entry.is_file()]:
+        notes.append(f"passed over: {listing(beside, 3)}")
+    return Table(str(folder), ("text", "label", "file"), rows, notes=notes)
+
+
+def _entries(folder: Path) -> list[Path]:
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    return sorted(entry for entry in entries if entry.name not in NOT_EXAMPLES)

@@ -1,0 +1,71 @@
+"""Which files a SOURCE names: one, those of a glob, or those of a data set on the hub."""
+
+import glob
+import re
+from pathlib import Path
+
+from nlm_jax.config.run import Source
+from nlm_jax.errors import NlmError, did_you_mean, first_line
+
+HUB = "hf://"
+
+
+def only(source: Source) -> str:
+    """The one file or glob of a task that does not read parallel files."""
+    sources = [source] if isinstance(source, str) else source
+    if len(sources) != 1:
+        raise NlmError(
+            f"{len(sources)} sources are given, where one is read.\n"
+            "For several files, give a quoted glob such as 'data/*.txt'."
+        )
+    return sources[0]
+
+
+def find_files(source: str) -> list[Path]:
+    if source.startswith(HUB):
+        return _hub_files(source)
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise NlmError(
+            f"{source} is a folder.\nName a file in it, or a glob such as '{path}/*.csv'."
+        )
+    if path.exists():
+        return [path]
+    matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if files := [match for match in matches if match.is_file()]:
+        return files
+    beside = [str(file) for file in path.parent.glob("*") if file.is_file()]
+    hint = did_you_mean(str(path), beside) or "Check the path."
+    raise NlmError(f"{source} does not exist.\n{hint}")
+
+
+def _hub_files(source: str) -> list[Path]:
+    """Downloaded to the usual Hugging Face cache, from which they are also read offline."""
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    parts = re.fullmatch(r"hf://datasets/([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", source)
+    if parts is None:
+        raise NlmError(f"{source} names no file.\nWrite hf://datasets/OWNER/NAME/PATH.")
+    name, revision, pattern = parts.groups()
+    try:
+        with disable_progress_bars():
+            folder = snapshot_download(
+                name,
+                repo_type="dataset",
+                revision=revision,
+                allow_patterns=pattern.replace("**/", "*"),
+            )
+    except errors.RepositoryNotFoundError as error:
+        raise NlmError(
+            f"{name} is not a data set on huggingface.co that you can read.\n"
+            "Check the spelling. A private or gated one needs HF_TOKEN."
+        ) from error
+    except Exception as error:  # the HTTP client's errors share no class with the library's
+        raise NlmError(
+            f"{source} could not be fetched ({first_line(error)}).\n"
+            "Check the name and the network, or download the file elsewhere and give its path."
+        ) from error
+    if files := sorted(path for path in Path(folder).glob(pattern) if path.is_file()):
+        return files
+    raise NlmError(f"{name} has no file {pattern}.\nSee its files on huggingface.co.")

@@ -1,0 +1,253 @@
+"""Parquet, workbooks, gzip, class folders, tensorflow-datasets and the hub."""
+
+import gzip
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from nlm_jax import NlmError
+from nlm_jax.config.run import DataConfig
+from nlm_jax.config.settings import read_experiment
+from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.examples import read_dataset
+from tests import helpers
+
+ROWS = [
+    ("A fine café", "positive"),
+    ("NA", "negative"),
+    ("007", "positive"),
+    ("Dull, dull", "negative"),
+]
+TSV = "sentence\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)
+
+
+def rows(source, kind="class", **config):
+    return [
+        (*e.texts, e.label) for e in read_dataset(str(source), DataConfig(**config), kind).examples
+    ]
+
+
+def documents(source):
+    return [passage.text for passage in read_corpus(str(source), DataConfig()).passages()]
+
+
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, cells in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in cells:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_gzip_is_read_as_what_it_holds(tmp_path):
+    (tmp_path / "a.tsv.gz").write_bytes(packed := gzip.compress(TSV.encode("utf-16")))
+    (tmp_path / "book.txt.gz").write_bytes(packed)
+    assert rows(tmp_path / "a.tsv.gz") == ROWS
+    assert documents(tmp_path / "a.tsv.gz") == [text for text, _ in ROWS]
+    assert documents(tmp_path / "book.txt.gz") == [TSV]
+    (tmp_path / "a.tsv.gz").write_bytes(packed[:-12])
+    with pytest.raises(NlmError, match="cut off"):
+        rows(tmp_path / "a.tsv.gz")
+
+
+def test_parquet_gives_its_label_names_and_an_unlabelled_row_is_a_bad_row(tmp_path):
+    features = {"label": {"names": ["negative", "positive"], "_type": "ClassLabel"}}
+    table = pyarrow.table(
+        {"text": [*(text for text, _ in ROWS), "more"], "label": [1, 0, 1, 0, -1]},
+        metadata={"huggingface": json.dumps({"info": {"features": features}})},
+    )
+    pyarrow.parquet.write_table(table, path := tmp_path / "train-00000", row_group_size=2)
+    with pytest.raises(NlmError, match="line 5: the label is empty"):
+        rows(path)
+    assert rows(path, skip_bad_rows=True) == ROWS
+    assert documents(path) == table["text"].to_pylist()
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(NlmError, match="cut off"):
+        rows(path)
+
+
+def test_parquet_scores_keep_their_values_and_nan_is_empty(tmp_path):
+    table = pyarrow.table({"text": ["a", "b", "c"], "score": [1.25, 1e-7, float("nan")]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert rows(tmp_path / "a.parquet", "score", skip_bad_rows=True) == [("a", 1.25), ("b", 1e-7)]
+
+
+@pytest.mark.parametrize(
+    "above", [[], [("text", "label")], [("Reviews",), (), ("Text", "Label", None)]]
+)
+def test_a_workbook_reads_as_its_table(above, tmp_path):
+    longer = [(f"{text} is what I say", label) for text, label in ROWS]
+    assert rows(write_workbook(tmp_path / "a.xlsx", Data=above + longer)) == longer
+
+
+def test_a_workbook_with_several_sheets_needs_one_named(tmp_path):
+    scores = [("text", "score"), ("007", 4.5), (), ("one_x000D_\ntwo", 3), ("bad",)]
+    path = write_workbook(tmp_path / "a.xlsx", Scores=scores, Notes=[("Read me",)])
+    with pytest.raises(NlmError, match="several sheets: 'Scores', 'Notes'"):
+        rows(path)
+    with pytest.raises(NlmError, match="line 5: the label is empty"):
+        rows(path, "score", sheet="Scores")
+    assert rows(path, "score", sheet="Scores", skip_bad_rows=True) == [
+        ("007", 4.5),
+        ("one\ntwo", 3),
+    ]
+
+
+def test_a_zip_archive_is_not_taken_for_a_workbook(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.tsv", TSV)
+    with pytest.raises(NlmError, match="Unpack it"):
+        rows(tmp_path / "a.zip")
+
+
+def test_a_folder_for_each_class(tmp_path):
+    for number, (text, label) in enumerate(ROWS):
+        (tmp_path / "train" / label).mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"train/{label}/{number}.txt").write_text(text + "\n", encoding="utf-8")
+    (tmp_path / "train/positive/.DS_Store").write_bytes(b"\0\1")
+    (tmp_path / "train/README").write_text("About the data")
+    assert sorted(rows(tmp_path / "train")) == sorted(ROWS)
+    with pytest.raises(NlmError, match=r"holds the classes, such as .*train"):
+        rows(tmp_path)
+    (tmp_path / "train/negative/blank.txt").touch()
+    with pytest.raises(NlmError, match=r"blank\.txt is empty"):
+        rows(tmp_path / "train")
+
+
+@pytest.fixture
+def glue_download(tmp_path, monkeypatch):
+    """TFDS's own GLUE builder, with a folder in place of what it would download."""
+    import tensorflow_datasets as tfds
+
+    (tmp_path / "SST-2").mkdir()
+    numbered = TSV.replace("positive", "1").replace("negative", "0")
+    for name, text in {
+        "train": numbered,
+        "dev": numbered,
+        "test": "index\tsentence\n0\tno label\n",
+    }.items():
+        (tmp_path / f"SST-2/{name}.tsv").write_text(text, encoding="utf-8")
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "prepared"))
+
+    def replace_with(download):
+        monkeypatch.setattr(tfds.download.DownloadManager, "download_and_extract", download)
+
+    replace_with(lambda *_: tmp_path)
+    return replace_with
+
+
+def test_tfds_prepares_once_and_reads_names_and_slices_without_tensorflow(glue_download):
+    result = helpers.nlm("data", "classify", "tfds:glue/sst2:train", "--json")
+    assert json.loads(result.stdout)["labels"] == {"negative": 2, "positive": 2}
+    glue_download(None)
+    whole = rows("tfds:glue/sst2:train")
+    assert sorted(whole) == sorted(ROWS)
+    assert rows("tfds:glue/sst2:2.0.0:train[25%:75%]") == whole[1:3]
+    assert documents("tfds:glue/sst2:test") == ["no label"]
+    with pytest.raises(NlmError, match="the label is empty"):
+        rows("tfds:glue/sst2:test")
+    with pytest.raises(NlmError, match=r"The splits are .*validation"):
+        rows("tfds:glue/sst2:dev")
+    assert "tensorflow" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("tfds:glue/sst2:train", "could not be downloaded and prepared .*404"),
+        ("tfds:glue/sst2", "names no split"),
+        ("tfds:gluu/sst2:train", "is not in tensorflow-datasets"),
+        ("tfds:glue/sst3:train", "sst3"),
+    ],
+)
+def test_a_dead_link_or_a_wrong_name_in_tfds_gets_a_clear_error(source, message, glue_download):
+    def dead(*_):
+        raise ConnectionError("HTTP code: 404")
+
+    glue_download(dead)
+    with pytest.raises(NlmError, match=message):
+        rows(source)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """As much of the hub as a download needs, with one data set of two shards."""
+
+    files = dict.fromkeys(["data/train-0.tsv", "data/train-1.tsv", "data/test.tsv"], TSV.encode())
+    commit, digest = "a" * 40, hashlib.sha1(TSV.encode()).hexdigest()
+
+    def do_GET(self):
+        path, headers = self.path.partition("?")[0], {"X-Repo-Commit": self.commit}
+        if "owner/reviews" not in path:
+            body, headers = b"", {"X-Error-Code": "RepoNotFound"}
+        elif "/tree/" in path:
+            entry = {"type": "file", "oid": self.digest, "size": len(TSV.encode())}
+            body = json.dumps([entry | {"path": name} for name in self.files]).encode()
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in self.files]
+            body = json.dumps(
+                {"id": "owner/reviews", "sha": self.commit, "siblings": siblings}
+            ).encode()
+        else:
+            body, headers["ETag"] = self.files[path.partition(f"{self.commit}/")[2]], self.digest
+        self.send_response(200 if body else 404)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    do_HEAD = do_GET
+
+
+def test_files_of_a_data_set_on_the_hub_are_read_and_then_read_offline(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    environment = {
+        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
+    }
+    environment |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+        "HF_HOME": str(tmp_path),
+    }
+
+    def data(path):
+        command = [
+            sys.executable,
+            "-m",
+            "nlm_jax",
+            "data",
+            "classify",
+            f"hf://datasets/{path}",
+            "--json",
+        ]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    try:
+        assert json.loads(data("owner/reviews/data/train-*.tsv").stdout)["rows"] == 8
+        assert not list(tmp_path.rglob("test.tsv"))
+        assert "has no file data/dev.tsv" in data("owner/reviews/data/dev.tsv").stderr
+        assert "is not a data set" in data("owner/other/a.tsv").stderr
+    finally:
+        server.shutdown()
+        server.server_close()
+    assert json.loads(data("owner/reviews/data/train-0.tsv").stdout)["rows"] == 4
+
+
+def test_an_experiment_leaves_a_source_that_is_not_a_path_as_it_is(tmp_path):
+    sources = "tfds:glue/sst2:train", "hf://datasets/owner/name/a.csv"
+    (tmp_path / "a.toml").write_text(
+        'task = "classify"\ndata.train = "{}"\ndata.eval = "{}"'.format(*sources)
+    )
+    data = read_experiment(tmp_path / "a.toml", tmp_path).data
+    assert (data.train, data.eval) == sources
