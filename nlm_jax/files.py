@@ -50,6 +50,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def _finite(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # an array
+        return _finite(value.tolist())
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -61,14 +63,15 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a file that holds one JSON object."""
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Read a file that holds one JSON object, or a list if that is the `kind`."""
     try:
         value = json.loads(path.read_bytes())
     except ValueError as error:
         raise NlmError(f"{path} is not valid JSON: {error}.\nRestore it from a copy.") from error
-    if not isinstance(value, dict):
-        raise NlmError(f"{path} should hold a JSON object.\nRestore it from a copy.")
+    if not isinstance(value, kind):
+        wanted = "object" if kind is dict else "list"
+        raise NlmError(f"{path} should hold a JSON {wanted}.\nRestore it from a copy.")
     return value
 
 

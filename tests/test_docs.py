@@ -20,7 +20,9 @@ def page(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["docs/fine-tuning.md", "docs/python.md", "docs/tokenizers.md"])
+@pytest.mark.parametrize(
+    "name", ["docs/fine-tuning.md", "docs/python.md", "docs/tokenizers.md", "docs/embeddings.md"]
+)
 def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for model in ("google-bert/bert-base-uncased", helpers.MINILM):  # folders win over hub names

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
+
 from nlm_jax import console, hardware
 from nlm_jax.api.predictors import PREDICTORS
+from nlm_jax.api.predictors.embedder import embed
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import Settings, apply, flatten, given
 from nlm_jax.data.text import checked_texts
@@ -15,6 +18,7 @@ from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.models import Encoder
 from nlm_jax.sharding import make_mesh
 from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.encoded import Encoded
 
 Prediction = dict[str, Any]
 Data = str | Path | Sequence[str | Path]  # a file or a glob, or two that are parallel
@@ -25,8 +29,8 @@ def load(
 ) -> "Model":
     """Open a Hugging Face name, a model folder or a run folder.
 
-    `precision` is "float32", "bfloat16" or "auto". `settings` takes `mesh.data`, the `decode` and
-    `eval` keys, and the `data` keys that say how to read a file.
+    `precision` is "float32", "bfloat16" or "auto". `settings` takes `mesh.data`, the `decode`,
+    `embed` and `eval` keys, and the `data` keys that say how to read a file.
     """
     config = _applied(RunConfig(task=""), settings)
     if precision not in ("float32", "bfloat16", "auto"):
@@ -44,7 +48,8 @@ class Model:
     def __init__(self, folder: ModelFolder, config: RunConfig, precision: str) -> None:
         self._folder, self._config = folder, config
         family = folder.config.family
-        self._predictor = PREDICTORS[family](folder, precision, make_mesh(config.mesh.data))
+        self._mesh = make_mesh(config.mesh.data)
+        self._predictor = PREDICTORS[family](folder, precision, self._mesh)
         self.task: str | None = folder.config.task
         self.module: Any = self._predictor.module
         self.encoder: Encoder | None = None
@@ -87,6 +92,22 @@ class Model:
         """The new text of a language model or a translator, piece by piece as it is generated."""
         return self._predictor.stream(checked_texts([text])[0], _applied(self._config, settings))
 
+    def embed(self, text: str | Iterable[str], *, settings: Settings | None = None) -> Any:
+        """A NumPy vector for a text, or a matrix with a row for each of several.
+
+        With `embed.pooling` set to "none", a text gives a row for each token, and several a list.
+        """
+        if isinstance(text, str):
+            return self.embed([text], settings=settings)[0]
+        config = _applied(self._config, settings)
+        vectors, _ = self._embed(checked_texts(text), config)
+        if config.embed.pooling == "none":
+            return vectors
+        return np.array(vectors, np.float32).reshape(-1, self._folder.config.transformer.width)
+
+    def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
+        return embed(self._folder, self.encoder or self.module, self._mesh, texts, config)
+
     def evaluate(
         self,
         data: Data,
@@ -104,7 +125,7 @@ class Model:
 def _applied(config: RunConfig, settings: Settings | None) -> RunConfig:
     config = apply(config, settings or {})
     for key in flatten(settings or {}):
-        if not key.startswith(("data.", "mesh.", "decode.", "eval.")):
+        if not key.startswith(("data.", "mesh.", "decode.", "embed.", "eval.")):
             console.warn(f"{key} is a setting of training, and has no effect here.")
     return config
 

@@ -14,7 +14,7 @@ from nlm_jax.data.examples import to_dataset
 from nlm_jax.data.names import OF_TRANSLATIONS, name_key
 from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.writers import check_output, write_predictions
+from nlm_jax.data.writers import SUFFIXES, check_output, write_predictions
 from nlm_jax.errors import NlmError
 
 Examples = list[tuple[str, ...]]
@@ -64,7 +64,7 @@ def _predict(
     model: Model, examples: Examples, tables: Sequence[Table], output: Path | None
 ) -> list[Prediction]:
     if output:
-        check_output(output, tables, writes_text(model))
+        check_output(output, tables, [*SUFFIXES, *[".txt"] * writes_text(model)])
     predictions = model._predictor.predict(examples, model._config)
     if output:
         write_predictions(output, tables, predictions)

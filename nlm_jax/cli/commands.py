@@ -167,14 +167,12 @@ def evaluate(
 def predict(
     context: typer.Context,
     model: options.ModelArgument,
-    texts: Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="Texts.")] = None,
+    texts: options.Texts = None,
     pair: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="The second text: once for all, or once for each."),
     ] = None,
-    source: Annotated[
-        str | None, typer.Option("--input", metavar="SOURCE", help="Take the texts from a file.")
-    ] = None,
+    source: options.Input = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write .csv, .tsv, .jsonl, .json or .txt.")
     ] = None,
@@ -211,3 +209,37 @@ def predict(
             console.say(f"Wrote {len(predictions):,} prediction(s) to {output}")
         if as_json or not output:
             printing.print_predictions(examples, predictions, as_json)
+
+
+@app.command(epilog='Example: nlm embed sentence-transformers/all-MiniLM-L6-v2 "A text" --json')
+def embed(
+    context: typer.Context,
+    model: options.ModelArgument,
+    texts: options.Texts = None,
+    source: options.Input = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write .npy, .jsonl or .json.")
+    ] = None,
+    precision: options.Precision = "float32",
+    text: options.Text = None,
+    encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    header: options.Header = None,
+    quoted: options.Quoted = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Turn texts, given here or in a file, into vectors."""
+    with printing.short_errors(debug):
+        if bool(texts) == bool(source):
+            raise NlmError("Give either texts, or a file with --input.")
+        from nlm_jax.api.embedding import embed_texts
+        from nlm_jax.api.model import load
+
+        loaded = load(model, precision=precision, settings=options.settings_from(context))
+        read, records = embed_texts(loaded, texts or [], source, output)
+        if output:
+            console.say(f"Wrote the vectors of {len(records):,} text(s) to {output}")
+        if as_json or not output:
+            printing.print_predictions([[text] for text in read], records, as_json)

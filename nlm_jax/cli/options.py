@@ -18,6 +18,10 @@ SOURCE = (
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name, model folder or run folder.")
 ]
+Texts = Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="Texts.")]
+Input = Annotated[
+    str | None, typer.Option("--input", metavar="SOURCE", help="Take the texts from a file.")
+]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set a key, such as train.epochs=2."),

@@ -58,6 +58,9 @@ def print_predictions(
             print(to_json(prediction))
         elif "text" in prediction:
             print(f"==> {_shown(texts)}\n" * headed + prediction["text"])
+        elif (vectors := prediction.get("embedding")) is not None:
+            first = " ".join(f"{value:7.4f}" for value in vectors.ravel()[:4])
+            print(f"{first} ... ({' x '.join(map(str, vectors.shape))})  {_shown(texts)}")
         elif "value" in prediction:
             print(f"{prediction['value']:.6g}  {_shown(texts)}")
         else:

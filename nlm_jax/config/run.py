@@ -109,6 +109,13 @@ class DecodeConfig:
 
 
 @dataclass(frozen=True)
+class EmbedConfig:
+    layer: Annotated[int, Between(-(2**31), 2**31, "a whole number")] = -1
+    pooling: Literal["mean", "max", "first", "last", "none"] | None = None
+    normalize: bool | None = None
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     lowercase: bool = False
 
@@ -127,5 +134,6 @@ class RunConfig:
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     decode: DecodeConfig = field(default_factory=DecodeConfig)
+    embed: EmbedConfig = field(default_factory=EmbedConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)

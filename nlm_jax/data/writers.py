@@ -11,11 +11,11 @@ from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import atomically, to_json, write_text
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
+SUFFIXES = [*DELIMITERS, ".jsonl", ".json"]
 
 
-def check_output(path: Path, inputs: Sequence[Table], writes_text: bool) -> None:
+def check_output(path: Path, inputs: Sequence[Table], suffixes: Sequence[str]) -> None:
     """Refuse an output file before the work that would fill it."""
-    suffixes = [*DELIMITERS, ".jsonl", ".json", *[".txt"] * writes_text]
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise NlmError(
             f"{path} is not a kind of file that can be written.\n"
@@ -34,7 +34,8 @@ def write_predictions(
     if suffix == ".json":
         write_text(path, to_json(predictions, indent=2) + "\n")
     elif suffix == ".jsonl":
-        write_text(path, "".join(to_json(prediction) + "\n" for prediction in predictions))
+        with atomically(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(to_json(prediction) + "\n" for prediction in predictions)
     elif suffix == ".txt":
         write_text(path, "".join(f"{line}\n" for line in _lines(inputs, predictions)))
     else:

@@ -8,6 +8,7 @@ from nlm_jax import console
 from nlm_jax.config.presets import PRESETS
 from nlm_jax.errors import NlmError, did_you_mean, first_line
 from nlm_jax.files import read_json
+from nlm_jax.hub import sentence_settings
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.tokenizers import loading
 
@@ -34,6 +35,13 @@ def find_model(name: str) -> Path:
         console.say(f"Downloading {name}")
     patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *WEIGHTS]
     return _download(name, patterns, show_progress=first_time and console.stderr.is_terminal)
+
+
+def find_sentence_settings(name: str, folder: Path) -> Path:
+    """Where a MODEL has its sentence-transformers files, which only embedding needs."""
+    if Path(name).expanduser().is_dir():
+        return folder
+    return _download(name, ["config.json", *sentence_settings.FILES])
 
 
 def find_tokenizer(name: str) -> Path:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from flax import nnx
 from jaxtyping import Array
@@ -10,8 +11,9 @@ from nlm_jax.config.architecture import HeadConfig, TransformerConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.files import check_format, read_json
 from nlm_jax.hub.blueprint import FORMAT_VERSION, Blueprint
-from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model
+from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model, find_sentence_settings
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.sentence_settings import SentenceSettings, read_sentence_settings
 from nlm_jax.hub.weights import Weights
 from nlm_jax.models import SequenceClassifier
 from nlm_jax.models.classifier import SequenceHead
@@ -41,6 +43,10 @@ class ModelFolder(Blueprint):
     def columns(self) -> Columns:
         """Those of the file that the model was trained on here."""
         return Columns(tuple(self.details.get("text", ())), self.details.get("label"))
+
+    @cached_property
+    def sentence_settings(self) -> SentenceSettings:
+        return read_sentence_settings(find_sentence_settings(self.name, self.path))
 
     def fingerprint(self) -> str:
         """A digest of the weights, the config and the tokenizer."""

@@ -63,6 +63,23 @@ class Stack(nnx.Module):
             x = x if read is None else jnp.take_along_axis(x, read[..., None], axis=1)
         return x if self.final_norm is None else self.final_norm(x)
 
+    def up_to(
+        self,
+        layer: int,
+        x: Float[Array, "batch length width"],
+        segments: Int[Array, "batch length"],
+    ) -> Float[Array, "batch length width"]:
+        """Each token's vector after so many blocks. Only the last is followed by the final norm."""
+        if layer == self.config.layers:
+            return self(x, segments)
+        graph, parameters = nnx.split(self.blocks)
+        bias = self._bias(jnp.arange(x.shape[1]), jnp.arange(x.shape[1]))
+
+        def run(x: Array, parameters: Any) -> tuple[Array, None]:
+            return nnx.merge(graph, parameters)(x, segments, bias=bias), None
+
+        return jax.lax.scan(run, x, jax.tree.map(lambda stacked: stacked[:layer], parameters))[0]
+
     def read_prompt(
         self, x: Float[Array, "batch length width"], places: Places, cache: Cache
     ) -> Cache:

@@ -1,0 +1,58 @@
+"""Any model at work as a feature extractor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from nlm_jax import console
+from nlm_jax.config.run import RunConfig
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.tasks.embedding import normalized, vectors_for
+from nlm_jax.tokenizers.encoded import Encoded
+
+LONGEST = 1024  # tokens, where the folder states no limit but its positions, which may be millions
+
+
+def embed(
+    folder: ModelFolder, module: Any, mesh: Mesh, texts: Sequence[str], config: RunConfig
+) -> tuple[list[Float[np.ndarray, "*tokens width"]], Encoded]:
+    """Each text's vector, or those of its tokens, and the tokens that were read."""
+    asked, usual, layers = config.embed, folder.sentence_settings, folder.config.transformer.layers
+    if not -layers - 1 <= asked.layer <= layers:
+        raise NlmError(
+            f"embed.layer is {asked.layer}, but {folder.name} has {layers} layers.\n"
+            f"Give 0 for the embeddings, 1 to {layers} for a block, or count back from -1."
+        )
+    if usual.unsupported and asked.pooling is None:
+        raise NlmError(
+            f"{folder.name} makes its vectors with {listing(usual.unsupported)}, which is not "
+            "supported.\nFor the Transformer's own vectors, set embed.pooling."
+        )
+    encoded, pooling = _encoded(folder, texts, config), asked.pooling or usual.pooling
+    if not texts:
+        return [], encoded
+    vectors = vectors_for(module, encoded, asked.layer % (layers + 1), pooling, mesh)
+    normalize = (
+        usual.normalize and pooling != "none" if asked.normalize is None else asked.normalize
+    )
+    return list(map(normalized, vectors)) if normalize else vectors, encoded
+
+
+def _encoded(folder: ModelFolder, texts: Sequence[str], config: RunConfig) -> Encoded:
+    usual, positions = folder.sentence_settings, folder.config.transformer.max_positions
+    stated = usual.max_length or folder.details.get("max_length", LONGEST)
+    max_length = config.data.max_length or min(stated, positions)
+    prefix = usual.prompt if config.data.prefix is None else config.data.prefix
+    texts = [(prefix + text).lower() if usual.lower_case else prefix + text for text in texts]
+    encoded = folder.encode([(text,) for text in texts], max_length)
+    if cut := encoded.truncated.sum():
+        console.warn(f"{cut:,} of {len(encoded):,} texts were cut to {max_length} tokens.")
+    if not encoded.lengths.all():
+        raise NlmError(
+            f"Text {encoded.lengths.argmin() + 1} has no tokens.\nFill it in, or remove it."
+        )
+    return encoded

@@ -1,0 +1,50 @@
+"""How a sentence-transformers folder turns its token vectors into one for the text."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nlm_jax.files import read_json
+
+FILES = ["modules.json", "*_Pooling/config.json", "*sentence*.json"]
+POOLINGS = {"mean": "mean", "max": "max", "cls": "first", "lasttoken": "last"}
+
+
+class SentenceSettings(NamedTuple):
+    """The defaults are for a folder that says nothing."""
+
+    pooling: str = "mean"
+    normalize: bool = False
+    max_length: int | None = None
+    lower_case: bool = False
+    prompt: str = ""
+    unsupported: tuple[str, ...] = ()  # the steps that the folder has and we do not
+
+
+def read_sentence_settings(folder: Path) -> SentenceSettings:
+    def read(name: str, kind: type = dict) -> Any:
+        return read_json(folder / name, kind) if (folder / name).exists() else kind()
+
+    steps = {m["type"].rpartition(".")[2]: m["path"] for m in read("modules.json", list)}
+    pooling = read(f"{Path(steps['Pooling']).name}/config.json") if "Pooling" in steps else {}
+    modes = _pooling_modes(pooling) or ["mean"]
+    text, general = read("sentence_bert_config.json"), read("config_sentence_transformers.json")
+    unsupported = [step for step in steps if step not in ("Transformer", "Pooling", "Normalize")]
+    if len(modes) > 1 or modes[0] not in POOLINGS or not pooling.get("include_prompt", True):
+        unsupported.append(f"its {' and '.join(modes)} pooling")
+    return SentenceSettings(
+        pooling=POOLINGS.get(modes[0], "mean"),
+        normalize="Normalize" in steps,
+        max_length=text.get("max_seq_length"),
+        lower_case=bool(text.get("do_lower_case")),
+        prompt=(general.get("prompts") or {}).get(general.get("default_prompt_name"), ""),
+        unsupported=tuple(unsupported),
+    )
+
+
+def _pooling_modes(config: dict[str, Any]) -> list[str]:
+    """Newer folders name the mode. Older ones have a switch for each."""
+    if named := config.get("pooling_mode"):
+        return [named] if isinstance(named, str) else named
+    on = (key for key, value in config.items() if key.startswith("pooling_mode_") and value)
+    return [re.sub(r"^pooling_mode_|_tokens?$", "", key) for key in on]
