@@ -17,6 +17,7 @@ from nlm_jax.data.text import checked_texts
 from nlm_jax.data.writers import check_output, write_predictions
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically
+from nlm_jax.hub.sentence_settings import SentenceSettings
 
 
 def embed_texts(
@@ -29,6 +30,8 @@ def embed_texts(
     if output:
         check_output(output, tables, [".jsonl", ".json", *[".npy"] * (not by_token)])
     vectors, encoded = model._embed(texts, model._config)
+    if model._folder.sentence_settings == SentenceSettings() and not model._config.embed.pooling:
+        console.say(f"No pooling was found for {model._folder.name}, so its tokens are averaged.")
     records: list[dict[str, Any]] = [{"embedding": vector} for vector in vectors]
     if by_token:
         for record, ids in zip(records, np.split(encoded.ids, encoded.offsets[1:]), strict=True):

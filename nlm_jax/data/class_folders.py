@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.text import read_text, tidy
+from nlm_jax.data.text import read_text, suffix_of, tidy
 from nlm_jax.errors import NlmError, listing
 
+TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 NOT_EXAMPLES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 
 
@@ -23,11 +24,18 @@ def read_class_folders(folder: Path, encoding: str | None) -> Table:
                 f"{path} is a folder, where the texts of {path.parent.name!r} should be.\n"
                 f"Give the folder that holds the classes, such as {path.parent}."
             )
+        if suffix_of(path) in TABLES:
+            raise NlmError(
+                f"{path} is a table, where one text of {path.parent.name!r} should be.\n"
+                f"Name that file, or a glob such as '{path.parent}/*{path.suffix}'."
+            )
         text, name = tidy(read_text(path, encoding)[0]), str(path.relative_to(folder))
         cells = text, tidy(path.parent.name), name
         rows.append(Row(len(rows) + 1, cells, None if text else f"{name} is empty"))
     notes = ["a folder for each class"]
-    if beside := [entry.name for entry in _entries(folder) if entry.is_file()]:
+    if beside := [
+        entry.name for entry in _entries(folder) if entry.is_file() or not _entries(entry)
+    ]:
         notes.append(f"passed over: {listing(beside, 3)}")
     return Table(str(folder), ("text", "label", "file"), rows, notes=notes)
 

@@ -1,13 +1,16 @@
 """Which files a SOURCE names: one, those of a glob, or those of a data set on the hub."""
 
+import fnmatch
 import glob
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from nlm_jax.config.run import Source
 from nlm_jax.errors import NlmError, did_you_mean, first_line
 
 HUB = "hf://"
+HUB_FILES = r"hf://datasets/([^/]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/(.+)"
 
 
 def only(source: Source) -> str:
@@ -44,17 +47,22 @@ def _hub_files(source: str) -> list[Path]:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    parts = re.fullmatch(r"hf://datasets/([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", source)
+    parts = re.fullmatch(HUB_FILES, source)
     if parts is None:
         raise NlmError(f"{source} names no file.\nWrite hf://datasets/OWNER/NAME/PATH.")
-    name, revision, pattern = parts.groups()
+    name, revision, path = parts.groups()
+    # The hub's * crosses folders. Its ** is the same, but must also match no folder at all.
+    pattern, revision = (
+        path.replace("**/", "*") + "*" * path.endswith("/"),
+        revision and unquote(revision),
+    )
     try:
         with disable_progress_bars():
             folder = snapshot_download(
                 name,
                 repo_type="dataset",
                 revision=revision,
-                allow_patterns=pattern.replace("**/", "*"),
+                allow_patterns=pattern,
             )
     except errors.RepositoryNotFoundError as error:
         raise NlmError(
@@ -66,6 +74,7 @@ def _hub_files(source: str) -> list[Path]:
             f"{source} could not be fetched ({first_line(error)}).\n"
             "Check the name and the network, or download the file elsewhere and give its path."
         ) from error
-    if files := sorted(path for path in Path(folder).glob(pattern) if path.is_file()):
+    cached = {f.relative_to(folder).as_posix(): f for f in Path(folder).rglob("*") if f.is_file()}
+    if files := [cached[file] for file in sorted(fnmatch.filter(cached, pattern))]:
         return files
-    raise NlmError(f"{name} has no file {pattern}.\nSee its files on huggingface.co.")
+    raise NlmError(f"{name} has no file {path}.\nSee its files on huggingface.co.")

@@ -13,7 +13,9 @@ NAME = "Parquet"
 
 
 def is_parquet(path: Path) -> bool:
-    return begins_with(path, b"PAR1")
+    return begins_with(
+        path, b"PAR1\x15"
+    )  # with the first byte of a page's header, which no text has
 
 
 def records(path: Path) -> Iterator[dict[str, Any]]:
@@ -25,15 +27,23 @@ def records(path: Path) -> Iterator[dict[str, Any]]:
             # pandas stores an index as a column of its own.
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
             for batch in file.iter_batches(256, columns=columns):
-                for record in batch.to_pylist():
+                for record in _with_times_as_text(batch).to_pylist():
                     named = {
                         key: class_name(record[key], names[key]) for key in names.keys() & record
                     }
                     yield as_written(record | named)
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise NlmError(
-            f"{path} is cut off or damaged ({first_line(error)}).\nCopy or download it again."
+            f"{path} is cut off or unreadable ({first_line(error)}).\nCopy or download it again."
         ) from error
+
+
+def _with_times_as_text(batch: Any) -> Any:
+    """Python's own types cannot hold nanoseconds, or distant years."""
+    import pyarrow
+
+    columns = [c.cast("string") if pyarrow.types.is_temporal(c.type) else c for c in batch.columns]
+    return pyarrow.record_batch(columns, names=batch.schema.names)
 
 
 def _label_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

@@ -24,7 +24,7 @@ NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an .xlsx workbook",
     b"\xd0\xcf\x11\xe0": "an .xls workbook",
     GZIP: "compressed twice",
-    b"PAR1": "a Parquet file",
+    b"PAR1\x15": "a Parquet file",
 }
 
 
@@ -59,7 +59,7 @@ def _encoding_of(path: Path, blocks: Iterable[bytes], stated: str | None) -> str
     for signature, kind in NOT_TEXT.items():
         if head.startswith(signature):
             raise NlmError(
-                f"{path} is {kind}.\nSave it as text, CSV or JSON, or as plain .xlsx or Parquet."
+                f"{path} is {kind}.\nPlain text is needed here: unpack it, or save it as such."
             )
     try:
         b"\0".decode(stated or "utf-8", "ignore")

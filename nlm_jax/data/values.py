@@ -72,7 +72,10 @@ def as_written(value: Any) -> Any:
     if value is None or value != value:  # NaN is how pandas stores an empty cell
         return None
     if isinstance(value, bytes):
-        return value.decode("utf-8", "surrogateescape")
+        try:
+            return value.decode("utf-8")
+        except UnicodeDecodeError:  # such as an image, which must not spoil the row's other cells
+            return None
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -80,6 +83,6 @@ def class_name(number: Any, names: Sequence[str]) -> Any:
     """The name of a class, or of each in a list. -1 marks an example with no label."""
     if isinstance(number, list) or getattr(number, "ndim", 0) > 0:
         return [class_name(item, names) for item in number]
-    if number is None or isinstance(number, str):
-        return number
-    return names[number] if 0 <= number < len(names) else None
+    if number is None or isinstance(number, str) or number == -1:
+        return None if number == -1 else number
+    return names[int(number)] if float(number).is_integer() and 0 <= number < len(names) else number

@@ -1,8 +1,10 @@
 """Excel's .xlsx workbooks."""
 
 import warnings
+from collections import Counter
 from collections.abc import Set
 from pathlib import Path
+from typing import Any
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.delimited import fit_to_columns
@@ -12,46 +14,42 @@ from nlm_jax.data.text import begins_with, tidy
 from nlm_jax.data.values import as_written
 from nlm_jax.errors import NlmError, first_line, listing, suggestion
 
+ERROR = "error cell(s) such as #N/A read as empty"
+NO_RESULT = "formula(s) with no result read as typed (to calculate them, save the file in Excel)"
+
 
 def is_workbook(path: Path) -> bool:
     return begins_with(path, b"PK\x03\x04")
 
 
 def read_workbook(path: Path, config: DataConfig, headings: Set[str]) -> Table:
-    sheets = _sheets(path)
-    if config.sheet is not None and config.sheet not in sheets:
-        raise NlmError(
-            f"{path} has no filled sheet {config.sheet!r}. {suggestion(config.sheet, sheets)}"
-        )
-    if not sheets:
-        raise NlmError(f"{path} is empty.\nGive a file with one example in each row.")
-    if config.sheet is None and len(sheets) > 1:
-        raise NlmError(
-            f"{path} has several sheets: {listing(map(repr, sheets))}.\n"
-            "Choose one with --set data.sheet=NAME."
-        )
-    name = config.sheet or next(iter(sheets))
-    filled = [row for row in sheets[name] if any(row.cells)]
-    empty = [row.line for row in sheets[name] if not any(row.cells)]
-    names, notes = expected_names(config) | headings, [f"sheet {name!r}"]
+    results = _sheets(path, data_only=True)
+    name = _chosen_sheet(path, typed := _sheets(path, data_only=False), config.sheet)
+    cells = [list(zip(*both, strict=True)) for both in zip(results[name], typed[name], strict=True)]
+    rows = [Row(line, tuple(_text(*cell) for cell in row)) for line, row in enumerate(cells, 1)]
+    odd = Counter(_oddity(*cell) for row in cells for cell in row)
+    notes = [f"sheet {name!r}", *(f"{count:,} {what}" for what, count in odd.items() if what)]
+    filled, empty = (
+        [row for row in rows if any(row.cells)],
+        [r.line for r in rows if not any(r.cells)],
+    )
+    names = expected_names(config) | headings
     return fit_to_columns(str(path), filled, empty, None, config.header, names, notes)
 
 
-def _sheets(path: Path) -> dict[str, list[Row]]:
-    """The rows of each visible sheet that has any. A formula gives its last result."""
+def _sheets(path: Path, data_only: bool) -> dict[str, list[list[Any]]]:
+    """The cells of each visible sheet: with the formulas' last results, or as they were typed."""
     import openpyxl  # slow to import
 
     sheets = {}
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # about styles
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # some programs state too few rows
-                rows = [
-                    Row(line, tuple(_cell(value) for value in values))
-                    for line, values in enumerate(sheet.iter_rows(values_only=True), start=1)
-                ]
-                if sheet.sheet_state == "visible" and any(any(row.cells) for row in rows):
-                    sheets[sheet.title] = rows
+            for sheet in openpyxl.load_workbook(
+                file, read_only=True, data_only=data_only
+            ).worksheets:
+                if sheet.sheet_state == "visible":
+                    sheet.reset_dimensions()  # some programs state too few rows
+                    sheets[sheet.title] = [list(row) for row in sheet.iter_rows()]
     except Exception as error:  # the zip, XML and workbook readers each have their own
         raise NlmError(
             f"{path} is a zip archive, but not a readable .xlsx workbook ({first_line(error)}).\n"
@@ -60,7 +58,31 @@ def _sheets(path: Path) -> dict[str, list[Row]]:
     return sheets
 
 
-def _cell(value: object) -> str:
-    from openpyxl.utils.escape import unescape  # Excel writes a carriage return as _x000D_
+def _chosen_sheet(path: Path, sheets: dict[str, list[list[Any]]], stated: str | None) -> str:
+    names = [n for n, rows in sheets.items() if any(c.value is not None for r in rows for c in r)]
+    if not names:
+        raise NlmError(f"{path} is empty.\nGive a file with one example in each row.")
+    if stated is not None and stated not in names:
+        raise NlmError(
+            f"{path}: {stated!r} is not a visible sheet with data. {suggestion(stated, names)}"
+        )
+    if stated is None and len(names) > 1:
+        raise NlmError(
+            f"{path} has several sheets: {listing(map(repr, names))}.\n"
+            "Choose one with --set data.sheet=NAME."
+        )
+    return stated or names[0]
 
-    return tidy(unescape(as_written(value) or "").replace("\r\n", "\n"))
+
+def _oddity(result: Any, typed: Any) -> str | None:
+    if result.data_type == "e":
+        return ERROR
+    is_blank = result.value is None and result.data_type != "str"  # a result may be an empty text
+    return NO_RESULT if is_blank and typed.value is not None else None
+
+
+def _text(result: Any, typed: Any) -> str:
+    # Programs store a text that begins with = as a formula with no result.
+    values = {None: result.value, ERROR: None, NO_RESULT: typed.value}
+    text = as_written(values[_oddity(result, typed)]) or ""
+    return tidy(text.replace("_x000D_", ""))  # how Excel writes a carriage return

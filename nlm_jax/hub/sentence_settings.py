@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json
 
 FILES = ["modules.json", "*_Pooling/config.json", "*sentence*.json"]
@@ -25,8 +26,15 @@ def read_sentence_settings(folder: Path) -> SentenceSettings:
     def read(name: str, kind: type = dict) -> Any:
         return read_json(folder / name, kind) if (folder / name).exists() else kind()
 
-    steps = {m["type"].rpartition(".")[2]: m["path"] for m in read("modules.json", list)}
-    pooling = read(f"{Path(steps['Pooling']).name}/config.json") if "Pooling" in steps else {}
+    try:
+        steps = {m["type"].rpartition(".")[2]: m["path"] for m in read("modules.json", list)}
+        place = folder / Path(steps.get("Pooling", "")).name / "config.json"
+        pooling = read_json(place) if "Pooling" in steps else {}
+    except (KeyError, TypeError, FileNotFoundError) as error:
+        raise NlmError(
+            f"{folder / 'modules.json'} lists a step that is not whole ({error}).\n"
+            "Copy or download the model again."
+        ) from error
     modes = _pooling_modes(pooling) or ["mean"]
     text, general = read("sentence_bert_config.json"), read("config_sentence_transformers.json")
     unsupported = [step for step in steps if step not in ("Transformer", "Pooling", "Normalize")]

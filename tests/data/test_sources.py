@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -251,3 +252,43 @@ def test_an_experiment_leaves_a_source_that_is_not_a_path_as_it_is(tmp_path):
     )
     data = read_experiment(tmp_path / "a.toml", tmp_path).data
     assert (data.train, data.eval) == sources
+
+
+def test_a_formula_gives_its_result_or_else_its_text(tmp_path):
+    cells = [("text", "label"), ("=best of the year", "yes"), ("=A", "yes"), ("=B", "no")]
+    with (
+        zipfile.ZipFile(write_workbook(tmp_path / "a.xlsx", Data=cells)) as written,
+        zipfile.ZipFile(tmp_path / "b.xlsx", "w") as calculated,
+    ):
+        for name in written.namelist():
+            xml = written.read(name).decode()
+            for formula, result in (("A", "fine"), ("B", "")):
+                xml = re.sub(
+                    f"><f>{formula}</f>.*?</c>",
+                    f' t="str"><f>{formula}</f><v>{result}</v></c>',
+                    xml,
+                )
+            calculated.writestr(name, xml)
+    assert rows(tmp_path / "b.xlsx", skip_bad_rows=True) == [cells[1], ("fine", "yes")]
+
+
+def test_an_error_cell_is_not_a_class(tmp_path):
+    path = write_workbook(tmp_path / "a.xlsx", Data=[("text", "label"), *ROWS, ("lost", "#N/A")])
+    with pytest.raises(NlmError, match="line 6: the label is empty"):
+        rows(path)
+
+
+def test_parquet_columns_that_are_not_used_do_no_harm(tmp_path):
+    times = pyarrow.array([1], pyarrow.timestamp("ns"))
+    table = pyarrow.table({"text": ["PAR1"], "label": [2], "at": times, "image": [b"\xff\xd8"]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    (tmp_path / "a.csv").write_text("PAR1,text,label\nx,PAR1,2\n")
+    assert rows(tmp_path / "a.parquet") == rows(tmp_path / "a.csv") == [("PAR1", "2")]
+
+
+def test_folders_of_tables_are_not_taken_for_classes(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        (tmp_path / split / "data.tsv").write_text(TSV, encoding="utf-8")
+    with pytest.raises(NlmError, match="is a table"):
+        rows(tmp_path)
