@@ -11,6 +11,7 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import NlmError, suggestion
 
+PARTIAL_LR = 1e-3  # a head alone, or LoRA, has few parameters and all of them new
 LONGEST_EVAL_INTERVAL = 5000  # an epoch of a large corpus can take days
 
 
@@ -24,7 +25,8 @@ def resolve(config: RunConfig, job: Job) -> RunConfig:
     if config.train.batch_size or config.train.batch_tokens:
         advised = {key: v for key, v in advised.items() if not key.startswith("train.batch_")}
     if "optim.lr" in advised:
-        advised["optim.lr"] = float(f"{advised['optim.lr']:.1e}")
+        lr = PARTIAL_LR if config.train.freeze or config.train.lora_rank else advised["optim.lr"]
+        advised["optim.lr"] = float(f"{lr:.1e}")
     config = apply(config, advised)
 
     train, order, (usual, most) = config.train, job.order(config), advice.epochs

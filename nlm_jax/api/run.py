@@ -13,13 +13,14 @@ from nlm_jax.api.jobs import prepare
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.api.model import Data, Model, load
 from nlm_jax.api.resume import settle
-from nlm_jax.config.run import RunConfig
+from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.config.settings import apply, given, read_experiment
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
 from nlm_jax.parameters import count_parameters
 from nlm_jax.sharding import make_mesh
 from nlm_jax.tasks.metrics import merit
+from nlm_jax.training.adaptation import Adaptation
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.trainer import Progress, fit
@@ -118,7 +119,15 @@ def _schedule(config: RunConfig) -> Schedule:
         eval_every=train.eval_every,
         log_every=train.log_every,
         checkpoint_every=train.checkpoint_every,
+        adaptation=_adaptation(train),
     )
+
+
+def _adaptation(train: TrainConfig) -> Adaptation:
+    if train.lora_rank:  # queries and values, as in the paper
+        adapted = "attention.query.kernel", "attention.value.kernel"
+        return Adaptation(trained=("head.",), adapted=adapted, rank=train.lora_rank)
+    return Adaptation(trained=("head.",)) if train.freeze else Adaptation()
 
 
 def _score_and_report(

@@ -77,6 +77,8 @@ class TrainConfig:
     precision: Precision | None = None
     accumulate: Count | None = None
     class_weights: Literal["none", "balanced"] | dict[str, Positive] = "none"
+    freeze: bool = False
+    lora_rank: Count | None = None
     label_smoothing: Share | None = None
     metric: str | None = None
     patience: Natural = 5

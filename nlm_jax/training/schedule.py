@@ -1,7 +1,9 @@
 """The numbers that govern a run, once every automatic setting has its value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from nlm_jax.training.adaptation import Adaptation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,7 @@ class Schedule:
     eval_every: int
     log_every: int
     checkpoint_every: int
+    adaptation: Adaptation = field(default_factory=Adaptation)
 
     def learning_rate(self, step: int) -> float:
         """A line up to `lr` over the warm-up, and then down.

@@ -43,13 +43,21 @@ class TrainStep:
     It is two programs, so that each new shape of batch compiles the gradients but not the update.
     """
 
-    def __init__(self, graph: nnx.GraphDef, task: Task, schedule: Schedule, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        graph: nnx.GraphDef,
+        task: Task,
+        schedule: Schedule,
+        mesh: Mesh,
+        frozen: Parameters | None = None,
+    ) -> None:
         self._graph, self._task, self._schedule = graph, task, schedule
         self._whole = whole = replicated(mesh)
+        self._frozen = jax.device_put(frozen or {}, whole)
         self._zeros = jax.jit(_zeros, out_shardings=whole)
         self._backward = jax.jit(
             self._summed_gradients,
-            in_shardings=(whole, whole, by_rows(mesh), whole),
+            in_shardings=(whole, whole, whole, by_rows(mesh), whole),
             out_shardings=whole,
             donate_argnums=1,
             keep_unused=True,
@@ -70,7 +78,7 @@ class TrainStep:
     def compile(self, parameters: Parameters, batch: Batch) -> None:
         like = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype), parameters)
         self._backward_for[_shapes(batch)] = _compile(
-            self._backward, like, like, batch, np.int32(0)
+            self._backward, like, like, self._frozen, batch, np.int32(0)
         )
         if self._update is None:
             whole, number = self._whole, np.float32(0)
@@ -85,21 +93,33 @@ class TrainStep:
         spare = self._gradients or self._zeros(state.parameters)
         backward = self._backward_for[_shapes(batch)]
         (loss_sum, weight), self._gradients = backward(
-            state.parameters, spare, batch, np.int32(step)
+            state.parameters, spare, self._frozen, batch, np.int32(step)
         )
         lr = np.float32(self._schedule.learning_rate(step))
         state, gradient_norm = self._update(state, self._gradients, weight, lr)
         return state, Outcome(loss_sum, weight, gradient_norm)
+
+    def model(self, trained: Parameters) -> nnx.Module:
+        """The whole model, its frozen parameters included."""
+        return self._joined(trained, self._frozen)
+
+    def _joined(self, trained: Parameters, frozen: Parameters) -> nnx.Module:
+        return join_parameters(self._graph, self._schedule.adaptation.merged(trained, frozen))
 
     def release_memory(self) -> None:
         """Give up the gradients' buffers until the next step, to make room for other work."""
         self._gradients = None
 
     def _summed_gradients(
-        self, parameters: Parameters, _spare: Parameters, batch: Batch, step: Int[Array, ""]
+        self,
+        parameters: Parameters,
+        _spare: Parameters,
+        frozen: Parameters,
+        batch: Batch,
+        step: Int[Array, ""],
     ) -> tuple[tuple[Array, Array], Parameters]:
         def loss(parameters: Parameters, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Array]:
-            return self._task.loss(join_parameters(self._graph, parameters), batch, key)
+            return self._task.loss(self._joined(parameters, frozen), batch, key)
 
         sums = jax.value_and_grad(loss, has_aux=True)
         key = jax.random.fold_in(jax.random.key(self._schedule.seed), step)

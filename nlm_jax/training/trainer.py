@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from nlm_jax import console
 from nlm_jax.errors import Interrupted, TrainingError
-from nlm_jax.parameters import Parameters, join_parameters, split_parameters
+from nlm_jax.parameters import Parameters, split_parameters
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.display import Display
 from nlm_jax.training.run_folder import RunFolder
@@ -71,8 +71,11 @@ class _Trainer:
         checkpoints: Checkpoints,
     ) -> None:
         self.task, self.schedule, self.run, self.checkpoints = task, schedule, run, checkpoints
-        self.graph, parameters = split_parameters(model)
-        self.train_step = TrainStep(self.graph, task, schedule, mesh)
+        graph, parameters = split_parameters(model)
+        parameters, frozen = schedule.adaptation.split(parameters, schedule.seed)
+        if frozen:
+            console.say(f"{sum(p.size for p in parameters.values()):,} parameters are trained.")
+        self.train_step = TrainStep(graph, task, schedule, mesh, frozen)
         # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
         with console.stderr.status("Compiling the training step"):
             for batch in task.batch_outlines():
@@ -113,7 +116,7 @@ class _Trainer:
             self.progress.best_step = None
         elif best is not None and best != self.progress.step:
             parameters = self.checkpoints.restore_parameters(best, like=_discard(parameters))
-        return join_parameters(self.graph, parameters), self.progress
+        return self.train_step.model(parameters), self.progress
 
     def _out_of_patience(self) -> bool:
         return 0 < self.schedule.patience <= self.progress.evaluations_since_best
@@ -186,7 +189,7 @@ class _Trainer:
     def _evaluate(self) -> bool:
         """Log the metrics, and say whether they are the best so far."""
         progress = self.progress
-        metrics = self.task.evaluate(join_parameters(self.graph, self.state.parameters))
+        metrics = self.task.evaluate(self.train_step.model(self.state.parameters))
         if not metrics:
             return False
         if not math.isfinite(metrics["loss"]):

@@ -22,6 +22,7 @@ ONLY_FOR = {
     "data.label": ("classify", "regress", "translate"),
     "data.prefix": ("translate",),
     "train.class_weights": ("classify",),
+    "train.freeze": ("classify", "regress"),
     "train.batch_tokens": ("lm", "translate"),
     "train.label_smoothing": ("lm", "translate"),
     "eval.lowercase": ("translate",),
@@ -39,6 +40,8 @@ def prepare(config: RunConfig, kept_tokenizer: Path) -> Job:
         raise NlmError(
             "Both train.batch_size and train.batch_tokens are set.\nSet one of them to auto."
         )
+    if config.train.freeze and config.train.lora_rank:
+        raise NlmError("train.freeze trains the head alone, and LoRA more.\nSet only one of them.")
     if config.data.train is None:
         raise NlmError("There is nothing to train on.\nName a file with --data.")
     return JOBS[config.task](config, kept_tokenizer)

@@ -39,6 +39,10 @@ def open_start(
     name = config.model.name or DEFAULT_MODELS[family]
     shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
     if name in PRESETS:
+        if config.train.lora_rank:
+            raise NlmError(
+                f"{name} has random weights, which LoRA would keep.\nGive a trained --model."
+            )
         _check_family(config, name, family, next(f for f in BY_FAMILY if name in BY_FAMILY[f]))
         transformer = _reshaped(PRESETS[name], shape, config)
         if kept_tokenizer.exists():
