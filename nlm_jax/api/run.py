@@ -52,7 +52,7 @@ def train(
     mesh = make_mesh(config.mesh.data)
 
     source = config.data.train or ""
-    stem = Path(source if isinstance(source, str) else source[0]).stem
+    stem = Path(source if isinstance(source, str) else source[-1]).stem
     stem = re.sub(r":.*", "", stem).replace("*", "")  # without a TFDS split, or a glob's star
     name = Path(task).stem if is_experiment else f"{task}-{stem}"
     with RunFolder(Path(out or Path("runs", name)).expanduser()) as run:
@@ -141,7 +141,7 @@ def _score_and_report(
     metric, baseline = str(config.train.metric), results.get("baseline", {})
     if metric in baseline and merit(metric, results) <= merit(metric, baseline):
         console.warn(
-            f"The model's {metric} is no better than that of a guess that {details['baseline']}. "
+            f"The model's {metric} is no better than a baseline that {details['baseline']}. "
             "Check the data, leave optim.lr to its default, or train for longer or on more data."
         )
     results |= {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
 from nlm_jax.data.columns import Columns, LabelKind, choose_columns
-from nlm_jax.data.locations import only
+from nlm_jax.data.locations import last_given, only
 from nlm_jax.data.reading import (
     EMPTY_LABEL,
     EMPTY_TARGET,
@@ -55,10 +55,9 @@ def read_dataset(
     """Read a source's examples, with labels of this `kind` or none."""
     # A target is prose too, so a comma in a line does not show that the line has two columns.
     headings = names.OF_TRANSLATIONS if kind == "target" else set()
-    tables = read_tables(
-        only(source), config, labelled=kind in ("class", "score"), headings=headings
-    )
-    return to_dataset(only(source), tables, config, kind, usual)
+    source = only(source) if kind == "target" else last_given(source)
+    tables = read_tables(source, config, labelled=kind in ("class", "score"), headings=headings)
+    return to_dataset(source, tables, config, kind, usual)
 
 
 def to_dataset(

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from nlm_jax import console
 from nlm_jax.config.run import Source
 from nlm_jax.errors import NlmError, did_you_mean, first_line
 
@@ -22,6 +23,15 @@ def only(source: Source) -> str:
             "For several files, give a quoted glob such as 'data/*.txt'."
         )
     return sources[0]
+
+
+def last_given(source: Source) -> str:
+    """For classify and regress, a repeated --data overrides the earlier, as other flags do."""
+    if isinstance(source, str):
+        return source
+    if len(source) > 1:
+        console.warn(f"Only {source[-1]}, the last source, is read. For several, give a glob.")
+    return only(source[-1:])
 
 
 def find_files(source: str) -> list[Path]:

@@ -103,6 +103,7 @@ def test_an_unfit_prompt_is_refused(author, arguments, message):
         author(*arguments)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_with_its_own_tokenizer(author, book, tmp_path, monkeypatch):
     def stop(self, step, start=_Trainer._start_step):
         return start(self, step) if step < 230 else 1 / 0
@@ -209,6 +210,7 @@ def test_a_long_document_is_tokenised_in_parts_with_one_start_and_one_end(tmp_pa
     assert [at for at, token in enumerate(ids) if token < 4] == [0, len(ids) - 1]
 
 
+@pytest.mark.slow
 def test_an_encoder_preset_learns_from_random_weights(reviews, tmp_path):
     settings = SMALL | {"model.positions": "rotary", "train.steps": 100, "optim.lr": 3e-3}
     model = nlm_jax.train(

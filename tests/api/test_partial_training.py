@@ -30,6 +30,7 @@ def test_under_a_frozen_encoder_only_the_head_changes(tiny_bert, reviews, tmp_pa
     }
 
 
+@pytest.mark.slow
 def test_lora_changes_queries_and_values_by_its_rank_and_resumes_exactly(
     tiny_bert, reviews, tmp_path, monkeypatch
 ):

@@ -84,6 +84,7 @@ def test_bfloat16_learns_too_and_saves_float32(tiny_bert, reviews, tmp_path, tra
     assert {value.dtype.name for value in helpers.saved_weights(tmp_path).values()} == {"float32"}
 
 
+@pytest.mark.slow
 def test_regression_learns_scores_of_any_size_and_continues_from_its_head(tiny_bert, tmp_path):
     rows = [
         (text, 90_000 if label == "positive" else 50_000) for text, label in helpers.reviews(200)
@@ -101,6 +102,7 @@ def test_regression_learns_scores_of_any_size_and_continues_from_its_head(tiny_b
     assert second.results["rmse"] == pytest.approx(first.results["rmse"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_report_shows_the_mistakes_as_text_and_fetches_nothing(
     trained, reviews, tmp_path, capsys
 ):
@@ -153,6 +155,7 @@ def test_a_changed_run_is_refused_with_the_change_named(trained, tiny_bert, revi
     assert helpers.contents(trained) == before
 
 
+@pytest.mark.slow
 def test_auto_precision_stays_as_it_was_resolved(tiny_bert, reviews, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a relative --out, too
     for machine in ("float32", "bfloat16"):

@@ -8,6 +8,7 @@ from tests import helpers
 from tests.helpers import nlm
 
 
+@pytest.mark.slow
 def test_set_wins_over_flags_and_flags_over_the_experiment_file(tiny_bert, reviews, tmp_path):
     experiment = tmp_path / "mine.toml"
     experiment.write_text(
@@ -107,6 +108,7 @@ def test_debug_lets_the_error_through():
     assert "Did you mean classify?" in nlm("data", "clasify", "absent.csv").stderr
 
 
+@pytest.mark.slow
 def test_likely_slips_get_a_warning(trained, tiny_bert, reviews, tmp_path):
     rows = [("text", "label"), *helpers.reviews(200), ("a fine film", "postive")]
     data = helpers.write_csv(tmp_path / "typo.csv", rows)
@@ -115,7 +117,7 @@ def test_likely_slips_get_a_warning(trained, tiny_bert, reviews, tmp_path):
         "train", "classify", "--model", tiny_bert, "--data", data, "--out", tmp_path / "run", *flags
     ).stderr
     assert "Only one training row has the label 'postive'" in printed
-    assert "no better than that of a constant guess" in printed
+    assert "no better than a baseline that ignores the text" in printed
     assert "pass it with --input" in nlm("predict", trained, reviews, "long " * 100).stderr
 
     (tmp_path / "lines.txt").write_text("a great film\n\na dull book\n")

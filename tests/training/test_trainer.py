@@ -171,7 +171,7 @@ def test_batches_are_split_over_the_mesh():
     step = TrainStep(graph, Line(), SCHEDULE, make_mesh(4))
     step.compile(parameters, Line().batch(0)[0])
     (program,) = step._backward_for.values()
-    assert program.input_shardings[0][2]["x"].shard_shape((8, 3)) == (2, 3)
+    assert program.input_shardings[0][3]["x"].shard_shape((8, 3)) == (2, 3)
     assert "all-reduce" in program.as_text()
 
 
