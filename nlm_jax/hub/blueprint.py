@@ -41,6 +41,10 @@ class Blueprint:
         ids = [i for some in stated for i in (some if isinstance(some, list) else [some])]
         return list(dict.fromkeys(i for i in (self.tokenizer.end_id, *ids) if i is not None))
 
+    def prefix(self, stated: str | None, usual: str = "") -> str:
+        """What goes before each text: as stated, else as the model was trained here."""
+        return self.details.get("prefix", usual) if stated is None else stated
+
     def transformer_config(self, **changes: Any) -> TransformerConfig:
         """The model's config, with each change that is not None."""
         return dataclasses.replace(self.config.transformer, **given(changes))

@@ -45,8 +45,7 @@ class Stack(nnx.Module):
         """The last layer's vector of each token, or only of those at the indices `read`."""
         graph, parameters = nnx.split(self.blocks)
         keys = None if key is None else split_key(key, self.config.layers)
-        index = jnp.arange(x.shape[1])  # in one text, indices differ as positions do
-        bias = self._bias(index, index)
+        bias = self._bias(x.shape[1])
 
         def run(x: Array, layer: Any, read: Array | None = None) -> tuple[Array, None]:
             parameters, key = layer
@@ -73,7 +72,7 @@ class Stack(nnx.Module):
         if layer == self.config.layers:
             return self(x, segments)
         graph, parameters = nnx.split(self.blocks)
-        bias = self._bias(jnp.arange(x.shape[1]), jnp.arange(x.shape[1]))
+        bias = self._bias(x.shape[1])
 
         def run(x: Array, parameters: Any) -> tuple[Array, None]:
             return nnx.merge(graph, parameters)(x, segments, bias=bias), None
@@ -85,7 +84,7 @@ class Stack(nnx.Module):
     ) -> Cache:
         """Fill an empty cache with all the tokens of a prompt at once."""
         graph, parameters = nnx.split(self.blocks)
-        bias = self._bias(jnp.arange(x.shape[1]), jnp.arange(x.shape[1]))
+        bias = self._bias(x.shape[1])
 
         def run(x: Array, parameters: Any) -> tuple[Array, KeysValues]:
             block = nnx.merge(graph, parameters)
@@ -108,7 +107,7 @@ class Stack(nnx.Module):
         own, slot = cache.next_place(), cache.tokens % cache.slots
         write = jax.lax.dynamic_update_slice
         places = jax.tree.map(lambda old, new: write(old, new, (0, slot)), cache.places, own)
-        bias = self._bias(slot[None], jnp.arange(cache.slots))
+        bias = self._bias(cache.slots, slot[None])
 
         def run(carry: tuple[Array, KeysValues], layer: Any) -> tuple[Any, None]:
             (x, seen), (parameters, index) = carry, layer
@@ -131,14 +130,16 @@ class Stack(nnx.Module):
         return nnx.merge(graph, jax.tree.map(lambda stacked: stacked[index], parameters))
 
     def _bias(
-        self, queries: Int[Array, " query"], keys: Int[Array, " key"]
-    ) -> Float[Array, "heads query key"] | None:
+        self, length: int, queries: Int[Array, " query"] | None = None
+    ) -> Float[Array, "heads query length"] | None:
+        """For all tokens, or those at `queries`. In one text, indices differ as positions do."""
         config = self.config
         if config.positions != "relative":
             return None
+        keys = jnp.arange(length)
         return ops.relative_position_bias(
             self.distances[...],
-            queries,
+            keys if queries is None else queries,
             keys,
             causal=config.causal,
             max_distance=config.relative_distance,

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from nlm_jax.data.packing import EMPTY, cover, fill
 from nlm_jax.models import SequenceClassifier
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import by_rows, replicated
+from nlm_jax.sharding import by_rows, replicate
 from nlm_jax.tokenizers.encoded import Encoded
 
 
@@ -19,8 +19,7 @@ def outputs_for(
     model: SequenceClassifier, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "examples outputs"]:
     """The head's outputs for each example, in order."""
-    graph, parameters = split_parameters(model)
-    parameters = jax.device_put(parameters, replicated(mesh))
+    graph, parameters = split_parameters(replicate(model, mesh))
     outputs = np.empty((len(encoded), model.head.config.outputs), np.float32)
     for placement, length in cover(encoded.lengths, mesh.size):
         inputs = jax.device_put(fill(encoded, placement, length), by_rows(mesh))

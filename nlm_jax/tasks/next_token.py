@@ -16,7 +16,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.packing import EMPTY, Lengths, Placement, cover
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import by_rows, replicated
+from nlm_jax.sharding import by_rows, replicate
 from nlm_jax.tasks.metrics import merit
 
 
@@ -64,8 +64,7 @@ class NextToken:
 
 def mean_loss(model: nnx.Module, sequences: Sequences, mesh: Mesh) -> float:
     """The cross-entropy for each token, in nats, without smoothing."""
-    graph, parameters = split_parameters(model)
-    parameters = jax.device_put(parameters, replicated(mesh))
+    graph, parameters = split_parameters(replicate(model, mesh))
     sums = np.zeros(2)
     for placement, length in cover(sequences.sizes, mesh.size):
         batch = jax.device_put(sequences.fill(placement, length), by_rows(mesh))

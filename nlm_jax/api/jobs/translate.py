@@ -45,11 +45,10 @@ class TranslationJob(GenerativeJob):
             config, open_start(config, "encoder-decoder", texts, "end", kept_tokenizer)
         )
         self.fingerprints["model.name"] = self.start.fingerprint()
-        self.prefix = self.start.details.get("prefix", "") if data.prefix is None else data.prefix
-        train, test = (
-            translate.tokenised(some, self.start, self.prefix, self.max_length)
-            for some in (pairs, other)
-        )
+        self.prefix = self.start.prefix(data.prefix)
+        train = test = translate.tokenised(pairs, self.start, self.prefix, self.max_length)
+        if other is not pairs:
+            test = translate.tokenised(other, self.start, self.prefix, self.max_length)
         self.train = Translations(train, trained_on)
         self.warn_of_unknowns(train)
         self.held_out = Translations(test, held_out) if self.references else None

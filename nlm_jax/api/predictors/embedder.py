@@ -46,11 +46,7 @@ def _encoded(folder: ModelFolder, texts: Sequence[str], config: RunConfig) -> En
     usual, positions = folder.sentence_settings, folder.config.transformer.max_positions
     stated = usual.max_length or folder.details.get("max_length", LONGEST)
     max_length = config.data.max_length or min(stated, positions)
-    prefix = (
-        folder.details.get("prefix", usual.prompt)
-        if config.data.prefix is None
-        else config.data.prefix
-    )
+    prefix = folder.prefix(config.data.prefix, usual.prompt)
     texts = [(prefix + text).lower() if usual.lower_case else prefix + text for text in texts]
     encoded = folder.encode([(text,) for text in texts], max_length)
     if cut := encoded.truncated.sum():

@@ -148,7 +148,9 @@ class Translator(_Generative):
         pairs = read_pairs(source, config.data, folder.columns)
         console.say(pairs.describe())
         folder.check_id(folder.tokenizer.vocab_size - 1)
-        tokens = translate.tokenised(pairs, folder, self._prefix(config), writer.positions)
+        tokens = translate.tokenised(
+            pairs, folder, folder.prefix(config.data.prefix), writer.positions
+        )
         examples = translate.Translations(tokens, np.ones(pairs.rows, bool))
         if cut := examples.at_limit(writer.positions):
             console.warn(f"{cut:,} pair(s) reach {writer.positions} tokens, and are cut there.")
@@ -157,12 +159,8 @@ class Translator(_Generative):
         scores = translate.metrics(outputs, references, config.eval.lowercase)
         return scores | {"loss": mean_loss(self.module, examples, self._mesh), "rows": pairs.rows}
 
-    def _prefix(self, config: RunConfig) -> str:
-        stated = config.data.prefix
-        return self._folder.details.get("prefix", "") if stated is None else stated
-
     def _should_end(self, config: RunConfig) -> bool:
         return True
 
     def _encode(self, text: str, config: RunConfig) -> Tokens:
-        return self._folder.tokenizer.encode(self._prefix(config) + text)
+        return self._folder.tokenizer.encode(self._folder.prefix(config.data.prefix) + text)
