@@ -8,8 +8,9 @@ from typing import Any
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
 from nlm_jax.data.corpus import read_corpus
-from nlm_jax.data.examples import LABEL_KINDS, read_dataset
+from nlm_jax.data.examples import Example
 from nlm_jax.data.pairs import read_pairs
+from nlm_jax.data.readers import READERS
 from nlm_jax.data.reading import Reading, check_task
 from nlm_jax.data.values import sorted_labels
 
@@ -24,7 +25,7 @@ def inspect(
     check_task(task)
     config, counts = apply(RunConfig(task), settings).data, Counter[str]()
     reading: Reading
-    if task == "lm":
+    if task in ("lm", "mlm"):
         reading = read_corpus(source, config)
         documents = (p.text[:SHOWN_OF_A_DOCUMENT] for p in reading.passages() if p.first)
         sample: Any = ({"text": text, "label": None} for text in documents)
@@ -33,20 +34,37 @@ def inspect(
         reading, more = read_pairs(source, config), {}
         sample = ({"text": text, "label": target} for text, target in reading.read())
     else:
-        reading, more = read_dataset(source, config, LABEL_KINDS[task]), {}
-        counts.update(example.label for example in reading.examples if task == "classify")
-        sample = (
-            dict(zip(("text", "pair"), example.texts, strict=False)) | {"label": example.label}
-            for example in reading.examples
-        )
+        reading, more = READERS[task](source, config, None), {}
+        counts.update(label for example in reading.examples for label in _classes(task, example))
+        sample = (_shown(task, example) for example in reading.examples)
     return reading, {
         "rows": reading.rows,
         **more,
         "labels": {label: counts[label] for label in sorted_labels(counts)},
         "skipped": [
             {"line": row.line, "reason": row.reason}
+            | ({"row": row.name} if row.name else {})
             | ({} if row.path == reading.source else {"file": row.path})
             for row in reading.skipped
         ],
         "sample": list(itertools.islice(sample, min(SAMPLE, reading.rows))),
     }
+
+
+def _classes(task: str, example: Example) -> list[str]:
+    if task == "tag":
+        return [entity.label for entity in example.label.entities]
+    if task in ("regress", "answer"):
+        return []
+    return list(example.label) if isinstance(example.label, tuple) else [str(example.label)]
+
+
+def _shown(task: str, example: Example) -> dict[str, Any]:
+    (text, *others), label = example.texts, example.label
+    if task == "choose":
+        return {"text": text, "choices": others, "label": str(label)}
+    if task == "tag":
+        label = [{"text": text[e.start : e.end]} | e._asdict() for e in label.entities]
+    elif task == "answer":
+        label = label[0].text
+    return {"text": text} | ({"pair": others[0]} if others else {}) | {"label": label}

@@ -21,6 +21,7 @@ from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
 Prediction = dict[str, Any]
+Pair = str | Iterable[str] | Iterable[Sequence[str]] | None
 Data = str | Path | Sequence[str | Path]  # a file or a glob, or two that are parallel
 
 
@@ -49,14 +50,14 @@ class Model:
         self._folder, self._config = folder, config
         family = folder.config.family
         self._mesh = make_mesh(config.mesh.data)
-        self._predictor = PREDICTORS[family](folder, precision, self._mesh)
+        self._predictor = PREDICTORS[folder.config.task](folder, precision, self._mesh)
         self.task: str | None = folder.config.task
         self.module: Any = self._predictor.module
         self.encoder: Encoder | None = None
         if family == "encoder":
             self.encoder = self.module.encoder if self.task else self.module
         self.tokenizer: Tokenizer = folder.tokenizer
-        self.labels: tuple[str, ...] = folder.config.labels if self.task == "classify" else ()
+        self.labels: tuple[str, ...] = folder.config.labels if self.task != "regress" else ()
         results = folder.path.parent / "results.json"
         in_run = folder.details and folder.path.name == "model" and results.exists()
         self.results: dict[str, Any] | None = read_json(results) if in_run else None
@@ -66,27 +67,31 @@ class Model:
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
-        self, text: str, pair: str | None = None, *, settings: Settings | None = None
+        self, text: str, pair: Pair = None, *, settings: Settings | None = None
     ) -> Prediction: ...
     @overload
     def __call__(
         self,
         text: Iterable[str],
-        pair: str | Iterable[str] | None = None,
+        pair: Pair = None,
         *,
         settings: Settings | None = None,
     ) -> list[Prediction]: ...
     def __call__(
         self,
         text: str | Iterable[str],
-        pair: str | Iterable[str] | None = None,
+        pair: Pair = None,
         *,
         settings: Settings | None = None,
     ) -> Prediction | list[Prediction]:
-        """A prediction for a text, or a list of them for several. `pair` gives the second texts."""
+        """A prediction for a text, or a list of them for several. `pair` gives the second texts.
+
+        For choose, `pair` is a list of choices for all the texts, or a list of them for each.
+        """
         if isinstance(text, str):
             return self([text], pair, settings=settings)[0]
-        return self._predictor.predict(paired(text, pair), _applied(self._config, settings))
+        examples = with_choices(text, pair) if self.task == "choose" else paired(text, pair)
+        return self._predictor.predict(examples, _applied(self._config, settings))
 
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
         """The new text of a language model or a translator, piece by piece as it is generated."""
@@ -130,7 +135,7 @@ def _applied(config: RunConfig, settings: Settings | None) -> RunConfig:
     return config
 
 
-def paired(texts: Iterable[str], pair: str | Iterable[str] | None) -> list[tuple[str, ...]]:
+def paired(texts: Iterable[str], pair: Any) -> list[tuple[str, ...]]:
     """Each text as an example: alone, with the one `pair`, or with its own."""
     first = checked_texts(texts)
     if pair is None:
@@ -142,3 +147,14 @@ def paired(texts: Iterable[str], pair: str | Iterable[str] | None) -> list[tuple
             "Give one pair for all the texts, or one for each."
         )
     return list(zip(first, second, strict=True))
+
+
+def with_choices(texts: Iterable[str], choices: Any) -> list[tuple[str, ...]]:
+    """Each prompt, followed by the choices of them all, or by its own."""
+    prompts = checked_texts(texts)
+    lists = [choices] if isinstance(choices, str) else list(() if choices is None else choices)
+    if all(isinstance(choice, str) for choice in lists):
+        lists = [lists] * len(prompts)
+    if len(lists) != len(prompts) or any(isinstance(some, str) for some in lists):
+        raise NlmError("Give one list of choices for all the texts, or a list for each.")
+    return [(prompt, *checked_texts(some)) for prompt, some in zip(prompts, lists, strict=True)]

@@ -1,21 +1,16 @@
 """`nlm predict`: from typed texts or a file to predictions, and on to an output file."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from nlm_jax import console
-from nlm_jax.api.model import Model, Prediction, paired
-from nlm_jax.config.settings import apply
-from nlm_jax.data.columns import choose_columns
-from nlm_jax.data.examples import to_dataset
-from nlm_jax.data.names import OF_TRANSLATIONS, name_key
-from nlm_jax.data.sources import read_tables
+from nlm_jax.api.model import Model, Prediction, paired, with_choices
+from nlm_jax.api.predictors import MaskFiller
+from nlm_jax.data.inputs import read_inputs
+from nlm_jax.data.reading import NO_MASK, BadRow, refuse_bad_rows
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.writers import SUFFIXES, check_output, write_predictions
-from nlm_jax.errors import NlmError
 
 Examples = list[tuple[str, ...]]
 
@@ -28,9 +23,13 @@ def predict_texts(
     model: Model, texts: Sequence[str], pairs: Sequence[str], output: Path | None
 ) -> tuple[Examples, list[Prediction]]:
     warn_of_file_names(texts)
-    examples = paired(texts, pairs[0] if len(pairs) == 1 else pairs or None)
+    if model.task == "choose":
+        examples, names = with_choices(texts, pairs), [f"choice{n}" for n in range(len(pairs))]
+    else:
+        examples = paired(texts, pairs[0] if len(pairs) == 1 else pairs or None)
+        names = ["pair"] * bool(pairs)
     rows = [Row(line, cells) for line, cells in enumerate(examples, start=1)]
-    table = Table("", ("text", "pair") if pairs else ("text",), rows)
+    table = Table("", ("text", *names), rows)
     return examples, _predict(model, examples, [table], output)
 
 
@@ -43,19 +42,12 @@ def warn_of_file_names(texts: Sequence[str]) -> None:
 def predict_file(
     model: Model, source: str, output: Path | None
 ) -> tuple[Examples, list[Prediction]]:
-    config = apply(model._config, {"data.skip_bad_rows": False}).data  # each row gets a result
-    usual, translates = model._folder.columns, model.task == "translate"
-    headings = {name_key(name) for name in usual.text if not name.isdigit()}
-    headings |= OF_TRANSLATIONS if translates else set()
-    tables = read_tables(
-        source, config, labelled=False, headings=headings, prompts=writes_text(model)
-    )
-    if translates and not config.text and len(tables[0].columns) == 2:
-        with suppress(NlmError):  # unless one is a row number, they are a source and its target
-            (index,), _ = choose_columns(tables[0], config, "target", usual)
-            config = dataclasses.replace(config, text=(str(index + 1),))
-    dataset = to_dataset(source, tables, config, None, usual)
+    dataset, tables = read_inputs(model.task, source, model._config.data, model._folder.columns)
     console.say(dataset.describe())
+    if isinstance(filler := model._predictor, MaskFiller) and (
+        bad := [e for e in dataset.examples if not filler.has_mask(e.texts)]
+    ):
+        refuse_bad_rows([BadRow(e.path, e.line, NO_MASK) for e in bad], skippable=False)
     examples = [example.texts for example in dataset.examples]
     return examples, _predict(model, examples, tables, output)
 

@@ -40,7 +40,7 @@ def train(
 ) -> Model:
     """Train a model as `nlm train` does, or resume the run in `out`, and return the best one.
 
-    `task` is "classify", "regress", "lm", "translate" or a TOML file. `settings` takes the keys of
+    `task` is a name, such as "classify" or "lm", or a TOML file. `settings` takes the keys of
     `--set`, such as {"train.epochs": 2}.
     """
     is_experiment = str(task).lower().endswith(".toml")
@@ -126,7 +126,7 @@ def _schedule(config: RunConfig) -> Schedule:
 def _adaptation(train: TrainConfig) -> Adaptation:
     if train.lora_rank:  # queries and values, as in the paper
         adapted = "attention.query.kernel", "attention.value.kernel"
-        return Adaptation(trained=("head.",), adapted=adapted, rank=train.lora_rank)
+        return Adaptation(trained=("head.", "word_head."), adapted=adapted, rank=train.lora_rank)
     return Adaptation(trained=("head.",)) if train.freeze else Adaptation()
 
 

@@ -11,7 +11,7 @@ from nlm_jax import __version__, console
 from nlm_jax.cli import options, printing, tokenizer
 from nlm_jax.errors import NlmError
 
-TASKS = "classify, regress, lm or translate"
+TASKS = "classify, regress, choose, tag, answer, mlm, lm or translate"
 
 app = typer.Typer(
     help="Train and run Transformer models on JAX. To see it work: nlm demo",
@@ -170,7 +170,10 @@ def predict(
     texts: options.Texts = None,
     pair: Annotated[
         list[str] | None,
-        typer.Option(metavar="TEXT", help="The second text: once for all, or once for each."),
+        typer.Option(
+            metavar="TEXT",
+            help="A second text or a context, for all texts or for each; or each choice.",
+        ),
     ] = None,
     source: options.Input = None,
     output: Annotated[
@@ -186,7 +189,7 @@ def predict(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Classify, score, continue or translate texts, given here or in a file."""
+    """Do what the model was trained for on texts, given here or in a file."""
     with printing.short_errors(debug):
         if bool(texts) == bool(source) or (source and pair):
             raise NlmError("Give either texts, with --pair if need be, or a file with --input.")

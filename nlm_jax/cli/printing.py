@@ -46,7 +46,7 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
         if name != "baseline":
             shown = format(value, {int: ",", str: ""}.get(type(value), ".4g"))
             beside = f"(baseline {baseline[name]:.4g})" if name in baseline else ""
-            print(f"{name:<20} {shown:<10} {beside}".rstrip())
+            print(f"{name:<22} {shown:<10} {beside}".rstrip())
 
 
 def print_predictions(
@@ -63,7 +63,19 @@ def print_predictions(
             print(f"{first} ... ({' x '.join(map(str, vectors.shape))})  {_shown(texts)}")
         elif "value" in prediction:
             print(f"{prediction['value']:.6g}  {_shown(texts)}")
+        elif "entities" in prediction:
+            print(f"{_entities(prediction['entities'])}  {_shown(texts)}")
+        elif "answer" in prediction:
+            print(f"{prediction['answer']!r}  {prediction['score']:.1%}  {_shown(texts)}")
+        elif "fills" in prediction:
+            print(_shown(texts))
+            for fills in prediction["fills"]:
+                print("  " + "  ".join(f"{fill['token']} {fill['score']:.1%}" for fill in fills))
+        elif "labels" in prediction:
+            labels = [f"{name} {prediction['scores'][name]:.0%}" for name in prediction["labels"]]
+            print(f"{', '.join(labels) or '(none)'}  {_shown(texts)}")
         else:
+            texts = (texts[0], prediction["choice"]) if "choice" in prediction else texts
             label, width = prediction["label"], max(map(len, prediction["scores"]))
             print(f"{label:<{width}}  {prediction['scores'][label]:6.1%}  {_shown(texts)}")
 
@@ -85,7 +97,17 @@ def print_summary(description: str, summary: dict[str, Any], as_json: bool) -> N
     print("First rows:")
     for row in summary["sample"]:
         texts = _shown([row[key] for key in ("text", "pair") if key in row])
-        print(f"  {texts}" if row["label"] is None else f"  {texts}  ->  {row['label']}")
+        label = row["label"]
+        if "choices" in row:
+            label = f"{label}, {excerpt(row['choices'][int(label)])}"
+        elif isinstance(label, list | tuple):
+            is_tagged = any(isinstance(item, dict) for item in label)
+            label = _entities(label) if is_tagged else ", ".join(label) or "(none)"
+        print(f"  {texts}" if label is None else f"  {texts}  ->  {label}")
+
+
+def _entities(entities: Iterable[dict[str, Any]]) -> str:
+    return ", ".join(f"{entity['label']} {entity['text']!r}" for entity in entities) or "(none)"
 
 
 def _shown(texts: Sequence[str]) -> str:

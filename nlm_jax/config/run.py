@@ -55,6 +55,7 @@ class DataConfig:
     eval: Source | None = None
     text: tuple[str, ...] = ()
     label: str | None = None
+    label_separator: str | None = None
     max_length: Count | None = None
     prefix: str | None = None
     eval_share: Share = 0.1
@@ -80,6 +81,9 @@ class TrainConfig:
     freeze: bool = False
     lora_rank: Count | None = None
     label_smoothing: Share | None = None
+    mask_share: Probability = 0.15
+    whole_words: bool = False
+    next_sentence: bool | None = None
     metric: str | None = None
     patience: Natural = 5
     eval_every: Count | None = None
@@ -108,6 +112,7 @@ class DecodeConfig:
     seed: Natural | None = None
     chat: bool | None = None
     system: str | None = None
+    max_answer_tokens: Count = 30
 
 
 @dataclass(frozen=True)

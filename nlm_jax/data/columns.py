@@ -27,10 +27,10 @@ def choose_columns(
     """The indices of the text columns and, if a `kind` of label is wanted, of the label's."""
     if len(config.text) > 2:
         raise NlmError("--text is given more than twice.\nGive it once, or twice for a pair.")
-    text = [_stated(table, name, "--text") for name in config.text]
-    label = _stated(table, config.label, "--label") if kind and config.label else None
+    text = [stated_column(table, name, "--text") for name in config.text]
+    label = stated_column(table, config.label, "--label") if kind and config.label else None
     if label in text:
-        raise _unclear(table, "--text and --label name the same column", "--text and --label")
+        raise unclear(table, "--text and --label name the same column", "--text and --label")
 
     # A column's number in the training file says nothing about another file.
     keys = {i: name_key(name) for i, name in enumerate(table.columns) if table.named}
@@ -55,7 +55,7 @@ def _source_and_target(
     """As stated, by their names, or else the table's two columns in their order."""
     flags, stated = "--text SOURCE --text TARGET", text if label is None else [*text, label]
     if len(stated) > 2 or len(set(stated)) < len(stated):
-        raise _unclear(table, "a source and a target are two columns", flags)
+        raise unclear(table, "a source and a target are two columns", flags)
     if len(stated) == 2:
         return stated
     index_of = {key: index for index, key in keys.items()}
@@ -70,18 +70,32 @@ def _source_and_target(
             "Give parallel files as --data SOURCES --data TARGETS, or name a --delimiter."
         )
     if len(found) != 2 or not {*stated} <= {*found}:
-        raise _unclear(table, "it is not clear which columns are the source and the target", flags)
+        raise unclear(table, "it is not clear which columns are the source and the target", flags)
     return found[::-1] if found[1] in text or found[0] == label else found
 
 
-def _stated(table: Table, name: str, flag: str) -> int:
+def stated_column(table: Table, name: str, flag: str) -> int:
     if name.isdecimal() and 1 <= int(name) <= len(table.columns):
         return int(name) - 1
     for spelling in (str, name_key):
         found = [i for i, column in enumerate(table.columns) if spelling(column) == spelling(name)]
         if len(found) == 1:
             return found[0]
-    raise _unclear(table, f"there is {'more than one' if found else 'no'} column {name!r}", flag)
+    raise unclear(table, f"there is {'more than one' if found else 'no'} column {name!r}", flag)
+
+
+def find_column(table: Table, groups: Sequence[set[str]], flag: str = "--text") -> int | None:
+    """The column with a name in the first group that has any."""
+    keys = {i: name_key(name) for i, name in enumerate(table.columns) if table.named}
+    return _by_name(table, keys, groups, flag)
+
+
+def named_column(table: Table, stated: str | None, groups: Sequence[set[str]], flag: str) -> int:
+    """As stated, or else by its name."""
+    found = stated_column(table, stated, flag) if stated else find_column(table, groups, flag)
+    if found is None:
+        raise unclear(table, f"no column has a name such as {min(groups[0])!r}", flag)
+    return found
 
 
 def _by_name(
@@ -91,7 +105,7 @@ def _by_name(
         found = [index for index, key in keys.items() if key in group]
         if len(found) > 1:
             both = " or ".join(repr(table.columns[index]) for index in found)
-            raise _unclear(table, f"the {flag[2:]} could be {both}", flag)
+            raise unclear(table, f"the {flag.split()[0][2:]} could be {both}", flag)
         if found:
             return found[0]
     return None
@@ -112,7 +126,7 @@ def _text_by_content(
     others = [index for index in _data_columns(table) if index != label]
     if len(others) == 1:
         return others
-    words = {index: _words_in_prose(table.values(index)[:SAMPLE_ROWS]) for index in others}
+    words = {index: words_in_prose(table.values(index)[:SAMPLE_ROWS]) for index in others}
     found = [index for index in others if words[index] >= 2] or [i for i in others if words[i]]
     if len(found) == 1:
         return found
@@ -123,12 +137,10 @@ def _text_by_content(
         )
         if numbered or (not table.named and len(usual.text) == 2):
             return found
-    raise _unclear(
-        table, "it is not clear which column holds the text", "--text (twice for a pair)"
-    )
+    raise unclear(table, "it is not clear which column holds the text", "--text (twice for a pair)")
 
 
-def _words_in_prose(cells: list[str]) -> float:
+def words_in_prose(cells: list[str]) -> float:
     """The mean number of words, or 0 for numbers, and for values that repeat as labels do."""
     filled = [cell for cell in cells if cell]
     if not filled or sum(map(is_number, filled)) > len(filled) / 2:
@@ -149,7 +161,7 @@ def _label_by_content(table: Table, text: list[int], kind: LabelKind) -> int:
         found = codes if codes and not table.named else found
     if len(found) != 1:
         what = "it is not clear which column holds" if found else "no column looks like"
-        raise _unclear(table, f"{what} the label", "--label")
+        raise unclear(table, f"{what} the label", "--label")
     return found[0]
 
 
@@ -166,7 +178,7 @@ def _data_columns(table: Table) -> list[int]:
     ]
 
 
-def _unclear(table: Table, problem: str, flag: str) -> NlmError:
+def unclear(table: Table, problem: str, flag: str) -> NlmError:
     first = next((row.cells for row in table.rows if not row.problem), [""] * len(table.columns))
     described = [
         f"{index + 1} {repr(name) + ' ' if table.named else ''}(such as {excerpt(cell, 30)})"

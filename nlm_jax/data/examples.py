@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
 from nlm_jax.data.columns import Columns, LabelKind, choose_columns
+from nlm_jax.data.label_sets import are_flags, flagged, holds_lists, label_set, likely_separator
 from nlm_jax.data.locations import last_given, only
 from nlm_jax.data.reading import (
     EMPTY_LABEL,
@@ -20,15 +21,13 @@ from nlm_jax.data.reading import (
 )
 from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.values import NUMBER, is_number, parse_number, usual_spellings
+from nlm_jax.data.values import NUMBER, is_number, parse_number, sorted_labels, usual_spellings
 from nlm_jax.errors import NlmError, excerpt, listing
-
-LABEL_KINDS: dict[str, LabelKind] = {"classify": "class", "regress": "score"}
 
 
 class Example(NamedTuple):
-    texts: tuple[str, ...]  # one text, or a pair
-    label: Any  # a class's name, a score, a target text, or None
+    texts: tuple[str, ...]  # one text, a pair, or a prompt and its choices
+    label: Any  # as the task's reader says, or None
     path: str
     line: int
 
@@ -40,6 +39,12 @@ class Example(NamedTuple):
 @dataclass
 class Dataset(Reading):
     examples: list[Example] = field(default_factory=list)
+    multi_label: bool = False  # whether each label is a tuple of classes
+
+    def close(self, skip_bad_rows: bool, skippable: bool = True) -> None:
+        """Count the rows, and refuse bad ones."""
+        self.rows = len(self.examples)
+        self.check_rows(skip_bad_rows, skippable)
 
     def fingerprint(self) -> str:
         """A digest of the examples alone, so that moving or re-saving a file does not change it."""
@@ -71,9 +76,10 @@ def to_dataset(
     dataset = Dataset(source)
     for table in tables:
         _add_table(dataset, table, config, kind, usual if usual and usual.text else dataset.columns)
-    dataset.rows = len(dataset.examples)
-    dataset.check_rows(config.skip_bad_rows, skippable=bool(kind))
-    if kind == "class":
+    dataset.close(config.skip_bad_rows, skippable=bool(kind))
+    if dataset.multi_label:
+        _settle_label_sets(dataset)
+    elif kind == "class":
         _merge_spellings(dataset)
     elif kind == "score":
         _parse_scores(dataset, config.decimal)
@@ -104,8 +110,18 @@ def _add_table(
         + (f"; {'target' if kind == 'target' else 'label'}: {columns.label!r}" if kind else ""),
     ]
 
+    if kind == "class" and label is not None and not dataset.examples:
+        dataset.multi_label = bool(config.label_separator) or holds_lists(table.values(label))
     for row in table.rows:
-        if reason := _problem(row, text, label, kind):
+        if dataset.multi_label and label is not None and not row.problem:
+            texts = tuple(row.cells[index] for index in text)
+            labels = label_set(row.cells[label], config.label_separator)
+            if labels is None or not all(texts):
+                why = "the labels are not a list" if all(texts) else EMPTY_TEXT
+                dataset.skipped.append(BadRow(table.path, row.line, why))
+            else:
+                dataset.examples.append(Example(texts, labels, table.path, row.line))
+        elif reason := _problem(row, text, label, kind):
             dataset.skipped.append(BadRow(table.path, row.line, reason))
         else:
             texts = tuple(row.cells[index] for index in text)
@@ -123,15 +139,39 @@ def _problem(row: Row, text: list[int], label: int | None, kind: LabelKind | Non
     if kind == "score" and not is_number(row.cells[label]):
         return NOT_A_NUMBER
     if kind != "target" and row.cells[label].startswith(('["', "['", "[]")):
-        return "the label is a list, not one class"
+        return "the label is a list, but other rows have one class"
     return None
 
 
 def _merge_spellings(dataset: Dataset) -> None:
-    usual = usual_spellings(example.label for example in dataset.examples)
+    usual = _spellings(dataset, (example.label for example in dataset.examples))
+    dataset.examples = [e._replace(label=usual[e.label]) for e in dataset.examples]
+    if mark := likely_separator(set(usual.values())):
+        dataset.notes.append(
+            f"a label is one class; if {mark!r} parts several, --set 'data.label_separator={mark}'"
+        )
+
+
+def _settle_label_sets(dataset: Dataset) -> None:
+    sets = [example.label for example in dataset.examples]
+    dataset.notes.append("a text may have several labels, or none")
+    if are_flags(sets):
+        dataset.notes.append(
+            "each list has a 0 or 1 for every class, and these are numbered from 0"
+        )
+        sets = list(map(flagged, sets))
+    usual = _spellings(dataset, (label for labels in sets for label in labels))
+    dataset.examples = [
+        example._replace(label=tuple(sorted_labels(map(usual.__getitem__, labels))))
+        for example, labels in zip(dataset.examples, sets, strict=True)
+    ]
+
+
+def _spellings(dataset: Dataset, labels: Iterable[str]) -> dict[str, str]:
+    usual = usual_spellings(labels)
     if merged := [f"{typed!r} as {label!r}" for typed, label in usual.items() if typed != label]:
         dataset.notes.append(f"merged spellings of labels: {listing(merged)}")
-        dataset.examples = [e._replace(label=usual[e.label]) for e in dataset.examples]
+    return usual
 
 
 def _parse_scores(dataset: Dataset, stated: str | None) -> None:

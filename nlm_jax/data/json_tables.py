@@ -108,6 +108,8 @@ def _document_records(document: Any) -> list[Record]:
     values = list(document.values())
     if all(isinstance(value, dict) for value in values) and all(map(str.isdigit, document)):
         return _document_records(values)  # {"0": {"text": ...}, "1": ...}
+    if (questions := _squad_records(document)) is not None:
+        return questions
     wrapped = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
     if len(wrapped) == 1:
         return _document_records(wrapped[0])  # {"data": [{"text": ...}, ...]}
@@ -117,6 +119,19 @@ def _document_records(document: Any) -> list[Record]:
     if values and all(isinstance(value, list | dict) for value in values):
         return _keyed_records(document)
     return [(document.line, document)]
+
+
+def _squad_records(document: _Object) -> list[Record] | None:
+    """One for each question, if they are nested in paragraphs of articles, as in SQuAD."""
+    try:
+        return [
+            (question.line, {"title": article.get("title"), "context": part["context"]} | question)
+            for article in document["data"]
+            for part in article["paragraphs"]
+            for question in part["qas"]
+        ]
+    except (KeyError, TypeError, AttributeError):
+        return None
 
 
 def _named(names: list[str], row: Any) -> dict[str, Any] | None:

@@ -33,6 +33,20 @@ OTHER = {"title", "subject", "description", "summary", "name", "type", "tag", "d
 
 KNOWN = set().union(*TEXT, *CLASS, *SCORE, *PAIRS, ROW_NUMBER, OTHER) - {""}
 
+WORD = {"word", "token", "form"}  # over CoNLL columns
+WORD_LISTS = [{"tokens"}, {"words"}, {"sentence", "text"}]
+TAG_LISTS = [{"tags"}, {"nertags", "ner"}, {"labels"}, {"label", "tag", "nertag"}]
+WORDS, TAGS = set().union(*WORD_LISTS), set().union(*TAG_LISTS)
+
+QUESTION = [{"question"}, {"query"}, {"text"}]
+CONTEXT = [{"context"}, {"passage", "paragraph", "document"}, {"pair"}]
+ANSWER = [{"answer", "answertext", "answerstext"}, {"answers"}]
+ANSWER_START = [{"answerstart", "answersanswerstart"}, {"start", "offset"}]
+
+PROMPT = [{"prompt"}, {"sent1"}, {"question", "goal"}, {"startphrase", "ctx", "context", "text"}]
+CHOICE_LISTS = [{"choices", "choicestext", "endings", "options"}]
+RIGHT_CHOICE = [{"label"}, {"answerkey", "answeridx", "correct", "gold"}, {"answer"}]
+
 SOURCE_AND_TARGET = [
     ("source", "target"),
     ("src", "tgt"),

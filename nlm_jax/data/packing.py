@@ -82,9 +82,28 @@ def fill(encoded: Encoded, placement: Placement, length: int) -> dict[str, np.nd
     """An encoder's inputs: `ids`, `segments` and `types` by token, and `starts` by slot."""
     ids, segments = lay_out(encoded.ids, encoded.offsets, encoded.lengths, placement, length)
     types, _ = lay_out(encoded.types, encoded.offsets, encoded.lengths, placement, length)
-    sizes = np.where(placement == EMPTY, 0, encoded.lengths[placement])
+    sizes = np.zeros_like(placement)
+    sizes[placement != EMPTY] = encoded.lengths[placement[placement != EMPTY]]
     starts = np.where(placement == EMPTY, 0, sizes.cumsum(axis=1) - sizes).astype(np.int32)
     return {"ids": ids, "segments": segments, "types": types, "starts": starts}
+
+
+def fill_tokens(encoded: Encoded, placement: Placement, length: int) -> dict[str, np.ndarray]:
+    """The same for a model that reads every token, and so has no use for `starts`."""
+    return {k: v for k, v in fill(encoded, placement, length).items() if k != "starts"}
+
+
+def token_places(
+    encoded: Encoded, placement: Placement, length: int
+) -> Int[np.ndarray, "rows length"]:
+    """Each token's index in `encoded.ids`, or EMPTY in the padding."""
+    places = np.full((len(placement), length), EMPTY)
+    for row, examples in enumerate(placement):
+        used = examples[examples != EMPTY]
+        sizes = encoded.lengths[used]
+        shifts = encoded.offsets[used] - (sizes.cumsum() - sizes)
+        places[row, : sizes.sum()] = np.arange(sizes.sum()) + shifts.repeat(sizes)
+    return places
 
 
 def cover(lengths: Lengths, multiple: int = 1) -> Iterator[tuple[Placement, int]]:

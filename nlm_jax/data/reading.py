@@ -10,12 +10,22 @@ from nlm_jax.data.delimited import TOO_MANY_CELLS
 from nlm_jax.data.quoting import OPEN_QUOTE
 from nlm_jax.errors import NlmError, listing, suggestion
 
-TASK_NAMES = ("classify", "regress", "lm", "translate")
+TASK_NAMES = ("classify", "regress", "choose", "tag", "answer", "mlm", "lm", "translate")
 EMPTY_TEXT = "the text is empty"
 EMPTY_LABEL = "the label is empty"
 EMPTY_TARGET = "the target is empty"
 NOT_A_NUMBER = "the label is not a number"
+NO_SUCH_CHOICE = "the label names no choice"
+NUMBERED_TAGS = "the tags are numbers"
+NO_ANSWER = "the question has no answer"
+MISPLACED_ANSWER = "the answer is not at its offset"
+NO_MASK = "the text has no mask"
 REMEDIES = {
+    NO_SUCH_CHOICE: "Give the right choice's number from 0, its letter from A, or its text",
+    NUMBERED_TAGS: "Write their names, such as B-PER and O, or give a Parquet file that has them",
+    NO_ANSWER: "Give it one, since a model here always answers with a part of the context",
+    MISPLACED_ANSWER: "Count the offset in characters of the context, from 0",
+    NO_MASK: "Write [MASK] for each token that is to be filled in",
     NOT_A_NUMBER: "Mend the scores, or use the classify task if the labels are classes",
     EMPTY_LABEL: "Fill the labels in",
     TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter",
@@ -27,6 +37,11 @@ class BadRow(NamedTuple):
     path: str
     line: int
     reason: str
+    name: str = ""  # where the line does not tell the row from others
+
+    @property
+    def place(self) -> str:
+        return f"{self.line} ({self.name})" if self.name else str(self.line)
 
 
 @dataclass
@@ -45,7 +60,7 @@ class Reading:
             *(f"  {note}" for note in dict.fromkeys(self.notes)),
             *(
                 f"  skipped {count:,} where {reason}: line "
-                + listing(row.line for row in self.skipped if row.reason == reason)
+                + listing(row.place for row in self.skipped if row.reason == reason)
                 for reason, count in reasons.items()
             ),
         ]
@@ -67,12 +82,12 @@ def check_task(task: str) -> None:
 
 def refuse_bad_rows(rows: Sequence[BadRow], skippable: bool) -> None:
     first = rows[0]
-    lines = [row.line for row in rows if (row.path, row.reason) == (first.path, first.reason)]
+    lines = [row.place for row in rows if (row.path, row.reason) == (first.path, first.reason)]
     alike = f" ({len(lines):,} such rows: {listing(lines)})" if len(lines) > 1 else ""
     rest = len(rows) - len(lines)
     others = f" {rest:,} other row(s) are bad too." if rest else ""
     remedy = REMEDIES.get(first.reason, "Mend the file")
     raise NlmError(
-        f"{first.path}, line {first.line}: {first.reason}{alike}.{others}\n"
+        f"{first.path}, line {first.place}: {first.reason}{alike}.{others}\n"
         f"{remedy}{', or pass --skip-bad-rows' if skippable else ''}."
     )

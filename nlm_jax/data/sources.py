@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import parquet, tfds, workbook
@@ -13,12 +13,19 @@ from nlm_jax.data.class_folders import read_class_folders
 from nlm_jax.data.delimited import is_table_file, read_delimited
 from nlm_jax.data.json_tables import json_lines_table, read_json_table, records_table
 from nlm_jax.data.locations import find_files
+from nlm_jax.data.names import name_key
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import composed, find_encoding, read_blocks, read_lines, read_text, suffix_of
 from nlm_jax.errors import NlmError
 
 JSON_LINES = (".jsonl", ".ndjson")
 RECORDS_AT_ONCE = 200
+
+
+class PlainText(NamedTuple):
+    path: str
+    text: str
+    encoding: str
 
 
 def read_tables(
@@ -40,12 +47,36 @@ def read_tables(
     else:
         paths = find_files(source)
         tables = [_read_file(path, config, labelled, headings, prompts) for path in paths]
-    for table in tables:
-        if not table.rows:
-            raise NlmError(
-                f"{table.path} has no rows of data.\nGive a file with one example in each row."
-            )
-    return tables
+    return list(map(_with_rows, tables))
+
+
+def _with_rows(table: Table) -> Table:
+    if not table.rows:
+        raise NlmError(
+            f"{table.path} has no rows of data.\nGive a file with one example in each row."
+        )
+    return table
+
+
+def read_tables_or_texts(
+    source: str, config: DataConfig, headings: Set[str], *, labelled: bool
+) -> Sequence[Table | PlainText]:
+    """A text file is left as it is, unless it is CSV, JSON, or has sentences under `headings`."""
+    if source.startswith(tfds.SCHEME) or Path(source).expanduser().is_dir():
+        return read_tables(source, config, labelled=labelled)
+
+    def read(path: Path) -> Table | PlainText:
+        if parquet.is_parquet(path) or workbook.is_workbook(path):
+            return _with_rows(_read_file(path, config, labelled, headings))
+        plain = PlainText(str(path), *read_text(path, config.encoding))
+        first, second, *_ = (*plain.text.lstrip().split("\n", 2), "")
+        names = set(map(name_key, re.split("[\t,;|]", first)))
+        headed = len(names) > 1 and names & headings and re.search(r" |\[", second)
+        if headed or suffix_of(path) == ".csv" or _is_json(plain):
+            return _with_rows(text_table(plain, config, labelled, headings))
+        return plain
+
+    return list(map(read, find_files(source)))
 
 
 def holds_records(path: Path, config: DataConfig) -> bool:
@@ -89,11 +120,22 @@ def _read_file(
         return records_table(str(path), enumerate(parquet.records(path), 1), parquet.NAME)
     if workbook.is_workbook(path):
         return workbook.read_workbook(path, config, headings)
-    text, encoding = read_text(path, config.encoding)
+    plain = PlainText(str(path), *read_text(path, config.encoding))
+    return text_table(plain, config, labelled, headings, prompts)
+
+
+def _is_json(plain: PlainText) -> bool:
+    named_so = suffix_of(Path(plain.path)) in (".json", *JSON_LINES)
+    return named_so or bool(re.match(r'\s*(\[\s*)?\{\s*"', plain.text))
+
+
+def text_table(
+    plain: PlainText, config: DataConfig, labelled: bool, headings: Set[str], prompts: bool = False
+) -> Table:
+    path, text, encoding = Path(plain.path), plain.text, plain.encoding
     if not text.strip():
         raise NlmError(f"{path} is empty.\nGive a file with one example in each row.")
-    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
-    if suffix_of(path) in (".json", *JSON_LINES) or looks_like_json:
+    if _is_json(plain):
         return _noted(read_json_table(str(path), text), encoding)
     if prompts and _is_plain(path, text, config):
         config = dataclasses.replace(config, delimiter="none", header=False)

@@ -11,15 +11,19 @@ SPLIT_SEED = 0  # not the run's, so that runs with different seeds are scored on
 
 
 def stratified_split(
-    examples: Sequence[Example], strata: Sequence[Hashable], share: float
+    examples: Sequence[Example],
+    strata: Sequence[Hashable],
+    share: float,
+    shared: slice = slice(None),
 ) -> tuple[list[Example], list[Example]]:
     """Hold out `share` of each stratum: at least one example, and never all.
 
-    Copies of a text stay on one side, so the score does not reward having seen it.
+    Copies of a text stay on one side, so the score does not reward having seen it. Examples
+    are copies if they agree in the `shared` ones of their texts.
     """
     copies: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for index, example in enumerate(examples):
-        copies[example.texts].append(index)
+        copies[example.texts[shared]].append(index)
     groups: dict[Hashable, list[list[int]]] = defaultdict(list)
     for indices in copies.values():
         groups[strata[indices[0]]].append(indices)

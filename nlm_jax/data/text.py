@@ -109,9 +109,23 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         yield rest
 
 
+class _Tidied(str):
+    __slots__ = ("written",)
+    written: str
+
+
 def tidy(cell: str) -> str:
     """A cell without the spaces around it, and with its accents composed."""
-    return composed(cell.strip())
+    if (clean := composed(cell.strip())) == cell:
+        return cell
+    tidied = _Tidied(clean)
+    tidied.written = cell
+    return tidied
+
+
+def verbatim(cell: str) -> str:
+    """A tidied cell as the file has it, which is what character offsets count in."""
+    return cell.written if isinstance(cell, _Tidied) else cell
 
 
 def composed(text: str) -> str:

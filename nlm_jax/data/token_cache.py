@@ -29,6 +29,8 @@ class TokenFile:
     @property
     def ids(self) -> Int[np.ndarray, " tokens"]:
         """A new map each time: one that was kept would keep every page that it had read."""
+        if not self.path.stat().st_size:  # which cannot be mapped
+            return np.empty(0, self.dtype)
         return np.asarray(np.memmap(self.path, self.dtype, "r"))
 
     @property

@@ -1,5 +1,7 @@
 """Labels and numbers as people type them."""
 
+import ast
+import json
 import math
 import re
 import unicodedata
@@ -12,6 +14,7 @@ NUMBER = {
     "point": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
     "comma": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
 }
+LIST_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+"""
 
 
 def parse_number(cell: str, decimal: str = "point") -> float | None:
@@ -59,6 +62,23 @@ def sorted_labels(labels: Iterable[str]) -> list[str]:
         return math.inf if number is None else number, label_key(label)
 
     return sorted(set(labels), key=order)
+
+
+def parse_list(cell: str) -> list[Any] | None:
+    """The list in a cell, as JSON, Python or NumPy writes one. Numbers in it become text."""
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return None
+    try:
+        return list(json.loads(cell, parse_int=str, parse_float=str, strict=False))
+    except (ValueError, RecursionError):
+        pass
+    # Python's own parser would join the items of NumPy's lists, which have no commas.
+    if not re.fullmatch(rf"\[(?:\s*(?>{LIST_ITEM})\s*+,?)*+\]", cell):
+        return None
+    try:
+        return [str(ast.literal_eval(item)) for item in re.findall(LIST_ITEM, cell)]
+    except (ValueError, SyntaxError):
+        return None
 
 
 def as_written(value: Any) -> Any:

@@ -63,9 +63,11 @@ def _table_rows(inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]) 
         for table in inputs
         for row in table.rows
     ]
-    rows = [[name for name, _ in columns] + list(_cells(predictions[0]))]
-    for cells, prediction in zip(theirs, predictions, strict=True):
-        rows.append([cells.get(key, "") for key in columns] + list(_cells(prediction).values()))
+    ours = list(map(_cells, predictions))
+    added = list(dict.fromkeys(name for cells in ours for name in cells))
+    rows = [[name for name, _ in columns] + added]
+    for cells, new in zip(theirs, ours, strict=True):
+        rows.append([cells.get(key, "") for key in columns] + [new.get(name, "") for name in added])
     return [[_as_text(cell) for cell in row] for row in rows]
 
 
@@ -75,7 +77,11 @@ def _column_keys(table: Table) -> list[tuple[str, int]]:
 
 
 def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
-    cells = {f"predicted_{key}": value for key, value in prediction.items() if key != "scores"}
+    cells = {
+        f"predicted_{key}": to_json(value) if isinstance(value, list) else value
+        for key, value in prediction.items()
+        if key != "scores"
+    }
     return cells | {f"score_{label}": p for label, p in prediction.get("scores", {}).items()}
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,24 @@ from nlm_jax.files import atomically, write_json
 from nlm_jax.hub.fetch import DETAILS, GENERATION
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.weights import write_weights
-from nlm_jax.models import Decoder, Encoder, EncoderDecoder, SequenceClassifier
-from nlm_jax.parameters import ModuleType, split_parameters
+from nlm_jax.models import (
+    Decoder,
+    Encoder,
+    EncoderDecoder,
+    MaskedLanguageModel,
+    SequenceClassifier,
+    TokenClassifier,
+)
+from nlm_jax.models.classifier import SequenceHead
+from nlm_jax.models.masked import NEXT_SENTENCE, WordHead
+from nlm_jax.models.tagger import TokenHead
+from nlm_jax.parameters import ModuleType, Parameters, split_parameters
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.tokenizers.windows import Windowed, in_windows
 
 FORMAT_VERSION = 1
+ON_TOKENS = ("tag", "answer")  # the tasks whose head reads every token
 
 
 class Blueprint:
@@ -65,10 +78,32 @@ class Blueprint:
                 f"{size:,} embeddings.\nUse the tokenizer that it was trained with."
             )
 
+    def check_masking(self, max_length: int) -> None:
+        """Whether it can be a masked language model."""
+        self.check_length(max_length)
+        self.check_id(self.tokenizer.vocab_size - 1)
+        if self.tokenizer.mask_id is None:
+            raise NlmError(f"{self.name}'s tokenizer has no mask token.\nChoose another model.")
+        if not self.config.values.get("tie_word_embeddings", True):
+            raise NlmError(
+                f"{self.name}: tie_word_embeddings is false, which mlm does not support.\n"
+                "Choose another model."
+            )
+
     def encode(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Encoded:
         """Tokenise texts or pairs, and check that the model has an embedding for all of it."""
         self.check_length(max_length)
-        encoded = self.tokenizer.encode_all(examples, max_length)
+        return self.checked(self.tokenizer.encode_all(examples, max_length))
+
+    def windows(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Windowed:
+        """The same, but a last text that is too long is covered by overlapping windows."""
+        self.check_length(max_length)
+        located = list(self.tokenizer.locate_all(examples))
+        windowed = in_windows(located, max_length, len(self.tokenizer.separators))
+        self.checked(windowed.encoded)
+        return windowed
+
+    def checked(self, encoded: Encoded) -> Encoded:
         self.check_id(encoded.ids.max(initial=0))
         if self.config.transformer.token_types < 2:
             encoded.types[:] = 0
@@ -81,30 +116,77 @@ class Blueprint:
         kind: Any = Decoder if self.config.family == "decoder" else EncoderDecoder
         return self._build(lambda rngs: kind(config, rngs=rngs), seed)
 
-    def new_head_layers(self, keep_output: bool) -> list[str]:
-        """The layers of a sequence head that start from random weights while the rest does not."""
+    def lacks(self, task: str, layers: Sequence[str]) -> list[str]:
+        """Which layers of a task's head would have random weights while the rest does not."""
         return []
 
     def classifier(
-        self, config: TransformerConfig, head: HeadConfig, new: Sequence[str] = (), seed: int = 0
-    ) -> SequenceClassifier:
-        return self._build(lambda rngs: SequenceClassifier(config, head, rngs=rngs), seed)
+        self,
+        task: str,
+        config: TransformerConfig,
+        head: HeadConfig,
+        new: Sequence[str] = (),
+        seed: int = 0,
+    ) -> SequenceClassifier | TokenClassifier:
+        """The encoder under a task's head. Of a trained model, only the `new` layers are random."""
+        kinds: Any = (SequenceClassifier, SequenceHead)
+        kind, its_head = (TokenClassifier, TokenHead) if task in ON_TOKENS else kinds
+        drawn = _drawn("head", partial(its_head, config.width, head), new, seed)
+        return self._build(lambda rngs: kind(config, head, rngs=rngs), seed, task=task, new=drawn)
+
+    @property
+    def tells_next_sentences(self) -> bool:
+        """Whether it has a trained head for that."""
+        return False
+
+    def masked_model(
+        self, config: TransformerConfig, next_sentence: bool, new: Sequence[str] = (), seed: int = 0
+    ) -> MaskedLanguageModel:
+        def make(rngs: nnx.Rngs) -> MaskedLanguageModel:
+            return MaskedLanguageModel(config, next_sentence=next_sentence, rngs=rngs)
+
+        drawn = _drawn("word_head", partial(WordHead, config), new, seed)
+        drawn |= _drawn("head", partial(SequenceHead, config.width, NEXT_SENTENCE), new, seed + 1)
+        return self._build(make, seed, task="mlm", new=drawn)
 
     def _build(
-        self, make: Callable[[nnx.Rngs], ModuleType], seed: int, within: str = ""
+        self,
+        make: Callable[[nnx.Rngs], ModuleType],
+        seed: int,
+        *,
+        within: str = "",
+        task: str | None = None,
+        new: Parameters | None = None,
     ) -> ModuleType:
         return make(nnx.Rngs(seed))
 
     def save(
-        self, path: Path, model: nnx.Module, details: dict[str, Any], labels: tuple[str, ...] = ()
+        self,
+        path: Path,
+        model: nnx.Module,
+        details: dict[str, Any],
+        labels: tuple[str, ...] = (),
+        multi_label: bool = False,
     ) -> None:
         """Write a folder of this architecture, with `details` in a file of ours."""
+        task = details.get("task", "")
         with atomically(path) as draft:
             draft.mkdir()
-            write_json(draft / "config.json", self.config.as_saved(labels))
+            write_json(draft / "config.json", self.config.as_saved(task, labels, multi_label))
             write_json(draft / DETAILS, {"format_version": FORMAT_VERSION} | details)
             if self.generation:
                 write_json(draft / GENERATION, self.generation)
-            write_weights(draft, self.config, split_parameters(model)[1])
+            write_weights(draft, self.config, task, split_parameters(model)[1])
             # A generator's prompts are never cut, so Transformers is not told to cut them.
-            self.tokenizer.save(draft, details["max_length"] if labels else None)
+            cuts = self.config.family == "encoder"
+            self.tokenizer.save(draft, details["max_length"] if cuts else None)
+
+
+def _drawn(name: str, make: Callable[..., nnx.Module], new: Sequence[str], seed: int) -> Parameters:
+    """Random weights for the `new` layers of the head that has this name in its model."""
+    if not any(layer.partition(".")[0] == name for layer in new):
+        return {}
+    weights = {
+        f"{name}.{key}": w for key, w in split_parameters(make(rngs=nnx.Rngs(seed)))[1].items()
+    }
+    return {key: w for key, w in weights.items() if key.startswith(tuple(new))}

@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from flax import nnx
-from jaxtyping import Array
 
-from nlm_jax.config.architecture import HeadConfig, TransformerConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.files import check_format, read_json
 from nlm_jax.hub.blueprint import FORMAT_VERSION, Blueprint
@@ -15,9 +13,7 @@ from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model, find_sentence_set
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.sentence_settings import SentenceSettings, read_sentence_settings
 from nlm_jax.hub.weights import Weights
-from nlm_jax.models import SequenceClassifier
-from nlm_jax.models.classifier import SequenceHead
-from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
+from nlm_jax.parameters import ModuleType, Parameters, join_parameters, split_parameters
 from nlm_jax.tokenizers import Tokenizer, loading
 
 
@@ -38,6 +34,9 @@ class ModelFolder(Blueprint):
         if config.values.get("tie_word_embeddings") and not config.transformer.tied_output:
             tied = not self.weights.holds("logits.tokens")
             config.transformer = self.transformer_config(tied_output=tied)
+        tied = config.values.get("tie_word_embeddings", True)
+        if config.task is None and tied and not self.lacks("mlm", ["word_head"]):
+            config.task = "mlm"
 
     @property
     def columns(self) -> Columns:
@@ -56,34 +55,28 @@ class ModelFolder(Blueprint):
                 digest.update((self.path / name).read_bytes())
         return digest.hexdigest()
 
-    def new_head_layers(self, keep_output: bool) -> list[str]:
-        kept = {"hidden": self.weights.holds("head.hidden.kernel"), "output": keep_output}
-        return [layer for layer, keep in kept.items() if not keep]
+    def lacks(self, task: str, layers: Sequence[str]) -> list[str]:
+        return [layer for layer in layers if not self.weights.holds(f"{layer}.bias", task)]
 
-    def classifier(
-        self, config: TransformerConfig, head: HeadConfig, new: Sequence[str] = (), seed: int = 0
-    ) -> SequenceClassifier:
-        """The encoder under a head. Only the head's `new` layers get random weights."""
-        random = {}
-        if new:
-            random = split_parameters(SequenceHead(config.width, head, rngs=nnx.Rngs(seed)))[1]
-
-        def value(name: str, shape: tuple[int, ...]) -> Array:
-            if name.startswith(tuple(f"head.{layer}." for layer in new)):
-                return random[name.removeprefix("head.")]
-            return self.weights.read(name, shape)
-
-        return _filled(lambda rngs: SequenceClassifier(config, head, rngs=rngs), value)
+    @property
+    def tells_next_sentences(self) -> bool:
+        could = self.config.task == "mlm" and self.config.can_tell_next_sentences
+        return could and not self.lacks("mlm", ["head.hidden", "head.output"])
 
     def _build(
-        self, make: Callable[[nnx.Rngs], ModuleType], seed: int, within: str = ""
+        self,
+        make: Callable[[nnx.Rngs], ModuleType],
+        seed: int,
+        *,
+        within: str = "",
+        task: str | None = None,
+        new: Parameters | None = None,
     ) -> ModuleType:
-        return _filled(make, lambda name, shape: self.weights.read(within + name, shape))
-
-
-def _filled(
-    make: Callable[[nnx.Rngs], ModuleType], value: Callable[[str, tuple[int, ...]], Array]
-) -> ModuleType:
-    """Make a module without allocating random weights, then give each parameter its value."""
-    graph, shapes = split_parameters(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
-    return join_parameters(graph, {name: value(name, s.shape) for name, s in shapes.items()})
+        """Make a module without allocating random weights, then give each parameter its value."""
+        graph, shapes = split_parameters(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+        new = new or {}
+        values = {
+            name: new[name] if name in new else self.weights.read(within + name, s.shape, task)
+            for name, s in shapes.items()
+        }
+        return join_parameters(graph, values)

@@ -9,10 +9,12 @@ from nlm_jax.config.architecture import Family, HeadConfig, TransformerConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
-from nlm_jax.hub.architectures.table import ACTIVATIONS, Architecture
+from nlm_jax.hub.architectures.table import ACTIVATIONS, HEAD_CLASSES, Architecture
 
 # What described the original model's head or storage, and not the fine-tuned one's.
-OUTDATED = {"_name_or_path", "_num_labels", "num_labels", "finetuning_task", "torch_dtype"}
+OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
+OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id"}
+MULTI_LABEL = "multi_label_classification"
 KINDS = get_type_hints(TransformerConfig)
 MAY_BE_ZERO = {"start_id", "token_types", "position_offset"}
 THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
@@ -27,6 +29,7 @@ class FolderConfig:
         self.architecture = self._find_architecture()
         self.family = self.architecture.family
         self.transformer = self._transformer_config()
+        self.task = self._find_task()
 
     @staticmethod
     def describing(config: TransformerConfig, family: Family) -> "FolderConfig":
@@ -59,7 +62,7 @@ class FolderConfig:
                 self._refuse(key, repr(supported))
         if self.values.get("quantization_config"):
             self._refuse("quantization_config", "absent")
-        if architecture.family != "encoder" and self.labels:
+        if architecture.family != "encoder" and self._is_for("classify"):
             self._refuse("architectures", architecture.class_name)
         return architecture
 
@@ -104,51 +107,64 @@ class FolderConfig:
             f"Choose a model where it is {wanted}."
         )
 
+    def _is_for(self, task: str) -> bool:
+        classes = self.values.get("architectures") or []
+        return any(name.endswith(HEAD_CLASSES[task]) for name in classes)
+
+    def _find_task(self) -> str | None:
+        """What the model's head does. Only its weights show that it has the head for mlm."""
+        if self.family != "encoder":
+            return "lm" if self.family == "decoder" else "translate"
+        if self._is_for("classify"):
+            if len(self.labels) == 1:
+                return "regress"
+            return None if self.values.get("problem_type") == "regression" else "classify"
+        return next(filter(self._is_for, ("choose", "tag", "answer")), None)
+
     @property
     def labels(self) -> tuple[str, ...]:
-        """The names of the sequence head's outputs. Empty if the model has no such head."""
-        classes = self.values.get("architectures") or []
-        if not any(name.endswith("ForSequenceClassification") for name in classes):
+        """The names of a classifier's or a tagger's outputs. Empty for any other model."""
+        if not (self._is_for("classify") or self._is_for("tag")):
             return ()
         names = self.values.get("id2label") or {}
         count = len(names) or self.values.get("num_labels", 2)
         return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
 
     @property
-    def task(self) -> str | None:
-        """What the model's head does, if it is one that we run."""
-        if self.family != "encoder":
-            return "lm" if self.family == "decoder" else "translate"
-        problem = self.values.get("problem_type")
-        if len(self.labels) == 1:
-            return "regress"
-        return (
-            "classify" if self.labels and problem in (None, "single_label_classification") else None
-        )
+    def multi_label(self) -> bool:
+        return self.values.get("problem_type") == MULTI_LABEL
 
-    def head(self, outputs: int, dropout: float | None = None) -> HeadConfig:
-        """The architecture's sequence head, with its own dropout unless one is given."""
-        rates = (
-            dropout,
-            self.values.get(self.architecture.head_dropout_key),
-            self.transformer.dropout,
-        )
-        rate = next(rate for rate in rates if rate is not None)
+    @property
+    def can_tell_next_sentences(self) -> bool:
+        """Whether the architecture has names for that head, or keeps ours."""
+        modules = self.modules("mlm")
+        return not modules or "head.output" in modules
+
+    def modules(self, task: str | None) -> dict[str, str]:
+        """The architecture's table of names, with those of a task's head."""
+        head = self.architecture.heads.get(task or "")
+        return {**self.architecture.modules, **(head.modules if head else {})}
+
+    def head(self, task: str, outputs: int, dropout: float | None = None) -> HeadConfig:
+        """The architecture's head for a task, with its own dropout unless one is given."""
+        head = self.architecture.heads[task]
+        own = self.values.get(head.dropout_key) if head.dropout_key else 0.0
+        rate = next(rate for rate in (dropout, own, self.transformer.dropout) if rate is not None)
         return HeadConfig(
             outputs=outputs,
-            activation=self.architecture.head_activation,
+            activation=head.activation,
             dropout=rate,
-            input_dropout=rate if self.architecture.head_drops_input else 0.0,
+            input_dropout=rate if head.drops_input else 0.0,
         )
 
-    def as_saved(self, labels: tuple[str, ...]) -> dict[str, Any]:
-        """The config of the trained model. An encoder has `labels`; just one means regression."""
+    def as_saved(self, task: str, labels: tuple[str, ...], multi_label: bool) -> dict[str, Any]:
+        """The config of the model once it is trained for a task."""
         values = {key: value for key, value in self.values.items() if key not in OUTDATED}
-        values |= {"architectures": [self.architecture.class_name], "dtype": "float32"}
-        if not labels:
-            return values
-        return values | {
-            "id2label": {str(index): label for index, label in enumerate(labels)},
-            "label2id": {label: index for index, label in enumerate(labels)},
-            "problem_type": "regression" if len(labels) == 1 else "single_label_classification",
-        }
+        class_name = self.architecture.class_name + HEAD_CLASSES.get(task, "")
+        values |= {"architectures": [class_name], "dtype": "float32"}
+        if labels:
+            values["id2label"] = {str(index): label for index, label in enumerate(labels)}
+            values["label2id"] = {label: index for index, label in enumerate(labels)}
+        if task == "classify":
+            values["problem_type"] = MULTI_LABEL if multi_label else "single_label_classification"
+        return values | ({"problem_type": "regression"} if task == "regress" else {})

@@ -41,14 +41,16 @@ class Weights:
         prefix = config.architecture.prefix
         self._base = prefix if any(name.startswith(prefix) for name in self._places) else ""
 
-    def holds(self, parameter: str) -> bool:
-        """Whether a parameter outside the blocks is there."""
-        return _parts(self._config, parameter, np.empty(0), self._base)[0].name in self._places
+    def holds(self, parameter: str, task: str | None = None) -> bool:
+        """Whether a parameter outside the blocks is there. A head's names depend on its task."""
+        return (
+            _parts(self._config, task, parameter, np.empty(0), self._base)[0].name in self._places
+        )
 
-    def read(self, parameter: str, shape: tuple[int, ...]) -> Array:
+    def read(self, parameter: str, shape: tuple[int, ...], task: str | None = None) -> Array:
         """One of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""
         value = np.empty(shape, np.float32)
-        for name, view, share, shares in _parts(self._config, parameter, value, self._base):
+        for name, view, share, shares in _parts(self._config, task, parameter, value, self._base):
             if name not in self._places:
                 raise NlmError(
                     f"{self._paths[0]} lacks the tensor {name}.\n"
@@ -78,10 +80,12 @@ class Weights:
         return digest.hexdigest()
 
 
-def write_weights(folder: Path, config: FolderConfig, parameters: Mapping[str, Array]) -> None:
+def write_weights(
+    folder: Path, config: FolderConfig, task: str, parameters: Mapping[str, Array]
+) -> None:
     shares: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
     for parameter, value in jax.device_get(parameters).items():
-        for part in _parts(config, parameter, value, config.architecture.prefix):
+        for part in _parts(config, task, parameter, value, config.architecture.prefix):
             shares[part.name][part.share] = part.view
     tensors = {
         name: np.ascontiguousarray(
@@ -97,9 +101,11 @@ def write_weights(folder: Path, config: FolderConfig, parameters: Mapping[str, A
     path.chmod(folder.stat().st_mode & 0o666)  # the library leaves it to its owner alone
 
 
-def _parts(config: FolderConfig, parameter: str, value: np.ndarray, base: str) -> list[_Part]:
+def _parts(
+    config: FolderConfig, task: str | None, parameter: str, value: np.ndarray, base: str
+) -> list[_Part]:
     """Where a parameter is stored: in one tensor, or in one for each layer."""
-    modules = config.architecture.modules
+    modules = config.modules(task)
     if not modules:
         return [_Part(parameter, value)]
     module, _, leaf = parameter.rpartition(".")

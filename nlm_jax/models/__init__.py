@@ -6,6 +6,8 @@ from nlm_jax.models.classifier import SequenceClassifier
 from nlm_jax.models.decoder import Decoder
 from nlm_jax.models.encoder import Encoder
 from nlm_jax.models.encoder_decoder import EncoderDecoder
+from nlm_jax.models.masked import MaskedLanguageModel
+from nlm_jax.models.tagger import TokenClassifier
 
 __all__ = [
     "PRESETS",
@@ -13,6 +15,8 @@ __all__ = [
     "Encoder",
     "EncoderDecoder",
     "HeadConfig",
+    "MaskedLanguageModel",
     "SequenceClassifier",
+    "TokenClassifier",
     "TransformerConfig",
 ]

@@ -16,19 +16,19 @@ from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.values import is_number, label_key, sorted_labels
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
 from nlm_jax.tasks import metrics
+from nlm_jax.tasks.sequence import SequenceTask
 
 # Classes that everyone numbers in this order.
 ZERO_AND_ONE = {("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("false", "true")}
 
 
 @dataclass(frozen=True)
-class Classify:
+class Classify(SequenceTask):
     labels: tuple[str, ...]
     class_weights: dict[str, float] | None = None
 
     name: ClassVar = "classify"
-    shift: ClassVar = 0.0  # logits are trained as they are
-    scale: ClassVar = 1.0
+    guess: ClassVar = "ignores the text, and always gives the training data's commonest class"
 
     @staticmethod
     def strata(examples: Sequence[Example]) -> list[Hashable]:
@@ -63,7 +63,6 @@ class Classify:
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        """The metrics, starting with the one that picks the best model by default."""
         # Class weights say that the rare classes matter, and accuracy hardly sees those.
         first = ("macro_f1", "accuracy") if self.class_weights else ("accuracy", "macro_f1")
         return (*first, *(["f1"] if len(self.labels) == 2 else []), "matthews", "loss")
@@ -86,14 +85,10 @@ class Classify:
 
     def targets(self, examples: Sequence[Example]) -> Int[np.ndarray, " examples"]:
         found = {example.label for example in examples}
-        places = _places_by_name(found, self.labels)
+        places = places_by_name(found, self.labels)
         for example in examples:
             if example.label not in places:
-                raise NlmError(
-                    f"{example.place}: training never saw the label {excerpt(example.label)}. "
-                    f"The classes are {listing(self.labels)}.\n"
-                    "Correct the label, remove the row, or train with examples of it."
-                )
+                raise unknown_label(example, example.label, self.labels)
         return np.array([places[example.label] for example in examples], np.int32)
 
     def weights(self, targets: Int[np.ndarray, " examples"]) -> Float[np.ndarray, " examples"]:
@@ -122,7 +117,7 @@ class Classify:
         return {name: float(found[name]) for name in self.metric_names}
 
     def baseline(self, train_targets: np.ndarray) -> Float[np.ndarray, " classes"]:
-        """The output that ignores the text: the training set's class frequencies."""
+        """The training set's class frequencies."""
         return np.log(np.bincount(train_targets) / len(train_targets))
 
     def prediction(self, output: Float[np.ndarray, " classes"]) -> dict[str, Any]:
@@ -137,7 +132,15 @@ class Classify:
         return listing((f"{name!r} {n:,} ({n / len(targets):.0%})" for name, n in counts), 30)
 
 
-def _places_by_name(labels: Collection[str], known: Sequence[str]) -> dict[str, int]:
+def unknown_label(example: Example, label: str, known: Sequence[str]) -> NlmError:
+    return NlmError(
+        f"{example.place}: training never saw the label {excerpt(label)}. "
+        f"The classes are {listing(known)}.\n"
+        "Correct the label, remove the row, or train with examples of it."
+    )
+
+
+def places_by_name(labels: Collection[str], known: Sequence[str]) -> dict[str, int]:
     """The index in `known` of each label that is there, however it is spelled."""
     by_key = {label_key(name): place for place, name in enumerate(known)}
     return {
@@ -152,7 +155,7 @@ def _places_among(labels: Sequence[str], known: Sequence[str]) -> dict[str, int]
     numbers = [str(place) for place in range(len(known))]
     numbered = any(label_key(name).lstrip("-").isdigit() for name in known)
     for names in [known] if numbered else [known, numbers]:
-        if len(places := _places_by_name(labels, names)) == len(labels):
+        if len(places := places_by_name(labels, names)) == len(labels):
             return places
     return None
 
@@ -164,7 +167,7 @@ def _class_weights(
         return None
     if config.class_weights == "balanced":  # each class weighs the same in all
         return {label: counts.total() / (len(labels) * counts[label]) for label in labels}
-    places = _places_by_name(config.class_weights, labels)
+    places = places_by_name(config.class_weights, labels)
     for label in config.class_weights:
         if label not in places:
             raise NlmError(

@@ -1,35 +1,25 @@
-"""A sequence task with its data, in the form that the trainer takes."""
+"""An encoder's task with its data, in the form that the trainer takes."""
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.batches import BatchPlan
-from nlm_jax.data.examples import Example
 from nlm_jax.data.order import Order
-from nlm_jax.data.packing import EMPTY, Placement, Shape, fill
-from nlm_jax.models import SequenceClassifier
-from nlm_jax.parameters import join_parameters, split_parameters
-from nlm_jax.tasks import SequenceTask
-from nlm_jax.tasks.inference import outputs_for
+from nlm_jax.data.packing import EMPTY, Lengths, Shape
+from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
+from nlm_jax.tasks.encoder_task import EncoderTask, Split
 from nlm_jax.tasks.metrics import merit
-from nlm_jax.tokenizers.encoded import Encoded
-
-
-class Split(NamedTuple):
-    examples: list[Example]
-    encoded: Encoded
-    targets: Shaped[np.ndarray, " examples"]
 
 
 @dataclass
 class FineTuning:
-    task: SequenceTask
+    task: EncoderTask
     train: Split
     held_out: Split
     plan: BatchPlan
@@ -38,46 +28,39 @@ class FineTuning:
 
     def __post_init__(self) -> None:
         self.loss_unit = self.task.scale**2
-        self._weights = self.task.weights(self.train.targets)
 
     def batch(self, step: int) -> tuple[dict, int]:
         placement, shape = self.plan.placement(step)
-        return self._filled(placement, shape), int((placement != EMPTY).sum())
+        return self.train.fill(placement, shape.length), int((placement != EMPTY).sum())
 
     def batch_outlines(self) -> list[dict]:
-        return [self._filled(np.full((s.rows, s.slots), EMPTY), s) for s in self.plan.shapes]
-
-    def _filled(self, placement: Placement, shape: Shape) -> dict:
-        return {
-            "inputs": fill(self.train.encoded, placement, shape.length),
-            "targets": self.train.targets[placement],
-            "weights": self._weights[placement] * (placement != EMPTY),
-        }
+        return [
+            self.train.fill(np.full((s.rows, s.slots), EMPTY), s.length) for s in self.plan.shapes
+        ]
 
     def loss(
-        self, model: SequenceClassifier, batch: dict, key: PRNGKeyArray | None
+        self, model: Any, batch: dict, key: PRNGKeyArray | None
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        losses = self.task.losses(model(**batch["inputs"], key=key), batch["targets"])
+        losses = self.train.losses(model(**batch["inputs"], key=key), batch)
         return (losses * batch["weights"]).sum(), batch["weights"].sum()
 
-    def evaluate(self, model: SequenceClassifier) -> dict[str, float]:
+    def evaluate(self, model: Any) -> dict[str, float]:
         if not self.held_out.examples:
             return {}
-        outputs = outputs_for(self.in_label_units(model), self.held_out.encoded, self.mesh)
-        return self.task.metrics(outputs, self.held_out.targets)
+        return self.held_out.metrics(self.held_out.outputs(self.in_label_units(model), self.mesh))
 
     def merit(self, metrics: dict[str, float]) -> list[float]:
         return [merit(self.metric, metrics), merit("loss", metrics)]
 
-    def in_label_units(self, model: SequenceClassifier) -> SequenceClassifier:
+    def in_label_units(self, model: ModuleType) -> ModuleType:
         """The model as it is used and saved, with the task's scaling folded into its last layer."""
         return _rescaled(model, self.task.scale, self.task.shift)
 
-    def in_training_units(self, model: SequenceClassifier) -> SequenceClassifier:
+    def in_training_units(self, model: ModuleType) -> ModuleType:
         return _rescaled(model, 1 / self.task.scale, -self.task.shift / self.task.scale)
 
 
-def _rescaled(model: SequenceClassifier, scale: float, shift: float) -> SequenceClassifier:
+def _rescaled(model: ModuleType, scale: float, shift: float) -> ModuleType:
     if (scale, shift) == (1, 0):
         return model
     graph, parameters = split_parameters(model)
@@ -87,9 +70,9 @@ def _rescaled(model: SequenceClassifier, scale: float, shift: float) -> Sequence
 
 
 def plan_batches(
-    encoded: Encoded, order: Order, steps: int, row_multiple: int, config: TransformerConfig
+    sizes: Lengths, order: Order, steps: int, row_multiple: int, config: TransformerConfig
 ) -> BatchPlan:
-    return BatchPlan(encoded.lengths, order, steps, row_multiple, partial(_step_flops, config))
+    return BatchPlan(sizes, order, steps, row_multiple, partial(_step_flops, config))
 
 
 def _step_flops(config: TransformerConfig, shape: Shape) -> float:

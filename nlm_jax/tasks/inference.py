@@ -1,6 +1,8 @@
-"""Running a sequence classifier over many examples."""
+"""Running a model over many examples."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -8,8 +10,8 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from nlm_jax.data.packing import EMPTY, cover, fill
-from nlm_jax.models import SequenceClassifier
+from nlm_jax.data.packing import EMPTY, cover, fill, fill_tokens, token_places
+from nlm_jax.models import SequenceClassifier, TokenClassifier
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
 from nlm_jax.sharding import by_rows, replicate
 from nlm_jax.tokenizers.encoded import Encoded
@@ -19,17 +21,40 @@ def outputs_for(
     model: SequenceClassifier, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "examples outputs"]:
     """The head's outputs for each example, in order."""
-    graph, parameters = split_parameters(replicate(model, mesh))
+    run = runner(model, mesh)
     outputs = np.empty((len(encoded), model.head.config.outputs), np.float32)
     for placement, length in cover(encoded.lengths, mesh.size):
-        inputs = jax.device_put(fill(encoded, placement, length), by_rows(mesh))
         used = placement != EMPTY
-        outputs[placement[used]] = np.asarray(_forward(graph, parameters, inputs))[used]
+        outputs[placement[used]] = run(fill(encoded, placement, length))[used]
     return outputs
 
 
-@partial(jax.jit, static_argnums=0)
-def _forward(
-    graph: nnx.GraphDef, parameters: Parameters, inputs: dict[str, Array]
-) -> Float[Array, "rows slots outputs"]:
-    return join_parameters(graph, parameters)(**inputs)
+def token_outputs_for(
+    model: TokenClassifier, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "tokens outputs"]:
+    """The head's outputs for each token of `encoded.ids`."""
+    run = runner(model, mesh)
+    outputs = np.empty((len(encoded.ids), model.head.config.outputs), np.float32)
+    for placement, length in cover(encoded.lengths, mesh.size):
+        used = (places := token_places(encoded, placement, length)) != EMPTY
+        outputs[places[used]] = run(fill_tokens(encoded, placement, length))[used]
+    return outputs
+
+
+def _call(model: Any, inputs: dict[str, Array]) -> Any:
+    return model(**inputs)
+
+
+def runner(
+    model: nnx.Module, mesh: Mesh, function: Callable[[Any, Any], Any] = _call
+) -> Callable[[dict], Any]:
+    """`function(model, batch)`, compiled, with the rows split over the mesh. It returns NumPy."""
+    graph, parameters = split_parameters(replicate(model, mesh))
+    return lambda batch: jax.device_get(
+        _forward(function, graph, parameters, jax.device_put(batch, by_rows(mesh)))
+    )
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _forward(function: Callable, graph: nnx.GraphDef, parameters: Parameters, batch: dict) -> Any:
+    return function(join_parameters(graph, parameters), batch)

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 Confusion = Int[np.ndarray, "true predicted"]
+Counts = Int[np.ndarray, "*classes"]
 Values = Float[np.ndarray, " examples"]
 LOWER_IS_BETTER = {"loss", "rmse", "mae", "perplexity"}
 
@@ -29,7 +30,10 @@ def confusion_matrix(
 
 
 def class_scores(confusion: Confusion) -> ClassScores:
-    right, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+    return scores_of(confusion.diagonal(), confusion.sum(1), confusion.sum(0))
+
+
+def scores_of(right: Counts, true: Counts, predicted: Counts) -> ClassScores:
     return ClassScores(
         precision=right / np.maximum(predicted, 1),
         recall=right / np.maximum(true, 1),

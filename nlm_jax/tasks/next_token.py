@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -15,8 +13,7 @@ from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.packing import EMPTY, Lengths, Placement, cover
-from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import by_rows, replicate
+from nlm_jax.tasks.inference import runner
 from nlm_jax.tasks.metrics import merit
 
 
@@ -64,11 +61,9 @@ class NextToken:
 
 def mean_loss(model: nnx.Module, sequences: Sequences, mesh: Mesh) -> float:
     """The cross-entropy for each token, in nats, without smoothing."""
-    graph, parameters = split_parameters(replicate(model, mesh))
-    sums = np.zeros(2)
+    run, sums = runner(model, mesh, _summed_loss), np.zeros(2)
     for placement, length in cover(sequences.sizes, mesh.size):
-        batch = jax.device_put(sequences.fill(placement, length), by_rows(mesh))
-        sums += jax.device_get(_forward(graph, parameters, batch))
+        sums += run(sequences.fill(placement, length))
     return float(sums[0] / sums[1])
 
 
@@ -81,8 +76,3 @@ def _summed_loss(
     return (
         ops.cross_entropy(logits, batch["targets"], smoothing=smoothing) * real
     ).sum(), real.sum()
-
-
-@partial(jax.jit, static_argnums=0)
-def _forward(graph: nnx.GraphDef, parameters: Parameters, batch: dict) -> tuple[Array, Array]:
-    return _summed_loss(join_parameters(graph, parameters), batch)

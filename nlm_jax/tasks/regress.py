@@ -8,15 +8,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.examples import Example
 from nlm_jax.errors import NlmError
 from nlm_jax.tasks import metrics
+from nlm_jax.tasks.sequence import SequenceTask
 
 Scores = Float[np.ndarray, " examples"]
 
 
 @dataclass(frozen=True)
-class Regress:
+class Regress(SequenceTask):
     """The head learns (score - shift) / scale, so one learning rate suits stars and prices."""
 
     labels: tuple[str, ...] = ("score",)
@@ -24,7 +25,11 @@ class Regress:
     scale: float = 1.0
 
     name: ClassVar = "regress"
-    metric_names: ClassVar = ("rmse", "mae", "pearson", "spearman", "loss")
+    guess: ClassVar = "ignores the text, and always gives the training data's mean score"
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return "rmse", "mae", "pearson", "spearman", "loss"
 
     @staticmethod
     def strata(examples: Sequence[Example]) -> list[Hashable]:
@@ -35,8 +40,6 @@ class Regress:
 
     @classmethod
     def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
-        if config.class_weights != "none":
-            raise NlmError("regress has no classes to weigh.\nLeave out train.class_weights.")
         scores = np.array([example.label for example in train])
         if scores.min() == scores.max():
             raise NlmError(
@@ -45,18 +48,8 @@ class Regress:
             )
         return cls(shift=float(scores.mean()), scale=float(scores.std()))
 
-    def continuing(self, labels: Sequence[str]) -> Self | None:
-        """This task, if a trained head with these outputs can go on with it."""
-        return self if len(labels) == 1 else None
-
-    def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
-        return dataset.examples
-
     def targets(self, examples: Sequence[Example]) -> Scores:
         return np.array([example.label for example in examples], np.float32)
-
-    def weights(self, targets: Scores) -> Scores:
-        return np.ones_like(targets)
 
     def losses(
         self, outputs: Float[Array, "*batch 1"], targets: Float[Array, "*batch"]
@@ -77,7 +70,6 @@ class Regress:
         }
 
     def baseline(self, train_targets: Scores) -> Float[np.ndarray, " 1"]:
-        """The output that ignores the text: the training set's mean."""
         return train_targets.mean(keepdims=True)
 
     def prediction(self, output: Float[np.ndarray, " 1"]) -> dict[str, Any]:

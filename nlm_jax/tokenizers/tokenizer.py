@@ -1,9 +1,10 @@
 """The one interface of every tokenizer, trained here or published."""
 
 import hashlib
+import itertools
 import shutil
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from nlm_jax.files import read_json, write_json
 from nlm_jax.tokenizers.chat import render_chat
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.loading import FILES, load_backend, token_named
+from nlm_jax.tokenizers.located import Located, locate
 
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
 Framing = Literal["none", "start", "end", "both"]
@@ -77,6 +79,15 @@ class Tokenizer:
     def unknown_id(self) -> int | None:
         return self._special_id("unk_token", usual=("<unk>", "[UNK]"))
 
+    @property
+    def mask_id(self) -> int | None:
+        return self._special_id("mask_token", usual=("[MASK]", "<mask>"))
+
+    @cached_property
+    def special_ids(self) -> list[int]:
+        added = self._backend.get_added_tokens_decoder()
+        return sorted(index for index, token in added.items() if token.special)
+
     def _special_id(self, *names: str, usual: Sequence[str]) -> int | None:
         tokens = [*filter(None, (token_named(self._config, name) for name in names)), *usual]
         return next((i for i in map(self._backend.token_to_id, tokens) if i is not None), None)
@@ -88,6 +99,22 @@ class Tokenizer:
         added = encoding.special_tokens_mask
         first, last = added.index(0), len(added) - added[::-1].index(0)
         return encoding.ids[:first], encoding.ids[last:]
+
+    @cached_property
+    def separators(self) -> list[int]:
+        """The special tokens between the two texts of a pair."""
+        encoding, (before, after) = self._backend.encode("a", "a"), self.frame
+        added = np.array(encoding.ids)[np.array(encoding.special_tokens_mask, bool)].tolist()
+        return list(added[len(before) : len(added) - len(after)])
+
+    def with_mask(self) -> "Tokenizer":
+        """This one or, if it has no mask token, a copy with [MASK] as one more."""
+        if self.mask_id is not None:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.add_special_tokens([tokenizers.AddedToken("[MASK]", lstrip=True, special=True)])
+        changes = {"mask_token": "[MASK]", "split_special_tokens": False}
+        return Tokenizer(backend, self._config | changes)
 
     def framed(self, framing: Framing) -> "Tokenizer":
         """A copy that puts the start token, the end token, both or neither around a text."""
@@ -133,6 +160,14 @@ class Tokenizer:
                 types.extend(encoding.type_ids)
                 lengths.append(len(encoding))
         return Encoded(np.array(ids), np.array(types), np.array(lengths), np.array(truncated, bool))
+
+    def locate_all(self, examples: Iterable[tuple[str, ...]]) -> Iterator[Located]:
+        """Encode texts or pairs whole, with the place of each token of the last text."""
+        rest = iter(examples)
+        while chunk := list(itertools.islice(rest, CHUNK)):
+            inputs = [texts if len(texts) == 2 else texts[0] for texts in chunk]
+            for texts, encoding in zip(chunk, self._backend.encode_batch(inputs), strict=True):
+                yield locate(encoding, texts, len(self.frame[1]))
 
     def _encode_cut(self, texts: tuple[str, ...], max_length: int) -> tokenizers.Encoding:
         room = max_length - self._backend.num_special_tokens_to_add(len(texts) == 2)

@@ -95,7 +95,10 @@ def assert_parity(path, hidden_states=True):
     import torch
 
     theirs, folder = their_model(path)[0], ModelFolder(str(path))
-    if not folder.config.task:  # give both sides the head that Transformers has just drawn
+    if folder.config.task in (
+        None,
+        "mlm",
+    ):  # give both sides the head that Transformers has just drawn
         theirs.save_pretrained(path := path.parent / "with-head")
         folder.tokenizer.save(path, 512)
     ours = nlm_jax.load(path, settings={"mesh.data": 1})

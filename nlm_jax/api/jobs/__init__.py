@@ -3,26 +3,32 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from nlm_jax.api.jobs.fine_tuning import FineTuningJob
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.api.jobs.lm import LanguageModelJob
-from nlm_jax.api.jobs.sequence import SequenceJob
+from nlm_jax.api.jobs.mlm import PreTrainingJob
 from nlm_jax.api.jobs.translate import TranslationJob
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings
+from nlm_jax.data.readers import READERS
 from nlm_jax.data.reading import check_task
 from nlm_jax.errors import NlmError, listing
 
 JOBS: dict[str, Callable[[RunConfig, Path], Job]] = {
-    "classify": SequenceJob,
-    "regress": SequenceJob,
+    **dict.fromkeys(READERS, FineTuningJob),
+    "mlm": PreTrainingJob,
     "lm": LanguageModelJob,
     "translate": TranslationJob,
 }
 ONLY_FOR = {
-    "data.label": ("classify", "regress", "translate"),
+    "data.label": (*READERS, "translate"),
+    "data.label_separator": ("classify",),
     "data.prefix": ("translate",),
     "train.class_weights": ("classify",),
-    "train.freeze": ("classify", "regress"),
+    "train.freeze": tuple(READERS),
+    "train.mask_share": ("mlm",),
+    "train.whole_words": ("mlm",),
+    "train.next_sentence": ("mlm",),
     "train.batch_tokens": ("lm", "translate"),
     "train.label_smoothing": ("lm", "translate"),
     "eval.lowercase": ("translate",),

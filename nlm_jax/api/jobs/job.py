@@ -8,7 +8,8 @@ from jax.sharding import Mesh
 
 from nlm_jax import console
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.config.run import RunConfig
+from nlm_jax.config.run import DataConfig, RunConfig
+from nlm_jax.data.corpus import Corpus, read_corpus
 from nlm_jax.data.order import Order
 from nlm_jax.data.reading import Reading
 from nlm_jax.hub.blueprint import Blueprint
@@ -29,6 +30,11 @@ class Advice(NamedTuple):
 class Findings(NamedTuple):
     results: dict[str, Any]
     for_report: dict[str, Any]
+
+
+class Part(NamedTuple):
+    corpus: Corpus
+    span: range  # of its characters
 
 
 class Job(Protocol):
@@ -58,6 +64,26 @@ class Job(Protocol):
 def announced(reading: ReadingType) -> ReadingType:
     console.say(reading.describe())
     return reading
+
+
+def read_corpora(data: DataConfig) -> tuple[Part, Part, dict[str, str | None]]:
+    """The text to train on, the text to score on, and their fingerprints."""
+    corpus = announced(read_corpus(data.train or "", data))
+    trained_on, held_out = corpus.split(data.eval_share if data.eval is None else 0)
+    fingerprints = {"data.train": corpus.fingerprint, "data.eval": None}
+    if data.eval is None:
+        return Part(corpus, trained_on), Part(corpus, held_out), fingerprints
+    other = announced(read_corpus(data.eval, data, corpus.columns))
+    fingerprints["data.eval"] = other.fingerprint
+    return Part(corpus, trained_on), Part(other, range(other.characters)), fingerprints
+
+
+def describe_new(layers: Sequence[str]) -> list[str]:
+    own = " and ".join(name.removeprefix("head.") for name in layers if name != "word_head")
+    parts = ["the masked-token head"] * ("word_head" in layers) + [
+        f"the head's {own} layer"
+    ] * bool(own)
+    return [f"New, with random weights: {', and '.join(parts)}."] * bool(parts)
 
 
 def training_config(start: Blueprint, config: RunConfig) -> TransformerConfig:

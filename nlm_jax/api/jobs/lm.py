@@ -7,10 +7,9 @@ from typing import Any
 from jax.sharding import Mesh
 
 from nlm_jax.api.jobs.generative import GenerativeJob
-from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, announced
+from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, read_corpora
 from nlm_jax.api.jobs.start import open_start
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.corpus import read_corpus
 from nlm_jax.errors import NlmError
 from nlm_jax.models import Decoder
 from nlm_jax.tasks import lm
@@ -28,26 +27,20 @@ class LanguageModelJob(GenerativeJob):
     train: Windows
 
     def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
-        data = config.data
-        self.corpus = corpus = other = announced(read_corpus(data.train or "", data))
-        self.fingerprints = {"data.train": corpus.fingerprint, "data.eval": None}
-        trained_on, held_out = corpus.split(data.eval_share if data.eval is None else 0)
-        if data.eval is not None:
-            other = announced(read_corpus(data.eval, data, corpus.columns))
-            held_out, self.fingerprints["data.eval"] = range(other.characters), other.fingerprint
-
+        trained_on, held_out, self.fingerprints = read_corpora(config.data)
+        self.corpus = corpus = trained_on.corpus
         if corpus.has_chats and config.model.name is None:
             raise NlmError(
                 f"{corpus.source} holds conversations, which need a model with a chat template.\n"
                 "Give one, as in --model HuggingFaceTB/SmolLM2-135M-Instruct."
             )
-        texts = (passage.text for passage in corpus.passages(trained_on))
+        texts = (passage.text for passage in corpus.passages(trained_on.span))
         # A stream has one start, so a start token would be all but unknown to the model.
         framing: Framing = "start" if corpus.has_records else "none"
         super().__init__(config, open_start(config, "decoder", texts, framing, kept_tokenizer))
         self.fingerprints["model.name"] = self.start.fingerprint()
-        self.train = Windows(lm.tokenised(corpus, trained_on, self.start), self.max_length)
-        self.held_out = Windows(lm.tokenised(other, held_out, self.start), self.max_length)
+        self.train = Windows(lm.tokenised(*trained_on, self.start), self.max_length)
+        self.held_out = Windows(lm.tokenised(*held_out, self.start), self.max_length)
         self.warn_of_unknowns(self.train.tokens)
         if not self.train.sizes.size:
             raise NlmError(

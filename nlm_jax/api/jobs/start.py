@@ -18,7 +18,8 @@ from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 from nlm_jax.tokenizers.tokenizer import Framing
 from nlm_jax.tokenizers.training import KINDS
 
-DEFAULT_MODELS = {
+DEFAULT_MODELS = {  # by task, or else by family
+    "mlm": "bert-tiny",
     "encoder": "sentence-transformers/all-MiniLM-L6-v2",
     "decoder": "llama-tiny",
     "encoder-decoder": "transformer-tiny",
@@ -33,10 +34,15 @@ MOST_POSITIONS = 1024  # of a preset, unless data.max_length asks for more
 
 
 def open_start(
-    config: RunConfig, family: Family, texts: Iterable[str], framing: Framing, kept_tokenizer: Path
+    config: RunConfig,
+    family: Family,
+    texts: Iterable[str],
+    framing: Framing,
+    kept_tokenizer: Path,
+    most_tokens: int | None = None,
 ) -> Blueprint:
-    """`texts` are gone through only if a tokenizer has to be trained."""
-    name = config.model.name or DEFAULT_MODELS[family]
+    """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer."""
+    name = config.model.name or DEFAULT_MODELS.get(config.task) or DEFAULT_MODELS[family]
     shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
     if name in PRESETS:
         if config.train.lora_rank:
@@ -48,7 +54,9 @@ def open_start(
         if kept_tokenizer.exists():
             tokenizer = Tokenizer.load(kept_tokenizer)
         else:
-            tokenizer = _tokenizer(config, family, texts, transformer.vocab_size).framed(framing)
+            size = min(transformer.vocab_size, most_tokens or transformer.vocab_size)
+            tokenizer = _tokenizer(config, family, texts, size).framed(framing)
+            tokenizer = tokenizer.with_mask() if config.task == "mlm" else tokenizer
         return _blueprint(name, transformer, family, tokenizer)
 
     fixed = [f"model.{key}" for key in shape] + [

@@ -1,11 +1,14 @@
 """What a loaded model does with texts and files, for each task."""
 
+from nlm_jax.api.predictors.encoder import BareEncoder, FineTuned, MaskFiller
 from nlm_jax.api.predictors.generative import Continuer, Translator
-from nlm_jax.api.predictors.sequence import SequencePredictor
+from nlm_jax.data.readers import READERS
 
-Predictor = SequencePredictor | Continuer | Translator
-PREDICTORS: dict[str, type[Predictor]] = {
-    "encoder": SequencePredictor,
-    "decoder": Continuer,
-    "encoder-decoder": Translator,
+Predictor = BareEncoder | Continuer | Translator
+PREDICTORS: dict[str | None, type[Predictor]] = {
+    None: BareEncoder,
+    **dict.fromkeys(READERS, FineTuned),
+    "mlm": MaskFiller,
+    "lm": Continuer,
+    "translate": Translator,
 }

@@ -16,7 +16,7 @@ PUBLISHED = {
     "t5": T5,
 }
 ARCHITECTURES = PUBLISHED | {
-    "nlm-encoder": own("encoder", "NlmForSequenceClassification"),
+    "nlm-encoder": own("encoder", "Nlm"),
     "nlm-decoder": own("decoder", "NlmForCausalLM"),
     "nlm-encoder-decoder": own("encoder-decoder", "NlmForConditionalGeneration"),
 }

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from nlm_jax.hub.architectures.table import Architecture
+from nlm_jax.hub.architectures.table import Architecture, Head
 
 SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False}
 
@@ -17,8 +17,23 @@ def _encoder_modules(layer: str, blocks: Mapping[str, str]) -> dict[str, str]:
     } | {f"encoder.stack.blocks.{ours}": f"{layer}.{theirs}" for ours, theirs in blocks.items()}
 
 
+def _word_head(transform: str, norm: str, bias: str) -> dict[str, str]:
+    return {"word_head.transform": transform, "word_head.norm": norm, "word_head": bias}
+
+
+_POOLER = {"head.hidden": "{base}pooler.dense"}
+_OUTPUT = {"head.output": "classifier"}
+_SPANS = {"head.output": "qa_outputs"}
+_BERT_WORDS = _word_head(
+    "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm", "cls.predictions"
+)
+_DISTILBERT_HEAD = Head({"head.hidden": "pre_classifier"} | _OUTPUT, "seq_classif_dropout", "relu")
+_ROBERTA_HEAD = Head(
+    {"head.hidden": "classifier.dense", "head.output": "classifier.out_proj"}, drops_input=True
+)
+
 BERT = Architecture(
-    class_name="BertForSequenceClassification",
+    class_name="Bert",
     prefix="bert.",
     keys={
         "vocab_size": "vocab_size",
@@ -47,12 +62,17 @@ BERT = Architecture(
             "feed_forward.down": "output.dense",
             "feed_forward_norm": "output.LayerNorm",
         },
-    )
-    | {"head.hidden": "{base}pooler.dense", "head.output": "classifier"},
+    ),
+    heads=dict.fromkeys(("classify", "regress", "choose"), Head(_POOLER | _OUTPUT))
+    | {
+        "tag": Head(_OUTPUT),
+        "answer": Head(_SPANS, None),
+        "mlm": Head(_BERT_WORDS | _POOLER | {"head.output": "cls.seq_relationship"}),
+    },
 )
 
 DISTILBERT = Architecture(
-    class_name="DistilBertForSequenceClassification",
+    class_name="DistilBert",
     prefix="distilbert.",
     keys={
         "vocab_size": "vocab_size",
@@ -79,26 +99,27 @@ DISTILBERT = Architecture(
             "feed_forward.down": "ffn.lin2",
             "feed_forward_norm": "output_layer_norm",
         },
-    )
-    | {"head.hidden": "pre_classifier", "head.output": "classifier"},
-    head_activation="relu",
-    head_dropout_key="seq_classif_dropout",
+    ),
+    heads=dict.fromkeys(("classify", "regress", "choose"), _DISTILBERT_HEAD)
+    | {
+        "tag": Head(_OUTPUT, "dropout"),
+        "answer": Head(_SPANS, "qa_dropout"),
+        "mlm": Head(_word_head("vocab_transform", "vocab_layer_norm", "vocab_projector")),
+    },
 )
 
 ROBERTA = dataclasses.replace(
     BERT,
-    class_name="RobertaForSequenceClassification",
+    class_name="Roberta",
     prefix="roberta.",
     defaults={"vocab_size": 50_265},
-    modules={
-        **BERT.modules,
-        "head.hidden": "classifier.dense",
-        "head.output": "classifier.out_proj",
+    heads={
+        **BERT.heads,
+        "classify": _ROBERTA_HEAD,
+        "regress": _ROBERTA_HEAD,
+        "mlm": Head(_word_head("lm_head.dense", "lm_head.layer_norm", "lm_head")),
     },
-    head_drops_input=True,
     positions_follow_padding_id=True,
 )
 
-XLM_ROBERTA = dataclasses.replace(
-    ROBERTA, class_name="XLMRobertaForSequenceClassification", defaults={}
-)
+XLM_ROBERTA = dataclasses.replace(ROBERTA, class_name="XLMRoberta", defaults={})

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nlm_jax.config.architecture import Family, RotaryScaling, TransformerConfig
-from nlm_jax.hub.architectures.table import Architecture
+from nlm_jax.hub.architectures.table import HEAD_CLASSES, Architecture, Head
 
 FIELDS = [field.name for field in dataclasses.fields(TransformerConfig)]
 
@@ -24,4 +24,5 @@ def own(family: Family, class_name: str) -> Architecture:
         read=_read,
         write=lambda config: {"rotary_scaling": dataclasses.asdict(config)["rotary_scaling"]},
         modules={},
+        heads=dict.fromkeys(HEAD_CLASSES, Head({})) if family == "encoder" else {},
     )

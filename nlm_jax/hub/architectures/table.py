@@ -20,10 +20,29 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+# How Transformers' class names end for an encoder under each task's head.
+HEAD_CLASSES = {
+    "classify": "ForSequenceClassification",
+    "regress": "ForSequenceClassification",
+    "choose": "ForMultipleChoice",
+    "tag": "ForTokenClassification",
+    "answer": "ForQuestionAnswering",
+    "mlm": "ForMaskedLM",
+}
+
+
+@dataclass(frozen=True)
+class Head:
+    modules: Mapping[str, str]  # as in Architecture
+    dropout_key: str | None = "classifier_dropout"  # None for a head with no dropout
+    activation: Activation = "tanh"
+    drops_input: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: Family = "encoder"
-    class_name: str  # in Transformers, with the head that we save
+    class_name: str  # in Transformers, which an encoder's head completes
     prefix: str = ""  # of the weights under the head, in a model that has one
     keys: Mapping[str, str]  # a field of TransformerConfig -> its key in config.json
     defaults: Mapping[str, Any]  # fields whose default is not BERT-base's
@@ -36,7 +55,5 @@ class Architecture:
     # For what no single key says: from config.json to fields, and from a config to config.json.
     read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda values: {}
     write: Callable[[TransformerConfig], dict[str, Any]] = lambda config: {}
-    head_activation: Activation = "tanh"
-    head_dropout_key: str = "classifier_dropout"
-    head_drops_input: bool = False
+    heads: Mapping[str, Head] = dataclasses.field(default_factory=dict)  # an encoder's, by task
     positions_follow_padding_id: bool = False

@@ -1,0 +1,141 @@
+"""Fine-tuning an encoder: to classify, score, choose, tag or answer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from nlm_jax.api.jobs.job import (
+    NOTHING_HELD_OUT,
+    Advice,
+    Findings,
+    announced,
+    describe_new,
+    training_config,
+)
+from nlm_jax.api.jobs.start import open_start
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.settings import given
+from nlm_jax.data.examples import Example
+from nlm_jax.data.order import Order
+from nlm_jax.data.readers import READERS
+from nlm_jax.data.split import seen_in_both, stratified_split
+from nlm_jax.errors import excerpt
+from nlm_jax.hub.blueprint import ON_TOKENS
+from nlm_jax.models.cost import block_activation_bytes
+from nlm_jax.tasks import encoder_task
+from nlm_jax.tasks.encoder_task import check_kind_of_labels
+from nlm_jax.tasks.fine_tuning import FineTuning, plan_batches
+
+
+class FineTuningJob:
+    def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
+        """The data is checked first, since a model may take minutes to download."""
+        read, data = READERS[config.task], config.data
+        dataset = announced(read(data.train or "", data, None))
+        self.fingerprints = {"data.train": dataset.fingerprint(), "data.eval": None}
+        kind = encoder_task(config.task, dataset.multi_label)
+        train, held_out, other = dataset.examples, list[Example](), dataset
+        if data.eval is not None:
+            other = announced(read(data.eval, data, dataset.columns))
+            held_out, self.fingerprints["data.eval"] = other.examples, other.fingerprint()
+        elif data.eval_share:
+            strata = kind.strata(train)
+            train, held_out = stratified_split(train, strata, data.eval_share, kind.kept_together)
+        # A label of several is not held out by itself, so the head knows the whole file's.
+        known = dataset.examples if kind.multi_label else train
+        task = kind.from_examples(dataset.source, known, config.train)
+        check_kind_of_labels(other, task)
+        task.check(held_out)
+
+        texts = (text for example in train for text in example.texts)
+        self.start = start = open_start(config, "encoder", texts, "both", kept_tokenizer)
+        self.fingerprints["model.name"] = start.fingerprint()
+        trained = start.config.task and (start.config.task, start.config.multi_label)
+        continued = trained == (task.name, task.multi_label) and task.continuing(
+            start.config.labels
+        )
+        self.task = task = continued or task
+        self.new = start.lacks(task.name, ["head.hidden"] * (task.name not in ON_TOKENS))
+        self.new += ["head.output"] * (start.is_trained and not continued)
+        self.continues = bool(continued)
+
+        self.metric_names: Sequence[str] = task.metric_names
+        self.columns, self.label_separator = dataset.columns, data.label_separator
+        positions = start.config.transformer.max_positions
+        self.max_length = data.max_length or min(positions, task.usual_length or positions)
+        self.train, self.held_out = (
+            task.split(examples, start, self.max_length, config) for examples in (train, held_out)
+        )
+
+    def describe(self) -> list[str]:
+        """What is new in the model, and each split's labels and truncation."""
+        lines = describe_new(self.new)
+        for name, split in (("Training", self.train), ("Evaluation", self.held_out)):
+            if split.examples:
+                cut, windows = split.truncated, len(split.sizes)
+                covered = f"; long texts make {windows:,} windows in all" * (windows > len(cut))
+                lines += [
+                    f"{name} on {len(cut):,} examples: {split.describe()}",
+                    f"  {cut.mean():.1%} truncated ({cut.sum():,}) at {self.max_length} tokens"
+                    + covered,
+                ]
+        if not self.held_out.examples:
+            return [*lines, NOTHING_HELD_OUT]
+        both = seen_in_both(self.train.examples, self.held_out.examples)
+        lines.append(
+            f"Texts in both splits: {len(both):,}" + (", which flatter the score" * bool(both))
+        )
+        return lines + [f"  {e.place}: {excerpt(' | '.join(e.texts))}" for e in both[:5]]
+
+    def advice(self, config: RunConfig) -> Advice:
+        # A power law through the rates that suit BERT-tiny, 3e-4, and BERT-large, 2e-5.
+        lr = 3e-4 * (128 / max(self.start.config.transformer.width, 32)) ** 1.3
+        settings = {
+            "train.batch_size": 32 if len(self.train.examples) >= 2000 else 16,
+            "optim.lr": lr,
+            "optim.beta2": 0.999,
+        }
+        # Three epochs of a small file are too few steps for a new head to settle.
+        return Advice(settings, fewest_steps=150, epochs=(3, 20))
+
+    def order(self, config: RunConfig) -> Order:
+        return Order(len(self.train.sizes), config.train.batch_size or 0, config.train.seed)
+
+    def activation_bytes(self) -> float:
+        config, lengths = self.start.config.transformer, self.train.sizes
+        return config.layers * block_activation_bytes(config, int(lengths.max())) * lengths.mean()
+
+    def set_up(self, config: RunConfig, mesh: Mesh) -> tuple[Any, FineTuning]:
+        train, encoder = config.train, training_config(self.start, config)
+        assert train.steps and train.accumulate and train.metric
+        multiple = mesh.size * train.accumulate
+        plan = plan_batches(self.train.sizes, self.order(config), train.steps, multiple, encoder)
+        task = FineTuning(self.task, self.train, self.held_out, plan, train.metric, mesh)
+
+        head = self.start.config.head(self.task.name, self.task.outputs, config.model.dropout)
+        model = self.start.classifier(self.task.name, encoder, head, self.new, train.seed)
+        return (task.in_training_units(model) if self.continues else model), task
+
+    def save(self, path: Path, model: Any, task: FineTuning) -> None:
+        details = {
+            "task": self.task.name,
+            "text": self.columns.text,
+            "label": self.columns.label,
+            "max_length": self.max_length,
+        } | given({"label_separator": self.label_separator})
+        labels, several = self.task.labels, self.task.multi_label
+        self.start.save(path, task.in_label_units(model), details, labels, several)
+
+    def score(self, config: RunConfig, saved: Any, mesh: Mesh, examples: int) -> Findings:
+        from nlm_jax.figures.mistakes import mistakes_in  # Matplotlib is slow to import
+
+        held_out = self.held_out
+        if not held_out.examples:
+            return Findings({}, {})
+        outputs = held_out.outputs(saved, mesh)
+        return Findings(
+            held_out.metrics(outputs) | {"baseline": held_out.baseline(self.train)},
+            mistakes_in(held_out, outputs) | {"baseline": self.task.guess},
+        )

@@ -1,0 +1,155 @@
+"""An encoder at work: under a fine-tuned head, filling masks, or bare."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from jax.sharding import Mesh
+
+from nlm_jax import console
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.run import RunConfig, Source
+from nlm_jax.config.settings import apply
+from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.examples import Example
+from nlm_jax.data.readers import READERS
+from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.sharding import replicate
+from nlm_jax.tasks import encoder_task, mlm
+from nlm_jax.tasks.encoder_task import Split, check_kind_of_labels
+from nlm_jax.tasks.filling import fills_for
+from nlm_jax.tasks.spans import Spans, tokenised
+
+MASK = "[MASK]"  # which stands for any model's own mask token
+Examples = Sequence[tuple[str, ...]]
+
+
+class BareEncoder:
+    def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
+        self._folder, self._mesh = folder, mesh
+        self.module: Any = replicate(
+            self._load(folder.transformer_config(precision=precision)), mesh
+        )
+
+    def _load(self, config: TransformerConfig) -> Any:
+        return self._folder.encoder(config)
+
+    def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
+        self._refuse()
+
+    def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
+        self._refuse()
+
+    def stream(self, text: str, config: RunConfig) -> Iterator[str]:
+        raise NlmError(f"{self._folder.name} does not write text.\nCall the model instead.")
+
+    def _refuse(self) -> NoReturn:
+        raise NlmError(
+            f"{self._folder.name} has no head to predict with.\n"
+            f"Train one: nlm train classify --model {self._folder.name} --data FILE"
+        )
+
+    def _max_length(self, config: RunConfig, usual: int | None = None) -> int:
+        positions = self._folder.config.transformer.max_positions
+        stored = self._folder.details.get("max_length", min(positions, usual or positions))
+        return int(config.data.max_length or stored)
+
+
+class FineTuned(BareEncoder):
+    def _load(self, config: TransformerConfig) -> Any:
+        stated = self._folder.config
+        self._task = task = encoder_task(str(stated.task), stated.multi_label).with_labels(
+            stated.labels
+        )
+        return self._folder.classifier(task.name, config, stated.head(task.name, task.outputs))
+
+    def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
+        if not examples:
+            return []
+        self._check_texts(min(map(len, examples)))
+        split = self._split([Example(texts, None, "", 0) for texts in examples], config)
+        return split.predictions(split.outputs(self.module, self._mesh))
+
+    def _check_texts(self, count: int) -> None:
+        name, task = self._folder.name, self._task.name
+        if task == "choose" and count < 3:
+            raise NlmError(f"{name} picks one of several choices.\nGive --pair for each of them.")
+        if task == "answer" and count < 2:
+            raise NlmError(f"{name} finds the answer in a context.\nGive that with --pair.")
+        trained_on = 1 if task == "tag" else len(self._folder.columns.text)
+        if trained_on not in (0, count):
+            trained, remedy = (
+                ("pairs", "Give") if trained_on == 2 else ("single texts", "Leave out")
+            )
+            raise NlmError(f"{name} was trained on {trained}.\n{remedy} --pair.")
+
+    def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
+        folder, task = self._folder, self._task
+        separator = config.data.label_separator or folder.details.get("label_separator")
+        data = apply(config, {"data.label_separator": separator}).data
+        dataset = READERS[task.name](source, data, folder.columns)
+        console.say(dataset.describe())
+        check_kind_of_labels(dataset, task)
+        examples = task.adopt_labels(dataset, order_is_given=not folder.details)
+        task.check(examples)
+        split = self._split(examples, config)
+        return split.metrics(split.outputs(self.module, self._mesh)) | {"rows": len(examples)}
+
+    def _split(self, examples: Sequence[Example], config: RunConfig) -> Split:
+        max_length = self._max_length(config, self._task.usual_length)
+        split = self._task.split(examples, self._folder, max_length, config)
+        if cut := split.truncated.sum():
+            what = "questions" if self._task.name == "answer" else "texts"
+            console.warn(
+                f"{cut:,} of {len(examples):,} {what} were cut to fit {max_length} tokens."
+            )
+        return split
+
+
+class MaskFiller(BareEncoder):
+    def _load(self, config: TransformerConfig) -> Any:
+        return self._folder.masked_model(config, self._folder.tells_next_sentences)
+
+    @property
+    def mask(self) -> str:
+        self._folder.check_masking(1)
+        return self._folder.tokenizer.tokens([self._folder.tokenizer.mask_id or 0])[0]
+
+    def has_mask(self, texts: tuple[str, ...]) -> bool:
+        return any(mask in text for text in texts for mask in (MASK, self.mask))
+
+    def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
+        folder, mask = self._folder, self.mask
+        for number, texts in enumerate(examples, start=1):
+            if not self.has_mask(texts):
+                raise NlmError(
+                    f"Text {number}, {excerpt(texts[0], 40)}, has no mask to fill."
+                    f"\nWrite {MASK} for each token that is to be filled in. To classify texts, "
+                    f"train a head: nlm train classify --model {folder.name} --data FILE"
+                )
+        if not examples:
+            return []
+        spelled = [tuple(text.replace(MASK, mask) for text in texts) for texts in examples]
+        windowed = folder.windows(spelled, max_length := self._max_length(config))
+        if windowed.encoded.truncated.any():
+            raise NlmError(
+                f"The first text of a long pair may take only half of {max_length} tokens.\n"
+                "Shorten it, or give both as one text."
+            )
+        return [
+            {"fills": f} for f in fills_for(self.module, windowed, folder.tokenizer, self._mesh)
+        ]
+
+    def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
+        folder, details = self._folder, self._folder.details
+        corpus = read_corpus(source, config.data, folder.columns)
+        console.say(corpus.describe())
+        folder.check_masking(length := self._max_length(config, mlm.USUAL_LENGTH))
+        whole = range(corpus.characters)
+        text = tokenised(corpus, whole, folder.tokenizer, details.get("whole_words", False))
+        pairs = details.get("next_sentence", folder.tells_next_sentences)
+        spans = Spans(text, folder.tokenizer, length, pairs)
+        if not spans.sizes.size:
+            raise NlmError(f"{corpus.source} has no tokens to score.\nGive more text.")
+        masked = mlm.MaskedText(spans, folder, details.get("mask_share", config.train.mask_share))
+        return masked.metrics(self.module, self._mesh) | {"tokens": spans.tokens}

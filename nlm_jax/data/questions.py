@@ -1,0 +1,107 @@
+"""Questions whose answers are spans of a context: SQuAD's JSON, or a record for each question."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data import names
+from nlm_jax.data.columns import find_column, named_column
+from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.locations import only
+from nlm_jax.data.reading import EMPTY_TEXT, MISPLACED_ANSWER, NO_ANSWER, BadRow
+from nlm_jax.data.sources import read_tables
+from nlm_jax.data.table import Row, Table
+from nlm_jax.data.text import composed, tidy, verbatim
+from nlm_jax.data.values import parse_list
+from nlm_jax.errors import NlmError
+
+HEADINGS = set().union(*names.QUESTION, *names.CONTEXT, *names.ANSWER, *names.ANSWER_START)
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int  # in characters of the context
+
+
+def read_questions(source: Source, config: DataConfig) -> Dataset:
+    """Each example's texts are the question and the context, and its label all its answers."""
+    dataset = Dataset(only(source))
+    for table in read_tables(dataset.source, config, labelled=True, headings=HEADINGS):
+        question, context = question_columns(table, config)
+        text = named_column(table, config.label, names.ANSWER, "--label")
+        start = find_column(table, names.ANSWER_START)
+        chosen = [repr(table.columns[index]) for index in (question, context, text)]
+        dataset.notes += [
+            ", ".join(table.notes),
+            "question: column {}; context: {}; answer: {}".format(*chosen),
+        ]
+        for row in table.rows:
+            found = row.problem or _answers(row, question, context, text, start)
+            if isinstance(found, str):
+                where = find_column(table, [{"id"}])  # SQuAD's own files are one line long
+                name = "" if row.problem or where is None else f"id {row.cells[where]}"
+                dataset.skipped.append(BadRow(table.path, row.line, found, name))
+            else:
+                texts = row.cells[question], row.cells[context]
+                dataset.examples.append(Example(texts, found, table.path, row.line))
+    dataset.close(config.skip_bad_rows)
+    return dataset
+
+
+def question_columns(table: Table, config: DataConfig) -> tuple[int, int]:
+    if len(config.text) not in (0, 2):
+        raise NlmError("A question has a context.\nGive --text twice: QUESTION, then CONTEXT.")
+    question, context = config.text or (None, None)
+    flag = "--text QUESTION --text CONTEXT"
+    return (
+        named_column(table, question, names.QUESTION, flag),
+        named_column(table, context, names.CONTEXT, flag),
+    )
+
+
+def _answers(
+    row: Row, question: int, context: int, text: int, start: int | None
+) -> tuple[Answer, ...] | str:
+    """Or what is wrong with the row."""
+    if not (row.cells[question] and row.cells[context]):
+        return EMPTY_TEXT
+    stated = list(_stated(row.cells[text], "" if start is None else row.cells[start]))
+    if not any(answer.strip() for answer, _ in stated):
+        return NO_ANSWER
+    answers = [_placed(row.cells[context], answer, at) for answer, at in stated if answer.strip()]
+    if None in answers:
+        return (
+            MISPLACED_ANSWER if any(at for _, at in stated) else "the answer is not in the context"
+        )
+    return tuple(filter(None, answers))
+
+
+def _stated(texts: str, starts: str) -> Iterator[tuple[str, str]]:
+    """Each answer and its offset, if any: from two lists, a list of objects, or two cells."""
+    items: list[Any] | None = parse_list(texts)
+    offsets = parse_list(starts)
+    if items is None or (offsets is None and starts):  # "[1]" at one offset is no list
+        items, offsets = [verbatim(texts)], [starts]
+    for number, item in enumerate(items):
+        if isinstance(item, dict):
+            yield str(item.get("text") or ""), str(item.get("answer_start") or "")
+        elif offsets is None:
+            yield str(item or ""), ""
+        else:
+            yield str(item or ""), str(offsets[number] or "") if number < len(offsets) else "none"
+
+
+def _placed(context: str, answer: str, offset: str) -> Answer | None:
+    """The answer's place in the tidied context. With no offset, that is where it first occurs."""
+    text, written = tidy(answer), verbatim(context)
+    if not offset:
+        return Answer(text, context.index(text)) if text in context else None
+    if not (offset := offset.removesuffix(".0")).isdecimal():
+        return None
+    at = int(offset) + len(answer) - len(answer.lstrip())
+    spaces = len(written) - len(written.lstrip())
+    # Accents may have been composed, or taken apart, after the offsets were counted.
+    places = len(composed(written[:at].lstrip())), at - spaces
+    return next(
+        (Answer(text, at) for at in places if at >= 0 and context.startswith(text, at)), None
+    )

@@ -1,0 +1,103 @@
+"""Sentences with a tag on each word: CoNLL columns, or records that hold two lists."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data import names
+from nlm_jax.data.columns import named_column
+from nlm_jax.data.conll import Sentence, Sentences, read_conll
+from nlm_jax.data.entities import OUTSIDE, PREFIXED, Entity, entities_in, with_prefixes
+from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.locations import only
+from nlm_jax.data.reading import EMPTY_TEXT, NUMBERED_TAGS, BadRow
+from nlm_jax.data.sources import PlainText, read_tables_or_texts
+from nlm_jax.data.table import Table
+from nlm_jax.data.text import tidy
+from nlm_jax.data.values import parse_list
+from nlm_jax.errors import NlmError
+
+
+class Tagging(NamedTuple):
+    """The label of a text that is its words with spaces between them. Both count characters."""
+
+    words: tuple[tuple[int, int], ...]
+    entities: tuple[Entity, ...]
+
+
+def read_tagged(source: Source, config: DataConfig) -> Dataset:
+    dataset, sentences = Dataset(only(source)), list[Sentence]()
+    for part in read_tables_or_texts(
+        dataset.source, config, names.WORDS | names.TAGS, labelled=True
+    ):
+        found, notes = sentences_in(part, config)
+        sentences += found
+        dataset.notes += notes
+    if not sentences:
+        raise NlmError(f"{dataset.source} has no sentences.\nGive a file of words and tags.")
+
+    counts = Counter(tag for sentence in sentences for tag in sentence.tags)
+    with_letter = sum(n for tag, n in counts.items() if PREFIXED.fullmatch(tag))
+    is_scheme = with_letter >= counts.total() - counts[OUTSIDE] - with_letter
+    strays = {t for t in counts if is_scheme and t != OUTSIDE and not PREFIXED.fullmatch(t)}
+    spelled = with_prefixes(counts.keys() - strays)
+    for sentence in sentences:
+        if problem := sentence.problem or _problem(sentence, strays):
+            dataset.skipped.append(BadRow(sentence.path, sentence.line, problem))
+        else:
+            dataset.examples.append(_example(sentence, [spelled[tag] for tag in sentence.tags]))
+    dataset.close(config.skip_bad_rows)
+    return dataset
+
+
+def sentences_in(part: Table | PlainText, config: DataConfig) -> Sentences:
+    if isinstance(part, PlainText):
+        found, notes = read_conll(part.path, part.text, config)
+        return Sentences(found, [", ".join([part.encoding, *notes[:1]]), *notes[1:]])
+    words = named_column(part, next(iter(config.text), None), names.WORD_LISTS, "--text")
+    tags = named_column(part, config.label, names.TAG_LISTS, "--label")
+    found = list(_records(part, words, tags))
+    if len(found) > 1 and all(len(s.words) == 1 for s in found if s.words):
+        raise NlmError(
+            f"{part.path} has one word in each row, and no sentences.\nGive a sentence in each "
+            "row, or CoNLL columns: tab-separated, with a blank line after each sentence."
+        )
+    chosen = f"words: column {part.columns[words]!r}; tags: {part.columns[tags]!r}"
+    return Sentences(found, [", ".join(part.notes), chosen])
+
+
+def _records(table: Table, *columns: int) -> Iterator[Sentence]:
+    for row in table.rows:
+        words, tags = ([], []) if row.problem else (items_in(row.cells[i]) for i in columns)
+        yield Sentence(table.path, row.line, words, tags, row.problem)
+
+
+def items_in(cell: str) -> list[str]:
+    """Of a list, or of a text with spaces between them."""
+    items = parse_list(cell)
+    return cell.split() if items is None else [tidy(str(item or "")) for item in items]
+
+
+def _problem(sentence: Sentence, strays: set[str]) -> str | None:
+    if not any(sentence.words):
+        return EMPTY_TEXT
+    if len(sentence.tags) != len(sentence.words) or not all(sentence.tags):
+        return "there is not one tag for each word"
+    if all(map(str.isdigit, sentence.tags)):
+        return NUMBERED_TAGS
+    if stray := next((tag for tag in sentence.tags if tag in strays), None):
+        return f"the tag {stray!r} is not O, and has no prefix such as B- or I-"
+    return None
+
+
+def _example(sentence: Sentence, tags: list[str]) -> Example:
+    starts = itertools.accumulate((len(word) + 1 for word in sentence.words), initial=0)
+    words = tuple((at, at + len(word)) for at, word in zip(starts, sentence.words, strict=False))
+    label = Tagging(words, tuple(in_characters(entities_in(tags), words)))
+    return Example((" ".join(sentence.words),), label, sentence.path, sentence.line)
+
+
+def in_characters(entities: Iterable[Entity], words: Sequence[tuple[int, int]]) -> list[Entity]:
+    return [Entity(words[e.start][0], words[e.end - 1][1], e.label) for e in entities]

@@ -1,0 +1,65 @@
+"""BERT as it is pre-trained: it guesses hidden tokens, and whether one text follows another."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.layers import Dense, Embeddings, Norm
+from nlm_jax.models.classifier import SequenceHead
+from nlm_jax.models.encoder import Encoder
+from nlm_jax.ops.feed_forward import ACTIVATIONS
+
+NEXT_SENTENCE = HeadConfig(outputs=2, dropout=0.0)  # class 0: the second text does follow
+
+
+class WordHead(nnx.Module):
+    """norm(f(x W + b)) E^T + c, where E is the token embeddings."""
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.transform = Dense(config.width, config.width, precision=config.precision, rngs=rngs)
+        self.norm = Norm(config)
+        self.bias = nnx.Param(jnp.zeros(config.vocab_size))
+
+    def __call__(
+        self, x: Float[Array, "*batch width"], embeddings: Embeddings
+    ) -> Float[Array, "*batch vocabulary"]:
+        x = self.norm(ACTIVATIONS[self.config.activation](self.transform(x)))
+        table = embeddings.tokens[...]
+        return ops.linear(x, table.T, self.bias[...], precision=self.config.precision)
+
+
+class MaskedLanguageModel(nnx.Module):
+    """The next-sentence head is a classifier's, so its hidden layer lives on in fine-tuning."""
+
+    def __init__(
+        self, config: TransformerConfig, *, next_sentence: bool = True, rngs: nnx.Rngs
+    ) -> None:
+        self.encoder = Encoder(config, rngs=rngs)
+        self.word_head = WordHead(config, rngs=rngs)
+        self.head = SequenceHead(config.width, NEXT_SENTENCE, rngs=rngs) if next_sentence else None
+
+    def __call__(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"] | None = None,
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        masked: Int[Array, "batch masks"],
+        starts: Int[Array, "batch slots"] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "batch masks vocabulary"], Float[Array, "batch *slots 2"] | None]:
+        """Logits for the tokens at the indices `masked`, and next-sentence logits for each row.
+
+        In packed rows, the latter are for each example that begins at `starts`.
+        """
+        first = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
+        read = jnp.concatenate([masked, first], axis=1)
+        x = self.encoder(ids, segments, types, read=read, key=key)
+        x_masked, x_first = jnp.split(x, [masked.shape[1]], axis=1)
+        words = self.word_head(x_masked, self.encoder.embeddings)
+        if self.head is None:
+            return words, None
+        return words, self.head(x_first[:, 0] if starts is None else x_first)

@@ -1,0 +1,42 @@
+"""An encoder with a head on every token: for tags, or for where an answer starts and ends."""
+
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.layers import Dense
+from nlm_jax.models.encoder import Encoder
+from nlm_jax.ops.noise import split_key
+
+
+class TokenHead(nnx.Module):
+    """x W + b."""
+
+    def __init__(self, width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.output = Dense(width, config.outputs, rngs=rngs)
+
+    def __call__(
+        self, x: Float[Array, "*batch width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch outputs"]:
+        return self.output(ops.dropout(x, self.config.dropout, key))
+
+
+class TokenClassifier(nnx.Module):
+    """Logits for each token. Of the head's config it uses `outputs` and `dropout`."""
+
+    def __init__(self, config: TransformerConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.encoder = Encoder(config, rngs=rngs)
+        self.head = TokenHead(config.width, head, rngs=rngs)
+
+    def __call__(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"] | None = None,
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch length outputs"]:
+        encoder_key, head_key = split_key(key, 2)
+        return self.head(self.encoder(ids, segments, types, key=encoder_key), key=head_key)

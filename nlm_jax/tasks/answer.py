@@ -1,0 +1,179 @@
+"""An answer as a span of the context: one softmax for its first token, and one for its last."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from nlm_jax import ops
+from nlm_jax.config.run import RunConfig, TrainConfig
+from nlm_jax.data.examples import Example
+from nlm_jax.data.packing import EMPTY, Placement, fill
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.models import TokenClassifier
+from nlm_jax.tasks.encoder_task import EncoderTask, Split
+from nlm_jax.tasks.inference import token_outputs_for
+from nlm_jax.tokenizers.windows import Windowed
+
+Logits = Float[np.ndarray, "tokens 2"]
+ELSEWHERE = -1e9  # the logit of a token of another example in the row
+
+
+@dataclass(frozen=True)
+class Answer(EncoderTask):
+    labels: tuple[str, ...] = ()
+
+    name: ClassVar = "answer"
+    guess: ClassVar = "ignores the question, and answers with the context's first three words"
+    usual_length: ClassVar = 384
+    kept_together: ClassVar = slice(1, None)
+
+    @classmethod
+    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+        return cls()
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return "f1", "exact_match", "loss"
+
+    @property
+    def outputs(self) -> int:
+        return 2
+
+    def split(
+        self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
+    ) -> "Questions":
+        windowed = model.windows([example.texts for example in examples], max_length)
+        return Questions(examples, windowed, config.decode.max_answer_tokens)
+
+
+class Questions(Split):
+    def __init__(self, examples: Sequence[Example], windowed: Windowed, longest: int) -> None:
+        self.examples, self._windowed, self._longest = examples, windowed, longest
+        self.sizes, counts = (
+            windowed.encoded.lengths,
+            np.array(list(map(len, windowed.windows)), int),
+        )
+        self.truncated = windowed.encoded.truncated[counts.cumsum() - counts]
+
+    @cached_property
+    def _answers(self) -> Int[np.ndarray, "examples 2"]:
+        """The first and last token, in the context, of each question's first answer."""
+        found = np.zeros((len(self.examples), 2), int)
+        for example, tokens, ends in zip(self.examples, self._windowed.located, found, strict=True):
+            (text, start), (starts, stops) = example.label[0], tokens.spans.T
+            inside = np.flatnonzero(
+                (stops > start) & (starts < start + len(text)) & (stops > starts)
+            )
+            ends[:] = inside[[0, -1]] if inside.size else EMPTY
+        return found
+
+    @cached_property
+    def _targets(self) -> Int[np.ndarray, "windows 2"]:
+        """Counted in each window. One that lacks some of the answer points at its first token."""
+        return np.array(
+            [
+                ends - window.own.start + window.at - window.start
+                if all(end in window.own for end in ends.tolist())
+                else (0, 0)
+                for ends, windows in zip(self._answers, self._windowed.windows, strict=True)
+                for window in windows
+            ],
+            np.int32,
+        )
+
+    def describe(self) -> str:
+        tokens = np.diff(self._answers)[:, 0] + 1
+        long = (tokens > self._longest).sum()
+        too_long = f", and {long:,} over decode.max_answer_tokens, {self._longest}" if long else ""
+        return f"answers of {tokens.mean():.1f} tokens on average{too_long}"
+
+    def fill(self, placement: Placement, length: int) -> dict[str, Any]:
+        inputs, used = fill(self._windowed.encoded, placement, length), placement != EMPTY
+        targets = (inputs.pop("starts")[..., None] + self._targets[placement]) * used[..., None]
+        return {"inputs": inputs, "targets": targets, "weights": used.astype(np.float32)}
+
+    def losses(
+        self, outputs: Float[Array, "rows length 2"], batch: dict
+    ) -> Float[Array, "rows slots"]:
+        slots = jnp.arange(batch["targets"].shape[1]) + 1
+        own = batch["inputs"]["segments"][:, None, None] == slots[:, None, None]
+        logits = jnp.where(own, outputs.mT[:, None], ELSEWHERE)  # (rows, slots, 2, length)
+        return ops.cross_entropy(logits, batch["targets"]).mean(-1)
+
+    def outputs(self, model: TokenClassifier, mesh: Mesh) -> Logits:
+        return token_outputs_for(model, self._windowed.encoded, mesh).astype(np.float64)
+
+    def _log_probabilities(self, outputs: Logits) -> Logits:
+        windows = np.split(outputs, self._windowed.encoded.offsets[1:])
+        return np.concatenate([scipy.special.log_softmax(logits, axis=0) for logits in windows])
+
+    def metrics(self, outputs: Logits) -> dict[str, float]:
+        targets = self._windowed.encoded.offsets[:, None] + self._targets
+        loss = -np.take_along_axis(self._log_probabilities(outputs), targets, 0).mean()
+        return self._scores([p["answer"] for p in self.predictions(outputs)]) | {
+            "loss": float(loss)
+        }
+
+    def _scores(self, answers: Sequence[str]) -> dict[str, float]:
+        scores = [
+            answer_scores(answer, [true.text for true in example.label])
+            for answer, example in zip(answers, self.examples, strict=True)
+        ]
+        return dict(zip(("f1", "exact_match"), np.mean(scores, axis=0).tolist(), strict=True))
+
+    def predictions(self, outputs: Logits) -> list[dict[str, Any]]:
+        logs = self._log_probabilities(outputs)
+        return [self._best_span(number, outputs, logs) for number in range(len(self.examples))]
+
+    def _best_span(self, number: int, logits: Logits, logs: Logits) -> dict[str, Any]:
+        """The largest sum of a start's and an end's logit, in any window."""
+        best, start, end, score = -np.inf, 0, 0, 0.0
+        for window in self._windowed.windows[number]:
+            spans = self._windowed.located[number].spans[window.own.start : window.own.stop]
+            if not (real := spans[:, 1] > spans[:, 0]).any():
+                continue
+            starts, ends = np.where(real[:, None], logits[window.flat], -np.inf).T
+            longest = min(self._longest, len(ends))
+            padded = np.pad(ends, (0, longest - 1), constant_values=-np.inf)
+            sums = starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, longest)
+            first, more = np.unravel_index(sums.argmax(), sums.shape)
+            if sums[first, more] > best:
+                best, start, end = (
+                    sums[first, more],
+                    int(spans[first, 0]),
+                    int(spans[first + more, 1]),
+                )
+                score = float(
+                    np.exp(logs[window.at + first, 0] + logs[window.at + first + more, 1])
+                )
+        answer = self.examples[number].texts[1][start:end]
+        return {"answer": answer, "start": start, "end": end, "score": score}
+
+    def baseline(self, train: Self) -> dict[str, float]:
+        return self._scores([" ".join(e.texts[1].split(maxsplit=3)[:3]) for e in self.examples])
+
+
+def answer_scores(answer: str, accepted: Sequence[str]) -> tuple[float, float]:
+    """SQuAD's F1 of shared words, and its exact match, each against the nearest accepted answer."""
+    ours, theirs = _plain_words(answer), list(map(_plain_words, accepted))
+
+    def f1(true: list[str]) -> float:
+        return 2 * (Counter(ours) & Counter(true)).total() / max(len(ours) + len(true), 1)
+
+    return max(map(f1, theirs)), float(ours in theirs)
+
+
+def _plain_words(text: str) -> list[str]:
+    """Without letter case, ASCII punctuation or English articles (Rajpurkar et al. 2016)."""
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(?:a|an|the)\b", " ", bare).split()

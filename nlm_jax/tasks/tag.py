@@ -1,0 +1,224 @@
+"""A tag for each word, read off its first token, and the entities that the tags mark."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.special
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from nlm_jax import console, ops
+from nlm_jax.config.run import RunConfig, TrainConfig
+from nlm_jax.data.entities import OUTSIDE, Entity, entities_in, with_prefixes
+from nlm_jax.data.examples import Example
+from nlm_jax.data.packing import EMPTY, Placement, fill_tokens, token_places
+from nlm_jax.data.tagged import in_characters
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.models import TokenClassifier
+from nlm_jax.tasks import metrics
+from nlm_jax.tasks.encoder_task import EncoderTask, Split
+from nlm_jax.tasks.inference import token_outputs_for
+from nlm_jax.tokenizers.located import Located
+from nlm_jax.tokenizers.windows import Windowed
+
+Logits = Float[np.ndarray, "tokens tags"]
+NO_TARGET = -1
+# By whether a word is an entity's first and its last: its letter, or failing that the next.
+LETTERS = {(True, True): "SBI", (True, False): "BI", (False, False): "I", (False, True): "EI"}
+
+
+@dataclass(frozen=True)
+class Tag(EncoderTask):
+    """A new head learns IOB2, whatever the file's scheme. A trained one keeps its own."""
+
+    labels: tuple[str, ...]
+
+    name: ClassVar = "tag"
+    guess: ClassVar = "gives each word its commonest tag in training, and a new word none"
+
+    @classmethod
+    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+        if not (types := sorted(_types_in(train))):
+            raise NlmError(
+                f"{source}: every tag is O, so there is nothing to learn.\n"
+                "Choose the tags' column with --label."
+            )
+        return cls((OUTSIDE, *(f"{letter}-{name}" for name in types for letter in "BI")))
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return "f1", "precision", "recall", "accuracy", "loss"
+
+    @cached_property
+    def tags(self) -> list[str]:
+        """The labels, each with its prefix."""
+        return list(map(with_prefixes(self.labels).__getitem__, self.labels))
+
+    @property
+    def types(self) -> set[str]:
+        return {tag[2:] for tag in self.tags if tag != OUTSIDE}
+
+    def continuing(self, labels: Sequence[str]) -> Self | None:
+        trained = type(self)(tuple(labels))
+        return trained if self.types <= trained.types and OUTSIDE in labels else None
+
+    def check(self, examples: Sequence[Example]) -> None:
+        if unknown := sorted(_types_in(examples) - self.types):
+            console.warn(
+                f"Training never saw the type(s) {listing(unknown)}, so such entities are missed. "
+                f"The model knows {listing(sorted(self.types))}."
+            )
+
+    def split(
+        self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
+    ) -> "TaggedTexts":
+        return TaggedTexts(self, examples, model.windows([e.texts for e in examples], max_length))
+
+    def targets(self, starts: Int[np.ndarray, " words"], entities: Iterable[Entity]) -> np.ndarray:
+        """The tag's index for each word, by the character at which it starts."""
+        places = {tag: place for place, tag in enumerate(self.tags)}
+        targets = np.full(len(starts), places.get(OUTSIDE, NO_TARGET))
+        for entity in entities:
+            first, end = np.searchsorted(starts, entity[:2])
+            for word in range(first, end):
+                wanted = (f"{c}-{entity.label}" for c in LETTERS[word == first, word == end - 1])
+                targets[word] = next((places[tag] for tag in wanted if tag in places), NO_TARGET)
+        return targets
+
+
+class TaggedTexts(Split):
+    def __init__(self, task: Tag, examples: Sequence[Example], windowed: Windowed) -> None:
+        self.task, self.examples, self._windowed = task, examples, windowed
+        self.sizes, self.truncated = windowed.encoded.lengths, np.zeros(len(examples), bool)
+
+    @cached_property
+    def _targets(self) -> Int[np.ndarray, " tokens"]:
+        """Raw text is cut at punctuation too, so each part of "U.S." learns a tag of its own."""
+
+        def of(example: Example, tokens: Located) -> np.ndarray:
+            targets, first = np.full(len(tokens.spans), NO_TARGET), tokens.begins_word
+            targets[first] = self.task.targets(tokens.spans[first, 0], example.label.entities)
+            return targets
+
+        return self._windowed.spread(
+            list(map(of, self.examples, self._windowed.located)), NO_TARGET
+        )
+
+    def describe(self) -> str:
+        counts = Counter(e.label for example in self.examples for e in example.label.entities)
+        return listing((f"{name!r} {n:,}" for name, n in sorted(counts.items())), 30)
+
+    def fill(self, placement: Placement, length: int) -> dict[str, Any]:
+        places = token_places(self._windowed.encoded, placement, length)
+        targets = np.where(places == EMPTY, NO_TARGET, self._targets[places])
+        return {
+            "inputs": fill_tokens(self._windowed.encoded, placement, length),
+            "targets": np.maximum(targets, 0),
+            "weights": (targets != NO_TARGET).astype(np.float32),
+        }
+
+    def losses(
+        self, outputs: Float[Array, "rows length tags"], batch: dict
+    ) -> Float[Array, "rows length"]:
+        return ops.cross_entropy(outputs, batch["targets"])
+
+    def outputs(self, model: TokenClassifier, mesh: Mesh) -> Logits:
+        return token_outputs_for(model, self._windowed.encoded, mesh)
+
+    def word_tags(self, outputs: Logits) -> Iterator[list[str]]:
+        """For the file's own words. One that gave no token is outside every entity."""
+        for number, tokens in enumerate(self._windowed.located):
+            chosen = outputs[self._windowed.central(number)[tokens.begins_word]].argmax(-1)
+            starts, words = tokens.spans[tokens.begins_word, 0], self.examples[number].label.words
+            firsts = np.searchsorted(starts, [start for start, _ in words])
+            yield [
+                self.task.tags[chosen[at]] if at < len(starts) and starts[at] < end else OUTSIDE
+                for at, (_, end) in zip(firsts, words, strict=True)
+            ]
+
+    def entities(self, tags: Iterable[list[str]]) -> list[list[Entity]]:
+        return [
+            in_characters(entities_in(some), example.label.words)
+            for example, some in zip(self.examples, tags, strict=True)
+        ]
+
+    def metrics(self, outputs: Logits) -> dict[str, float]:
+        known = self._targets != NO_TARGET
+        logs = scipy.special.log_softmax(outputs[known].astype(np.float64), axis=-1)
+        loss = -np.take_along_axis(logs, self._targets[known, None], -1).sum() / max(len(logs), 1)
+        return self._scores(self.entities(self.word_tags(outputs))) | {"loss": float(loss)}
+
+    def counts(self, found: Sequence[list[Entity]]) -> dict[str, Int[np.ndarray, "3"]]:
+        """For each type: the entities that are exactly right, the true ones, and those found."""
+        counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3, int))
+        for example, entities in zip(self.examples, found, strict=True):
+            true = set(example.label.entities)
+            for column, some in enumerate((true.intersection(entities), true, entities)):
+                for entity in some:
+                    counts[entity.label][column] += 1
+        return dict(sorted(counts.items()))
+
+    def _scores(self, found: Sequence[list[Entity]]) -> dict[str, float]:
+        scores = metrics.scores_of(*sum(self.counts(found).values(), np.zeros(3, int)))
+        agree = [
+            true == ours
+            for example, entities in zip(self.examples, found, strict=True)
+            for true, ours in zip(
+                _iob2(example, example.label.entities), _iob2(example, entities), strict=True
+            )
+        ]
+        named = {name: float(getattr(scores, name)) for name in ("f1", "precision", "recall")}
+        return named | {"accuracy": float(np.mean(agree))}
+
+    def predictions(self, outputs: Logits) -> list[dict[str, Any]]:
+        return [{"entities": self._in_raw_text(n, outputs)} for n in range(len(self.examples))]
+
+    def _in_raw_text(self, number: int, outputs: Logits) -> list[dict[str, Any]]:
+        tokens, (text,) = self._windowed.located[number], self.examples[number].texts
+        if not (firsts := np.flatnonzero(tokens.begins_word)).size:
+            return []
+        ends = np.maximum.reduceat(tokens.spans[:, 1] * (np.diff(tokens.spans)[:, 0] > 0), firsts)
+        words = list(zip(tokens.spans[firsts, 0].tolist(), ends.tolist(), strict=True))
+        scores = scipy.special.softmax(outputs[self._windowed.central(number)[firsts]], axis=-1)
+        by_words = entities_in([self.task.tags[place] for place in scores.argmax(-1)])
+        return [
+            {"text": text[start:end], "label": label, "start": start, "end": end}
+            | {"score": float(scores[entity.start : entity.end].max(-1).mean())}
+            for entity, (start, end, label) in zip(
+                by_words, in_characters(by_words, words), strict=True
+            )
+        ]
+
+    def baseline(self, train: Self) -> dict[str, float]:
+        seen: dict[str, Counter[str]] = defaultdict(Counter)
+        for example in train.examples:
+            for word, tag in zip(
+                _words(example), _iob2(example, example.label.entities), strict=True
+            ):
+                seen[word][tag] += 1
+        usual = {word: tags.most_common(1)[0][0] for word, tags in seen.items()}
+        guesses = ([usual.get(word, OUTSIDE) for word in _words(e)] for e in self.examples)
+        return self._scores(self.entities(guesses))
+
+
+def _types_in(examples: Iterable[Example]) -> set[str]:
+    return {entity.label for example in examples for entity in example.label.entities}
+
+
+def _words(example: Example) -> list[str]:
+    return [example.texts[0][start:end] for start, end in example.label.words]
+
+
+def _iob2(example: Example, entities: Iterable[Entity]) -> list[str]:
+    starts = [start for start, _ in example.label.words]
+    tags = [OUTSIDE] * len(starts)
+    for entity in entities:
+        first, end = bisect_left(starts, entity.start), bisect_left(starts, entity.end)
+        tags[first:end] = [f"{'I' if n else 'B'}-{entity.label}" for n in range(end - first)]
+    return tags

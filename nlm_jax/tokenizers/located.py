@@ -1,0 +1,55 @@
+"""Tokens with their places in the text."""
+
+import unicodedata
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+from jaxtyping import Bool, Int
+
+
+class Located(NamedTuple):
+    """The tokens of a text or a pair. The last two fields are of its last text's tokens alone."""
+
+    ids: Int[np.ndarray, " tokens"]
+    types: Int[np.ndarray, " tokens"]
+    first: int  # the index of the last text's first token
+    spans: Int[np.ndarray, "own 2"]  # in characters, without the spaces around a token
+    begins_word: Bool[np.ndarray, " own"]  # a punctuation mark is a word of its own
+
+
+def locate(encoding: tokenizers.Encoding, texts: tuple[str, ...], closing: int) -> Located:
+    """`closing` special tokens follow the last text."""
+    text, ids = texts[-1], encoding.ids
+    end = len(ids) - closing
+    first = end - encoding.sequence_ids.count(len(texts) - 1)
+    spans, begins, last_stop, last_word = [], [], 0, None
+    for (start, stop), word in zip(
+        encoding.offsets[first:end], encoding.word_ids[first:end], strict=True
+    ):
+        piece = text[start:stop]
+        start += len(piece) - len(piece.lstrip())
+        stop = start + len(piece.strip())
+        # Not every tokenizer knows words, so the text is asked too. Bytes may share a character.
+        joined = word == last_word and (start < last_stop or _is_inside_word(text, start))
+        begins.append(start < stop and not joined)
+        spans.append((start, stop))
+        if start < stop:
+            last_stop, last_word = stop, word
+    return Located(
+        np.array(ids, np.int32),
+        np.array(encoding.type_ids, np.int8),
+        first,
+        np.array(spans, np.int32).reshape(-1, 2),
+        np.array(begins, bool),
+    )
+
+
+def _is_inside_word(text: str, at: int) -> bool:
+    return at > 0 and all(map(_is_letter, text[at - 1 : at + 1]))
+
+
+def _is_letter(character: str) -> bool:
+    category = unicodedata.category(character)
+    # Ideographs are written without spaces, so any of them may begin a word.
+    return category[0] in "LMN" and unicodedata.east_asian_width(character) != "W"

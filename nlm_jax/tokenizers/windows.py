@@ -1,0 +1,83 @@
+"""Long inputs as overlapping windows, each of which a model can read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from nlm_jax.errors import NlmError
+from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.tokenizers.located import Located
+
+OVERLAP = 128  # tokens, as in BERT's SQuAD recipe; half a window where that is less
+
+
+class Window(NamedTuple):
+    own: range  # which tokens of the example's last text it holds
+    at: int  # where the first of them is among the tokens of all windows
+    start: int  # and where the window's own first token, its [CLS], is
+
+    @property
+    def flat(self) -> slice:
+        return slice(self.at, self.at + len(self.own))
+
+
+@dataclass(frozen=True)
+class Windowed:
+    located: Sequence[Located]  # for each example
+    windows: list[list[Window]]  # for each example
+    encoded: Encoded  # of all the windows; `truncated` says that a pair's first text was cut
+
+    def central(self, example: int) -> Int[np.ndarray, " own"]:
+        """Each token's place among all tokens, in the window that gives it the most context."""
+        count = len(self.located[example].spans)
+        places, context = np.zeros(count, int), np.full(count, -1)
+        for window in self.windows[example]:
+            own, steps = np.array(window.own, int), np.arange(len(window.own))
+            margins = np.minimum(steps, steps[::-1])
+            better = margins > context[own]
+            places[own[better]], context[own[better]] = window.at + steps[better], margins[better]
+        return places
+
+    def spread(
+        self, values: Sequence[Shaped[np.ndarray, " own"]], elsewhere: int
+    ) -> Int[np.ndarray, " tokens"]:
+        """A value for each token of each example's last text, in every window that holds it."""
+        flat = np.full(len(self.encoded.ids), elsewhere, np.int32)
+        for own_values, windows in zip(values, self.windows, strict=True):
+            for window in windows:
+                flat[window.flat] = own_values[window.own.start : window.own.stop]
+        return flat
+
+
+def in_windows(located: Sequence[Located], max_length: int, separators: int) -> Windowed:
+    """Each window repeats a pair's first text, which so many `separators` follow.
+
+    That text is cut only where it would take more than half of a window.
+    """
+    ids, types, cut, windows, start = [], [], [], list[list[Window]](), 0
+    for example in located:
+        count = len(example.spans)
+        before, after = np.arange(example.first), np.arange(example.first + count, len(example.ids))
+        most = max(max_length // 2, max_length - len(after) - count, separators + 1)
+        if len(before) > most:
+            before = np.delete(before, np.s_[most - separators : len(before) - separators])
+        room = max_length - len(before) - len(after)
+        if room < 2:
+            raise NlmError(
+                f"data.max_length is {max_length}, which leaves no room beside the special tokens."
+                "\nSet it to at least 16."
+            )
+        overlap = min(OVERLAP, room // 2)
+        windows.append([])
+        for first in range(0, max(1, count - overlap), room - overlap):
+            own = range(first, min(first + room, count))
+            kept = np.concatenate([before, example.first + np.array(own, int), after])
+            windows[-1].append(Window(own, start + len(before), start))
+            ids.append(example.ids[kept])
+            types.append(example.types[kept])
+            cut.append(len(before) < example.first)
+            start += len(kept)
+    return Windowed(located, windows, Encoded.of(ids, types, cut))
