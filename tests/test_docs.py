@@ -1,5 +1,6 @@
 """The docs' examples run, and their tables cover what there is."""
 
+import json
 import re
 import shlex
 import shutil
@@ -13,6 +14,7 @@ from nlm_jax.models import PRESETS
 from tests import helpers
 
 ROOT = Path(__file__).parent.parent
+NOT_AT_HAND = ("tatoeba", "mnli", "qqp", "qnli", "squad", "swag")  # made by a script, or large
 
 
 def page(name):
@@ -21,7 +23,14 @@ def page(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["docs/fine-tuning.md", "docs/python.md", "docs/tokenizers.md", "docs/embeddings.md"]
+    "name",
+    [
+        "docs/fine-tuning.md",
+        "docs/python.md",
+        "docs/tokenizers.md",
+        "docs/embeddings.md",
+        "docs/bert.md",
+    ],
 )
 def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -31,6 +40,13 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
         shutil.copy(reviews, data)
     Path("book.txt").write_text(helpers.story(100))
     Path("exercise.txt").write_text("aab baac aab baac caaba aac\n")
+    Path("names.conll").write_text("a O\nfilm B-THING\n\nthe O\nbook B-THING\n\n" * 4)
+    records = {
+        "questions": {"question": "it", "context": "a film", "answer": "film"},
+        "endings": {"prompt": "it", "choices": ["is", "was"], "label": 1},
+    }
+    for stem, record in records.items():
+        Path(f"{stem}.jsonl").write_text(f"{json.dumps(record)}\n" * 4)
     blocks = re.findall(r"```(sh|python)\n(.*?)```", page(name), re.DOTALL)
     assert blocks
     for language, code in blocks:
@@ -38,7 +54,8 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
             exec(code, {})
             continue
         for line in code.splitlines():
-            result = helpers.nlm(*shlex.split(line)[1:])
+            brief = ["--set=train.steps=2"] * line.startswith("nlm train ")
+            result = helpers.nlm(*shlex.split(line)[1:], *brief)
             assert result.exit_code == 0, result.stderr
 
 
@@ -57,11 +74,11 @@ def test_links_lead_to_files():
 
 @pytest.mark.data
 @pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.stem
+    "path", sorted(ROOT.glob("experiments/**/*.toml")), ids=lambda path: path.stem
 )
 def test_an_experiment_names_known_keys_and_files(path):
     source = read_experiment(path).data.train
-    if not path.with_suffix(".py").exists():  # such a script writes the files itself
+    if path.stem not in NOT_AT_HAND:
         assert all(
             Path(name).is_file() for name in ([source] if isinstance(source, str) else source)
         )

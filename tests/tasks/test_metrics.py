@@ -8,7 +8,8 @@ from sklearn.utils.class_weight import compute_class_weight
 from nlm_jax import NlmError
 from nlm_jax.config.run import TrainConfig
 from nlm_jax.data.examples import Dataset, Example
-from nlm_jax.tasks import Classify, Regress, metrics
+from nlm_jax.tasks import Classify, MultiLabel, Regress, metrics
+from nlm_jax.tasks.answer import answer_scores
 
 GENERATOR = np.random.default_rng(0)
 
@@ -104,3 +105,25 @@ def test_a_trained_head_is_continued_in_its_own_order_and_only_for_its_own_class
     assert task.continuing(("GOOD", "BAD")).labels == ("good", "bad")
     assert task.continuing(("ham", "spam")) is None
     assert task.continuing(("good", "bad", "neutral")) is None
+
+
+def test_scores_of_several_labels_match_scikit_learn():
+    generator = np.random.default_rng(0)
+    outputs, targets = generator.normal(size=(50, 4)), generator.random((50, 4)) < 0.3
+    losses = [
+        reference.log_loss(t, 1 / (1 + np.exp(-o)))
+        for t, o in zip(targets.T, outputs.T, strict=True)
+    ]
+    assert MultiLabel(tuple("abcd")).metrics(outputs, targets) == pytest.approx(
+        {
+            "f1": reference.f1_score(targets, outputs > 0, average="micro"),
+            "macro_f1": reference.f1_score(targets, outputs > 0, average="macro"),
+            "accuracy": reference.accuracy_score(targets, outputs > 0),
+            "loss": np.mean(losses),
+        }
+    )
+
+
+def test_an_answer_is_scored_by_its_words_against_the_nearest_accepted_one():
+    assert answer_scores("The Denver Broncos!", ["Carolina", "denver broncos"]) == (1, 1)
+    assert answer_scores("in Santa Clara", ["Santa Clara, California", "x"]) == (2 / 3, 0)
