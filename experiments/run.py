@@ -5,7 +5,7 @@ NLM_DATA=... python -m experiments.run experiments/sst2-bert-tiny.toml --seeds 0
 
 import argparse
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +14,29 @@ from experiments.results import record
 from nlm_jax.config.settings import as_settings, read_experiment
 from nlm_jax.training.run_folder import RunFolder
 
+BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 
-def run(
+
+def run(experiment: Path, out: Path, **options: Any) -> None:
+    record(experiment.stem, over_seeds(experiment, out, **options))
+
+
+def over_seeds(
     experiment: Path,
     out: Path,
     seeds: Sequence[int] = (0,),
+    changes: Mapping[str, Any] | None = None,
     test: Sequence[Path] = (),
     ask: Sequence[str] = (),
     data_root: Path | None = None,
-) -> None:
+) -> dict[str, Any]:
     """The `test` data is scored, and the texts in `ask` answered, only once training is over."""
     keys = as_settings(read_experiment(experiment))
     scoring = {key: value for key, value in keys.items() if key.startswith(("decode.", "eval."))}
     runs: list[dict[str, Any]] = []
     for seed in seeds:
         folder = out / f"{experiment.stem}-seed-{seed}"
-        settings = {"train.seed": seed}
+        settings = {**(changes or {}), "train.seed": seed}
         model = nlm_jax.train(experiment, out=folder, settings=settings, data_root=data_root)
         result = {"seed": seed} | (model.results or {})
         if test:
@@ -40,7 +47,7 @@ def run(
         curve = [line for line in RunFolder(folder).logged() if "eval_loss" in line]
         runs.append(result | {"curve": curve})
     means = {metric: statistics.mean(run[metric] for run in runs) for metric in runs[0]["baseline"]}
-    record(experiment.stem, {"mean": means, "runs": runs})
+    return {"mean": means, "runs": runs}
 
 
 if __name__ == "__main__":

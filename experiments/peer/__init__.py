@@ -1,0 +1,1 @@
+"""Transformers on PyTorch, reading and scoring by itself. Nothing here imports nlm_jax."""
