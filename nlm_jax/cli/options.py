@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from nlm_jax import console
 from nlm_jax.config.settings import given, parse_assignments
 
 
@@ -34,7 +35,7 @@ Text = Annotated[
     list[str] | None,
     _reading("--text", "COLUMN", "The text's column, by name or number from 1. Twice for a pair."),
 ]
-Label = Annotated[str | None, _reading("--label", "COLUMN", "The label's column.")]
+Label = Annotated[list[str] | None, _reading("--label", "COLUMN", "The label's column.")]
 SkipBadRows = Annotated[
     bool, _reading("--skip-bad-rows", None, "Report bad rows and leave them out.")
 ]
@@ -60,6 +61,12 @@ def source_from(sources: list[str] | None) -> str | list[str] | None:
 def settings_from(context: typer.Context) -> dict[str, Any]:
     """The reading flags, each of which is a `data` key, and then --set, which wins over them."""
     flags = {f"data.{name}": context.params.get(name) for name in READING}
+    *earlier, flags["data.label"] = flags["data.label"] or [None]
+    if earlier:
+        console.warn(
+            "Only the last --label is read. For a column of 0 and 1 for each class, give "
+            """--set 'data.label_columns=["sport", "news"]'."""
+        )
     flags["data.text"] = flags["data.text"] or None
     flags["data.skip_bad_rows"] = flags["data.skip_bad_rows"] or None
     return given(flags) | parse_assignments(context.params.get("assignments") or ())

@@ -55,6 +55,7 @@ class DataConfig:
     eval: Source | None = None
     text: tuple[str, ...] = ()
     label: str | None = None
+    label_columns: tuple[str, ...] = ()
     label_separator: str | None = None
     max_length: Count | None = None
     prefix: str | None = None

@@ -1,7 +1,9 @@
 """Which columns hold the text and the label: as the user says, by name, or by what they hold."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+import dataclasses
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Literal, NamedTuple, TypeVar
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import names
@@ -11,7 +13,12 @@ from nlm_jax.data.values import is_number, label_key
 from nlm_jax.errors import NlmError, excerpt, listing
 
 LabelKind = Literal["class", "score", "target"]
+Read = TypeVar("Read")
 SAMPLE_ROWS = 2000
+
+
+class NoSuchColumn(NlmError):
+    pass
 
 
 class Columns(NamedTuple):
@@ -81,7 +88,16 @@ def stated_column(table: Table, name: str, flag: str) -> int:
         found = [i for i, column in enumerate(table.columns) if spelling(column) == spelling(name)]
         if len(found) == 1:
             return found[0]
-    raise unclear(table, f"there is {'more than one' if found else 'no'} column {name!r}", flag)
+    problem = f"there is {'more than one' if found else 'no'} column {name!r}"
+    raise NoSuchColumn(str(unclear(table, problem, flag)))
+
+
+def as_trained(read: Callable[[DataConfig], Read], config: DataConfig, usual: Columns) -> Read:
+    """Where the user names no columns, read by those named in training, if the file has them."""
+    if not (config.text or config.label) and (usual.text or usual.label):
+        with suppress(NoSuchColumn):
+            return read(dataclasses.replace(config, text=usual.text, label=usual.label))
+    return read(config)
 
 
 def find_column(table: Table, groups: Sequence[set[str]], flag: str = "--text") -> int | None:

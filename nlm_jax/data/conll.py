@@ -1,5 +1,6 @@
 """CoNLL's layout: a word on each line, its tags beside it, and a blank line after a sentence."""
 
+import dataclasses
 import itertools
 import re
 from collections import Counter
@@ -8,13 +9,14 @@ from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import names
-from nlm_jax.data.columns import stated_column, unclear
-from nlm_jax.data.entities import OUTSIDE, PREFIXED
+from nlm_jax.data.columns import find_column, stated_column, unclear
+from nlm_jax.data.entities import marks_entities
 from nlm_jax.data.names import name_key
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import composed
 
 CONLL = "CoNLL columns"
+CONLL_U = 10  # columns
 NOT_A_WORD = re.compile(r"-DOCSTART-|# *[\w. ]+ = |# (newdoc|newpar)|\d+[-.]\d+\t(?:.*\t){8}")
 RAGGED = "the line does not have a word and its tags, as the others do"
 
@@ -33,44 +35,79 @@ class Sentences(NamedTuple):
 
 
 def looks_like_conll(text: str) -> bool:
-    """As opposed to lines of plain text."""
-    rows = [row for block in _blocks(text[:20_000]) for row in block]
-    widths = Counter(len(row.cells) for row in rows).most_common(1)
-    if not widths or widths[0][0] < 2 or widths[0][1] < 0.9 * len(rows):
+    """As opposed to lines of plain text: even columns, with entities' tags or in blocks."""
+    blocks, width = _blocks(text[:20_000])
+    rows = [row.cells for block in blocks for row in block]
+    even = [cells for cells in rows if len(cells) == width]
+    if len(even) <= 0.9 * len(rows) or any(len(" ".join(c).split()) > 2 * width for c in even):
         return False
-    columns = zip(*(row.cells for row in rows if len(row.cells) == widths[0][0]), strict=True)
-    return any(_are_entity_tags(cells) and {*cells} != {"I"} for cells in columns)
+    tags = (cells for cells in zip(*even, strict=True) if {*cells} != {"I"})
+    in_blocks = len(blocks) > 1 and len(rows) > 2 * len(blocks)
+    is_conll_u = width == CONLL_U and even[0][0] == "1"
+    headed = has_a_word_in_each_row(Table("", even[0], []))
+    return in_blocks or is_conll_u or headed or (width > 1 and any(map(_are_entity_tags, tags)))
 
 
-def read_conll(path: str, text: str, config: DataConfig) -> Sentences:
-    blocks = _blocks(text)
-    rows = [row for block in blocks for row in block]
-    if not rows:
+def read_conll(path: str, text: str, config: DataConfig, *, labelled: bool) -> Sentences:
+    blocks, width = _blocks(text)
+    if not blocks:
         return Sentences([], [])
-    width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    keys = set(map(name_key, rows[0].cells))
-    named = (
-        bool(keys & names.WORD and keys & names.TAGS) if config.header is None else config.header
-    )
-    columns = rows[0].cells if named else tuple(str(number + 1) for number in range(width))
+    keys, named = set(map(name_key, blocks[0][0].cells)), config.header
+    if named is None:
+        named = bool(keys & (names.WORD | names.WORDS) and keys & names.TAGS)
+    columns = blocks[0][0].cells if named else tuple(str(number + 1) for number in range(width))
     if named:
         blocks, width = [block for block in (blocks[0][1:], *blocks[1:]) if block], len(columns)
-    sound = [row for block in blocks for row in block if len(row.cells) == width]
-    table = Table(path, columns, sound, named)
-    word, tag = _columns(table, config)
+    return _sentences(Table(path, columns, [], named), blocks, config, labelled)
+
+
+def has_a_word_in_each_row(table: Table) -> bool:
+    """With the number of its sentence beside it, in place of the blank lines."""
+    keys = set(map(name_key, table.columns))
+    return bool(keys & names.WORD and keys & names.SENTENCE_NUMBER)
+
+
+def read_word_rows(table: Table, config: DataConfig, *, labelled: bool) -> Sentences:
+    return _sentences(table, [table.rows], config, labelled)
+
+
+def _sentences(
+    table: Table, blocks: list[list[Row]], config: DataConfig, labelled: bool
+) -> Sentences:
+    def is_sound(row: Row) -> bool:
+        return len(row.cells) == len(table.columns) and not row.problem
+
+    table = dataclasses.replace(table, rows=list(filter(is_sound, itertools.chain(*blocks))))
+    word = _word_column(table, config)
+    tag = _tag_column(table, config, word) if labelled else word
+    if (number := find_column(table, [names.SENTENCE_NUMBER])) not in (None, word):
+        blocks = [part for block in blocks for part in _by_number(block, number or 0)]
 
     def sentence(block: list[Row]) -> Sentence:
         for row in block:
-            if len(row.cells) != width or not (row.cells[word] and row.cells[tag]):
-                return Sentence(path, row.line, [], [], RAGGED)
+            if not (is_sound(row) and row.cells[word] and row.cells[tag]):
+                return Sentence(table.path, row.line, [], [], RAGGED)
         words, tags = ([row.cells[column] for row in block] for column in (word, tag))
-        return Sentence(path, block[0].line, words, tags)
+        return Sentence(table.path, block[0].line, words, tags)
 
-    notes = [CONLL, f"words: column {columns[word]!r}; tags: {columns[tag]!r}"]
-    return Sentences(list(map(sentence, blocks)), notes)
+    chosen = f"words: column {table.columns[word]!r}; tags: {table.columns[tag]!r}"
+    return Sentences(list(map(sentence, blocks)), [CONLL, chosen])
 
 
-def _blocks(text: str) -> list[list[Row]]:
+def _by_number(rows: list[Row], column: int) -> list[list[Row]]:
+    """A row with no number belongs to the sentence above it."""
+    sentences, last = list[list[Row]](), ""
+    for row in rows:
+        number = "".join(row.cells[column : column + 1]) or last
+        if number != last or not sentences:
+            sentences.append([])
+        sentences[-1].append(row)
+        last = number
+    return sentences
+
+
+def _blocks(text: str) -> tuple[list[list[Row]], int]:
+    """The sentences, and the usual number of columns."""
     lines = composed(text).split("\n")
     filled = [line for line in lines if line.strip()]
     # Only where tabs part the columns may a word hold a space. Other spaces belong to words.
@@ -80,24 +117,40 @@ def _blocks(text: str) -> list[list[Row]]:
         for number, line in enumerate(lines, start=1)
         if not NOT_A_WORD.match(line)
     )
-    return [list(run) for kept, run in itertools.groupby(rows, lambda r: bool(r.cells)) if kept]
+    blocks = [list(run) for kept, run in itertools.groupby(rows, lambda r: bool(r.cells)) if kept]
+    widths = Counter(len(row.cells) for b in blocks for row in b if row.cells[0][:1] != "#")
+    width = max(widths, key=widths.__getitem__, default=1)
+
+    def is_comment(row: Row) -> bool:  # but a # may be a word
+        return row.cells[0][:1] == "#" and (len(row.cells) != width or row.cells[-1].isdigit())
+
+    sentences = (list(itertools.dropwhile(is_comment, block)) for block in blocks)
+    return list(filter(None, sentences)), width
 
 
-def _columns(table: Table, config: DataConfig) -> tuple[int, int]:
-    """The word's and the tag's: as stated, or the first and the last with entities' tags."""
-    width = len(table.columns)
-    keys = [name_key(name) if table.named else "" for name in table.columns]
-    counts_words = width > 2 and all(map(str.isdigit, table.values(0)))
-    word = next((i for i, key in enumerate(keys) if key in names.WORD), int(counts_words))
-    word = stated_column(table, config.text[0], "--text") if config.text else word
+def _word_column(table: Table, config: DataConfig) -> int:
+    """As stated, by its name, or the first that holds neither numbers nor entities' tags."""
+    if config.text:
+        return stated_column(table, config.text[0], "--text")
+    if (named := find_column(table, [names.WORD, *names.WORD_LISTS])) is not None:
+        return named
+    columns = map(table.values, range(len(table.columns) - 1))
+    others = (all(map(str.isdigit, cells)) or _are_entity_tags(cells) for cells in columns)
+    return [*others, False].index(False)
+
+
+def _tag_column(table: Table, config: DataConfig, word: int) -> int:
+    """As stated, or the last with such a name or with entities' tags, or the only other one."""
     if config.label:
-        return word, stated_column(table, config.label, "--label")
-    others = [index for index in range(counts_words, width) if index != word]
+        return stated_column(table, config.label, "--label")
+    keys = [name_key(name) for name in table.columns]
+    others = [i for i in range(len(keys)) if i > word or not all(map(str.isdigit, table.values(i)))]
+    others = [index for index in others if index != word]
     found = [i for i in others if keys[i] in names.TAGS or _are_entity_tags(table.values(i))]
     if not found and len(others) != 1:
         raise unclear(table, "it is not clear which column holds the tags", "--label")
-    return word, (found or others)[-1]
+    return (found or others)[-1]
 
 
 def _are_entity_tags(cells: Sequence[str]) -> bool:
-    return sum(cell == OUTSIDE or bool(PREFIXED.fullmatch(cell)) for cell in cells) > len(cells) / 2
+    return sum(n for cell, n in Counter(cells).items() if marks_entities(cell)) > len(cells) / 2

@@ -1,7 +1,8 @@
 """Tags on words, and the entities that they mark, in any of the usual schemes."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 OUTSIDE = "O"
@@ -17,22 +18,31 @@ class Entity(NamedTuple):
     label: str
 
 
-def is_scheme(tags: Collection[str]) -> bool:
-    """Whether these tags say where entities begin, and are not names such as parts of speech."""
-    return all(tag == OUTSIDE or PREFIXED.fullmatch(tag) for tag in tags)
+def usual_spelling(tag: str) -> str:
+    """`o` is O, and `b-PER` and `PER-B` are B-PER."""
+    if after := re.fullmatch(r"(.{2,})-([BIES])", tag):
+        return f"{after[2]}-{after[1]}" if not PREFIXED.fullmatch(tag) else tag
+    return tag[0].upper() + tag[1:] if re.fullmatch(r"o|[bieslu][-_].+", tag) else tag
 
 
-def with_prefixes(tags: Collection[str]) -> dict[str, str]:
-    """Each tag as a letter and a type. A run of one bare name is an entity if there is an O.
+def marks_entities(tag: str) -> bool:
+    return (tag := usual_spelling(tag)) == OUTSIDE or bool(PREFIXED.fullmatch(tag))
 
-    Without an O, bare names are like parts of speech: each word is an entity of its own.
+
+def with_prefixes(counts: Counter[str]) -> dict[str, str]:
+    """Each tag as a letter and a type. Where most have a prefix, one without is left out.
+
+    Otherwise a run of one bare name is an entity. With no O either, bare names are like parts of
+    speech, and each word is an entity of its own.
     """
-    if not is_scheme(tags):
-        letter = "I" if OUTSIDE in tags else "S"
-        return {tag: tag if tag == OUTSIDE else f"{letter}-{tag}" for tag in tags}
-    return {
-        tag: f"{SAME_AS.get(tag[0], tag[0])}-{tag[2:] or UNNAMED}" if tag != OUTSIDE else tag
-        for tag in tags
+    usual = {tag: usual_spelling(tag) for tag in counts}
+    inside = [tag for tag in counts if usual[tag] != OUTSIDE]
+    spelled = {tag: OUTSIDE for tag in counts if usual[tag] == OUTSIDE}
+    if sum(counts[tag] if marks_entities(tag) else -counts[tag] for tag in inside) < 0:
+        return spelled | {tag: f"{'I' if spelled else 'S'}-{tag}" for tag in inside}
+    return spelled | {
+        tag: f"{SAME_AS.get(usual[tag][0], usual[tag][0])}-{usual[tag][2:] or UNNAMED}"
+        for tag in filter(marks_entities, inside)
     }
 
 

@@ -1,5 +1,6 @@
 """Texts with their labels, checked row by row."""
 
+import dataclasses
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +9,16 @@ from typing import Any, NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
 from nlm_jax.data.columns import Columns, LabelKind, choose_columns
-from nlm_jax.data.label_sets import are_flags, flagged, holds_lists, label_set, likely_separator
+from nlm_jax.data.label_sets import (
+    LISTED,
+    are_flags,
+    flag_count,
+    flagged,
+    holds_lists,
+    label_set,
+    likely_separator,
+    with_label_lists,
+)
 from nlm_jax.data.locations import last_given, only
 from nlm_jax.data.reading import (
     EMPTY_LABEL,
@@ -62,6 +72,9 @@ def read_dataset(
     headings = names.OF_TRANSLATIONS if kind == "target" else set()
     source = only(source) if kind == "target" else last_given(source)
     tables = read_tables(source, config, labelled=kind in ("class", "score"), headings=headings)
+    if kind == "class" and config.label_columns:
+        tables = [with_label_lists(table, config.label_columns) for table in tables]
+        config = dataclasses.replace(config, label=LISTED)
     return to_dataset(source, tables, config, kind, usual)
 
 
@@ -110,23 +123,38 @@ def _add_table(
         + (f"; {'target' if kind == 'target' else 'label'}: {columns.label!r}" if kind else ""),
     ]
 
-    if kind == "class" and label is not None and not dataset.examples:
-        dataset.multi_label = bool(config.label_separator) or holds_lists(table.values(label))
+    separator = config.label_separator
+    if kind == "class" and label is not None and not dataset.examples and separator != "none":
+        dataset.multi_label = bool(separator) or holds_lists(table.values(label))
+    if dataset.multi_label and label is not None:
+        _add_label_sets(dataset, table, text, label, separator)
+        return
     for row in table.rows:
-        if dataset.multi_label and label is not None and not row.problem:
-            texts = tuple(row.cells[index] for index in text)
-            labels = label_set(row.cells[label], config.label_separator)
-            if labels is None or not all(texts):
-                why = "the labels are not a list" if all(texts) else EMPTY_TEXT
-                dataset.skipped.append(BadRow(table.path, row.line, why))
-            else:
-                dataset.examples.append(Example(texts, labels, table.path, row.line))
-        elif reason := _problem(row, text, label, kind):
+        if reason := _problem(row, text, label, kind):
             dataset.skipped.append(BadRow(table.path, row.line, reason))
         else:
             texts = tuple(row.cells[index] for index in text)
             value = None if label is None else row.cells[label]
             dataset.examples.append(Example(texts, value, table.path, row.line))
+
+
+def _add_label_sets(
+    dataset: Dataset, table: Table, text: list[int], label: int, separator: str | None
+) -> None:
+    sets = [None if row.problem else label_set(row.cells[label], separator) for row in table.rows]
+    dataset.notes.append("a text may have several labels, or none")
+    if classes := flag_count(sets):
+        dataset.notes.append(
+            "each list has a 0 or 1 for every class, and these are numbered from 0"
+        )
+        sets = [flagged(s) if s and len(s) == classes and are_flags(s) else None for s in sets]
+    for row, labels in zip(table.rows, sets, strict=True):
+        texts = () if row.problem else tuple(row.cells[index] for index in text)
+        if labels is None or not all(texts):
+            why = "the labels are not a list like the others" if all(texts) else EMPTY_TEXT
+            dataset.skipped.append(BadRow(table.path, row.line, row.problem or why))
+        else:
+            dataset.examples.append(Example(texts, labels, table.path, row.line))
 
 
 def _problem(row: Row, text: list[int], label: int | None, kind: LabelKind | None) -> str | None:
@@ -154,12 +182,6 @@ def _merge_spellings(dataset: Dataset) -> None:
 
 def _settle_label_sets(dataset: Dataset) -> None:
     sets = [example.label for example in dataset.examples]
-    dataset.notes.append("a text may have several labels, or none")
-    if are_flags(sets):
-        dataset.notes.append(
-            "each list has a 0 or 1 for every class, and these are numbered from 0"
-        )
-        sets = list(map(flagged, sets))
     usual = _spellings(dataset, (label for labels in sets for label in labels))
     dataset.examples = [
         example._replace(label=tuple(sorted_labels(map(usual.__getitem__, labels))))

@@ -13,7 +13,7 @@ MOST_TITLE_ROWS = 20
 
 def expected_names(config: DataConfig) -> set[str]:
     """The names that mark a header: the usual ones, and those that the user gave."""
-    given = {name_key(name) for name in (*config.text, config.label or "")}
+    given = {name_key(name) for name in (*config.text, config.label or "", *config.label_columns)}
     return KNOWN | {name for name in given if name and not name.isdigit()}
 
 

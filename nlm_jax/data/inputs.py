@@ -5,8 +5,14 @@ from contextlib import suppress
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import choices, names, questions
-from nlm_jax.data.columns import Columns, choose_columns, find_column
-from nlm_jax.data.conll import CONLL, looks_like_conll, read_conll
+from nlm_jax.data.columns import Columns, as_trained, choose_columns, find_column
+from nlm_jax.data.conll import (
+    CONLL,
+    has_a_word_in_each_row,
+    looks_like_conll,
+    read_conll,
+    read_word_rows,
+)
 from nlm_jax.data.examples import Dataset, to_dataset
 from nlm_jax.data.names import name_key
 from nlm_jax.data.reading import BadRow, refuse_bad_rows
@@ -29,11 +35,21 @@ def read_inputs(
 ) -> tuple[Dataset, list[Table]]:
     """The examples, and the tables whose rows they are."""
     config = dataclasses.replace(config, skip_bad_rows=False)  # each row gets a result
+    if task in ("choose", "tag", "answer"):
+        # A tagger may have been trained on a column's number, which says nothing of raw text.
+        named = () if task == "tag" and "".join(usual.text).isdigit() else usual.text
+        return as_trained(lambda c: _read(task, source, c, Columns()), config, Columns(named))
+    return _read(task, source, config, usual)
+
+
+def _read(
+    task: str | None, source: str, config: DataConfig, usual: Columns
+) -> tuple[Dataset, list[Table]]:
     headings = {name_key(name) for name in usual.text if not name.isdigit()}
     headings |= HEADINGS.get(task or "", set())
     if task == "tag":
         parts = read_tables_or_texts(source, config, headings, labelled=False)
-        tables = [_sentences(p, config, headings) if isinstance(p, PlainText) else p for p in parts]
+        tables = [_sentences(part, config, headings) for part in parts]
         if any(CONLL in table.notes for table in tables):
             config = DataConfig()  # --text has chosen among the file's columns already
     else:
@@ -68,15 +84,20 @@ def _text_columns(
     return ()
 
 
-def _sentences(part: PlainText, config: DataConfig, headings: set[str]) -> Table:
-    """A row for each sentence of CoNLL's layout, or else for each line."""
-    if not looks_like_conll(part.text):
+def _sentences(part: Table | PlainText, config: DataConfig, headings: set[str]) -> Table:
+    """A row for each sentence, where the file has one for each word."""
+    if isinstance(part, Table):
+        if not has_a_word_in_each_row(part):
+            return part
+        sentences = read_word_rows(part, config, labelled=False).sentences
+    elif looks_like_conll(part.text):
+        sentences = read_conll(part.path, part.text, config, labelled=False).sentences
+    else:
         return text_table(part, config, False, headings, prompts=True)
-    sentences = read_conll(part.path, part.text, config).sentences
     if bad := [BadRow(s.path, s.line, s.problem) for s in sentences if s.problem]:
         refuse_bad_rows(bad, skippable=False)
     rows = [Row(sentence.line, (" ".join(sentence.words),)) for sentence in sentences]
-    return Table(part.path, ("text",), rows, notes=[part.encoding, CONLL])
+    return Table(part.path, ("text",), rows, notes=[CONLL])
 
 
 def _sentence(cell: str) -> str:

@@ -108,7 +108,7 @@ def _document_records(document: Any) -> list[Record]:
     values = list(document.values())
     if all(isinstance(value, dict) for value in values) and all(map(str.isdigit, document)):
         return _document_records(values)  # {"0": {"text": ...}, "1": ...}
-    if (questions := _squad_records(document)) is not None:
+    if questions := _squad_records(document):
         return questions
     wrapped = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
     if len(wrapped) == 1:
@@ -121,7 +121,7 @@ def _document_records(document: Any) -> list[Record]:
     return [(document.line, document)]
 
 
-def _squad_records(document: _Object) -> list[Record] | None:
+def _squad_records(document: _Object) -> list[Record]:
     """One for each question, if they are nested in paragraphs of articles, as in SQuAD."""
     try:
         return [
@@ -131,7 +131,7 @@ def _squad_records(document: _Object) -> list[Record] | None:
             for question in part["qas"]
         ]
     except (KeyError, TypeError, AttributeError):
-        return None
+        return []
 
 
 def _named(names: list[str], row: Any) -> dict[str, Any] | None:

@@ -34,6 +34,7 @@ OTHER = {"title", "subject", "description", "summary", "name", "type", "tag", "d
 KNOWN = set().union(*TEXT, *CLASS, *SCORE, *PAIRS, ROW_NUMBER, OTHER) - {""}
 
 WORD = {"word", "token", "form"}  # over CoNLL columns
+SENTENCE_NUMBER = {"sentenceid", "sentid", "sentence", "sentenceidx", "sentencenumber"}
 WORD_LISTS = [{"tokens"}, {"words"}, {"sentence", "text"}]
 TAG_LISTS = [{"tags"}, {"nertags", "ner"}, {"labels"}, {"label", "tag", "nertag"}]
 WORDS, TAGS = set().union(*WORD_LISTS), set().union(*TAG_LISTS)
@@ -44,6 +45,7 @@ ANSWER = [{"answer", "answertext", "answerstext"}, {"answers"}]
 ANSWER_START = [{"answerstart", "answersanswerstart"}, {"start", "offset"}]
 
 PROMPT = [{"prompt"}, {"sent1"}, {"question", "goal"}, {"startphrase", "ctx", "context", "text"}]
+BEFORE_A_QUESTION = [{"context", "premise", "passage", "article"}]
 CHOICE_LISTS = [{"choices", "choicestext", "endings", "options"}]
 RIGHT_CHOICE = [{"label"}, {"answerkey", "answeridx", "correct", "gold"}, {"answer"}]
 

@@ -1,5 +1,6 @@
 """Questions whose answers are spans of a context: SQuAD's JSON, or a record for each question."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from nlm_jax.data.values import parse_list
 from nlm_jax.errors import NlmError
 
 HEADINGS = set().union(*names.QUESTION, *names.CONTEXT, *names.ANSWER, *names.ANSWER_START)
+# The hub's `answers`, as pandas writes them into a table's cell.
+PRINTED = re.compile(r"{'text': [^[]*(\[.*\])[^]]*, 'answer_start': [^[]*(\[.*\])[^]]*}", re.DOTALL)
 
 
 class Answer(NamedTuple):
@@ -65,7 +68,8 @@ def _answers(
     """Or what is wrong with the row."""
     if not (row.cells[question] and row.cells[context]):
         return EMPTY_TEXT
-    stated = list(_stated(row.cells[text], "" if start is None else row.cells[start]))
+    offsets = "" if start is None else row.cells[start]
+    stated = list(_stated(row.cells[text], offsets, row.cells[context]))
     if not any(answer.strip() for answer, _ in stated):
         return NO_ANSWER
     answers = [_placed(row.cells[context], answer, at) for answer, at in stated if answer.strip()]
@@ -76,12 +80,16 @@ def _answers(
     return tuple(filter(None, answers))
 
 
-def _stated(texts: str, starts: str) -> Iterator[tuple[str, str]]:
+def _stated(texts: str, starts: str, context: str) -> Iterator[tuple[str, str]]:
     """Each answer and its offset, if any: from two lists, a list of objects, or two cells."""
+    if printed := PRINTED.fullmatch(texts):
+        texts, starts = printed.groups()
     items: list[Any] | None = parse_list(texts)
     offsets = parse_list(starts)
-    if items is None or (offsets is None and starts):  # "[1]" at one offset is no list
-        items, offsets = [verbatim(texts)], [starts]
+    if items is None or (items and texts in context):  # as "[1]" may be
+        items = [verbatim(texts)]
+    if offsets is None and starts:
+        offsets = [starts]
     for number, item in enumerate(items):
         if isinstance(item, dict):
             yield str(item.get("text") or ""), str(item.get("answer_start") or "")
@@ -95,13 +103,16 @@ def _placed(context: str, answer: str, offset: str) -> Answer | None:
     """The answer's place in the tidied context. With no offset, that is where it first occurs."""
     text, written = tidy(answer), verbatim(context)
     if not offset:
-        return Answer(text, context.index(text)) if text in context else None
+        whole = re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context)  # not the 12 of 1912
+        at = whole.start() if whole else context.find(text)
+        return Answer(text, at) if at >= 0 else None
     if not (offset := offset.removesuffix(".0")).isdecimal():
         return None
     at = int(offset) + len(answer) - len(answer.lstrip())
     spaces = len(written) - len(written.lstrip())
-    # Accents may have been composed, or taken apart, after the offsets were counted.
-    places = len(composed(written[:at].lstrip())), at - spaces
+    # Accents may have been taken apart since the offsets were counted. Reading drops each CR.
+    befores = written[:at], written.replace("\n", "\r\n")[:at].replace("\r", "")
+    places = *(len(composed(before.lstrip())) for before in befores), at - spaces
     return next(
         (Answer(text, at) for at in places if at >= 0 and context.startswith(text, at)), None
     )

@@ -21,7 +21,7 @@ NO_ANSWER = "the question has no answer"
 MISPLACED_ANSWER = "the answer is not at its offset"
 NO_MASK = "the text has no mask"
 REMEDIES = {
-    NO_SUCH_CHOICE: "Give the right choice's number from 0, its letter from A, or its text",
+    NO_SUCH_CHOICE: "Give the right choice's number, letter or text, alike in every row",
     NUMBERED_TAGS: "Write their names, such as B-PER and O, or give a Parquet file that has them",
     NO_ANSWER: "Give it one, since a model here always answers with a part of the context",
     MISPLACED_ANSWER: "Count the offset in characters of the context, from 0",

@@ -8,16 +8,22 @@ from typing import NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
 from nlm_jax.data.columns import named_column
-from nlm_jax.data.conll import Sentence, Sentences, read_conll
-from nlm_jax.data.entities import OUTSIDE, PREFIXED, Entity, entities_in, with_prefixes
+from nlm_jax.data.conll import (
+    Sentence,
+    Sentences,
+    has_a_word_in_each_row,
+    read_conll,
+    read_word_rows,
+)
+from nlm_jax.data.entities import OUTSIDE, Entity, entities_in, with_prefixes
 from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.locations import only
 from nlm_jax.data.reading import EMPTY_TEXT, NUMBERED_TAGS, BadRow
 from nlm_jax.data.sources import PlainText, read_tables_or_texts
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import tidy
-from nlm_jax.data.values import parse_list
-from nlm_jax.errors import NlmError
+from nlm_jax.data.values import parse_list, usual_spellings
+from nlm_jax.errors import NlmError, listing
 
 
 class Tagging(NamedTuple):
@@ -38,13 +44,13 @@ def read_tagged(source: Source, config: DataConfig) -> Dataset:
     if not sentences:
         raise NlmError(f"{dataset.source} has no sentences.\nGive a file of words and tags.")
 
-    counts = Counter(tag for sentence in sentences for tag in sentence.tags)
-    with_letter = sum(n for tag, n in counts.items() if PREFIXED.fullmatch(tag))
-    is_scheme = with_letter >= counts.total() - counts[OUTSIDE] - with_letter
-    strays = {t for t in counts if is_scheme and t != OUTSIDE and not PREFIXED.fullmatch(t)}
-    spelled = with_prefixes(counts.keys() - strays)
+    spelled = with_prefixes(Counter(tag for sentence in sentences for tag in sentence.tags))
+    types = usual_spellings(spelled.get(t, OUTSIDE)[2:] for s in sentences for t in s.tags)
+    if merged := [f"{typed!r} as {name!r}" for typed, name in types.items() if typed != name]:
+        dataset.notes.append(f"merged spellings of types: {listing(merged)}")
+        spelled = {tag: ours[:2] + types[ours[2:]] for tag, ours in spelled.items()}
     for sentence in sentences:
-        if problem := sentence.problem or _problem(sentence, strays):
+        if problem := sentence.problem or _problem(sentence, spelled):
             dataset.skipped.append(BadRow(sentence.path, sentence.line, problem))
         else:
             dataset.examples.append(_example(sentence, [spelled[tag] for tag in sentence.tags]))
@@ -54,15 +60,18 @@ def read_tagged(source: Source, config: DataConfig) -> Dataset:
 
 def sentences_in(part: Table | PlainText, config: DataConfig) -> Sentences:
     if isinstance(part, PlainText):
-        found, notes = read_conll(part.path, part.text, config)
+        found, notes = read_conll(part.path, part.text, config, labelled=True)
         return Sentences(found, [", ".join([part.encoding, *notes[:1]]), *notes[1:]])
+    if has_a_word_in_each_row(part):
+        found, notes = read_word_rows(part, config, labelled=True)
+        return Sentences(found, [", ".join(part.notes), *notes[1:]])
     words = named_column(part, next(iter(config.text), None), names.WORD_LISTS, "--text")
     tags = named_column(part, config.label, names.TAG_LISTS, "--label")
     found = list(_records(part, words, tags))
     if len(found) > 1 and all(len(s.words) == 1 for s in found if s.words):
         raise NlmError(
             f"{part.path} has one word in each row, and no sentences.\nGive a sentence in each "
-            "row, or CoNLL columns: tab-separated, with a blank line after each sentence."
+            "row, or call the columns word, tag and sentence_id."
         )
     chosen = f"words: column {part.columns[words]!r}; tags: {part.columns[tags]!r}"
     return Sentences(found, [", ".join(part.notes), chosen])
@@ -80,14 +89,16 @@ def items_in(cell: str) -> list[str]:
     return cell.split() if items is None else [tidy(str(item or "")) for item in items]
 
 
-def _problem(sentence: Sentence, strays: set[str]) -> str | None:
+def _problem(sentence: Sentence, spelled: dict[str, str]) -> str | None:
     if not any(sentence.words):
         return EMPTY_TEXT
+    if any(tag.startswith(("['", "{'")) for tag in sentence.tags):
+        return "the tags are spans, and not one name for each word"
     if len(sentence.tags) != len(sentence.words) or not all(sentence.tags):
         return "there is not one tag for each word"
     if all(map(str.isdigit, sentence.tags)):
         return NUMBERED_TAGS
-    if stray := next((tag for tag in sentence.tags if tag in strays), None):
+    if stray := next((tag for tag in sentence.tags if tag not in spelled), None):
         return f"the tag {stray!r} is not O, and has no prefix such as B- or I-"
     return None
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax.data.table import Table
+from nlm_jax.data.text import verbatim
 from nlm_jax.data.values import is_number
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import atomically, to_json, write_text
@@ -59,7 +60,7 @@ def _lines(inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]) -> It
 def _table_rows(inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]) -> list[list[Any]]:
     columns = list(dict.fromkeys(key for table in inputs for key in _column_keys(table)))
     theirs = [
-        dict(zip(_column_keys(table), row.cells, strict=True))
+        dict(zip(_column_keys(table), map(verbatim, row.cells), strict=True))
         for table in inputs
         for row in table.rows
     ]
@@ -87,5 +88,7 @@ def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
 
 def _as_text(cell: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running a text as a formula."""
-    formula = isinstance(cell, str) and cell.startswith(tuple("=+-@")) and not is_number(cell)
+    formula = (
+        isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) and not is_number(cell)
+    )
     return f"'{cell}" if formula else cell

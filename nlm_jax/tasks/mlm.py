@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -70,6 +71,11 @@ class MaskedText:
             shown = np.take_along_axis(batch["inputs"]["ids"], batch["inputs"]["masked"], 1)
             yield batch | {"weights": batch["weights"] * (shown == self.masking.mask_id)}
 
+    @cached_property
+    def can_be_scored(self) -> bool:
+        """A text of a few words may draw no mask."""
+        return bool(self.spans.sizes.size) and any(b["weights"].any() for b in self._scored())
+
     def metrics(self, model: MaskedLanguageModel, mesh: Mesh) -> dict[str, float]:
         run = runner(model, mesh, _sums)
         return self._means(sum(run(_with_rows(batch, mesh.size)) for batch in self._scored()))
@@ -87,9 +93,7 @@ class MaskedText:
 
     def _means(self, sums: Any) -> dict[str, float]:
         loss, hits, masks, right_orders, pairs = map(float, sums)
-        found = (
-            {"loss": 0.0} | lm.metrics(loss / max(masks, 1)) | {"accuracy": hits / max(masks, 1)}
-        )
+        found = {"loss": loss / masks} | lm.metrics(loss / masks) | {"accuracy": hits / masks}
         return found | ({NEXT_SENTENCE: right_orders / pairs} if pairs else {})
 
 
@@ -126,7 +130,7 @@ class PreTraining:
         return loss, batch["weights"].sum()
 
     def evaluate(self, model: MaskedLanguageModel) -> dict[str, float]:
-        return self.held_out.metrics(model, self.mesh) if self.held_out.spans.sizes.size else {}
+        return self.held_out.metrics(model, self.mesh) if self.held_out.can_be_scored else {}
 
     def merit(self, metrics: dict[str, float]) -> list[float]:
         return [merit(self.metric, metrics), merit("loss", metrics)]

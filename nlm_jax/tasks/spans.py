@@ -13,6 +13,7 @@ from nlm_jax.data.sentences import END_OF_DOCUMENT, sentences
 from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.errors import NlmError
 from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.windows import no_room
 
 FOLLOWS, IS_RANDOM, ALONE = 0, 1, -1  # the first two as BERT's head numbers them
 SENTENCES_AT_ONCE = 512
@@ -35,6 +36,9 @@ class Drawn(NamedTuple):
 
 
 def tokenised(corpus: Corpus, span: range, tokenizer: Tokenizer, whole_words: bool) -> Text:
+    if corpus.has_chats:
+        raise NlmError(f"{corpus.source} holds conversations.\nGive plain text, or use lm.")
+
     def runs(flags: bool) -> Iterator[Run]:
         rest = sentences(corpus.passages(span), corpus.has_records)
         while some := list(itertools.islice(rest, SENTENCES_AT_ONCE)):
@@ -63,10 +67,7 @@ class Spans:
         frame = len(self._before) + len(self._after)
         room = (max_length - frame - len(self._between)) // 2 if pairs else max_length - frame
         if room < 2:
-            raise NlmError(
-                f"data.max_length is {max_length}, which leaves no room beside the special tokens."
-                "\nSet it to at least 16."
-            )
+            raise no_room(max_length)
         self._lengths, self._documents = _cut(text.tokens.lengths, room, pairs)
         self._starts = self._lengths.cumsum() - self._lengths
         self.is_pair = (np.roll(self._documents, -1) == self._documents) & pairs

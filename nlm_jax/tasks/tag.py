@@ -57,8 +57,15 @@ class Tag(EncoderTask):
 
     @cached_property
     def tags(self) -> list[str]:
-        """The labels, each with its prefix."""
-        return list(map(with_prefixes(self.labels).__getitem__, self.labels))
+        """The labels, each with its prefix. One such as X or PAD among those with prefixes is O."""
+        spelled = with_prefixes(Counter(self.labels))
+        return [spelled.get(label, OUTSIDE) for label in self.labels]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {tag: place for place, tag in enumerate(self.tags)} | (
+            {OUTSIDE: self.labels.index(OUTSIDE)} if OUTSIDE in self.labels else {}
+        )
 
     @property
     def types(self) -> set[str]:
@@ -82,7 +89,7 @@ class Tag(EncoderTask):
 
     def targets(self, starts: Int[np.ndarray, " words"], entities: Iterable[Entity]) -> np.ndarray:
         """The tag's index for each word, by the character at which it starts."""
-        places = {tag: place for place, tag in enumerate(self.tags)}
+        places = self._places
         targets = np.full(len(starts), places.get(OUTSIDE, NO_TARGET))
         for entity in entities:
             first, end = np.searchsorted(starts, entity[:2])

@@ -1,11 +1,14 @@
 """Tokens with their places in the text."""
 
 import unicodedata
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import tokenizers
 from jaxtyping import Bool, Int
+
+compose = partial(unicodedata.normalize, "NFC")
 
 
 class Located(NamedTuple):
@@ -30,6 +33,8 @@ def locate(encoding: tokenizers.Encoding, texts: tuple[str, ...], closing: int) 
         piece = text[start:stop]
         start += len(piece) - len(piece.lstrip())
         stop = start + len(piece.strip())
+        while start < stop < len(text) and unicodedata.combining(text[stop]):
+            stop += 1  # an uncased tokenizer drops the accent, which is still the word's
         # Not every tokenizer knows words, so the text is asked too. Bytes may share a character.
         joined = word == last_word and (start < last_stop or _is_inside_word(text, start))
         begins.append(start < stop and not joined)
@@ -43,6 +48,19 @@ def locate(encoding: tokenizers.Encoding, texts: tuple[str, ...], closing: int) 
         np.array(spans, np.int32).reshape(-1, 2),
         np.array(begins, bool),
     )
+
+
+def as_written(tokens: Located, text: str) -> Located:
+    """The tokens of a text whose accents were composed for them, with their places in the text."""
+    if unicodedata.is_normalized("NFC", text):
+        return tokens
+    places, start = [], 0  # for each composed character, where it begins
+    for end in range(1, len(text) + 1):
+        own, after = compose(text[start:end]), text[end : end + 1]
+        if not after or not (unicodedata.combining(after) or len(compose(own + after)) <= len(own)):
+            places += [min(start + number, end - 1) for number in range(len(own))]
+            start = end
+    return tokens._replace(spans=np.array([*places, len(text)], np.int32)[tokens.spans])
 
 
 def _is_inside_word(text: str, at: int) -> bool:

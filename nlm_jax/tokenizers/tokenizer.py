@@ -18,7 +18,7 @@ from nlm_jax.files import read_json, write_json
 from nlm_jax.tokenizers.chat import render_chat
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.loading import FILES, load_backend, token_named
-from nlm_jax.tokenizers.located import Located, locate
+from nlm_jax.tokenizers.located import Located, as_written, compose, locate
 
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
 Framing = Literal["none", "start", "end", "both"]
@@ -162,12 +162,16 @@ class Tokenizer:
         return Encoded(np.array(ids), np.array(types), np.array(lengths), np.array(truncated, bool))
 
     def locate_all(self, examples: Iterable[tuple[str, ...]]) -> Iterator[Located]:
-        """Encode texts or pairs whole, with the place of each token of the last text."""
+        """Encode texts or pairs whole, with the place of each token of the last text.
+
+        Accents are composed first, as they are in the files that models are trained on.
+        """
         rest = iter(examples)
         while chunk := list(itertools.islice(rest, CHUNK)):
-            inputs = [texts if len(texts) == 2 else texts[0] for texts in chunk]
-            for texts, encoding in zip(chunk, self._backend.encode_batch(inputs), strict=True):
-                yield locate(encoding, texts, len(self.frame[1]))
+            composed = [tuple(map(compose, texts)) for texts in chunk]
+            encodings = self._backend.encode_batch([t if len(t) == 2 else t[0] for t in composed])
+            for written, texts, encoding in zip(chunk, composed, encodings, strict=True):
+                yield as_written(locate(encoding, texts, len(self.frame[1])), written[-1])
 
     def _encode_cut(self, texts: tuple[str, ...], max_length: int) -> tokenizers.Encoding:
         room = max_length - self._backend.num_special_tokens_to_add(len(texts) == 2)

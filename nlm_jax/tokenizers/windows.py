@@ -66,10 +66,7 @@ def in_windows(located: Sequence[Located], max_length: int, separators: int) -> 
             before = np.delete(before, np.s_[most - separators : len(before) - separators])
         room = max_length - len(before) - len(after)
         if room < 2:
-            raise NlmError(
-                f"data.max_length is {max_length}, which leaves no room beside the special tokens."
-                "\nSet it to at least 16."
-            )
+            raise no_room(max_length)
         overlap = min(OVERLAP, room // 2)
         windows.append([])
         for first in range(0, max(1, count - overlap), room - overlap):
@@ -81,3 +78,10 @@ def in_windows(located: Sequence[Located], max_length: int, separators: int) -> 
             cut.append(len(before) < example.first)
             start += len(kept)
     return Windowed(located, windows, Encoded.of(ids, types, cut))
+
+
+def no_room(max_length: int) -> NlmError:
+    return NlmError(
+        f"data.max_length is {max_length}, which leaves no room beside the special tokens.\n"
+        "Set it to at least 16."
+    )

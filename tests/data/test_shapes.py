@@ -63,8 +63,20 @@ TAGGED = {
     "windows.tsv": "\ufeff" + conll(line="{word}\t{tag}").replace("\n", "\r\n"),
     "header.tsv": "Tag\tWord\n" + conll(line="{tag}\t{word}"),
     "numbered.conll": "# sent_id = 1\n" + conll(line="{n}\t{word}\t{tag}\t_"),
+    "tag-first.tsv": "# id: 1\n" + conll(line="{tag}\t{word}"),
+    "lower.txt": conll([[tag[0].lower() + tag[1:] for tag in tags] for tags in TAGS]),
     "decomposed.txt": unicodedata.normalize("NFD", conll()),
     "lists.jsonl": json_lines(RECORDS),
+    "cases.txt": conll().replace("Oslo B-LOC", "Oslo B-loc"),
+    **{
+        name: mark.join(["Sentence #", "Word", "Tag\n"])
+        + "".join(
+            f"{n if at == 0 or mark != ',' else ''}{mark}{quote}{word}{quote}{mark}{tags[at]}\n"
+            for n, (words, tags) in enumerate(zip(WORDS, TAGS, strict=True))
+            for at, word in enumerate(words)
+        )
+        for name, mark, quote in (("rows.csv", ",", '"'), ("rows.tsv", "\t", ""))
+    },
     "pandas.csv": "tokens,tags\n"
     + "".join('"{tokens}","{ner_tags}"\n'.format(**r) for r in RECORDS),
     "numpy.csv": "tokens,tags\n"
@@ -79,6 +91,18 @@ def test_entities_are_the_same_in_every_scheme_and_layout(read, name, tmp_path):
     assert names(read("tag", TAGGED[name], name)) == NAMES
     inputs, _ = read_inputs("tag", str(tmp_path / name), DataConfig(), Columns())
     assert [e.texts for e in inputs.examples] == [(" ".join(words),) for words in WORDS]
+
+
+@pytest.mark.parametrize("line", ["{word}", "{word} NN", "{n}\t{word}" + "\t_" * 8])
+def test_conll_columns_need_no_entity_tags_to_be_predicted_for(line, tmp_path):
+    (tmp_path / "a").write_text(conll(line=line), "utf-8")
+    inputs, _ = read_inputs("tag", str(tmp_path / "a"), DataConfig(), Columns())
+    assert [e.texts for e in inputs.examples] == [(" ".join(words),) for words in WORDS]
+
+
+def test_a_column_that_was_named_in_training_is_read_again(read, tmp_path):
+    trained = read("tag", conll(line="{word} {tag} B-NP"), label="2")
+    assert names(READERS["tag"](str(tmp_path / "data.txt"), DataConfig(), trained.columns)) == NAMES
 
 
 def test_bare_names_are_runs_beside_an_o_and_single_words_without(read):
@@ -132,6 +156,8 @@ QUESTIONS = {
     "hub.jsonl": json_lines(
         2 * [ASKED | {"answers": {"text": ["Bo"], "answer_start": [SECOND_BO]}}]
     ),
+    "pandas.csv": f'question,context,answers\nWho?,"{CONTEXT}",'
+    f"\"{{'text': array(['Bo'], dtype=object), 'answer_start': array([{SECOND_BO}])}}\"\n",
     "flat.csv": f'context,question,answer,answer_start\n"{CONTEXT}",Who?,Bo,{SECOND_BO}\n',
 }
 
@@ -150,6 +176,8 @@ def test_an_answer_with_no_offset_is_where_it_first_occurs(read):
     dataset = read("answer", text, skip_bad_rows=True)
     assert [e.label for e in dataset.examples] == [(("Bo", 8),)]
     assert dataset.skipped[0][1:3] == (2, "the answer is not in the context")
+    text = "question,context,answer\nWho?,In 1912 [1] came 12,12\nWho?,In 1912 [1],[1]\n"
+    assert [e.label for e in read("answer", text).examples] == [(("12", 17),), (("[1]", 8),)]
 
 
 def test_a_misplaced_or_missing_answer_is_named_by_line_and_id(read):
@@ -174,6 +202,12 @@ CHOICES = {
     "codah.tsv": "".join("\t".join(["o", *texts, str(n)]) + "\n" for texts, n in CHOSEN),
     "letters.csv": "question,A,B,C,answer\n"
     + "".join(",".join([*texts, "", "AB"[n]]) + "\n" for texts, n in CHOSEN),
+    "from-one.jsonl": json_lines(
+        {"question": texts[0], "choices": [{"text": t} for t in texts[1:]], "label": n + 1}
+        for texts, n in CHOSEN
+    ),
+    "copa.csv": "premise,question,choice1,choice2,label\n"
+    + "".join(f"{t[0].replace(' ', ',', 1)},{t[1]},{t[2]},{n}\n" for t, n in CHOSEN),
     "lists.jsonl": json_lines(
         {"prompt": texts[0], "choices": texts[1:], "answer": texts[1 + n]} for texts, n in CHOSEN
     ),
@@ -188,8 +222,16 @@ def test_choices_are_the_same_in_every_layout(read, name, tmp_path):
 
 
 def test_a_label_past_the_last_choice_is_refused(read):
-    with pytest.raises(NlmError, match=r"line 3: the label names no choice.*\n.*from 0"):
+    with pytest.raises(NlmError, match=r"line 3: the label names no choice"):
         read("choose", CHOICES["swag.csv"].replace("naps.,1", "naps.,2"), "swag.csv")
+
+
+def test_labels_are_spelled_one_way_in_a_whole_file(read):
+    text = "question,A,B,C,answer\nOne and one?,2,3,4,2\n"
+    dataset = read("choose", text + "Three and four?,6,7,8,7\n", "a.csv")
+    assert [example.label for example in dataset.examples] == [0, 1]
+    with pytest.raises(NlmError, match="number from 0, or its text"):
+        read("choose", text, "a.csv")
 
 
 SETS = [("news", "sport"), (), ("sport",)]
@@ -201,6 +243,7 @@ SETS = [("news", "sport"), (), ("sport",)]
         (json_lines({"text": "a b", "labels": labels} for labels in SETS), {}),
         ("text,labels\n" + "".join(f'a b,"{list(labels)}"\n' for labels in SETS), {}),
         ("text,labels\na b,Sport | news|sport\nc d,\ne f,sport\n", {"label_separator": "|"}),
+        ("text,news,sport\na b,1,1\nc d,0,0\ne f,0,1\n", {"label_columns": ("news", "sport")}),
     ],
 )
 def test_several_labels_read_from_lists_or_by_a_stated_separator(read, text, config):
@@ -210,6 +253,13 @@ def test_several_labels_read_from_lists_or_by_a_stated_separator(read, text, con
 def test_rows_of_flags_are_classes_by_their_places(read):
     text = json_lines({"text": "a", "labels": flags} for flags in ([0, 1, 1], [1.0, 0.0, 0.0]))
     assert [example.label for example in read("classify", text).examples] == [("1", "2"), ("0",)]
+
+
+def test_flags_read_as_numpy_and_python_write_them_and_an_odd_row_is_bad(read):
+    text = 'text,labels\na b,[0. 1. 1.]\nc d,"[True, False, False]"\ne f,[]\n'
+    dataset = read("classify", text, skip_bad_rows=True)
+    assert [example.label for example in dataset.examples] == [("1", "2"), ("0",)]
+    assert [row.line for row in dataset.skipped] == [4]
 
 
 def test_a_separator_that_is_not_stated_is_pointed_out(read):

@@ -72,6 +72,12 @@ def test_a_word_is_split_by_the_masks_only_without_whole_words(masked, whole_wor
     assert halves[2] and bool(halves[1]) != whole_words
 
 
+def test_a_text_that_draws_no_mask_has_no_score(tiny_bert, tmp_path):
+    folder = ModelFolder(str(tiny_bert))
+    spans = spans_of(tmp_path / "a.txt", "a film", folder.tokenizer, 32, False)
+    assert [MaskedText(spans, folder, share).can_be_scored for share in (1e-9, 1)] == [False, True]
+
+
 def test_masks_change_with_the_step_but_not_with_the_layout(masked):
     def drawn(placement, length, step):
         batch = masked(False).fill(np.array(placement), length, [0, step])

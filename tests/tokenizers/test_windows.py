@@ -1,3 +1,5 @@
+import unicodedata
+
 import numpy as np
 import pytest
 
@@ -15,6 +17,16 @@ def test_every_kind_of_tokenizer_finds_the_same_words(kind):
     (tokens,) = tokenizer.locate_all([("a film", text)])
     assert tokens.spans[tokens.begins_word, 0].tolist() == [0, 5, 14, 18, 20, 22, 27]
     assert tokens.ids[tokens.first : -1].tolist() == tokenizer.encode_bare([text])[0]
+
+
+def test_loose_accents_give_the_same_tokens_at_their_own_places():
+    text = "Zoë 한글 q\u0301 is Müller"
+    tokenizer, loose = train_tokenizer("byte-bpe", text, 280), unicodedata.normalize("NFD", text)
+    whole, apart = tokenizer.locate_all([(text,), (loose,)])
+    assert whole.ids.tolist() == apart.ids.tolist()
+    assert [unicodedata.normalize("NFC", loose[a:b]) for a, b in apart.spans] == [
+        text[a:b] for a, b in whole.spans
+    ]
 
 
 @pytest.mark.parametrize("words", [0, 1, 9, 10, 14, 15, 60])

@@ -22,6 +22,7 @@ JOBS: dict[str, Callable[[RunConfig, Path], Job]] = {
 }
 ONLY_FOR = {
     "data.label": (*READERS, "translate"),
+    "data.label_columns": ("classify",),
     "data.label_separator": ("classify",),
     "data.prefix": ("translate",),
     "train.class_weights": ("classify",),

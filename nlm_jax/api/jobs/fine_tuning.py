@@ -16,10 +16,9 @@ from nlm_jax.api.jobs.job import (
 )
 from nlm_jax.api.jobs.start import open_start
 from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import given
 from nlm_jax.data.examples import Example
 from nlm_jax.data.order import Order
-from nlm_jax.data.readers import READERS
+from nlm_jax.data.readers import OF_LABELS, READERS
 from nlm_jax.data.split import seen_in_both, stratified_split
 from nlm_jax.errors import excerpt
 from nlm_jax.hub.blueprint import ON_TOKENS
@@ -57,12 +56,14 @@ class FineTuningJob:
             start.config.labels
         )
         self.task = task = continued or task
-        self.new = start.lacks(task.name, ["head.hidden"] * (task.name not in ON_TOKENS))
-        self.new += ["head.output"] * (start.is_trained and not continued)
+        self.new = [] if task.name in ON_TOKENS else start.lacks(task.name, ["head.hidden"])
+        if start.is_trained and not continued:
+            self.new.append("head.output")
         self.continues = bool(continued)
 
         self.metric_names: Sequence[str] = task.metric_names
-        self.columns, self.label_separator = dataset.columns, data.label_separator
+        self.columns = dataset.columns
+        self.of_labels = {key: v for key in OF_LABELS if (v := getattr(data, key))}
         positions = start.config.transformer.max_positions
         self.max_length = data.max_length or min(positions, task.usual_length or positions)
         self.train, self.held_out = (
@@ -124,7 +125,7 @@ class FineTuningJob:
             "text": self.columns.text,
             "label": self.columns.label,
             "max_length": self.max_length,
-        } | given({"label_separator": self.label_separator})
+        } | self.of_labels
         labels, several = self.task.labels, self.task.multi_label
         self.start.save(path, task.in_label_units(model), details, labels, several)
 

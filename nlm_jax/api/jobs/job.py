@@ -79,11 +79,10 @@ def read_corpora(data: DataConfig) -> tuple[Part, Part, dict[str, str | None]]:
 
 
 def describe_new(layers: Sequence[str]) -> list[str]:
-    own = " and ".join(name.removeprefix("head.") for name in layers if name != "word_head")
-    parts = ["the masked-token head"] * ("word_head" in layers) + [
-        f"the head's {own} layer"
-    ] * bool(own)
-    return [f"New, with random weights: {', and '.join(parts)}."] * bool(parts)
+    parts = ["the masked-token head"] if "word_head" in layers else []
+    if own := [name.removeprefix("head.") for name in layers if name != "word_head"]:
+        parts.append(f"the head's {' and '.join(own)} layer")
+    return [f"New, with random weights: {', and '.join(parts)}."] if parts else []
 
 
 def training_config(start: Blueprint, config: RunConfig) -> TransformerConfig:

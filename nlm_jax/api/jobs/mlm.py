@@ -33,8 +33,6 @@ class PreTrainingJob:
     def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
         trained_on, held_out, self.fingerprints = read_corpora(config.data)
         self.corpus = corpus = trained_on.corpus
-        if corpus.has_chats:
-            raise NlmError(f"{corpus.source} holds conversations.\nGive plain text, or train lm.")
         texts = (passage.text for passage in corpus.passages(trained_on.span))
         most = max(SMALLEST_VOCABULARY, len(trained_on.span) // CHARACTERS_FOR_A_TOKEN)
         self.start = start = open_start(config, "encoder", texts, "both", kept_tokenizer, most)
@@ -71,8 +69,9 @@ class PreTrainingJob:
         self.metric_names: Sequence[str] = (*mlm.METRICS, *[mlm.NEXT_SENTENCE] * scored_pairs)
         # A trained head that is not used is kept all the same: a classifier starts from it.
         self.has_next_head = self.pairs or start.tells_next_sentences
-        layers = ["word_head", *["head.hidden", "head.output"] * self.has_next_head]
-        self.new = start.lacks("mlm", layers)
+        self.new = start.lacks("mlm", ["word_head"])
+        if self.pairs and start.is_trained and not start.tells_next_sentences:
+            self.new += [*start.lacks("mlm", ["head.hidden"]), "head.output"]
 
     def describe(self) -> list[str]:
         lines = describe_new(self.new) + [
@@ -81,7 +80,7 @@ class PreTrainingJob:
             for name, spans in (("Training", self.train.spans), ("Evaluation", self.held_out.spans))
             if spans.sizes.size
         ]
-        return lines if self.held_out.spans.sizes.size else [*lines, NOTHING_HELD_OUT]
+        return lines if self.held_out.can_be_scored else [*lines, NOTHING_HELD_OUT]
 
     def advice(self, config: RunConfig) -> Advice:
         width, sizes = max(self.start.config.transformer.width, 128), self.train.spans.sizes
@@ -120,7 +119,7 @@ class PreTrainingJob:
     def score(
         self, config: RunConfig, saved: MaskedLanguageModel, mesh: Mesh, examples: int
     ) -> Findings:
-        if not self.held_out.spans.sizes.size:
+        if not self.held_out.can_be_scored:
             return Findings({}, {})
         counts = self.train.spans.text.tokens.counts(self.start.tokenizer.vocab_size)
         return Findings(

@@ -1,6 +1,7 @@
 """An encoder at work: under a fine-tuned head, filling masks, or bare."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 from jax.sharding import Mesh
@@ -11,7 +12,7 @@ from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
 from nlm_jax.data.corpus import read_corpus
 from nlm_jax.data.examples import Example
-from nlm_jax.data.readers import READERS
+from nlm_jax.data.readers import OF_LABELS, READERS
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.sharding import replicate
@@ -76,7 +77,7 @@ class FineTuned(BareEncoder):
             raise NlmError(f"{name} picks one of several choices.\nGive --pair for each of them.")
         if task == "answer" and count < 2:
             raise NlmError(f"{name} finds the answer in a context.\nGive that with --pair.")
-        trained_on = 1 if task == "tag" else len(self._folder.columns.text)
+        trained_on = {"tag": 1, "answer": 2, "choose": 0}.get(task, len(self._folder.columns.text))
         if trained_on not in (0, count):
             trained, remedy = (
                 ("pairs", "Give") if trained_on == 2 else ("single texts", "Leave out")
@@ -85,8 +86,10 @@ class FineTuned(BareEncoder):
 
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
         folder, task = self._folder, self._task
-        separator = config.data.label_separator or folder.details.get("label_separator")
-        data = apply(config, {"data.label_separator": separator}).data
+        data = config.data
+        if not any(getattr(data, key) for key in OF_LABELS):
+            stored = {key: folder.details[key] for key in OF_LABELS if key in folder.details}
+            data = apply(config, {"data": stored}).data
         dataset = READERS[task.name](source, data, folder.columns)
         console.say(dataset.describe())
         check_kind_of_labels(dataset, task)
@@ -110,7 +113,7 @@ class MaskFiller(BareEncoder):
     def _load(self, config: TransformerConfig) -> Any:
         return self._folder.masked_model(config, self._folder.tells_next_sentences)
 
-    @property
+    @cached_property
     def mask(self) -> str:
         self._folder.check_masking(1)
         return self._folder.tokenizer.tokens([self._folder.tokenizer.mask_id or 0])[0]
@@ -149,7 +152,9 @@ class MaskFiller(BareEncoder):
         text = tokenised(corpus, whole, folder.tokenizer, details.get("whole_words", False))
         pairs = details.get("next_sentence", folder.tells_next_sentences)
         spans = Spans(text, folder.tokenizer, length, pairs)
-        if not spans.sizes.size:
-            raise NlmError(f"{corpus.source} has no tokens to score.\nGive more text.")
         masked = mlm.MaskedText(spans, folder, details.get("mask_share", config.train.mask_share))
+        if not masked.can_be_scored:
+            raise NlmError(
+                f"{corpus.source} is too short for a token to be masked.\nGive more text."
+            )
         return masked.metrics(self.module, self._mesh) | {"tokens": spans.tokens}
