@@ -12,3 +12,13 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     stderr.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+
+
+def keep_quiet() -> None:
+    """The first host says how the run goes. This one says only why it stops."""
+    stderr.quiet = True
+
+
+def last_words(message: str) -> None:
+    stderr.quiet = False
+    say(message)

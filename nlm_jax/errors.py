@@ -4,6 +4,11 @@ import difflib
 import signal
 from collections.abc import Collection, Iterable
 
+LESS_MEMORY = (
+    "For smaller activations, raise train.accumulate, set train.rematerialize=true or lower "
+    "data.max_length. For a smaller state, raise mesh.fsdp or set train.lora_rank."
+)
+
 
 class NlmError(Exception):
     """Something the user can mend. The message says what, where, and what to do."""
@@ -15,6 +20,10 @@ class TrainingError(NlmError):
     """A run that began on good input cannot go on."""
 
     exit_code = 1
+
+
+class Diverged(TrainingError):
+    """The loss is no longer finite."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,13 +1,93 @@
-"""What depends on the machine."""
+"""What depends on the machine: on this one, or on one that is only planned for."""
 
 import ctypes
 import gc
 import platform
+import re
+import timeit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
+
+from nlm_jax.errors import LESS_MEMORY, NlmError, TrainingError, first_line, listing
 
 CPU_ACTIVATION_BYTES = 2 << 30
+OUT_OF_MEMORY = "RESOURCE_EXHAUSTED|[Oo]ut of memory"
+# The makers' figures: GB of memory, and dense bfloat16 TFLOP/s. Then what JAX's name for it holds.
+ACCELERATORS = {
+    "l4": (24, 121, r"\bL4\b"),
+    "a100": (80, 312, "A100"),
+    "h100": (80, 989, "H100"),
+    "h200": (141, 989, "H200"),
+    "tpu-v4": (32, 275, "TPU v4"),
+    "tpu-v5e": (16, 197, "TPU v5( lite|e)"),
+    "tpu-v5p": (95, 459, "TPU v5p?$"),
+    "tpu-v6e": (32, 918, "TPU v6"),
+}
+
+
+@dataclass(frozen=True)
+class Devices:
+    count: int
+    platform: str  # cpu, cuda, tpu, or another maker's
+    kind: str
+    memory: int | None  # bytes of each; None for a CPU, whose memory is the host's
+    peak_flops: float | None  # of each
+    precision: str  # the faster one
+
+    @property
+    def activation_budget(self) -> int:
+        """The bytes that one may spend on the activations of a backward pass."""
+        return self.memory // 3 if self.memory else CPU_ACTIVATION_BYTES
+
+
+def present_devices() -> Devices:
+    device = jax.local_devices()[0]
+    known = (peak for _, peak, name in ACCELERATORS.values() if re.search(name, device.device_kind))
+    peak, limit = next(known, None), (device.memory_stats() or {}).get("bytes_limit")
+    maker = "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+    return Devices(
+        jax.device_count(),
+        maker,
+        device.device_kind,
+        limit,
+        peak and peak * 1e12,
+        fastest_precision(),
+    )
+
+
+def named_devices(name: str) -> Devices:
+    """From a text such as 64xH100."""
+    found = re.fullmatch(r"([1-9]\d{0,5}) *[x ] *(.+?)s?", name.strip().lower())
+    if not found or found[2] not in ACCELERATORS:
+        raise NlmError(
+            f"{name!r} is not a number of known devices.\n"
+            f"Write it as in 64xh100, with one of {listing(ACCELERATORS)}."
+        )
+    memory, peak, _ = ACCELERATORS[found[2]]
+    kind = found[2]
+    return Devices(
+        int(found[1]),
+        "tpu" if kind.startswith("tpu") else "cuda",
+        kind,
+        memory * 10**9,
+        peak * 1e12,
+        "bfloat16",
+    )
+
+
+@cache
+def measured_flops(precision: str) -> float:
+    """Of one device's best matrix product, to stand for its peak where that is not known."""
+    size = 768 if jax.default_backend() == "cpu" else 8192
+    x = jnp.ones((size, size), precision)
+    product = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))
+    return 2 * size**3 / min(timeit.repeat(lambda: product(x).block_until_ready(), number=1))
 
 
 def fastest_precision() -> str:
@@ -30,10 +110,18 @@ def _cpu_flags() -> list[str]:
         return []
 
 
-def activation_budget() -> int:
-    """The bytes that one device may spend on the activations of a backward pass."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit // 3 if limit else CPU_ACTIVATION_BYTES
+@contextmanager
+def advice_on_memory() -> Iterator[None]:
+    """In place of XLA's pages on its buffers."""
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        if not (isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY, str(error))):
+            raise
+        raise TrainingError(
+            f"The devices ran out of memory ({first_line(error) or 'on the host'}).\n{LESS_MEMORY} "
+            "With the same arguments, nlm plan estimates what each needs."
+        ) from error
 
 
 def return_freed_memory() -> None:
@@ -43,5 +131,6 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def describe_devices(count: int) -> str:
-    return f"{count} x {jax.devices()[0].device_kind}"
+def describe_devices(mesh: jax.sharding.Mesh) -> str:
+    split = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
+    return f"{mesh.size} x {jax.devices()[0].device_kind}" + f" ({split})" * bool(split)

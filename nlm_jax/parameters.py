@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from flax import nnx, traverse_util
 
 Parameters = dict[str, Any]  # by dotted path, such as "head.output.kernel"
+Axes = tuple[str | None, ...]  # of an array, by the names that sharding.RULES knows
 ModuleType = TypeVar("ModuleType", bound=nnx.Module)
 
 
@@ -16,6 +17,16 @@ def split_parameters(module: ModuleType) -> tuple[nnx.GraphDef[ModuleType], Para
 
 def join_parameters(graph: nnx.GraphDef[ModuleType], parameters: Parameters) -> ModuleType:
     return nnx.merge(graph, traverse_util.unflatten_dict(parameters, sep="."))
+
+
+def parameter_axes(module: nnx.Module) -> dict[str, Axes]:
+    """A name, or None, for each axis of each parameter. A stack's first axis has none."""
+    found = {}
+    for path, parameter in nnx.to_flat_state(nnx.state(module)):
+        named = parameter.get_metadata().get("axes", ())
+        unnamed = len(parameter.get_value().shape) - len(named)
+        found[".".join(map(str, path))] = (None,) * unnamed + named
+    return found
 
 
 def count_parameters(module: nnx.Module) -> int:

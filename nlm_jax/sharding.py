@@ -1,35 +1,148 @@
-"""The device mesh, and where arrays live on it. Models know nothing of this."""
+"""The device mesh, and where arrays live on it. Models name their axes, and know no more."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from nlm_jax.errors import NlmError
-from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.parameters import parameter_axes, split_parameters
+
+AXES = ("data", "fsdp", "tensor")
+ROWS = ("data", "fsdp")  # the mesh axes that split a batch
+# From a parameter's axis to the mesh's. With these, attention and the feed-forward network each
+# need one sum over the tensor axis (Shoeybi et al. 2019).
+RULES = {"width": "fsdp", "heads": "tensor", "hidden": "tensor", "vocabulary": "tensor"}
+AUTO = (AxisType.Auto,) * len(AXES)  # the compiler carries shardings through the model
+AnyMesh = Mesh | AbstractMesh
+Shardings = dict[str, NamedSharding]
 
 
-def make_mesh(data: int | None = None) -> Mesh:
-    """A mesh that splits each batch over `data` devices, or over all of them."""
+def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
+    """`data` takes the devices that the other two axes leave."""
     devices = jax.devices()
-    if data is not None and data > len(devices):
-        raise NlmError(
-            f"mesh.data is {data}, but JAX sees {len(devices)} {devices[0].platform} device(s).\n"
-            f"Set it to at most {len(devices)}, or leave it out to use them all."
-        )
-    devices = devices[:data]
-    # Auto axes leave it to the compiler to carry shardings through the model.
-    return jax.make_mesh((len(devices),), ("data",), axis_types=(AxisType.Auto,), devices=devices)
+    shape = mesh_shape(data, fsdp, tensor, len(devices), "JAX sees")
+    return jax.make_mesh(shape, AXES, axis_types=AUTO, devices=devices[: math.prod(shape)])
 
 
-def replicated(mesh: Mesh) -> NamedSharding:
+def imagined_mesh(devices: int, data: int | None, fsdp: int, tensor: int) -> AbstractMesh:
+    """Of devices that need not be here. Nothing can be allocated on it."""
+    return AbstractMesh(mesh_shape(data, fsdp, tensor, devices, "the plan is for"), AXES, AUTO)
+
+
+def mesh_shape(
+    data: int | None, fsdp: int, tensor: int, devices: int, where: str
+) -> tuple[int, int, int]:
+    shape = data or max(1, devices // (fsdp * tensor)), fsdp, tensor
+    # Devices are left idle only where mesh.data asks for that, and never a whole host's.
+    may_idle = data is not None and jax.process_count() == 1
+    if math.prod(shape) == devices or (may_idle and math.prod(shape) < devices):
+        return shape
+    sizes = [size for size in range(1, devices + 1) if devices % size == 0]
+    fitting = [(devices // (f * t), f, t) for t in sizes for f in sizes if devices % (f * t) == 0]
+    fitting.sort(key=lambda other: np.abs(np.log(other) - np.log(shape)).sum())
+    raise NlmError(
+        f"mesh.data, mesh.fsdp and mesh.tensor are {data or 'auto'} x {fsdp} x {tensor}, but "
+        f"{where} {devices} device(s).\nTheir product can be at most {devices}. These use them "
+        f"all: {listing(' x '.join(map(str, other)) for other in fitting[:4])}."
+    )
+
+
+def row_devices(mesh: AnyMesh) -> int:
+    """The parts that a batch is split into."""
+    return math.prod(mesh.shape[axis] for axis in ROWS)
+
+
+def replicated(mesh: AnyMesh) -> NamedSharding:
     """A whole copy on every device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
-def by_rows(mesh: Mesh) -> NamedSharding:
+def by_rows(mesh: AnyMesh) -> NamedSharding:
     """The first axis split over the devices."""
-    return NamedSharding(mesh, PartitionSpec("data"))
+    return NamedSharding(mesh, PartitionSpec(ROWS))
 
 
-def replicate(module: ModuleType, mesh: Mesh) -> ModuleType:
-    graph, parameters = split_parameters(module)
-    return join_parameters(graph, jax.device_put(parameters, replicated(mesh)))
+def shardings_of(module: nnx.Module, mesh: AnyMesh) -> Shardings:
+    """For each parameter. An axis that the mesh's does not divide is left whole."""
+    axes = parameter_axes(module)
+
+    def split(size: int, axis: str | None) -> str | None:
+        over = RULES.get(axis or "")
+        return over if over and mesh.shape[over] > 1 and size % mesh.shape[over] == 0 else None
+
+    return {
+        name: NamedSharding(mesh, PartitionSpec(*map(split, array.shape, axes[name])))
+        for name, array in split_parameters(module)[1].items()
+    }
+
+
+def from_layers(
+    layers: Iterable[np.ndarray], shape: tuple[int, ...], sharding: NamedSharding
+) -> jax.Array:
+    """An array from its slices along the first axis, which is whole on every device.
+
+    This host holds only its own devices' shards of it, and one such slice.
+    """
+    indices = {str(i): i for i in sharding.addressable_devices_indices_map(shape).values() if i}
+    shards = {key: np.empty(sharding.shard_shape(shape), np.float32) for key in indices}
+    for number, layer in enumerate(layers):
+        for key, index in indices.items():
+            shards[key][number] = layer[index[1:]]
+    return jax.make_array_from_callback(shape, sharding, lambda index: shards[str(index)])
+
+
+def put(arrays: Any, sharding: NamedSharding) -> Any:
+    """NumPy arrays that every host has, on the devices."""
+    return jax.tree.map(
+        lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), arrays
+    )
+
+
+def own_rows(placement: np.ndarray, mesh: AnyMesh, others: int) -> np.ndarray:
+    """With `others` in the rows of other hosts' devices, so that this one need not read them."""
+    own = np.full_like(placement, others)
+    for index in by_rows(mesh).addressable_devices_indices_map(placement.shape).values():
+        own[index] = placement[index]
+    return own
+
+
+def rows_beside(parameters: dict[str, jax.Array], arrays: tuple[np.ndarray, ...]) -> Any:
+    """A batch split over the parameters' mesh, if they have one and its devices divide the rows."""
+    mesh = getattr(next(iter(parameters.values())).sharding, "mesh", None)
+    if mesh is None or mesh.axis_names != AXES or len(arrays[0]) % row_devices(mesh):
+        return arrays
+    return put(arrays, by_rows(mesh))
+
+
+def tracing_on(mesh: AnyMesh) -> AbstractContextManager[Any]:
+    """Within a function that is being compiled, this makes `rows_stay_split` act."""
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def rows_stay_split(x: jax.Array) -> jax.Array:
+    """Otherwise the compiler may split activations as the weights are, and gather the rows."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.axis_names != AXES or mesh.size == mesh.shape["data"] or len(x) % row_devices(mesh):
+        return x
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(ROWS))
+
+
+def for_each_shard(
+    attend: Callable[[Any, Any], jax.Array], vectors: Any, segments: Any
+) -> jax.Array:
+    """The compiler cannot split a fused kernel, so each device runs it on its rows and heads."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.axis_names != AXES or mesh.size == 1:
+        return attend(vectors, segments)
+    rows = None if len(segments[0]) % row_devices(mesh) else ROWS
+    by_heads = PartitionSpec(rows, None, "tensor")
+    specs = by_heads, PartitionSpec(rows)
+    return jax.shard_map(attend, in_specs=specs, out_specs=by_heads, check_vma=False)(
+        vectors, segments
+    )

@@ -6,6 +6,7 @@ import functools
 import json
 import random
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -16,6 +17,7 @@ import nlm_jax
 from nlm_jax.cli.commands import app
 from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
 from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.sharding import make_mesh
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GOOD, BAD = ["great", "lovely", "fine"], ["awful", "dull", "poor"]
@@ -140,6 +142,16 @@ def edit_json(path, **changes):
 def train(model, data, out, settings=None, task="classify", **arguments):
     settings = QUICK | (settings or {})
     return nlm_jax.train(task, model=model, data=data, out=out, settings=settings, **arguments)
+
+
+def on_devices(plan):
+    """A plan moved from its imagined mesh to one of the simulated devices."""
+    mesh, (graph, outlines) = make_mesh(**vars(plan.config.mesh)), split_parameters(plan.model)
+    placed = {
+        name: outline.update(sharding=jax.NamedSharding(mesh, outline.sharding.spec))
+        for name, outline in outlines.items()
+    }
+    return dataclasses.replace(plan, mesh=mesh, model=join_parameters(graph, placed))
 
 
 def as_flags(settings):

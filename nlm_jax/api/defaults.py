@@ -3,24 +3,31 @@
 import math
 from typing import Any
 
-import jax
-
-from nlm_jax import hardware
-from nlm_jax.api.jobs.job import Job
-from nlm_jax.config.run import RunConfig
+from nlm_jax.api.jobs.job import Job, training_config
+from nlm_jax.api.kernel_choice import Choice, choose_kernel
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.config.settings import apply, as_settings
-from nlm_jax.errors import NlmError, suggestion
+from nlm_jax.errors import NlmError, listing, suggestion
+from nlm_jax.hardware import Devices, present_devices
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.sharding import AnyMesh, row_devices
+from nlm_jax.training.adaptation import Adaptation
 
 PARTIAL_LR = 1e-3  # a head alone, or LoRA, has few parameters and all of them new
 LONGEST_EVAL_INTERVAL = 5000  # an epoch of a large corpus can take days
 
 
-def resolve(config: RunConfig, job: Job) -> RunConfig:
-    """The config with a value for each automatic setting."""
+def resolve(
+    config: RunConfig, job: Job, mesh: AnyMesh, devices: Devices | None = None
+) -> RunConfig:
+    """The config with a value for each automatic setting, on these devices or those present."""
+    devices = devices or present_devices()
     advice, asked, metrics = job.advice(config), as_settings(config), job.metric_names
     if config.train.metric not in (None, *metrics):
         metric = str(config.train.metric)
         raise NlmError(f"train.metric is {metric}. {suggestion(metric, metrics)}")
+    check_mesh(config, job.start.config.transformer, mesh)
     advised = {key: value for key, value in advice.settings.items() if asked[key] is None}
     if config.train.batch_size or config.train.batch_tokens:
         advised = {key: v for key, v in advised.items() if not key.startswith("train.batch_")}
@@ -33,20 +40,28 @@ def resolve(config: RunConfig, job: Job) -> RunConfig:
     per_epoch = order.steps_per_epoch
     epochs = train.epochs or min(max(usual, math.ceil(advice.fewest_steps / per_epoch)), most)
     steps = train.steps or math.ceil(epochs * per_epoch)
-    devices = config.mesh.data or jax.device_count()
     values: dict[str, Any] = {
         "model.name": job.start.name,
         "data.max_length": job.max_length,
         "train.epochs": train.epochs if train.steps else epochs,
         "train.steps": steps,
-        "train.precision": train.precision or hardware.fastest_precision(),
-        "train.accumulate": train.accumulate or _micro_batches(job, order.batch_size / devices),
+        "train.precision": train.precision or devices.precision,
         "train.metric": train.metric or metrics[0],
         "train.eval_every": train.eval_every or _eval_interval(per_epoch, steps),
         "train.log_every": train.log_every or min(max(1, steps // 50), 50),
-        "mesh.data": devices,
+        "mesh.data": mesh.shape["data"],
     }
-    return apply(config, values)
+    parts = fitting(config, job.activation_bytes(), order.batch_size, mesh, devices)
+    return with_kernel(apply(config, values | parts), job.start, devices)
+
+
+def with_kernel(config: RunConfig, start: Blueprint, devices: Devices) -> RunConfig:
+    return apply(config, {"train.attention_kernel": kernel_for(config, start, devices).kernel})
+
+
+def kernel_for(config: RunConfig, start: Blueprint, devices: Devices) -> Choice:
+    model = training_config(start, apply(config, {"train.attention_kernel": None}))
+    return choose_kernel(model, devices, config.train.attention_kernel)
 
 
 def _eval_interval(per_epoch: int, steps: int) -> int:
@@ -58,7 +73,42 @@ def _eval_interval(per_epoch: int, steps: int) -> int:
     return min(interval, max(LONGEST_EVAL_INTERVAL, steps // 100))
 
 
-def _micro_batches(job: Job, examples_on_a_device: float) -> int:
-    """Enough parts for each to fit in memory. Long texts on a laptop need several."""
-    needed = job.activation_bytes() * examples_on_a_device
-    return min(math.ceil(needed / hardware.activation_budget()), math.ceil(examples_on_a_device))
+def fitting(
+    config: RunConfig, example_bytes: float, batch_size: int, mesh: AnyMesh, devices: Devices
+) -> dict[str, Any]:
+    """Enough micro-batches for each to fit in memory. Long texts on a laptop need several.
+
+    Blocks are run twice only where even the smallest micro-batch would not fit.
+    """
+    train, budget = config.train, devices.activation_budget
+    for_one, on_a_device = example_bytes / mesh.shape["tensor"], batch_size / row_devices(mesh)
+    parts = min(math.ceil(for_one * on_a_device / budget), math.ceil(on_a_device))
+    too_large = for_one * max(1, on_a_device / (train.accumulate or parts)) > 2 * budget
+    return {
+        "train.accumulate": train.accumulate or parts,
+        "train.rematerialize": too_large if train.rematerialize is None else train.rematerialize,
+    }
+
+
+def check_mesh(config: RunConfig, model: TransformerConfig, mesh: AnyMesh) -> None:
+    """Packing lets any number of examples fill the rows, but a device needs at least one."""
+    size, devices, tensor = config.train.batch_size, row_devices(mesh), mesh.shape["tensor"]
+    if size and size < devices:
+        raise NlmError(
+            f"train.batch_size is {size}, but {devices} devices share each batch.\n"
+            f"Set it to {devices}, {2 * devices} or any other number from {devices} up; or make "
+            f"mesh.data x mesh.fsdp at most {size}."
+        )
+    if model.heads % tensor:
+        fitting = (n for n in range(1, mesh.size + 1) if model.heads % n == mesh.size % n == 0)
+        raise NlmError(
+            f"mesh.tensor is {tensor}, which does not divide the model's {model.heads} heads.\n"
+            f"Set it to one of {listing(fitting)}."
+        )
+
+
+def adaptation(train: TrainConfig) -> Adaptation:
+    if train.lora_rank:  # queries and values, as in the paper
+        adapted = "attention.query.kernel", "attention.value.kernel"
+        return Adaptation(trained=("head.", "word_head."), adapted=adapted, rank=train.lora_rank)
+    return Adaptation(trained=("head.",)) if train.freeze else Adaptation()

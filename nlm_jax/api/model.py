@@ -30,7 +30,7 @@ def load(
 ) -> "Model":
     """Open a Hugging Face name, a model folder or a run folder.
 
-    `precision` is "float32", "bfloat16" or "auto". `settings` takes `mesh.data`, the `decode`,
+    `precision` is "float32", "bfloat16" or "auto". `settings` takes the `mesh`, `decode`,
     `embed` and `eval` keys, and the `data` keys that say how to read a file.
     """
     config = _applied(RunConfig(task=""), settings)
@@ -49,7 +49,7 @@ class Model:
     def __init__(self, folder: ModelFolder, config: RunConfig, precision: str) -> None:
         self._folder, self._config = folder, config
         family = folder.config.family
-        self._mesh = make_mesh(config.mesh.data)
+        self._mesh = make_mesh(**vars(config.mesh))
         self._predictor = PREDICTORS[folder.config.task](folder, precision, self._mesh)
         self.task: str | None = folder.config.task
         self.module: Any = self._predictor.module

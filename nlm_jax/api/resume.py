@@ -5,14 +5,27 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
 from nlm_jax import __version__
-from nlm_jax.api.defaults import resolve
+from nlm_jax.api.defaults import resolve, with_kernel
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import KEYS, apply, as_settings, flatten
 from nlm_jax.errors import NlmError
+from nlm_jax.hardware import present_devices
 
-MAY_CHANGE = {"mesh.data", "train.accumulate", "train.log_every", "train.checkpoint_every"}
+MAY_CHANGE = {key for key in KEYS if key.startswith("mesh.")} | {
+    f"train.{name}"
+    for name in (
+        "accumulate",
+        "rematerialize",
+        "attention_kernel",
+        "profile",
+        "log_every",
+        "checkpoint_every",
+    )
+}
 # These say where and how to read. What they lead to is compared instead, by its fingerprint.
 READING = {key for key in KEYS if key.startswith("data.")} - {
     "data.max_length",
@@ -22,18 +35,20 @@ READING = {key for key in KEYS if key.startswith("data.")} - {
 
 
 def settle(
-    asked: RunConfig, job: Job, stored: dict[str, Any] | None, out: Path
+    asked: RunConfig, job: Job, mesh: Mesh, stored: dict[str, Any] | None, out: Path
 ) -> tuple[RunConfig, dict[str, Any]]:
     """The resolved config, and what config.json is to hold. Refuses a run that has changed."""
     automatic = [key for key, value in as_settings(asked).items() if value is None]
-    config = resolve(asked, job)
+    config = resolve(asked, job, mesh)
     if stored is not None:
         before = flatten(stored)
         # What was worked out once stays so, even if this machine or release would choose otherwise.
         kept = (set(automatic) & set(stored["automatic"])) - MAY_CHANGE - READING - {"model.name"}
         earlier = apply(config, {key: before[key] for key in kept})
         _refuse_changes(out, earlier, job, before)
-        config, automatic = earlier, stored["automatic"]
+        # The kernel must suit the precision that was kept.
+        earlier = apply(earlier, {"train.attention_kernel": asked.train.attention_kernel})
+        config, automatic = with_kernel(earlier, job.start, present_devices()), stored["automatic"]
     record = dataclasses.asdict(config) | {
         "automatic": automatic,
         "fingerprints": job.fingerprints,

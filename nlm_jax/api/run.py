@@ -6,23 +6,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
-from nlm_jax import console, hardware
+from nlm_jax import console, hardware, hosts
+from nlm_jax.api.defaults import adaptation, kernel_for
+from nlm_jax.api.environment import environment
 from nlm_jax.api.jobs import prepare
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.api.model import Data, Model, load
 from nlm_jax.api.resume import settle
-from nlm_jax.config.run import RunConfig, TrainConfig
-from nlm_jax.config.settings import apply, given, read_experiment
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.settings import Settings, apply, given, read_experiment
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
-from nlm_jax.parameters import count_parameters
+from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh
 from nlm_jax.tasks.metrics import merit
-from nlm_jax.training.adaptation import Adaptation
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.tracking import Meter, Tracker
 from nlm_jax.training.trainer import Progress, fit
 
 
@@ -37,40 +40,68 @@ def train(
     label: str | int | None = None,
     settings: Mapping[str, Any] | None = None,
     data_root: str | Path | None = None,
+    trackers: Sequence[Tracker] = (),
 ) -> Model:
     """Train a model as `nlm train` does, or resume the run in `out`, and return the best one.
 
     `task` is a name, such as "classify" or "lm", or a TOML file. `settings` takes the keys of
     `--set`, such as {"train.epochs": 2}.
-    """
-    is_experiment = str(task).lower().endswith(".toml")
-    root = None if data_root is None else Path(data_root)
-    config = read_experiment(Path(task), root) if is_experiment else RunConfig(task=str(task))
-    arguments = {"model.name": model, "data.train": data, "data.eval": eval_data}
-    config = apply(config, given(arguments | {"data.text": text, "data.label": label}))
-    config = apply(config, settings or {})
-    mesh = make_mesh(config.mesh.data)
 
+    Each of the `trackers` is called with each line of the log.
+    """
+    arguments: dict[str, Any] = {"model.name": model, "data.train": data, "data.eval": eval_data}
+    arguments |= {"data.text": text, "data.label": label}
+    config = configured(task, data_root, arguments, settings or {})
     source = config.data.train or ""
     stem = Path(source if isinstance(source, str) else source[-1]).stem
     stem = re.sub(r":.*", "", stem).replace("*", "")  # without a TFDS split, or a glob's star
-    name = Path(task).stem if is_experiment else f"{task}-{stem}"
-    with RunFolder(Path(out or Path("runs", name)).expanduser()) as run:
-        job = prepare(config, run.tokenizer)
-        config, record = settle(config, job, run.stored_config(), run.path)
-        if run.results.exists():
+    name = Path(task).stem if _is_experiment(task) else f"{task}-{stem}"
+    return train_config(config, Path(out or Path("runs", name)).expanduser(), trackers)
+
+
+def _is_experiment(task: str | Path) -> bool:
+    return str(task).lower().endswith(".toml")
+
+
+def configured(
+    task: str | Path, data_root: str | Path | None, arguments: Settings, settings: Settings
+) -> RunConfig:
+    root = None if data_root is None else Path(data_root)
+    config = read_experiment(Path(task), root) if _is_experiment(task) else RunConfig(str(task))
+    return apply(apply(config, given(arguments)), settings)
+
+
+def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ()) -> Model:
+    if re.match(r"\w\w+:/", str(out)):  # which would quietly become a local folder
+        raise NlmError(f"--out {out} is a URL.\nGive a folder, or the place where that is mounted.")
+    hosts.join()
+    mesh = make_mesh(**vars(config.mesh))
+    with RunFolder(out) as run, hardware.advice_on_memory():
+        with hosts.first_goes_first():  # since training a tokenizer twice may give other ids
+            job = prepare(config, run.tokenizer)
+            config, record = settle(config, job, mesh, run.stored_config(), run.path)
+            has_finished, record = run.results.exists(), record | environment(mesh)
+            if not (has_finished or job.start.is_trained or run.tokenizer.exists()):
+                run.write_config(record)
+                _keep_tokenizer(job, run)
+        if has_finished:
             console.say(f"{run.path} has finished already, and is left as it is.")
         else:
             console.say("\n".join(job.describe()))
-            progress = _train(config, record, job, mesh, run)
+            progress = _train(config, record, job, mesh, run, trackers)
             hardware.return_freed_memory()
             _score_and_report(config, job, progress, mesh, run)
     console.say(f"The model is in {run.model}, and its report is {run.report}")
-    return load(run.path, settings={"mesh.data": config.mesh.data})
+    return load(run.path, settings={"mesh": vars(config.mesh)})
 
 
 def _train(
-    config: RunConfig, record: dict[str, Any], job: Job, mesh: Mesh, run: RunFolder
+    config: RunConfig,
+    record: dict[str, Any],
+    job: Job,
+    mesh: Mesh,
+    run: RunFolder,
+    trackers: Sequence[Tracker],
 ) -> Progress:
     """Train, and save the best model."""
     (model, task), schedule, train = job.set_up(config, mesh), _schedule(config), config.train
@@ -80,14 +111,27 @@ def _train(
         f"({count_parameters(model):,} parameters, a vocabulary of "
         f"{job.start.tokenizer.vocab_size:,}) for "
         f"{schedule.steps:,} steps of {batch}, at a learning rate of {schedule.lr:g}, "
-        f"in {train.precision} on {hardware.describe_devices(mesh.size)}"
+        f"in {train.precision} on {hardware.describe_devices(mesh)}"
     )
+    console.say(kernel_for(config, job.start, hardware.present_devices()).describe())
     run.write_config(record)
-    if not job.start.is_trained and not run.tokenizer.exists():
-        _keep_tokenizer(job, run)
-    model, progress = fit(model, task, schedule, mesh, run)
-    job.save(run.model, model, task)
+    model, progress = fit(model, task, schedule, mesh, run, _meter(config, job, mesh), trackers)
+    graph, parameters = split_parameters(model)
+    if hosts.are_several():
+        model = join_parameters(graph, jax.tree.map(hosts.on_host, parameters))
+    if hosts.is_first():
+        job.save(run.model, model, task)
+    hosts.wait_for_all()
     return progress
+
+
+def _meter(config: RunConfig, job: Job, mesh: Mesh) -> Meter:
+    known = hardware.present_devices().peak_flops
+    each = known or hardware.measured_flops(config.train.precision)
+    # Simulated devices share the cores that the measurement had to itself.
+    return Meter(
+        job.work(), each * (jax.process_count() if jax.default_backend() == "cpu" else mesh.size)
+    )
 
 
 def _keep_tokenizer(job: Job, run: RunFolder) -> None:
@@ -119,15 +163,9 @@ def _schedule(config: RunConfig) -> Schedule:
         eval_every=train.eval_every,
         log_every=train.log_every,
         checkpoint_every=train.checkpoint_every,
-        adaptation=_adaptation(train),
+        profile=train.profile,
+        adaptation=adaptation(train),
     )
-
-
-def _adaptation(train: TrainConfig) -> Adaptation:
-    if train.lora_rank:  # queries and values, as in the paper
-        adapted = "attention.query.kernel", "attention.value.kernel"
-        return Adaptation(trained=("head.", "word_head."), adapted=adapted, rank=train.lora_rank)
-    return Adaptation(trained=("head.",)) if train.freeze else Adaptation()
 
 
 def _score_and_report(
@@ -136,7 +174,7 @@ def _score_and_report(
     """Score the model as it was saved, in float32, so that `nlm eval` gives the same figures."""
     from nlm_jax.figures.report import render_report  # Matplotlib is slow to import
 
-    saved = load(run.model, settings={"mesh.data": mesh.size}).module
+    saved = load(run.model, settings={"mesh": vars(config.mesh)}).module
     results, details = job.score(config, saved, mesh, progress.examples)
     metric, baseline = str(config.train.metric), results.get("baseline", {})
     if metric in baseline and merit(metric, results) <= merit(metric, baseline):
@@ -144,10 +182,13 @@ def _score_and_report(
             f"The model's {metric} is no better than a baseline that {details['baseline']}. "
             "Check the data, leave optim.lr to its default, or train for longer or on more data."
         )
-    results |= {
-        "examples_per_second": progress.examples_per_second,
+    results |= _meter(config, job, mesh).speeds(progress.examples_per_second) | {
         "steps": progress.step,
         "best_step": progress.best_step or progress.step,
     }
-    write_text(run.report, render_report(config, results, run.logged(), job.describe(), details))
-    write_json(run.results, results)
+    if hosts.is_first():
+        write_text(
+            run.report, render_report(config, results, run.logged(), job.describe(), details)
+        )
+        write_json(run.results, results)
+    hosts.wait_for_all()

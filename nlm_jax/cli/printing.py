@@ -17,7 +17,7 @@ def short_errors(debug: bool) -> Iterator[None]:
     try:
         yield
     except Interrupted as stop:
-        console.say(str(stop))
+        console.last_words(str(stop))
         raise typer.Exit(stop.exit_code) from None
     except BrokenPipeError:
         raise  # Typer ends quietly on this, as `nlm ... | head` should
@@ -33,7 +33,7 @@ def short_errors(debug: bool) -> Iterator[None]:
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:
-    console.say(f"Error: {message}")
+    console.last_words(f"Error: {message}")
     raise typer.Exit(exit_code)
 
 

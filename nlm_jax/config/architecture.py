@@ -7,6 +7,7 @@ from nlm_jax.errors import NlmError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
 Family = Literal["encoder", "decoder", "encoder-decoder"]
+Kernel = Literal["blockwise", "cudnn", "splash"]
 NormKind = Literal["layer", "rms"]
 Positions = Literal["learned", "sinusoidal", "rotary", "relative"]
 Precision = Literal["float32", "bfloat16"]
@@ -66,6 +67,8 @@ class TransformerConfig:
     dropout: float = 0.1
     attention_dropout: float = 0.1
     precision: Precision = "float32"  # of the operands of matrix products; the rest is float32
+    attention_kernel: Kernel = "blockwise"
+    rematerialize: bool = False  # keep only each block's input, and run it again going backward
 
     def __post_init__(self) -> None:
         if self.heads < 1 or (self.head_width is None and self.width % self.heads):
@@ -78,6 +81,10 @@ class TransformerConfig:
             raise NlmError("Rotary positions turn pairs, so each head needs an even width.")
         if self.positions == "relative" and self.window:
             raise NlmError("A window cannot be combined with relative positions.")
+        if self.attention_kernel != "blockwise" and (
+            self.attention_dropout or self.precision != "bfloat16" or self.positions == "relative"
+        ):
+            raise NlmError("A fused kernel needs bfloat16, no attention dropout and no bias.")
 
     @property
     def query_width(self) -> int:

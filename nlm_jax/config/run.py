@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from nlm_jax.config.architecture import Activation, NormKind, Positions, Precision
+from nlm_jax.config.architecture import Activation, Kernel, NormKind, Positions, Precision
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ class TrainConfig:
     seed: Natural = 0
     precision: Precision | None = None
     accumulate: Count | None = None
+    attention_kernel: Kernel | None = None
+    rematerialize: bool | None = None
     class_weights: Literal["none", "balanced"] | dict[str, Positive] = "none"
     freeze: bool = False
     lora_rank: Count | None = None
@@ -90,6 +92,7 @@ class TrainConfig:
     eval_every: Count | None = None
     log_every: Count | None = None
     checkpoint_every: Count = 500
+    profile: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,8 @@ class EvalConfig:
 @dataclass(frozen=True)
 class MeshConfig:
     data: Count | None = None
+    fsdp: Count = 1
+    tensor: Count = 1
 
 
 @dataclass(frozen=True)

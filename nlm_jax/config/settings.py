@@ -73,22 +73,45 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
 
 def read_experiment(path: Path, data_root: Path | None = None) -> RunConfig:
     """Read a TOML file, whose paths are relative to `data_root`, NLM_DATA or the working folder."""
+    config, grid = _read_toml(path, data_root)
+    if grid:
+        raise NlmError(f"{path} is a sweep of several runs.\nRun them with: nlm sweep {path}")
+    return config
+
+
+def read_sweep(path: Path, data_root: Path | None = None) -> tuple[RunConfig, dict[str, list[Any]]]:
+    """An experiment, and the values that its `sweep` table gives each of some keys."""
+    config, grid = _read_toml(path, data_root)
+    if not grid:
+        raise NlmError(f"{path} has no sweep.\nAdd a [sweep] table, with train.seed = [0, 1, 2].")
+    return config, grid
+
+
+def _read_toml(path: Path, data_root: Path | None) -> tuple[RunConfig, dict[str, list[Any]]]:
     try:
-        settings = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         raise NlmError(f"{path} does not exist.\nCheck the experiment file's path.") from None
     except ValueError as error:
         raise NlmError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+    swept = tables.pop("sweep") if isinstance(tables.get("sweep"), dict) else {}
+    settings, root = flatten(tables), data_root or Path(os.environ.get("NLM_DATA", ""))
     if "task" not in settings:
         raise NlmError(f'{path} names no task.\nStart it with a line such as task = "classify".')
-    config = apply(RunConfig(task=str(settings.pop("task"))), settings, where=f"{path}: ")
+    config = RunConfig(task=str(settings.pop("task")))
 
-    root = data_root or Path(os.environ.get("NLM_DATA", ""))
-    paths: dict[str, Any] = {"data.train": config.data.train, "data.eval": config.data.eval}
-    for key, name in (("model.name", config.model.name), ("tokenizer.name", config.tokenizer.name)):
-        if name and (root / name).is_dir():
-            paths[key] = name
-    return apply(config, {key: _under(root, path) for key, path in paths.items() if path})
+    def placed(key: str, value: Any) -> Any:
+        value = as_settings(apply(config, {key: value}, where=f"{path}: "))[key]
+        is_folder = key in ("model.name", "tokenizer.name") and value and (root / value).is_dir()
+        is_data = key in ("data.train", "data.eval") and value
+        return _under(root, value) if is_folder or is_data else value
+
+    grid = {}
+    for key, values in flatten(swept).items():
+        if not (isinstance(values, list) and values):
+            raise NlmError(f"{path}: the sweep's {key} is not a list.\nWrite its values in [ ].")
+        grid[key] = [placed(key, value) for value in values]
+    return apply(config, {key: placed(key, value) for key, value in settings.items()}), grid
 
 
 def _under(root: Path, source: Source) -> Any:

@@ -20,7 +20,9 @@ from nlm_jax.decoding import beams, sampling
 from nlm_jax.decoding.sampling import Sampler
 from nlm_jax.decoding.step import Generator
 from nlm_jax.errors import NlmError
+from nlm_jax.hosts import of_the_first, on_host
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
+from nlm_jax.sharding import rows_beside
 
 Tokens = list[int]
 MOST_ROWS = 64  # beams included
@@ -51,7 +53,7 @@ class Strategy:
 
 def seeds_for(prompts: Sequence[Tokens], seed: int | None) -> list[int]:
     """One for each prompt, whatever else is in the batch. Only its own repeats get others."""
-    seed = secrets.randbits(32) if seed is None else seed
+    seed = of_the_first(secrets.randbits(32)) if seed is None else seed
     repeats, seeds = Counter[tuple[int, ...]](), []
     for prompt in map(tuple, prompts):
         seeds.append(zlib.crc32(repr((seed, repeats[prompt], prompt)).encode()))
@@ -79,14 +81,16 @@ def generate(
             size = len(prompts[index])
             ids[row, -size:], segments[row, -size:] = prompts[index], 1
             limits[row], row_seeds[row] = budgets[index], seeds[index]
-        state, source = _begin(graph, strategy.beams, room, parameters, ids, segments)
+        state, source = _begin(
+            graph, strategy.beams, room, parameters, *rows_beside(parameters, (ids, segments))
+        )
         steps, finished = 0, False
         while not finished:
             steps += 1 if stream else STEPS_AT_ONCE
             state = _advance(graph, strategy, parameters, state, source, steps, limits, row_seeds)
-            finished = all(state.done.tolist())
+            finished = bool(on_host(state.done).all())
             if stream or finished:
-                tokens, lengths = np.array(state.tokens), np.array(state.lengths)
+                tokens, lengths = on_host(state.tokens), on_host(state.lengths)
                 for row, index in enumerate(indices):
                     yield index, tokens[row, : lengths[row]].tolist()
 

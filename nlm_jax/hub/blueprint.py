@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 from flax import nnx
+from jax.sharding import AbstractMesh
 
 from nlm_jax.config.architecture import HeadConfig, TransformerConfig
 from nlm_jax.config.settings import given
@@ -27,7 +29,8 @@ from nlm_jax.models import (
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.models.masked import NEXT_SENTENCE, WordHead
 from nlm_jax.models.tagger import TokenHead
-from nlm_jax.parameters import ModuleType, Parameters, split_parameters
+from nlm_jax.parameters import ModuleType, Parameters, join_parameters, split_parameters
+from nlm_jax.sharding import AnyMesh, shardings_of
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.windows import Windowed, in_windows
@@ -109,12 +112,14 @@ class Blueprint:
             encoded.types[:] = 0
         return encoded
 
-    def encoder(self, config: TransformerConfig) -> Encoder:
-        return self._build(lambda rngs: Encoder(config, rngs=rngs), 0, within="encoder.")
+    def encoder(self, config: TransformerConfig, mesh: AnyMesh) -> Encoder:
+        return self._build(lambda rngs: Encoder(config, rngs=rngs), mesh, 0, within="encoder.")
 
-    def generator(self, config: TransformerConfig, seed: int = 0) -> Decoder | EncoderDecoder:
+    def generator(
+        self, config: TransformerConfig, mesh: AnyMesh, seed: int = 0
+    ) -> Decoder | EncoderDecoder:
         kind: Any = Decoder if self.config.family == "decoder" else EncoderDecoder
-        return self._build(lambda rngs: kind(config, rngs=rngs), seed)
+        return self._build(lambda rngs: kind(config, rngs=rngs), mesh, seed)
 
     def lacks(self, task: str, layers: Sequence[str]) -> list[str]:
         """Which layers of a task's head would have random weights while the rest does not."""
@@ -125,6 +130,7 @@ class Blueprint:
         task: str,
         config: TransformerConfig,
         head: HeadConfig,
+        mesh: AnyMesh,
         new: Sequence[str] = (),
         seed: int = 0,
     ) -> SequenceClassifier | TokenClassifier:
@@ -132,7 +138,9 @@ class Blueprint:
         kinds: Any = (SequenceClassifier, SequenceHead)
         kind, its_head = (TokenClassifier, TokenHead) if task in ON_TOKENS else kinds
         drawn = _drawn("head", partial(its_head, config.width, head), new, seed)
-        return self._build(lambda rngs: kind(config, head, rngs=rngs), seed, task=task, new=drawn)
+        return self._build(
+            lambda rngs: kind(config, head, rngs=rngs), mesh, seed, task=task, new=drawn
+        )
 
     @property
     def tells_next_sentences(self) -> bool:
@@ -140,25 +148,55 @@ class Blueprint:
         return False
 
     def masked_model(
-        self, config: TransformerConfig, next_sentence: bool, new: Sequence[str] = (), seed: int = 0
+        self,
+        config: TransformerConfig,
+        next_sentence: bool,
+        mesh: AnyMesh,
+        new: Sequence[str] = (),
+        seed: int = 0,
     ) -> MaskedLanguageModel:
         def make(rngs: nnx.Rngs) -> MaskedLanguageModel:
             return MaskedLanguageModel(config, next_sentence=next_sentence, rngs=rngs)
 
         drawn = _drawn("word_head", partial(WordHead, config), new, seed)
         drawn |= _drawn("head", partial(SequenceHead, config.width, NEXT_SENTENCE), new, seed + 1)
-        return self._build(make, seed, task="mlm", new=drawn)
+        return self._build(make, mesh, seed, task="mlm", new=drawn)
 
     def _build(
         self,
         make: Callable[[nnx.Rngs], ModuleType],
+        mesh: AnyMesh,
         seed: int,
         *,
         within: str = "",
         task: str | None = None,
         new: Parameters | None = None,
     ) -> ModuleType:
-        return make(nnx.Rngs(seed))
+        """Each parameter is made in its shards. On an imagined mesh, it is only an outline."""
+        outline = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+        (graph, shapes), shardings = split_parameters(outline), shardings_of(outline, mesh)
+        like = {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=shardings[name])
+            for name, array in shapes.items()
+        }
+        if isinstance(mesh, AbstractMesh):
+            return join_parameters(graph, like)
+        return join_parameters(graph, self._values(make, like, seed, within, task, new or {}))
+
+    def _values(
+        self,
+        make: Callable[[nnx.Rngs], nnx.Module],
+        like: Parameters,
+        seed: int,
+        within: str,
+        task: str | None,
+        new: Parameters,
+    ) -> Parameters:
+        def draw(key: jax.Array) -> Parameters:
+            return split_parameters(make(nnx.Rngs(key)))[1]
+
+        shardings = {name: array.sharding for name, array in like.items()}
+        return jax.jit(draw, out_shardings=shardings)(jax.random.key(seed))
 
     def save(
         self,

@@ -19,22 +19,28 @@ DETAILS = "nlm.json"  # our one file in a Transformers folder
 
 def find_model(name: str) -> Path:
     """The local folder of a MODEL, downloaded if need be."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return _model_in(path)
-    if name in PRESETS:
-        raise NlmError(
-            f"{name} is a preset, and has no weights.\nTrain it: nlm train TASK --model {name}"
-        )
-    _check_hub_name(name, "metrics.jsonl")
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
-    folder = _model_in(_download(name, ["config.json"]))
-    FolderConfig(folder / "config.json")
+    folder = find_config(name).path.parent
+    if Path(name).expanduser().is_dir():
+        return folder
     first_time = not any(folder.glob("*.safetensors"))
     if first_time:
         console.say(f"Downloading {name}")
     patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *WEIGHTS]
     return _download(name, patterns, show_progress=first_time and console.stderr.is_terminal)
+
+
+def find_config(name: str) -> FolderConfig:
+    """A MODEL's config, and nothing more of it."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        if name in PRESETS:
+            raise NlmError(
+                f"{name} is a preset, and has no weights.\nTrain it: nlm train TASK --model {name}"
+            )
+        _check_hub_name(name, "metrics.jsonl")
+        path = _download(name, ["config.json"])
+    return FolderConfig(_model_in(path) / "config.json")
 
 
 def find_sentence_settings(name: str, folder: Path) -> Path:

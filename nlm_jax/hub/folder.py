@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import numpy as np
 from flax import nnx
 
 from nlm_jax.data.columns import Columns
@@ -13,7 +14,8 @@ from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model, find_sentence_set
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.sentence_settings import SentenceSettings, read_sentence_settings
 from nlm_jax.hub.weights import Weights
-from nlm_jax.parameters import ModuleType, Parameters, join_parameters, split_parameters
+from nlm_jax.parameters import Parameters
+from nlm_jax.sharding import put
 from nlm_jax.tokenizers import Tokenizer, loading
 
 
@@ -63,20 +65,18 @@ class ModelFolder(Blueprint):
         could = self.config.task == "mlm" and self.config.can_tell_next_sentences
         return could and not self.lacks("mlm", ["head.hidden", "head.output"])
 
-    def _build(
+    def _values(
         self,
-        make: Callable[[nnx.Rngs], ModuleType],
+        make: Callable[[nnx.Rngs], nnx.Module],
+        like: Parameters,
         seed: int,
-        *,
-        within: str = "",
-        task: str | None = None,
-        new: Parameters | None = None,
-    ) -> ModuleType:
-        """Make a module without allocating random weights, then give each parameter its value."""
-        graph, shapes = split_parameters(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
-        new = new or {}
-        values = {
-            name: new[name] if name in new else self.weights.read(within + name, s.shape, task)
-            for name, s in shapes.items()
+        within: str,
+        task: str | None,
+        new: Parameters,
+    ) -> Parameters:
+        return {
+            name: put(np.asarray(new[name]), array.sharding)
+            if name in new
+            else self.weights.read(within + name, array.shape, array.sharding, task)
+            for name, array in like.items()
         }
-        return join_parameters(graph, values)

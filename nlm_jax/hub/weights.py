@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jax.sharding import NamedSharding
 from jaxtyping import Array
 
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.sharding import from_layers, put
 
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
@@ -25,6 +26,7 @@ class _Part(NamedTuple):
 
     name: str
     view: np.ndarray
+    transposed: bool = False
     share: int = 0
     shares: int = 1
 
@@ -47,26 +49,34 @@ class Weights:
             _parts(self._config, task, parameter, np.empty(0), self._base)[0].name in self._places
         )
 
-    def read(self, parameter: str, shape: tuple[int, ...], task: str | None = None) -> Array:
+    def read(
+        self, parameter: str, shape: tuple[int, ...], sharding: NamedSharding, task: str | None
+    ) -> Array:
         """One of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""
-        value = np.empty(shape, np.float32)
-        for name, view, share, shares in _parts(self._config, task, parameter, value, self._base):
-            if name not in self._places:
-                raise NlmError(
-                    f"{self._paths[0]} lacks the tensor {name}.\n"
-                    "Check that config.json and the weights are of the same model."
-                )
-            path, stored_name = self._places[name]
-            # Opened for each tensor, so that the file's mapped pages do not stay in memory.
-            with safetensors.safe_open(path, "numpy") as file:
-                tensor = file.get_tensor(stored_name)
-            if tensor.shape != (expected := (*view.shape[:-1], view.shape[-1] * shares)):
-                raise NlmError(
-                    f"{path}: {name} has shape {tensor.shape}, but the config says {expected}."
-                    "\nCheck that they are of the same model."
-                )
-            view[...] = np.split(tensor, shares, axis=-1)[share]
-        return jnp.asarray(value)
+        parts = _parts(self._config, task, parameter, np.broadcast_to(0, shape), self._base)
+        tensors = map(self._tensor, parts)
+        if parts[0].view.ndim < len(shape):  # each layer's is stored by itself
+            return from_layers(tensors, shape, sharding)
+        return put(np.asarray(next(tensors), np.float32, order="C"), sharding)
+
+    def _tensor(self, part: _Part) -> np.ndarray:
+        name, view, transposed, share, shares = part
+        if name not in self._places:
+            raise NlmError(
+                f"{self._paths[0]} lacks the tensor {name}.\n"
+                "Check that config.json and the weights are of the same model."
+            )
+        path, stored_name = self._places[name]
+        # Opened for each tensor, so that the file's mapped pages do not stay in memory.
+        with safetensors.safe_open(path, "numpy") as file:
+            tensor = file.get_tensor(stored_name)
+        if tensor.shape != (expected := (*view.shape[:-1], view.shape[-1] * shares)):
+            raise NlmError(
+                f"{path}: {name} has shape {tensor.shape}, but the config says {expected}."
+                "\nCheck that they are of the same model."
+            )
+        own = np.split(tensor, shares, axis=-1)[share]
+        return own.T if transposed else own
 
     def fingerprint(self) -> str:
         """A digest of samples from all over the files, which may be too large to read whole."""
@@ -119,6 +129,7 @@ def _parts(
         _Part(
             pattern.format(base=base, layer=layer, gated=gated),
             view.T if transposed else view,
+            transposed,
             sharing.index(module),
             len(sharing),
         )

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.basic import Dense, initial_deviation
+from nlm_jax.ops.kernels import Sight, blockwise_attention, fused_attention
 
 
 class KeysValues(NamedTuple):
@@ -26,39 +27,44 @@ class Attention(nnx.Module):
         self.config = config
         dense = partial(Dense, bias=config.biases, precision=config.precision, rngs=rngs)
         self.query, self.key, self.value = (
-            dense(config.width, outputs, deviation=initial_deviation(config))
+            dense(
+                config.width, outputs, deviation=initial_deviation(config), axes=("width", "heads")
+            )
             for outputs in (config.query_width, config.key_width, config.key_width)
         )
         deviation = initial_deviation(config, residual=True)
-        self.output = dense(config.query_width, config.width, deviation=deviation)
+        self.output = dense(
+            config.query_width, config.width, deviation=deviation, axes=("heads", "width")
+        )
 
     def __call__(
         self,
         x: Float[Array, "*batch query width"],
         context: Float[Array, "*batch key width"] | KeysValues,
-        visible: Bool[Array, "*#batch #query key"] | None = None,
+        visible: Bool[Array, "*#batch #query key"] | Sight | None = None,
         *,
         positions: Int[Array, "*batch query"] | None = None,
         bias: Float[Array, "*#batch heads query key"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query width"]:
-        """A rotary model needs `positions`, unless `context` is another text than `x`."""
+        """A rotary model needs `positions`, unless `context` is another text than `x`.
+
+        Given a `Sight` in place of a mask, and so no `bias`, it uses the config's kernel.
+        """
         config = self.config
         if not isinstance(context, KeysValues):
             context = self.keys_values(context, positions)
         queries = self._turned(self.query(x), positions)
         if not config.scale_scores:
             queries *= math.sqrt(config.query_width // config.heads)  # which the op divides by
-        mixed = ops.multi_head_attention(
-            queries,
-            *context,
-            visible,
-            heads=config.heads,
-            bias=bias,
-            dropout_rate=config.attention_dropout,
-            key=key,
-            precision=config.precision,
-        )
+        options: dict[str, Any] = {"heads": config.heads, "key": key, "precision": config.precision}
+        options["dropout_rate"], kernel = config.attention_dropout, config.attention_kernel
+        if not isinstance(visible, Sight):
+            mixed = ops.multi_head_attention(queries, *context, visible, bias=bias, **options)
+        elif kernel == "blockwise":
+            mixed = blockwise_attention(queries, *context, visible, **options)
+        else:
+            mixed = fused_attention(kernel, queries, *context, visible, heads=config.heads)
         return self.output(mixed)
 
     def keys_values(

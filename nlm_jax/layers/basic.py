@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from nlm_jax import ops
 from nlm_jax.config.architecture import Precision, TransformerConfig
 from nlm_jax.ops.feed_forward import ACTIVATIONS
+from nlm_jax.parameters import Axes
 
 
 def initial_deviation(config: TransformerConfig, *, residual: bool = False) -> float:
@@ -22,12 +23,14 @@ def initial_deviation(config: TransformerConfig, *, residual: bool = False) -> f
     return math.sqrt(2 / (5 * config.width * sublayers))
 
 
-def random_matrix(rows: int, columns: int, deviation: float, rngs: nnx.Rngs) -> nnx.Param:
-    return nnx.Param(deviation * jax.random.normal(rngs.params(), (rows, columns)))
+def random_matrix(
+    rows: int, columns: int, deviation: float, rngs: nnx.Rngs, axes: Axes = (None, None)
+) -> nnx.Param:
+    return nnx.Param(deviation * jax.random.normal(rngs.params(), (rows, columns)), axes=axes)
 
 
 class Dense(nnx.Module):
-    """y = x W + b, with W stored as (inputs, outputs)."""
+    """y = x W + b, with W stored as (inputs, outputs). `axes` names those two, for sharding."""
 
     def __init__(
         self,
@@ -37,11 +40,14 @@ class Dense(nnx.Module):
         bias: bool = True,
         deviation: float = 0.02,
         precision: Precision = "float32",
+        axes: Axes = ("width", None),
         rngs: nnx.Rngs,
     ) -> None:
         self.precision = precision
-        self.kernel = random_matrix(inputs, outputs, deviation, rngs)
-        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+        self.kernel = random_matrix(inputs, outputs, deviation, rngs, axes)
+        # Gathering a short vector would cost more than its copies do.
+        own = () if axes[1] == "width" else axes[1:]
+        self.bias = nnx.Param(jnp.zeros(outputs), axes=own) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return ops.linear(x, *self.arrays(), precision=self.precision)
@@ -71,10 +77,11 @@ class FeedForward(nnx.Module):
         self.config = config
         width, hidden = config.width, config.feed_forward_width
         dense = partial(Dense, bias=config.biases and not config.gated, rngs=rngs)
-        deviation = initial_deviation(config)
-        self.gate = dense(width, hidden, deviation=deviation) if config.gated else None
-        self.up = dense(width, hidden, deviation=deviation)
-        self.down = dense(hidden, width, deviation=initial_deviation(config, residual=True))
+        up = partial(dense, deviation=initial_deviation(config), axes=("width", "hidden"))
+        self.gate = up(width, hidden) if config.gated else None
+        self.up = up(width, hidden)
+        deviation = initial_deviation(config, residual=True)
+        self.down = dense(hidden, width, deviation=deviation, axes=("hidden", "width"))
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         f, precision = ACTIVATIONS[self.config.activation], self.config.precision

@@ -13,6 +13,7 @@ from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.attention import Attention, KeysValues
 from nlm_jax.layers.basic import FeedForward, Norm
+from nlm_jax.ops.kernels import Sight
 from nlm_jax.ops.noise import split_key
 from nlm_jax.ops.windows import chunks, neighbourhoods
 
@@ -84,10 +85,15 @@ class Block(nnx.Module):
     ) -> Float[Array, "batch out width"]:
         """New vectors for `x`: the `seen` tokens themselves, or others at their `own` places."""
         keys, window = split_key(key, 5), self.config.window
-        by_chunks, own = own is None and x.shape[1] > 3 * (window or 0), own or places
-        if window and by_chunks:
+        whole, own, fused = own is None, own or places, self.config.attention_kernel != "blockwise"
+        if whole and window and x.shape[1] > 3 * window and not fused:
             attend = partial(
                 self._attend_by_chunks, size=window, seen=seen, places=places, key=keys[0]
+            )
+        elif whole and bias is None:
+            sight = Sight(own.segments, places.segments, self.config.causal, window)
+            attend = partial(
+                self.attention, context=seen, visible=sight, positions=own.positions, key=keys[0]
             )
         else:
             attend = partial(
@@ -95,7 +101,8 @@ class Block(nnx.Module):
             )
         x = self._residual(attend, self.attention_norm, x, keys[1])
         if source is not None:
-            visible = ops.segment_mask(own.segments, source.segments)
+            sight = Sight(own.segments, source.segments)
+            visible = sight if whole else sight.mask()
             look = partial(
                 self.cross_attention, context=source.context, visible=visible, key=keys[3]
             )

@@ -24,8 +24,10 @@ class Embeddings(nnx.Module):
             random_matrix, columns=config.width, deviation=initial_deviation(config), rngs=rngs
         )
         positions = config.max_positions + config.position_offset
-        self.tokens = matrix(config.vocab_size)
-        self.positions = matrix(positions) if config.positions == "learned" else None
+        self.tokens = matrix(config.vocab_size, axes=("vocabulary", "width"))
+        self.positions = (
+            matrix(positions, axes=(None, "width")) if config.positions == "learned" else None
+        )
         self.types = matrix(config.token_types) if config.token_types else None
         self.norm = Norm(config) if config.embedding_norm else None
 

@@ -1,14 +1,16 @@
 """From the last block's vectors to a score for each token of the vocabulary."""
 
 import math
+from typing import Any
 
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.basic import initial_deviation, random_matrix
 from nlm_jax.layers.embeddings import Embeddings
+from nlm_jax.ops.losses import vocabulary_loss
 
 
 class Logits(nnx.Module):
@@ -17,12 +19,30 @@ class Logits(nnx.Module):
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         shape, deviation = (config.vocab_size, config.width), initial_deviation(config)
-        self.tokens = None if config.tied_output else random_matrix(*shape, deviation, rngs)
+        self.tokens = (
+            None
+            if config.tied_output
+            else random_matrix(*shape, deviation, rngs, ("vocabulary", "width"))
+        )
 
     def __call__(
         self, x: Float[Array, "*batch width"], embeddings: Embeddings
     ) -> Float[Array, "*batch vocabulary"]:
+        x, table = self._factors(x, embeddings)
+        return ops.linear(x, table.T, precision=self.config.precision)
+
+    def loss(
+        self,
+        x: Float[Array, "batch length width"],
+        embeddings: Embeddings,
+        labels: Int[Array, "batch length"],
+        weights: Float[Array, "batch length"],
+        smoothing: float = 0.0,
+    ) -> Float[Array, ""]:
+        """The weighted sum of their cross-entropies, without holding them all at once."""
+        options: Any = {"smoothing": smoothing, "precision": self.config.precision}
+        return vocabulary_loss(*self._factors(x, embeddings), labels, weights, **options)
+
+    def _factors(self, x: Array, embeddings: Embeddings) -> tuple[Array, Array]:
         table = embeddings.tokens if self.tokens is None else self.tokens
-        if self.config.scale_output:
-            x /= math.sqrt(self.config.width)
-        return ops.linear(x, table[...].T, precision=self.config.precision)
+        return x / math.sqrt(self.config.width) if self.config.scale_output else x, table[...]

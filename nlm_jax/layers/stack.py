@@ -14,6 +14,7 @@ from nlm_jax.layers.basic import Norm, initial_deviation, random_matrix
 from nlm_jax.layers.block import Block, Places, Source
 from nlm_jax.layers.cache import Cache
 from nlm_jax.ops.noise import split_key
+from nlm_jax.sharding import rows_stay_split
 
 # Taking the last block out of the loop copies the weights of them all. On a CPU, one block's copy
 # costs about as much as running this many tokens through it.
@@ -50,7 +51,11 @@ class Stack(nnx.Module):
         def run(x: Array, layer: Any, read: Array | None = None) -> tuple[Array, None]:
             parameters, key = layer
             block = nnx.merge(graph, parameters)
-            return block(x, segments, source=source, bias=bias, read=read, key=key), None
+            x = block(rows_stay_split(x), segments, source=source, bias=bias, read=read, key=key)
+            return rows_stay_split(x), None
+
+        if self.config.rematerialize:
+            run = jax.checkpoint(run)
 
         if read is not None and segments.size > TOKENS_WORTH_A_COPY * self.config.layers:
             # No later block looks at the last one's output, so it skips the tokens nobody reads.

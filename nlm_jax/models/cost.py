@@ -1,10 +1,15 @@
-"""The arithmetic and memory of training a generative model, from its config alone."""
+"""The arithmetic and memory of training a model, from its config alone."""
 
 from nlm_jax.config.architecture import TransformerConfig
 
 
-def training_flops(config: TransformerConfig, length: float, source_length: float = 0) -> float:
-    """Of the matrix products for one sequence, forward and backward."""
+def training_flops(
+    config: TransformerConfig, length: float, source_length: float = 0, with_logits: float = 1
+) -> float:
+    """Of the matrix products for one sequence, forward and backward.
+
+    `with_logits` is the share of its tokens that get logits over the vocabulary.
+    """
     queries, keys = 2 * config.width * config.query_width, 2 * config.width * config.key_width
     block = queries + keys + (2 + config.gated) * config.width * config.feed_forward_width
 
@@ -16,7 +21,7 @@ def training_flops(config: TransformerConfig, length: float, source_length: floa
     decoder = (config.decoder_layers or config.layers) * (
         stack(length) + cross * bool(source_length)
     )
-    logits = length * config.width * config.vocab_size
+    logits = with_logits * length * config.width * config.vocab_size
     return 6.0 * (config.layers * stack(source_length) + decoder + logits)
 
 

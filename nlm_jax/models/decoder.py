@@ -32,10 +32,20 @@ class Decoder(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length vocabulary"]:
         """For each token, logits for the one after it. `segments` and `key` are as in Encoder."""
+        return self.logits(self.vectors(ids, segments, key=key), self.embeddings)
+
+    def vectors(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"] | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch length width"]:
+        """What the logits are read from."""
         segments = jnp.ones_like(ids) if segments is None else segments
         embedding_key, stack_key = split_key(key, 2)
         x = self.embeddings(ids, ops.segment_positions(segments), key=embedding_key)
-        return self.logits(self.stack(x, segments, key=stack_key), self.embeddings)
+        return self.stack(x, segments, key=stack_key)
 
     def start(
         self, ids: Int[Array, "batch length"], segments: Int[Array, "batch length"], room: int

@@ -40,11 +40,24 @@ class EncoderDecoder(nnx.Module):
 
         That is teacher forcing. In packed rows, a source and its target have one segment number.
         """
+        x = self.vectors(source_ids, ids, source_segments, segments, key=key)
+        return self.logits(x, self.embeddings)
+
+    def vectors(
+        self,
+        source_ids: Int[Array, "batch source"],
+        ids: Int[Array, "batch length"],
+        source_segments: Int[Array, "batch source"] | None = None,
+        segments: Int[Array, "batch length"] | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch length width"]:
+        """What the logits are read from."""
         segments = jnp.ones_like(ids) if segments is None else segments
         source_key, embedding_key, stack_key = split_key(key, 3)
         source = self.encode(source_ids, source_segments, key=source_key)
         x = self.embeddings(ids, ops.segment_positions(segments), key=embedding_key)
-        return self.logits(self.decoder(x, segments, source=source, key=stack_key), self.embeddings)
+        return self.decoder(x, segments, source=source, key=stack_key)
 
     def encode(
         self,

@@ -21,7 +21,7 @@ class WordHead(nnx.Module):
         self.config = config
         self.transform = Dense(config.width, config.width, precision=config.precision, rngs=rngs)
         self.norm = Norm(config)
-        self.bias = nnx.Param(jnp.zeros(config.vocab_size))
+        self.bias = nnx.Param(jnp.zeros(config.vocab_size), axes=("vocabulary",))
 
     def __call__(
         self, x: Float[Array, "*batch width"], embeddings: Embeddings

@@ -1,19 +1,18 @@
 """A model as a feature extractor: the vectors of any layer, for each token or pooled."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from nlm_jax import ops
 from nlm_jax.data.packing import EMPTY, cover, fill
 from nlm_jax.models import Decoder, Encoder, EncoderDecoder
-from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import by_rows
+from nlm_jax.sharding import row_devices
+from nlm_jax.tasks.inference import runner
 from nlm_jax.tokenizers.encoded import Encoded
 
 POOLINGS: dict[str, Callable[[Float[np.ndarray, "tokens width"]], np.ndarray]] = {
@@ -33,11 +32,10 @@ def vectors_for(
     mesh: Mesh,
 ) -> list[Float[np.ndarray, "*tokens width"]]:
     """For each example, in order. Layer 0 is the embeddings."""
-    graph, parameters = split_parameters(model)
-    found = {}
-    for placement, length in cover(encoded.lengths, mesh.size):
+    run, found = runner(model, mesh, _UpTo(layer)), {}
+    for placement, length in cover(encoded.lengths, row_devices(mesh)):
         inputs = fill(encoded, placement, length)
-        rows = np.asarray(_forward(graph, layer, parameters, jax.device_put(inputs, by_rows(mesh))))
+        rows = run(inputs)
         for row, slot in np.argwhere(placement != EMPTY):
             example, start = placement[row, slot], inputs["starts"][row, slot]
             own = rows[row, start : start + encoded.lengths[example]]
@@ -49,11 +47,14 @@ def normalized(vectors: Float[np.ndarray, "*tokens width"]) -> Float[np.ndarray,
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _forward(
-    graph: nnx.GraphDef, layer: int, parameters: Parameters, inputs: dict[str, Array]
-) -> Float[Array, "rows length width"]:
-    model, segments = join_parameters(graph, parameters), inputs["segments"]
-    stack = model.encoder if isinstance(model, EncoderDecoder) else model.stack
-    x = model.embeddings(inputs["ids"], ops.segment_positions(segments), inputs["types"])
-    return stack.up_to(layer, x, segments)
+@dataclass(frozen=True)
+class _UpTo:
+    """Unlike a closure, one is equal to another for the same layer, and so is compiled once."""
+
+    layer: int
+
+    def __call__(self, model: Any, inputs: dict[str, Array]) -> Float[Array, "rows length width"]:
+        stack = model.encoder if isinstance(model, EncoderDecoder) else model.stack
+        segments = inputs["segments"]
+        x = model.embeddings(inputs["ids"], ops.segment_positions(segments), inputs["types"])
+        return stack.up_to(self.layer, x, segments)

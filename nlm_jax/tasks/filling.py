@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from nlm_jax.data.packing import cover, fill_tokens, power_of_two, token_places
 from nlm_jax.models import MaskedLanguageModel
+from nlm_jax.sharding import row_devices
 from nlm_jax.tasks.inference import runner
 from nlm_jax.tasks.mlm import indices_of
 from nlm_jax.tokenizers import Tokenizer
@@ -31,7 +32,7 @@ def fills_for(
     wanted[[place for some in masks for place in some]] = True
 
     run, found = runner(model, mesh, _best), {}
-    for placement, length in cover(encoded.lengths, mesh.size):
+    for placement, length in cover(encoded.lengths, row_devices(mesh)):
         places = token_places(encoded, placement, length)
         if most := wanted[places].sum(1).max():
             at, real = indices_of(wanted[places], power_of_two(most))

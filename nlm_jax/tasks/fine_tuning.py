@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -13,6 +14,7 @@ from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.order import Order
 from nlm_jax.data.packing import EMPTY, Lengths, Shape
 from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
+from nlm_jax.sharding import own_rows
 from nlm_jax.tasks.encoder_task import EncoderTask, Split
 from nlm_jax.tasks.metrics import merit
 
@@ -31,7 +33,8 @@ class FineTuning:
 
     def batch(self, step: int) -> tuple[dict, int]:
         placement, shape = self.plan.placement(step)
-        return self.train.fill(placement, shape.length), int((placement != EMPTY).sum())
+        own = own_rows(placement, self.mesh, EMPTY)
+        return self.train.fill(own, shape.length), int((placement != EMPTY).sum())
 
     def batch_outlines(self) -> list[dict]:
         return [
@@ -61,9 +64,9 @@ class FineTuning:
 
 
 def _rescaled(model: ModuleType, scale: float, shift: float) -> ModuleType:
-    if (scale, shift) == (1, 0):
-        return model
     graph, parameters = split_parameters(model)
+    if (scale, shift) == (1, 0) or isinstance(parameters["head.output.bias"], jax.ShapeDtypeStruct):
+        return model  # an outline has no values
     parameters["head.output.kernel"] = parameters["head.output.kernel"] * scale
     parameters["head.output.bias"] = parameters["head.output.bias"] * scale + shift
     return join_parameters(graph, parameters)

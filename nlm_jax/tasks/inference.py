@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from nlm_jax.data.packing import EMPTY, cover, fill, fill_tokens, token_places
 from nlm_jax.models import SequenceClassifier, TokenClassifier
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import by_rows, replicate
+from nlm_jax.sharding import by_rows, put, replicated, row_devices, tracing_on
 from nlm_jax.tokenizers.encoded import Encoded
 
 
@@ -23,7 +23,7 @@ def outputs_for(
     """The head's outputs for each example, in order."""
     run = runner(model, mesh)
     outputs = np.empty((len(encoded), model.head.config.outputs), np.float32)
-    for placement, length in cover(encoded.lengths, mesh.size):
+    for placement, length in cover(encoded.lengths, row_devices(mesh)):
         used = placement != EMPTY
         outputs[placement[used]] = run(fill(encoded, placement, length))[used]
     return outputs
@@ -35,7 +35,7 @@ def token_outputs_for(
     """The head's outputs for each token of `encoded.ids`."""
     run = runner(model, mesh)
     outputs = np.empty((len(encoded.ids), model.head.config.outputs), np.float32)
-    for placement, length in cover(encoded.lengths, mesh.size):
+    for placement, length in cover(encoded.lengths, row_devices(mesh)):
         used = (places := token_places(encoded, placement, length)) != EMPTY
         outputs[places[used]] = run(fill_tokens(encoded, placement, length))[used]
     return outputs
@@ -49,12 +49,16 @@ def runner(
     model: nnx.Module, mesh: Mesh, function: Callable[[Any, Any], Any] = _call
 ) -> Callable[[dict], Any]:
     """`function(model, batch)`, compiled, with the rows split over the mesh. It returns NumPy."""
-    graph, parameters = split_parameters(replicate(model, mesh))
+    graph, parameters = split_parameters(model)
     return lambda batch: jax.device_get(
-        _forward(function, graph, parameters, jax.device_put(batch, by_rows(mesh)))
+        _forward(function, graph, mesh, parameters, put(batch, by_rows(mesh)))
     )
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _forward(function: Callable, graph: nnx.GraphDef, parameters: Parameters, batch: dict) -> Any:
-    return function(join_parameters(graph, parameters), batch)
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _forward(
+    function: Callable, graph: nnx.GraphDef, mesh: Mesh, parameters: Parameters, batch: dict
+) -> Any:
+    with tracing_on(mesh):
+        outputs = function(join_parameters(graph, parameters), batch)
+    return jax.lax.with_sharding_constraint(outputs, replicated(mesh))

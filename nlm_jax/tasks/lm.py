@@ -34,6 +34,10 @@ class Windows:
         self.sizes = np.full(counts.sum(), length, np.int32)
         self.sizes[(first + counts - 1)[counts > 0]] = (predicted[counts > 0] - 1) % length + 1
 
+    @property
+    def mean_tokens(self) -> float:
+        return float(self.sizes.mean())
+
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
         stored = self.tokens.ids
         ids, segments = lay_out(stored, self.starts, self.sizes, placement, length)
@@ -41,7 +45,7 @@ class Windows:
         return {"inputs": {"ids": ids, "segments": segments}, "targets": targets}
 
     def flops(self, config: TransformerConfig, length: int | None = None) -> float:
-        return training_flops(config, length or float(self.sizes.mean()))
+        return training_flops(config, length or self.mean_tokens)
 
 
 def tokenised(corpus: Corpus, span: range, model: Blueprint) -> TokenFile:

@@ -16,6 +16,7 @@ from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.packing import EMPTY, Placement, cover, fill, token_places
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import MaskedLanguageModel
+from nlm_jax.sharding import row_devices
 from nlm_jax.tasks import lm
 from nlm_jax.tasks.inference import runner
 from nlm_jax.tasks.masking import Masking
@@ -78,7 +79,9 @@ class MaskedText:
 
     def metrics(self, model: MaskedLanguageModel, mesh: Mesh) -> dict[str, float]:
         run = runner(model, mesh, _sums)
-        return self._means(sum(run(_with_rows(batch, mesh.size)) for batch in self._scored()))
+        return self._means(
+            sum(run(_with_rows(batch, row_devices(mesh))) for batch in self._scored())
+        )
 
     def baseline(self, counts: Int[np.ndarray, " vocabulary"]) -> dict[str, float]:
         """The same for the tokens' frequencies in training, with one added, and a fixed order."""

@@ -9,10 +9,10 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.packing import EMPTY, Lengths, Placement, cover
+from nlm_jax.sharding import own_rows, row_devices
 from nlm_jax.tasks.inference import runner
 from nlm_jax.tasks.metrics import merit
 
@@ -21,6 +21,10 @@ class Sequences(Protocol):
     @property
     def sizes(self) -> Lengths:
         """How much of a row each example takes."""
+
+    @property
+    def mean_tokens(self) -> float:
+        """In an example, on both its sides."""
 
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
         """The model's `inputs`, and the token that follows each as its `targets`."""
@@ -38,11 +42,13 @@ class NextToken:
     smoothing: float
     metric: str
     score: Callable[[Any], dict[str, float]]
+    mesh: Mesh
     loss_unit: float = 1.0
 
     def batch(self, step: int) -> tuple[dict, int]:
         placement, shape = self.plan.placement(step)
-        return self.train.fill(placement, shape.length), int((placement != EMPTY).sum())
+        own = own_rows(placement, self.mesh, EMPTY)
+        return self.train.fill(own, shape.length), int((placement != EMPTY).sum())
 
     def batch_outlines(self) -> list[dict]:
         return [self.train.fill(np.full((s.rows, 1), EMPTY), s.length) for s in self.plan.shapes]
@@ -50,7 +56,7 @@ class NextToken:
     def loss(
         self, model: Any, batch: dict, key: PRNGKeyArray | None
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        return _summed_loss(model, batch, key, self.smoothing)
+        return summed_loss(model, batch, key, self.smoothing)
 
     def evaluate(self, model: Any) -> dict[str, float]:
         return self.score(model)
@@ -61,18 +67,16 @@ class NextToken:
 
 def mean_loss(model: nnx.Module, sequences: Sequences, mesh: Mesh) -> float:
     """The cross-entropy for each token, in nats, without smoothing."""
-    run, sums = runner(model, mesh, _summed_loss), np.zeros(2)
-    for placement, length in cover(sequences.sizes, mesh.size):
+    run, sums = runner(model, mesh, summed_loss), np.zeros(2)
+    for placement, length in cover(sequences.sizes, row_devices(mesh)):
         sums += run(sequences.fill(placement, length))
     return float(sums[0] / sums[1])
 
 
-def _summed_loss(
+def summed_loss(
     model: Any, batch: dict, key: PRNGKeyArray | None = None, smoothing: float = 0.0
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    logits = model(**batch["inputs"], key=key)
+    x = model.vectors(**batch["inputs"], key=key)
     # Padding is known by its segment, not by its id, which may be the end token's too.
-    real = (batch["inputs"]["segments"] != 0).astype(logits.dtype)
-    return (
-        ops.cross_entropy(logits, batch["targets"], smoothing=smoothing) * real
-    ).sum(), real.sum()
+    real = (batch["inputs"]["segments"] != 0).astype(x.dtype)
+    return model.logits.loss(x, model.embeddings, batch["targets"], real, smoothing), real.sum()

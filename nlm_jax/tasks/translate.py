@@ -34,6 +34,10 @@ class Translations:
         self.length_ratio = float(totals[1] / totals[0])
         self.sizes = np.ceil(self.lengths / self.shares).max(1).astype(np.int32)
 
+    @property
+    def mean_tokens(self) -> float:
+        return float(self.lengths.sum(1).mean())
+
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
         def side(values: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
             row = math.ceil(length * self.shares[at])

@@ -41,10 +41,11 @@ class Display:
     def activity(self, name: str) -> None:
         self._bar.update(self._task, description=name)
 
-    def advance(self, step: int, loss: float, examples_per_second: float, left: float) -> None:
+    def advance(self, step: int, loss: float, speeds: dict[str, float], left: float) -> None:
         self._loss = loss if self._loss is None else 0.9 * self._loss + 0.1 * loss
         figures = (
-            f"loss {self._loss:.4g}  {examples_per_second:,.1f} examples/s  "
+            f"loss {self._loss:.4g}  {speeds['examples_per_second']:,.1f} examples/s  "
+            f"{speeds['tokens_per_second']:,.0f} tokens/s  MFU {speeds['mfu']:.0%}  "
             f"{timedelta(seconds=round(left))} left"
         )
         self._bar.update(self._task, description="training", completed=step, figures=figures)

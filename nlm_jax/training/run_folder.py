@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import filelock
 
+from nlm_jax import hosts
 from nlm_jax.errors import NlmError
 from nlm_jax.files import UNFINISHED, check_format, read_json, to_json, write_json, write_text
 
@@ -15,19 +16,22 @@ LOCK = ".lock"
 
 
 class RunFolder:
-    """Entering it takes the folder for this process alone."""
+    """Entering it takes the folder for this run alone. Of several hosts, the first writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.tokenizer = path / "tokenizer"  # only of a run from a preset
         self.model = path / "model"
+        self.tensorboard = path / "tensorboard"
         self.report = path / "report.html"
         self.results = path / "results.json"  # written last, so it marks a finished run
         self._config = path / "config.json"
         self._metrics = path / "metrics.jsonl"
 
     def __enter__(self) -> Self:
+        if not hosts.is_first():
+            return self
         if self.path.is_file() or (self._has_contents() and self.stored_config() is None):
             raise NlmError(
                 f"{self.path} exists and is not a run folder.\nGive --out a new or empty folder."
@@ -44,6 +48,8 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if not hosts.is_first():
+            return
         self._lock.release()
         if not self._has_contents():  # bad input leaves nothing behind
             with suppress(OSError):
@@ -64,11 +70,13 @@ class RunFolder:
         return stored
 
     def write_config(self, config: dict[str, Any]) -> None:
-        write_json(self._config, {"format_version": FORMAT_VERSION} | config)
+        if hosts.is_first():
+            write_json(self._config, {"format_version": FORMAT_VERSION} | config)
 
     def log(self, metrics: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(to_json(metrics) + "\n")
+        if hosts.is_first():
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(to_json(metrics) + "\n")
 
     def logged(self) -> list[dict[str, Any]]:
         text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
@@ -77,5 +85,7 @@ class RunFolder:
 
     def cut_log(self, step: int) -> None:
         """Forget what was logged after a step, which is about to be trained again."""
+        if not hosts.is_first():
+            return
         kept = [metrics for metrics in self.logged() if metrics["step"] <= step]
         write_text(self._metrics, "".join(to_json(metrics) + "\n" for metrics in kept))

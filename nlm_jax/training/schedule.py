@@ -21,6 +21,7 @@ class Schedule:
     eval_every: int
     log_every: int
     checkpoint_every: int
+    profile: bool = False
     adaptation: Adaptation = field(default_factory=Adaptation)
 
     def learning_rate(self, step: int) -> float:

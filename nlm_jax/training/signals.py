@@ -4,6 +4,14 @@ import signal
 import threading
 from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from nlm_jax import hosts
+from nlm_jax.sharding import put, replicated
+
 
 class StopRequest:
     """While entered, a signal is only noted. After one, Ctrl-C has its usual effect again."""
@@ -26,3 +34,20 @@ class StopRequest:
         self.cause = signal.Signals(number)
         # A scheduler may repeat its SIGTERM, and that must not cut the save short.
         signal.signal(signal.SIGINT, self._usual[signal.SIGINT] or signal.SIG_DFL)
+
+
+class Agreement:
+    """Tells every host, at the same step, of a signal that any one of them has had."""
+
+    def __init__(self, request: StopRequest, mesh: Mesh) -> None:
+        self._request, self._each = request, NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._largest = jax.jit(jnp.max, out_shardings=replicated(mesh))
+        self._asked: jax.Array | None = None
+
+    def cause(self) -> signal.Signals | None:
+        """Among hosts the answer is to the last call's question, so that no step waits for it."""
+        if not hosts.are_several():
+            return self._request.cause
+        own = np.full(self._each.num_devices, self._request.cause or 0, np.int32)
+        answer, self._asked = self._asked, self._largest(put(own, self._each))
+        return signal.Signals(int(answer)) if answer is not None and answer else None

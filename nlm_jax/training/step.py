@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import hardware
 from nlm_jax.ops.noise import split_key
 from nlm_jax.parameters import Parameters, join_parameters
-from nlm_jax.sharding import by_rows, replicated
+from nlm_jax.sharding import AnyMesh, Shardings, by_rows, put, replicated, tracing_on
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.task import Batch, Task
 
@@ -48,17 +47,31 @@ class TrainStep:
         graph: nnx.GraphDef,
         task: Task,
         schedule: Schedule,
-        mesh: Mesh,
+        mesh: AnyMesh,
+        parameters: Parameters,
         frozen: Parameters | None = None,
     ) -> None:
-        self._graph, self._task, self._schedule = graph, task, schedule
-        self._whole = whole = replicated(mesh)
-        self._frozen = jax.device_put(frozen or {}, whole)
-        self._zeros = jax.jit(_zeros, out_shardings=whole)
+        """A parameter stays in its shards, and so do its gradient and its optimizer state."""
+        self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
+        self._like, self._frozen = _outlines(parameters, mesh), frozen or {}
+        whole, own = replicated(mesh), _shardings(self._like)
+        adam = jax.eval_shape(adamw(schedule, 0.0).init, self._like)
+        # A moment has its parameter's name. The count of steps has none.
+        moments = jax.tree.map_with_path(
+            lambda path, _: own.get(getattr(path[-1], "key", ""), whole), adam
+        )
+        self._state, self._state_like = State(own, moments), State(self._like, adam)
+        self._zeros = jax.jit(_zeros, out_shardings=own)
         self._backward = jax.jit(
             self._summed_gradients,
-            in_shardings=(whole, whole, whole, by_rows(mesh), whole),
-            out_shardings=whole,
+            in_shardings=(
+                own,
+                own,
+                _shardings(_outlines(self._frozen, mesh)),
+                by_rows(mesh),
+                whole,
+            ),
+            out_shardings=(whole, own),
             donate_argnums=1,
             keep_unused=True,
         )
@@ -69,35 +82,50 @@ class TrainStep:
         self._gradients: Parameters | None = None
 
     def initial_state(self, parameters: Parameters) -> State:
-        start = jax.jit(adamw(self._schedule, 0.0).init, out_shardings=self._whole)
-        return State(jax.device_put(parameters, self._whole), start(parameters))
+        parameters = jax.device_put(parameters, self._state.parameters)
+        start = jax.jit(adamw(self._schedule, 0.0).init, out_shardings=self._state.optimizer)
+        return State(parameters, start(parameters))
 
     def is_compiled(self, batch: Batch) -> bool:
         return _shapes(batch) in self._backward_for
 
-    def compile(self, parameters: Parameters, batch: Batch) -> None:
-        like = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype), parameters)
-        self._backward_for[_shapes(batch)] = _compile(
-            self._backward, like, like, self._frozen, batch, np.int32(0)
-        )
+    def trace(self, batch: Batch) -> jax.stages.Traced:
+        """The program of the gradients. This needs no devices."""
+        rows = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), batch)
+        return self._backward.trace(self._like, self._like, self._frozen, rows, np.int32(0))
+
+    def compile(self, batch: Batch) -> None:
+        self._backward_for[_shapes(batch)] = _compile(self.trace(batch))
         if self._update is None:
-            whole, number = self._whole, np.float32(0)
-            state = State(like, jax.eval_shape(adamw(self._schedule, 0.0).init, like))
+            whole, state, number = replicated(self._mesh), self._state, np.float32(0)
             update = jax.jit(
-                self._updated, in_shardings=whole, out_shardings=whole, donate_argnums=0
+                self._updated,
+                in_shardings=(state, state.parameters, whole, whole),
+                out_shardings=(state, whole),
+                donate_argnums=0,
             )
-            self._update = _compile(update, state, like, number, number)
+            self._update = _compile(update.trace(self._state_like, self._like, number, number))
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
         assert self._update is not None
         spare = self._gradients or self._zeros(state.parameters)
         backward = self._backward_for[_shapes(batch)]
         (loss_sum, weight), self._gradients = backward(
-            state.parameters, spare, self._frozen, batch, np.int32(step)
+            state.parameters, spare, self._frozen, put(batch, by_rows(self._mesh)), np.int32(step)
         )
         lr = np.float32(self._schedule.learning_rate(step))
         state, gradient_norm = self._update(state, self._gradients, weight, lr)
         return state, Outcome(loss_sum, weight, gradient_norm)
+
+    @property
+    def outlines(self) -> tuple[Parameters, Parameters]:
+        """The shapes and shardings of what is trained, and of what is frozen."""
+        return self._like, _outlines(self._frozen, self._mesh)
+
+    def loss(
+        self, trained: Parameters, frozen: Parameters, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Array, Array]:
+        return self._task.loss(self._joined(trained, frozen), batch, key)
 
     def model(self, trained: Parameters) -> nnx.Module:
         """The whole model, its frozen parameters included."""
@@ -119,7 +147,8 @@ class TrainStep:
         step: Int[Array, ""],
     ) -> tuple[tuple[Array, Array], Parameters]:
         def loss(parameters: Parameters, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Array]:
-            return self._task.loss(self._joined(parameters, frozen), batch, key)
+            with tracing_on(self._mesh):
+                return self.loss(parameters, frozen, batch, key)
 
         sums = jax.value_and_grad(loss, has_aux=True)
         key = jax.random.fold_in(jax.random.key(self._schedule.seed), step)
@@ -149,12 +178,27 @@ class TrainStep:
         return State(optax.apply_updates(state.parameters, updates), optimizer), norm
 
 
-def _compile(function: jax.stages.Wrapped, *arguments: Any) -> jax.stages.Compiled:
-    lowered = function.lower(*arguments)
+def _compile(traced: jax.stages.Traced) -> jax.stages.Compiled:
+    lowered = traced.lower()
     hardware.return_freed_memory()
     compiled = lowered.compile()
     hardware.return_freed_memory()
     return compiled
+
+
+def _outlines(parameters: Parameters, mesh: AnyMesh) -> Parameters:
+    """One that is not on the mesh yet, as LoRA's are not, is to be whole on every device."""
+
+    def outline(array: Any) -> jax.ShapeDtypeStruct:
+        on_mesh = getattr(array.sharding, "mesh", None) == mesh
+        sharding = array.sharding if on_mesh else replicated(mesh)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    return jax.tree.map(outline, parameters)
+
+
+def _shardings(outlines: Parameters) -> Shardings:
+    return {name: outline.sharding for name, outline in outlines.items()}
 
 
 def _zeros(parameters: Parameters) -> Parameters:

@@ -4,8 +4,8 @@ import dataclasses
 import math
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,16 +13,19 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nlm_jax import console
-from nlm_jax.errors import Interrupted, TrainingError
+from nlm_jax import console, hosts
+from nlm_jax.errors import Diverged, Interrupted
 from nlm_jax.parameters import Parameters, split_parameters
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.display import Display
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
-from nlm_jax.training.signals import StopRequest
+from nlm_jax.training.signals import Agreement, StopRequest
 from nlm_jax.training.step import Outcome, State, TrainStep
 from nlm_jax.training.task import Task
+from nlm_jax.training.tracking import Meter, Tracker, tensorboard
+
+PROFILED = range(5, 10)  # steps after the start, once it has settled
 
 
 @dataclass
@@ -51,13 +54,22 @@ class _Running(NamedTuple):
 
 
 def fit(
-    model: nnx.Module, task: Task, schedule: Schedule, mesh: Mesh, run: RunFolder
+    model: nnx.Module,
+    task: Task,
+    schedule: Schedule,
+    mesh: Mesh,
+    run: RunFolder,
+    meter: Meter,
+    trackers: Sequence[Tracker] = (),
 ) -> tuple[Any, Progress]:
     """Train, or resume, and return the best model. This uses up the buffers of `model`."""
     # On a CPU a save in the background has no core to spare, and needs a copy of the state.
     in_background = jax.default_backend() != "cpu"
     with closing(Checkpoints(run.checkpoints, in_background=in_background)) as checkpoints:
-        return _Trainer(model, task, schedule, mesh, run, checkpoints).train()
+        trainer = _Trainer(model, task, schedule, mesh, run, checkpoints, meter)
+        with tensorboard(run.tensorboard, trainer.progress.step + 1) as events:
+            trainer.trackers += [events, *(trackers if hosts.is_first() else ())]
+            return trainer.train()
 
 
 class _Trainer:
@@ -69,17 +81,19 @@ class _Trainer:
         mesh: Mesh,
         run: RunFolder,
         checkpoints: Checkpoints,
+        meter: Meter,
     ) -> None:
+        self.mesh, self.meter, self.trackers = mesh, meter, list[Tracker]()
         self.task, self.schedule, self.run, self.checkpoints = task, schedule, run, checkpoints
         graph, parameters = split_parameters(model)
         parameters, frozen = schedule.adaptation.split(parameters, schedule.seed)
         if frozen:
             console.say(f"{sum(p.size for p in parameters.values()):,} parameters are trained.")
-        self.train_step = TrainStep(graph, task, schedule, mesh, frozen)
+        self.train_step = TrainStep(graph, task, schedule, mesh, parameters, frozen)
         # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
         with console.stderr.status("Compiling the training step"):
             for batch in task.batch_outlines():
-                self.train_step.compile(parameters, batch)
+                self.train_step.compile(batch)
         self.state, self.progress = self._start_or_resume(parameters)
         self.display = Display(self.progress.step, schedule.steps)
         self.running: _Running | None = None
@@ -96,18 +110,26 @@ class _Trainer:
         return state, Progress(**progress)
 
     def train(self) -> tuple[Any, Progress]:
-        with StopRequest() as stop, self.display:
+        first = self.progress.step + min(
+            PROFILED.start, self.schedule.steps - self.progress.step - 1
+        )
+        with StopRequest() as stop, self.display, ExitStack() as profile:
+            agreement = Agreement(stop, self.mesh)
             for step in range(self.progress.step, self.schedule.steps):
                 if self._out_of_patience():
                     console.say(
                         f"Stopping early: no better in {self.schedule.patience} evaluations."
                     )
                     break
+                if self.schedule.profile and step == first:
+                    profile.enter_context(jax.profiler.trace(self.run.tensorboard))
+                elif step == first + len(PROFILED):
+                    profile.close()
                 self._start_step(step)
-                self._after_step(step + 1, stop)
+                self._after_step(step + 1, agreement)
             self.checkpoints.wait()
-        if stop.cause:  # it came during the last save
-            self._interrupted(stop.cause)
+        if cause := agreement.cause() or agreement.cause():  # it came during the last save
+            self._interrupted(cause)
         self.train_step.release_memory()
         _discard(self.state.optimizer)
         parameters, best = self.state.parameters, self.progress.best_step
@@ -125,7 +147,7 @@ class _Trainer:
         batch, examples = self.task.batch(step)
         if not self.train_step.is_compiled(batch):
             with self._pause("compiling"):
-                self.train_step.compile(self.state.parameters, batch)
+                self.train_step.compile(batch)
         self.state, outcome = self.train_step(self.state, batch, step)
         # Each loss is read one step late, so the devices never wait for the host.
         self._finish_step()
@@ -149,26 +171,34 @@ class _Trainer:
             self._log_training(gradient_norm)
         left = (self.schedule.steps - progress.step) * progress.seconds / progress.step
         loss = loss_sum * self.task.loss_unit / (weight or 1)
-        self.display.advance(progress.step, loss, progress.examples_per_second, left)
+        self.display.advance(
+            progress.step, loss, self.meter.speeds(progress.examples_per_second), left
+        )
 
     def _log_training(self, gradient_norm: float) -> None:
         progress = self.progress
-        self.run.log(
+        self._log(
             {
                 "step": progress.step,
                 "loss": progress.unlogged_loss / (progress.unlogged_weight or 1),
                 "lr": self.schedule.learning_rate(progress.step - 1),
                 "gradient_norm": gradient_norm,
-            }
+            },
+            self.meter.speeds(progress.examples_per_second),
         )
         progress.unlogged_loss = progress.unlogged_weight = 0.0
 
-    def _after_step(self, done: int, stop: StopRequest) -> None:
+    def _log(self, line: dict[str, float], speeds: dict[str, float]) -> None:
+        self.run.log(line)  # with no speeds, so that a run's file is the same every time
+        for tracker in self.trackers:
+            tracker(line | speeds)
+
+    def _after_step(self, done: int, stop: Agreement) -> None:
         best = False
         if self._due(done, self.schedule.eval_every):
             with self._pause("evaluating"):
                 best = self._evaluate()
-        cause = stop.cause  # read once: a signal that comes during this save waits for the next
+        cause = stop.cause()  # read once: a signal that comes during this save waits for the next
         due = self._due(done, self.schedule.checkpoint_every)
         if best or due or cause or self._out_of_patience():
             with self._pause("saving"):
@@ -194,7 +224,7 @@ class _Trainer:
             return False
         if not math.isfinite(metrics["loss"]):
             self._diverged()
-        self.run.log({"step": progress.step} | {f"eval_{k}": v for k, v in metrics.items()})
+        self._log({"step": progress.step} | {f"eval_{k}": v for k, v in metrics.items()}, {})
         merit = self.task.merit(metrics)
         best = progress.best_merit is None or merit > progress.best_merit
         if best:
@@ -220,7 +250,7 @@ class _Trainer:
         self.clock = time.perf_counter()
 
     def _diverged(self) -> NoReturn:
-        raise TrainingError(
+        raise Diverged(
             f"The loss is not finite at step {self.progress.step}, so training stopped.\n"
             f"Start again in a new --out with a lower learning rate, such as --set "
             f"optim.lr={min(self.schedule.lr / 10, 1e-4):.2g} (it was {self.schedule.lr:.2g}). "

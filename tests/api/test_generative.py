@@ -59,7 +59,7 @@ def translator(tmp_path_factory):
 def job_for(task, data, settings):
     config = apply(RunConfig(task), SMALL | {"data.train": data} | settings)
     job = prepare(config, data / "no-tokenizer")
-    return resolve(config, job), job
+    return resolve(config, job, make_mesh(config.mesh.data)), job
 
 
 def test_a_language_model_learns_and_writes_on_past_its_positions(author):

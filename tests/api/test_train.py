@@ -25,7 +25,7 @@ from tests import helpers
 def resolved(model, data, settings):
     config = apply(RunConfig("classify"), {"data.train": data, "model.name": model} | settings)
     prepared = prepare(config, model / "no-tokenizer")
-    return resolve(config, prepared), prepared
+    return resolve(config, prepared, make_mesh(config.mesh.data)), prepared
 
 
 def test_a_run_learns_and_its_results_are_those_of_its_saved_model(trained, tmp_path):
@@ -179,7 +179,7 @@ def test_two_runs_cannot_share_a_folder(tiny_bert, reviews, tmp_path):
 
 def test_a_batch_too_large_for_memory_is_accumulated(tiny_bert, reviews, monkeypatch):
     assert resolved(tiny_bert, reviews, {"mesh.data": 1})[0].train.accumulate == 1
-    monkeypatch.setattr(hardware, "activation_budget", lambda: 100_000)
+    monkeypatch.setattr(hardware, "CPU_ACTIVATION_BYTES", 100_000)
     assert 1 < resolved(tiny_bert, reviews, {"mesh.data": 1})[0].train.accumulate <= 16
 
 

@@ -18,6 +18,7 @@ from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.step import TrainStep
+from nlm_jax.training.tracking import Meter, Work
 from nlm_jax.training.trainer import fit
 from tests import helpers
 
@@ -64,7 +65,7 @@ def run(task, path, devices=1, **changes):
             layers.Dense(3, 1, rngs=nnx.Rngs(0)),
             dataclasses.replace(SCHEDULE, **changes),
         )
-        return fit(model, task, schedule, make_mesh(devices), folder)
+        return fit(model, task, schedule, make_mesh(devices), folder, Meter(Work(1, 1), 1))
 
 
 def saved_steps(path):
@@ -157,7 +158,7 @@ def test_a_batch_with_no_weight_changes_nothing_to_nan(tmp_path):
 @pytest.mark.parametrize("in_background", [False, True])
 def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(tmp_path, in_background):
     graph, parameters = split_parameters(layers.Dense(3, 1, rngs=nnx.Rngs(0)))
-    state = TrainStep(graph, Line(), SCHEDULE, make_mesh(1)).initial_state(parameters)
+    state = TrainStep(graph, Line(), SCHEDULE, make_mesh(1), parameters).initial_state(parameters)
     with pytest.raises(TrainingError, match="could not be saved"):  # noqa: SIM117
         with closing(Checkpoints(tmp_path, in_background=in_background)) as checkpoints:
             checkpoints.save(1, state, {"step": 1}, best=False)
@@ -168,8 +169,8 @@ def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(tmp_path, in
 
 def test_batches_are_split_over_the_mesh():
     graph, parameters = split_parameters(layers.Dense(3, 1, rngs=nnx.Rngs(0)))
-    step = TrainStep(graph, Line(), SCHEDULE, make_mesh(4))
-    step.compile(parameters, Line().batch(0)[0])
+    step = TrainStep(graph, Line(), SCHEDULE, make_mesh(4), parameters)
+    step.compile(Line().batch(0)[0])
     (program,) = step._backward_for.values()
     assert program.input_shardings[0][3]["x"].shard_shape((8, 3)) == (2, 3)
     assert "all-reduce" in program.as_text()

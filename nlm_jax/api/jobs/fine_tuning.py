@@ -22,10 +22,12 @@ from nlm_jax.data.readers import OF_LABELS, READERS
 from nlm_jax.data.split import seen_in_both, stratified_split
 from nlm_jax.errors import excerpt
 from nlm_jax.hub.blueprint import ON_TOKENS
-from nlm_jax.models.cost import block_activation_bytes
+from nlm_jax.models.cost import block_activation_bytes, training_flops
+from nlm_jax.sharding import row_devices
 from nlm_jax.tasks import encoder_task
 from nlm_jax.tasks.encoder_task import check_kind_of_labels
 from nlm_jax.tasks.fine_tuning import FineTuning, plan_batches
+from nlm_jax.training.tracking import Work
 
 
 class FineTuningJob:
@@ -108,15 +110,19 @@ class FineTuningJob:
         config, lengths = self.start.config.transformer, self.train.sizes
         return config.layers * block_activation_bytes(config, int(lengths.max())) * lengths.mean()
 
-    def set_up(self, config: RunConfig, mesh: Mesh) -> tuple[Any, FineTuning]:
+    def work(self) -> Work:
+        tokens = float(self.train.sizes.mean())
+        return Work(tokens, training_flops(self.start.config.transformer, tokens, with_logits=0))
+
+    def set_up(self, config: RunConfig, mesh: Any) -> tuple[Any, FineTuning]:
         train, encoder = config.train, training_config(self.start, config)
         assert train.steps and train.accumulate and train.metric
-        multiple = mesh.size * train.accumulate
+        multiple = row_devices(mesh) * train.accumulate
         plan = plan_batches(self.train.sizes, self.order(config), train.steps, multiple, encoder)
         task = FineTuning(self.task, self.train, self.held_out, plan, train.metric, mesh)
 
         head = self.start.config.head(self.task.name, self.task.outputs, config.model.dropout)
-        model = self.start.classifier(self.task.name, encoder, head, self.new, train.seed)
+        model = self.start.classifier(self.task.name, encoder, head, mesh, self.new, train.seed)
         return (task.in_training_units(model) if self.continues else model), task
 
     def save(self, path: Path, model: Any, task: FineTuning) -> None:

@@ -18,7 +18,9 @@ from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import Decoder, EncoderDecoder
 from nlm_jax.models.cost import block_activation_bytes
 from nlm_jax.parameters import count_parameters
+from nlm_jax.sharding import row_devices
 from nlm_jax.tasks.next_token import NextToken, Sequences
+from nlm_jax.training.tracking import Work
 
 FINE_TUNING_LENGTH = 256
 
@@ -61,19 +63,24 @@ class GenerativeJob(ABC):
         for_a_token = blocks * block_activation_bytes(config, int(sizes.max()))
         return (for_a_token + 8 * config.vocab_size) * sizes.mean()
 
-    def set_up(self, config: RunConfig, mesh: Mesh) -> tuple[Decoder | EncoderDecoder, NextToken]:
+    def work(self) -> Work:
+        return Work(self.train.mean_tokens, self.train.flops(self.start.config.transformer))
+
+    def set_up(self, config: RunConfig, mesh: Any) -> tuple[Decoder | EncoderDecoder, NextToken]:
         train, transformer = config.train, training_config(self.start, config)
         assert train.steps and train.accumulate and train.metric
 
         def flops(shape: Shape) -> float:
             return shape.rows * self.train.flops(transformer, shape.length)
 
-        multiple = mesh.size * train.accumulate
+        multiple = row_devices(mesh) * train.accumulate
         plan = BatchPlan(self.train.sizes, self.order(config), train.steps, multiple, flops)
         evaluate = partial(self.evaluate, config, mesh)
-        task = NextToken(self.train, plan, train.label_smoothing or 0.0, train.metric, evaluate)
-        return self.start.generator(transformer, train.seed), task
+        task = NextToken(
+            self.train, plan, train.label_smoothing or 0.0, train.metric, evaluate, mesh
+        )
+        return self.start.generator(transformer, mesh, train.seed), task
 
     def cost(self, model: Any, examples: int) -> dict[str, float]:
-        flops = examples * self.train.flops(self.start.config.transformer)
+        flops = examples * self.work().flops
         return {"parameters": count_parameters(model), "flops": flops}

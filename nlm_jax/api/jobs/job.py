@@ -13,7 +13,9 @@ from nlm_jax.data.corpus import Corpus, read_corpus
 from nlm_jax.data.order import Order
 from nlm_jax.data.reading import Reading
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.sharding import AnyMesh
 from nlm_jax.training.task import Task
+from nlm_jax.training.tracking import Work
 
 NOTHING_HELD_OUT = "Nothing is held out, so the last model is kept, without a score."
 ReadingType = TypeVar("ReadingType", bound=Reading)
@@ -52,7 +54,9 @@ class Job(Protocol):
     def activation_bytes(self) -> float:
         """Roughly what an average example leaves for the backward pass."""
 
-    def set_up(self, config: RunConfig, mesh: Mesh) -> tuple[Any, Task]:
+    def work(self) -> Work: ...
+
+    def set_up(self, config: RunConfig, mesh: AnyMesh) -> tuple[Any, Task]:
         """The model and the task that the trainer takes, from a resolved config."""
 
     def save(self, path: Path, model: Any, task: Any) -> None: ...
@@ -91,5 +95,9 @@ def training_config(start: Blueprint, config: RunConfig) -> TransformerConfig:
     if attention_dropout is None and start.is_trained:
         attention_dropout = dropout
     return start.transformer_config(
-        dropout=dropout, attention_dropout=attention_dropout, precision=config.train.precision
+        dropout=dropout,
+        attention_dropout=attention_dropout,
+        precision=config.train.precision,
+        rematerialize=config.train.rematerialize,
+        attention_kernel=config.train.attention_kernel,
     )

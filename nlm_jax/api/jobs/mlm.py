@@ -19,11 +19,13 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.data.order import Order
 from nlm_jax.errors import NlmError
 from nlm_jax.models import MaskedLanguageModel
-from nlm_jax.models.cost import block_activation_bytes
+from nlm_jax.models.cost import block_activation_bytes, training_flops
+from nlm_jax.sharding import row_devices
 from nlm_jax.tasks import mlm
 from nlm_jax.tasks.fine_tuning import plan_batches
 from nlm_jax.tasks.mlm import MaskedText, PreTraining
 from nlm_jax.tasks.spans import Spans, tokenised
+from nlm_jax.training.tracking import Work
 
 CHARACTERS_FOR_A_TOKEN = 500  # of a new vocabulary, so that most tokens are seen often enough
 SMALLEST_VOCABULARY = 1000
@@ -102,13 +104,19 @@ class PreTrainingJob:
         blocks = config.layers * block_activation_bytes(config, int(sizes.max()))
         return (blocks + 8 * config.vocab_size * self.train.masking.share) * sizes.mean()
 
-    def set_up(self, config: RunConfig, mesh: Mesh) -> tuple[MaskedLanguageModel, PreTraining]:
+    def work(self) -> Work:
+        tokens, share = float(self.train.spans.sizes.mean()), self.train.masking.share
+        return Work(tokens, training_flops(self.start.config.transformer, tokens, 0, share))
+
+    def set_up(self, config: RunConfig, mesh: Any) -> tuple[MaskedLanguageModel, PreTraining]:
         train, encoder = config.train, training_config(self.start, config)
         assert train.steps and train.accumulate and train.metric
-        multiple, sizes = mesh.size * train.accumulate, self.train.spans.sizes
+        multiple, sizes = row_devices(mesh) * train.accumulate, self.train.spans.sizes
         plan = plan_batches(sizes, self.order(config), train.steps, multiple, encoder)
         task = PreTraining(self.train, self.held_out, plan, train.seed, train.metric, mesh)
-        return self.start.masked_model(encoder, self.has_next_head, self.new, train.seed), task
+        return self.start.masked_model(
+            encoder, self.has_next_head, mesh, self.new, train.seed
+        ), task
 
     def save(self, path: Path, model: MaskedLanguageModel, task: Any) -> None:
         details = {"task": "mlm", "text": self.corpus.columns.text, "max_length": self.max_length}

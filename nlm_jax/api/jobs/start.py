@@ -3,21 +3,25 @@
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 from nlm_jax import console
 from nlm_jax.config.architecture import Family, TransformerConfig
 from nlm_jax.config.presets import BY_FAMILY, PRESETS
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import given
+from nlm_jax.data.reading import TASK_NAMES
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.fetch import find_tokenizer
+from nlm_jax.hub.fetch import find_config, find_tokenizer
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 from nlm_jax.tokenizers.tokenizer import Framing
 from nlm_jax.tokenizers.training import KINDS
 
+FAMILIES: dict[str, Family] = dict.fromkeys(TASK_NAMES, "encoder")
+FAMILIES |= {"lm": "decoder", "translate": "encoder-decoder"}
 DEFAULT_MODELS = {  # by task, or else by family
     "mlm": "bert-tiny",
     "encoder": "sentence-transformers/all-MiniLM-L6-v2",
@@ -42,6 +46,37 @@ def open_start(
     most_tokens: int | None = None,
 ) -> Blueprint:
     """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer."""
+    name, transformer = _chosen(config, family)
+    if transformer is None:
+        folder = ModelFolder(name)
+        _check_family(config, name, family, folder.config.family)
+        return folder
+    if kept_tokenizer.exists():
+        tokenizer = Tokenizer.load(kept_tokenizer)
+    else:
+        size = min(transformer.vocab_size, most_tokens or transformer.vocab_size)
+        tokenizer = _tokenizer(config, family, texts, size).framed(framing)
+        tokenizer = tokenizer.with_mask() if config.task == "mlm" else tokenizer
+    return _blueprint(name, transformer, family, tokenizer)
+
+
+def open_outline(config: RunConfig) -> Blueprint:
+    """The same with no tokenizer or weights, which is enough to plan with."""
+    family = FAMILIES[config.task]
+    name, transformer = _chosen(config, family)
+    if transformer is None:
+        stated = find_config(name)
+        _check_family(config, name, family, stated.family)
+    else:
+        size = config.tokenizer.vocab_size or transformer.vocab_size
+        stated = FolderConfig.describing(dataclasses.replace(transformer, vocab_size=size), family)
+    outline = Blueprint(name, stated, cast(Tokenizer, None))
+    outline.is_trained = transformer is None
+    return outline
+
+
+def _chosen(config: RunConfig, family: Family) -> tuple[str, TransformerConfig | None]:
+    """The model's name and, for a preset, its shape."""
     name = config.model.name or DEFAULT_MODELS.get(config.task) or DEFAULT_MODELS[family]
     shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
     if name in PRESETS:
@@ -50,26 +85,15 @@ def open_start(
                 f"{name} has random weights, which LoRA would keep.\nGive a trained --model."
             )
         _check_family(config, name, family, next(f for f in BY_FAMILY if name in BY_FAMILY[f]))
-        transformer = _reshaped(PRESETS[name], shape, config)
-        if kept_tokenizer.exists():
-            tokenizer = Tokenizer.load(kept_tokenizer)
-        else:
-            size = min(transformer.vocab_size, most_tokens or transformer.vocab_size)
-            tokenizer = _tokenizer(config, family, texts, size).framed(framing)
-            tokenizer = tokenizer.with_mask() if config.task == "mlm" else tokenizer
-        return _blueprint(name, transformer, family, tokenizer)
-
-    fixed = [f"model.{key}" for key in shape] + [
-        f"tokenizer.{k}" for k in given(vars(config.tokenizer))
-    ]
+        return name, _reshaped(PRESETS[name], shape, config)
+    fixed = [f"model.{key}" for key in shape]
+    fixed += [f"tokenizer.{key}" for key in given(vars(config.tokenizer))]
     if fixed:
         raise NlmError(
             f"{name} is not a preset, so {listing(fixed)} cannot change.\n"
             f"Leave that out, or start from one of {listing(BY_FAMILY[family])}."
         )
-    folder = ModelFolder(name)
-    _check_family(config, name, family, folder.config.family)
-    return folder
+    return name, None
 
 
 def _check_family(config: RunConfig, name: str, wanted: str, found: str) -> None:

@@ -15,7 +15,6 @@ from nlm_jax.data.examples import Example
 from nlm_jax.data.readers import OF_LABELS, READERS
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.sharding import replicate
 from nlm_jax.tasks import encoder_task, mlm
 from nlm_jax.tasks.encoder_task import Split, check_kind_of_labels
 from nlm_jax.tasks.filling import fills_for
@@ -28,12 +27,10 @@ Examples = Sequence[tuple[str, ...]]
 class BareEncoder:
     def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
         self._folder, self._mesh = folder, mesh
-        self.module: Any = replicate(
-            self._load(folder.transformer_config(precision=precision)), mesh
-        )
+        self.module: Any = self._load(folder.transformer_config(precision=precision))
 
     def _load(self, config: TransformerConfig) -> Any:
-        return self._folder.encoder(config)
+        return self._folder.encoder(config, self._mesh)
 
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
         self._refuse()
@@ -62,7 +59,9 @@ class FineTuned(BareEncoder):
         self._task = task = encoder_task(str(stated.task), stated.multi_label).with_labels(
             stated.labels
         )
-        return self._folder.classifier(task.name, config, stated.head(task.name, task.outputs))
+        return self._folder.classifier(
+            task.name, config, stated.head(task.name, task.outputs), self._mesh
+        )
 
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
         if not examples:
@@ -111,7 +110,7 @@ class FineTuned(BareEncoder):
 
 class MaskFiller(BareEncoder):
     def _load(self, config: TransformerConfig) -> Any:
-        return self._folder.masked_model(config, self._folder.tells_next_sentences)
+        return self._folder.masked_model(config, self._folder.tells_next_sentences, self._mesh)
 
     @cached_property
     def mask(self) -> str:

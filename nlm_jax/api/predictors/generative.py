@@ -14,7 +14,6 @@ from nlm_jax.data.pairs import read_pairs
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.sharding import replicate
 from nlm_jax.tasks import lm, translate
 from nlm_jax.tasks.next_token import mean_loss
 from nlm_jax.tasks.writing import Writer
@@ -25,9 +24,7 @@ LONGEST_SCORING_WINDOW = 1024  # of a published model, whose positions may run t
 class _Generative(ABC):
     def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
         self._folder, self._mesh = folder, mesh
-        self.module: Any = replicate(
-            folder.generator(folder.transformer_config(precision=precision)), mesh
-        )
+        self.module: Any = folder.generator(folder.transformer_config(precision=precision), mesh)
 
     def predict(
         self, examples: Sequence[tuple[str, ...]], config: RunConfig

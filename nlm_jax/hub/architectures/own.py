@@ -8,6 +8,8 @@ from nlm_jax.config.architecture import Family, RotaryScaling, TransformerConfig
 from nlm_jax.hub.architectures.table import HEAD_CLASSES, Architecture, Head
 
 FIELDS = [field.name for field in dataclasses.fields(TransformerConfig)]
+# The first is a table of its own, and the rest are of a run.
+NO_KEY = ("rotary_scaling", "precision", "attention_kernel", "rematerialize")
 
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,7 +21,7 @@ def own(family: Family, class_name: str) -> Architecture:
     return Architecture(
         family=family,
         class_name=class_name,
-        keys={field: field for field in FIELDS if field not in ("rotary_scaling", "precision")},
+        keys={field: field for field in FIELDS if field not in NO_KEY},
         defaults={},
         read=_read,
         write=lambda config: {"rotary_scaling": dataclasses.asdict(config)["rotary_scaling"]},

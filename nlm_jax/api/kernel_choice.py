@@ -1,0 +1,45 @@
+"""Which attention kernel a run gets, and why."""
+
+from typing import NamedTuple
+
+from nlm_jax.config.architecture import Kernel, TransformerConfig
+from nlm_jax.errors import NlmError
+from nlm_jax.hardware import Devices
+
+FUSED: dict[str, Kernel] = {"cuda": "cudnn", "tpu": "splash"}
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    reason: str = ""  # why it is not a fused one
+
+    def describe(self) -> str:
+        return f"Attention: {self.kernel}" + (f", since {self.reason}." if self.reason else ".")
+
+
+def choose_kernel(model: TransformerConfig, devices: Devices, asked: Kernel | None) -> Choice:
+    """No setting is given up for a fused kernel's sake."""
+    fused, obstacle = FUSED.get(devices.platform), _obstacle(model, devices)
+    if asked not in (None, "blockwise") and (obstacle or asked != fused):
+        raise NlmError(
+            f"train.attention_kernel is {asked}, but {obstacle or f'these devices have {fused}'}."
+            "\nLeave it out."
+        )
+    if fused and not obstacle and asked != "blockwise":
+        return Choice(fused)
+    return Choice("blockwise", obstacle or "train.attention_kernel says so")
+
+
+def _obstacle(model: TransformerConfig, devices: Devices) -> str | None:
+    head_width = model.query_width // model.heads
+    if devices.platform not in FUSED or devices.precision != "bfloat16":
+        return f"there is no fused kernel for this hardware ({devices.kind})"
+    if model.positions == "relative":
+        return "the fused kernel takes no relative position bias"
+    if devices.platform == "cuda" and (head_width % 8 or head_width > 128):
+        return f"cuDNN needs a head's width, {head_width}, to be a multiple of 8 up to 128"
+    if model.precision != "bfloat16":
+        return "the fused kernel needs train.precision=bfloat16"
+    if model.attention_dropout:
+        return "the fused kernel cannot drop attention weights; set model.attention_dropout=0"
+    return None

@@ -1,0 +1,78 @@
+"""Several hosts in one run. Each runs the same command, and the first writes for them all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from nlm_jax import console
+from nlm_jax.errors import NlmError
+
+PATIENCE = 30  # seconds without a word from a host, after which the others give up
+
+
+def join() -> None:
+    """Connect to the other hosts, if NLM_HOSTS says that there are any."""
+    count = os.environ.get("NLM_HOSTS")
+    if count and not jax.distributed.is_initialized():
+        where = {} if count == "auto" else _stated(count)  # JAX finds Slurm's and a TPU's itself
+        jax.distributed.initialize(
+            heartbeat_timeout_seconds=PATIENCE, shutdown_timeout_seconds=PATIENCE, **where
+        )
+    if not is_first():
+        console.keep_quiet()
+
+
+def _stated(count: str) -> dict[str, Any]:
+    own, address = os.environ.get("NLM_HOST", ""), os.environ.get("NLM_COORDINATOR", "")
+    if not (count.isdecimal() and own.isdecimal() and int(own) < int(count) and ":" in address):
+        raise NlmError(
+            f"NLM_HOSTS is {count!r}, NLM_HOST {own!r} and NLM_COORDINATOR {address!r}.\n"
+            "Give the number of hosts, this one's from 0, and host 0's ADDRESS:PORT. "
+            "Under Slurm or on a TPU, NLM_HOSTS=auto is enough."
+        )
+    return {
+        "coordinator_address": address,
+        "coordinator_bind_address": address,
+        "num_processes": int(count),
+        "process_id": int(own),
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def are_several() -> bool:
+    return jax.process_count() > 1
+
+
+def wait_for_all() -> None:
+    if are_several():
+        multihost_utils.sync_global_devices("nlm")
+
+
+@contextmanager
+def first_goes_first() -> Iterator[None]:
+    """The others then find what it wrote."""
+    if not is_first():
+        wait_for_all()
+    yield
+    if is_first():
+        wait_for_all()
+
+
+def of_the_first(number: int) -> int:
+    return int(multihost_utils.broadcast_one_to_all(np.uint32(number))) if are_several() else number
+
+
+def on_host(array: jax.Array) -> np.ndarray:
+    """All of it, even if other hosts hold some. Then they must all ask."""
+    if array.is_fully_addressable:
+        return np.array(array)
+    return multihost_utils.process_allgather(array, tiled=True)
