@@ -23,17 +23,11 @@ def page(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [
-        "docs/fine-tuning.md",
-        "docs/python.md",
-        "docs/tokenizers.md",
-        "docs/embeddings.md",
-        "docs/bert.md",
-    ],
+    "name", ["fine-tuning", "python", "tokenizers", "embeddings", "bert", "scaling", "experiments"]
 )
 def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NLM_DATA", raising=False)
     for model in ("google-bert/bert-base-uncased", helpers.MINILM):  # folders win over hub names
         shutil.copytree(tiny_bert, model)
     for data in ("reviews.csv", "test.csv"):
@@ -47,14 +41,17 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
     }
     for stem, record in records.items():
         Path(f"{stem}.jsonl").write_text(f"{json.dumps(record)}\n" * 4)
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", page(name), re.DOTALL)
+    blocks = re.findall(r"```(sh|python|toml)\n(.*?)```", page(f"docs/{name}.md"), re.DOTALL)
     assert blocks
     for language, code in blocks:
+        if language == "toml":
+            Path("rates.toml").write_text(code)
+            continue
         if language == "python":
             exec(code, {})
             continue
         for line in code.splitlines():
-            brief = ["--set=train.steps=2"] * line.startswith("nlm train ")
+            brief = ["--set=train.steps=2"] * line.startswith(("nlm train ", "nlm sweep "))
             result = helpers.nlm(*shlex.split(line)[1:], *brief)
             assert result.exit_code == 0, result.stderr
 

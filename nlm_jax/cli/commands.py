@@ -8,10 +8,8 @@ from typing import Annotated
 import typer
 
 from nlm_jax import __version__, console
-from nlm_jax.cli import options, printing, tokenizer
+from nlm_jax.cli import options, printing, research, tokenizer
 from nlm_jax.errors import NlmError
-
-TASKS = "classify, regress, choose, tag, answer, mlm, lm or translate"
 
 app = typer.Typer(
     help="Train and run Transformer models on JAX. To see it work: nlm demo",
@@ -20,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(research.app)
 app.add_typer(tokenizer.app, name="tokenizer")
 
 
@@ -67,23 +66,14 @@ def demo(
 )
 def train(
     context: typer.Context,
-    task: Annotated[
-        str, typer.Argument(metavar="TASK|FILE.toml", help=f"{TASKS}, or an experiment.")
-    ],
-    model: Annotated[
-        str | None,
-        typer.Option("--model", metavar="MODEL", help="The model or preset to start from."),
-    ] = None,
-    data: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help=options.SOURCE)] = None,
-    eval_data: Annotated[
-        list[str] | None, typer.Option(metavar="SOURCE", help="Without it, a tenth is held out.")
-    ] = None,
+    task: options.Task,
+    model: options.Start = None,
+    data: options.Data = None,
+    eval_data: options.EvalData = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder. The same one resumes.")
     ] = None,
-    data_root: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where a TOML file's paths start.")
-    ] = None,
+    data_root: options.DataRoot = None,
     text: options.Text = None,
     label: options.Label = None,
     skip_bad_rows: options.SkipBadRows = False,
@@ -109,13 +99,14 @@ def train(
             settings=options.settings_from(context),
             data_root=data_root,
         )
-        printing.print_metrics(trained.results or {}, as_json)
+        if not console.stderr.quiet:
+            printing.print_metrics(trained.results or {}, as_json)
 
 
 @app.command(epilog="Example: nlm data classify reviews.csv")
 def data(
     context: typer.Context,
-    task: Annotated[str, typer.Argument(metavar="TASK", help=f"{TASKS}.")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help=f"{options.TASKS}.")],
     source: Annotated[list[str], typer.Argument(metavar="SOURCE", help=options.SOURCE)],
     text: options.Text = None,
     label: options.Label = None,

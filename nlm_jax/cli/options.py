@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +17,19 @@ SOURCE = (
     "A file, a glob, a folder, tfds:... or hf://... For translate, it may be two parallel ones."
 )
 
+TASKS = "classify, regress, choose, tag, answer, mlm, lm or translate"
+
+Task = Annotated[str, typer.Argument(metavar="TASK|FILE.toml", help=f"{TASKS}, or an experiment.")]
+Start = Annotated[
+    str | None, typer.Option("--model", metavar="MODEL", help="The model or preset to start from.")
+]
+Data = Annotated[list[str] | None, typer.Option(metavar="SOURCE", help=SOURCE)]
+EvalData = Annotated[
+    list[str] | None, typer.Option(metavar="SOURCE", help="Without it, a tenth is held out.")
+]
+DataRoot = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where a TOML file's paths start.")
+]
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name, model folder or run folder.")
 ]

@@ -1,7 +1,7 @@
 """The report's plots, as SVG to put inside a page."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#777777"  # from Okabe and Ito's colour-blind palette
+COLOURS = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MOST_POINTS = 1500
 Log = Sequence[dict[str, Any]]
 
@@ -29,6 +30,17 @@ def metric_curve(log: Log, metric: str, baseline: float, best_step: int) -> str:
     axes.plot(*_series(log, f"eval_{metric}"), "o-", color=ORANGE, label="evaluation")
     axes.axhline(baseline, color=GREY, linestyle="--", label="baseline")
     return _with_best_step(axes, best_step)
+
+
+def overlaid(logs: Mapping[str, Log], key: str, title: str) -> str:
+    axes = _axes(title, "step", key.removeprefix("eval_"))
+    axes.figure.figure.set_figheight(3.4 + 0.2 * len(logs))  # for the legend
+    for number, (name, log) in enumerate(logs.items()):
+        turn, colour = divmod(number, len(COLOURS))
+        style, marker = ("-", "--", ":", "-.")[turn % 4], "" if key == "loss" else "."
+        axes.plot(*_series(log, key), ls=style, marker=marker, color=COLOURS[colour], label=name)
+    axes.figure.figure.legend(loc="outside lower left", frameon=False, fontsize="small")
+    return _svg(axes)
 
 
 def scatter(true: Float[np.ndarray, " examples"], predicted: Float[np.ndarray, " examples"]) -> str:

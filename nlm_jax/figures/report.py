@@ -1,6 +1,6 @@
-"""report.html: one page, with nothing to fetch, on how a run went and where its model errs."""
+"""Pages with nothing to fetch: how a run went and where its model errs, or how several differ."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -8,6 +8,8 @@ import jinja2
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings
 from nlm_jax.figures import plots
+
+PAGES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
 
 
 def render_report(
@@ -22,8 +24,7 @@ def render_report(
     figures = [plots.loss_curves(log, best)]
     if metric in results.get("baseline", {}):
         figures.append(plots.metric_curve(log, metric, results["baseline"][metric], best))
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    return pages.get_template("report.html.jinja").render(
+    return PAGES.get_template("report.html.jinja").render(
         config=config,
         settings=as_settings(config),
         results=results,
@@ -31,3 +32,15 @@ def render_report(
         about_data=about_data,
         **details,
     )
+
+
+def render_comparison(
+    rows: Sequence[dict[str, Any]], logs: Mapping[str, plots.Log], metrics: Sequence[str]
+) -> str:
+    titles = {"loss": "Training loss"} | {f"eval_{name}": f"Evaluation {name}" for name in metrics}
+    figures = [
+        plots.overlaid(logs, key, title)
+        for key, title in titles.items()
+        if any(key in line for log in logs.values() for line in log)
+    ]
+    return PAGES.get_template("comparison.html.jinja").render(rows=rows, figures=figures)

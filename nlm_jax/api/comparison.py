@@ -1,0 +1,48 @@
+"""`nlm compare`: how some runs differ, and how they went."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nlm_jax.config.settings import KEYS, flatten
+from nlm_jax.errors import NlmError
+from nlm_jax.files import read_json, write_text
+from nlm_jax.training.run_folder import RunFolder
+
+
+def compare(paths: Sequence[Path], out: Path | None) -> list[dict[str, Any]]:
+    """For each run, finished or not: the `settings` that not all share, and its `results`."""
+    runs = [RunFolder(path.expanduser()) for path in dict.fromkeys(paths)]
+    configs = []
+    for run in runs:
+        if (stored := run.stored_config() if run.path.is_dir() else None) is None:
+            raise NlmError(f"{run.path} is not a run folder.\nGive the --out of nlm train.")
+        configs.append(flatten(stored))
+    # A key that an earlier release lacked has no value, which is no difference.
+    differing = [
+        key for key in ("task", *KEYS) if len({repr(c[key]) for c in configs if key in c}) > 1
+    ]
+    common = os.path.commonpath([run.path.resolve().parent for run in runs])
+    rows: list[dict[str, Any]] = [
+        {
+            "run": str(run.path.resolve().relative_to(common)),
+            "settings": {key: config.get(key) for key in differing},
+            "results": _numbers(read_json(run.results)) if run.results.exists() else {},
+        }
+        for run, config in zip(runs, configs, strict=True)
+    ]
+    if out:
+        from nlm_jax.figures.report import render_comparison  # Matplotlib is slow to import
+
+        if out.suffix.lower() != ".html" or out.is_dir():
+            raise NlmError(f"{out} is not the name of a page.\nGive one that ends in .html.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        logs = {row["run"]: run.logged() for row, run in zip(rows, runs, strict=True)}
+        metrics = dict.fromkeys(["loss", *(str(config["train.metric"]) for config in configs)])
+        write_text(out, render_comparison(rows, logs, list(metrics)))
+    return rows
+
+
+def _numbers(results: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in results.items() if isinstance(value, int | float)}

@@ -1,0 +1,77 @@
+"""`nlm sweep`: a run for each combination of some keys' values, and their means over seeds."""
+
+import itertools
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nlm_jax import console, hosts
+from nlm_jax.api.run import train_config
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.settings import apply, as_settings, read_sweep
+from nlm_jax.errors import Diverged, NlmError
+from nlm_jax.files import write_json
+
+SEED = "train.seed"
+
+
+def sweep(
+    experiment: Path, out: Path | None, settings: Mapping[str, Any], data_root: Path | None
+) -> list[dict[str, Any]]:
+    """A row for each combination but the seed's. A run that has finished is not repeated."""
+    base, grid = read_sweep(experiment, data_root)
+    if both := grid.keys() & settings.keys():
+        raise NlmError(f"{min(both)} is swept over in {experiment}.\nLeave out its --set.")
+    out, base = (out or Path("runs", experiment.stem)).expanduser(), apply(base, settings)
+    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    runs = {_folder_name(point): (point, apply(base, point)) for point in points}
+    if len(runs) < len(points):
+        raise NlmError(f"{experiment}: two runs would share a folder.\nGive each value once.")
+
+    groups: dict[str, list[tuple[RunConfig, dict[str, Any] | None]]] = defaultdict(list)
+    for number, (name, (point, config)) in enumerate(runs.items(), start=1):
+        console.say(f"Run {number} of {len(runs)}: {name}")
+        try:
+            results = train_config(config, out / name).results
+        except Diverged as error:  # which is a finding, and no reason to give up the rest
+            console.warn(str(error).partition("\n")[0])
+            results = None
+        groups[_folder_name(point | {SEED: 0})].append((config, results))
+    rows = [_row([key for key in grid if key != SEED], group) for group in groups.values()]
+    if hosts.is_first():
+        write_json(out / "sweep.json", rows)
+    return rows
+
+
+def _folder_name(point: Mapping[str, Any]) -> str:
+    def short(value: Any) -> str:
+        text = "/".join(value.parts[-2:]) if isinstance(value, Path) else str(value)
+        return re.sub(r"[^\w.+-]+", "_", text)
+
+    return ",".join(f"{key}={short(value)}" for key, value in sorted(point.items()))
+
+
+def _row(
+    keys: Sequence[str], runs: Sequence[tuple[RunConfig, dict[str, Any] | None]]
+) -> dict[str, Any]:
+    finished = [results for _, results in runs if results is not None]
+    names = (
+        [name for name in ("loss", *finished[0].get("baseline", ())) if name in finished[0]]
+        if finished
+        else []
+    )
+    metrics = {}
+    for name in dict.fromkeys(names):
+        values = [results[name] for results in finished]
+        deviation = statistics.stdev(values) if len(values) > 1 else None
+        metrics[name] = {"mean": statistics.mean(values), "deviation": deviation}
+    settings = as_settings(runs[0][0])
+    return {
+        "settings": {key: settings[key] for key in keys},
+        "runs": len(finished),
+        "diverged": len(runs) - len(finished),
+        "metrics": metrics,
+    }

@@ -1,0 +1,151 @@
+"""The commands for planning experiments, running many, and comparing them."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nlm_jax import console
+from nlm_jax.cli import options, printing
+from nlm_jax.errors import LESS_MEMORY
+from nlm_jax.files import to_json
+
+app = typer.Typer()
+
+
+@app.command(
+    epilog="Example: nlm plan lm --model llama-3.3-70b --devices 64xh100 --set mesh.fsdp=64"
+)
+def plan(
+    context: typer.Context,
+    task: options.Task,
+    model: options.Start = None,
+    data: options.Data = None,
+    eval_data: options.EvalData = None,
+    devices: Annotated[
+        str | None, typer.Option(metavar="NxKIND", help="Plan for others, such as 64xh100.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="As in train; not used.")] = None,
+    data_root: options.DataRoot = None,
+    text: options.Text = None,
+    label: options.Label = None,
+    skip_bad_rows: options.SkipBadRows = False,
+    encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    header: options.Header = None,
+    quoted: options.Quoted = None,
+    decimal: options.Decimal = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Show a run's settings, sharding, memory and arithmetic, without allocating its model."""
+    with printing.short_errors(debug):
+        from nlm_jax.api import planning
+        from nlm_jax.api.run import configured
+
+        sources = {"model.name": model, "data.train": options.source_from(data)}
+        sources["data.eval"] = options.source_from(eval_data)
+        config = configured(task, data_root, sources, options.settings_from(context))
+        summary = planning.plan(config, devices).summary()
+        print(to_json(summary) if as_json else _plan_in_words(summary))
+
+
+@app.command(epilog="Example: nlm sweep rates.toml --out runs/rates")
+def sweep(
+    context: typer.Context,
+    experiment: Annotated[Path, typer.Argument(metavar="FILE.toml", help="With a sweep table.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the runs go. The same one resumes.")
+    ] = None,
+    data_root: options.DataRoot = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Train with each combination of some keys' values, and give means over the seeds."""
+    with printing.short_errors(debug):
+        from nlm_jax.api import sweeping
+
+        rows = sweeping.sweep(experiment, out, options.settings_from(context), data_root)
+        shown = [
+            row["settings"]
+            | {"runs": f"{row['runs']}" + f" ({row['diverged']} diverged)" * bool(row["diverged"])}
+            | {name: _mean_and_deviation(**figures) for name, figures in row["metrics"].items()}
+            for row in rows
+        ]
+        print("\n".join(map(to_json, rows)) if as_json else _table(shown))
+
+
+@app.command(epilog="Example: nlm compare runs/a runs/b --out compare.html")
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE.html", help="The page with the overlaid curves.")
+    ] = Path("compare.html"),
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Show how runs differ in their settings and results, and draw their curves together."""
+    with printing.short_errors(debug):
+        from nlm_jax.api import comparison
+
+        rows = comparison.compare([run for run in runs if not run.is_file()] or runs, out)
+        columns = {row["run"]: row["settings"] | row["results"] for row in rows}
+        names = dict.fromkeys(name for column in columns.values() for name in column)
+        shown = [
+            {"": name} | {run: c.get(name, "") for run, c in columns.items()} for name in names
+        ]
+        print("\n".join(map(to_json, rows)) if as_json else _table(shown))
+        console.say(f"The curves are in {out}")
+
+
+def _mean_and_deviation(mean: float, deviation: float | None) -> str:
+    return f"{mean:.4g}" + ("" if deviation is None else f" ± {deviation:.2g}")
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [names, *([_cell(row.get(name, "")) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " x ".join("-" if item is None else str(item) for item in value)
+    return f"{value:.4g}" if isinstance(value, float) else "auto" if value is None else str(value)
+
+
+def _plan_in_words(plan: dict[str, Any]) -> str:
+    devices, needed = plan["devices"], plan["memory_per_device"]
+    settings = [
+        f"  {key} = {value}" for key, value in plan["config"].items() if value not in (None, ())
+    ]
+    arrays = [
+        {
+            "parameter": name,
+            "shape": a["shape"],
+            "split over": a["split_over"],
+            "on a device": a["shard"],
+        }
+        | {"whole, since it does not divide by": " or ".join(a["does_not_divide"])}
+        for name, a in plan["sharding"].items()
+    ]
+    if not any(a["does_not_divide"] for a in plan["sharding"].values()):
+        arrays = [dict(list(row.items())[:-1]) for row in arrays]
+    mesh = ", ".join(f"{axis} {size}" for axis, size in plan["mesh"].items())
+    lines = ["Settings:", *settings, "", _table(arrays), ""]
+    lines += [f"Devices: {devices['count']} x {devices['kind']}, with a mesh of {mesh}"]
+    lines += [
+        plan["attention"],
+        f"Parameters: {plan['parameters']:,}",
+        f"FLOPs a step: {plan['flops_per_step']:.3g}",
+    ]
+    lines += ["Memory on each device, estimated:"]
+    lines += [f"  {name:<12} {size / 1e9:10,.3f} GB" for name, size in needed.items()]
+    if limit := devices["memory"]:
+        fits = needed["total"] <= limit
+        lines += [f"That {'fits' if fits else 'does not fit'} in its {limit / 1e9:.0f} GB."]
+        lines += [] if fits else [LESS_MEMORY]
+    return "\n".join(lines)

@@ -1,0 +1,122 @@
+"""The kernels against the plain op, and in programs for hardware that is not here."""
+
+import dataclasses
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from nlm_jax import NlmError, hardware, ops
+from nlm_jax.api import planning
+from nlm_jax.api.kernel_choice import choose_kernel
+from nlm_jax.api.run import configured
+from nlm_jax.models import PRESETS
+from nlm_jax.ops import kernels
+from nlm_jax.ops.kernels import Sight
+from tests import helpers
+
+SEGMENTS = np.array([[1] * 9 + [2] * 20 + [0] * 4, [1] * 33])
+SIGHTS = {
+    "full": Sight(SEGMENTS, SEGMENTS),
+    "causal": Sight(SEGMENTS, SEGMENTS, causal=True),
+    "window": Sight(SEGMENTS, SEGMENTS, causal=True, window=5),
+    "cross": Sight(SEGMENTS, SEGMENTS[:, 4:15]),
+}
+
+
+def plain(queries, keys, values, sight):
+    """With its mask from positions, as a cached step has it."""
+    own, seen = map(ops.segment_positions, sight[:2])
+    near = ops.distance_mask(own, seen, causal=sight.causal, window=sight.window)
+    return ops.multi_head_attention(
+        queries, keys, values, ops.segment_mask(*sight[:2]) & near, heads=4
+    )
+
+
+def with_gradients(attend, sight):
+    generator, seen = np.random.default_rng(0), sight.key_segments.shape[1]
+    shapes = (2, 33, 32), (2, seen, 16), (2, seen, 16), (2, 33, 32)
+    *inputs, direction = (generator.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    def both(*inputs):
+        output, backward = jax.vjp(lambda *arrays: attend(*arrays, sight), *inputs)
+        return output, *backward(direction)
+
+    return jax.jit(both)(*inputs)
+
+
+@pytest.mark.parametrize("sight", SIGHTS.values(), ids=SIGHTS)
+@pytest.mark.parametrize("kernel", ["blockwise", "splash", "cudnn"])
+def test_a_kernel_gives_the_plain_ops_outputs_and_gradients(kernel, sight, monkeypatch):
+    """Splash is interpreted. Of cuDNN, only what we hand it is checked, through XLA's stand-in."""
+    monkeypatch.setattr(kernels, "LONGEST_PLAIN", 8)
+    monkeypatch.setattr(kernels, "BLOCK", 8)
+    library = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, library.__name__, lambda *a, implementation, **k: library(*a, **k))
+    attend, tolerance = partial(kernels.fused_attention, kernel, heads=4, interpret=True), 0.02
+    if kernel == "blockwise":
+        attend, tolerance = partial(kernels.blockwise_attention, heads=4), 1e-6
+    for found, expected in zip(
+        with_gradients(attend, sight), with_gradients(plain, sight), strict=True
+    ):
+        assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
+
+
+def test_blockwise_memory_grows_in_line_with_the_length():
+    def memory(length):
+        x, segments = np.ones((1, length, 16), np.float32), np.ones((1, length), np.int32)
+
+        def loss(x, segments):
+            return kernels.blockwise_attention(
+                x, x, x, Sight(segments, segments, True), heads=2
+            ).sum()
+
+        return (
+            jax.jit(jax.grad(loss))
+            .lower(x, segments)
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert memory(8192) < 4.5 * memory(2048)
+
+
+@pytest.mark.parametrize("task", ["classify", "lm", "translate"])
+@pytest.mark.parametrize(
+    ("devices", "platform", "calls"),
+    [
+        ("4xh100", "cuda", ["cudnn$fmha", "Backward"]),
+        ("4xtpu-v5e", "tpu", ["splash_mha_fwd", "splash_mha_dkv"]),
+    ],
+)
+def test_the_training_step_lowers_with_the_fused_kernel_in_it(task, devices, platform, calls):
+    name = {"classify": "bert-mini", "lm": "gpt2-124m", "translate": "transformer-small"}[task]
+    settings = {"model.name": name, "data.max_length": 200, "mesh.fsdp": 2, "mesh.tensor": 2}
+    plan = helpers.on_devices(planning.plan(configured(task, None, {}, settings), devices))
+    with planning.as_if_cudnn_were_here():
+        program = plan.step().trace(plan.batch).lower(lowering_platforms=(platform,)).as_text()
+    assert [call for call in calls if call not in program] == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"attention_dropout": 0.1}, "set model.attention_dropout=0"),
+        ({"precision": "float32"}, "train.precision=bfloat16"),
+        ({"positions": "relative"}, "relative position bias"),
+        ({"heads": 64}, "a multiple of 8"),
+    ],
+)
+def test_no_setting_is_given_up_for_a_fused_kernel(changes, reason):
+    model, gpu = (
+        dataclasses.replace(PRESETS["bert-base"], precision="bfloat16"),
+        hardware.named_devices("1xa100"),
+    )
+    assert choose_kernel(model, gpu, None).describe() == "Attention: cudnn."
+    choice = choose_kernel(dataclasses.replace(model, **changes), gpu, None)
+    assert choice.kernel == "blockwise" and reason in choice.describe()
+    with pytest.raises(NlmError, match=reason):
+        choose_kernel(dataclasses.replace(model, **changes), gpu, "cudnn")
