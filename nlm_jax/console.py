@@ -19,6 +19,10 @@ def keep_quiet() -> None:
     stderr.quiet = True
 
 
+def is_quiet() -> bool:
+    return stderr.quiet
+
+
 def last_words(message: str) -> None:
     stderr.quiet = False
     say(message)

@@ -12,6 +12,13 @@ from typing import Any
 from nlm_jax.errors import NlmError
 
 UNFINISHED = ".unfinished"
+LOCK = ".lock"  # in a folder that a process is training in
+
+
+def cache_folder() -> Path:
+    """For what can be made or fetched again."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nlm_jax"
+    return Path(os.environ.get("NLM_CACHE") or usual).expanduser()
 
 
 @contextmanager

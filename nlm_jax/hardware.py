@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import re
 import timeit
@@ -69,16 +70,15 @@ def named_devices(name: str) -> Devices:
             f"{name!r} is not a number of known devices.\n"
             f"Write it as in 64xh100, with one of {listing(ACCELERATORS)}."
         )
-    memory, peak, _ = ACCELERATORS[found[2]]
-    kind = found[2]
-    return Devices(
-        int(found[1]),
-        "tpu" if kind.startswith("tpu") else "cuda",
-        kind,
-        memory * 10**9,
-        peak * 1e12,
-        "bfloat16",
-    )
+    count, kind = int(found[1]), found[2]
+    gigabytes, peak, _ = ACCELERATORS[kind]
+    maker, usable = ("tpu", 1.0) if kind.startswith("tpu") else ("cuda", _usable_on_a_gpu())
+    return Devices(count, maker, kind, round(usable * gigabytes * 1e9), peak * 1e12, "bfloat16")
+
+
+def _usable_on_a_gpu() -> float:
+    """The share of a card's memory that JAX takes."""
+    return float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
 
 
 @cache

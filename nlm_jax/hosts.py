@@ -20,6 +20,8 @@ def join() -> None:
     count = os.environ.get("NLM_HOSTS")
     if count and not jax.distributed.is_initialized():
         where = {} if count == "auto" else _stated(count)  # JAX finds Slurm's and a TPU's itself
+        # JAX would take SIGTERM for itself, and a host that was not training yet would ignore it.
+        jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(
             heartbeat_timeout_seconds=PATIENCE, shutdown_timeout_seconds=PATIENCE, **where
         )
@@ -65,6 +67,7 @@ def first_goes_first() -> Iterator[None]:
     yield
     if is_first():
         wait_for_all()
+    wait_for_all()  # a collective operation gives up long before a corpus is tokenised
 
 
 def of_the_first(number: int) -> int:
@@ -76,3 +79,14 @@ def on_host(array: jax.Array) -> np.ndarray:
     if array.is_fully_addressable:
         return np.array(array)
     return multihost_utils.process_allgather(array, tiled=True)
+
+
+def on_first_host(array: jax.Array) -> np.ndarray:
+    """All must ask, and the others get zeros. A stack goes a layer at a time, to fit a device."""
+    if array.ndim < 3:
+        whole = on_host(array)
+    else:
+        whole = np.empty(array.shape if is_first() else (1, *array.shape[1:]), array.dtype)
+        for layer in range(len(array)):
+            whole[layer if is_first() else 0] = on_host(array[layer])
+    return whole if is_first() else np.broadcast_to(np.zeros((), array.dtype), array.shape)

@@ -32,11 +32,13 @@ def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
 
 def imagined_mesh(devices: int, data: int | None, fsdp: int, tensor: int) -> AbstractMesh:
     """Of devices that need not be here. Nothing can be allocated on it."""
-    return AbstractMesh(mesh_shape(data, fsdp, tensor, devices, "the plan is for"), AXES, AUTO)
+    remedy = " Or plan for others, as in --devices 64xh100."
+    shape = mesh_shape(data, fsdp, tensor, devices, "the plan is for", remedy)
+    return AbstractMesh(shape, AXES, AUTO)
 
 
 def mesh_shape(
-    data: int | None, fsdp: int, tensor: int, devices: int, where: str
+    data: int | None, fsdp: int, tensor: int, devices: int, where: str, remedy: str = ""
 ) -> tuple[int, int, int]:
     shape = data or max(1, devices // (fsdp * tensor)), fsdp, tensor
     # Devices are left idle only where mesh.data asks for that, and never a whole host's.
@@ -46,10 +48,10 @@ def mesh_shape(
     sizes = [size for size in range(1, devices + 1) if devices % size == 0]
     fitting = [(devices // (f * t), f, t) for t in sizes for f in sizes if devices % (f * t) == 0]
     fitting.sort(key=lambda other: np.abs(np.log(other) - np.log(shape)).sum())
+    fitting_ones = listing(" x ".join(map(str, other)) for other in fitting[:4])
     raise NlmError(
         f"mesh.data, mesh.fsdp and mesh.tensor are {data or 'auto'} x {fsdp} x {tensor}, but "
-        f"{where} {devices} device(s).\nTheir product can be at most {devices}. These use them "
-        f"all: {listing(' x '.join(map(str, other)) for other in fitting[:4])}."
+        f"{where} {devices} device(s).\nThese use them all: {fitting_ones}.{remedy}"
     )
 
 

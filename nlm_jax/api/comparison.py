@@ -13,24 +13,27 @@ from nlm_jax.training.run_folder import RunFolder
 
 def compare(paths: Sequence[Path], out: Path | None) -> list[dict[str, Any]]:
     """For each run, finished or not: the `settings` that not all share, and its `results`."""
-    runs = [RunFolder(path.expanduser()) for path in dict.fromkeys(paths)]
+    given = [path.expanduser() for path in paths]
+    folders = [path for path in given if not path.is_file()] or given  # a glob finds sweep.json too
+    runs = [RunFolder(run).fetched(with_model=False) for run in _with_sweeps_opened(folders)]
     configs = []
     for run in runs:
         if (stored := run.stored_config() if run.path.is_dir() else None) is None:
-            raise NlmError(f"{run.path} is not a run folder.\nGive the --out of nlm train.")
+            raise NlmError(f"{run.name} is not a run folder.\nGive the --out of nlm train.")
         configs.append(flatten(stored))
     # A key that an earlier release lacked has no value, which is no difference.
     differing = [
         key for key in ("task", *KEYS) if len({repr(c[key]) for c in configs if key in c}) > 1
     ]
-    common = os.path.commonpath([run.path.resolve().parent for run in runs])
+    places = [Path(run.name).resolve() for run in runs]
+    common = os.path.commonpath([place.parent for place in places])
     rows: list[dict[str, Any]] = [
         {
-            "run": str(run.path.resolve().relative_to(common)),
+            "run": str(place.relative_to(common)),
             "settings": {key: config.get(key) for key in differing},
             "results": _numbers(read_json(run.results)) if run.results.exists() else {},
         }
-        for run, config in zip(runs, configs, strict=True)
+        for run, place, config in zip(runs, places, configs, strict=True)
     ]
     if out:
         from nlm_jax.figures.report import render_comparison  # Matplotlib is slow to import
@@ -42,6 +45,14 @@ def compare(paths: Sequence[Path], out: Path | None) -> list[dict[str, Any]]:
         metrics = dict.fromkeys(["loss", *(str(config["train.metric"]) for config in configs)])
         write_text(out, render_comparison(rows, logs, list(metrics)))
     return rows
+
+
+def _with_sweeps_opened(folders: Sequence[Path]) -> list[Path]:
+    def runs_in(folder: Path) -> list[Path]:
+        is_run = (folder / "config.json").exists()
+        return [] if is_run else sorted(config.parent for config in folder.glob("*=*/config.json"))
+
+    return list(dict.fromkeys(run for folder in folders for run in runs_in(folder) or [folder]))
 
 
 def _numbers(results: dict[str, Any]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from nlm_jax import console
 from nlm_jax.api.jobs.job import Job, training_config
 from nlm_jax.api.kernel_choice import Choice, choose_kernel
 from nlm_jax.config.architecture import TransformerConfig
@@ -27,7 +28,6 @@ def resolve(
     if config.train.metric not in (None, *metrics):
         metric = str(config.train.metric)
         raise NlmError(f"train.metric is {metric}. {suggestion(metric, metrics)}")
-    check_mesh(config, job.start.config.transformer, mesh)
     advised = {key: value for key, value in advice.settings.items() if asked[key] is None}
     if config.train.batch_size or config.train.batch_tokens:
         advised = {key: v for key, v in advised.items() if not key.startswith("train.batch_")}
@@ -35,6 +35,7 @@ def resolve(
         lr = PARTIAL_LR if config.train.freeze or config.train.lora_rank else advised["optim.lr"]
         advised["optim.lr"] = float(f"{lr:.1e}")
     config = apply(config, advised)
+    check_mesh(config, job.start.config.transformer, mesh)
 
     train, order, (usual, most) = config.train, job.order(config), advice.epochs
     per_epoch = order.steps_per_epoch
@@ -91,13 +92,13 @@ def fitting(
 
 
 def check_mesh(config: RunConfig, model: TransformerConfig, mesh: AnyMesh) -> None:
-    """Packing lets any number of examples fill the rows, but a device needs at least one."""
+    """Packing lets any number of examples fill the rows, but a device with none is idle."""
     size, devices, tensor = config.train.batch_size, row_devices(mesh), mesh.shape["tensor"]
     if size and size < devices:
-        raise NlmError(
-            f"train.batch_size is {size}, but {devices} devices share each batch.\n"
-            f"Set it to {devices}, {2 * devices} or any other number from {devices} up; or make "
-            f"mesh.data x mesh.fsdp at most {size}."
+        console.warn(
+            f"train.batch_size is {size}, but {devices} devices share each batch, so some are "
+            f"idle.\nSet it to {devices}, {2 * devices} or any other number from {devices} up; or "
+            f"make mesh.data x mesh.fsdp at most {size}."
         )
     if model.heads % tensor:
         fitting = (n for n in range(1, mesh.size + 1) if model.heads % n == mesh.size % n == 0)

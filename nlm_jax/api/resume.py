@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
@@ -35,7 +34,7 @@ READING = {key for key in KEYS if key.startswith("data.")} - {
 
 
 def settle(
-    asked: RunConfig, job: Job, mesh: Mesh, stored: dict[str, Any] | None, out: Path
+    asked: RunConfig, job: Job, mesh: Mesh, stored: dict[str, Any] | None, out: str
 ) -> tuple[RunConfig, dict[str, Any]]:
     """The resolved config, and what config.json is to hold. Refuses a run that has changed."""
     automatic = [key for key, value in as_settings(asked).items() if value is None]
@@ -57,7 +56,7 @@ def settle(
     return config, record
 
 
-def _refuse_changes(out: Path, config: RunConfig, job: Job, before: dict[str, Any]) -> None:
+def _refuse_changes(out: str, config: RunConfig, job: Job, before: dict[str, Any]) -> None:
     now = json.loads(json.dumps(as_settings(config)))
     changes = [
         f"{key} was {before[key]}, and is now {now[key]}"

@@ -72,26 +72,25 @@ def configured(
 
 
 def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ()) -> Model:
-    if re.match(r"\w\w+:/", str(out)):  # which would quietly become a local folder
-        raise NlmError(f"--out {out} is a URL.\nGive a folder, or the place where that is mounted.")
     hosts.join()
     mesh = make_mesh(**vars(config.mesh))
     with RunFolder(out) as run, hardware.advice_on_memory():
         with hosts.first_goes_first():  # since training a tokenizer twice may give other ids
-            job = prepare(config, run.tokenizer)
-            config, record = settle(config, job, mesh, run.stored_config(), run.path)
+            job = prepare(config, run.fetched().tokenizer)
+            config, record = settle(config, job, mesh, run.stored_config(), run.name)
             has_finished, record = run.results.exists(), record | environment(mesh)
             if not (has_finished or job.start.is_trained or run.tokenizer.exists()):
                 run.write_config(record)
                 _keep_tokenizer(job, run)
+                run.publish()
         if has_finished:
-            console.say(f"{run.path} has finished already, and is left as it is.")
+            console.say(f"{run.name} has finished already, and is left as it is.")
         else:
             console.say("\n".join(job.describe()))
             progress = _train(config, record, job, mesh, run, trackers)
             hardware.return_freed_memory()
             _score_and_report(config, job, progress, mesh, run)
-    console.say(f"The model is in {run.model}, and its report is {run.report}")
+    console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
     return load(run.path, settings={"mesh": vars(config.mesh)})
 
 
@@ -115,13 +114,14 @@ def _train(
     )
     console.say(kernel_for(config, job.start, hardware.present_devices()).describe())
     run.write_config(record)
+    run.publish()
     model, progress = fit(model, task, schedule, mesh, run, _meter(config, job, mesh), trackers)
     graph, parameters = split_parameters(model)
     if hosts.are_several():
-        model = join_parameters(graph, jax.tree.map(hosts.on_host, parameters))
+        model = join_parameters(graph, jax.tree.map(hosts.on_first_host, parameters))
     if hosts.is_first():
         job.save(run.model, model, task)
-    hosts.wait_for_all()
+    run.share()
     return progress
 
 
@@ -136,9 +136,9 @@ def _meter(config: RunConfig, job: Job, mesh: Mesh) -> Meter:
 
 def _keep_tokenizer(job: Job, run: RunFolder) -> None:
     """Training a tokenizer twice need not give the same ids, so a resumed run reads this one."""
-    if any(run.checkpoints.glob("[0-9]*")):
+    if run.has_checkpoints():
         raise NlmError(
-            f"{run.tokenizer} is gone, and the checkpoints are of its tokens.\n"
+            f"{run.name}/tokenizer is gone, and the checkpoints are of its tokens.\n"
             "Put it back, or give a new --out."
         )
     with atomically(run.tokenizer) as draft:
@@ -191,4 +191,4 @@ def _score_and_report(
             run.report, render_report(config, results, run.logged(), job.describe(), details)
         )
         write_json(run.results, results)
-    hosts.wait_for_all()
+    run.share()

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax import console, hosts
+from nlm_jax.api.jobs import check_settings
 from nlm_jax.api.run import train_config
+from nlm_jax.buckets import write_anywhere
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings, read_sweep
 from nlm_jax.errors import Diverged, NlmError
-from nlm_jax.files import write_json
+from nlm_jax.files import to_json
 
 SEED = "train.seed"
 
@@ -30,6 +32,11 @@ def sweep(
     runs = {_folder_name(point): (point, apply(base, point)) for point in points}
     if len(runs) < len(points):
         raise NlmError(f"{experiment}: two runs would share a folder.\nGive each value once.")
+    for name, (_, config) in runs.items():  # so that no run is refused hours from now
+        try:
+            check_settings(config)
+        except NlmError as error:
+            raise NlmError(f"{experiment}, with {name}: {error}") from None
 
     groups: dict[str, list[tuple[RunConfig, dict[str, Any] | None]]] = defaultdict(list)
     for number, (name, (point, config)) in enumerate(runs.items(), start=1):
@@ -42,7 +49,7 @@ def sweep(
         groups[_folder_name(point | {SEED: 0})].append((config, results))
     rows = [_row([key for key in grid if key != SEED], group) for group in groups.values()]
     if hosts.is_first():
-        write_json(out / "sweep.json", rows)
+        write_anywhere(out / "sweep.json", to_json(rows, indent=2) + "\n")
     return rows
 
 

@@ -99,7 +99,7 @@ def train(
             settings=options.settings_from(context),
             data_root=data_root,
         )
-        if not console.stderr.quiet:
+        if not console.is_quiet():
             printing.print_metrics(trained.results or {}, as_json)
 
 

@@ -74,7 +74,8 @@ def sweep(
             | {name: _mean_and_deviation(**figures) for name, figures in row["metrics"].items()}
             for row in rows
         ]
-        print("\n".join(map(to_json, rows)) if as_json else _table(shown))
+        if not console.is_quiet():
+            print("\n".join(map(to_json, rows)) if as_json else _table(shown))
 
 
 @app.command(epilog="Example: nlm compare runs/a runs/b --out compare.html")
@@ -90,7 +91,7 @@ def compare(
     with printing.short_errors(debug):
         from nlm_jax.api import comparison
 
-        rows = comparison.compare([run for run in runs if not run.is_file()] or runs, out)
+        rows = comparison.compare(runs, out)
         columns = {row["run"]: row["settings"] | row["results"] for row in rows}
         names = dict.fromkeys(name for column in columns.values() for name in column)
         shown = [
@@ -146,6 +147,6 @@ def _plan_in_words(plan: dict[str, Any]) -> str:
     lines += [f"  {name:<12} {size / 1e9:10,.3f} GB" for name, size in needed.items()]
     if limit := devices["memory"]:
         fits = needed["total"] <= limit
-        lines += [f"That {'fits' if fits else 'does not fit'} in its {limit / 1e9:.0f} GB."]
+        lines += [f"That {'fits' if fits else 'does not fit'} in JAX's {limit / 1e9:.0f} GB."]
         lines += [] if fits else [LESS_MEMORY]
     return "\n".join(lines)

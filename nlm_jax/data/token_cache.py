@@ -1,7 +1,6 @@
 """Token ids on disk: written once for each text and tokenizer, and read through a memory map."""
 
 import hashlib
-import os
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from nlm_jax import console
-from nlm_jax.files import atomically
+from nlm_jax.files import atomically, cache_folder
 
 VERSION = 1  # raise it whenever the same key would give other tokens
 Run = tuple[Sequence[int], bool]  # some ids, and whether they begin a document
@@ -42,14 +41,10 @@ class TokenFile:
         return sum((np.bincount(ids, minlength=vocab_size) for ids in blocks), np.zeros(vocab_size))
 
 
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nlm_jax"
-    return Path(os.environ.get("NLM_CACHE") or usual).expanduser() / "tokens"
-
-
 def cached_tokens(key: Sequence[object], runs: Iterable[Run], vocab_size: int) -> TokenFile:
     """`runs` is gone through only if there is nothing under `key`, which must determine it."""
-    folder = cache_folder() / hashlib.sha256(repr((VERSION, *key)).encode()).hexdigest()[:32]
+    digest = hashlib.sha256(repr((VERSION, *key)).encode()).hexdigest()
+    folder = cache_folder() / "tokens" / digest[:32]
     dtype = np.uint16 if vocab_size <= 2**16 else np.uint32
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):

@@ -1,10 +1,11 @@
-"""Finding a model's folder: on disk, inside a run folder, or on the Hugging Face hub."""
+"""Finding a model's folder: on disk, in a run folder or a bucket, or on the Hugging Face hub."""
 
 import re
 from contextlib import nullcontext
 from pathlib import Path
 
 from nlm_jax import console
+from nlm_jax.buckets import as_url, on_disk
 from nlm_jax.config.presets import PRESETS
 from nlm_jax.errors import NlmError, did_you_mean, first_line
 from nlm_jax.files import read_json
@@ -20,6 +21,7 @@ DETAILS = "nlm.json"  # our one file in a Transformers folder
 def find_model(name: str) -> Path:
     """The local folder of a MODEL, downloaded if need be."""
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
+    name = on_disk(name)
     folder = find_config(name).path.parent
     if Path(name).expanduser().is_dir():
         return folder
@@ -32,7 +34,7 @@ def find_model(name: str) -> Path:
 
 def find_config(name: str) -> FolderConfig:
     """A MODEL's config, and nothing more of it."""
-    path = Path(name).expanduser()
+    path = Path(on_disk(name)).expanduser()
     if not path.is_dir():
         if name in PRESETS:
             raise NlmError(
@@ -45,14 +47,14 @@ def find_config(name: str) -> FolderConfig:
 
 def find_sentence_settings(name: str, folder: Path) -> Path:
     """Where a MODEL has its sentence-transformers files, which only embedding needs."""
-    if Path(name).expanduser().is_dir():
+    if as_url(name) or Path(name).expanduser().is_dir():
         return folder
     return _download(name, ["config.json", *sentence_settings.FILES])
 
 
 def find_tokenizer(name: str) -> Path:
     """The local folder of a tokenizer, or of any model's, even one that we cannot run."""
-    path = Path(name).expanduser()
+    path = Path(on_disk(name)).expanduser()
     if not path.is_dir():
         _check_hub_name(name, "tokenizer.json")
         return _download(name, list(loading.FILES))

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from etils import epath
 from orbax.checkpoint import checkpoint_managers as policies
 
 from nlm_jax.errors import TrainingError, first_line
@@ -17,8 +17,9 @@ from nlm_jax.training.step import State
 class Checkpoints:
     """A checkpoint has three items: `parameters`, `optimizer` and `progress`."""
 
-    def __init__(self, folder: Path, *, in_background: bool) -> None:
-        self._folder = folder.resolve()  # Orbax takes a relative path, and fails on it later
+    def __init__(self, folder: epath.Path, *, in_background: bool) -> None:
+        """The path must be absolute: Orbax takes a relative one, and fails on it later."""
+        self._folder = folder
         best = policies.BestN(get_metric_fn=_rank, n=1)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(1), best]),

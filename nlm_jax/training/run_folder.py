@@ -1,26 +1,43 @@
 """A run's folder: claiming it, refusing to overwrite it, and its log of metrics."""
 
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import filelock
+import jax
+from etils import epath
 
 from nlm_jax import hosts
+from nlm_jax.buckets import Mirror, as_url
 from nlm_jax.errors import NlmError
-from nlm_jax.files import UNFINISHED, check_format, read_json, to_json, write_json, write_text
+from nlm_jax.files import (
+    LOCK,
+    UNFINISHED,
+    check_format,
+    read_json,
+    to_json,
+    write_json,
+    write_text,
+)
 
 FORMAT_VERSION = 1
-LOCK = ".lock"
 
 
 class RunFolder:
-    """Entering it takes the folder for this run alone. Of several hosts, the first writes."""
+    """Entering it takes the folder for this run alone. Of several hosts, the first writes.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.checkpoints = path / "checkpoints"
+    For a folder in a bucket, every path but that of the checkpoints is of a local copy.
+    """
+
+    def __init__(self, place: Path) -> None:
+        url = as_url(place)
+        self._mirror = Mirror(url, jax.process_index()) if url else None
+        self.name = url or str(place)
+        self.path = path = self._mirror.path if self._mirror else place
+        self.checkpoints = epath.Path(url or place.resolve()) / "checkpoints"
         self.tokenizer = path / "tokenizer"  # only of a run from a preset
         self.model = path / "model"
         self.tensorboard = path / "tensorboard"
@@ -32,9 +49,10 @@ class RunFolder:
     def __enter__(self) -> Self:
         if not hosts.is_first():
             return self
+        self.fetched()
         if self.path.is_file() or (self._has_contents() and self.stored_config() is None):
             raise NlmError(
-                f"{self.path} exists and is not a run folder.\nGive --out a new or empty folder."
+                f"{self.name} exists and is not a run folder.\nGive --out a new or empty folder."
             )
         self._created = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
@@ -43,9 +61,31 @@ class RunFolder:
             self._lock.acquire(timeout=0)
         except filelock.Timeout:
             raise NlmError(
-                f"Another process is training in {self.path}.\nWait for it, or give another --out."
+                f"Another process is training in {self.name}.\nWait for it, or give another --out."
             ) from None
+        if self._mirror and not (self.has_checkpoints() or self.results.exists()):
+            shutil.rmtree(self.tokenizer, ignore_errors=True)  # its upload may have been cut off
         return self
+
+    def fetched(self, with_model: bool = True) -> Self:
+        """With its local copy as the bucket has it, if it is in one."""
+        if self._mirror:
+            self._mirror.fetch(skip=() if with_model else ("model/",))
+        return self
+
+    def share(self) -> None:
+        """Let every host see what the first has written. They must all call this."""
+        self.publish()
+        hosts.wait_for_all()
+        if not hosts.is_first():
+            self.fetched()
+
+    def publish(self) -> None:
+        if self._mirror and hosts.is_first():
+            self._mirror.publish(first=self._config.name, last=self.results.name)
+
+    def has_checkpoints(self) -> bool:
+        return any(self.checkpoints.glob("[0-9]*"))
 
     def __exit__(self, *_: object) -> None:
         if not hosts.is_first():

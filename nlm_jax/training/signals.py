@@ -51,3 +51,8 @@ class Agreement:
         own = np.full(self._each.num_devices, self._request.cause or 0, np.int32)
         answer, self._asked = self._asked, self._largest(put(own, self._each))
         return signal.Signals(int(answer)) if answer is not None and answer else None
+
+    def final_cause(self) -> signal.Signals | None:
+        """Ask, and wait for the answer."""
+        self.cause()
+        return self.cause()

@@ -128,7 +128,7 @@ class _Trainer:
                 self._start_step(step)
                 self._after_step(step + 1, agreement)
             self.checkpoints.wait()
-        if cause := agreement.cause() or agreement.cause():  # it came during the last save
+        if cause := agreement.final_cause():  # it came during the last save
             self._interrupted(cause)
         self.train_step.release_memory()
         _discard(self.state.optimizer)
@@ -202,6 +202,7 @@ class _Trainer:
         due = self._due(done, self.schedule.checkpoint_every)
         if best or due or cause or self._out_of_patience():
             with self._pause("saving"):
+                self.run.publish()  # first, so that a bucket's log reaches as far as its checkpoint
                 self.checkpoints.save(
                     done, self.state, dataclasses.asdict(self.progress), best=best
                 )

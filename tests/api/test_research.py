@@ -83,7 +83,9 @@ def test_a_plan_with_data_has_the_settings_that_training_resolves(tiny_bert, rev
     assert stored["versions"]["jax"] == jax.__version__
     words = helpers.nlm(*arguments, "--devices=2xl4", "--set=mesh.tensor=2").stdout
     (tokens,) = (line for line in words.splitlines() if "embeddings.tokens" in line)
-    assert tokens.endswith("tensor") and "does not divide" in words and "fits in its 24 GB" in words
+    assert (
+        tokens.endswith("tensor") and "does not divide" in words and "fits in JAX's 18 GB" in words
+    )
 
 
 def test_running_out_of_memory_gives_advice():
@@ -143,6 +145,7 @@ def test_a_sweep_resumes_and_ends_in_means_that_compare_tells_apart(tiny_bert, r
     assert "nlm sweep" in helpers.nlm("train", file).stderr
 
     rows = helpers.nlm("compare", *runs, "--out", tmp_path / "page.html", "--json").stdout
+    assert helpers.nlm("compare", out, "--out", tmp_path / "all.html").stdout.count("seed=") == 4
     assert [(row["settings"], row["results"]["loss"]) for row in helpers.json_lines(rows)] == [
         ({"train.seed": seed}, loss) for seed, loss in enumerate(losses)
     ]

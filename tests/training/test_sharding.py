@@ -91,7 +91,6 @@ def test_a_folder_loads_into_its_shards_and_predicts_the_same(trained):
     [
         ({"mesh.fsdp": 3}, r"auto x 3 x 1, but JAX sees 4 device.*\n.*: 1 x 4 x 1"),
         ({"mesh.tensor": 4}, r"does not divide the model's 2 heads.\nSet it to one of 1, 2\."),
-        ({"train.batch_size": 3}, r"4 devices share each batch.\nSet it to 4, 8"),
     ],
 )
 def test_what_does_not_fit_the_devices_gets_what_does(
@@ -99,6 +98,11 @@ def test_what_does_not_fit_the_devices_gets_what_does(
 ):
     with pytest.raises(NlmError, match=message):
         helpers.train(tiny_bert, reviews, tmp_path / "run", {"mesh.data": "auto"} | settings)
+
+
+def test_a_batch_that_leaves_devices_idle_gets_sizes_that_do_not():
+    planned = helpers.nlm("plan", "lm", "--set=train.batch_size=3")
+    assert planned.exit_code == 0 and "some are idle.\nSet it to 4, 8" in planned.stderr
 
 
 @pytest.mark.slow

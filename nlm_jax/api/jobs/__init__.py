@@ -7,6 +7,7 @@ from nlm_jax.api.jobs.fine_tuning import FineTuningJob
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.api.jobs.lm import LanguageModelJob
 from nlm_jax.api.jobs.mlm import PreTrainingJob
+from nlm_jax.api.jobs.start import FAMILIES, chosen_model
 from nlm_jax.api.jobs.translate import TranslationJob
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings
@@ -38,6 +39,12 @@ ONLY_FOR = {
 
 def prepare(config: RunConfig, kept_tokenizer: Path) -> Job:
     """`kept_tokenizer` is where a run that has begun has the tokenizer that it trained."""
+    check_settings(config)
+    return JOBS[config.task](config, kept_tokenizer)
+
+
+def check_settings(config: RunConfig) -> None:
+    """Refuse what cannot work, whatever the data."""
     check_task(config.task)
     settings, unset = as_settings(config), as_settings(RunConfig(config.task))
     for key, tasks in ONLY_FOR.items():
@@ -51,4 +58,4 @@ def prepare(config: RunConfig, kept_tokenizer: Path) -> Job:
         raise NlmError("train.freeze trains the head alone, and LoRA more.\nSet only one of them.")
     if config.data.train is None:
         raise NlmError("There is nothing to train on.\nName a file with --data.")
-    return JOBS[config.task](config, kept_tokenizer)
+    chosen_model(config, FAMILIES[config.task])

@@ -23,7 +23,7 @@ from nlm_jax.data.split import seen_in_both, stratified_split
 from nlm_jax.errors import excerpt
 from nlm_jax.hub.blueprint import ON_TOKENS
 from nlm_jax.models.cost import block_activation_bytes, training_flops
-from nlm_jax.sharding import row_devices
+from nlm_jax.sharding import AnyMesh, row_devices
 from nlm_jax.tasks import encoder_task
 from nlm_jax.tasks.encoder_task import check_kind_of_labels
 from nlm_jax.tasks.fine_tuning import FineTuning, plan_batches
@@ -114,7 +114,7 @@ class FineTuningJob:
         tokens = float(self.train.sizes.mean())
         return Work(tokens, training_flops(self.start.config.transformer, tokens, with_logits=0))
 
-    def set_up(self, config: RunConfig, mesh: Any) -> tuple[Any, FineTuning]:
+    def set_up(self, config: RunConfig, mesh: AnyMesh) -> tuple[Any, FineTuning]:
         train, encoder = config.train, training_config(self.start, config)
         assert train.steps and train.accumulate and train.metric
         multiple = row_devices(mesh) * train.accumulate

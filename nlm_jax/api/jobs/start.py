@@ -46,7 +46,7 @@ def open_start(
     most_tokens: int | None = None,
 ) -> Blueprint:
     """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer."""
-    name, transformer = _chosen(config, family)
+    name, transformer = chosen_model(config, family)
     if transformer is None:
         folder = ModelFolder(name)
         _check_family(config, name, family, folder.config.family)
@@ -63,7 +63,7 @@ def open_start(
 def open_outline(config: RunConfig) -> Blueprint:
     """The same with no tokenizer or weights, which is enough to plan with."""
     family = FAMILIES[config.task]
-    name, transformer = _chosen(config, family)
+    name, transformer = chosen_model(config, family)
     if transformer is None:
         stated = find_config(name)
         _check_family(config, name, family, stated.family)
@@ -75,7 +75,7 @@ def open_outline(config: RunConfig) -> Blueprint:
     return outline
 
 
-def _chosen(config: RunConfig, family: Family) -> tuple[str, TransformerConfig | None]:
+def chosen_model(config: RunConfig, family: Family) -> tuple[str, TransformerConfig | None]:
     """The model's name and, for a preset, its shape."""
     name = config.model.name or DEFAULT_MODELS.get(config.task) or DEFAULT_MODELS[family]
     shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
