@@ -8,11 +8,28 @@ if TYPE_CHECKING:
     from nlm_jax.api.model import Model, load
     from nlm_jax.api.run import train
     from nlm_jax.errors import NlmError
+    from nlm_jax.tasks.own import TextTask
 
 __version__ = "0.1.0"
-__all__ = ["Model", "NlmError", "layers", "load", "models", "ops", "tokenizers", "train"]
+__all__ = [
+    "Model",
+    "NlmError",
+    "TextTask",
+    "layers",
+    "load",
+    "models",
+    "ops",
+    "tokenizers",
+    "train",
+]
 
-_HOMES = {"Model": "api.model", "load": "api.model", "train": "api.run", "NlmError": "errors"}
+_HOMES = {
+    "Model": "api.model",
+    "load": "api.model",
+    "train": "api.run",
+    "NlmError": "errors",
+    "TextTask": "tasks.own",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,17 @@ def page(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["fine-tuning", "python", "tokenizers", "embeddings", "bert", "scaling", "experiments"]
+    "name",
+    [
+        "fine-tuning",
+        "python",
+        "tokenizers",
+        "embeddings",
+        "bert",
+        "scaling",
+        "experiments",
+        "extending",
+    ],
 )
 def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,6 +42,8 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
         shutil.copytree(tiny_bert, model)
     for data in ("reviews.csv", "test.csv"):
         shutil.copy(reviews, data)
+    stars = [(text, 5 if label == "positive" else 1) for text, label in helpers.reviews(40)]
+    helpers.write_csv(Path("stars.csv"), [("text", "stars"), *stars])
     Path("book.txt").write_text(helpers.story(100))
     Path("exercise.txt").write_text("aab baac aab baac caaba aac\n")
     Path("names.conll").write_text("a O\nfilm B-THING\n\nthe O\nbook B-THING\n\n" * 4)
@@ -61,6 +73,11 @@ def test_every_key_and_public_name_is_documented():
     names = [*nlm_jax.ops.__all__, *nlm_jax.layers.__all__, *nlm_jax.models.__all__]
     assert [name for name in names if f"`{name}`" not in page("docs/python.md")] == []
     assert [name for name in PRESETS if f"`{name}`" not in page("docs/models.md")] == []
+
+
+def test_a_users_attention_and_task_take_under_fifty_lines():
+    (code,) = re.findall(r"```python\n(.*?)```", page("docs/extending.md"), re.DOTALL)
+    assert code.count("\n") < 50
 
 
 def test_links_lead_to_files():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nlm_jax.config.settings import KEYS, flatten
+from nlm_jax.config.settings import CODE, KEYS, flatten
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json, write_text
 from nlm_jax.training.run_folder import RunFolder
@@ -20,10 +20,12 @@ def compare(paths: Sequence[Path], out: Path | None) -> list[dict[str, Any]]:
     for run in runs:
         if (stored := run.stored_config() if run.path.is_dir() else None) is None:
             raise NlmError(f"{run.name} is not a run folder.\nGive the --out of nlm train.")
-        configs.append(flatten(stored))
+        configs.append(dict.fromkeys(CODE, "none") | flatten(stored))
     # A key that an earlier release lacked has no value, which is no difference.
     differing = [
-        key for key in ("task", *KEYS) if len({repr(c[key]) for c in configs if key in c}) > 1
+        key
+        for key in ("task", *CODE, *KEYS)
+        if len({repr(c[key]) for c in configs if key in c}) > 1
     ]
     places = [Path(run.name).resolve() for run in runs]
     common = os.path.commonpath([place.parent for place in places])

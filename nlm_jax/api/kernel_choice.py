@@ -12,9 +12,11 @@ FUSED: dict[str, Kernel] = {"cuda": "cudnn", "tpu": "splash"}
 class Choice(NamedTuple):
     kernel: Kernel
     reason: str = ""  # why it is not a fused one
+    is_own: bool = False
 
     def describe(self) -> str:
-        return f"Attention: {self.kernel}" + (f", since {self.reason}." if self.reason else ".")
+        name = "no kernel" if self.is_own else self.kernel
+        return f"Attention: {name}" + (f", since {self.reason}." if self.reason else ".")
 
 
 def choose_kernel(model: TransformerConfig, devices: Devices, asked: Kernel | None) -> Choice:
@@ -27,11 +29,13 @@ def choose_kernel(model: TransformerConfig, devices: Devices, asked: Kernel | No
         )
     if fused and not obstacle and asked != "blockwise":
         return Choice(fused)
-    return Choice("blockwise", obstacle or "train.attention_kernel says so")
+    return Choice("blockwise", obstacle or "train.attention_kernel says so", bool(model.attention))
 
 
 def _obstacle(model: TransformerConfig, devices: Devices) -> str | None:
     head_width = model.query_width // model.heads
+    if model.attention:
+        return f"{model.attention.__name__} is your own"
     if devices.platform not in FUSED or devices.precision != "bfloat16":
         return f"there is no fused kernel for this hardware ({devices.kind})"
     if model.positions == "relative":

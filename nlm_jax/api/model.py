@@ -1,22 +1,25 @@
 """`load`, and the model that it returns."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 
 from nlm_jax import console, hardware
-from nlm_jax.api.predictors import PREDICTORS
+from nlm_jax.api.predictors import PREDICTORS, FineTuned
 from nlm_jax.api.predictors.embedder import embed
-from nlm_jax.config.run import RunConfig
+from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, flatten, given
 from nlm_jax.data.text import checked_texts
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json
 from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.layers import Attention
 from nlm_jax.models import Encoder
 from nlm_jax.sharding import make_mesh
+from nlm_jax.tasks.own import Plugged, TextTask
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
@@ -26,18 +29,40 @@ Data = str | Path | Sequence[str | Path]  # a file or a glob, or two that are pa
 
 
 def load(
-    model: str | Path, *, precision: str = "float32", settings: Mapping[str, Any] | None = None
+    model: str | Path,
+    *,
+    precision: str = "float32",
+    settings: Mapping[str, Any] | None = None,
+    task: TextTask | None = None,
+    attention: type[Attention] | None = None,
 ) -> "Model":
     """Open a Hugging Face name, a model folder or a run folder.
 
     `precision` is "float32", "bfloat16" or "auto". `settings` takes the `mesh`, `decode`,
-    `embed` and `eval` keys, and the `data` keys that say how to read a file.
+    `embed` and `eval` keys, and the `data` keys that say how to read a file. A model that
+    was trained with your own `task` or `attention` needs the same again.
     """
-    config = _applied(RunConfig(task=""), settings)
+    config = _applied(RunConfig(task="", code=checked_code(task, attention)), settings)
     if precision not in ("float32", "bfloat16", "auto"):
         raise NlmError(f"The precision is {precision!r}, but must be float32, bfloat16 or auto.")
     precision = hardware.fastest_precision() if precision == "auto" else precision
-    return Model(ModelFolder(str(model)), config, precision)
+    folder = ModelFolder(str(model), attention)
+    stored = {"task": folder.own_task, "attention": folder.config.attention_name}
+    for part, name in given(config.code.names()).items():
+        if name != stored[part]:
+            remedy = f"Pass {stored[part]}" if stored[part] else "Leave that out"
+            raise NlmError(f"{model} was not trained with the {part} {name}.\n{remedy}.")
+    return Model(folder, config, precision)
+
+
+def checked_code(task: Any, attention: Any) -> Code:
+    if not (task is None or isinstance(task, TextTask)):
+        raise NlmError(f"The task is {task!r}.\nGive an instance of a subclass of TextTask.")
+    if not (
+        attention is None or (isinstance(attention, type) and issubclass(attention, Attention))
+    ):
+        raise NlmError(f"The attention is {attention!r}.\nGive a subclass of layers.Attention.")
+    return Code(task, attention)
 
 
 class Model:
@@ -50,14 +75,17 @@ class Model:
         self._folder, self._config = folder, config
         family = folder.config.family
         self._mesh = make_mesh(**vars(config.mesh))
-        self._predictor = PREDICTORS[folder.config.task](folder, precision, self._mesh)
-        self.task: str | None = folder.config.task
+        own = config.code.task
+        kind = partial(FineTuned, task=Plugged(own)) if own else PREDICTORS[folder.config.task]
+        self._predictor = kind(folder, precision, self._mesh)
+        self.task: str | None = folder.own_task if own else folder.config.task
         self.module: Any = self._predictor.module
         self.encoder: Encoder | None = None
         if family == "encoder":
             self.encoder = self.module.encoder if self.task else self.module
         self.tokenizer: Tokenizer = folder.tokenizer
-        self.labels: tuple[str, ...] = folder.config.labels if self.task != "regress" else ()
+        has_labels = self.task != "regress" and not folder.own_task
+        self.labels: tuple[str, ...] = folder.config.labels if has_labels else ()
         results = folder.path.parent / "results.json"
         in_run = folder.details and folder.path.name == "model" and results.exists()
         self.results: dict[str, Any] | None = read_json(results) if in_run else None

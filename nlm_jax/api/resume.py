@@ -1,6 +1,5 @@
 """Whether a run folder holds the run that is being asked for."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -10,7 +9,7 @@ from nlm_jax import __version__
 from nlm_jax.api.defaults import resolve, with_kernel
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import KEYS, apply, as_settings, flatten
+from nlm_jax.config.settings import CODE, KEYS, apply, as_settings, as_tables, flatten
 from nlm_jax.errors import NlmError
 from nlm_jax.hardware import present_devices
 
@@ -48,7 +47,7 @@ def settle(
         # The kernel must suit the precision that was kept.
         earlier = apply(earlier, {"train.attention_kernel": asked.train.attention_kernel})
         config, automatic = with_kernel(earlier, job.start, present_devices()), stored["automatic"]
-    record = dataclasses.asdict(config) | {
+    record = as_tables(config) | {
         "automatic": automatic,
         "fingerprints": job.fingerprints,
         "nlm_jax_version": __version__,
@@ -57,7 +56,8 @@ def settle(
 
 
 def _refuse_changes(out: str, config: RunConfig, job: Job, before: dict[str, Any]) -> None:
-    now = json.loads(json.dumps(as_settings(config)))
+    no_code = dict.fromkeys(CODE, "none")
+    now, before = no_code | json.loads(json.dumps(as_settings(config))), no_code | before
     changes = [
         f"{key} was {before[key]}, and is now {now[key]}"
         if before[key] != now[key]

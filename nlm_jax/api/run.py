@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,17 @@ from nlm_jax.api.defaults import adaptation, kernel_for
 from nlm_jax.api.environment import environment
 from nlm_jax.api.jobs import prepare
 from nlm_jax.api.jobs.job import Job
-from nlm_jax.api.model import Data, Model, load
+from nlm_jax.api.model import Data, Model, checked_code, load
 from nlm_jax.api.resume import settle
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import Settings, apply, given, read_experiment
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
+from nlm_jax.layers import Attention
 from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh
 from nlm_jax.tasks.metrics import merit
+from nlm_jax.tasks.own import Plugged, TextTask
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.tracking import Meter, Tracker
@@ -30,7 +33,7 @@ from nlm_jax.training.trainer import Progress, fit
 
 
 def train(
-    task: str | Path,
+    task: str | Path | TextTask,
     *,
     model: str | Path | None = None,
     data: Data | None = None,
@@ -41,21 +44,25 @@ def train(
     settings: Mapping[str, Any] | None = None,
     data_root: str | Path | None = None,
     trackers: Sequence[Tracker] = (),
+    attention: type[Attention] | None = None,
 ) -> Model:
     """Train a model as `nlm train` does, or resume the run in `out`, and return the best one.
 
-    `task` is a name, such as "classify" or "lm", or a TOML file. `settings` takes the keys of
-    `--set`, such as {"train.epochs": 2}.
+    `task` is a name, such as "classify" or "lm", a TOML file, or a `TextTask` of your own.
+    `settings` takes the keys of `--set`, such as {"train.epochs": 2}.
 
-    Each of the `trackers` is called with each line of the log.
+    Each of the `trackers` is called with each line of the log. `attention` takes the place of
+    `layers.Attention` in every block.
     """
+    own, task = (None, task) if isinstance(task, str | Path) else (task, Plugged.name)
+    code = checked_code(own, attention)
     arguments: dict[str, Any] = {"model.name": model, "data.train": data, "data.eval": eval_data}
     arguments |= {"data.text": text, "data.label": label}
-    config = configured(task, data_root, arguments, settings or {})
+    config = replace(configured(task, data_root, arguments, settings or {}), code=code)
     source = config.data.train or ""
     stem = Path(source if isinstance(source, str) else source[-1]).stem
     stem = re.sub(r":.*", "", stem).replace("*", "")  # without a TFDS split, or a glob's star
-    name = Path(task).stem if _is_experiment(task) else f"{task}-{stem}"
+    name = Path(task).stem if _is_experiment(task) else f"{code.names()['task'] or task}-{stem}"
     return train_config(config, Path(out or Path("runs", name)).expanduser(), trackers)
 
 
@@ -91,7 +98,11 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             hardware.return_freed_memory()
             _score_and_report(config, job, progress, mesh, run)
     console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
-    return load(run.path, settings={"mesh": vars(config.mesh)})
+    return _loaded(run.path, config)
+
+
+def _loaded(path: Path, config: RunConfig) -> Model:
+    return load(path, settings={"mesh": vars(config.mesh)}, **config.code._asdict())
 
 
 def _train(
@@ -174,7 +185,7 @@ def _score_and_report(
     """Score the model as it was saved, in float32, so that `nlm eval` gives the same figures."""
     from nlm_jax.figures.report import render_report  # Matplotlib is slow to import
 
-    saved = load(run.model, settings={"mesh": vars(config.mesh)}).module
+    saved = _loaded(run.model, config).module
     results, details = job.score(config, saved, mesh, progress.examples)
     metric, baseline = str(config.train.metric), results.get("baseline", {})
     if metric in baseline and merit(metric, results) <= merit(metric, baseline):

@@ -39,6 +39,7 @@ class TransformerConfig:
     window: int | None = None  # a token sees only those fewer than this many positions away
     causal: bool = False  # a token sees none after it
     cross_attention: bool = False
+    attention: type | None = None  # a subclass of layers.Attention, to take its place
 
     feed_forward_width: int = 3072
     activation: Activation = "gelu"

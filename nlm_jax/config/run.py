@@ -1,7 +1,7 @@
 """The settings of a run. None means "work it out"; docs/commands.md explains each key."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from nlm_jax.config.architecture import Activation, Kernel, NormKind, Positions, Precision
 
@@ -138,6 +138,22 @@ class MeshConfig:
     tensor: Count = 1
 
 
+class Code(NamedTuple):
+    """What a user plugs in from Python. Only its names are stored."""
+
+    task: Any = None
+    attention: type | None = None
+
+    def names(self) -> dict[str, str | None]:
+        return {
+            "task": None if self.task is None else type(self.task).__name__,
+            "attention": self.attention.__name__ if self.attention else None,
+        }
+
+
+NO_CODE = Code()
+
+
 @dataclass(frozen=True)
 class RunConfig:
     task: str
@@ -150,3 +166,4 @@ class RunConfig:
     embed: EmbedConfig = field(default_factory=EmbedConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+    code: Code = NO_CODE

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from nlm_jax.config.run import RunConfig, Source
+from nlm_jax.config.run import NO_CODE, RunConfig, Source
 from nlm_jax.errors import NlmError, suggestion
 
 Settings = Mapping[str, Any]
@@ -22,6 +22,7 @@ KEYS: dict[str, Any] = {
     if dataclasses.is_dataclass(section.type)
     for field in dataclasses.fields(section.type)
 }
+CODE = tuple(f"code.{part}" for part in NO_CODE._fields)  # stored beside the keys
 
 
 def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
@@ -56,8 +57,13 @@ def given(arguments: Settings) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if value is not None}
 
 
+def as_tables(config: RunConfig) -> dict[str, Any]:
+    tables = dataclasses.asdict(dataclasses.replace(config, code=NO_CODE))
+    return tables | {"code": given(config.code.names())}
+
+
 def as_settings(config: RunConfig) -> dict[str, Any]:
-    return flatten(dataclasses.asdict(config))
+    return flatten(as_tables(config))
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from nlm_jax.tasks import Classify, MultiLabel, metrics
 from nlm_jax.tasks.answer import Questions, answer_scores
 from nlm_jax.tasks.choose import Choices
 from nlm_jax.tasks.encoder_task import Split
+from nlm_jax.tasks.own import Plugged
 from nlm_jax.tasks.sequence import Outputs, Sequences
 from nlm_jax.tasks.tag import TaggedTexts
 
@@ -39,6 +40,8 @@ def mistakes_in(held_out: Split, outputs: Outputs) -> dict[str, Any]:
         return _class_details(held_out.task, held_out, outputs)
     if isinstance(held_out.task, MultiLabel):
         return _label_set_details(held_out.task, held_out, outputs)
+    if isinstance(held_out.task, Plugged):
+        return _own_details(held_out.task, held_out, outputs)
     return _score_details(held_out, outputs)
 
 
@@ -78,6 +81,16 @@ def _score_details(held_out: Sequences, outputs: Outputs) -> dict[str, Any]:
     )
     scatter = plots.scatter(held_out.targets, outputs[:, 0])
     return _worst("The largest errors", "error", "{:+.4g}", errors) | {"plots": [scatter]}
+
+
+def _own_details(task: Plugged, held_out: Sequences, outputs: Outputs) -> dict[str, Any]:
+    losses = np.asarray(task.losses(outputs, held_out.targets))
+    found = (
+        Mistake(example, example.label, str(task.prediction(outputs[index])), losses[index])
+        for index in np.argsort(-losses)[:MISTAKES].tolist()
+        for example in [held_out.examples[index]]
+    )
+    return _worst("The largest losses", "loss", "{:.3g}", found)
 
 
 def _label_set_details(task: MultiLabel, held_out: Sequences, outputs: Outputs) -> dict[str, Any]:

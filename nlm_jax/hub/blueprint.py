@@ -181,22 +181,21 @@ class Blueprint:
         }
         if isinstance(mesh, AbstractMesh):
             return join_parameters(graph, like)
-        return join_parameters(graph, self._values(make, like, seed, within, task, new or {}))
+        kept = self._trained_values(like, within, task, new or {})
+        if drawn := {name: shardings[name] for name in like if name not in kept}:
 
-    def _values(
-        self,
-        make: Callable[[nnx.Rngs], nnx.Module],
-        like: Parameters,
-        seed: int,
-        within: str,
-        task: str | None,
-        new: Parameters,
+            def draw(key: jax.Array) -> Parameters:
+                everything = split_parameters(make(nnx.Rngs(key)))[1]
+                return {name: everything[name] for name in drawn}
+
+            kept |= jax.jit(draw, out_shardings=drawn)(jax.random.key(seed))
+        return join_parameters(graph, {name: kept[name] for name in like})
+
+    def _trained_values(
+        self, like: Parameters, within: str, task: str | None, new: Parameters
     ) -> Parameters:
-        def draw(key: jax.Array) -> Parameters:
-            return split_parameters(make(nnx.Rngs(key)))[1]
-
-        shardings = {name: array.sharding for name, array in like.items()}
-        return jax.jit(draw, out_shardings=shardings)(jax.random.key(seed))
+        """The parameters that are not drawn with the rest of the model."""
+        return {}
 
     def save(
         self,

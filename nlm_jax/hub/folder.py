@@ -1,13 +1,14 @@
 """A model folder: a blueprint with its weights, which are read when a module is built."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from flax import nnx
 
 from nlm_jax.data.columns import Columns
+from nlm_jax.errors import NlmError
 from nlm_jax.files import check_format, read_json
 from nlm_jax.hub.blueprint import FORMAT_VERSION, Blueprint
 from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model, find_sentence_settings
@@ -18,13 +19,21 @@ from nlm_jax.parameters import Parameters
 from nlm_jax.sharding import put
 from nlm_jax.tokenizers import Tokenizer, loading
 
+ADDED_TO_ATTENTION = r"attention\.(?!(query|key|value|output)\.)"
+
 
 class ModelFolder(Blueprint):
     is_trained = True
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, attention: type | None = None) -> None:
         self.path = find_model(name)
         config = FolderConfig(self.path / "config.json")
+        if config.attention_name not in (None, attention and attention.__name__):
+            raise NlmError(
+                f"{name} was trained with the attention {config.attention_name}, whose code is "
+                f"not stored.\nIn Python, pass that class as attention={config.attention_name}."
+            )
+        config.use_attention(attention)
         self.weights = Weights(self.path, config)
         super().__init__(name, config, Tokenizer.load(self.path))
         if (self.path / DETAILS).exists():
@@ -39,6 +48,13 @@ class ModelFolder(Blueprint):
         tied = config.values.get("tie_word_embeddings", True)
         if config.task is None and tied and not self.lacks("mlm", ["word_head"]):
             config.task = "mlm"
+        if self.own_task:  # whose outputs are not classes, and mean nothing without its code
+            config.task = None
+
+    @property
+    def own_task(self) -> str | None:
+        """The name of the user's class that the head was trained for."""
+        return self.details.get("own_task")
 
     @property
     def columns(self) -> Columns:
@@ -65,18 +81,14 @@ class ModelFolder(Blueprint):
         could = self.config.task == "mlm" and self.config.can_tell_next_sentences
         return could and not self.lacks("mlm", ["head.hidden", "head.output"])
 
-    def _values(
-        self,
-        make: Callable[[nnx.Rngs], nnx.Module],
-        like: Parameters,
-        seed: int,
-        within: str,
-        task: str | None,
-        new: Parameters,
+    def _trained_values(
+        self, like: Parameters, within: str, task: str | None, new: Parameters
     ) -> Parameters:
+        is_new_variant = self.config.transformer.attention and not self.config.attention_name
         return {
             name: put(np.asarray(new[name]), array.sharding)
             if name in new
             else self.weights.read(within + name, array.shape, array.sharding, task)
             for name, array in like.items()
+            if not (is_new_variant and re.search(ADDED_TO_ATTENTION, name))
         }

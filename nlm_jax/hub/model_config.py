@@ -15,6 +15,9 @@ from nlm_jax.hub.architectures.table import ACTIVATIONS, HEAD_CLASSES, Architect
 OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
 OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id"}
 MULTI_LABEL = "multi_label_classification"
+VARIANT = (
+    "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
+)
 KINDS = get_type_hints(TransformerConfig)
 MAY_BE_ZERO = {"start_id", "token_types", "position_offset"}
 THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
@@ -26,6 +29,10 @@ class FolderConfig:
     def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
         self.path = path
         self.values = read_json(path) if values is None else values
+        self.attention_name: str | None = None  # of the user's class that the weights are for
+        if self.values.get("model_type") == VARIANT:
+            self.values["model_type"] = self.values.pop("variant_of", None)
+            self.attention_name = str(self.values.pop("attention_class", None))
         self.architecture = self._find_architecture()
         self.family = self.architecture.family
         self.transformer = self._transformer_config()
@@ -46,6 +53,9 @@ class FolderConfig:
                 if (found.family, found.transformer) == (family, config):
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
+
+    def use_attention(self, attention: type | None) -> None:
+        self.transformer = dataclasses.replace(self.transformer, attention=attention)
 
     def _find_architecture(self) -> Architecture:
         model_type = self.values.get("model_type")
@@ -162,6 +172,9 @@ class FolderConfig:
         values = {key: value for key, value in self.values.items() if key not in OUTDATED}
         class_name = self.architecture.class_name + HEAD_CLASSES.get(task, "")
         values |= {"architectures": [class_name], "dtype": "float32"}
+        if attention := self.transformer.attention:
+            variant = {"variant_of": values["model_type"], "attention_class": attention.__name__}
+            values |= variant | {"model_type": VARIANT}
         if labels:
             values["id2label"] = {str(index): label for index, label in enumerate(labels)}
             values["label2id"] = {label: index for index, label in enumerate(labels)}

@@ -116,11 +116,11 @@ def _parts(
 ) -> list[_Part]:
     """Where a parameter is stored: in one tensor, or in one for each layer."""
     modules = config.modules(task)
-    if not modules:
-        return [_Part(parameter, value)]
     module, _, leaf = parameter.rpartition(".")
     if parameter in modules:  # an embedding table is a module of theirs
         module = parameter
+    if module not in modules:  # what Transformers does not have keeps our name
+        return [_Part(parameter, value)]
     pattern = f"{modules[module]}.{'bias' if leaf == 'bias' else 'weight'}"
     sharing = [ours for ours, theirs in modules.items() if theirs == modules[module]]
     gated = "_1" if config.transformer.gated else ""  # T5 numbers two matrices, but not one

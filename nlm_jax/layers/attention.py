@@ -57,15 +57,35 @@ class Attention(nnx.Module):
         queries = self._turned(self.query(x), positions)
         if not config.scale_scores:
             queries *= math.sqrt(config.query_width // config.heads)  # which the op divides by
-        options: dict[str, Any] = {"heads": config.heads, "key": key, "precision": config.precision}
-        options["dropout_rate"], kernel = config.attention_dropout, config.attention_kernel
+        if isinstance(visible, Sight) and config.attention:  # a kernel would pass its `attend` by
+            visible = visible.mask()
         if not isinstance(visible, Sight):
-            mixed = ops.multi_head_attention(queries, *context, visible, bias=bias, **options)
-        elif kernel == "blockwise":
-            mixed = blockwise_attention(queries, *context, visible, **options)
+            mixed = self.attend(queries, *context, visible, bias=bias, key=key)
+        elif (kernel := config.attention_kernel) == "blockwise":
+            mixed = blockwise_attention(queries, *context, visible, key=key, **self._options())
         else:
             mixed = fused_attention(kernel, queries, *context, visible, heads=config.heads)
         return self.output(mixed)
+
+    def attend(
+        self,
+        queries: Float[Array, "*batch query width"],
+        keys: Float[Array, "*batch key key_width"],
+        values: Float[Array, "*batch key key_width"],
+        visible: Bool[Array, "*#batch #query key"] | None,
+        *,
+        bias: Float[Array, "*#batch heads query key"] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "*batch query width"]:
+        """All that happens between the projections. A variant overrides this."""
+        return ops.multi_head_attention(
+            queries, keys, values, visible, bias=bias, key=key, **self._options()
+        )
+
+    def _options(self) -> dict[str, Any]:
+        config = self.config
+        rate = config.attention_dropout
+        return {"heads": config.heads, "dropout_rate": rate, "precision": config.precision}
 
     def keys_values(
         self,

@@ -40,10 +40,11 @@ class Block(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.attention = Attention(config, rngs=rngs)
+        kind = config.attention or Attention
+        self.attention: Attention = kind(config, rngs=rngs)
         self.attention_norm = Norm(config)
         if config.cross_attention:
-            self.cross_attention = Attention(config, rngs=rngs)
+            self.cross_attention: Attention = kind(config, rngs=rngs)
             self.cross_attention_norm = Norm(config)
         self.feed_forward = FeedForward(config, rngs=rngs)
         self.feed_forward_norm = Norm(config)

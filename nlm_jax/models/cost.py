@@ -29,7 +29,7 @@ def training_flops(
 def block_activation_bytes(config: TransformerConfig, length: int) -> int:
     """Roughly what one token leaves in one block for the backward pass."""
     seen = min(length, 3 * (config.window or length))
-    if seen == length > LONGEST_PLAIN and config.positions != "relative":
+    if seen == length > LONGEST_PLAIN and config.positions != "relative" and not config.attention:
         seen = BLOCK  # the weights of one block of queries, spread over the row's tokens
     wide = (2 + config.gated) * config.feed_forward_width
     return 4 * (10 * config.width + wide + 3 * config.heads * seen)

@@ -21,12 +21,11 @@ JOBS: dict[str, Callable[[RunConfig, Path], Job]] = {
     "lm": LanguageModelJob,
     "translate": TranslationJob,
 }
+OF_CLASSES = ("data.label_columns", "data.label_separator", "train.class_weights")
 ONLY_FOR = {
     "data.label": (*READERS, "translate"),
-    "data.label_columns": ("classify",),
-    "data.label_separator": ("classify",),
+    **dict.fromkeys(OF_CLASSES, ("classify",)),
     "data.prefix": ("translate",),
-    "train.class_weights": ("classify",),
     "train.freeze": tuple(READERS),
     "train.mask_share": ("mlm",),
     "train.whole_words": ("mlm",),
@@ -50,12 +49,20 @@ def check_settings(config: RunConfig) -> None:
     for key, tasks in ONLY_FOR.items():
         if config.task not in tasks and settings[key] != unset[key]:
             raise NlmError(f"{key} is for {listing(tasks)}, not {config.task}.\nLeave it out.")
+    if config.code.task and (
+        of_classes := [key for key in OF_CLASSES if settings[key] != unset[key]]
+    ):
+        raise NlmError(f"{of_classes[0]} is not for a task of your own.\nLeave it out.")
     if config.train.batch_size and config.train.batch_tokens:
         raise NlmError(
             "Both train.batch_size and train.batch_tokens are set.\nSet one of them to auto."
         )
     if config.train.freeze and config.train.lora_rank:
         raise NlmError("train.freeze trains the head alone, and LoRA more.\nSet only one of them.")
+    if config.code.attention and (config.train.freeze or config.train.lora_rank):
+        raise NlmError(
+            "train.freeze and train.lora_rank would not train your attention.\nLeave them out."
+        )
     if config.data.train is None:
         raise NlmError("There is nothing to train on.\nName a file with --data.")
     chosen_model(config, FAMILIES[config.task])

@@ -1,5 +1,6 @@
 """Fine-tuning an encoder: to classify, score, choose, tag or answer."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from nlm_jax.sharding import AnyMesh, row_devices
 from nlm_jax.tasks import encoder_task
 from nlm_jax.tasks.encoder_task import check_kind_of_labels
 from nlm_jax.tasks.fine_tuning import FineTuning, plan_batches
+from nlm_jax.tasks.own import Plugged
 from nlm_jax.training.tracking import Work
 
 
@@ -34,9 +36,11 @@ class FineTuningJob:
     def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
         """The data is checked first, since a model may take minutes to download."""
         read, data = READERS[config.task], config.data
+        if own := config.code.task:  # which reads each label's text for itself
+            data = dataclasses.replace(data, label_separator="none")
         dataset = announced(read(data.train or "", data, None))
         self.fingerprints = {"data.train": dataset.fingerprint(), "data.eval": None}
-        kind = encoder_task(config.task, dataset.multi_label)
+        kind: Any = Plugged(own) if own else encoder_task(config.task, dataset.multi_label)
         train, held_out, other = dataset.examples, list[Example](), dataset
         if data.eval is not None:
             other = announced(read(data.eval, data, dataset.columns))
@@ -132,6 +136,8 @@ class FineTuningJob:
             "label": self.columns.label,
             "max_length": self.max_length,
         } | self.of_labels
+        if isinstance(self.task, Plugged):
+            details["own_task"] = type(self.task.own).__name__
         labels, several = self.task.labels, self.task.multi_label
         self.start.save(path, task.in_label_units(model), details, labels, several)
 

@@ -48,7 +48,7 @@ def open_start(
     """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer."""
     name, transformer = chosen_model(config, family)
     if transformer is None:
-        folder = ModelFolder(name)
+        folder = ModelFolder(name, config.code.attention)
         _check_family(config, name, family, folder.config.family)
         return folder
     if kept_tokenizer.exists():
@@ -57,7 +57,9 @@ def open_start(
         size = min(transformer.vocab_size, most_tokens or transformer.vocab_size)
         tokenizer = _tokenizer(config, family, texts, size).framed(framing)
         tokenizer = tokenizer.with_mask() if config.task == "mlm" else tokenizer
-    return _blueprint(name, transformer, family, tokenizer)
+    start = _blueprint(name, transformer, family, tokenizer)
+    start.config.use_attention(config.code.attention)
+    return start
 
 
 def open_outline(config: RunConfig) -> Blueprint:

@@ -16,7 +16,7 @@ from nlm_jax.data.readers import OF_LABELS, READERS
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks import encoder_task, mlm
-from nlm_jax.tasks.encoder_task import Split, check_kind_of_labels
+from nlm_jax.tasks.encoder_task import EncoderTask, Split, check_kind_of_labels
 from nlm_jax.tasks.filling import fills_for
 from nlm_jax.tasks.spans import Spans, tokenised
 
@@ -42,6 +42,11 @@ class BareEncoder:
         raise NlmError(f"{self._folder.name} does not write text.\nCall the model instead.")
 
     def _refuse(self) -> NoReturn:
+        if own := self._folder.own_task:
+            raise NlmError(
+                f"{self._folder.name} was trained for the task {own}, whose code is not stored.\n"
+                f"In Python, pass it as load(..., task={own}())."
+            )
         raise NlmError(
             f"{self._folder.name} has no head to predict with.\n"
             f"Train one: nlm train classify --model {self._folder.name} --data FILE"
@@ -54,11 +59,17 @@ class BareEncoder:
 
 
 class FineTuned(BareEncoder):
-    def _load(self, config: TransformerConfig) -> Any:
-        stated = self._folder.config
-        self._task = task = encoder_task(str(stated.task), stated.multi_label).with_labels(
+    def __init__(
+        self, folder: ModelFolder, precision: str, mesh: Mesh, task: EncoderTask | None = None
+    ) -> None:
+        stated = folder.config
+        self._task = task or encoder_task(str(stated.task), stated.multi_label).with_labels(
             stated.labels
         )
+        super().__init__(folder, precision, mesh)
+
+    def _load(self, config: TransformerConfig) -> Any:
+        stated, task = self._folder.config, self._task
         return self._folder.classifier(
             task.name, config, stated.head(task.name, task.outputs), self._mesh
         )

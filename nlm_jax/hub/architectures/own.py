@@ -8,8 +8,8 @@ from nlm_jax.config.architecture import Family, RotaryScaling, TransformerConfig
 from nlm_jax.hub.architectures.table import HEAD_CLASSES, Architecture, Head
 
 FIELDS = [field.name for field in dataclasses.fields(TransformerConfig)]
-# The first is a table of its own, and the rest are of a run.
-NO_KEY = ("rotary_scaling", "precision", "attention_kernel", "rematerialize")
+# The first is a table of its own, the second is code, and the rest are of a run.
+NO_KEY = ("rotary_scaling", "attention", "precision", "attention_kernel", "rematerialize")
 
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:
