@@ -15,9 +15,7 @@ from nlm_jax.hub.architectures.table import ACTIVATIONS, HEAD_CLASSES, Architect
 OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
 OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id"}
 MULTI_LABEL = "multi_label_classification"
-VARIANT = (
-    "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
-)
+VARIANT = "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
 KINDS = get_type_hints(TransformerConfig)
 MAY_BE_ZERO = {"start_id", "token_types", "position_offset"}
 THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
