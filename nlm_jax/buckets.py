@@ -57,7 +57,8 @@ class Mirror:
         """A copy that a run is training in is newer than the bucket, and is left alone."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / LOCK, timeout=0)
-        with suppress(filelock.Timeout), lock, _storage(self.url) as storage:
+        turn = filelock.FileLock(self._record.with_suffix(".lock"))  # readers wait for each other
+        with turn, suppress(filelock.Timeout), lock, _storage(self.url) as storage:
             there, here, same = self._there(storage), self._here(), self._same()
             if there and "config.json" not in there:
                 raise NlmError(

@@ -10,9 +10,9 @@ import filelock
 import jax
 from etils import epath
 
-from nlm_jax import hosts
+from nlm_jax import console, hosts
 from nlm_jax.buckets import Mirror, as_url
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, first_line
 from nlm_jax.files import (
     LOCK,
     UNFINISHED,
@@ -83,6 +83,13 @@ class RunFolder:
     def publish(self) -> None:
         if self._mirror and hosts.is_first():
             self._mirror.publish(first=self._config.name, last=self.results.name)
+
+    def try_to_publish(self) -> None:
+        """A log that cannot be uploaded must not cost a checkpoint. It goes with the next."""
+        try:
+            self.publish()
+        except NlmError as error:
+            console.warn(first_line(error))
 
     def has_checkpoints(self) -> bool:
         return any(self.checkpoints.glob("[0-9]*"))

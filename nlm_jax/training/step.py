@@ -61,7 +61,6 @@ class TrainStep:
             lambda path, _: own.get(getattr(path[-1], "key", ""), whole), adam
         )
         self._state, self._state_like = State(own, moments), State(self._like, adam)
-        self._zeros = jax.jit(_zeros, out_shardings=own)
         self._backward = jax.jit(
             self._summed_gradients,
             in_shardings=(
@@ -104,11 +103,13 @@ class TrainStep:
                 out_shardings=(state, whole),
                 donate_argnums=0,
             )
+            zeros = jax.jit(lambda: _zeros(self._like), out_shardings=state.parameters)
+            self._zeros = zeros.lower().compile()
             self._update = _compile(update.trace(self._state_like, self._like, number, number))
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
         assert self._update is not None
-        spare = self._gradients or self._zeros(state.parameters)
+        spare = self._gradients or self._zeros()
         backward = self._backward_for[_shapes(batch)]
         (loss_sum, weight), self._gradients = backward(
             state.parameters, spare, self._frozen, put(batch, by_rows(self._mesh)), np.int32(step)

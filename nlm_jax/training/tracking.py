@@ -1,11 +1,7 @@
-"""Where a run's figures go besides metrics.jsonl: to TensorBoard, and to the user's trackers."""
+"""A run's speeds, and the form of a user's tracker."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
-
-from nlm_jax import console, hosts
 
 Tracker = Callable[[dict[str, float]], None]  # is given each line of the log, `step` among its keys
 
@@ -28,24 +24,3 @@ class Meter(NamedTuple):
             "tokens_per_second": examples_per_second * self.work.tokens,
             "mfu": examples_per_second * self.work.flops / self.peak_flops,
         }
-
-
-@contextmanager
-def tensorboard(folder: Path, first_step: int) -> Iterator[Tracker]:
-    """TensorBoard hides what an earlier attempt wrote from `first_step` on."""
-    if not hosts.is_first():
-        yield lambda line: None
-        return
-    try:
-        from tensorboardX import SummaryWriter
-    except ImportError:
-        console.warn("tensorboardX is missing, so no event files are written.")
-        yield lambda line: None
-        return
-
-    def write(line: dict[str, float]) -> None:
-        for name in line.keys() - {"step"}:
-            writer.add_scalar(name, line[name], line["step"])
-
-    with closing(SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)) as writer:
-        yield write

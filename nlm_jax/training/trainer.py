@@ -18,12 +18,13 @@ from nlm_jax.errors import Diverged, Interrupted
 from nlm_jax.parameters import Parameters, split_parameters
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.display import Display
+from nlm_jax.training.event_files import tensorboard
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.signals import Agreement, StopRequest
 from nlm_jax.training.step import Outcome, State, TrainStep
 from nlm_jax.training.task import Task
-from nlm_jax.training.tracking import Meter, Tracker, tensorboard
+from nlm_jax.training.tracking import Meter, Tracker
 
 PROFILED = range(5, 10)  # steps after the start, once it has settled
 
@@ -97,7 +98,6 @@ class _Trainer:
         self.state, self.progress = self._start_or_resume(parameters)
         self.display = Display(self.progress.step, schedule.steps)
         self.running: _Running | None = None
-        self.clock = time.perf_counter()
 
     def _start_or_resume(self, parameters: Parameters) -> tuple[State, Progress]:
         state = self.train_step.initial_state(parameters)
@@ -115,6 +115,7 @@ class _Trainer:
         )
         with StopRequest() as stop, self.display, ExitStack() as profile:
             agreement = Agreement(stop, self.mesh)
+            self.clock = time.perf_counter()
             for step in range(self.progress.step, self.schedule.steps):
                 if self._out_of_patience():
                     console.say(
@@ -202,7 +203,7 @@ class _Trainer:
         due = self._due(done, self.schedule.checkpoint_every)
         if best or due or cause or self._out_of_patience():
             with self._pause("saving"):
-                self.run.publish()  # first, so that a bucket's log reaches as far as its checkpoint
+                self.run.try_to_publish()  # first, so that a bucket's log reaches its checkpoint
                 self.checkpoints.save(
                     done, self.state, dataclasses.asdict(self.progress), best=best
                 )
@@ -251,6 +252,7 @@ class _Trainer:
         self.clock = time.perf_counter()
 
     def _diverged(self) -> NoReturn:
+        self.run.try_to_publish()
         raise Diverged(
             f"The loss is not finite at step {self.progress.step}, so training stopped.\n"
             f"Start again in a new --out with a lower learning rate, such as --set "

@@ -96,11 +96,14 @@ def test_running_out_of_memory_gives_advice():
 
 def scalars_in(folder):
     from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
 
     (path,) = folder.glob("events.out.tfevents.*")
     rest = path.read_bytes()
     while rest:  # each record is a length, its checksum, an event, and its checksum
         (size,) = struct.unpack("<Q", rest[:8])
+        for start, end in ((0, 8), (12, 12 + size)):
+            assert struct.unpack_from("<I", rest, end) == (masked_crc32c(rest[start:end]),)
         event, rest = Event.FromString(rest[12 : 12 + size]), rest[16 + size :]
         yield from ((event.step, value.tag, value.simple_value) for value in event.summary.value)
 
