@@ -5,9 +5,22 @@ from typing import Any, TypeVar
 
 from flax import nnx, traverse_util
 
+from nlm_jax.errors import NlmError
+
 Parameters = dict[str, Any]  # by dotted path, such as "head.output.kernel"
 Axes = tuple[str | None, ...]  # of an array, by the names that sharding.RULES knows
 ModuleType = TypeVar("ModuleType", bound=nnx.Module)
+
+
+def check_all_are_parameters(module: nnx.Module) -> None:
+    """All of a module's state is trained and stored by its name, and a user's may not suit that."""
+    for path, state in nnx.to_flat_state(nnx.state(module)):
+        if not isinstance(state, nnx.Param) or not all(isinstance(key, str) for key in path):
+            raise NlmError(
+                f"{'.'.join(map(str, path))} is not an nnx.Param that has a name.\n"
+                "Hold layers in attributes, not lists. Compute constants where they are used, "
+                "and use ops.dropout with the key that is passed in."
+            )
 
 
 def split_parameters(module: ModuleType) -> tuple[nnx.GraphDef[ModuleType], Parameters]:

@@ -114,12 +114,18 @@ def ours(case: Case) -> dict[str, Any]:
     return {key: model.results[key] for key in ("tokens_per_second", "mfu")} | {"kernel": kernel}
 
 
+def peers_device() -> Any:
+    import torch
+
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
 def theirs(case: Case, compiled: bool) -> dict[str, Any]:
     """With PyTorch's fused attention and fused AdamW, and no wait for the device within a run."""
     import torch
     import transformers
 
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    device = peers_device()
     shared = {"vocab_size": case.vocab_size, "attn_implementation": "sdpa"}
     ids = torch.randint(case.vocab_size, (case.batch_size, case.length), device=device)
     if case.preset == "bert-base":
@@ -147,7 +153,7 @@ def theirs(case: Case, compiled: bool) -> dict[str, Any]:
     began = time.perf_counter()
     train(case.steps)
     speed = case.steps * ids.numel() / (time.perf_counter() - began)
-    return {"tokens_per_second": speed, "device": device.type}
+    return {"tokens_per_second": speed}
 
 
 def apart(function: Callable, *arguments: Any) -> Any:
@@ -163,8 +169,6 @@ def compare(case: Case, platform: str, rounds: int) -> dict[str, Any]:
     if platform == "cuda":
         sides["transformers_compiled"] = theirs, case, True
     runs = [{side: apart(*call) for side, call in sides.items()} for _ in range(rounds)]
-    if runs[0].get("transformers", {}).get("device", platform) != platform:
-        sys.exit(f"PyTorch does not see the {platform} device. Install its build for that.")
     speeds = {s: statistics.median(run[s]["tokens_per_second"] for run in runs) for s in sides}
     print(f"{case.preset}, attention dropout {case.attention_dropout}, tokens a second:", speeds)
     return asdict(case) | {"tokens_per_second": speeds, "runs": runs}
@@ -181,14 +185,17 @@ def main() -> None:
     print("Largest errors of fused attention, as shares of the largest value:", errors)
     if not all(error < TOLERANCE for error in errors.values()):
         sys.exit("The fused kernel is wrong here. Train with train.attention_kernel=blockwise.")
+    if (platform := devices["platform"]) != "tpu" and apart(peers_device).type != platform:
+        sys.exit(f"PyTorch does not see the {platform} device. Install its build for that.")
     changes = (SMALL if arguments.small else {}) | {"precision": devices["precision"]}
     cases = (replace(c, attention_dropout=rate, **changes) for c in CASES for rate in (0, DROPOUT))
-    rows = [compare(case, devices["platform"], arguments.rounds) for case in cases]
-    if not arguments.small:
-        name = re.sub(r"\W+", "-", devices["kind"].lower())
-        result = {"devices": devices, "kernel_errors": errors, "training": rows}
-        peers = ("torch", "transformers") * (devices["platform"] != "tpu")
-        record(f"benchmark-accelerator-{name}", result, peers)
+    name, rows = re.sub(r"\W+", "-", devices["kind"].lower()), []
+    for case in cases:
+        rows.append(compare(case, platform, arguments.rounds))
+        if not arguments.small:  # after each, since a later one may fail
+            result = {"devices": devices, "kernel_errors": errors, "training": rows}
+            peers = ("torch", "transformers") * (platform != "tpu")
+            record(f"benchmark-accelerator-{name}", result, peers)
 
 
 if __name__ == "__main__":

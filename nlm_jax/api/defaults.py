@@ -12,6 +12,7 @@ from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.models.cost import training_flops
 from nlm_jax.sharding import AnyMesh, row_devices
 from nlm_jax.training.adaptation import Adaptation
 
@@ -52,7 +53,14 @@ def resolve(
         "train.log_every": train.log_every or min(max(1, steps // 50), 50),
         "mesh.data": mesh.shape["data"],
     }
-    parts = fitting(config, job.activation_bytes(), order.batch_size, mesh, devices)
+    parts = fitting(
+        config,
+        job.start.config.transformer,
+        job.activation_bytes(),
+        order.batch_size,
+        mesh,
+        devices,
+    )
     return with_kernel(apply(config, values | parts), job.start, devices)
 
 
@@ -75,16 +83,24 @@ def _eval_interval(per_epoch: int, steps: int) -> int:
 
 
 def fitting(
-    config: RunConfig, example_bytes: float, batch_size: int, mesh: AnyMesh, devices: Devices
+    config: RunConfig,
+    model: TransformerConfig,
+    example_bytes: float,
+    batch_size: int,
+    mesh: AnyMesh,
+    devices: Devices,
 ) -> dict[str, Any]:
     """Enough micro-batches for each to fit in memory. Long texts on a laptop need several.
 
-    Blocks are run twice only where even the smallest micro-batch would not fit.
+    Blocks are run twice only where even the smallest micro-batch would not fit, or where the
+    weights that each block gathers from its shards would not, if they were all kept.
     """
     train, budget = config.train, devices.activation_budget
     for_one, on_a_device = example_bytes / mesh.shape["tensor"], batch_size / row_devices(mesh)
     parts = min(math.ceil(for_one * on_a_device / budget), math.ceil(on_a_device))
     too_large = for_one * max(1, on_a_device / (train.accumulate or parts)) > 2 * budget
+    gathered = 2 * training_flops(model, 1, with_logits=0) / 6 / mesh.shape["tensor"]  # in bfloat16
+    too_large |= mesh.shape["fsdp"] > 1 and gathered > budget
     return {
         "train.accumulate": train.accumulate or parts,
         "train.rematerialize": too_large if train.rematerialize is None else train.rematerialize,

@@ -135,7 +135,7 @@ def _without_data(config: RunConfig, mesh: AnyMesh, machine: hardware.Devices) -
         "train.precision": train.precision or machine.precision,
         "mesh.data": mesh.shape["data"],
     }
-    config = apply(config, known | defaults.fitting(config, for_one, size, mesh, machine))
+    config = apply(config, known | defaults.fitting(config, shape, for_one, size, mesh, machine))
     config = defaults.with_kernel(config, start, machine)
 
     parts = devices * (config.train.accumulate or 1)

@@ -188,7 +188,8 @@ def _score_and_report(
     saved = _loaded(run.model, config).module
     results, details = job.score(config, saved, mesh, progress.examples)
     metric, baseline = str(config.train.metric), results.get("baseline", {})
-    if metric in baseline and merit(metric, results) <= merit(metric, baseline):
+    lower = config.code.task.lower_is_better if config.code.task else ()
+    if metric in baseline and merit(metric, results, lower) <= merit(metric, baseline, lower):
         console.warn(
             f"The model's {metric} is no better than a baseline that {details['baseline']}. "
             "Check the data, leave optim.lr to its default, or train for longer or on more data."

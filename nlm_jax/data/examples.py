@@ -130,7 +130,7 @@ def _add_table(
         _add_label_sets(dataset, table, text, label, separator)
         return
     for row in table.rows:
-        if reason := _problem(row, text, label, kind):
+        if reason := _problem(row, text, label, kind, lists_are_text=separator == "none"):
             dataset.skipped.append(BadRow(table.path, row.line, reason))
         else:
             texts = tuple(row.cells[index] for index in text)
@@ -157,7 +157,9 @@ def _add_label_sets(
             dataset.examples.append(Example(texts, labels, table.path, row.line))
 
 
-def _problem(row: Row, text: list[int], label: int | None, kind: LabelKind | None) -> str | None:
+def _problem(
+    row: Row, text: list[int], label: int | None, kind: LabelKind | None, lists_are_text: bool
+) -> str | None:
     if row.problem or label is None:  # without labels, even an empty text gets its prediction
         return row.problem
     if not row.cells[label]:
@@ -166,7 +168,8 @@ def _problem(row: Row, text: list[int], label: int | None, kind: LabelKind | Non
         return EMPTY_TEXT
     if kind == "score" and not is_number(row.cells[label]):
         return NOT_A_NUMBER
-    if kind != "target" and row.cells[label].startswith(('["', "['", "[]")):
+    is_list = row.cells[label].startswith(('["', "['", "[]"))
+    if is_list and kind != "target" and not lists_are_text:
         return "the label is a list, but other rows have one class"
     return None
 

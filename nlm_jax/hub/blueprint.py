@@ -29,7 +29,13 @@ from nlm_jax.models import (
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.models.masked import NEXT_SENTENCE, WordHead
 from nlm_jax.models.tagger import TokenHead
-from nlm_jax.parameters import ModuleType, Parameters, join_parameters, split_parameters
+from nlm_jax.parameters import (
+    ModuleType,
+    Parameters,
+    check_all_are_parameters,
+    join_parameters,
+    split_parameters,
+)
 from nlm_jax.sharding import AnyMesh, shardings_of
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
@@ -174,6 +180,7 @@ class Blueprint:
     ) -> ModuleType:
         """Each parameter is made in its shards. On an imagined mesh, it is only an outline."""
         outline = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+        check_all_are_parameters(outline)
         (graph, shapes), shardings = split_parameters(outline), shardings_of(outline, mesh)
         like = {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=shardings[name])

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from nlm_jax.data.columns import Columns
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import check_format, read_json
 from nlm_jax.hub.blueprint import FORMAT_VERSION, Blueprint
 from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model, find_sentence_settings
@@ -84,6 +84,14 @@ class ModelFolder(Blueprint):
     def _trained_values(
         self, like: Parameters, within: str, task: str | None, new: Parameters
     ) -> Parameters:
+        added = (
+            n for n in self.weights.names if ".blocks." in n and re.search(ADDED_TO_ATTENTION, n)
+        )
+        if unused := [name for name in added if name.removeprefix(within) not in like]:
+            raise NlmError(
+                f"{self.name} has weights for {listing(unused)}, which its attention class now "
+                "lacks.\nPass the code that it was trained with."
+            )
         is_new_variant = self.config.transformer.attention and not self.config.attention_name
         return {
             name: put(np.asarray(new[name]), array.sharding)

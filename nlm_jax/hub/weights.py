@@ -43,6 +43,10 @@ class Weights:
         prefix = config.architecture.prefix
         self._base = prefix if any(name.startswith(prefix) for name in self._places) else ""
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._places)
+
     def holds(self, parameter: str, task: str | None = None) -> bool:
         """Whether a parameter outside the blocks is there. A head's names depend on its task."""
         return (

@@ -60,6 +60,7 @@ class EncoderTask(ABC):
     labels: tuple[str, ...]
     shift: float = 0.0  # the head learns (output - shift) / scale
     scale: float = 1.0
+    lower_is_better: tuple[str, ...] = ()  # besides the usual metrics
 
     @classmethod
     @abstractmethod

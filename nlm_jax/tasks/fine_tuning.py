@@ -53,7 +53,7 @@ class FineTuning:
         return self.held_out.metrics(self.held_out.outputs(self.in_label_units(model), self.mesh))
 
     def merit(self, metrics: dict[str, float]) -> list[float]:
-        return [merit(self.metric, metrics), merit("loss", metrics)]
+        return [merit(self.metric, metrics, self.task.lower_is_better), merit("loss", metrics)]
 
     def in_label_units(self, model: ModuleType) -> ModuleType:
         """The model as it is used and saved, with the task's scaling folded into its last layer."""

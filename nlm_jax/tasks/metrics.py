@@ -1,5 +1,6 @@
 """Scores of predictions against targets. One that is undefined, as for a constant guess, is 0."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,9 @@ class ClassScores(NamedTuple):
     support: Int[np.ndarray, " classes"]
 
 
-def merit(name: str, scores: dict[str, float]) -> float:
+def merit(name: str, scores: dict[str, float], lower_too: Collection[str] = ()) -> float:
     """One of the scores, with the sign that makes more of it better."""
-    return -scores[name] if name in LOWER_IS_BETTER else scores[name]
+    return -scores[name] if name in LOWER_IS_BETTER or name in lower_too else scores[name]
 
 
 def confusion_matrix(

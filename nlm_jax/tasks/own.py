@@ -19,6 +19,7 @@ class TextTask(ABC):
     """A target for each text or pair, learnt by an encoder under a head with so many `outputs`."""
 
     outputs: int
+    lower_is_better: tuple[str, ...] = ()  # of its metrics
 
     @abstractmethod
     def target(self, label: str) -> ArrayLike:
@@ -53,6 +54,7 @@ class Plugged(SequenceTask):
                 "Set it to the number of the head's outputs."
             )
         object.__setattr__(self, "labels", tuple(f"output {n}" for n in range(outputs)))
+        object.__setattr__(self, "lower_is_better", tuple(self.own.lower_is_better))
 
     def from_examples(  # type: ignore[override]
         self, source: str, train: Sequence[Example], config: TrainConfig
@@ -72,8 +74,8 @@ class Plugged(SequenceTask):
         labels = [example.label for example in examples]
         return labels if len(set(labels)) <= len(labels) / 10 else [None] * len(labels)
 
-    def continuing(self, labels: Sequence[str]) -> None:
-        return None
+    def continuing(self, labels: Sequence[str]) -> Self | None:
+        return self if tuple(labels) == self.labels else None
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -86,7 +88,9 @@ class Plugged(SequenceTask):
                 found.append(np.asarray(self.own.target(example.label)))
                 if found[-1].shape != found[0].shape:
                     raise ValueError(f"its shape is {found[-1].shape}, not {found[0].shape}")
-            except ValueError as error:
+                if found[-1].dtype.kind not in "biuf" or not np.isfinite(found[-1]).all():
+                    raise ValueError("it is not all finite numbers")
+            except (ValueError, LookupError, TypeError) as error:
                 raise NlmError(
                     f"{example.place}: the label {excerpt(example.label)} gives no target "
                     f"({first_line(error)}).\nMend it, or {type(self.own).__name__}.target."

@@ -74,6 +74,47 @@ def test_a_model_never_runs_with_other_code_than_it_was_trained_with(
         helpers.train(tiny_bert, reviews, own, task=Polarity)
 
 
+def test_a_class_that_has_lost_a_weight_or_keeps_other_state_is_refused(
+    own, tiny_bert, reviews, tmp_path
+):
+    with pytest.raises(NlmError, match=r"has weights for .*attention\.gate"):
+        nlm_jax.load(own, attention=type("Gated", (nlm_jax.layers.Attention,), {}))
+
+    class Counting(Gated):
+        def __init__(self, config, *, rngs):
+            super().__init__(config, rngs=rngs)
+            self.calls = nnx.Variable(jnp.zeros(()))
+
+    with pytest.raises(NlmError, match=r"attention\.calls is not an nnx\.Param"):
+        helpers.train(tiny_bert, reviews, tmp_path, attention=Counting)
+
+
+def test_vectors_in_json_are_targets_and_an_error_picks_the_lowest(tiny_bert, tmp_path):
+    class Vector(Polarity):
+        lower_is_better = ("mse",)
+
+        def target(self, label):
+            return np.array(json.loads(label), float)
+
+        def loss(self, output, target):
+            return ((output - target) ** 2).mean()
+
+        def metrics(self, outputs, targets):
+            return {"mse": ((outputs - targets) ** 2).mean()}
+
+    rows = [
+        {"text": t, "label": [0.5, len(label) * (label < "p")]} for t, label in helpers.reviews(80)
+    ]
+    (data := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {"train.metric": "mse", "train.steps": 30, "train.eval_every": 10}
+    first = helpers.train(tiny_bert, data, tmp_path / "a", settings, task=Vector()).results["mse"]
+    scores = [line["eval_mse"] for line in helpers.logged(tmp_path / "a") if "eval_mse" in line]
+    assert first == pytest.approx(min(scores)) and first < max(scores)
+    settings |= {"optim.lr": 1e-9}
+    again = helpers.train(tmp_path / "a", data, tmp_path / "b", settings, task=Vector())
+    assert again.results["mse"] == pytest.approx(first, rel=1e-4)
+
+
 def test_a_label_with_no_target_is_reported_with_its_line(tiny_bert, tmp_path):
     rows = [("text", "label"), *helpers.reviews(4), ("a film", "mixed")]
     data = helpers.write_csv(tmp_path / "data.csv", rows)

@@ -24,7 +24,7 @@ from nlm_jax.data.split import seen_in_both, stratified_split
 from nlm_jax.errors import excerpt
 from nlm_jax.hub.blueprint import ON_TOKENS
 from nlm_jax.models.cost import block_activation_bytes, training_flops
-from nlm_jax.sharding import AnyMesh, row_devices
+from nlm_jax.sharding import row_devices
 from nlm_jax.tasks import encoder_task
 from nlm_jax.tasks.encoder_task import check_kind_of_labels
 from nlm_jax.tasks.fine_tuning import FineTuning, plan_batches
@@ -57,10 +57,9 @@ class FineTuningJob:
         texts = (text for example in train for text in example.texts)
         self.start = start = open_start(config, "encoder", texts, "both", kept_tokenizer)
         self.fingerprints["model.name"] = start.fingerprint()
-        trained = start.config.task and (start.config.task, start.config.multi_label)
-        continued = trained == (task.name, task.multi_label) and task.continuing(
-            start.config.labels
-        )
+        trained = start.details.get("own_task", start.config.task), start.config.multi_label
+        is_same = trained == (config.code.names()["task"] or task.name, task.multi_label)
+        continued = is_same and task.continuing(start.config.labels)
         self.task = task = continued or task
         self.new = [] if task.name in ON_TOKENS else start.lacks(task.name, ["head.hidden"])
         if start.is_trained and not continued:
@@ -118,7 +117,7 @@ class FineTuningJob:
         tokens = float(self.train.sizes.mean())
         return Work(tokens, training_flops(self.start.config.transformer, tokens, with_logits=0))
 
-    def set_up(self, config: RunConfig, mesh: AnyMesh) -> tuple[Any, FineTuning]:
+    def set_up(self, config: RunConfig, mesh: Any) -> tuple[Any, FineTuning]:
         train, encoder = config.train, training_config(self.start, config)
         assert train.steps and train.accumulate and train.metric
         multiple = row_devices(mesh) * train.accumulate

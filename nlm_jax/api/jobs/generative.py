@@ -18,7 +18,7 @@ from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import Decoder, EncoderDecoder
 from nlm_jax.models.cost import block_activation_bytes
 from nlm_jax.parameters import count_parameters
-from nlm_jax.sharding import AnyMesh, row_devices
+from nlm_jax.sharding import row_devices
 from nlm_jax.tasks.next_token import NextToken, Sequences
 from nlm_jax.training.tracking import Work
 
@@ -66,9 +66,7 @@ class GenerativeJob(ABC):
     def work(self) -> Work:
         return Work(self.train.mean_tokens, self.train.flops(self.start.config.transformer))
 
-    def set_up(
-        self, config: RunConfig, mesh: AnyMesh
-    ) -> tuple[Decoder | EncoderDecoder, NextToken]:
+    def set_up(self, config: RunConfig, mesh: Any) -> tuple[Decoder | EncoderDecoder, NextToken]:
         train, transformer = config.train, training_config(self.start, config)
         assert train.steps and train.accumulate and train.metric
 

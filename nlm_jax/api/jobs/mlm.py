@@ -20,7 +20,7 @@ from nlm_jax.data.order import Order
 from nlm_jax.errors import NlmError
 from nlm_jax.models import MaskedLanguageModel
 from nlm_jax.models.cost import block_activation_bytes, training_flops
-from nlm_jax.sharding import AnyMesh, row_devices
+from nlm_jax.sharding import row_devices
 from nlm_jax.tasks import mlm
 from nlm_jax.tasks.fine_tuning import plan_batches
 from nlm_jax.tasks.mlm import MaskedText, PreTraining
@@ -108,7 +108,7 @@ class PreTrainingJob:
         tokens, share = float(self.train.spans.sizes.mean()), self.train.masking.share
         return Work(tokens, training_flops(self.start.config.transformer, tokens, 0, share))
 
-    def set_up(self, config: RunConfig, mesh: AnyMesh) -> tuple[MaskedLanguageModel, PreTraining]:
+    def set_up(self, config: RunConfig, mesh: Any) -> tuple[MaskedLanguageModel, PreTraining]:
         train, encoder = config.train, training_config(self.start, config)
         assert train.steps and train.accumulate and train.metric
         multiple, sizes = row_devices(mesh) * train.accumulate, self.train.spans.sizes

@@ -100,8 +100,9 @@ def chosen_model(config: RunConfig, family: Family) -> tuple[str, TransformerCon
 
 def _check_family(config: RunConfig, name: str, wanted: str, found: str) -> None:
     if found != wanted:
+        task = config.code.names()["task"] or config.task
         raise NlmError(
-            f"{name} is of the {found} family, but {config.task} trains the {wanted} family.\n"
+            f"{name} is of the {found} family, but {task} trains the {wanted} family.\n"
             f"Give such a model, or one of the presets {listing(BY_FAMILY[wanted])}."
         )
 
