@@ -7,9 +7,10 @@ from nlm_jax.ops.attention import (
     scaled_dot_scores,
     split_heads,
 )
+from nlm_jax.ops.convolution import convolution
 from nlm_jax.ops.feed_forward import feed_forward, gated_feed_forward, gelu, gelu_tanh
 from nlm_jax.ops.linear import embed, linear
-from nlm_jax.ops.losses import cross_entropy
+from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss
 from nlm_jax.ops.masks import causal_mask, distance_mask, segment_mask
 from nlm_jax.ops.noise import dropout
 from nlm_jax.ops.norms import layer_norm, rms_norm
@@ -20,25 +21,44 @@ from nlm_jax.ops.positions import (
     segment_positions,
     sinusoidal_positions,
 )
+from nlm_jax.ops.recurrent import gru_cell, lstm_cell, recur, rnn_cell
+from nlm_jax.ops.scores import (
+    additive_scores,
+    cosine_scores,
+    dot_scores,
+    general_scores,
+    location_scores,
+)
 
 __all__ = [
+    "additive_scores",
     "attention_weights",
     "causal_mask",
+    "convolution",
+    "cosine_scores",
     "cross_entropy",
     "distance_mask",
+    "dot_scores",
     "dropout",
     "embed",
     "feed_forward",
     "gated_feed_forward",
     "gelu",
     "gelu_tanh",
+    "general_scores",
+    "gru_cell",
     "join_heads",
     "layer_norm",
     "learned_positions",
     "linear",
+    "location_scores",
+    "lstm_cell",
     "multi_head_attention",
+    "negative_sampling_loss",
+    "recur",
     "relative_position_bias",
     "rms_norm",
+    "rnn_cell",
     "rotary_positions",
     "scaled_dot_scores",
     "segment_mask",

@@ -1,4 +1,4 @@
-"""Cross-entropy: of each example, and summed over a vocabulary too large to hold all at once."""
+"""Cross-entropy, also over a vocabulary too large to hold at once; and word2vec's stand-in."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.config.architecture import Precision
-from nlm_jax.ops.linear import linear
+from nlm_jax.ops.linear import linear, matmul
 
 LOGITS_AT_ONCE = 2**23
 MOST_CHUNKS = 16  # each adds to the whole table's gradient
@@ -27,6 +27,23 @@ def cross_entropy(
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing * logits.mean(-1)
     return jax.nn.logsumexp(logits, axis=-1) - expected
+
+
+def negative_sampling_loss(
+    vectors: Float[Array, "*batch centre width"],
+    true: Float[Array, "*batch near width"],
+    pairs: Bool[Array, "*batch centre near"],
+    noise: Float[Array, "*batch drawn width"],
+    negatives: int,
+) -> Float[Array, ""]:
+    """The sum over the `pairs` of -log s(v . u) - k E log s(-v . n), where s is the sigmoid.
+
+    Mikolov et al. (2013) draw k words n for each pair. Here a row's pairs share all of its `noise`,
+    which has the same expectation, and makes it one matrix product.
+    """
+    found = jax.nn.softplus(-matmul(vectors, true.mT, "float32"))
+    mistaken = jax.nn.softplus(matmul(vectors, noise.mT, "float32")).mean(-1)
+    return (found * pairs).sum() + negatives * (mistaken * pairs.sum(-1)).sum()
 
 
 def vocabulary_loss(

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.config.architecture import RotaryScaling
-from nlm_jax.ops.linear import embed
+from nlm_jax.ops.linear import embed, matmul
+from nlm_jax.ops.masks import segment_mask
 
 
 def segment_positions(segments: Int[Array, "*batch length"]) -> Int[Array, "*batch length"]:
@@ -15,6 +16,24 @@ def segment_positions(segments: Int[Array, "*batch length"]) -> Int[Array, "*bat
     begins = segments != jnp.roll(segments, 1, axis=-1)
     start = jax.lax.cummax(jnp.where(begins, index, 0), axis=segments.ndim - 1)
     return jnp.where(segments != 0, index - start, 0)
+
+
+def segment_edges(
+    segments: Int[Array, "*batch length"],
+) -> tuple[Bool[Array, "*batch length"], Bool[Array, "*batch length"]]:
+    """Whether each token is the first of its segment, and whether it is the last."""
+    changes = jnp.diff(segments, prepend=-1, append=-1) != 0
+    return changes[..., :-1], changes[..., 1:]
+
+
+def segment_means(
+    x: Float[Array, "batch length width"],
+    segments: Int[Array, "batch length"],
+    at: Int[Array, "batch out"],
+) -> Float[Array, "batch out width"]:
+    """The mean vector of the segment that is at each of some indices."""
+    own = segment_mask(jnp.take_along_axis(segments, at, axis=1), segments)
+    return matmul(own / jnp.maximum(own.sum(-1, keepdims=True), 1), x, "float32")
 
 
 def learned_positions(
