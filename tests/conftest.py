@@ -15,8 +15,10 @@ from tests import helpers
 
 @functools.cache
 def _missing(marker):
-    if marker == "peer" and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        return "needs PyTorch and Transformers"
+    if marker == "peer" and not all(
+        map(importlib.util.find_spec, ("torch", "transformers", "gensim"))
+    ):
+        return "needs PyTorch, Transformers and gensim"
     if marker == "data" and not (Path(os.environ.get("NLM_DATA", "")) / "glue").is_dir():
         return "needs the GLUE files under NLM_DATA"
     if marker == "hub":

@@ -61,10 +61,13 @@ SHAPES = {
 @functools.cache
 def random_model(shape):
     """A generative model with weights large enough for attention to matter."""
-    kind, generator = Decoder if SHAPES[shape].causal else EncoderDecoder, np.random.default_rng(0)
-    graph, outlines = split_parameters(
-        nnx.eval_shape(lambda: kind(SHAPES[shape], rngs=nnx.Rngs(0)))
-    )
+    kind = Decoder if SHAPES[shape].causal else EncoderDecoder
+    return randomised(lambda rngs: kind(SHAPES[shape], rngs=rngs))
+
+
+def randomised(make):
+    graph, outlines = split_parameters(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+    generator = np.random.default_rng(0)
     values = {
         name: generator.normal(name.endswith("scale"), 0.3, outline.shape).astype(np.float32)
         for name, outline in outlines.items()

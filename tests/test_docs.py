@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import nlm_jax
+from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.settings import KEYS, read_experiment
-from nlm_jax.models import PRESETS
 from tests import helpers
 
 ROOT = Path(__file__).parent.parent
@@ -33,6 +33,7 @@ def page(name):
         "scaling",
         "experiments",
         "extending",
+        "before-transformers",
     ],
 )
 def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
@@ -44,6 +45,8 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
         shutil.copy(reviews, data)
     stars = [(text, 5 if label == "positive" else 1) for text, label in helpers.reviews(40)]
     helpers.write_csv(Path("stars.csv"), [("text", "stars"), *stars])
+    Path("pairs.tsv").write_text("".join(f"{t}\t{t[::-1]}\n" for t, _ in helpers.reviews(40)))
+    Path("similar.tsv").write_text("film\tbook\t8\nfilm\tvery\t1\n")
     Path("book.txt").write_text(helpers.story(100))
     Path("exercise.txt").write_text("aab baac aab baac caaba aac\n")
     Path("names.conll").write_text("a O\nfilm B-THING\n\nthe O\nbook B-THING\n\n" * 4)
@@ -72,7 +75,8 @@ def test_every_key_and_public_name_is_documented():
     assert [key for key in KEYS if f"`{key}`" not in page("docs/commands.md")] == []
     names = [*nlm_jax.ops.__all__, *nlm_jax.layers.__all__, *nlm_jax.models.__all__]
     assert [name for name in names if f"`{name}`" not in page("docs/python.md")] == []
-    assert [name for name in PRESETS if f"`{name}`" not in page("docs/models.md")] == []
+    zoo = page("docs/models.md") + page("docs/before-transformers.md")
+    assert [name for name in ALL_PRESETS if f"`{name}`" not in zoo] == []
 
 
 def test_a_users_attention_and_task_take_under_fifty_lines():

@@ -6,7 +6,7 @@ from typing import Any
 from nlm_jax import console
 from nlm_jax.api.jobs.job import Job, training_config
 from nlm_jax.api.kernel_choice import Choice, choose_kernel
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import NlmError, listing, suggestion
@@ -36,7 +36,7 @@ def resolve(
         lr = PARTIAL_LR if config.train.freeze or config.train.lora_rank else advised["optim.lr"]
         advised["optim.lr"] = float(f"{lr:.1e}")
     config = apply(config, advised)
-    check_mesh(config, job.start.config.transformer, mesh)
+    check_mesh(config, job.start.config.network, mesh)
 
     train, order, (usual, most) = config.train, job.order(config), advice.epochs
     per_epoch = order.steps_per_epoch
@@ -55,7 +55,7 @@ def resolve(
     }
     parts = fitting(
         config,
-        job.start.config.transformer,
+        job.start.config.network,
         job.activation_bytes(),
         order.batch_size,
         mesh,
@@ -84,7 +84,7 @@ def _eval_interval(per_epoch: int, steps: int) -> int:
 
 def fitting(
     config: RunConfig,
-    model: TransformerConfig,
+    model: NetworkConfig,
     example_bytes: float,
     batch_size: int,
     mesh: AnyMesh,
@@ -107,7 +107,7 @@ def fitting(
     }
 
 
-def check_mesh(config: RunConfig, model: TransformerConfig, mesh: AnyMesh) -> None:
+def check_mesh(config: RunConfig, model: NetworkConfig, mesh: AnyMesh) -> None:
     """Packing lets any number of examples fill the rows, but a device with none is idle."""
     size, devices, tensor = config.train.batch_size, row_devices(mesh), mesh.shape["tensor"]
     if size and size < devices:
@@ -116,7 +116,7 @@ def check_mesh(config: RunConfig, model: TransformerConfig, mesh: AnyMesh) -> No
             f"idle.\nSet it to {devices}, {2 * devices} or any other number from {devices} up; or "
             f"make mesh.data x mesh.fsdp at most {size}."
         )
-    if model.heads % tensor:
+    if isinstance(model, TransformerConfig) and model.heads % tensor:
         fitting = (n for n in range(1, mesh.size + 1) if model.heads % n == mesh.size % n == 0)
         raise NlmError(
             f"mesh.tensor is {tensor}, which does not divide the model's {model.heads} heads.\n"
@@ -128,4 +128,4 @@ def adaptation(train: TrainConfig) -> Adaptation:
     if train.lora_rank:  # queries and values, as in the paper
         adapted = "attention.query.kernel", "attention.value.kernel"
         return Adaptation(trained=("head.", "word_head."), adapted=adapted, rank=train.lora_rank)
-    return Adaptation(trained=("head.",)) if train.freeze else Adaptation()
+    return Adaptation(trained=("head.", "encoder.mix.")) if train.freeze else Adaptation()

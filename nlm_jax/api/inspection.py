@@ -25,7 +25,7 @@ def inspect(
     check_task(task)
     config, counts = apply(RunConfig(task), settings).data, Counter[str]()
     reading: Reading
-    if task in ("lm", "mlm"):
+    if task in ("lm", "mlm", "word2vec", "bilm"):
         reading = read_corpus(source, config)
         documents = (p.text[:SHOWN_OF_A_DOCUMENT] for p in reading.passages() if p.first)
         sample: Any = ({"text": text, "label": None} for text in documents)

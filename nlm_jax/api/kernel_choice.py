@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nlm_jax.config.architecture import Kernel, TransformerConfig
+from nlm_jax.config.architecture import Kernel, NetworkConfig, TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.hardware import Devices
 
@@ -12,14 +12,14 @@ FUSED: dict[str, Kernel] = {"cuda": "cudnn", "tpu": "splash"}
 class Choice(NamedTuple):
     kernel: Kernel
     reason: str = ""  # why it is not a fused one
-    is_own: bool = False
+    is_used: bool = True
 
     def describe(self) -> str:
-        name = "no kernel" if self.is_own else self.kernel
+        name = self.kernel if self.is_used else "no kernel"
         return f"Attention: {name}" + (f", since {self.reason}." if self.reason else ".")
 
 
-def choose_kernel(model: TransformerConfig, devices: Devices, asked: Kernel | None) -> Choice:
+def choose_kernel(model: NetworkConfig, devices: Devices, asked: Kernel | None) -> Choice:
     """No setting is given up for a fused kernel's sake."""
     fused, obstacle = FUSED.get(devices.platform), _obstacle(model, devices)
     if asked not in (None, "blockwise") and (obstacle or asked != fused):
@@ -29,13 +29,16 @@ def choose_kernel(model: TransformerConfig, devices: Devices, asked: Kernel | No
         )
     if fused and not obstacle and asked != "blockwise":
         return Choice(fused)
-    return Choice("blockwise", obstacle or "train.attention_kernel says so", bool(model.attention))
+    is_used = isinstance(model, TransformerConfig) and not model.attention_class
+    return Choice("blockwise", obstacle or "train.attention_kernel says so", is_used)
 
 
-def _obstacle(model: TransformerConfig, devices: Devices) -> str | None:
+def _obstacle(model: NetworkConfig, devices: Devices) -> str | None:
+    if not isinstance(model, TransformerConfig):
+        return "the model is not a Transformer"
     head_width = model.query_width // model.heads
-    if model.attention:
-        return f"{model.attention.__name__} is your own"
+    if model.attention_class:
+        return f"{model.attention_class.__name__} is your own"
     if devices.platform not in FUSED or devices.precision != "bfloat16":
         return f"there is no fused kernel for this hardware ({devices.kind})"
     if model.positions == "relative":

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.models.cost import block_activation_bytes
 from nlm_jax.parameters import Parameters
 from nlm_jax.sharding import AnyMesh, row_devices
 from nlm_jax.training.step import TrainStep
-from nlm_jax.training.task import Batch
+from nlm_jax.training.task import Batch, SparseTask
 
 WHOLE_ON_EACH = 0.35  # of a block's activations, which the tensor axis does not split
 
@@ -31,7 +31,7 @@ def bytes_on_a_device(arrays: Iterable[Any]) -> int:
 
 
 def estimate(
-    step: TrainStep, batch: Batch, accumulate: int, config: TransformerConfig, mesh: AnyMesh
+    step: TrainStep, batch: Batch, accumulate: int, config: NetworkConfig, mesh: AnyMesh
 ) -> Memory:
     trained, frozen = step.outlines
     own, everything = bytes_on_a_device(trained.values()), trained | frozen
@@ -55,7 +55,7 @@ def estimate(
             activations += size * split
 
     block = 0.0
-    if config.rematerialize:
+    if isinstance(config, TransformerConfig) and config.rematerialize:
         rows, length = max(a.shape[:2] for a in jax.tree.leaves(micro["inputs"]))
         block = rows * length * block_activation_bytes(config, length) * split
     gathered = 0.0
@@ -69,6 +69,15 @@ def estimate(
         activations=round(activations + max(logits, block)),  # the logits are freed first
         working=round(copies + gathered),
     )
+
+
+def of_tables(tables: Parameters, task: SparseTask, batch: Batch, mesh: AnyMesh) -> Memory:
+    """For a step that reads only some rows, and keeps one number of state for each."""
+    read = jax.eval_shape(task.rows_read, batch)
+    rows = sum(4 * ids.size * tables[name].shape[1] for name, ids in read.items())
+    rows //= row_devices(mesh)
+    sums = sum(4 * table.shape[0] for table in tables.values())
+    return Memory(bytes_on_a_device(tables.values()), rows, sums, rows, 0)
 
 
 def _kept_for_backward(step: TrainStep, batch: Batch) -> list[Any]:

@@ -17,7 +17,6 @@ from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
-from nlm_jax.models import Encoder
 from nlm_jax.sharding import make_mesh
 from nlm_jax.tasks.own import Plugged, TextTask
 from nlm_jax.tokenizers import Tokenizer
@@ -80,9 +79,9 @@ class Model:
         self._predictor = kind(folder, precision, self._mesh)
         self.task: str | None = folder.own_task if own else folder.config.task
         self.module: Any = self._predictor.module
-        self.encoder: Encoder | None = None
+        self.encoder: Any = None
         if family == "encoder":
-            self.encoder = self.module.encoder if self.task else self.module
+            self.encoder = getattr(self.module, "encoder", self.module)
         self.tokenizer: Tokenizer = folder.tokenizer
         has_labels = self.task != "regress" and not folder.own_task
         self.labels: tuple[str, ...] = folder.config.labels if has_labels else ()
@@ -136,7 +135,7 @@ class Model:
         vectors, _ = self._embed(checked_texts(text), config)
         if config.embed.pooling == "none":
             return vectors
-        return np.array(vectors, np.float32).reshape(-1, self._folder.config.transformer.width)
+        return np.array(vectors, np.float32).reshape(-1, self._folder.config.network.width)
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
         return embed(self._folder, self.encoder or self.module, self._mesh, texts, config)

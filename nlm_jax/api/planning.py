@@ -18,10 +18,11 @@ from nlm_jax.api.jobs import prepare
 from nlm_jax.api.jobs.job import training_config
 from nlm_jax.api.jobs.start import FAMILIES, open_outline
 from nlm_jax.api.kernel_choice import choose_kernel
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.data.reading import check_task
+from nlm_jax.errors import NlmError
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import block_activation_bytes, training_flops
 from nlm_jax.parameters import count_parameters, parameter_axes, split_parameters
@@ -29,15 +30,16 @@ from nlm_jax.sharding import RULES, AnyMesh, imagined_mesh, row_devices
 from nlm_jax.tasks.next_token import summed_loss
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.step import TrainStep
-from nlm_jax.training.task import Batch
+from nlm_jax.training.task import Batch, SparseTask
 
+NEXT_TOKEN = ("lm", "translate", "bilm")
 LONGEST = 2048  # tokens in a row, with no data to go by, unless data.max_length says otherwise
 
 
 @dataclasses.dataclass(frozen=True)
 class Planned:
     config: RunConfig
-    transformer: TransformerConfig
+    network: NetworkConfig
     model: Any  # of outlines
     task: Any
     batch: Batch  # the largest
@@ -61,23 +63,29 @@ class Planned:
         return TrainStep(graph, self.task, schedule, self.mesh, trained, frozen)
 
     def summary(self) -> dict[str, Any]:
-        accumulate = self.config.train.accumulate or 1
-        is_cudnn = self.transformer.attention_kernel == "cudnn"
-        with as_if_cudnn_were_here() if is_cudnn else nullcontext():
-            step = self.step()
-            needed = memory.estimate(step, self.batch, accumulate, self.transformer, self.mesh)
+        needed = self._memory()
         return {
             "config": {"task": self.config.task} | as_settings(self.config),
             "devices": dataclasses.asdict(self.devices),
             "mesh": dict(self.mesh.shape),
             "attention": choose_kernel(
-                self.transformer, self.devices, self.config.train.attention_kernel
+                self.network, self.devices, self.config.train.attention_kernel
             ).describe(),
             "parameters": count_parameters(self.model),
             "sharding": self._sharding(),
             "memory_per_device": needed._asdict() | {"total": sum(needed)},
             "flops_per_step": self.flops,
         }
+
+    def _memory(self) -> memory.Memory:
+        if isinstance(self.task, SparseTask):
+            return memory.of_tables(
+                split_parameters(self.model)[1], self.task, self.batch, self.mesh
+            )
+        is_cudnn = self.config.train.attention_kernel == "cudnn"
+        with as_if_cudnn_were_here() if is_cudnn else nullcontext():
+            accumulate = self.config.train.accumulate or 1
+            return memory.estimate(self.step(), self.batch, accumulate, self.network, self.mesh)
 
     def _sharding(self) -> dict[str, Any]:
         axes, found = parameter_axes(self.model), {}
@@ -108,6 +116,8 @@ def plan(config: RunConfig, devices: str | None = None) -> Planned:
     check_task(config.task)
     machine = hardware.named_devices(devices) if devices else hardware.present_devices()
     mesh = imagined_mesh(machine.count, **vars(config.mesh))
+    if config.data.train is None and config.task == "word2vec":
+        raise NlmError("The size of word2vec's tables depends on the text.\nName it with --data.")
     if config.data.train is None:
         return _without_data(config, mesh, machine)
     with TemporaryDirectory() as scratch:
@@ -116,17 +126,17 @@ def plan(config: RunConfig, devices: str | None = None) -> Planned:
     model, task = job.set_up(config, mesh)
     batch = max(task.batch_outlines(), key=lambda b: sum(a.size for a in jax.tree.leaves(b)))
     flops = job.work().flops * job.order(config).batch_size
-    transformer = training_config(job.start, config)
-    return Planned(config, transformer, model, task, batch, flops, mesh, machine)
+    network = training_config(job.start, config)
+    return Planned(config, network, model, task, batch, flops, mesh, machine)
 
 
 def _without_data(config: RunConfig, mesh: AnyMesh, machine: hardware.Devices) -> Planned:
     start, train, family = open_outline(config), config.train, FAMILIES[config.task]
-    shape, devices = start.config.transformer, row_devices(mesh)
+    shape, devices = start.config.network, row_devices(mesh)
     defaults.check_mesh(config, shape, mesh)
     start.check_length(length := config.data.max_length or min(shape.max_positions, LONGEST))
     size = train.batch_size or max(math.ceil((train.batch_tokens or 0) / length), devices)
-    blocks = shape.layers * (2.5 if family == "encoder-decoder" else 1)
+    blocks = (shape.layers or 1) * (2.5 if family == "encoder-decoder" else 1)
     for_one = blocks * length * block_activation_bytes(shape, length)
     known = {
         "model.name": start.name,
@@ -144,15 +154,15 @@ def _without_data(config: RunConfig, mesh: AnyMesh, machine: hardware.Devices) -
     batch: Batch = {"inputs": dict.fromkeys(names, ids), "targets": ids}
     if config.task == "mlm":
         batch["inputs"]["masked"] = ids[:, : math.ceil(train.mask_share * length)]
-    transformer = training_config(start, config)
-    read = {"encoder": train.mask_share * (config.task == "mlm")}.get(family, 1.0)
+    network = training_config(start, config)
+    read = train.mask_share if config.task == "mlm" else config.task in NEXT_TOKEN
     flops = size * training_flops(shape, length, length * (family == "encoder-decoder"), read)
-    model = _outline(start, config.task, transformer, mesh)
-    return Planned(config, transformer, model, _StandIn(family), batch, flops, mesh, machine)
+    model = _outline(start, config.task, network, mesh)
+    return Planned(config, network, model, _StandIn(config.task), batch, flops, mesh, machine)
 
 
-def _outline(start: Blueprint, task: str, config: TransformerConfig, mesh: AnyMesh) -> Any:
-    if FAMILIES[task] != "encoder":
+def _outline(start: Blueprint, task: str, config: NetworkConfig, mesh: AnyMesh) -> Any:
+    if task in NEXT_TOKEN:
         return start.generator(config, mesh)
     if task == "mlm":
         return start.masked_model(config, start.config.can_tell_next_sentences, mesh)
@@ -164,10 +174,10 @@ def _outline(start: Blueprint, task: str, config: TransformerConfig, mesh: AnyMe
 class _StandIn:
     """A loss that costs what the task's does. An encoder's own needs labels, and costs little."""
 
-    family: str
+    task: str
 
     def loss(self, model: Any, batch: Batch, key: PRNGKeyArray | None) -> tuple[Any, Any]:
-        if self.family != "encoder":
+        if self.task in NEXT_TOKEN:
             return summed_loss(model, batch, key)
         outputs = jax.tree.leaves(model(**batch["inputs"], key=key))
         return sum(jax.nn.logsumexp(logits, -1).sum() for logits in outputs), 1.0

@@ -19,6 +19,10 @@ def writes_text(model: Model) -> bool:
     return model.task in ("lm", "translate")
 
 
+def can_stream(model: Model) -> bool:
+    return writes_text(model) and not model._config.decode.alignments
+
+
 def predict_texts(
     model: Model, texts: Sequence[str], pairs: Sequence[str], output: Path | None
 ) -> tuple[Examples, list[Prediction]]:

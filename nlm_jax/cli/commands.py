@@ -188,7 +188,7 @@ def predict(
         from nlm_jax.api.model import load
 
         loaded = load(model, precision=precision, settings=options.settings_from(context))
-        streams = prediction.writes_text(loaded) and not (as_json or output or pair)
+        streams = prediction.can_stream(loaded) and not (as_json or output or pair)
         if streams and texts and len(texts) == 1:
             prediction.warn_of_file_names(texts)
             printing.print_stream(loaded.stream(texts[0]))

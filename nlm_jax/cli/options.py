@@ -17,7 +17,7 @@ SOURCE = (
     "A file, a glob, a folder, tfds:... or hf://... For translate, it may be two parallel ones."
 )
 
-TASKS = "classify, regress, choose, tag, answer, mlm, lm or translate"
+TASKS = "classify, regress, choose, tag, answer, mlm, lm, translate, word2vec or bilm"
 
 Task = Annotated[str, typer.Argument(metavar="TASK|FILE.toml", help=f"{TASKS}, or an experiment.")]
 Start = Annotated[

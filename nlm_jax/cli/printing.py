@@ -58,6 +58,11 @@ def print_predictions(
             print(to_json(prediction))
         elif "text" in prediction:
             print(f"==> {_shown(texts)}\n" * headed + prediction["text"])
+            if alignment := prediction.get("alignment"):
+                print(_strongest_links(**alignment))
+        elif "neighbours" in prediction:
+            near = "  ".join(f"{n['word']} {n['score']:.2f}" for n in prediction["neighbours"])
+            print(f"{_shown(texts)}: {near}")
         elif (vectors := prediction.get("embedding")) is not None:
             first = " ".join(f"{value:7.4f}" for value in vectors.ravel()[:4])
             print(f"{first} ... ({' x '.join(map(str, vectors.shape))})  {_shown(texts)}")
@@ -104,6 +109,11 @@ def print_summary(description: str, summary: dict[str, Any], as_json: bool) -> N
             is_tagged = any(isinstance(item, dict) for item in label)
             label = _entities(label) if is_tagged else ", ".join(label) or "(none)"
         print(f"  {texts}" if label is None else f"  {texts}  ->  {label}")
+
+
+def _strongest_links(source: list[str], target: list[str], weights: list[list[float]]) -> str:
+    rows = zip(target, weights, strict=True)
+    return "\n".join(f"  {new:<16} {source[w.index(max(w))]} {max(w):.0%}" for new, w in rows)
 
 
 def _entities(entities: Iterable[dict[str, Any]]) -> str:

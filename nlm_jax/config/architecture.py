@@ -1,4 +1,4 @@
-"""The shape of a model. Every architecture is a setting of these fields."""
+"""The shape of a model. Every Transformer is a setting of these fields."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,10 +6,11 @@ from typing import Literal
 from nlm_jax.errors import NlmError
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
+Cell = Literal["plain", "gru", "lstm"]
 Family = Literal["encoder", "decoder", "encoder-decoder"]
 Kernel = Literal["blockwise", "cudnn", "splash"]
 NormKind = Literal["layer", "rms"]
-Positions = Literal["learned", "sinusoidal", "rotary", "relative"]
+Positions = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
 Precision = Literal["float32", "bfloat16"]
 
 
@@ -24,7 +25,25 @@ class RotaryScaling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerConfig:
+class NetworkConfig:
+    """What the shape of every kind of model has."""
+
+    vocab_size: int
+    layers: int
+    width: int
+    max_positions: int
+    start_id: int = 0  # the token that an encoder-decoder's decoder reads first
+    dropout: float = 0.1
+    precision: Precision = "float32"  # of the operands of matrix products; the rest is float32
+
+    @property
+    def has_last_position(self) -> bool:
+        """Whether it has parameters for each position, and so cannot read a longer text."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig(NetworkConfig):
     """A stack of Transformer blocks and the embeddings under it. The defaults are BERT-base's."""
 
     vocab_size: int = 30_522
@@ -39,7 +58,7 @@ class TransformerConfig:
     window: int | None = None  # a token sees only those fewer than this many positions away
     causal: bool = False  # a token sees none after it
     cross_attention: bool = False
-    attention: type | None = None  # a subclass of layers.Attention, to take its place
+    attention_class: type | None = None  # a subclass of layers.Attention, to take its place
 
     feed_forward_width: int = 3072
     activation: Activation = "gelu"
@@ -63,11 +82,8 @@ class TransformerConfig:
     tied_output: bool = True  # logits come from the token embeddings, not a matrix of their own
     scale_output: bool = False  # by 1 / sqrt(width), before the logits
     decoder_layers: int | None = None  # of an encoder-decoder, where they are not `layers`
-    start_id: int = 0  # the token that an encoder-decoder's decoder reads first
 
-    dropout: float = 0.1
     attention_dropout: float = 0.1
-    precision: Precision = "float32"  # of the operands of matrix products; the rest is float32
     attention_kernel: Kernel = "blockwise"
     rematerialize: bool = False  # keep only each block's input, and run it again going backward
 
@@ -86,6 +102,10 @@ class TransformerConfig:
             self.attention_dropout or self.precision != "bfloat16" or self.positions == "relative"
         ):
             raise NlmError("A fused kernel needs bfloat16, no attention dropout and no bias.")
+
+    @property
+    def has_last_position(self) -> bool:
+        return self.positions == "learned"
 
     @property
     def query_width(self) -> int:

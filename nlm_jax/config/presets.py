@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from nlm_jax.config.architecture import RotaryScaling, TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig, RotaryScaling, TransformerConfig
+from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 
 
 def _sized(config: TransformerConfig, layers: int, width: int, heads: int) -> TransformerConfig:
@@ -78,9 +79,23 @@ ENCODER_DECODERS = {  # Vaswani et al. 2017
     "transformer-base": _sized(_ORIGINAL, 6, 512, 8),
     "transformer-big": replace(_sized(_ORIGINAL, 6, 1024, 16), dropout=0.3),
 }
-BY_FAMILY = {
-    "encoder": ENCODERS,
-    "decoder": {name: replace(config, causal=True) for name, config in DECODERS.items()},
-    "encoder-decoder": ENCODER_DECODERS,
+_LUONG = Seq2SeqConfig(cell="lstm", bidirectional=False, attention="luong", score="general")
+RECURRENT = {
+    "rnn": replace(_LUONG, attention="none"),
+    "rnn-bahdanau": Seq2SeqConfig(),
+    "rnn-luong": _LUONG,
 }
-PRESETS = {name: config for presets in BY_FAMILY.values() for name, config in presets.items()}
+BEFORE_BERT = {
+    "skip-gram": Word2VecConfig(),
+    "cbow": Word2VecConfig(objective="cbow"),
+    "elmo-tiny": BiLMConfig(width=256),
+    "elmo-small": BiLMConfig(vocab_size=8000),
+}
+_CAUSAL = {name: replace(config, causal=True) for name, config in DECODERS.items()}
+PRESETS = ENCODERS | _CAUSAL | ENCODER_DECODERS  # the Transformers
+BY_FAMILY: dict[str, dict[str, NetworkConfig]] = {
+    "encoder": {**ENCODERS, **BEFORE_BERT},
+    "decoder": {**_CAUSAL},
+    "encoder-decoder": {**ENCODER_DECODERS, **RECURRENT},
+}
+ALL_PRESETS = {name: config for presets in BY_FAMILY.values() for name, config in presets.items()}

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
-from nlm_jax.config.architecture import Activation, Kernel, NormKind, Positions, Precision
+from nlm_jax.config.architecture import Activation, Cell, Kernel, NormKind, Positions, Precision
+from nlm_jax.config.networks import Looking, Score
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,18 @@ class ModelConfig:
     norm: NormKind | None = None
     norm_first: bool | None = None
     positions: Positions | None = None
+    cell: Cell | None = None
+    bidirectional: bool | None = None
+    attention: Looking | None = None
+    score: Score | None = None
 
 
 @dataclass(frozen=True)
 class TokenizerConfig:
     name: str | None = None
     vocab_size: Count | None = None
+    min_count: Count | None = None
+    lowercase: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,8 @@ class TrainConfig:
     mask_share: Probability = 0.15
     whole_words: bool = False
     next_sentence: bool | None = None
+    negatives: Count = 5
+    subsample: Share = 1e-3
     metric: str | None = None
     patience: Natural = 5
     eval_every: Count | None = None
@@ -117,6 +126,7 @@ class DecodeConfig:
     chat: bool | None = None
     system: str | None = None
     max_answer_tokens: Count = 30
+    alignments: bool = False
 
 
 @dataclass(frozen=True)

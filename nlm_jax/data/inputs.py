@@ -53,7 +53,10 @@ def _read(
         if any(CONLL in table.notes for table in tables):
             config = DataConfig()  # --text has chosen among the file's columns already
     else:
-        prompts, labelled = task in ("lm", "translate", "mlm"), task in ("choose", "answer")
+        prompts, labelled = (
+            task in ("lm", "translate", "mlm", "word2vec"),
+            task in ("choose", "answer"),
+        )
         tables = read_tables(source, config, labelled=labelled, headings=headings, prompts=prompts)
     if task == "choose":
         return choices.choices_in(source, tables, config, labelled=False), tables

@@ -10,7 +10,17 @@ from nlm_jax.data.delimited import TOO_MANY_CELLS
 from nlm_jax.data.quoting import OPEN_QUOTE
 from nlm_jax.errors import NlmError, listing, suggestion
 
-TASK_NAMES = ("classify", "regress", "choose", "tag", "answer", "mlm", "lm", "translate")
+TASK_NAMES: tuple[str, ...] = (
+    "classify",
+    "regress",
+    "choose",
+    "tag",
+    "answer",
+    "mlm",
+    "lm",
+    "translate",
+)
+TASK_NAMES += ("word2vec", "bilm")
 EMPTY_TEXT = "the text is empty"
 EMPTY_LABEL = "the label is empty"
 EMPTY_TARGET = "the target is empty"

@@ -79,7 +79,7 @@ def _column_keys(table: Table) -> list[tuple[str, int]]:
 
 def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
     cells = {
-        f"predicted_{key}": to_json(value) if isinstance(value, list) else value
+        f"predicted_{key}": to_json(value) if isinstance(value, list | dict) else value
         for key, value in prediction.items()
         if key != "scores"
     }

@@ -8,25 +8,31 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh
 
-from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
+from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
 from nlm_jax.config.settings import given
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json
+from nlm_jax.hosts import on_host
 from nlm_jax.hub.fetch import DETAILS, GENERATION
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.weights import write_weights
+from nlm_jax.hub.word_vectors import VECTORS, write_vectors
 from nlm_jax.models import (
     Decoder,
-    Encoder,
     EncoderDecoder,
     MaskedLanguageModel,
+    Seq2Seq,
     SequenceClassifier,
     TokenClassifier,
 )
+from nlm_jax.models.bilm import BiLM
 from nlm_jax.models.classifier import SequenceHead
+from nlm_jax.models.encoder import AnyEncoder, encoder_for
 from nlm_jax.models.masked import NEXT_SENTENCE, WordHead
 from nlm_jax.models.tagger import TokenHead
 from nlm_jax.parameters import (
@@ -40,6 +46,7 @@ from nlm_jax.sharding import AnyMesh, shardings_of
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.windows import Windowed, in_windows
+from nlm_jax.tokenizers.words import FIRST_WORD
 
 FORMAT_VERSION = 1
 ON_TOKENS = ("tag", "answer")  # the tasks whose head reads every token
@@ -67,21 +74,22 @@ class Blueprint:
         """What goes before each text: as stated, else as the model was trained here."""
         return self.details.get("prefix", usual) if stated is None else stated
 
-    def transformer_config(self, **changes: Any) -> TransformerConfig:
-        """The model's config, with each change that is not None."""
-        return dataclasses.replace(self.config.transformer, **given(changes))
+    def network_config(self, **changes: Any) -> NetworkConfig:
+        """The model's config, with each change that is not None and is of a field that it has."""
+        network = self.config.network
+        own = {name: value for name, value in given(changes).items() if hasattr(network, name)}
+        return dataclasses.replace(network, **own)
 
     def check_length(self, max_length: int) -> None:
-        """Only a learned table of positions has an end."""
-        config = self.config.transformer
-        if config.positions == "learned" and max_length > config.max_positions:
+        config = self.config.network
+        if config.has_last_position and max_length > config.max_positions:
             raise NlmError(
                 f"data.max_length is {max_length}, but {self.name} has {config.max_positions} "
                 f"positions.\nSet it to at most {config.max_positions}."
             )
 
     def check_id(self, largest: int) -> None:
-        if largest >= (size := self.config.transformer.vocab_size):
+        if largest >= (size := self.config.network.vocab_size):
             raise NlmError(
                 f"{self.name}: the tokenizer gives the id {largest}, but the model has only "
                 f"{size:,} embeddings.\nUse the tokenizer that it was trained with."
@@ -114,18 +122,31 @@ class Blueprint:
 
     def checked(self, encoded: Encoded) -> Encoded:
         self.check_id(encoded.ids.max(initial=0))
-        if self.config.transformer.token_types < 2:
+        if getattr(self.config.network, "token_types", 0) < 2:
             encoded.types[:] = 0
         return encoded
 
-    def encoder(self, config: TransformerConfig, mesh: AnyMesh) -> Encoder:
-        return self._build(lambda rngs: Encoder(config, rngs=rngs), mesh, 0, within="encoder.")
+    def encoder(self, config: NetworkConfig, mesh: AnyMesh) -> AnyEncoder:
+        return self._build(lambda rngs: encoder_for(config, rngs=rngs), mesh, 0, within="encoder.")
 
-    def generator(
-        self, config: TransformerConfig, mesh: AnyMesh, seed: int = 0
-    ) -> Decoder | EncoderDecoder:
-        kind: Any = Decoder if self.config.family == "decoder" else EncoderDecoder
+    def generator(self, config: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
+        """The model that predicts each next token."""
+        transformer = Decoder if self.config.family == "decoder" else EncoderDecoder
+        kind = {Seq2SeqConfig: Seq2Seq, BiLMConfig: BiLM}.get(type(config), transformer)
+        return self.whole(kind, config, mesh, seed)
+
+    def whole(self, kind: Any, config: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
+        """A model of this class, which has no head."""
         return self._build(lambda rngs: kind(config, rngs=rngs), mesh, seed)
+
+    def word_vectors(self, table: Any) -> tuple[list[str], np.ndarray]:
+        """The words of a word2vec model, and their rows of its table."""
+        words = self.tokenizer.tokens(range(FIRST_WORD, self.tokenizer.vocab_size))
+        return words, (table if isinstance(table, np.ndarray) else on_host(table))[FIRST_WORD:]
+
+    def holds(self, parameter: str) -> bool:
+        """Whether it has trained weights for one that is outside the blocks."""
+        return False
 
     def lacks(self, task: str, layers: Sequence[str]) -> list[str]:
         """Which layers of a task's head would have random weights while the rest does not."""
@@ -134,7 +155,7 @@ class Blueprint:
     def classifier(
         self,
         task: str,
-        config: TransformerConfig,
+        config: NetworkConfig,
         head: HeadConfig,
         mesh: AnyMesh,
         new: Sequence[str] = (),
@@ -155,12 +176,14 @@ class Blueprint:
 
     def masked_model(
         self,
-        config: TransformerConfig,
+        config: NetworkConfig,
         next_sentence: bool,
         mesh: AnyMesh,
         new: Sequence[str] = (),
         seed: int = 0,
     ) -> MaskedLanguageModel:
+        assert isinstance(config, TransformerConfig)
+
         def make(rngs: nnx.Rngs) -> MaskedLanguageModel:
             return MaskedLanguageModel(config, next_sentence=next_sentence, rngs=rngs)
 
@@ -220,10 +243,12 @@ class Blueprint:
             write_json(draft / DETAILS, {"format_version": FORMAT_VERSION} | details)
             if self.generation:
                 write_json(draft / GENERATION, self.generation)
-            write_weights(draft, self.config, task, split_parameters(model)[1])
+            write_weights(draft, self.config, task, parameters := split_parameters(model)[1])
+            if task == "word2vec":
+                write_vectors(draft / VECTORS, *self.word_vectors(parameters["encoder.words"]))
             # A generator's prompts are never cut, so Transformers is not told to cut them.
             cuts = self.config.family == "encoder"
-            self.tokenizer.save(draft, details["max_length"] if cuts else None)
+            self.tokenizer.save(draft, details.get("max_length") if cuts else None)
 
 
 def _drawn(name: str, make: Callable[..., nnx.Module], new: Sequence[str], seed: int) -> Parameters:

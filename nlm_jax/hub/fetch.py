@@ -6,11 +6,13 @@ from pathlib import Path
 
 from nlm_jax import console
 from nlm_jax.buckets import as_url, on_disk
-from nlm_jax.config.presets import PRESETS
+from nlm_jax.config.presets import ALL_PRESETS
+from nlm_jax.data.text import suffix_of
 from nlm_jax.errors import NlmError, did_you_mean, first_line
 from nlm_jax.files import read_json
 from nlm_jax.hub import sentence_settings
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.word_vectors import as_model_folder
 from nlm_jax.tokenizers import loading
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
@@ -21,7 +23,7 @@ DETAILS = "nlm.json"  # our one file in a Transformers folder
 def find_model(name: str) -> Path:
     """The local folder of a MODEL, downloaded if need be."""
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
-    name = on_disk(name)
+    name = _local(name)
     folder = find_config(name).path.parent
     if Path(name).expanduser().is_dir():
         return folder
@@ -34,9 +36,9 @@ def find_model(name: str) -> Path:
 
 def find_config(name: str) -> FolderConfig:
     """A MODEL's config, and nothing more of it."""
-    path = Path(on_disk(name)).expanduser()
+    path = Path(_local(name)).expanduser()
     if not path.is_dir():
-        if name in PRESETS:
+        if name in ALL_PRESETS:
             raise NlmError(
                 f"{name} is a preset, and has no weights.\nTrain it: nlm train TASK --model {name}"
             )
@@ -47,18 +49,25 @@ def find_config(name: str) -> FolderConfig:
 
 def find_sentence_settings(name: str, folder: Path) -> Path:
     """Where a MODEL has its sentence-transformers files, which only embedding needs."""
-    if as_url(name) or Path(name).expanduser().is_dir():
+    if as_url(name) or Path(name).expanduser().exists():
         return folder
     return _download(name, ["config.json", *sentence_settings.FILES])
 
 
 def find_tokenizer(name: str) -> Path:
     """The local folder of a tokenizer, or of any model's, even one that we cannot run."""
-    path = Path(on_disk(name)).expanduser()
+    path = Path(_local(name)).expanduser()
     if not path.is_dir():
         _check_hub_name(name, "tokenizer.json")
         return _download(name, list(loading.FILES))
     return next((path / part for part in ("model", "tokenizer") if (path / part).is_dir()), path)
+
+
+def _local(name: str) -> str:
+    """The folder that stands for a bucket's, or for a file of word vectors."""
+    path = Path(name).expanduser()
+    is_vectors = path.is_file() and suffix_of(path) in (".txt", ".vec")
+    return str(as_model_folder(path)) if is_vectors else on_disk(name)
 
 
 def _check_hub_name(name: str, neighbour: str) -> None:
@@ -96,7 +105,7 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    preset = f"{near} " if "/" not in name and (near := did_you_mean(name, PRESETS)) else ""
+    preset = f"{near} " if "/" not in name and (near := did_you_mean(name, ALL_PRESETS)) else ""
     try:
         with nullcontext() if show_progress else disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=patterns))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import check_format, read_json
@@ -42,9 +43,9 @@ class ModelFolder(Blueprint):
         if (self.path / GENERATION).exists():
             self.generation = read_json(self.path / GENERATION)
         # Transformers 5 says that every T5 is tied. Then only the weights tell whether it is.
-        if config.values.get("tie_word_embeddings") and not config.transformer.tied_output:
-            tied = not self.weights.holds("logits.tokens")
-            config.transformer = self.transformer_config(tied_output=tied)
+        is_untied = isinstance(config.network, TransformerConfig) and not config.network.tied_output
+        if is_untied and config.values.get("tie_word_embeddings"):
+            config.network = self.network_config(tied_output=not self.holds("logits.tokens"))
         tied = config.values.get("tie_word_embeddings", True)
         if config.task is None and tied and not self.lacks("mlm", ["word_head"]):
             config.task = "mlm"
@@ -73,6 +74,9 @@ class ModelFolder(Blueprint):
                 digest.update((self.path / name).read_bytes())
         return digest.hexdigest()
 
+    def holds(self, parameter: str) -> bool:
+        return self.weights.holds(parameter)
+
     def lacks(self, task: str, layers: Sequence[str]) -> list[str]:
         return [layer for layer in layers if not self.weights.holds(f"{layer}.bias", task)]
 
@@ -92,7 +96,7 @@ class ModelFolder(Blueprint):
                 f"{self.name} has weights for {listing(unused)}, which its attention class now "
                 "lacks.\nPass the code that it was trained with."
             )
-        is_new_variant = self.config.transformer.attention and not self.config.attention_name
+        is_new_variant = self.config.attention_class and not self.config.attention_name
         return {
             name: put(np.asarray(new[name]), array.sharding)
             if name in new

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from nlm_jax.config.architecture import Family, HeadConfig, TransformerConfig
+from nlm_jax.config.architecture import Family, HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
@@ -16,7 +16,6 @@ OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
 OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id"}
 MULTI_LABEL = "multi_label_classification"
 VARIANT = "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
-KINDS = get_type_hints(TransformerConfig)
 MAY_BE_ZERO = {"start_id", "token_types", "position_offset"}
 THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
 
@@ -33,27 +32,36 @@ class FolderConfig:
             self.attention_name = str(self.values.pop("attention_class", None))
         self.architecture = self._find_architecture()
         self.family = self.architecture.family
-        self.transformer = self._transformer_config()
+        self.network = self._network_config()
         self.task = self._find_task()
 
     @staticmethod
-    def describing(config: TransformerConfig, family: Family) -> "FolderConfig":
+    def describing(config: NetworkConfig, family: Family) -> "FolderConfig":
         """A preset as the first architecture that can say all of it: at worst, our own."""
         for model_type, architecture in ARCHITECTURES.items():
+            if type(config) is not architecture.network:
+                continue
             values = {key: getattr(config, field) for field, key in architecture.keys.items()}
             if key := architecture.keys.get("activation"):
-                values[key] = THEIR_ACTIVATIONS[config.activation]
+                values[key] = THEIR_ACTIVATIONS[values[key]]
             values |= architecture.write(config) | {"model_type": model_type}
             with suppress(NlmError):
                 found = FolderConfig(Path("config.json"), values)
                 # Dropout is no part of what a model computes, and Llama has no key for it.
-                found.transformer = dataclasses.replace(found.transformer, dropout=config.dropout)
-                if (found.family, found.transformer) == (family, config):
+                found.network = dataclasses.replace(found.network, dropout=config.dropout)
+                if (found.family, found.network) == (family, config):
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
 
     def use_attention(self, attention: type | None) -> None:
-        self.transformer = dataclasses.replace(self.transformer, attention=attention)
+        if isinstance(self.network, TransformerConfig):
+            self.network = dataclasses.replace(self.network, attention_class=attention)
+        elif attention:
+            raise NlmError(f"{attention.__name__} is for a Transformer.\nChoose such a model.")
+
+    @property
+    def attention_class(self) -> type | None:
+        return getattr(self.network, "attention_class", None)
 
     def _find_architecture(self) -> Architecture:
         model_type = self.values.get("model_type")
@@ -74,25 +82,26 @@ class FolderConfig:
             self._refuse("architectures", architecture.class_name)
         return architecture
 
-    def _transformer_config(self) -> TransformerConfig:
-        fields = dict(self.architecture.defaults)
+    def _network_config(self) -> NetworkConfig:
+        fields, kinds = dict(self.architecture.defaults), get_type_hints(self.architecture.network)
         for field, key in self.architecture.keys.items():
             if self.values.get(key) is not None:
-                fields[field] = self._checked(field, key)
-            elif key in self.values and KINDS[field] == int | None:
+                fields[field] = self._checked(field, key, kinds[field])
+            elif key in self.values and kinds[field] == int | None:
                 fields[field] = None
         if self.architecture.positions_follow_padding_id:
             fields["position_offset"] = offset = (self.values.get("pad_token_id", 1) or 0) + 1
             fields["max_positions"] = fields.get("max_positions", 512) - offset
         try:
-            return TransformerConfig(**fields | self.architecture.read(self.values))
+            return self.architecture.network(**fields | self.architecture.read(self.values))
         except (NlmError, KeyError, TypeError, AttributeError, ValueError) as error:
             raise NlmError(
                 f"{self.path}: {error}\nRestore the model's own config, or choose another model."
             ) from error
 
-    def _checked(self, field: str, key: str) -> Any:
-        value, kind, least = self.values[key], KINDS[field], int(field not in MAY_BE_ZERO)
+    def _checked(self, field: str, key: str, kind: Any) -> Any:
+        has_no_layers = field == "layers" and self.architecture.task == "word2vec"
+        value, least = self.values[key], int(field not in MAY_BE_ZERO and not has_no_layers)
         if field == "activation":
             if str(value) not in ACTIVATIONS:
                 self._refuse(key, f"one of {listing(ACTIVATIONS)}")
@@ -127,7 +136,7 @@ class FolderConfig:
             if len(self.labels) == 1:
                 return "regress"
             return None if self.values.get("problem_type") == "regression" else "classify"
-        return next(filter(self._is_for, ("choose", "tag", "answer")), None)
+        return next(filter(self._is_for, ("choose", "tag", "answer")), self.architecture.task)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -157,7 +166,7 @@ class FolderConfig:
         """The architecture's head for a task, with its own dropout unless one is given."""
         head = self.architecture.heads[task]
         own = self.values.get(head.dropout_key) if head.dropout_key else 0.0
-        rate = next(rate for rate in (dropout, own, self.transformer.dropout) if rate is not None)
+        rate = next(rate for rate in (dropout, own, self.network.dropout) if rate is not None)
         return HeadConfig(
             outputs=outputs,
             activation=head.activation,
@@ -170,7 +179,7 @@ class FolderConfig:
         values = {key: value for key, value in self.values.items() if key not in OUTDATED}
         class_name = self.architecture.class_name + HEAD_CLASSES.get(task, "")
         values |= {"architectures": [class_name], "dtype": "float32"}
-        if attention := self.transformer.attention:
+        if attention := self.attention_class:
             variant = {"variant_of": values["model_type"], "attention_class": attention.__name__}
             values |= variant | {"model_type": VARIANT}
         if labels:

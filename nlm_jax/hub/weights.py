@@ -13,6 +13,7 @@ import safetensors.numpy
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
+from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json
 from nlm_jax.hub.model_config import FolderConfig
@@ -95,7 +96,7 @@ class Weights:
 
 
 def write_weights(
-    folder: Path, config: FolderConfig, task: str, parameters: Mapping[str, Array]
+    folder: Path, config: FolderConfig, task: str, parameters: Mapping[str, Array | np.ndarray]
 ) -> None:
     shares: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
     for parameter, value in jax.device_get(parameters).items():
@@ -127,7 +128,8 @@ def _parts(
         return [_Part(parameter, value)]
     pattern = f"{modules[module]}.{'bias' if leaf == 'bias' else 'weight'}"
     sharing = [ours for ours, theirs in modules.items() if theirs == modules[module]]
-    gated = "_1" if config.transformer.gated else ""  # T5 numbers two matrices, but not one
+    # T5 numbers two matrices, but not one.
+    gated = "_1" if isinstance(config.network, TransformerConfig) and config.network.gated else ""
     transposed = leaf == "kernel" and config.architecture.kernels_transposed
     return [
         _Part(

@@ -3,7 +3,19 @@
 from nlm_jax.layers.attention import Attention
 from nlm_jax.layers.basic import Dense, FeedForward, Norm
 from nlm_jax.layers.block import Block
+from nlm_jax.layers.convolution import Convolution
 from nlm_jax.layers.embeddings import Embeddings
+from nlm_jax.layers.recurrent import Recurrent
 from nlm_jax.layers.stack import Stack
 
-__all__ = ["Attention", "Block", "Dense", "Embeddings", "FeedForward", "Norm", "Stack"]
+__all__ = [
+    "Attention",
+    "Block",
+    "Convolution",
+    "Dense",
+    "Embeddings",
+    "FeedForward",
+    "Norm",
+    "Recurrent",
+    "Stack",
+]

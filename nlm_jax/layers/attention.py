@@ -57,7 +57,9 @@ class Attention(nnx.Module):
         queries = self._turned(self.query(x), positions)
         if not config.scale_scores:
             queries *= math.sqrt(config.query_width // config.heads)  # which the op divides by
-        if isinstance(visible, Sight) and config.attention:  # a kernel would pass its `attend` by
+        if (
+            isinstance(visible, Sight) and config.attention_class
+        ):  # a kernel would pass its `attend` by
             visible = visible.mask()
         if not isinstance(visible, Sight):
             mixed = self.attend(queries, *context, visible, bias=bias, key=key)

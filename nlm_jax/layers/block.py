@@ -40,7 +40,7 @@ class Block(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        kind = config.attention or Attention
+        kind = config.attention_class or Attention
         self.attention: Attention = kind(config, rngs=rngs)
         self.attention_norm = Norm(config)
         if config.cross_attention:

@@ -5,9 +5,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
-from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.config.architecture import HeadConfig, NetworkConfig
 from nlm_jax.layers import Dense
-from nlm_jax.models.encoder import Encoder
+from nlm_jax.models.encoder import encoder_for
 from nlm_jax.ops.feed_forward import ACTIVATIONS
 from nlm_jax.ops.noise import split_key
 
@@ -32,8 +32,8 @@ class SequenceHead(nnx.Module):
 class SequenceClassifier(nnx.Module):
     """Logits for a text or a pair. With one output it is a regressor."""
 
-    def __init__(self, config: TransformerConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
-        self.encoder = Encoder(config, rngs=rngs)
+    def __init__(self, config: NetworkConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.encoder = encoder_for(config, rngs=rngs)
         self.head = SequenceHead(config.width, head, rngs=rngs)
 
     def __call__(

@@ -1,16 +1,26 @@
 """The arithmetic and memory of training a model, from its config alone."""
 
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
+from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
+from nlm_jax.layers.recurrent import GATES
 from nlm_jax.ops.kernels import BLOCK, LONGEST_PLAIN
 
 
 def training_flops(
-    config: TransformerConfig, length: float, source_length: float = 0, with_logits: float = 1
+    config: NetworkConfig, length: float, source_length: float = 0, with_logits: float = 1
 ) -> float:
     """Of the matrix products for one sequence, forward and backward.
 
     `with_logits` is the share of its tokens that get logits over the vocabulary.
     """
+    if isinstance(config, Seq2SeqConfig):
+        return 6.0 * _seq2seq_products(config, length, source_length)
+    if isinstance(config, BiLMConfig):
+        half = config.width // 2
+        cells, head = config.layers * 2 * GATES[config.cell] * half, half + config.vocab_size
+        return 6.0 * 2 * length * half * (cells + with_logits * head)
+    if not isinstance(config, TransformerConfig):
+        return 6.0 * length * config.width  # the mean of some word vectors
     queries, keys = 2 * config.width * config.query_width, 2 * config.width * config.key_width
     block = queries + keys + (2 + config.gated) * config.width * config.feed_forward_width
 
@@ -26,10 +36,30 @@ def training_flops(
     return 6.0 * (config.layers * stack(source_length) + decoder + logits)
 
 
-def block_activation_bytes(config: TransformerConfig, length: int) -> int:
-    """Roughly what one token leaves in one block for the backward pass."""
+def _seq2seq_products(config: Seq2SeqConfig, length: float, source_length: float) -> float:
+    width, gates, looks = config.width, GATES[config.cell], config.attention != "none"
+    own = width // (1 + config.bidirectional)
+    for_source = config.layers * gates * (width + own) + width * looks * (
+        config.score == "additive"
+    )
+    for_target = (2 * config.layers + looks) * gates * width + (1 + looks) * width
+    scoring = width * (config.score in ("additive", "general")) + 2 * source_length
+    return width * (
+        source_length * for_source + length * (for_target + looks * scoring + config.vocab_size)
+    )
+
+
+def block_activation_bytes(config: NetworkConfig, length: int) -> int:
+    """Roughly what one token leaves in one block, or recurrent layer, for the backward pass."""
+    if not isinstance(config, TransformerConfig):
+        is_additive = isinstance(config, Seq2SeqConfig) and config.score == "additive"
+        return 4 * config.width * (16 + length * is_additive)
     seen = min(length, 3 * (config.window or length))
-    if seen == length > LONGEST_PLAIN and config.positions != "relative" and not config.attention:
+    if (
+        seen == length > LONGEST_PLAIN
+        and config.positions != "relative"
+        and not config.attention_class
+    ):
         seen = BLOCK  # the weights of one block of queries, spread over the row's tokens
     wide = (2 + config.gated) * config.feed_forward_width
     return 4 * (10 * config.width + wide + 3 * config.heads * seen)

@@ -1,12 +1,17 @@
 """The Transformer encoder: BERT and its relatives."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
+from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
 from nlm_jax.layers import Embeddings, Stack
+from nlm_jax.models.bilm import Elmo
+from nlm_jax.models.word2vec import WordVectors
 from nlm_jax.ops.noise import split_key
 
 
@@ -37,3 +42,16 @@ class Encoder(nnx.Module):
         embedding_key, stack_key = split_key(key, 2)
         x = self.embeddings(ids, ops.segment_positions(segments), types, key=embedding_key)
         return self.stack(x, segments, read=read, key=stack_key)
+
+
+AnyEncoder = Encoder | Elmo | WordVectors
+ENCODERS: dict[type, Any] = {
+    TransformerConfig: Encoder,
+    BiLMConfig: Elmo,
+    Word2VecConfig: WordVectors,
+}
+
+
+def encoder_for(config: NetworkConfig, *, rngs: nnx.Rngs) -> AnyEncoder:
+    """Any of them can go under a head."""
+    return next(ENCODERS[kind] for kind in ENCODERS if isinstance(config, kind))(config, rngs=rngs)

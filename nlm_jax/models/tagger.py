@@ -4,9 +4,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
-from nlm_jax.config.architecture import HeadConfig, TransformerConfig
+from nlm_jax.config.architecture import HeadConfig, NetworkConfig
 from nlm_jax.layers import Dense
-from nlm_jax.models.encoder import Encoder
+from nlm_jax.models.encoder import encoder_for
 from nlm_jax.ops.noise import split_key
 
 
@@ -26,8 +26,8 @@ class TokenHead(nnx.Module):
 class TokenClassifier(nnx.Module):
     """Logits for each token. Of the head's config it uses `outputs` and `dropout`."""
 
-    def __init__(self, config: TransformerConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
-        self.encoder = Encoder(config, rngs=rngs)
+    def __init__(self, config: NetworkConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.encoder = encoder_for(config, rngs=rngs)
         self.head = TokenHead(config.width, head, rngs=rngs)
 
     def __call__(

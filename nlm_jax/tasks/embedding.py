@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from nlm_jax import ops
 from nlm_jax.data.packing import EMPTY, cover, fill
-from nlm_jax.models import Decoder, Encoder, EncoderDecoder
+from nlm_jax.models import Elmo, EncoderDecoder, Seq2Seq, WordVectors
 from nlm_jax.sharding import row_devices
 from nlm_jax.tasks.inference import runner
 from nlm_jax.tokenizers.encoded import Encoded
@@ -25,7 +26,7 @@ POOLINGS: dict[str, Callable[[Float[np.ndarray, "tokens width"]], np.ndarray]] =
 
 
 def vectors_for(
-    model: Encoder | Decoder | EncoderDecoder,
+    model: nnx.Module,
     encoded: Encoded,
     layer: int,
     pooling: str,
@@ -54,7 +55,13 @@ class _UpTo:
     layer: int
 
     def __call__(self, model: Any, inputs: dict[str, Array]) -> Float[Array, "rows length width"]:
+        ids, segments = inputs["ids"], inputs["segments"]
+        if isinstance(model, WordVectors):
+            return model(ids)
+        if isinstance(model, Elmo):
+            return model.layers(ids, segments)[self.layer]
+        if isinstance(model, Seq2Seq):
+            return model.encoder.up_to(self.layer, model.embeddings(ids), segments)
         stack = model.encoder if isinstance(model, EncoderDecoder) else model.stack
-        segments = inputs["segments"]
-        x = model.embeddings(inputs["ids"], ops.segment_positions(segments), inputs["types"])
+        x = model.embeddings(ids, ops.segment_positions(segments), inputs["types"])
         return stack.up_to(self.layer, x, segments)

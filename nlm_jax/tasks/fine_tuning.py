@@ -9,10 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.order import Order
 from nlm_jax.data.packing import EMPTY, Lengths, Shape
+from nlm_jax.models.cost import training_flops
 from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
 from nlm_jax.sharding import own_rows
 from nlm_jax.tasks.encoder_task import EncoderTask, Split
@@ -73,12 +74,14 @@ def _rescaled(model: ModuleType, scale: float, shift: float) -> ModuleType:
 
 
 def plan_batches(
-    sizes: Lengths, order: Order, steps: int, row_multiple: int, config: TransformerConfig
+    sizes: Lengths, order: Order, steps: int, row_multiple: int, config: NetworkConfig
 ) -> BatchPlan:
     return BatchPlan(sizes, order, steps, row_multiple, partial(_step_flops, config))
 
 
-def _step_flops(config: TransformerConfig, shape: Shape) -> float:
+def _step_flops(config: NetworkConfig, shape: Shape) -> float:
     """Roughly what a step costs. Attention counts double, for its softmax and small products."""
+    if not isinstance(config, TransformerConfig):
+        return shape.rows * training_flops(config, shape.length, with_logits=0)
     per_token = 4 * config.width + 2 * config.feed_forward_width + 4 * shape.length
     return 6.0 * config.layers * config.width * per_token * shape.rows * shape.length

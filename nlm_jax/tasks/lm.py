@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.data.corpus import Corpus, Passage
 from nlm_jax.data.packing import Placement, lay_out
 from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
@@ -44,7 +44,7 @@ class Windows:
         targets, _ = lay_out(stored[1:], self.starts, self.sizes, placement, length)
         return {"inputs": {"ids": ids, "segments": segments}, "targets": targets}
 
-    def flops(self, config: TransformerConfig, length: int | None = None) -> float:
+    def flops(self, config: NetworkConfig, length: int | None = None) -> float:
         return training_flops(config, length or self.mean_tokens)
 
 

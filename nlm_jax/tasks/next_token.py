@@ -4,14 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.packing import EMPTY, Lengths, Placement, cover
+from nlm_jax.models import Seq2Seq
+from nlm_jax.models.bilm import BiLM
+from nlm_jax.ops.noise import split_key
 from nlm_jax.sharding import own_rows, row_devices
 from nlm_jax.tasks.inference import runner
 from nlm_jax.tasks.metrics import merit
@@ -29,7 +33,7 @@ class Sequences(Protocol):
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
         """The model's `inputs`, and the token that follows each as its `targets`."""
 
-    def flops(self, config: TransformerConfig, length: int | None = None) -> float:
+    def flops(self, config: NetworkConfig, length: int | None = None) -> float:
         """Of training on a row of this length or, without one, on an average example."""
 
 
@@ -76,7 +80,18 @@ def mean_loss(model: nnx.Module, sequences: Sequences, mesh: Mesh) -> float:
 def summed_loss(
     model: Any, batch: dict, key: PRNGKeyArray | None = None, smoothing: float = 0.0
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    x = model.vectors(**batch["inputs"], key=key)
+    inputs, targets = batch["inputs"], batch["targets"]
     # Padding is known by its segment, not by its id, which may be the end token's too.
-    real = (batch["inputs"]["segments"] != 0).astype(x.dtype)
-    return model.logits.loss(x, model.embeddings, batch["targets"], real, smoothing), real.sum()
+    real = (inputs["segments"] != 0).astype(np.float32)
+    if isinstance(model, BiLM):  # going backward, the targets are read and the inputs predicted
+        ids, segments, keys = inputs["ids"], inputs["segments"], split_key(key, 2)
+        ahead = model.vectors("forward", ids, segments, key=keys[0])
+        behind = model.vectors("backward", targets, segments, key=keys[1])
+        x, labels = jnp.concatenate([ahead, behind], 1), jnp.concatenate([targets, ids], 1)
+        return model.encoder.embeddings.loss(
+            x, labels, jnp.tile(real, 2), smoothing
+        ), 2 * real.sum()
+    x = model.vectors(**inputs, key=key)
+    if isinstance(model, Seq2Seq):
+        return model.embeddings.loss(x, targets, real, smoothing), real.sum()
+    return model.logits.loss(x, model.embeddings, targets, real, smoothing), real.sum()

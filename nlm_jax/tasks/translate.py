@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.data.packing import Placement, lay_out
 from nlm_jax.data.pairs import Pairs
 from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
@@ -48,7 +48,7 @@ class Translations:
         inputs = dict(zip(names, (*side(stored, 0), *side(stored, 1)), strict=True))
         return {"inputs": inputs, "targets": side(stored[1:], 1)[0]}
 
-    def flops(self, config: TransformerConfig, length: int | None = None) -> float:
+    def flops(self, config: NetworkConfig, length: int | None = None) -> float:
         source, target = self.shares * length if length else self.lengths.mean(0)
         return float(training_flops(config, target, source))
 
@@ -62,7 +62,7 @@ class Translations:
 
 
 def tokenised(pairs: Pairs, model: Blueprint, prefix: str, max_length: int) -> TokenFile:
-    tokenizer, start = model.tokenizer, model.config.transformer.start_id
+    tokenizer, start = model.tokenizer, model.config.network.start_id
     (before, after), end = tokenizer.frame, model.end_ids[:1]
     room = max(1, max_length - len(before + after))
 

@@ -3,20 +3,26 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flax import nnx
 
 from nlm_jax.config.run import DecodeConfig
+from nlm_jax.data.packing import power_of_two
 from nlm_jax.decoding.generate import Strategy, Tokens, generate, seeds_for
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.models import Decoder, EncoderDecoder
+from nlm_jax.models import Decoder, EncoderDecoder, Seq2Seq
 
 CONTINUATION = 128  # tokens
 SHORTEST_TRANSLATION_BUDGET = 32
+_alignments = nnx.jit(Seq2Seq.alignments)
 
 
 @dataclass(frozen=True)
 class Writer:
     blueprint: Blueprint
-    model: Decoder | EncoderDecoder
+    model: Decoder | EncoderDecoder | Seq2Seq
     positions: int
     length_ratio: float = 1.0  # of a translator's targets to its sources, in training
 
@@ -45,6 +51,18 @@ class Writer:
         context = prompt if isinstance(self.model, Decoder) else []
         before, whole = decode(context), decode(context + new)
         return whole[len(before) :] if whole.startswith(before) else decode(new)
+
+    def alignment(self, source: Tokens, new: Tokens) -> dict[str, Any]:
+        """Where an RNN looked in the source, for each token that it wrote."""
+        assert isinstance(self.model, Seq2Seq)
+        read = [self.model.config.start_id, *new[:-1]]
+        length = power_of_two(max(len(source), len(read), 16))  # to compile few shapes
+        ids, segments = np.zeros((2, 2, 1, length), np.int32)
+        for side, tokens in enumerate((source, read)):
+            ids[side, 0, : len(tokens)], segments[side, 0, : len(tokens)] = tokens, 1
+        weights = np.asarray(_alignments(self.model, *ids, *segments))[0, : len(new), : len(source)]
+        named = self.blueprint.tokenizer.tokens
+        return {"source": named(source), "target": named(new), "weights": weights.tolist()}
 
     def has_ended(self, new: Tokens) -> bool:
         return bool(new) and new[-1] in self.blueprint.end_ids

@@ -23,6 +23,7 @@ BERT_SPECIALS = {
 LARGEST = 2**22  # more than any sample allows; the libraries allocate by what is asked
 SAMPLE = 10_000_000  # characters; more hardly changes a subword vocabulary
 SAMPLE_ACROSS_SPACES = 2_000_000  # then no word is stored just once
+WORDS = pre_tokenizers.Split(Regex(r"<unk>|\w+(?:'\w+)*|\S|\n"), "removed", invert=True)
 Trace = Callable[[bpe.Merge], None]
 
 
@@ -55,12 +56,15 @@ def train_tokenizer(
         ) from None
     if (size := backend.get_vocab_size()) < vocab_size and kind != "character":
         console.say(f"The text allows a vocabulary of {size:,}, not {vocab_size:,}.")
-    specials = BERT_SPECIALS if kind == "wordpiece" else SPECIALS
+    return with_specials(backend, BERT_SPECIALS if kind == "wordpiece" else SPECIALS)
+
+
+def with_specials(backend: tokenizers.Tokenizer, specials: dict[str, str]) -> Tokenizer:
     # <unk> is left an ordinary token, so that decoding shows it.
     backend.add_special_tokens([token for token in specials.values() if token != "<unk>"])
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "split_special_tokens": kind != "wordpiece",  # a "</s>" in a text is only text
+        "split_special_tokens": specials != BERT_SPECIALS,  # a "</s>" in a text is only text
         "clean_up_tokenization_spaces": False,
     }
     return Tokenizer(backend, config | specials)
@@ -68,10 +72,9 @@ def train_tokenizer(
 
 def _word(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
     """The commonest words and punctuation marks. Decoding puts a space between any two."""
-    split = pre_tokenizers.Split(Regex(r"<unk>|\w+(?:'\w+)*|\S|\n"), "removed", invert=True)
-    words = Counter(word for text in _sample(texts) for word, _ in split.pre_tokenize_str(text))
+    words = Counter(word for text in _sample(texts) for word, _ in WORDS.pre_tokenize_str(text))
     backend = tokenizers.Tokenizer(models.WordLevel(_commonest(words, vocab_size), "<unk>"))
-    backend.pre_tokenizer = split
+    backend.pre_tokenizer = WORDS
     return backend
 
 
@@ -86,7 +89,7 @@ def _bpe(
     texts: Iterable[str], vocab_size: int, cross_spaces: bool, trace: Trace | None
 ) -> tokenizers.Tokenizer:
     sample = _sample(texts, SAMPLE_ACROSS_SPACES if cross_spaces else SAMPLE)
-    ids, merges = _numbered(sorted(set("".join(sample)))), []
+    ids, merges = numbered(sorted(set("".join(sample)))), []
     for merge in bpe.learn_merges(sample, cross_spaces=cross_spaces):
         if len(ids) >= vocab_size:
             break
@@ -155,12 +158,12 @@ def _merging(ids: dict[str, int], merges: list[bpe.Pair]) -> tokenizers.Tokenize
     return backend
 
 
-def _numbered(tokens: Iterable[str]) -> dict[str, int]:
+def numbered(tokens: Iterable[str]) -> dict[str, int]:
     return {token: i for i, token in enumerate(dict.fromkeys([*SPECIALS.values(), *tokens]))}
 
 
 def _commonest(counts: Counter[str], vocab_size: int) -> dict[str, int]:
-    ids = _numbered(token for token, _ in counts.most_common())
+    ids = numbered(token for token, _ in counts.most_common())
     return {token: i for token, i in ids.items() if i < max(vocab_size, len(SPECIALS) + 1)}
 
 

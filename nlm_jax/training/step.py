@@ -19,7 +19,7 @@ from nlm_jax.training.task import Batch, Task
 
 class State(NamedTuple):
     parameters: Parameters
-    optimizer: optax.OptState
+    optimizer: Any
 
 
 class Outcome(NamedTuple):
@@ -86,7 +86,7 @@ class TrainStep:
         return State(parameters, start(parameters))
 
     def is_compiled(self, batch: Batch) -> bool:
-        return _shapes(batch) in self._backward_for
+        return shapes_in(batch) in self._backward_for
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """The program of the gradients. This needs no devices."""
@@ -94,7 +94,7 @@ class TrainStep:
         return self._backward.trace(self._like, self._like, self._frozen, rows, np.int32(0))
 
     def compile(self, batch: Batch) -> None:
-        self._backward_for[_shapes(batch)] = _compile(self.trace(batch))
+        self._backward_for[shapes_in(batch)] = _compile(self.trace(batch))
         if self._update is None:
             whole, state, number = replicated(self._mesh), self._state, np.float32(0)
             update = jax.jit(
@@ -110,7 +110,7 @@ class TrainStep:
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
         assert self._update is not None
         spare = self._gradients or self._zeros()
-        backward = self._backward_for[_shapes(batch)]
+        backward = self._backward_for[shapes_in(batch)]
         (loss_sum, weight), self._gradients = backward(
             state.parameters, spare, self._frozen, put(batch, by_rows(self._mesh)), np.int32(step)
         )
@@ -206,5 +206,5 @@ def _zeros(parameters: Parameters) -> Parameters:
     return jax.tree.map(jnp.zeros_like, parameters)
 
 
-def _shapes(batch: Batch) -> tuple[tuple[int, ...], ...]:
+def shapes_in(batch: Batch) -> tuple[tuple[int, ...], ...]:
     return tuple(array.shape for array in jax.tree.leaves(batch))

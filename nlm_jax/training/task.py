@@ -1,14 +1,14 @@
 """What the trainer needs to know about the thing that it trains."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 Batch = dict[str, Any]  # arrays whose first axis is the rows, split over devices and micro-batches
 
 
-class Task(Protocol):
+class _AnyTask(Protocol):
     loss_unit: float  # what a loss of 1 is reported as, where the task rescales its targets
 
     def batch(self, step: int) -> tuple[Batch, int]:
@@ -20,6 +20,14 @@ class Task(Protocol):
     def batch_outlines(self) -> Iterable[Batch]:
         """A batch of each shape that is expected, to compile ahead. Others compile when met."""
 
+    def evaluate(self, model: Any) -> dict[str, float]:
+        """Metrics on the held-out data, `loss` among them. Empty if there is none."""
+
+    def merit(self, metrics: dict[str, float]) -> list[float]:
+        """What to compare evaluations by: more is better, and later items break ties."""
+
+
+class Task(_AnyTask, Protocol):
     def loss(
         self, model: Any, batch: Batch, key: PRNGKeyArray | None
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
@@ -28,8 +36,15 @@ class Task(Protocol):
         The trainer divides once, so it does not matter how a batch is split up.
         """
 
-    def evaluate(self, model: Any) -> dict[str, float]:
-        """Metrics on the held-out data, `loss` among them. Empty if there is none."""
 
-    def merit(self, metrics: dict[str, float]) -> list[float]:
-        """What to compare evaluations by: more is better, and later items break ties."""
+@runtime_checkable
+class SparseTask(_AnyTask, Protocol):
+    """One whose parameters are all tables, of which a batch reads only a few rows."""
+
+    def rows_read(self, batch: Batch) -> dict[str, Int[Array, "rows some"]]:
+        """Their indices, by the name of the table."""
+
+    def loss_of_rows(
+        self, rows: dict[str, Float[Array, "rows some width"]], batch: Batch
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """As `Task.loss`, from those rows."""

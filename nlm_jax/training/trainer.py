@@ -22,8 +22,9 @@ from nlm_jax.training.event_files import tensorboard
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.signals import Agreement, StopRequest
+from nlm_jax.training.sparse_step import SparseStep
 from nlm_jax.training.step import Outcome, State, TrainStep
-from nlm_jax.training.task import Task
+from nlm_jax.training.task import SparseTask, Task
 from nlm_jax.training.tracking import Meter, Tracker
 
 PROFILED = range(5, 10)  # steps after the start, once it has settled
@@ -56,7 +57,7 @@ class _Running(NamedTuple):
 
 def fit(
     model: nnx.Module,
-    task: Task,
+    task: Task | SparseTask,
     schedule: Schedule,
     mesh: Mesh,
     run: RunFolder,
@@ -77,7 +78,7 @@ class _Trainer:
     def __init__(
         self,
         model: nnx.Module,
-        task: Task,
+        task: Task | SparseTask,
         schedule: Schedule,
         mesh: Mesh,
         run: RunFolder,
@@ -90,7 +91,11 @@ class _Trainer:
         parameters, frozen = schedule.adaptation.split(parameters, schedule.seed)
         if frozen:
             console.say(f"{sum(p.size for p in parameters.values()):,} parameters are trained.")
-        self.train_step = TrainStep(graph, task, schedule, mesh, parameters, frozen)
+        self.train_step = (
+            SparseStep(graph, task, schedule, mesh, parameters)
+            if isinstance(task, SparseTask)
+            else TrainStep(graph, task, schedule, mesh, parameters, frozen)
+        )
         # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
         with console.stderr.status("Compiling the training step"):
             for batch in task.batch_outlines():

@@ -109,7 +109,7 @@ def assert_parity(path, hidden_states=True):
         ids, mask = inputs["input_ids"].numpy(), inputs["attention_mask"].numpy()
         types = inputs["token_type_ids"].numpy() if "token_type_ids" in inputs else None
         real, last = mask == 1, expected.hidden_states[-1].numpy()
-        encoded = folder.encode(examples, folder.config.transformer.max_positions)
+        encoded = folder.encode(examples, folder.config.network.max_positions)
         assert encoded.ids.tolist() == ids[real].tolist()
 
         assert_allclose(run(ours.module, ids, mask, types), expected.logits, atol=1e-4, rtol=0)

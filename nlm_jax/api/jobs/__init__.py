@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from nlm_jax.api.jobs.bilm import BiLMJob
 from nlm_jax.api.jobs.fine_tuning import FineTuningJob
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.api.jobs.lm import LanguageModelJob
 from nlm_jax.api.jobs.mlm import PreTrainingJob
 from nlm_jax.api.jobs.start import FAMILIES, chosen_model
 from nlm_jax.api.jobs.translate import TranslationJob
+from nlm_jax.api.jobs.word2vec import Word2VecJob
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings
 from nlm_jax.data.readers import READERS
@@ -20,8 +22,11 @@ JOBS: dict[str, Callable[[RunConfig, Path], Job]] = {
     "mlm": PreTrainingJob,
     "lm": LanguageModelJob,
     "translate": TranslationJob,
+    "word2vec": Word2VecJob,
+    "bilm": BiLMJob,
 }
 OF_CLASSES = ("data.label_columns", "data.label_separator", "train.class_weights")
+NOT_OF_WORD2VEC = ("data.max_length", "optim.beta2", "optim.weight_decay")
 ONLY_FOR = {
     "data.label": (*READERS, "translate"),
     **dict.fromkeys(OF_CLASSES, ("classify",)),
@@ -30,8 +35,11 @@ ONLY_FOR = {
     "train.mask_share": ("mlm",),
     "train.whole_words": ("mlm",),
     "train.next_sentence": ("mlm",),
-    "train.batch_tokens": ("lm", "translate"),
-    "train.label_smoothing": ("lm", "translate"),
+    "train.batch_tokens": ("lm", "translate", "word2vec", "bilm"),
+    "train.label_smoothing": ("lm", "translate", "bilm"),
+    "train.negatives": ("word2vec",),
+    "train.subsample": ("word2vec",),
+    **dict.fromkeys(NOT_OF_WORD2VEC, tuple(task for task in JOBS if task != "word2vec")),
     "eval.lowercase": ("translate",),
 }
 

@@ -16,6 +16,7 @@ from nlm_jax.api.jobs.job import (
     training_config,
 )
 from nlm_jax.api.jobs.start import open_start
+from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.examples import Example
 from nlm_jax.data.order import Order
@@ -30,6 +31,8 @@ from nlm_jax.tasks.encoder_task import check_kind_of_labels
 from nlm_jax.tasks.fine_tuning import FineTuning, plan_batches
 from nlm_jax.tasks.own import Plugged
 from nlm_jax.training.tracking import Work
+
+BEFORE_BERT_LR = 2e-3
 
 
 class FineTuningJob:
@@ -69,7 +72,7 @@ class FineTuningJob:
         self.metric_names: Sequence[str] = task.metric_names
         self.columns = dataset.columns
         self.of_labels = {key: v for key in OF_LABELS if (v := getattr(data, key))}
-        positions = start.config.transformer.max_positions
+        positions = start.config.network.max_positions
         self.max_length = data.max_length or min(positions, task.usual_length or positions)
         self.train, self.held_out = (
             task.split(examples, start, self.max_length, config) for examples in (train, held_out)
@@ -97,7 +100,9 @@ class FineTuningJob:
 
     def advice(self, config: RunConfig) -> Advice:
         # A power law through the rates that suit BERT-tiny, 3e-4, and BERT-large, 2e-5.
-        lr = 3e-4 * (128 / max(self.start.config.transformer.width, 32)) ** 1.3
+        lr = 3e-4 * (128 / max(self.start.config.network.width, 32)) ** 1.3
+        if not isinstance(self.start.config.network, TransformerConfig):
+            lr = BEFORE_BERT_LR
         settings = {
             "train.batch_size": 32 if len(self.train.examples) >= 2000 else 16,
             "optim.lr": lr,
@@ -110,12 +115,13 @@ class FineTuningJob:
         return Order(len(self.train.sizes), config.train.batch_size or 0, config.train.seed)
 
     def activation_bytes(self) -> float:
-        config, lengths = self.start.config.transformer, self.train.sizes
-        return config.layers * block_activation_bytes(config, int(lengths.max())) * lengths.mean()
+        config, lengths = self.start.config.network, self.train.sizes
+        layers = config.layers or 1  # word vectors have none
+        return layers * block_activation_bytes(config, int(lengths.max())) * lengths.mean()
 
     def work(self) -> Work:
         tokens = float(self.train.sizes.mean())
-        return Work(tokens, training_flops(self.start.config.transformer, tokens, with_logits=0))
+        return Work(tokens, training_flops(self.start.config.network, tokens, with_logits=0))
 
     def set_up(self, config: RunConfig, mesh: Any) -> tuple[Any, FineTuning]:
         train, encoder = config.train, training_config(self.start, config)

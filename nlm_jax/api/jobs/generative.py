@@ -15,7 +15,6 @@ from nlm_jax.data.packing import Shape
 from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.decoding.generate import Strategy
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.models import Decoder, EncoderDecoder
 from nlm_jax.models.cost import block_activation_bytes
 from nlm_jax.parameters import count_parameters
 from nlm_jax.sharding import row_devices
@@ -29,7 +28,7 @@ class GenerativeJob(ABC):
     train: Sequences
 
     def __init__(self, config: RunConfig, start: Blueprint) -> None:
-        self.start, positions = start, start.config.transformer.max_positions
+        self.start, positions = start, start.config.network.max_positions
         usual = start.details.get("max_length", min(positions, FINE_TUNING_LENGTH))
         self.max_length: int = config.data.max_length or (usual if start.is_trained else positions)
         start.check_length(self.max_length)
@@ -58,20 +57,20 @@ class GenerativeJob(ABC):
         return Order(len(self.train.sizes), train.batch_size or 0, train.seed)
 
     def activation_bytes(self) -> float:
-        config, sizes = self.start.config.transformer, self.train.sizes
-        blocks = config.layers * (1 if config.causal else 2.5)
+        config, sizes = self.start.config.network, self.train.sizes
+        blocks = config.layers * (2.5 if self.start.config.family == "encoder-decoder" else 1)
         for_a_token = blocks * block_activation_bytes(config, int(sizes.max()))
         return (for_a_token + 8 * config.vocab_size) * sizes.mean()
 
     def work(self) -> Work:
-        return Work(self.train.mean_tokens, self.train.flops(self.start.config.transformer))
+        return Work(self.train.mean_tokens, self.train.flops(self.start.config.network))
 
-    def set_up(self, config: RunConfig, mesh: Any) -> tuple[Decoder | EncoderDecoder, NextToken]:
-        train, transformer = config.train, training_config(self.start, config)
+    def set_up(self, config: RunConfig, mesh: Any) -> tuple[Any, NextToken]:
+        train, network = config.train, training_config(self.start, config)
         assert train.steps and train.accumulate and train.metric
 
         def flops(shape: Shape) -> float:
-            return shape.rows * self.train.flops(transformer, shape.length)
+            return shape.rows * self.train.flops(network, shape.length)
 
         multiple = row_devices(mesh) * train.accumulate
         plan = BatchPlan(self.train.sizes, self.order(config), train.steps, multiple, flops)
@@ -79,7 +78,7 @@ class GenerativeJob(ABC):
         task = NextToken(
             self.train, plan, train.label_smoothing or 0.0, train.metric, evaluate, mesh
         )
-        return self.start.generator(transformer, mesh, train.seed), task
+        return self.start.generator(network, mesh, train.seed), task
 
     def cost(self, model: Any, examples: int) -> dict[str, float]:
         flops = examples * self.work().flops

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from jax.sharding import Mesh
 
 from nlm_jax import console
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig
 from nlm_jax.data.corpus import Corpus, read_corpus
 from nlm_jax.data.order import Order
 from nlm_jax.data.reading import Reading
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.sharding import AnyMesh
-from nlm_jax.training.task import Task
 from nlm_jax.training.tracking import Work
 
 NOTHING_HELD_OUT = "Nothing is held out, so the last model is kept, without a score."
@@ -56,7 +55,7 @@ class Job(Protocol):
 
     def work(self) -> Work: ...
 
-    def set_up(self, config: RunConfig, mesh: AnyMesh) -> tuple[Any, Task]:
+    def set_up(self, config: RunConfig, mesh: AnyMesh) -> tuple[Any, Any]:
         """The model and the task that the trainer takes, from a resolved config."""
 
     def save(self, path: Path, model: Any, task: Any) -> None: ...
@@ -89,12 +88,12 @@ def describe_new(layers: Sequence[str]) -> list[str]:
     return [f"New, with random weights: {', and '.join(parts)}."] if parts else []
 
 
-def training_config(start: Blueprint, config: RunConfig) -> TransformerConfig:
+def training_config(start: Blueprint, config: RunConfig) -> NetworkConfig:
     dropout, attention_dropout = config.model.dropout, config.model.attention_dropout
     # A preset has no dropout of attention weights, unless that is asked for by name.
     if attention_dropout is None and start.is_trained:
         attention_dropout = dropout
-    return start.transformer_config(
+    return start.network_config(
         dropout=dropout,
         attention_dropout=attention_dropout,
         precision=config.train.precision,

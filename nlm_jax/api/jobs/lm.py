@@ -1,16 +1,18 @@
 """Training a decoder to continue text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
 
 from nlm_jax.api.jobs.generative import GenerativeJob
-from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, read_corpora
+from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, Part, read_corpora
 from nlm_jax.api.jobs.start import open_start
 from nlm_jax.config.run import RunConfig
+from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.errors import NlmError
+from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import Decoder
 from nlm_jax.tasks import lm
 from nlm_jax.tasks.lm import Windows
@@ -35,17 +37,23 @@ class LanguageModelJob(GenerativeJob):
                 "Give one, as in --model HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         texts = (passage.text for passage in corpus.passages(trained_on.span))
-        # A stream has one start, so a start token would be all but unknown to the model.
-        framing: Framing = "start" if corpus.has_records else "none"
-        super().__init__(config, open_start(config, "decoder", texts, framing, kept_tokenizer))
+        super().__init__(config, self.open(config, texts, kept_tokenizer))
         self.fingerprints["model.name"] = self.start.fingerprint()
-        self.train = Windows(lm.tokenised(*trained_on, self.start), self.max_length)
-        self.held_out = Windows(lm.tokenised(*held_out, self.start), self.max_length)
+        self.train = Windows(self.tokenised(trained_on), self.max_length)
+        self.held_out = Windows(self.tokenised(held_out), self.max_length)
         self.warn_of_unknowns(self.train.tokens)
         if not self.train.sizes.size:
             raise NlmError(
                 f"{corpus.source} has no two tokens in a row to learn from.\nGive more text."
             )
+
+    def open(self, config: RunConfig, texts: Iterable[str], kept_tokenizer: Path) -> Blueprint:
+        # A stream has one start, so a start token would be all but unknown to the model.
+        framing: Framing = "start" if self.corpus.has_records else "none"
+        return open_start(config, "decoder", texts, framing, kept_tokenizer)
+
+    def tokenised(self, part: Part) -> TokenFile:
+        return lm.tokenised(*part, self.start)
 
     def describe(self) -> list[str]:
         lines = [
@@ -63,7 +71,7 @@ class LanguageModelJob(GenerativeJob):
             "train.label_smoothing": 0.0,
             "optim.beta2": 0.99,
             "optim.lr": (0.05 if self.start.is_trained else 0.4)
-            / max(self.start.config.transformer.width, 128),
+            / max(self.start.config.network.width, 128),
         }
         if self.start.is_trained:
             return Advice(settings, fewest_steps=100, epochs=(1, 5))
@@ -80,22 +88,22 @@ class LanguageModelJob(GenerativeJob):
         results: dict[str, Any] = self.evaluate(config, mesh, saved)
         if not results:
             return Findings(self.cost(saved, examples), {})
-        held_out, tokenizer = self.held_out, self.start.tokenizer
-        unigram = lm.unigram_loss(self.train.tokens, held_out.tokens, tokenizer.vocab_size)
+        size = self.start.tokenizer.vocab_size
+        unigram = lm.unigram_loss(self.train.tokens, self.held_out.tokens, size)
         results |= {"baseline": lm.metrics(unigram)} | self.cost(saved, examples)
+        guess = "ignores the context, and goes by how common each token is in training"
+        return Findings(results, {"baseline": guess} | self.samples(config, saved))
 
+    def samples(self, config: RunConfig, saved: Decoder) -> dict[str, Any]:
+        held_out, tokenizer = self.held_out, self.start.tokenizer
         chosen = range(0, len(held_out.sizes), -(-len(held_out.sizes) // SAMPLES))
         spans = (
             (held_out.starts[i], min(SAMPLE_PROMPT, held_out.sizes[i] // 2 + 1)) for i in chosen
         )
         prompts = [held_out.tokens.ids[start : start + size].tolist() for start, size in spans]
-        writer = Writer(self.start, saved, self.start.config.transformer.max_positions)
+        writer = Writer(self.start, saved, self.start.config.network.max_positions)
         continuations = writer.texts(prompts, writer.results(prompts, config.decode))
-        return Findings(
-            results,
-            {
-                "baseline": "ignores the context, and goes by how common each token is in training",
-                "sample_columns": ("held-out text", "the model goes on"),
-                "samples": list(zip(map(tokenizer.decode, prompts), continuations, strict=True)),
-            },
-        )
+        return {
+            "sample_columns": ("held-out text", "the model goes on"),
+            "samples": list(zip(map(tokenizer.decode, prompts), continuations, strict=True)),
+        }

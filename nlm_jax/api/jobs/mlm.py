@@ -39,7 +39,7 @@ class PreTrainingJob:
         most = max(SMALLEST_VOCABULARY, len(trained_on.span) // CHARACTERS_FOR_A_TOKEN)
         self.start = start = open_start(config, "encoder", texts, "both", kept_tokenizer, most)
         self.fingerprints["model.name"] = start.fingerprint()
-        positions = start.config.transformer.max_positions
+        positions = start.config.network.max_positions
         self.max_length = config.data.max_length or min(positions, mlm.USUAL_LENGTH)
         start.check_masking(self.max_length)
 
@@ -85,7 +85,7 @@ class PreTrainingJob:
         return lines if self.held_out.can_be_scored else [*lines, NOTHING_HELD_OUT]
 
     def advice(self, config: RunConfig) -> Advice:
-        width, sizes = max(self.start.config.transformer.width, 128), self.train.spans.sizes
+        width, sizes = max(self.start.config.network.width, 128), self.train.spans.sizes
         settings = {
             "train.batch_size": min(max(4, round(2048 / sizes.mean())), len(sizes)),
             "train.next_sentence": self.pairs,
@@ -100,13 +100,13 @@ class PreTrainingJob:
         return Order(len(self.train.spans.sizes), config.train.batch_size or 0, config.train.seed)
 
     def activation_bytes(self) -> float:
-        config, sizes = self.start.config.transformer, self.train.spans.sizes
+        config, sizes = self.start.config.network, self.train.spans.sizes
         blocks = config.layers * block_activation_bytes(config, int(sizes.max()))
         return (blocks + 8 * config.vocab_size * self.train.masking.share) * sizes.mean()
 
     def work(self) -> Work:
         tokens, share = float(self.train.spans.sizes.mean()), self.train.masking.share
-        return Work(tokens, training_flops(self.start.config.transformer, tokens, 0, share))
+        return Work(tokens, training_flops(self.start.config.network, tokens, 0, share))
 
     def set_up(self, config: RunConfig, mesh: Any) -> tuple[MaskedLanguageModel, PreTraining]:
         train, encoder = config.train, training_config(self.start, config)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import cast
 
 from nlm_jax import console
-from nlm_jax.config.architecture import Family, TransformerConfig
-from nlm_jax.config.presets import BY_FAMILY, PRESETS
+from nlm_jax.config.architecture import Family, NetworkConfig, TransformerConfig
+from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
+from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import given
+from nlm_jax.config.settings import as_settings, given
 from nlm_jax.data.reading import TASK_NAMES
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.blueprint import Blueprint
@@ -19,10 +20,14 @@ from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 from nlm_jax.tokenizers.tokenizer import Framing
 from nlm_jax.tokenizers.training import KINDS
+from nlm_jax.tokenizers.words import common_words, tokenizer_of
 
 FAMILIES: dict[str, Family] = dict.fromkeys(TASK_NAMES, "encoder")
 FAMILIES |= {"lm": "decoder", "translate": "encoder-decoder"}
+NETWORKS = {"mlm": TransformerConfig, "bilm": BiLMConfig, "word2vec": Word2VecConfig}  # or any
 DEFAULT_MODELS = {  # by task, or else by family
+    "word2vec": "skip-gram",
+    "bilm": "elmo-tiny",
     "mlm": "bert-tiny",
     "encoder": "sentence-transformers/all-MiniLM-L6-v2",
     "decoder": "llama-tiny",
@@ -33,7 +38,9 @@ DEFAULT_TOKENIZERS = {
     "decoder": "byte-bpe",
     "encoder-decoder": "sentencepiece-bpe",
 }
+WORDS_ONLY = ["tokenizer.min_count", "tokenizer.lowercase"]
 NOT_SHAPE = ("name", "dropout", "attention_dropout")
+MIN_COUNT = 5  # of a word that gets a vector
 MOST_POSITIONS = 1024  # of a preset, unless data.max_length asks for more
 
 
@@ -46,18 +53,24 @@ def open_start(
     most_tokens: int | None = None,
 ) -> Blueprint:
     """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer."""
-    name, transformer = chosen_model(config, family)
-    if transformer is None:
+    name, network = chosen_model(config, family)
+    if network is None:
         folder = ModelFolder(name, config.code.attention)
-        _check_family(config, name, family, folder.config.family)
+        _check_kind(config, name, folder.config.family, folder.config.network)
         return folder
     if kept_tokenizer.exists():
         tokenizer = Tokenizer.load(kept_tokenizer)
+    elif isinstance(network, Word2VecConfig):
+        asked = config.tokenizer
+        most, lowercase = asked.vocab_size or network.vocab_size, asked.lowercase is not False
+        with console.stderr.status("Counting the words"):
+            words = common_words(texts, most, asked.min_count or MIN_COUNT, lowercase)
+        tokenizer = tokenizer_of(words)
     else:
-        size = min(transformer.vocab_size, most_tokens or transformer.vocab_size)
+        size = min(network.vocab_size, most_tokens or network.vocab_size)
         tokenizer = _tokenizer(config, family, texts, size).framed(framing)
         tokenizer = tokenizer.with_mask() if config.task == "mlm" else tokenizer
-    start = _blueprint(name, transformer, family, tokenizer)
+    start = _blueprint(name, network, family, tokenizer)
     start.config.use_attention(config.code.attention)
     return start
 
@@ -65,52 +78,71 @@ def open_start(
 def open_outline(config: RunConfig) -> Blueprint:
     """The same with no tokenizer or weights, which is enough to plan with."""
     family = FAMILIES[config.task]
-    name, transformer = chosen_model(config, family)
-    if transformer is None:
+    name, network = chosen_model(config, family)
+    if network is None:
         stated = find_config(name)
-        _check_family(config, name, family, stated.family)
+        _check_kind(config, name, stated.family, stated.network)
     else:
-        size = config.tokenizer.vocab_size or transformer.vocab_size
-        stated = FolderConfig.describing(dataclasses.replace(transformer, vocab_size=size), family)
+        size = config.tokenizer.vocab_size or network.vocab_size
+        stated = FolderConfig.describing(dataclasses.replace(network, vocab_size=size), family)
     outline = Blueprint(name, stated, cast(Tokenizer, None))
-    outline.is_trained = transformer is None
+    outline.is_trained = network is None
     return outline
 
 
-def chosen_model(config: RunConfig, family: Family) -> tuple[str, TransformerConfig | None]:
+def chosen_model(config: RunConfig, family: Family) -> tuple[str, NetworkConfig | None]:
     """The model's name and, for a preset, its shape."""
     name = config.model.name or DEFAULT_MODELS.get(config.task) or DEFAULT_MODELS[family]
     shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
-    if name in PRESETS:
+    if name in ALL_PRESETS:
         if config.train.lora_rank:
             raise NlmError(
                 f"{name} has random weights, which LoRA would keep.\nGive a trained --model."
             )
-        _check_family(config, name, family, next(f for f in BY_FAMILY if name in BY_FAMILY[f]))
-        return name, _reshaped(PRESETS[name], shape, config)
+        preset = ALL_PRESETS[name]
+        _check_kind(config, name, next(f for f in BY_FAMILY if name in BY_FAMILY[f]), preset)
+        return name, _reshaped(preset, shape, config)
     fixed = [f"model.{key}" for key in shape]
     fixed += [f"tokenizer.{key}" for key in given(vars(config.tokenizer))]
     if fixed:
         raise NlmError(
             f"{name} is not a preset, so {listing(fixed)} cannot change.\n"
-            f"Leave that out, or start from one of {listing(BY_FAMILY[family])}."
+            f"Leave that out, or start from one of {listing(_presets_for(config.task))}."
         )
     return name, None
 
 
-def _check_family(config: RunConfig, name: str, wanted: str, found: str) -> None:
-    if found != wanted:
-        task = config.code.names()["task"] or config.task
+def _presets_for(task: str) -> list[str]:
+    presets = BY_FAMILY[FAMILIES[task]]
+    return [name for name in presets if isinstance(presets[name], NETWORKS.get(task, object))]
+
+
+def _check_kind(config: RunConfig, name: str, family: str, network: NetworkConfig) -> None:
+    """Whether the model suits the task, and has what the settings are about."""
+    task, wanted = config.task, FAMILIES[config.task]
+    own = config.code.names()["task"] or task
+    remedy = f"Give such a model, or one of the presets {listing(_presets_for(task))}."
+    if family != wanted:
         raise NlmError(
-            f"{name} is of the {found} family, but {task} trains the {wanted} family.\n"
-            f"Give such a model, or one of the presets {listing(BY_FAMILY[wanted])}."
+            f"{name} is of the {family} family, but {own} trains the {wanted} family.\n{remedy}"
         )
+    if not isinstance(network, NETWORKS.get(task, object)):
+        raise NlmError(f"{name} is not the kind of encoder that {task} trains.\n{remedy}")
+    is_words, asked = isinstance(network, Word2VecConfig), as_settings(config)
+    foreign = [f"model.{key}" for key in vars(config.model) if not hasattr(network, key)]
+    foreign += ["tokenizer.name", "model.layers"] if is_words else WORDS_ONLY
+    foreign += (
+        [] if isinstance(network, TransformerConfig) else ["train.lora_rank", "train.rematerialize"]
+    )
+    if stated := [key for key in foreign if asked.get(key) is not None and key != "model.name"]:
+        raise NlmError(f"{name} has no use for {listing(stated)}.\nLeave that out.")
 
 
-def _reshaped(preset: TransformerConfig, shape: dict, config: RunConfig) -> TransformerConfig:
-    in_proportion = preset.feed_forward_width * (config.model.width or preset.width) // preset.width
+def _reshaped(preset: NetworkConfig, shape: dict, config: RunConfig) -> NetworkConfig:
+    if isinstance(preset, TransformerConfig):
+        wide = preset.feed_forward_width * (config.model.width or preset.width) // preset.width
+        shape = {"feed_forward_width": wide} | shape
     changes = {
-        "feed_forward_width": in_proportion,
         "max_positions": config.data.max_length or min(preset.max_positions, MOST_POSITIONS),
         "dropout": config.model.dropout,
         "attention_dropout": config.model.attention_dropout,
@@ -139,10 +171,10 @@ def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: in
 
 
 def _blueprint(
-    name: str, transformer: TransformerConfig, family: Family, tokenizer: Tokenizer
+    name: str, network: NetworkConfig, family: Family, tokenizer: Tokenizer
 ) -> Blueprint:
     start_id = (tokenizer.start_id or 0) if family == "encoder-decoder" else 0
-    sized = dataclasses.replace(transformer, vocab_size=tokenizer.vocab_size, start_id=start_id)
+    sized = dataclasses.replace(network, vocab_size=tokenizer.vocab_size, start_id=start_id)
     config = FolderConfig.describing(sized, family)
     config.values |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
     return Blueprint(name, config, tokenizer)

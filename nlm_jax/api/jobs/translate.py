@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from nlm_jax.api.jobs.generative import GenerativeJob
 from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, announced
 from nlm_jax.api.jobs.start import open_start
+from nlm_jax.config.networks import Seq2SeqConfig
 from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.data.pairs import read_pairs
 from nlm_jax.models import EncoderDecoder
@@ -67,13 +68,15 @@ class TranslationJob(GenerativeJob):
         return lines if self.held_out else [*lines, NOTHING_HELD_OUT]
 
     def advice(self, config: RunConfig) -> Advice:
-        width = max(self.start.config.transformer.width, 128)
+        width = max(self.start.config.network.width, 128)
         settings = {
             "train.batch_tokens": 512 if self.start.is_trained else 1024,
             "train.label_smoothing": 0.1,
             "optim.beta2": 0.98,
             "optim.lr": (0.15 if self.start.is_trained else 0.3) / width,
         }
+        if isinstance(self.start.config.network, Seq2SeqConfig):
+            settings["optim.lr"] = (0.2 if self.start.is_trained else 0.8) / max(width, 256)
         if self.start.is_trained:
             return Advice(settings, fewest_steps=150, epochs=(1, 10))
         return Advice(settings, fewest_steps=3000, epochs=(3, 100))
@@ -89,7 +92,7 @@ class TranslationJob(GenerativeJob):
     ) -> tuple[dict[str, Any], list[str]]:
         if self.held_out is None:
             return {}, []
-        positions = max(self.max_length, self.start.config.transformer.max_positions)
+        positions = max(self.max_length, self.start.config.network.max_positions)
         writer, sources = (
             Writer(self.start, model, positions, self.train.length_ratio),
             self.held_out.sources(),

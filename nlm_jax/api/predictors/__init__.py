@@ -2,6 +2,7 @@
 
 from nlm_jax.api.predictors.encoder import BareEncoder, FineTuned, MaskFiller
 from nlm_jax.api.predictors.generative import Continuer, Translator
+from nlm_jax.api.predictors.words import TwoWayReader, WordFinder
 from nlm_jax.data.readers import READERS
 
 Predictor = BareEncoder | Continuer | Translator
@@ -11,4 +12,6 @@ PREDICTORS: dict[str | None, type[Predictor]] = {
     "mlm": MaskFiller,
     "lm": Continuer,
     "translate": Translator,
+    "word2vec": WordFinder,
+    "bilm": TwoWayReader,
 }

@@ -8,11 +8,13 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from nlm_jax import console
+from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.errors import NlmError, listing
+from nlm_jax.errors import NlmError, excerpt, listing
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks.embedding import normalized, vectors_for
 from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.tokenizers.words import FIRST_WORD
 
 LONGEST = 1024  # tokens, where the folder states no limit but its positions, which may be millions
 
@@ -21,7 +23,7 @@ def embed(
     folder: ModelFolder, module: Any, mesh: Mesh, texts: Sequence[str], config: RunConfig
 ) -> tuple[list[Float[np.ndarray, "*tokens width"]], Encoded]:
     """Each text's vector, or those of its tokens, and the tokens that were read."""
-    asked, usual, layers = config.embed, folder.sentence_settings, folder.config.transformer.layers
+    asked, usual, layers = config.embed, folder.sentence_settings, folder.config.network.layers
     if not -layers - 1 <= asked.layer <= layers:
         raise NlmError(
             f"embed.layer is {asked.layer}, but {folder.name} has {layers} layers.\n"
@@ -43,7 +45,7 @@ def embed(
 
 
 def _encoded(folder: ModelFolder, texts: Sequence[str], config: RunConfig) -> Encoded:
-    usual, positions = folder.sentence_settings, folder.config.transformer.max_positions
+    usual, positions = folder.sentence_settings, folder.config.network.max_positions
     stated = usual.max_length or folder.details.get("max_length", LONGEST)
     max_length = config.data.max_length or min(stated, positions)
     prefix = folder.prefix(config.data.prefix, usual.prompt)
@@ -51,8 +53,26 @@ def _encoded(folder: ModelFolder, texts: Sequence[str], config: RunConfig) -> En
     encoded = folder.encode([(text,) for text in texts], max_length)
     if cut := encoded.truncated.sum():
         console.warn(f"{cut:,} of {len(encoded):,} texts were cut to {max_length} tokens.")
+    if isinstance(folder.config.network, Word2VecConfig):
+        return _known_words(encoded, texts)
     if not encoded.lengths.all():
         raise NlmError(
             f"Text {encoded.lengths.argmin() + 1} has no tokens.\nFill it in, or remove it."
         )
     return encoded
+
+
+def _known_words(encoded: Encoded, texts: Sequence[str]) -> Encoded:
+    """The others have no vector, and so no part in a mean."""
+    known = encoded.ids >= FIRST_WORD
+    owners = np.arange(len(encoded)).repeat(encoded.lengths)
+    lengths = np.bincount(owners[known], minlength=len(encoded)).astype(np.int32)
+    if not lengths.all():
+        fewest = int(lengths.argmin())
+        raise NlmError(
+            f"Text {fewest + 1}, {excerpt(texts[fewest], 40)}, has no word "
+            "with a vector.\nRemove it, or train on text that has its words."
+        )
+    if unknown := (~known).sum() - len(encoded):  # each text has a start token
+        console.warn(f"{unknown:,} word(s) have no vector, and are left out.")
+    return Encoded(encoded.ids[known], encoded.types[known], lengths, encoded.truncated)

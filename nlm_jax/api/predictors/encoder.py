@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from jax.sharding import Mesh
 
 from nlm_jax import console
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
 from nlm_jax.data.corpus import read_corpus
@@ -27,9 +27,9 @@ Examples = Sequence[tuple[str, ...]]
 class BareEncoder:
     def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
         self._folder, self._mesh = folder, mesh
-        self.module: Any = self._load(folder.transformer_config(precision=precision))
+        self.module: Any = self._load(folder.network_config(precision=precision))
 
-    def _load(self, config: TransformerConfig) -> Any:
+    def _load(self, config: NetworkConfig) -> Any:
         return self._folder.encoder(config, self._mesh)
 
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
@@ -53,7 +53,7 @@ class BareEncoder:
         )
 
     def _max_length(self, config: RunConfig, usual: int | None = None) -> int:
-        positions = self._folder.config.transformer.max_positions
+        positions = self._folder.config.network.max_positions
         stored = self._folder.details.get("max_length", min(positions, usual or positions))
         return int(config.data.max_length or stored)
 
@@ -68,7 +68,7 @@ class FineTuned(BareEncoder):
         )
         super().__init__(folder, precision, mesh)
 
-    def _load(self, config: TransformerConfig) -> Any:
+    def _load(self, config: NetworkConfig) -> Any:
         stated, task = self._folder.config, self._task
         return self._folder.classifier(
             task.name, config, stated.head(task.name, task.outputs), self._mesh
@@ -120,7 +120,7 @@ class FineTuned(BareEncoder):
 
 
 class MaskFiller(BareEncoder):
-    def _load(self, config: TransformerConfig) -> Any:
+    def _load(self, config: NetworkConfig) -> Any:
         return self._folder.masked_model(config, self._folder.tells_next_sentences, self._mesh)
 
     @cached_property

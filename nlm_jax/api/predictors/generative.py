@@ -14,6 +14,7 @@ from nlm_jax.data.pairs import read_pairs
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.models import Seq2Seq
 from nlm_jax.tasks import lm, translate
 from nlm_jax.tasks.next_token import mean_loss
 from nlm_jax.tasks.writing import Writer
@@ -24,7 +25,7 @@ LONGEST_SCORING_WINDOW = 1024  # of a published model, whose positions may run t
 class _Generative(ABC):
     def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
         self._folder, self._mesh = folder, mesh
-        self.module: Any = folder.generator(folder.transformer_config(precision=precision), mesh)
+        self.module: Any = folder.generator(folder.network_config(precision=precision), mesh)
 
     def predict(
         self, examples: Sequence[tuple[str, ...]], config: RunConfig
@@ -33,7 +34,16 @@ class _Generative(ABC):
             raise NlmError(f"{self._folder.name} reads one text at a time.\nLeave out --pair.")
         writer = self._writer(config)
         prompts = self._prompts([texts[0] for texts in examples], config, writer.positions)
-        return [{"text": text} for text in self._texts(writer, prompts, config)]
+        if not config.decode.alignments:
+            return [{"text": text} for text in self._texts(writer, prompts, config)]
+        if not isinstance(self.module, Seq2Seq) or self.module.config.attention == "none":
+            raise NlmError("decode.alignments is for an RNN with attention.\nLeave it out.")
+        results = writer.results(prompts, config.decode)
+        self._warn_of_cuts(writer, results, config)
+        return [
+            {"text": writer.text(source, new), "alignment": writer.alignment(source, new)}
+            for source, new in zip(prompts, results, strict=True)
+        ]
 
     def stream(self, text: str, config: RunConfig) -> Iterator[str]:
         writer = self._writer(config)
@@ -58,7 +68,7 @@ class _Generative(ABC):
 
     def _writer(self, config: RunConfig) -> Writer:
         folder = self._folder
-        trained = max(folder.details.get("max_length", 0), folder.config.transformer.max_positions)
+        trained = max(folder.details.get("max_length", 0), folder.config.network.max_positions)
         folder.check_length(positions := config.data.max_length or trained)
         return Writer(folder, self.module, positions, folder.details.get("length_ratio", 1.0))
 
@@ -70,7 +80,7 @@ class _Generative(ABC):
                     f"Text {number} is empty.\nGive {folder.name} something to go on from."
                 )
             if len(prompt) > positions:
-                learned = folder.config.transformer.positions == "learned"
+                learned = folder.config.network.has_last_position
                 raise NlmError(
                     f"Text {number}, {excerpt(text, 40)}, has {len(prompt):,} tokens, but "
                     f"{folder.name} reads {positions:,} positions.\nShorten it"
@@ -104,7 +114,7 @@ class Continuer(_Generative):
         folder = self._folder
         corpus = read_corpus(source, config.data, folder.columns)
         console.say(corpus.describe())
-        usual = min(folder.config.transformer.max_positions, LONGEST_SCORING_WINDOW)
+        usual = min(folder.config.network.max_positions, LONGEST_SCORING_WINDOW)
         folder.check_length(
             length := config.data.max_length or folder.details.get("max_length", usual)
         )

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from nlm_jax.config.architecture import Family, RotaryScaling, TransformerConfig
+from nlm_jax.config.architecture import Family, NetworkConfig, RotaryScaling, TransformerConfig
 from nlm_jax.hub.architectures.table import HEAD_CLASSES, Architecture, Head
 
-FIELDS = [field.name for field in dataclasses.fields(TransformerConfig)]
 # The first is a table of its own, the second is code, and the rest are of a run.
-NO_KEY = ("rotary_scaling", "attention", "precision", "attention_kernel", "rematerialize")
+NO_KEY = ("rotary_scaling", "attention_class", "precision", "attention_kernel", "rematerialize")
 
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,14 +16,24 @@ def _read(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"rotary_scaling": RotaryScaling(**scaling) if scaling else None}
 
 
-def own(family: Family, class_name: str) -> Architecture:
+def own(
+    family: Family, class_name: str, network: type[NetworkConfig], task: str | None = None
+) -> Architecture:
     return Architecture(
         family=family,
+        network=network,
+        task=task,
         class_name=class_name,
-        keys={field: field for field in FIELDS if field not in NO_KEY},
+        keys={f.name: f.name for f in dataclasses.fields(network) if f.name not in NO_KEY},
         defaults={},
-        read=_read,
-        write=lambda config: {"rotary_scaling": dataclasses.asdict(config)["rotary_scaling"]},
         modules={},
         heads=dict.fromkeys(HEAD_CLASSES, Head({})) if family == "encoder" else {},
+    )
+
+
+def own_transformer(family: Family, class_name: str) -> Architecture:
+    return dataclasses.replace(
+        own(family, class_name, TransformerConfig),
+        read=_read,
+        write=lambda config: {"rotary_scaling": dataclasses.asdict(config)["rotary_scaling"]},
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nlm_jax.config.architecture import Activation, Family, TransformerConfig
+from nlm_jax.config.architecture import Activation, Family, NetworkConfig, TransformerConfig
 
 ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -42,6 +42,8 @@ class Head:
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     family: Family = "encoder"
+    network: type[NetworkConfig] = TransformerConfig
+    task: str | None = None  # of an encoder with no head, where that is always the same
     class_name: str  # in Transformers, which an encoder's head completes
     prefix: str = ""  # of the weights under the head, in a model that has one
     keys: Mapping[str, str]  # a field of TransformerConfig -> its key in config.json
@@ -54,6 +56,6 @@ class Architecture:
     supported: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # For what no single key says: from config.json to fields, and from a config to config.json.
     read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda values: {}
-    write: Callable[[TransformerConfig], dict[str, Any]] = lambda config: {}
+    write: Callable[[Any], dict[str, Any]] = lambda config: {}
     heads: Mapping[str, Head] = dataclasses.field(default_factory=dict)  # an encoder's, by task
     positions_follow_padding_id: bool = False

@@ -1,0 +1,52 @@
+"""The sets that word vectors are scored on: pairs with their similarity, or analogies."""
+
+import re
+from dataclasses import dataclass, field
+
+from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data.locations import find_files, only
+from nlm_jax.data.reading import BadRow, Reading
+from nlm_jax.data.text import composed, read_text
+from nlm_jax.data.values import parse_number
+from nlm_jax.errors import NlmError
+
+NEITHER = "it is neither two words and a score, nor four words"
+
+
+@dataclass
+class WordSet(Reading):
+    pairs: list[tuple[str, str, float]] = field(default_factory=list)
+    analogies: list[tuple[str, ...]] = field(default_factory=list)  # a is to b as c is to d
+
+    def amount(self) -> str:
+        return f"{len(self.pairs):,} scored pairs and {len(self.analogies):,} analogies"
+
+
+def read_word_set(source: Source, config: DataConfig) -> WordSet:
+    """Lines that start with # or : are comments. A first line of pairs may name their columns."""
+    found = WordSet(only(source))
+    for path in find_files(found.source):
+        lines = enumerate(composed(read_text(path, config.encoding)[0]).split("\n"), start=1)
+        rows = [(n, _cells(line)) for n, line in lines if line.strip() and line[0] not in "#:"]
+        for place, (line, cells) in enumerate(rows):
+            score = _score(cells[-1])
+            if len(cells) == 3 and score is not None:
+                found.pairs.append((cells[0], cells[1], score))
+            elif len(cells) == 4 and score is None:
+                found.analogies.append(tuple(cells))
+            elif place or len(cells) != 3:
+                found.skipped.append(BadRow(str(path), line, NEITHER))
+    found.rows = len(found.pairs) + len(found.analogies)
+    found.check_rows(config.skip_bad_rows)
+    if not found.rows:
+        raise NlmError(f"{found.source} has no pairs or analogies.\nGive a file that has some.")
+    return found
+
+
+def _cells(line: str) -> list[str]:
+    delimiter = next((mark for mark in "\t;," if line.count(mark) > 1), r"\s+")
+    return [cell.strip(' "') for cell in re.split(delimiter, line.strip())]
+
+
+def _score(cell: str) -> float | None:
+    return parse_number(cell, "comma" if "," in cell else "point")

@@ -1,0 +1,84 @@
+"""The word2vec text format, in and out: a word and its numbers on each line."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import filelock
+import numpy as np
+from jaxtyping import Float
+
+from nlm_jax import console
+from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.data.text import composed, find_encoding, read_lines
+from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.files import atomically, cache_folder, write_json
+from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.weights import write_weights
+from nlm_jax.tokenizers.training import SPECIALS
+from nlm_jax.tokenizers.words import FIRST_WORD, tokenizer_of
+
+VECTORS = "vectors.txt"
+Vectors = Float[np.ndarray, "words width"]
+
+
+def write_vectors(path: Path, words: Sequence[str], vectors: Vectors) -> None:
+    numbers = " %.9g" * vectors.shape[1]  # which are enough digits for any float32
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.write(f"{len(words)} {vectors.shape[1]}\n")
+        for word, vector in zip(words, vectors, strict=True):
+            file.write(f"{word}{numbers % tuple(vector.tolist())}\n")
+
+
+def read_vectors(path: Path) -> dict[str, Float[np.ndarray, " width"]]:
+    """With the first line that counts the words and the width or, as GloVe's files are, without."""
+    found, count, width, rows = dict[str, np.ndarray](), None, 0, 0
+    for line, text in enumerate(read_lines(path, find_encoding(path)), start=1):
+        cells = text.rstrip(" ").split(" ")
+        if line == 1 and len(cells) == 2 and all(map(str.isdecimal, cells)):
+            count, width = map(int, cells)
+        elif text.strip():
+            width, rows = width or len(cells) - 1, rows + 1
+            if (vector := _vector(cells, width)) is None:
+                raise NlmError(
+                    f"{path}, line {line}: {excerpt(text, 40)} is not a word and "
+                    f"{width or 'some'} numbers.\nGive a model folder, or word vectors as text."
+                )
+            found.setdefault(composed(cells[0]), vector)
+    if rows < 2 or count not in (None, rows):
+        raise NlmError(
+            f"{path} has {rows:,} word vector(s), and should have {count or 'two or more'}.\n"
+            "Copy or download it again."
+        )
+    return found
+
+
+def _vector(cells: list[str], width: int) -> np.ndarray | None:
+    try:
+        vector = np.array(cells[1:], np.float32)
+    except ValueError:
+        return None
+    return vector if 0 < width == len(vector) and np.isfinite(vector).all() else None
+
+
+def as_model_folder(path: Path) -> Path:
+    """The file's vectors as a model in the cache, which is made just once."""
+    with path.open("rb") as file:
+        folder = cache_folder() / "vectors" / hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with console.stderr.status(f"Reading {path}"), atomically(folder) as draft:
+                _convert(read_vectors(path), draft)
+    return folder
+
+
+def _convert(vectors: dict[str, np.ndarray], folder: Path) -> None:
+    words = [word for word in vectors if word not in SPECIALS.values()]
+    table = np.pad(np.array([vectors[word] for word in words]), ((FIRST_WORD, 0), (0, 0)))
+    shape = replace(Word2VecConfig(), vocab_size=len(table), width=table.shape[1])
+    config = FolderConfig.describing(shape, "encoder")
+    tokenizer_of(words).save(folder)
+    write_json(folder / "config.json", config.as_saved("word2vec", (), False))
+    write_weights(folder, config, "word2vec", {"encoder.words": table})

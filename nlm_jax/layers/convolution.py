@@ -1,0 +1,25 @@
+"""A convolutional layer."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from nlm_jax import ops
+
+
+class Convolution(nnx.Module):
+    """Each token reads `size` neighbours, `dilation` apart, and goes through a ReLU."""
+
+    def __init__(self, width: int, size: int = 3, *, dilation: int = 1, rngs: nnx.Rngs) -> None:
+        self.dilation, deviation = dilation, (2 / (size * width)) ** 0.5
+        self.kernel = nnx.Param(deviation * jax.random.normal(rngs.params(), (size, width, width)))
+        self.bias = nnx.Param(jnp.zeros(width))
+
+    def __call__(
+        self,
+        x: Float[Array, "*batch length width"],
+        segments: Int[Array, "*batch length"] | None = None,
+    ) -> Float[Array, "*batch length width"]:
+        y = ops.convolution(x, self.kernel[...], segments, dilation=self.dilation)
+        return jax.nn.relu(y + self.bias[...])

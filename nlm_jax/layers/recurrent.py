@@ -1,0 +1,57 @@
+"""A recurrent layer."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from nlm_jax import ops
+from nlm_jax.config.architecture import Cell, Precision
+from nlm_jax.layers.basic import Dense, random_matrix
+from nlm_jax.ops.positions import segment_edges
+
+GATES = {"plain": 1, "gru": 3, "lstm": 4}
+CellState = tuple[Float[Array, "*batch width"], ...]  # h, and for an LSTM also c
+
+
+class Recurrent(nnx.Module):
+    """One cell, run over each text from its start or, `backward`, from its end."""
+
+    def __init__(
+        self,
+        inputs: int,
+        width: int,
+        cell: Cell = "lstm",
+        *,
+        backward: bool = False,
+        precision: Precision = "float32",
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.cell, self.width, self.backward, self.precision = cell, width, backward, precision
+        self.parts, outputs = 1 + (cell == "lstm"), GATES[cell] * width
+        self.drive = Dense(inputs, outputs, deviation=inputs**-0.5, precision=precision, rngs=rngs)
+        self.kernel = random_matrix(width, outputs, width**-0.5, rngs, ("width", None))
+        if cell == "lstm":  # it starts out remembering (Jozefowicz et al. 2015)
+            self.drive.bias = nnx.Param(jnp.zeros(outputs).at[width : 2 * width].set(1))
+
+    def __call__(
+        self,
+        x: Float[Array, "batch length inputs"],
+        segments: Int[Array, "batch length"] | None = None,
+    ) -> Float[Array, "batch length width"]:
+        """h at each token. Each segment starts from a state of zeros."""
+
+        def step(drive: Array, state: CellState) -> tuple[Array, CellState]:
+            state = self.step(drive, state)
+            return state[0], state
+
+        begins, ends = segment_edges(jnp.ones(x.shape[:2]) if segments is None else segments)
+        first = (jnp.zeros((*x.shape[:2], self.width)),) * self.parts
+        edges = ends if self.backward else begins
+        return ops.recur(step, self.drive(x), first, edges, backward=self.backward)
+
+    def step(self, drive: Float[Array, "*batch gates"], state: CellState) -> CellState:
+        kernel, precision = self.kernel[...], self.precision
+        if self.cell == "lstm":
+            return ops.lstm_cell(drive, state[0], state[1], kernel, precision=precision)
+        cell = ops.gru_cell if self.cell == "gru" else ops.rnn_cell
+        return (cell(drive, state[0], kernel, precision=precision),)

@@ -1,0 +1,91 @@
+"""ELMo (Peters et al. 2018): two language models, one each way, whose layers are mixed."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.networks import BiLMConfig
+from nlm_jax.layers import Dense, Recurrent
+from nlm_jax.layers.vocabulary import Vocabulary
+from nlm_jax.ops.noise import split_key
+from nlm_jax.ops.positions import segment_means
+
+Ids = Int[Array, "batch length"]
+WAYS = ("forward", "backward")
+
+
+class LayerMix(nnx.Module):
+    """gamma sum_j softmax(s)_j h_j. Each task learns its own."""
+
+    def __init__(self, layers: int) -> None:
+        self.bias, self.scale = nnx.Param(jnp.zeros(layers)), nnx.Param(jnp.ones(1))  # s and gamma
+
+    def weights(self) -> Float[Array, " layers"]:
+        return jax.nn.softmax(self.bias[...])
+
+    def __call__(self, layers: Float[Array, "*batch layers"]) -> Float[Array, "*batch"]:
+        return self.scale[...] * (layers * self.weights()).sum(-1)
+
+
+class Elmo(nnx.Module):
+    """Contextual vectors. It is called as an `Encoder` is, but reads a whole text by its mean."""
+
+    def __init__(self, config: BiLMConfig, *, rngs: nnx.Rngs) -> None:
+        self.config, half = config, config.width // 2
+        make = partial(Recurrent, half, half, config.cell, precision=config.precision, rngs=rngs)
+        names = [(way, layer) for layer in range(config.layers) for way in WAYS]
+        self.embeddings = Vocabulary(config, half, rngs=rngs)
+        self.cells = nnx.Dict({f"{way}{n}": make(backward=way == "backward") for way, n in names})
+        self.mix = LayerMix(config.layers + 1)
+
+    def __call__(
+        self,
+        ids: Ids,
+        segments: Ids | None = None,
+        types: Ids | None = None,
+        *,
+        read: Int[Array, "batch out"] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch out width"]:
+        segments = jnp.ones_like(ids) if segments is None else segments
+        x = self.mix(jnp.stack(self.layers(ids, segments, key), axis=-1))
+        return x if read is None else segment_means(x, segments, read)
+
+    def layers(
+        self, ids: Ids, segments: Ids, key: PRNGKeyArray | None = None
+    ) -> list[Float[Array, "batch length width"]]:
+        """The embeddings and each layer's states, with the two directions side by side."""
+        keys = split_key(key, 2)
+        both = (self.one_way(way, ids, segments, own) for way, own in zip(WAYS, keys, strict=True))
+        return [jnp.concatenate(halves, axis=-1) for halves in zip(*both, strict=True)]
+
+    def one_way(
+        self, way: str, ids: Ids, segments: Ids, key: PRNGKeyArray | None
+    ) -> list[Float[Array, "batch length half"]]:
+        embedding_key, *keys = split_key(key, self.config.layers + 1)
+        layers = [self.embeddings(ids, key=embedding_key)]
+        for layer, own in enumerate(keys):
+            x = ops.dropout(
+                self.cells[f"{way}{layer}"](layers[-1], segments), self.config.dropout, own
+            )
+            layers.append(x + layers[-1] if layer else x)
+        return layers
+
+
+class BiLM(nnx.Module):
+    """The two directions share their embeddings and logits, and nothing else."""
+
+    def __init__(self, config: BiLMConfig, *, rngs: nnx.Rngs) -> None:
+        self.config, half = config, config.width // 2
+        self.encoder = Elmo(config, rngs=rngs)
+        self.output = Dense(half, half, deviation=half**-0.5, precision=config.precision, rngs=rngs)
+
+    def vectors(
+        self, way: str, ids: Ids, segments: Ids, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "batch length half"]:
+        """What the logits for the token after each are read from or, backward, the one before."""
+        return self.output(self.encoder.one_way(way, ids, segments, key)[-1])

@@ -1,0 +1,207 @@
+"""The recurrent encoder-decoder: without attention, with Bahdanau's, or with Luong's."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.networks import Seq2SeqConfig
+from nlm_jax.layers import Dense, Recurrent
+from nlm_jax.layers.recurrent import GATES, CellState
+from nlm_jax.layers.scorer import Scorer
+from nlm_jax.layers.vocabulary import Vocabulary
+from nlm_jax.ops.linear import matmul
+from nlm_jax.ops.noise import split_key
+from nlm_jax.ops.positions import segment_edges
+
+Ids = Int[Array, "batch length"]
+SourceIds = Int[Array, "batch source"]
+
+
+class Source(NamedTuple):
+    states: Float[Array, "batch source width"]
+    keys: Float[Array, "batch source width"]
+    segments: SourceIds
+    positions: SourceIds
+
+
+class State(NamedTuple):
+    """All that the decoder knows of the target so far."""
+
+    cells: tuple[CellState, ...]  # of each layer
+    output: Float[Array, "*batch width"]  # the last one, which Luong's decoder is fed
+
+
+class RecurrentEncoder(nnx.Module):
+    def __init__(self, config: Seq2SeqConfig, *, rngs: nnx.Rngs) -> None:
+        self.config, self.ways = config, ("forward", "backward")[: 1 + config.bidirectional]
+        sizes = config.width, config.width // len(self.ways), config.cell
+        make = partial(Recurrent, *sizes, precision=config.precision, rngs=rngs)
+        names = [(way, layer) for layer in range(config.layers) for way in self.ways]
+        self.cells = nnx.Dict({f"{way}{n}": make(backward=way == "backward") for way, n in names})
+
+    def up_to(
+        self,
+        layers: int,
+        x: Float[Array, "batch source width"],
+        segments: SourceIds,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch source width"]:
+        for layer, own in zip(range(layers), split_key(key, self.config.layers), strict=False):
+            states = [self.cells[f"{way}{layer}"](x, segments) for way in self.ways]
+            x = ops.dropout(jnp.concatenate(states, axis=-1), self.config.dropout, own)
+        return x
+
+
+class Seq2Seq(nnx.Module):
+    """The decoder starts from the encoder's last state (Sutskever et al. 2014).
+
+    Without attention, that one vector is all it has of the source. It is called as an
+    `EncoderDecoder` is.
+    """
+
+    def __init__(self, config: Seq2SeqConfig, *, rngs: nnx.Rngs) -> None:
+        self.config, width, looks = config, config.width, config.attention != "none"
+        dense = partial(Dense, deviation=width**-0.5, precision=config.precision, rngs=rngs)
+        cell = partial(Recurrent, width, width, config.cell, precision=config.precision, rngs=rngs)
+        self.embeddings = Vocabulary(config, width, rngs=rngs)  # for both languages
+        self.encoder = RecurrentEncoder(config, rngs=rngs)
+        self.decoder = nnx.Dict({f"forward{layer}": cell() for layer in range(config.layers)})
+        self.bridge = dense(width, config.layers * self._cell(0).parts * width)
+        if looks:
+            self.scorer = Scorer(config, rngs=rngs)
+            self.feed = dense(width, GATES[config.cell] * width, bias=False)
+        self.output = dense((1 + looks) * width, width)
+
+    def __call__(
+        self,
+        source_ids: SourceIds,
+        ids: Ids,
+        source_segments: SourceIds | None = None,
+        segments: Ids | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch length vocabulary"]:
+        """Logits for each next token, where `ids` is the start token and then the true target."""
+        return self.embeddings.logits(
+            self.vectors(source_ids, ids, source_segments, segments, key=key)
+        )
+
+    def vectors(
+        self,
+        source_ids: SourceIds,
+        ids: Ids,
+        source_segments: SourceIds | None = None,
+        segments: Ids | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch length width"]:
+        """What the logits are read from."""
+        run_key, output_key = split_key(key, 2)
+        outputs, _ = self._run(source_ids, ids, source_segments, segments, run_key)
+        return ops.dropout(outputs, self.config.dropout, output_key)
+
+    def alignments(
+        self,
+        source_ids: SourceIds,
+        ids: Ids,
+        source_segments: SourceIds | None = None,
+        segments: Ids | None = None,
+    ) -> Float[Array, "batch length source"] | None:
+        """The attention weights behind each next token, or None for a model without any."""
+        return self._run(source_ids, ids, source_segments, segments, None)[1]
+
+    def start(self, ids: SourceIds, segments: SourceIds, room: int) -> tuple[Array, State, Source]:
+        """The arguments of the first `step`. The state does not grow, so it needs no `room`."""
+        source = self._encode(ids, segments, None)
+        first = jnp.full(len(ids), self.config.start_id, jnp.int32)
+        return first, self._first_state(self._last_states(source).sum(1)), source
+
+    def step(
+        self, tokens: Int[Array, " batch"], state: State, source: Source
+    ) -> tuple[Float[Array, "batch vocabulary"], State]:
+        """Read one more token of each target, and give logits for the next."""
+        drive = self._cell(0).drive(self.embeddings(tokens))
+        _, state = self._advance(drive, source.segments != 0, state, source)
+        return self.embeddings.logits(state.output), state
+
+    def _advance(
+        self,
+        drive: Float[Array, "batch gates"],
+        visible: Bool[Array, "batch source"],
+        state: State,
+        source: Source,
+    ) -> tuple[Float[Array, "batch source"] | None, State]:
+        """The attention weights at one token, and the state after it."""
+        attention, weights, context = self.config.attention, None, list[Array]()
+        if attention == "bahdanau":  # looks from the previous state, and reads what it finds
+            weights, *context = self._attend(state.cells[-1][0], source, visible)
+            drive += self.feed(context[0])
+        elif attention == "luong":  # is fed its last output, and so knows where it has looked
+            drive += self.feed(state.output)
+        cells = [self._cell(0).step(drive, state.cells[0])]
+        for layer in range(1, self.config.layers):
+            cell = self._cell(layer)
+            cells.append(cell.step(cell.drive(cells[-1][0]), state.cells[layer]))
+        if attention == "luong":  # looks from the current state
+            weights, *context = self._attend(cells[-1][0], source, visible)
+        output = jnp.tanh(self.output(jnp.concatenate([cells[-1][0], *context], axis=-1)))
+        return weights, State(tuple(cells), output)
+
+    def _attend(
+        self, h: Float[Array, "batch width"], source: Source, visible: Bool[Array, "batch source"]
+    ) -> tuple[Float[Array, "batch source"], Float[Array, "batch width"]]:
+        """alpha = softmax(score(h, s)), and the context c = sum_i alpha_i s_i."""
+        scores = self.scorer(h[:, None], source.keys, source.positions)
+        weights = ops.attention_weights(scores[:, 0], visible)
+        return weights, (weights[..., None] * source.states).sum(1)
+
+    def _run(
+        self,
+        source_ids: SourceIds,
+        ids: Ids,
+        source_segments: SourceIds | None,
+        segments: Ids | None,
+        key: PRNGKeyArray | None,
+    ) -> tuple[Float[Array, "batch length width"], Float[Array, "batch length source"] | None]:
+        segments = jnp.ones_like(ids) if segments is None else segments
+        source_key, embedding_key = split_key(key, 2)
+        source = self._encode(source_ids, source_segments, source_key)
+        visible = ops.segment_mask(segments, source.segments)
+        own_last = matmul(visible.astype(jnp.float32), self._last_states(source), "float32")
+
+        def step(inputs: tuple[Array, Array], state: State) -> tuple[tuple, State]:
+            weights, state = self._advance(*inputs, state, source)
+            return (state.output, weights), state
+
+        drives = self._cell(0).drive(self.embeddings(ids, key=embedding_key))
+        begins, _ = segment_edges(segments)
+        return ops.recur(step, (drives, visible), self._first_state(own_last), begins)
+
+    def _encode(
+        self, ids: SourceIds, segments: SourceIds | None, key: PRNGKeyArray | None
+    ) -> Source:
+        segments = jnp.ones_like(ids) if segments is None else segments
+        embedding_key, encoder_key = split_key(key, 2)
+        x = self.embeddings(ids, key=embedding_key)
+        states = self.encoder.up_to(self.config.layers, x, segments, encoder_key)
+        keys = states if self.config.attention == "none" else self.scorer.keys(states)
+        return Source(states, keys, segments, ops.segment_positions(segments))
+
+    def _last_states(self, source: Source) -> Float[Array, "batch source width"]:
+        """Each direction's state where it has read a whole text, and zeros elsewhere."""
+        begins, ends = segment_edges(source.segments)
+        is_forward = jnp.arange(self.config.width) < self.config.width // len(self.encoder.ways)
+        is_last = jnp.where(is_forward, ends[..., None], begins[..., None])
+        return jnp.where(is_last & (source.segments[..., None] != 0), source.states, 0)
+
+    def _first_state(self, last: Float[Array, "*batch width"]) -> State:
+        layers = jnp.split(jnp.tanh(self.bridge(last)), self.config.layers, axis=-1)
+        cells = (tuple(jnp.split(own, self._cell(0).parts, axis=-1)) for own in layers)
+        return State(tuple(cells), jnp.zeros_like(last))
+
+    def _cell(self, layer: int) -> Recurrent:
+        return self.decoder[f"forward{layer}"]

@@ -1,0 +1,43 @@
+"""word2vec (Mikolov et al. 2013): a vector for each word, whatever its context."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nlm_jax import ops
+from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.layers.basic import random_matrix
+from nlm_jax.ops.positions import segment_means
+
+Ids = Int[Array, "batch length"]
+AXES = ("vocabulary", None)
+
+
+class WordVectors(nnx.Module):
+    """It is called as an `Encoder` is, but reads a whole text by its mean."""
+
+    def __init__(self, config: Word2VecConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.words = random_matrix(config.vocab_size, config.width, 0.5 / config.width, rngs, AXES)
+
+    def __call__(
+        self,
+        ids: Ids,
+        segments: Ids | None = None,
+        types: Ids | None = None,
+        *,
+        read: Int[Array, "batch out"] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch out width"]:
+        segments = jnp.ones_like(ids) if segments is None else segments
+        x = ops.dropout(ops.embed(self.words[...], ids), self.config.dropout, key)
+        return x if read is None else segment_means(x, segments, read)
+
+
+class Word2Vec(nnx.Module):
+    """The vectors, and a second table in which each word is the one that is predicted."""
+
+    def __init__(self, config: Word2VecConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.encoder = WordVectors(config, rngs=rngs)
+        self.predicted = nnx.Param(jnp.zeros((config.vocab_size, config.width)), axes=AXES)

@@ -1,0 +1,37 @@
+"""word2vec's tokenizer: every word that is common enough, counted over the whole corpus."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import tokenizers
+from tokenizers import models, normalizers
+
+from nlm_jax.errors import NlmError
+from nlm_jax.tokenizers.tokenizer import Tokenizer
+from nlm_jax.tokenizers.training import SPECIALS, WORDS, numbered, with_specials
+
+FIRST_WORD = len(SPECIALS)  # the ids before it stand for no word
+
+
+def common_words(texts: Iterable[str], most: int, min_count: int, lowercase: bool) -> list[str]:
+    counts = Counter[str]()
+    for text in texts:
+        pieces = WORDS.pre_tokenize_str(text.lower() if lowercase else text)
+        counts.update(word for word, _ in pieces)
+    words = [w for w, n in counts.most_common() if n >= min_count and w not in ("\n", "<unk>")]
+    if len(words) < 2:
+        raise NlmError(
+            f"No two words occur {min_count} times each.\n"
+            "Give more text, or lower tokenizer.min_count."
+        )
+    return words[: max(2, most - FIRST_WORD)]
+
+
+def tokenizer_of(words: Iterable[str]) -> Tokenizer:
+    """It lowers a text's letters if no word has a capital. The start token keeps none empty."""
+    ids = numbered(words)
+    backend = tokenizers.Tokenizer(models.WordLevel(ids, "<unk>"))
+    backend.pre_tokenizer = WORDS
+    if all(word == word.lower() for word in ids):
+        backend.normalizer = normalizers.Lowercase()
+    return with_specials(backend, SPECIALS).framed("start")

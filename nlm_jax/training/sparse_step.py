@@ -1,0 +1,86 @@
+"""A step that costs by the rows of some tables that it reads, and not by their size."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from nlm_jax.parameters import Parameters, join_parameters
+from nlm_jax.sharding import AnyMesh, by_rows, put, replicated
+from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.step import Outcome, State, shapes_in
+from nlm_jax.training.task import Batch, SparseTask
+
+
+class SparseStep:
+    """Plain gradient descent on the sum of the losses. It is used as a TrainStep is.
+
+    AdamW would move every row at every step. A common word's many gradients in one batch would
+    overshoot together, so those of a row are scaled down to move it by at most `clip`.
+    """
+
+    def __init__(
+        self,
+        graph: nnx.GraphDef,
+        task: SparseTask,
+        schedule: Schedule,
+        mesh: AnyMesh,
+        parameters: Parameters,
+    ) -> None:
+        self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
+        whole, own = replicated(mesh), {name: p.sharding for name, p in parameters.items()}
+        self._state = State(own, dict.fromkeys(own, whole))
+        self._like = jax.eval_shape(_first_state, parameters)
+        self._step = jax.jit(
+            self._updated,
+            in_shardings=(self._state, by_rows(mesh), whole),
+            out_shardings=(self._state, whole),
+            donate_argnums=0,
+        )
+        self._step_for: dict[Any, jax.stages.Compiled] = {}
+
+    def initial_state(self, parameters: Parameters) -> State:
+        return jax.jit(_first_state, out_shardings=self._state, donate_argnums=0)(parameters)
+
+    def is_compiled(self, batch: Batch) -> bool:
+        return shapes_in(batch) in self._step_for
+
+    def trace(self, batch: Batch) -> jax.stages.Traced:
+        return self._step.trace(self._like, batch, np.float32(0))
+
+    def compile(self, batch: Batch) -> None:
+        self._step_for[shapes_in(batch)] = self.trace(batch).lower().compile()
+
+    def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
+        lr = np.float32(self._schedule.learning_rate(step))
+        return self._step_for[shapes_in(batch)](state, put(batch, by_rows(self._mesh)), lr)
+
+    def model(self, parameters: Parameters) -> nnx.Module:
+        return join_parameters(self._graph, parameters)
+
+    def release_memory(self) -> None:
+        """Nothing is kept between steps."""
+
+    def _updated(self, state: State, batch: Batch, lr: Float[Array, ""]) -> tuple[State, Outcome]:
+        tables, ids = state.parameters, self._task.rows_read(batch)
+        rows = {name: tables[name][ids[name]] for name in tables}
+        loss = jax.value_and_grad(self._task.loss_of_rows, has_aux=True)
+        (loss_sum, weight), gradients = loss(rows, batch)
+        new, squares = State({}, {}), jnp.zeros(())
+        for name, gradient in gradients.items():
+            norms = jnp.linalg.norm(gradient, axis=-1)
+            totals = state.optimizer[name].at[ids[name]].add(norms)
+            rates = jnp.minimum(lr, self._schedule.clip / totals[ids[name]])
+            new.parameters[name] = tables[name].at[ids[name]].add(-rates[..., None] * gradient)
+            # The tally goes back to zeros only after it is read, so that it is never copied.
+            new.optimizer[name] = totals.at[ids[name]].set(0 * rates)
+            squares += (norms**2).sum()
+        return new, Outcome(loss_sum, weight, jnp.sqrt(squares) / jnp.maximum(weight, 1))
+
+
+def _first_state(parameters: Parameters) -> State:
+    """The optimizer has only a tally for each row, which is zero between steps."""
+    return State(parameters, {name: jnp.zeros(len(p)) for name, p in parameters.items()})
