@@ -1,0 +1,47 @@
+"""The GLUE table's ladder at a small scale: SST-2 with word vectors, a biLM and BERT."""
+
+import random
+import statistics
+from pathlib import Path
+from typing import Any
+
+import nlm_jax
+from experiments.claims import DATA, SEEDS, runs_folder
+from experiments.claims.pretrained import bilm, word_vectors
+from experiments.results import record
+from experiments.run import BERT_TINY
+
+EXAMPLES = 10_000
+RECIPE = {"train.epochs": 3, "train.eval_every": 1_000_000}  # so that dev chooses nothing
+
+
+def rung(name: str, model: str | Path, train: Path, frozen: bool = False) -> dict[str, Any]:
+    runs = []
+    for seed in SEEDS:
+        trained = nlm_jax.train(
+            "classify",
+            model=model,
+            data=train,
+            eval_data=DATA / "glue/SST-2/dev.tsv",
+            out=train.with_name(f"{name}-{seed}"),
+            settings=RECIPE | {"train.seed": seed, "train.freeze": frozen},
+        )
+        runs.append((trained.results or {})["accuracy"])
+    return {"name": name, "frozen": frozen, "mean": statistics.mean(runs), "runs": runs}
+
+
+if __name__ == "__main__":
+    out = runs_folder(__doc__)
+    header, *rows = (DATA / "glue/SST-2/train.tsv").read_text("utf-8").splitlines(keepends=True)
+    (train := out / "ladder/train.tsv").parent.mkdir(exist_ok=True)
+    train.write_text(header + "".join(random.Random(0).sample(rows, EXAMPLES)), encoding="utf-8")
+    vectors, elmo = word_vectors(out), bilm(out)
+    rungs = [
+        rung("word2vec-frozen", vectors, train, frozen=True),
+        rung("word2vec", vectors, train),
+        rung("bilm-frozen", elmo, train, frozen=True),
+        rung("bilm", elmo, train),
+        rung("bert-tiny", BERT_TINY, train),
+        rung("minilm", "sentence-transformers/all-MiniLM-L6-v2", train),
+    ]
+    record("ladder", {"examples": EXAMPLES, "settings": RECIPE, "seeds": SEEDS, "rungs": rungs})
