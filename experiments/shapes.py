@@ -1,8 +1,8 @@
 """BERT-tiny in each fine-tuning shape, here and in Transformers, with the same recipe and splits.
 
-NLM_DATA=... python -m experiments.shapes
+NLM_DATA=... python -m experiments.shapes [DATA_SET ...]
 
-No finished run is repeated, so each `--side` can run by itself, before a last call for both.
+Each data set's result is recorded as it ends, and no finished run is repeated.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import nlm_jax
+from experiments.peer.fine_tune import fine_tuned_score
 from experiments.results import record
 from experiments.run import BERT_TINY
 from nlm_jax.files import read_json, write_json
@@ -25,7 +26,7 @@ RECIPES = {
     "sst2": ("classify", "accuracy", 2, 32, 3e-4, 128),
     "codah": ("choose", "accuracy", 3, 16, 3e-4, 128),
     "conll2003": ("tag", "f1", 2, 32, 5e-4, 256),
-    "squad": ("answer", "f1", 2, 16, 5e-4, 384),
+    "squad": ("answer", "f1", 1, 16, 5e-4, 384),
 }
 
 
@@ -62,39 +63,33 @@ def ours(task: str, settings: dict[str, Any], seed: int, out: Path) -> dict[str,
 
 
 def theirs(task: str, settings: dict[str, Any], seed: int, out: Path) -> float:
-    from experiments.peer.fine_tune import fine_tuned_score
-
     if not out.exists():
         write_json(out, {"score": fine_tuned_score(task, settings, seed)})
     return read_json(out)["score"]
 
 
-def compare(name: str, files: tuple[Path, Path], side: str | None, out: Path) -> dict[str, Any]:
+def compare(name: str, files: tuple[Path, Path], out: Path) -> dict[str, Any]:
     task, metric, *recipe = RECIPES[name]
     keys = "train.epochs", "train.batch_size", "optim.lr", "data.max_length"
     result = {"task": task, "metric": metric, "settings": dict(zip(keys, recipe, strict=True))}
     data = {"model.name": BERT_TINY, "data.train": files[0], "data.eval": files[1]}
-    settings, scores = result["settings"] | data, {}
-    if side != "transformers":
-        runs = [ours(task, settings, seed, out / f"{name}-seed-{seed}") for seed in SEEDS]
-        result["baseline"] = runs[0]["baseline"][metric]
-        scores["nlm_jax"] = [run[metric] for run in runs]
-    if side != "nlm_jax":
-        scores["transformers"] = [
-            theirs(task, settings, seed, out / f"{name}-peer-{seed}.json") for seed in SEEDS
-        ]
-    result |= {who: {"mean": statistics.mean(runs), "runs": runs} for who, runs in scores.items()}
-    print(name, result, flush=True)
-    return result
+    settings = result["settings"] | data
+    runs = [ours(task, settings, seed, out / f"seed-{seed}") for seed in SEEDS]
+    scores = {
+        "nlm_jax": [run[metric] for run in runs],
+        "transformers": [theirs(task, settings, seed, out / f"peer-{seed}.json") for seed in SEEDS],
+    }
+    result |= {"seeds": SEEDS, "baseline": runs[0]["baseline"][metric]}
+    return result | {who: {"mean": statistics.mean(s), "runs": s} for who, s in scores.items()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", choices=["nlm_jax", "transformers"])
+    parser.add_argument("names", nargs="*", default=list(RECIPES), help=", ".join(RECIPES))
     parser.add_argument("--out", type=Path, default=Path("runs"), help="where the runs go")
     arguments = parser.parse_args()
     (out := arguments.out / "shapes").mkdir(parents=True, exist_ok=True)
     splits = write_splits(Path(os.environ.get("NLM_DATA", "")), out)
-    results = {name: compare(name, files, arguments.side, out) for name, files in splits.items()}
-    if arguments.side is None:
-        record("shapes", {"seeds": SEEDS, "results": results}, peers=("torch", "transformers"))
+    for name in arguments.names:
+        result = compare(name, splits[name], out / name)
+        record(f"shape-{name}", result, peers=("torch", "transformers"))
