@@ -14,6 +14,11 @@ def warn(message: str) -> None:
     stderr.print(f"Warning: {message}", style="yellow", soft_wrap=True)
 
 
+def visible(token: str) -> str:
+    """A space as _, as the lecture writes it, and a control character as its escape."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in token).replace(" ", "_")
+
+
 def keep_quiet() -> None:
     """The first host says how the run goes. This one says only why it stops."""
     stderr.quiet = True

@@ -16,6 +16,10 @@ class NlmError(Exception):
     exit_code = 2
 
 
+class Unavailable(NlmError):
+    """Something that is kept elsewhere cannot be had."""
+
+
 class TrainingError(NlmError):
     """A run that began on good input cannot go on."""
 

@@ -1,8 +1,9 @@
-"""Shared fixtures, and the skips for tests that need the peer, the hub or the public data."""
+"""Shared fixtures, and the skips for tests that need the peer, the hub, data or a browser."""
 
 import functools
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,10 @@ def _missing(marker):
         return "needs PyTorch, Transformers and gensim"
     if marker == "data" and not (Path(os.environ.get("NLM_DATA", "")) / "glue").is_dir():
         return "needs the GLUE files under NLM_DATA"
+    if marker == "browser" and not (
+        importlib.util.find_spec("playwright") and shutil.which("chromium")
+    ):
+        return "needs Playwright, and chromium on PATH"
     if marker == "hub":
         import huggingface_hub
 
@@ -32,7 +37,7 @@ def _missing(marker):
 
 
 def pytest_runtest_setup(item):
-    for marker in ("peer", "data", "hub"):
+    for marker in ("peer", "data", "hub", "browser"):
         if item.get_closest_marker(marker) and (reason := _missing(marker)):
             (pytest.fail if os.environ.get("NLM_NO_SKIPS") else pytest.skip)(reason)
 

@@ -3,8 +3,11 @@
 import csv
 import dataclasses
 import functools
+import itertools
 import json
 import random
+import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -186,3 +189,35 @@ def assert_same_weights(one, other):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def _labels(drawing):
+    """Each text that is really drawn, with its box. An axis holds spare ones that are not."""
+    from matplotlib.text import Text
+
+    from nlm_jax.figures.drawing import styled
+
+    found, draw = {}, Text.draw
+
+    def recording(text, renderer):
+        if text.get_visible() and text.get_text().strip():
+            found[id(text)] = text.get_text(), text.get_window_extent(renderer).padded(-1)
+        draw(text, renderer)
+
+    with styled(), mock.patch.object(Text, "draw", recording), warnings.catch_warnings():
+        warnings.filterwarnings("error", message="Glyph")
+        drawing.figure.draw_without_rendering()
+    return list(found.values())
+
+
+def texts_in(drawing):
+    return [text for text, _ in _labels(drawing)]
+
+
+def assert_legible(drawing):
+    labels, page = _labels(drawing), drawing.figure.bbox
+    assert labels
+    for text, box in labels:
+        assert page.contains(*box.p0) and page.contains(*box.p1), (drawing.name, text)
+    for (text, box), (other, beside) in itertools.combinations(labels, 2):
+        assert not box.overlaps(beside), (drawing.name, text, other)

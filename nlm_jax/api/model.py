@@ -10,10 +10,12 @@ import numpy as np
 from nlm_jax import console, hardware
 from nlm_jax.api.predictors import PREDICTORS, FineTuned
 from nlm_jax.api.predictors.embedder import embed
+from nlm_jax.api.tracing import Trace, trace
 from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, flatten, given
 from nlm_jax.data.text import checked_texts
 from nlm_jax.errors import NlmError
+from nlm_jax.figures.viewer import AttentionView
 from nlm_jax.files import read_json
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
@@ -139,6 +141,17 @@ class Model:
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
         return embed(self._folder, self.encoder or self.module, self._mesh, texts, config)
+
+    def attention(self, text: str, pair: str | None = None) -> AttentionView:
+        """Where each token looks, as arrays and as a page that a notebook displays.
+
+        For a translator, `pair` is the translation to read, which is otherwise the model's own.
+        """
+        return AttentionView(self._folder.name, self._trace(text, pair).maps)
+
+    def _trace(self, text: str, pair: str | None = None) -> Trace:
+        (texts,) = paired([text], pair)
+        return trace(self._folder, self._predictor, self.encoder, texts, self._config)
 
     def evaluate(
         self,

@@ -49,7 +49,7 @@ def train(
             print(to_json({"vocab_size": tokenizer.vocab_size, "merges": merges}))
         else:
             for number, merge in enumerate(merges[:MERGES_SHOWN], start=1):
-                left, right, token = map(_visible, (*merge["pair"], merge["token"]))
+                left, right, token = map(console.visible, (*merge["pair"], merge["token"]))
                 print(
                     f"{number:>3}  {f'({left}, {right})':<20} {merge['count']:>9,} times  {token}"
                 )
@@ -80,11 +80,6 @@ def show(
 
 def _print_tokens(tokens: Sequence[str]) -> None:
     """Spaces part the tokens too, for where there is no colour."""
-    coloured = zip(map(_visible, tokens), itertools.cycle(COLOURS))
+    coloured = zip(map(console.visible, tokens), itertools.cycle(COLOURS))
     line = Text(" ").join(Text(token, f"black on {colour}") for token, colour in coloured)
     Console().print(line, soft_wrap=True)
-
-
-def _visible(token: str) -> str:
-    """A space as _, as the lecture writes it, and a control character as its escape."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in token).replace(" ", "_")

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#777777"  # from Okabe and Ito's colour-blind palette
-COLOURS = (BLUE, ORANGE, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+from nlm_jax.figures.style import BLUE, COLOURS, GREY, ORANGE
+
 MOST_POINTS = 1500
 Log = Sequence[dict[str, Any]]
 

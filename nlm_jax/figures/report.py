@@ -3,13 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
-
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings
 from nlm_jax.figures import plots
-
-PAGES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+from nlm_jax.figures.pages import render
 
 
 def render_report(
@@ -24,7 +21,8 @@ def render_report(
     figures = [plots.loss_curves(log, best)]
     if metric in results.get("baseline", {}):
         figures.append(plots.metric_curve(log, metric, results["baseline"][metric], best))
-    return PAGES.get_template("report.html.jinja").render(
+    return render(
+        "report",
         config=config,
         settings=as_settings(config),
         results=results,
@@ -43,4 +41,4 @@ def render_comparison(
         for key, title in titles.items()
         if any(key in line for log in logs.values() for line in log)
     ]
-    return PAGES.get_template("comparison.html.jinja").render(rows=rows, figures=figures)
+    return render("comparison", rows=rows, figures=figures)

@@ -8,7 +8,7 @@ from nlm_jax import console
 from nlm_jax.buckets import as_url, on_disk
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.text import suffix_of
-from nlm_jax.errors import NlmError, did_you_mean, first_line
+from nlm_jax.errors import NlmError, Unavailable, did_you_mean, first_line
 from nlm_jax.files import read_json
 from nlm_jax.hub import sentence_settings
 from nlm_jax.hub.model_config import FolderConfig
@@ -110,17 +110,17 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
         with nullcontext() if show_progress else disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError as error:
-        raise NlmError(
+        raise Unavailable(
             f"{name} is a gated model.\nAccept its terms on huggingface.co, and set HF_TOKEN."
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise NlmError(
+        raise Unavailable(
             f"{name} is neither a folder nor a model on huggingface.co.\n"
             f"{preset}Check the spelling. A private model needs HF_TOKEN."
         ) from error
     except Exception as error:  # the HTTP client's errors share no class with the library's
         cause = first_line(error.__cause__ or error)
-        raise NlmError(
+        raise Unavailable(
             f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}).\n"
             f"{preset}Check the name and the network. Or download the model's config.json, "
             "tokenizer files and model.safetensors elsewhere, and give their folder, as in "

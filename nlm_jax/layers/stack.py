@@ -13,6 +13,7 @@ from nlm_jax.layers.attention import KeysValues
 from nlm_jax.layers.basic import Norm, initial_deviation, random_matrix
 from nlm_jax.layers.block import Block, Places, Source
 from nlm_jax.layers.cache import Cache
+from nlm_jax.layers.watching import Look, watch
 from nlm_jax.ops.noise import split_key
 from nlm_jax.sharding import rows_stay_split
 
@@ -127,6 +128,26 @@ class Stack(nnx.Module):
         (x, seen), _ = jax.lax.scan(run, (x, cache.seen), layers)
         x = x if self.final_norm is None else self.final_norm(x)
         return x, Cache(seen, places, cache.tokens + 1)
+
+    def trace(
+        self,
+        x: Float[Array, "batch length width"],
+        segments: Int[Array, "batch length"],
+        source: Source | None = None,
+    ) -> tuple[Float[Array, "layers batch length width"], list[Look]]:
+        """Each block's output; and its self-attention, then any cross-attention, by layer."""
+        graph, parameters = nnx.split(self.blocks)
+        places, bias = Places(segments, ops.segment_positions(segments)), self._bias(x.shape[1])
+
+        def run(x: Array, parameters: Any) -> tuple[Array, Any]:
+            block, looks = nnx.merge(graph, parameters), list[Look]()
+            for attention in (block.attention, *([block.cross_attention] if source else [])):
+                watch(attention, looks.append)
+            seen = block.keys_values(x, places)
+            x = block.update(x, seen, places, own=places, source=source, bias=bias)
+            return x, (x, looks)
+
+        return jax.lax.scan(run, x, parameters)[1]
 
     def block(self, index: int) -> Block:
         """A copy of one layer's block, to call or inspect on its own."""

@@ -85,3 +85,17 @@ def metrics(outputs: Sequence[str], references: Sequence[str], lowercase: bool) 
     scorers = {"bleu": BLEU(lowercase=lowercase, force=True), "chrf": CHRF(lowercase=lowercase)}
     scores = {name: s.corpus_score(outputs, [references]).score for name, s in scorers.items()}
     return scores | {f"{name}_signature": str(s.get_signature()) for name, s in scorers.items()}
+
+
+def bleu_by_length(
+    sources: Sequence[str], outputs: Sequence[str], references: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Lower-cased, in up to five groups of about one size, by the words in the source."""
+    words = np.array([len(source.split()) for source in sources])
+    groups = np.searchsorted(np.quantile(words, [0.2, 0.4, 0.6, 0.8]), words)
+    found = []
+    for chosen in (np.flatnonzero(groups == group).tolist() for group in np.unique(groups)):
+        bleu = metrics([outputs[n] for n in chosen], [references[n] for n in chosen], True)["bleu"]
+        span = f"{words[chosen].min()} to {words[chosen].max()}"
+        found.append({"words": span, "sentences": len(chosen), "bleu": bleu})
+    return found

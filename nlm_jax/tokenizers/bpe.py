@@ -4,6 +4,7 @@ Begin with single characters. Then, again and again, make the commonest pair of 
 """
 
 import heapq
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -42,6 +43,16 @@ def learn_merges(texts: Iterable[str], *, cross_spaces: bool = False) -> Iterato
         yield Merge(*pair, corpus.counts[pair])
         for new in corpus.merge(pair):
             heapq.heappush(queue, corpus.rank(new))
+
+
+def merged(text: str, merges: Iterable[Merge], *, cross_spaces: bool = False) -> list[str]:
+    """The tokens of a text, after these merges in turn."""
+    words = [list(word) for word in ([text] if cross_spaces else re.findall(WORD, text))]
+    for merge, tokens in itertools.product(merges, words):
+        for at, _ in enumerate(tokens):
+            if tokens[at : at + 2] == [merge.left, merge.right]:
+                tokens[at : at + 2] = [merge.token]
+    return [token for tokens in words for token in tokens]
 
 
 class _Corpus:

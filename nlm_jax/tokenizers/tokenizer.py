@@ -13,6 +13,7 @@ import numpy as np
 import tokenizers
 from tokenizers import processors
 
+from nlm_jax import console
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json, write_json
 from nlm_jax.tokenizers.chat import render_chat
@@ -22,6 +23,16 @@ from nlm_jax.tokenizers.located import Located, as_written, compose, locate
 
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
 Framing = Literal["none", "start", "end", "both"]
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + n): b for n, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+
+
+def _from_bytes(token: str) -> str:
+    if not set(token) <= _BYTE_OF.keys():  # an added token is stored as it is written
+        return token
+    return bytes(_BYTE_OF[c] for c in token).decode(errors="backslashreplace")
 
 
 class Tokenizer:
@@ -58,6 +69,13 @@ class Tokenizer:
     def tokens(self, ids: Sequence[int]) -> list[str]:
         """The vocabulary's entry for each id."""
         return [self._backend.id_to_token(int(index)) or "" for index in ids]
+
+    def labels(self, ids: Sequence[int]) -> list[str]:
+        """Each token as a person would read it: a space as _, and part of a character as bytes."""
+        tokens = self.tokens(ids)
+        if isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel):
+            tokens = [_from_bytes(token) for token in tokens]
+        return [console.visible(token.replace("\u2581", " ")) for token in tokens]
 
     def chat(self, messages: Sequence[Mapping[str, str]], *, reply: bool = True) -> str:
         """A conversation as the model reads one, up to where its `reply` begins."""

@@ -59,6 +59,9 @@ class _Generative(ABC):
             yield so_far[shown:]
         self._warn_of_cuts(writer, [new], config)
 
+    def prompt(self, text: str, config: RunConfig) -> Tokens:
+        return self._prompts([text], config, self._writer(config).positions)[0]
+
     @abstractmethod
     def _encode(self, text: str, config: RunConfig) -> Tokens: ...
 
@@ -165,6 +168,12 @@ class Translator(_Generative):
         references = [target for _, target in pairs.read()]
         scores = translate.metrics(outputs, references, config.eval.lowercase)
         return scores | {"loss": mean_loss(self.module, examples, self._mesh), "rows": pairs.rows}
+
+    def target(self, source: Tokens, text: str | None, config: RunConfig) -> Tokens:
+        """The tokens of a translation, to its end token. Without a text, the model's own."""
+        if text is None:
+            return self._writer(config).results([source], config.decode)[0]
+        return self._folder.tokenizer.encode_bare([text])[0] + list(self._folder.end_ids[:1])
 
     def _should_end(self, config: RunConfig) -> bool:
         return True
