@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from nlm_jax.api.model import Model, load
     from nlm_jax.api.run import train
     from nlm_jax.errors import NlmError
+    from nlm_jax.figures.gallery import figure
     from nlm_jax.tasks.own import TextTask
 
 __version__ = "0.1.0"
@@ -15,6 +16,7 @@ __all__ = [
     "Model",
     "NlmError",
     "TextTask",
+    "figure",
     "layers",
     "load",
     "models",
@@ -27,6 +29,7 @@ _HOMES = {
     "Model": "api.model",
     "load": "api.model",
     "train": "api.run",
+    "figure": "figures.gallery",
     "NlmError": "errors",
     "TextTask": "tasks.own",
 }

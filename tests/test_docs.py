@@ -34,6 +34,7 @@ def page(name):
         "experiments",
         "extending",
         "before-transformers",
+        "figures",
     ],
 )
 def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nlm_jax import __version__, console
-from nlm_jax.cli import options, printing, research, tokenizer
+from nlm_jax.cli import options, printing, research, teaching, tokenizer
 from nlm_jax.errors import NlmError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(research.app)
+app.add_typer(teaching.app)
 app.add_typer(tokenizer.app, name="tokenizer")
 
 

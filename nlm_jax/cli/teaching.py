@@ -1,0 +1,96 @@
+"""`nlm figure` and `nlm attention`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nlm_jax import console
+from nlm_jax.cli import options, printing
+from nlm_jax.config.settings import given, parse_assignments
+from nlm_jax.errors import NlmError
+from nlm_jax.files import to_json
+
+Pair = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="A second text, or a translator's target.")
+]
+
+app = typer.Typer()
+
+
+@app.command(epilog='Example: nlm figure self-attention --text "time flies fast" --out figures')
+def figure(
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME|all", help="Without it, they are listed.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the files.")] = Path("figures"),
+    text: Annotated[
+        list[str] | None, typer.Option("--text", metavar="TEXT", help="Your own sentence.")
+    ] = None,
+    pair: Pair = None,
+    model: Annotated[
+        list[str] | None, typer.Option("--model", metavar="MODEL", help="Your own model or run.")
+    ] = None,
+    data: Annotated[str | None, typer.Option(metavar="SOURCE", help="Your own corpus.")] = None,
+    results: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Your own results of the experiments.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Another input, such as width=64."),
+    ] = None,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Draw the lectures' figures as SVG, PNG and PDF, each with its numbers as JSON."""
+    with printing.short_errors(debug):
+        from nlm_jax.figures import gallery
+
+        flags = {"text": text, "pair": pair, "model": model, "data": data, "results": results}
+        inputs = given(flags) | parse_assignments(assignments or ())
+        if name is None:
+            _print_catalogue(gallery.catalogue(), as_json)
+        elif name == "all":
+            entries = gallery.save_all(out, inputs)
+            drawn = sum("skipped" not in entry for entry in entries)
+            console.say(f"{drawn} of {len(entries)} figures are in {out / 'index.html'}")
+            if as_json:
+                _print_catalogue(entries, as_json)
+        else:
+            (drawing := gallery.figure(name, **inputs)).save(out)
+            console.say(f"The figure is {out / name}.svg, .png and .pdf, with its numbers in .json")
+            if as_json:
+                print(to_json(drawing.numbers))
+
+
+@app.command(epilog='Example: nlm attention google-bert/bert-base-uncased "It was too tired"')
+def attention(
+    model: options.ModelArgument,
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="Of up to 256 tokens.")],
+    pair: Pair = None,
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")] = Path(
+        "attention.html"
+    ),
+    assignments: options.Set = None,
+    debug: options.Debug = False,
+) -> None:
+    """Write a page that shows where each token looks, in every layer and head."""
+    with printing.short_errors(debug):
+        if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+            raise NlmError(f"--out is {out}.\nGive a file whose name ends in .html.")
+        from nlm_jax.api.model import load
+
+        load(model, settings=parse_assignments(assignments or ())).attention(text, pair).save(out)
+        console.say(f"Open {out} in a browser.")
+
+
+def _print_catalogue(entries: list[dict[str, Any]], as_json: bool) -> None:
+    topic = None
+    for entry in entries:
+        if as_json:
+            print(to_json(entry))
+            continue
+        if entry["topic"] != topic:
+            print(topic := entry["topic"])
+        takes = f" [{', '.join(entry['inputs'])}]" if entry["inputs"] else ""
+        print(f"  {entry['name']:<24} {entry['about']}{takes}")

@@ -1,0 +1,115 @@
+"""The lectures' figures by name: what each takes, drawing one, and drawing them all."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nlm_jax import console
+from nlm_jax.data.text import checked_texts
+from nlm_jax.errors import NlmError, Unavailable, excerpt, listing, suggestion
+from nlm_jax.figures.drawing import Drawing, Sheet, on_a_page, styled
+from nlm_jax.figures.lectures import TOPICS
+from nlm_jax.figures.pages import render
+from nlm_jax.files import write_text
+
+FIGURES: dict[str, Callable[..., Sheet]] = {
+    draw.__name__.replace("_", "-"): draw for topic in TOPICS.values() for draw in topic
+}
+LONGEST_TEXT, MOST_TEXTS, LONGEST_SIDE, LARGEST = 400, 24, 12, 1024
+
+
+def figure(name: str, /, **inputs: Any) -> Drawing:
+    """Draw one figure. `inputs`, such as `text` and `model`, take the place of the lecture's."""
+    if name not in FIGURES:
+        raise NlmError(f"{name} is not a figure. {suggestion(name, FIGURES)}")
+    usual = inputs_of(name)
+    if unknown := inputs.keys() - usual.keys():
+        takes = f"It takes {listing(usual)}." if usual else "It takes no input."
+        raise NlmError(f"{name} has no use for {listing(sorted(unknown))}.\n{takes}")
+    checked = {key: _like(usual[key], value, key) for key, value in inputs.items()}
+    try:
+        with styled():
+            return on_a_page(name, FIGURES[name](**checked))
+    except (LookupError, TypeError, AttributeError) as error:
+        if not checked.get("results"):
+            raise
+        raise NlmError(
+            f"The result for {name} in {checked['results']} is not as its experiment records it "
+            f"({error!r}).\nRun the experiment again."
+        ) from error
+
+
+def inputs_of(name: str) -> dict[str, Any]:
+    """With their defaults."""
+    return {key: own.default for key, own in inspect.signature(FIGURES[name]).parameters.items()}
+
+
+def catalogue() -> list[dict[str, Any]]:
+    return [
+        {"name": name, "topic": topic, "about": draw.__doc__, "inputs": list(inputs_of(name))}
+        for topic, figures in TOPICS.items()
+        for name, draw in FIGURES.items()
+        if draw in figures
+    ]
+
+
+def save_all(folder: Path, inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The catalogue, with each figure's title and note or the reason that it was `skipped`."""
+    if others := inputs.keys() - {"results"}:
+        raise NlmError(f"Figures differ in what {listing(others)} means.\nName one, and not all.")
+    folder.mkdir(parents=True, exist_ok=True)
+    entries = catalogue()
+    for number, entry in enumerate(entries, start=1):
+        try:
+            drawing = figure(entry["name"], **(inputs if "results" in entry["inputs"] else {}))
+        except Unavailable as error:
+            entry["skipped"] = str(error).partition("\n")[0]
+        else:
+            drawing.save(folder)
+            entry |= {"title": drawing.title, "note": drawing.note}
+        skipped = f" is skipped: {entry['skipped']}" if "skipped" in entry else ""
+        console.say(f"{number}/{len(entries)}  {entry['name']}{skipped}")
+    write_text(folder / "index.html", render("gallery", topics=list(TOPICS), entries=entries))
+    return entries
+
+
+def _like(default: Any, value: Any, key: str) -> Any:
+    """The value as the kind of thing that the default is. From a command line, all are text."""
+    if isinstance(default, int):
+        if not (str(value).isdecimal() and 1 <= int(value) <= LARGEST):
+            raise NlmError(f"{key} is {value!r}.\nGive a whole number from 1 to {LARGEST:,}.")
+        return int(value)
+    if isinstance(default, np.ndarray):
+        return _numbers(value, default, key)
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    most = MOST_TEXTS if isinstance(default, tuple) else 1
+    if not 1 <= len(values) <= most:
+        wanted = "one" if most == 1 else f"1 to {most}"
+        raise NlmError(f"{key} is given {len(values)} times.\nThis figure takes {wanted}.")
+    if key in ("text", "pair", "word"):
+        values = [_text(words) for words in checked_texts(values)]
+    return tuple(values) if isinstance(default, tuple) else values[0]
+
+
+def _text(words: str) -> str:
+    if not words.strip() or len(words) > LONGEST_TEXT:
+        raise NlmError(f"{excerpt(words)} does not fit.\nGive 1 to {LONGEST_TEXT} characters.")
+    return words
+
+
+def _numbers(value: Any, default: np.ndarray, key: str) -> np.ndarray:
+    try:
+        array = np.array(json.loads(value) if isinstance(value, str) else value, float)
+    except (TypeError, ValueError):
+        array = np.empty(0)
+    fits = array.ndim == default.ndim and array.size and max(array.shape) <= LONGEST_SIDE
+    if not (fits and (np.abs(array) < 1e6).all()):
+        raise NlmError(
+            f"{key} is {excerpt(str(value))}.\nGive numbers under a million, up to {LONGEST_SIDE} "
+            f"each way, as in {default.tolist()}."
+        )
+    return array

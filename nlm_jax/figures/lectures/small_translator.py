@@ -1,0 +1,78 @@
+"""The running example's translator: English to Spanish, for a few hundred made-up sentences."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nlm_jax import __version__, console
+from nlm_jax.api.model import Model, load
+from nlm_jax.api.run import train
+from nlm_jax.errors import NlmError
+from nlm_jax.figures.lectures.subjects import name_of, opened
+from nlm_jax.files import cache_folder, write_text
+
+QUESTION = "Where is the library"
+FEMININE = {"library": "biblioteca", "school": "escuela", "station": "estación", "house": "casa"}
+FEMININE |= {"church": "iglesia", "shop": "tienda", "kitchen": "cocina", "street": "calle"}
+MASCULINE = {"bank": "banco", "museum": "museo", "park": "parque", "hotel": "hotel"}
+MASCULINE |= {"market": "mercado", "train": "tren", "book": "libro", "bridge": "puente"}
+ADJECTIVES = {"old": "viej", "new": "nuev", "small": "pequeñ", "red": "roj", "white": "blanc"}
+# Some English has two translations, so that the model has something to be unsure of.
+FRAMES = (
+    ("Where is {}", "Dónde está {}"),
+    ("Where is {}", "Dónde está {}"),
+    ("Where is {}", "Dónde queda {}"),
+    ("Here is {}", "Aquí está {}"),
+    ("This is {}", "Esto es {}"),
+    ("I see {}", "Veo {}"),
+    ("I like {}", "Me gusta {}"),
+    ("We are looking for {}", "Buscamos {}"),
+    ("I want to see {} today", "Hoy quiero ver {}"),
+    ("I do not know {}", "No conozco {}"),
+)
+RECIPE = {"tokenizer.name": "word", "model.width": 48, "model.dropout": 0.0, "data.max_length": 16}
+RECIPE |= {"train.steps": 400, "train.batch_size": 32, "optim.lr": 5e-3, "data.eval_share": 0}
+RECIPE |= {"train.precision": "float32", "train.label_smoothing": 0.05, "train.log_every": 100}
+ABOUT = f'The model is a small translator, trained on generated pairs without "{QUESTION}".'
+
+
+def sentence_pairs() -> Iterator[tuple[str, str]]:
+    for (english, spanish), noun in itertools.product(FRAMES, FEMININE | MASCULINE):
+        feminine = noun in FEMININE
+        name = (FEMININE | MASCULINE)[noun]
+        articles = {"the": "la", "a": "una"} if feminine else {"the": "el", "a": "un"}
+        for (article, articulo), adjective in itertools.product(
+            articles.items(), ["", *ADJECTIVES]
+        ):
+            after = adjective and ADJECTIVES[adjective] + "oa"[feminine]
+            article = "an" if (article, adjective) == ("a", "old") else article
+            source = english.format(" ".join(filter(None, (article, adjective, noun))))
+            if source != QUESTION:
+                yield source, spanish.format(f"{articulo} {name} {after}".rstrip())
+
+
+def translator(model: Any, preset: str = "transformer-tiny") -> tuple[Model, str]:
+    """The user's model, or else the small one; and a sentence that says which."""
+    if model is None:
+        return _small(preset, cache_folder()), ABOUT
+    if (loaded := opened(model)).task != "translate":
+        raise NlmError(f"{name_of(model)} is not a translator.\nGive one, such as a translate run.")
+    return loaded, f"The model is {name_of(model)}."
+
+
+@functools.cache
+def _small(preset: str, cache: Path) -> Model:
+    table = "".join(f"{source}\t{target}\n" for source, target in sentence_pairs())
+    digest = hashlib.sha256(f"{table}{RECIPE}{__version__}".encode()).hexdigest()[:12]
+    folder = cache / "figures" / digest
+    if (folder / preset / "results.json").exists():
+        return load(folder / preset)
+    console.say(f"Training a small {preset} for the figures. It is kept in {folder}")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_text(folder / "pairs.tsv", f"source\ttarget\n{table}")
+    return train(
+        "translate", model=preset, data=folder / "pairs.tsv", out=folder / preset, settings=RECIPE
+    )
