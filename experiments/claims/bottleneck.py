@@ -9,7 +9,7 @@ from experiments.results import record
 from nlm_jax.tasks.translate import bleu_by_length, metrics
 from nlm_jax.training.run_folder import RunFolder
 
-RECIPE = {"train.epochs": 5, "tokenizer.vocab_size": 4000, "train.seed": 0, "decode.beams": 5}
+RECIPE = {"train.epochs": 3, "tokenizer.vocab_size": 4000, "train.seed": 0, "decode.beams": 5}
 MODELS = ("rnn-bahdanau", "rnn", "rnn-luong", "transformer-tiny")
 
 
