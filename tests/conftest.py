@@ -1,6 +1,8 @@
 """Shared fixtures, and the skips for tests that need the peer, the hub, data or a browser."""
 
 import functools
+import gc
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -10,6 +12,13 @@ import pytest
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # must be set before JAX starts
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Tests spend most of their time compiling tiny programs. Set XLA_FLAGS= to have them optimised.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false"  # which a later XLA refuses
+    * importlib.metadata.version("jaxlib").startswith("0.10."),
+)
 
 from tests import helpers
 
@@ -40,6 +49,13 @@ def pytest_runtest_setup(item):
     for marker in ("peer", "data", "hub", "browser"):
         if item.get_closest_marker(marker) and (reason := _missing(marker)):
             (pytest.fail if os.environ.get("NLM_NO_SKIPS") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """Training collects garbage several times, and would walk all that earlier tests have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

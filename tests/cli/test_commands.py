@@ -73,7 +73,7 @@ def test_data_reports_rows_labels_skips_and_a_sample(tmp_path):
         (["--set", "train.epoch=1"], "Did you mean train.epochs?"),
         (["--set", "train.metric=bleu"], "Choose from accuracy"),
         (["--set", "data.max_length=64"], "at most 32"),
-        (["--set", "mesh.data=5"], "at most 4"),
+        (["--set", "mesh.data=5"], "These use them all: 4 x 1 x 1"),
         (["--set", "optim.lr"], "KEY=VALUE"),
     ],
 )

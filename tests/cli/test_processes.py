@@ -72,6 +72,6 @@ def test_the_demo_offline_says_what_it_needs_and_how_to_pass_a_folder(tmp_path):
 def test_the_demo_classifies_the_lectures_sentences_without_having_seen_them(tmp_path):
     bundled = (resources.files("nlm_jax.api") / "demo_reviews.tsv").read_text(encoding="utf-8")
     assert not any(sentence.lower() in bundled.lower() for sentence in SENTENCES)
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
     printed = subprocess.check_output([*NLM, "demo", "--json", "--out", tmp_path], env=environment)
     assert [row["label"] for row in helpers.json_lines(printed)] == ["positive", "negative"]

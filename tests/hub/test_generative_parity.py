@@ -61,8 +61,10 @@ def write_random(name, folder):
     model = kind.from_config(config)
     if name == "t5-1.1":
         model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
-    for parameter in model.parameters():
+    for path, parameter in model.named_parameters():
         parameter.data = (parameter.ndim == 1) + 0.4 * torch.randn_like(parameter)
+        if path.endswith("Attention.q.weight"):  # T5 keeps attention's 1 / sqrt(d) in its weights
+            parameter.data /= config.d_kv**0.5
     model.save_pretrained(folder)
     tokenizer = train_tokenizer("byte-bpe", helpers.story(50), 280)
     tokenizer.framed("end" if model_type == "t5" else "start").save(folder)

@@ -109,7 +109,9 @@ def test_a_window_gives_what_a_band_mask_gives(causal):
     assert_allclose(run(block, x, segments), masked(block), atol=1e-5)
 
 
-def test_a_windows_arithmetic_and_cache_are_linear_in_length():
+def test_a_windows_arithmetic_and_cache_are_linear_in_length(monkeypatch):
+    monkeypatch.setattr("nlm_jax.ops.kernels.LONGEST_PLAIN", 8192)  # XLA counts a loop only once
+
     def growth(window):
         config = dataclasses.replace(SHAPES["window"], window=window, layers=1)
         graph, state = nnx.split(nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0))))
