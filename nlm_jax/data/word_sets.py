@@ -27,12 +27,12 @@ def read_word_set(source: Source, config: DataConfig) -> WordSet:
     found = WordSet(only(source))
     for path in find_files(found.source):
         lines = enumerate(composed(read_text(path, config.encoding)[0]).split("\n"), start=1)
-        rows = [(n, _cells(line)) for n, line in lines if line.strip() and line[0] not in "#:"]
-        for place, (line, cells) in enumerate(rows):
-            score = _score(cells[-1])
-            if len(cells) == 3 and score is not None:
-                found.pairs.append((cells[0], cells[1], score))
-            elif len(cells) == 4 and score is None:
+        rows = [(n, _cells(line)) for n, line in lines if not line.startswith(("#", ":", "sep="))]
+        for place, (line, cells) in enumerate(row for row in rows if row[1]):
+            scores = [_score(cell) for cell in cells]
+            if len(cells) == 3 and all(cells) and scores[2] is not None:
+                found.pairs.append((cells[0], cells[1], scores[2]))
+            elif len(cells) == 4 and all(cells) and scores[2:] == [None, None]:
                 found.analogies.append(tuple(cells))
             elif place or len(cells) != 3:
                 found.skipped.append(BadRow(str(path), line, NEITHER))
@@ -45,7 +45,10 @@ def read_word_set(source: Source, config: DataConfig) -> WordSet:
 
 def _cells(line: str) -> list[str]:
     delimiter = next((mark for mark in "\t;," if line.count(mark) > 1), r"\s+")
-    return [cell.strip(' "') for cell in re.split(delimiter, line.strip())]
+    cells = [cell.strip(' "') for cell in re.split(delimiter, line.strip())]
+    while cells and not cells[-1]:  # a spreadsheet's empty columns
+        cells.pop()
+    return cells
 
 
 def _score(cell: str) -> float | None:
