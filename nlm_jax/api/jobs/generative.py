@@ -7,10 +7,10 @@ from typing import Any
 from jax.sharding import Mesh
 
 from nlm_jax import console
-from nlm_jax.api.jobs.job import training_config
+from nlm_jax.api.jobs.job import order_for, training_config
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batches import BatchPlan
-from nlm_jax.data.order import Order, TokenOrder
+from nlm_jax.data.order import Order
 from nlm_jax.data.packing import Shape
 from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.decoding.generate import Strategy
@@ -51,10 +51,7 @@ class GenerativeJob(ABC):
             )
 
     def order(self, config: RunConfig) -> Order:
-        train = config.train
-        if train.batch_tokens:
-            return TokenOrder(self.train.sizes, train.batch_tokens, train.seed)
-        return Order(len(self.train.sizes), train.batch_size or 0, train.seed)
+        return order_for(self.train.sizes, config.train)
 
     def activation_bytes(self) -> float:
         config, sizes = self.start.config.network, self.train.sizes

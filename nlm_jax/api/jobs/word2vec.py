@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, read_corpora
+from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, order_for, read_corpora
 from nlm_jax.api.jobs.start import open_start
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.lines import tokenised_lines
-from nlm_jax.data.order import Order, TokenOrder
+from nlm_jax.data.order import Order
 from nlm_jax.errors import NlmError
 from nlm_jax.models.word2vec import Word2Vec
 from nlm_jax.sharding import AnyMesh
@@ -71,10 +71,7 @@ class Word2VecJob:
         return Advice(settings, fewest_steps=1500, epochs=(5, 100))
 
     def order(self, config: RunConfig) -> Order:
-        train = config.train
-        if train.batch_tokens:
-            return TokenOrder(self.train.sizes, train.batch_tokens, train.seed)
-        return Order(len(self.train.sizes), train.batch_size or 0, train.seed)
+        return order_for(self.train.sizes, config.train)
 
     def activation_bytes(self) -> float:
         return 32 * (self.objective.config.width + ROW) * self.train.sizes.mean()
