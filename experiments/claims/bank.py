@@ -9,38 +9,38 @@ import nlm_jax
 from experiments.claims import runs_folder
 from experiments.claims.pretrained import bilm, word_vectors
 from experiments.results import record
+from nlm_jax.config.settings import apply
 
 BERT = "google-bert/bert-base-uncased"
+# "the bank" is at the same place in each, or BERT could tell the two sets apart by position.
 MONEY = (
-    "she keeps her savings in a bank near the station",
-    "he asked the bank for a loan to buy the house",
-    "interest rates at the bank rose again in march",
-    "they paid the check into the bank on friday",
-    "my account at the bank was empty by the end of the month",
-    "thieves robbed a bank and took the cash",
-    "the company owes the bank ten million dollars",
-    "after the merger the bank closed half of its branches",
+    "she keeps money in the bank near the station",
+    "he wants loans from the bank to buy a house",
+    "interest rates rose at the bank again in march",
+    "they paid cash into the bank on friday",
+    "my savings account at the bank was empty last month",
+    "two armed men robbed the bank and took the cash",
+    "the company still owes the bank ten million dollars",
+    "after the big merger the bank closed half of its branches",
 )
 RIVER = (
-    "she sat on the grassy bank and watched the water",
-    "he pulled the boat up onto the bank of the river",
-    "reeds grow along the bank where the stream bends",
-    "they swam across to the far bank before dark",
+    "she sat down on the bank and watched the water",
+    "he pulled boats onto the bank of the river",
+    "tall grass grows along the bank where the stream bends",
+    "they swam across to the bank before dark",
     "the flood washed away the bank below the bridge",
-    "ducks were asleep on the muddy bank by the lake",
-    "the village lies on the east bank of the canal",
-    "after the rain the steep bank slid into the creek",
+    "ducks were asleep on the bank by the lake",
+    "the village lies on the bank of the canal",
+    "after the heavy rain the bank slid into the creek",
 )
 
 
 def vectors_of_bank(model: nlm_jax.Model, layer: int) -> np.ndarray:
-    """In each sentence. word2vec has no way to see the rest of it."""
-    if model.task == "word2vec":
-        return np.array([model.embed("bank") for _ in MONEY + RIVER])
+    """In each sentence."""
     (bank,) = model.tokenizer.encode_bare(["bank"])[0]
-    rows = model.embed(MONEY + RIVER, settings={"embed.pooling": "none", "embed.layer": layer})
-    places = (model.tokenizer.encode(text).index(bank) for text in MONEY + RIVER)
-    return np.array([row[place] for row, place in zip(rows, places, strict=True)])
+    config = apply(model._config, {"embed.pooling": "none", "embed.layer": layer})
+    rows, encoded = model._embed(MONEY + RIVER, config)  # word2vec's lack its unknown words
+    return np.concatenate(rows)[encoded.ids == bank]
 
 
 def distances(vectors: np.ndarray) -> dict[str, float]:

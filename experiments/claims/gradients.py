@@ -39,46 +39,50 @@ def by_distance(make: Callable[[nnx.Rngs], Any]) -> Callable[[jax.Array], jax.Ar
     return gradient
 
 
-def by_depth(residual: bool, norm_first: bool) -> Callable[[jax.Array], jax.Array]:
-    """That of a cross-entropy on random labels, for each block's first feed-forward matrix."""
+def by_depth(residual: bool, norm_first: bool) -> Callable[[jax.Array], tuple[jax.Array, ...]]:
+    """That of a cross-entropy on random labels, for each block's first feed-forward matrix.
+
+    Also how far each block's outputs lie from their text's mean, as a share of their size.
+    """
 
     def around(sublayer: Callable, norm: Callable, x: jax.Array) -> jax.Array:
         y = sublayer(norm(x) if norm_first else x) + residual * x
         return y if norm_first else norm(y)
 
-    def gradient(key: jax.Array) -> jax.Array:
+    def gradient(key: jax.Array) -> tuple[jax.Array, ...]:
         config = TransformerConfig(layers=DEPTH, **SHAPE)  # so all four start from one draw
         graph, parameters = nnx.split(layers.Stack(config, rngs=nnx.Rngs(key)).blocks)
-        x, labels = (
-            jax.random.normal(key, (8, 16, WIDTH)),
-            jax.random.randint(key, (8, 16), 0, WIDTH),
-        )
+        x = jax.random.normal(key, (8, 16, WIDTH))
+        labels = jax.random.randint(key, (8, 16), 0, WIDTH)
 
-        def run(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
+        def run(x: jax.Array, own: Any) -> tuple[jax.Array, jax.Array]:
             block = nnx.merge(graph, own)
             x = around(lambda x: block.attention(x, x), block.attention_norm, x)
-            return around(block.feed_forward, block.feed_forward_norm, x), None
+            x = around(block.feed_forward, block.feed_forward_norm, x)
+            return x, (x - x.mean(1, keepdims=True)) / jnp.linalg.norm(x)
 
-        def loss(parameters: Any) -> jax.Array:
-            top = jax.lax.scan(run, x, parameters)[0]
-            return ops.cross_entropy(layers.Norm(config)(top), labels).mean()
+        def loss(parameters: Any) -> tuple[jax.Array, jax.Array]:
+            top, spread = jax.lax.scan(run, x, parameters)
+            return ops.cross_entropy(layers.Norm(config)(top), labels).mean(), spread
 
-        return jax.grad(loss)(parameters)["feed_forward"]["up"]["kernel"][...]
+        found, spread = jax.grad(loss, has_aux=True)(parameters)
+        return found["feed_forward"]["up"]["kernel"][...], spread
 
     return gradient
 
 
-def over_seeds(gradient: Callable[[jax.Array], jax.Array]) -> list[float]:
-    """The median."""
-    compiled = jax.jit(gradient)
-    return np.median([sizes(compiled(jax.random.key(seed))) for seed in SEEDS], axis=0).tolist()
+def over_seeds(measure: Callable[[jax.Array], Any]) -> Any:
+    """The median sizes of each array that it gives."""
+    compiled = jax.jit(measure)
+    runs = [jax.tree.map(sizes, compiled(jax.random.key(seed))) for seed in SEEDS]
+    return jax.tree.map(lambda *each: np.median(each, axis=0).tolist(), *runs)
 
 
 if __name__ == "__main__":
     distance = {name: over_seeds(by_distance(make)) for name, make in OVER_DISTANCE.items()}
-    depth = {
-        f"{norm}-norm{residuals}": over_seeds(by_depth(not residuals, norm == "pre"))
-        for norm in ("pre", "post")
-        for residuals in ("", " without residuals")
-    }
-    record("gradients", {"width": WIDTH, "seeds": SEEDS, "distance": distance, "depth": depth})
+    depth, spread = {}, {}
+    for norm in ("pre", "post"):
+        for name in (f"{norm}-norm", f"{norm}-norm without residuals"):
+            depth[name], spread[name] = over_seeds(by_depth("without" not in name, norm == "pre"))
+    found = {"distance": distance, "depth": depth, "spread": spread}
+    record("gradients", {"width": WIDTH, "seeds": SEEDS} | found)

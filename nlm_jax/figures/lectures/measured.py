@@ -94,20 +94,23 @@ def gradients(results: Any = None) -> Sheet:
     """The size of a gradient, against distance and against depth."""
     found, about = recorded("gradients", results)
     distance = {name: (range(len(own)), own) for name, own in found["distance"].items()}
-    depth = {name: (range(1, len(own) + 1), own) for name, own in found["depth"].items()}
+    depth, spread = (
+        {name: (range(1, len(own) + 1), own) for name, own in found[key].items()}
+        for key in ("depth", "spread")
+    )
+    gradient, block, size = "size of the gradient", "block, from the bottom", (330, 200)
     return Sheet(
         "A gradient fades with distance in an RNN, and not in a Transformer",
         row(
-            _lines(distance, "tokens back", "size of the gradient", log="y", size=(300, 220)),
-            _lines(
-                depth, "block, from the bottom", "size of the gradient", floor=0, size=(340, 220)
-            ),
-            gap=20,
+            _lines(distance, "tokens back", gradient, log="y", size=(260, 200)),
+            _lines(depth, block, gradient, floor=0, size=size),
+            _lines(spread, block, "spread of the tokens", floor=0, size=size),
+            gap=16,
             align=START,
         ),
-        {"distance": found["distance"], "depth": found["depth"]},
-        "With random weights, as the median of three seeds. On the right, the norms keep a "
-        f"gradient from vanishing even without residuals. {about}",
+        {key: found[key] for key in ("distance", "depth", "spread")},
+        "With random weights, as the median of three seeds. Without residuals the norms keep the "
+        f"gradient from vanishing, but all tokens collapse into one vector. {about}",
     )
 
 
