@@ -10,6 +10,7 @@ import numpy as np
 from nlm_jax import console
 from nlm_jax.api.model import Model
 from nlm_jax.api.prediction import warn_of_file_names
+from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.examples import to_dataset
 from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Table
@@ -30,8 +31,10 @@ def embed_texts(
     if output:
         check_output(output, tables, [".jsonl", ".json", *[".npy"] * (not by_token)])
     vectors, encoded = model._embed(texts, model._config)
-    if model._folder.sentence_settings == SentenceSettings() and not model._config.embed.pooling:
-        console.say(f"No pooling was found for {model._folder.name}, so its tokens are averaged.")
+    folder = model._folder
+    is_stated = folder.sentence_settings != SentenceSettings() or model._config.embed.pooling
+    if isinstance(folder.config.network, TransformerConfig) and not is_stated:
+        console.say(f"No pooling was found for {folder.name}, so its tokens are averaged.")
     records: list[dict[str, Any]] = [{"embedding": vector} for vector in vectors]
     if by_token:
         for record, ids in zip(records, np.split(encoded.ids, encoded.offsets[1:]), strict=True):

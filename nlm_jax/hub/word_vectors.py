@@ -35,20 +35,23 @@ def read_vectors(path: Path) -> dict[str, Float[np.ndarray, " width"]]:
     """With the first line that counts the words and the width or, as GloVe's files are, without."""
     found, count, width, rows = dict[str, np.ndarray](), None, 0, 0
     for line, text in enumerate(read_lines(path, find_encoding(path)), start=1):
-        cells = text.rstrip(" ").split(" ")
+        cells = text.replace("\t", " ").rstrip(" ").split(" ")
         if line == 1 and len(cells) == 2 and all(map(str.isdecimal, cells)):
             count, width = map(int, cells)
         elif text.strip():
             width, rows = width or len(cells) - 1, rows + 1
+            while len(cells) > width + 1 and _vector(cells[:2], 1) is None:  # GloVe's ". . ."
+                cells[:2] = [" ".join(cells[:2])]
             if (vector := _vector(cells, width)) is None:
                 raise NlmError(
                     f"{path}, line {line}: {excerpt(text, 40)} is not a word and "
                     f"{width or 'some'} numbers.\nGive a model folder, or word vectors as text."
                 )
             found.setdefault(composed(cells[0]), vector)
-    if rows < 2 or count not in (None, rows):
+    found = {word: vector for word, vector in found.items() if word not in SPECIALS.values()}
+    if len(found) < 2 or count not in (None, rows):
         raise NlmError(
-            f"{path} has {rows:,} word vector(s), and should have {count or 'two or more'}.\n"
+            f"{path} has {len(found):,} word vector(s), and should have {count or 'two or more'}.\n"
             "Copy or download it again."
         )
     return found
@@ -75,10 +78,9 @@ def as_model_folder(path: Path) -> Path:
 
 
 def _convert(vectors: dict[str, np.ndarray], folder: Path) -> None:
-    words = [word for word in vectors if word not in SPECIALS.values()]
-    table = np.pad(np.array([vectors[word] for word in words]), ((FIRST_WORD, 0), (0, 0)))
+    table = np.pad(np.array([*vectors.values()]), ((FIRST_WORD, 0), (0, 0)))
     shape = replace(Word2VecConfig(), vocab_size=len(table), width=table.shape[1])
     config = FolderConfig.describing(shape, "encoder")
-    tokenizer_of(words).save(folder)
+    tokenizer_of(vectors).save(folder)
     write_json(folder / "config.json", config.as_saved("word2vec", (), False))
     write_weights(folder, config, "word2vec", {"encoder.words": table})

@@ -8,13 +8,14 @@ from nlm_jax import ops
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.layers.basic import random_matrix
 from nlm_jax.ops.positions import segment_means
+from nlm_jax.tokenizers.words import FIRST_WORD
 
 Ids = Int[Array, "batch length"]
 AXES = ("vocabulary", None)
 
 
 class WordVectors(nnx.Module):
-    """It is called as an `Encoder` is, but reads a whole text by its mean."""
+    """It is called as an `Encoder` is, but reads a whole text by the mean of its known words."""
 
     def __init__(self, config: Word2VecConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -31,7 +32,11 @@ class WordVectors(nnx.Module):
     ) -> Float[Array, "batch out width"]:
         segments = jnp.ones_like(ids) if segments is None else segments
         x = ops.dropout(ops.embed(self.words[...], ids), self.config.dropout, key)
-        return x if read is None else segment_means(x, segments, read)
+        if read is None:
+            return x
+        known = (ids >= FIRST_WORD)[..., None].astype(x.dtype)
+        share = segment_means(known, segments, read)
+        return segment_means(x * known, segments, read) / jnp.where(share > 0, share, 1)
 
 
 class Word2Vec(nnx.Module):

@@ -34,6 +34,8 @@ class WordSpace:
         places, signs = np.array(list(self._terms(query)), int).reshape(-1, 2).T
         if not places.size:
             raise NlmError(f"{excerpt(query)} has no word.\nGive one, or: king - man + woman")
+        if not np.bincount(places, signs).any():
+            raise NlmError(f"The words of {excerpt(query)} cancel out.\nAdd another.")
         cosines = self.units @ normalized(signs.astype(np.float32) @ self.units[places])
         cosines[places] = -np.inf
         best = np.argsort(-cosines, kind="stable")[: min(NEIGHBOURS, len(cosines) - len({*places}))]
@@ -41,14 +43,16 @@ class WordSpace:
 
     def _terms(self, query: str) -> Iterator[tuple[int, int]]:
         sign = 1
-        for piece in query.split():
-            is_word = self.find(piece) is not None  # such as well-known
+        for piece in query.replace("\N{MINUS SIGN}", " - ").split():
+            # t-shirt is a word, if an unknown one, where king-man+woman is a sum.
+            is_word = self.find(piece) is not None or re.fullmatch(r"[^+-]+(-[^+-]+)+", piece)
             for term in [piece] if is_word else filter(None, re.split(r"([+-])", piece)):
                 if term in ("+", "-"):
                     sign = -1 if term == "-" else 1
                     continue
                 if (place := self.find(term)) is None:
                     near = did_you_mean(term.lower(), self.words[:SUGGESTED_FROM])
+                    near += " To subtract, put spaces around the minus." * ("-" in term)
                     raise NlmError(
                         f"{excerpt(term)} is not among the {len(self.words):,} words that have a "
                         f"vector. {near}\nTry another, or train on text that has it more often."
@@ -76,11 +80,16 @@ class WordSpace:
         return results | {"rows": rows, "unknown": questions.rows - rows}
 
     def _solved(self, analogies: np.ndarray) -> float:
-        """The share in which d is the word nearest to b - a + c, apart from those three."""
+        """The share in which d is the word nearest to b - a + c, apart from those three.
+
+        As in gensim, words that differ only in letter case count as one.
+        """
+        same = np.array([self._places[word.lower()] for word in self.words])
         right, at_once = 0, max(1, COSINES_AT_ONCE // len(self.units))
         for some in np.split(analogies, range(at_once, len(analogies), at_once)):
             a, b, c, d = some.T
             cosines = (self.units[b] - self.units[a] + self.units[c]) @ self.units.T
-            np.put_along_axis(cosines, some[:, :3], -np.inf, axis=1)
-            right += int((cosines.argmax(1) == d).sum())
+            for given in (a, b, c):
+                cosines[same[given, None] == same] = -np.inf
+            right += int((same[cosines.argmax(1)] == same[d]).sum())
         return right / len(analogies)

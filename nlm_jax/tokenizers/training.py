@@ -23,7 +23,7 @@ BERT_SPECIALS = {
 LARGEST = 2**22  # more than any sample allows; the libraries allocate by what is asked
 SAMPLE = 10_000_000  # characters; more hardly changes a subword vocabulary
 SAMPLE_ACROSS_SPACES = 2_000_000  # then no word is stored just once
-WORDS = pre_tokenizers.Split(Regex(r"<unk>|\w+(?:'\w+)*|\S|\n"), "removed", invert=True)
+WORDS = pre_tokenizers.Split(Regex(r"<unk>|\w+(?:['\x{2019}]\w+)*|\S|\n"), "removed", invert=True)
 Trace = Callable[[bpe.Merge], None]
 
 

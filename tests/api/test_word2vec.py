@@ -15,6 +15,7 @@ from nlm_jax.api.run import configured
 from nlm_jax.data.token_cache import cached_tokens
 from nlm_jax.models import Word2VecConfig
 from nlm_jax.parameters import split_parameters
+from nlm_jax.sharding import make_mesh, replicated
 from nlm_jax.tasks.word2vec import Lines, Objective, Sampling
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.sparse_step import SparseStep
@@ -26,6 +27,10 @@ TOPICS = [
     ["one", "two", "six", "ten"],
 ]
 SETTINGS = {"model.width": 16, "train.subsample": 0, "train.steps": 150, "mesh.data": 1}
+ONE_STEP = Schedule(
+    steps=1, lr=1, warmup_steps=0, weight_decay=0, clip=1, seed=0, patience=0, eval_every=1,
+    log_every=1, checkpoint_every=1, accumulate=1,
+)  # fmt: skip
 ROYALS = "king 1 1 0\nqueen 1 -1 0\nman 0 1 0.1\nwoman 0 -1 0.1\nwell-known 0 0 1\n"
 
 
@@ -100,13 +105,33 @@ def test_a_step_holds_no_array_of_the_vocabularys_size(topics):
     plan = helpers.on_devices(plan)
     graph, outlines = split_parameters(plan.model)
     tables = {name: outline.update(shape=(10**6, 16)) for name, outline in outlines.items()}
-    schedule = Schedule(
-        steps=1, lr=1, warmup_steps=0, weight_decay=0, clip=1, seed=0, patience=0, eval_every=1,
-        log_every=1, checkpoint_every=1, accumulate=1,
-    )  # fmt: skip
-    step = SparseStep(graph, plan.task, schedule, plan.mesh, tables)
+    step = SparseStep(graph, plan.task, ONE_STEP, plan.mesh, tables)
     memory = step.trace(plan.batch).lower().compile().memory_analysis()
     assert memory.temp_size_in_bytes < 10**6 < 128 * 10**6 < memory.alias_size_in_bytes
+
+
+def test_a_row_gets_the_sum_of_its_gradients_but_moves_no_farther_than_the_clip():
+    class Pull:
+        def rows_read(self, batch):
+            return {"table": batch["ids"]}
+
+        def loss_of_rows(self, rows, batch):
+            return -(rows["table"] * batch["pull"]).sum(), 1.0
+
+    mesh = make_mesh(1)
+    tables = {"table": jax.device_put(np.zeros((3, 2), np.float32), replicated(mesh))}
+    pull = np.array([[0.1, 0], [0, 0.2], [3, 0], [1, 0]], np.float32)
+    batch, step = (
+        {"ids": np.array([0, 0, 2, 2]), "pull": pull},
+        SparseStep(None, Pull(), ONE_STEP, mesh, tables),
+    )
+    step.compile(batch)
+    state = step.initial_state(tables)
+    for steps in (1, 2):
+        state, _ = step(state, batch, 0)
+        assert_allclose(
+            state.parameters["table"], steps * np.array([[0.1, 0.2], [0, 0], [1, 0]]), 1e-6
+        )
 
 
 @pytest.mark.slow
@@ -123,6 +148,10 @@ def test_a_file_of_vectors_answers_analogies_and_embeds_its_known_words(royals):
     assert [row["neighbours"][0]["word"] for row in found] == ["queen", "queen", "man"]
     assert "Did you mean queen?" in helpers.nlm("predict", royals, "quen").stderr
     model = nlm_jax.load(royals)
+    assert model("king \N{MINUS SIGN} man") == model("king -man")
+    for query, message in {"king-man": "put spaces around", "man - man": "cancel out"}.items():
+        with pytest.raises(NlmError, match=message):
+            model(query)
     assert_allclose(model.embed("the King and queen"), [1, 0, 0])
     with pytest.raises(NlmError, match="Text 2, 'a pawn', has no word"):
         model.embed(["king", "a pawn"])
@@ -143,9 +172,20 @@ def test_sets_are_scored_on_the_rows_that_have_vectors(royals, tmp_path):
         model.evaluate(analogies)
 
 
+def test_an_analogy_ignores_letter_case_in_a_file_with_tabs_and_spaced_words(royals, tmp_path):
+    royals.write_text(ROYALS + "King\t1\t-0.4\t0\nQUEEN 1 -0.5 0\n. . . 0 0 -1\n")
+    (tmp_path / "analogies.txt").write_text("man woman king queen\n")
+    assert nlm_jax.load(royals).evaluate(tmp_path / "analogies.txt")["accuracy"] == 1
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("9 3\n" + ROYALS, "has 5 word vector.*should have 9"), (ROYALS + "pawn 1 0\n", "line 6")],
+    [
+        ("9 3\n" + ROYALS, "has 5 word vector.*should have 9"),
+        (ROYALS + "pawn 1 0\n", "line 6"),
+        (ROYALS + "pawn 1 0 0 0\n", "line 6"),
+        ("<s> 1 0\n</s> 0 1\n", "has 0 word vector"),
+    ],
 )
 def test_a_damaged_file_of_vectors_is_refused(royals, text, message):
     royals.write_text(text)
@@ -175,6 +215,7 @@ def test_a_classifier_over_frozen_vectors_knows_words_that_it_never_saw(vectors,
     settings = {"train.freeze": True, "data.eval_share": 0, "train.steps": 60, "optim.lr": 0.02}
     model = helpers.train(vectors, data, tmp_path / "run", settings)
     assert [row["label"] for row in model(["hen", "grey", "ten zebra"])] == ["a", "b", "c"]
+    assert model("hen zebra zebra")["scores"] == pytest.approx(model("hen")["scores"])
     assert (
         json.loads((tmp_path / "run/model/config.json").read_text())["model_type"] == "nlm-word2vec"
     )

@@ -26,7 +26,8 @@ JOBS: dict[str, Callable[[RunConfig, Path], Job]] = {
     "bilm": BiLMJob,
 }
 OF_CLASSES = ("data.label_columns", "data.label_separator", "train.class_weights")
-NOT_OF_WORD2VEC = ("data.max_length", "optim.beta2", "optim.weight_decay")
+NOT_OF_WORD2VEC = ("data.max_length", "model.dropout", "train.accumulate")
+OF_ADAMW = ("optim.beta2", "optim.weight_decay")
 ONLY_FOR = {
     "data.label": (*READERS, "translate"),
     **dict.fromkeys(OF_CLASSES, ("classify",)),
@@ -39,7 +40,7 @@ ONLY_FOR = {
     "train.label_smoothing": ("lm", "translate", "bilm"),
     "train.negatives": ("word2vec",),
     "train.subsample": ("word2vec",),
-    **dict.fromkeys(NOT_OF_WORD2VEC, tuple(task for task in JOBS if task != "word2vec")),
+    **dict.fromkeys(NOT_OF_WORD2VEC + OF_ADAMW, tuple(task for task in JOBS if task != "word2vec")),
     "eval.lowercase": ("translate",),
 }
 

@@ -90,6 +90,8 @@ class FineTuningJob:
                     f"  {cut.mean():.1%} truncated ({cut.sum():,}) at {self.max_length} tokens"
                     + covered,
                 ]
+        if (unknown := self._unknown_share()) >= 0.01:
+            lines.append(f"About {unknown:.0%} of the training tokens are not in the vocabulary.")
         if not self.held_out.examples:
             return [*lines, NOTHING_HELD_OUT]
         both = seen_in_both(self.train.examples, self.held_out.examples)
@@ -97,6 +99,12 @@ class FineTuningJob:
             f"Texts in both splits: {len(both):,}" + (", which flatter the score" * bool(both))
         )
         return lines + [f"  {e.place}: {excerpt(' | '.join(e.texts))}" for e in both[:5]]
+
+    def _unknown_share(self) -> float:
+        tokenizer, examples = self.start.tokenizer, self.train.examples
+        sample = (text for e in examples[:: 1 + len(examples) // 500] for text in e.texts)
+        ids = [token for own in tokenizer.encode_bare(sample) for token in own]
+        return sum(token == tokenizer.unknown_id for token in ids) / max(len(ids), 1)
 
     def advice(self, config: RunConfig) -> Advice:
         # A power law through the rates that suit BERT-tiny, 3e-4, and BERT-large, 2e-5.

@@ -134,6 +134,8 @@ def _check_kind(config: RunConfig, name: str, family: str, network: NetworkConfi
     foreign += (
         [] if isinstance(network, TransformerConfig) else ["train.lora_rank", "train.rematerialize"]
     )
+    if (config.model.attention or getattr(network, "attention", None)) == "none":
+        foreign.append("model.score")
     if stated := [key for key in foreign if asked.get(key) is not None and key != "model.name"]:
         raise NlmError(f"{name} has no use for {listing(stated)}.\nLeave that out.")
 

@@ -29,6 +29,8 @@ class Word2VecJob:
     max_length = word2vec.LONGEST_LINE
 
     def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
+        if config.train.precision == "bfloat16":
+            raise NlmError("word2vec trains in float32.\nLeave out train.precision.")
         trained_on, held_out, self.fingerprints = read_corpora(config.data)
         self.corpus = corpus = trained_on.corpus
         texts = (passage.text for passage in corpus.passages(trained_on.span))
