@@ -1,5 +1,6 @@
 """One text through a model, keeping what is usually thrown away."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from nlm_jax import ops
 from nlm_jax.api.predictors.generative import Translator
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.config.run import RunConfig
+from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.data.packing import power_of_two
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.viewer import AttentionMap
@@ -62,7 +63,8 @@ def _translation(
     model, labels = predictor.module, folder.tokenizer.labels
     ids = predictor.prompt(texts[0], config)
     source = _padded(folder, ids)
-    target = predictor.target(ids, texts[1] if len(texts) > 1 else None, config)
+    greedy = replace(config, decode=DecodeConfig(max_new_tokens=config.decode.max_new_tokens))
+    target = predictor.target(ids, texts[1] if len(texts) > 1 else None, greedy)
     read = [folder.config.network.start_id, *target[:-1]]
     so_far = _padded(folder, read)
     if isinstance(model, Seq2Seq):
@@ -74,7 +76,7 @@ def _translation(
     maps = {
         "encoder": _cropped(within, labels(ids), labels(ids)),
         "decoder": _cropped(behind, labels(read), labels(read)),
-        "cross": _cropped(across, labels(read), labels(ids)),
+        "cross": _cropped(across, labels(target), labels(ids)),
     }
     return Trace(maps, ids, target, np.asarray(stream)[:, 0, : len(ids)])
 

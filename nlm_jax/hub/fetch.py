@@ -58,6 +58,8 @@ def find_tokenizer(name: str) -> Path:
     """The local folder of a tokenizer, or of any model's, even one that we cannot run."""
     path = Path(_local(name)).expanduser()
     if not path.is_dir():
+        if name in ALL_PRESETS:
+            raise NlmError(f"{name} is a preset, and has no tokenizer.\nGive a trained model.")
         _check_hub_name(name, "tokenizer.json")
         return _download(name, list(loading.FILES))
     return next((path / part for part in ("model", "tokenizer") if (path / part).is_dir()), path)

@@ -8,10 +8,11 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 from nlm_jax import figure
 from nlm_jax.figures import gallery
-from nlm_jax.figures.lectures.small_translator import QUESTION, sentence_pairs
+from nlm_jax.figures.lectures.small_translator import QUESTION, sentence_pairs, translator
 from tests import helpers
 
 pytestmark = pytest.mark.slow
@@ -68,6 +69,23 @@ def test_the_running_example_is_the_slides_though_it_was_never_trained_on(offlin
     assert found["beam-search"]["steps"][-1][0]["log_p"] == pytest.approx(log_p, abs=1e-3)
     filled = [np.any(keys, axis=1).sum() for keys in found["kv-cache"]["keys"]]
     assert filled == [1, 2, 3, 4, 5]
+
+
+def test_the_maps_are_of_a_translation_that_reorders_its_words(offline):
+    for name in ("cross-attention", "rnn-alignment"):
+        found = offline[2][name].numbers
+        assert found["target"].index("vieja") == found["target"].index("biblioteca") + 1
+        assert np.shape(found["weights"])[-2:] == (len(found["target"]), len(found["source"]))
+        assert_allclose(np.sum(found["weights"], -1), 1, atol=1e-4)
+
+
+def test_the_measured_figures_take_a_users_own_translator(offline, tmp_path):
+    model, pairs = translator(None)[0], tmp_path / "pairs.tsv"
+    long = [pair for pair in sentence_pairs() if len(pair[1].split()) > 4]
+    pairs.write_text("".join(f"{a}\t{b}\n" for a, b in long[:40]), encoding="utf-8")
+    (groups,) = figure("bleu-by-length", model=model, data=pairs).numbers.values()
+    assert sum(group["sentences"] for group in groups) == 40
+    assert min(group["bleu"] for group in groups) > 80
 
 
 @pytest.mark.hub

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from nlm_jax import NlmError, figure
+from nlm_jax import NlmError, figure, load
+from nlm_jax.figures.lectures.pretrained import _place
 from tests import helpers
 
 
@@ -50,6 +51,38 @@ def test_self_attention_follows_the_formula():
     q, k, v = (np.array(found["x"]) @ found["kernels"][name] for name in "QKV")
     exponentials = np.exp(q @ k.T / np.sqrt(3))
     assert_allclose(found["z"], exponentials / exponentials.sum(1, keepdims=True) @ v, atol=1e-5)
+
+
+def test_masks_heads_and_norms_follow_their_formulas():
+    masks, (row, column) = numbers("masks"), np.indices((5, 5))
+    assert masks["causal"] == (column <= row).tolist()
+    assert masks["window"] == (abs(column - row) < 2).tolist()
+    assert masks["padding"][0] == [True] * 5 + [False] * 2
+    heads = numbers("multi-head")
+    assert_allclose(np.sum(heads["weights"], -1), np.ones((8, 2)), atol=1e-5)
+    assert_allclose(heads["z"], np.array(heads["joined"]) @ heads["kernel"], atol=1e-5)
+    x, y = map(np.array, numbers("layer-norm").values())
+    assert_allclose(y, ((x.T - x.mean(1)) / x.std(1)).T, atol=1e-4)
+
+
+def test_a_product_is_exact_or_refused():
+    assert numbers("matrix-product")["c"] == [[2, 7], [10, -8]]
+    with pytest.raises(NlmError, match="more digits than float32"):
+        figure("matrix-product", a=[[12345, 6789]], b=[[4321], [9877]])
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "text", "word", "token"),
+    [
+        ("google-t5/t5-small", "I see an otter", "otter", "otte"),
+        ("openai-community/gpt2", "Look:\nit  ran", "ran", "Ġran"),
+        (helpers.MINILM, "我喜欢的日本", "日", "日"),
+    ],
+)
+def test_a_word_is_found_by_its_place_in_the_text(name, text, word, token):
+    model = load(name, settings={"mesh.data": 1})
+    assert model.tokenizer.tokens(model.tokenizer.encode(text))[_place(model, text, word)] == token
 
 
 def test_positions_start_at_zero_one_and_the_longest_wave_is_under_the_slides():

@@ -66,6 +66,7 @@ def test_picking_a_head_draws_its_weights(page, own):
 
 
 def test_the_pointer_and_the_keys_pick_a_token(page, own):
+    page.focus("#layer")
     page.hover("[data-query='2']")
     assert_allclose(drawn(page), own.weights[0, 0] * (np.arange(7) == 2)[:, None], atol=1e-3)
     for key in ("ArrowDown", "ArrowRight", "PageDown"):

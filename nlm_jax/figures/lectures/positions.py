@@ -41,9 +41,8 @@ def sinusoids(length: int = 100, width: int = 128) -> Sheet:
 
 def waves(length: int = 100, width: int = 512) -> Sheet:
     """Single dimensions, from fast to slow."""
-    if width < 2 or width % 2:
-        raise NlmError(f"width is {width}.\nGive an even one: the dimensions come in pairs.")
-    places = jnp.linspace(0, length, 501)
+    _check_even(width)
+    places = jnp.linspace(0, length, max(500, 5 * length) + 1)
     table, pairs = ops.sinusoidal_positions(places, width), width // 2
     wavelengths = {
         2 * i: 10_000 ** (2 * i / width) for i in (0, pairs // 8, pairs // 4, pairs // 2, pairs - 1)
@@ -70,12 +69,13 @@ def waves(length: int = 100, width: int = 512) -> Sheet:
             "waves": {d: table[:, d] for d in wavelengths},
         },
         f"Each wave runs from −1 to 1. At d = {width} the longest is "
-        f"{max(wavelengths.values()):,.0f} · 2π, a little under the slide's 10,000 · 2π.",
+        f"{max(wavelengths.values()):,.0f} · 2π, short of the slide's 10,000 · 2π.",
     )
 
 
 def position_similarity(length: int = 64, width: int = 128) -> Sheet:
     """How alike two positions' encodings are."""
+    _check_even(width)
     table = ops.sinusoidal_positions(jnp.arange(length), width)
     similarity, middle = ops.cosine_scores(table, table), length // 2
 
@@ -140,6 +140,11 @@ def word_order(text: str = "dog bites man") -> Sheet:
         "The output of one Transformer block. The slide calls self-attention "
         f"permutation-invariant. It is equivariant: the outputs move with the words. {UNTRAINED}",
     )
+
+
+def _check_even(width: int) -> None:
+    if width % 2:
+        raise NlmError(f"width is {width}.\nGive an even one: the dimensions come in pairs.")
 
 
 FIGURES = sinusoids, waves, position_similarity, embedding_plus_position, word_order

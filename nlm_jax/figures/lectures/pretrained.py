@@ -1,6 +1,7 @@
 """What a pretrained Transformer does with a sentence."""
 
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from nlm_jax.api.model import Model
+from nlm_jax.data.text import composed
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.figures.boxes import (
     END,
@@ -19,6 +21,7 @@ from nlm_jax.figures.boxes import (
     column,
     grid,
     label,
+    paragraph,
     row,
     titled,
     wired,
@@ -133,8 +136,8 @@ def residual_stream(text: str = TIRED, model: Any = BERT, word: str = "it") -> S
             gap=26,
         ),
         {"vectors": vectors, "cosine_with": kept},
-        f"{name_of(model)} on: {text} Attention and the feed-forward layer each add to "
-        "the vector that they read. Blue is above zero, orange below.",
+        "Attention and the feed-forward layer each add to the vector that they read. Blue is above "
+        f"zero, orange below. This is the word's first token, for {name_of(model)} on: {text}",
     )
 
 
@@ -150,14 +153,14 @@ def contextual_vectors(
         units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
         found[name] = units @ units.T
     numbered = [str(number) for number in range(1, len(text) + 1)]
-    key = [[label(n), label(excerpt(own, 80)[1:-1])] for n, own in zip(numbered, text, strict=True)]
+    key = [[label(n), paragraph(own, 520, 12)] for n, own in zip(numbered, text, strict=True)]
     maps = (matrix(own, name, numbered, numbered, full=1.1) for name, own in found.items())
     return Sheet(
         f'"{word}" starts with one vector, and its sentence makes it another',
         column(grid(key, (10, 2), across=START), row(*maps, gap=30), gap=16),
         {"sentences": text, "cosines": found},
-        f"The cosine between the word's vectors in two sentences, in {name_of(model)}. The "
-        "embeddings differ only by position. In word2vec every cosine would be 1.",
+        f"The cosine between its first token's vectors in two sentences, in {name_of(model)}. "
+        "The embeddings differ only by position. In word2vec every cosine would be 1.",
     )
 
 
@@ -170,13 +173,20 @@ def _own_attention(model: Model, text: str) -> AttentionMap:
 
 def _place(model: Model, text: str, word: str) -> int:
     """The index of the first token of a word, counting any special tokens and prefix."""
-    if not (found := re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text, re.IGNORECASE)):
+    text, pattern = composed(text), re.escape(composed(word))
+    if not any(unicodedata.east_asian_width(letter) == "W" for letter in word):  # no spaces there
+        pattern = rf"(?<!\w){pattern}(?!\w)"
+    if len(word.split()) != 1 or not (found := re.search(pattern, text, re.IGNORECASE)):
         raise NlmError(f"{excerpt(text)} has no word {word!r}.\nName one with --set word=WORD.")
     if model.task == "word2vec":
         raise NlmError(f"{name_of(model)} has one vector for a word.\nGive a contextual model.")
-    prefix = model._folder.prefix(model._config.data.prefix)
-    (before,) = model.tokenizer.encode_bare([prefix + text[: found.start()].rstrip()])
-    return len(model.tokenizer.frame[0]) + len(before)
+    prefix = composed(model._folder.prefix(model._config.data.prefix))
+    (located,) = model.tokenizer.locate_all([(prefix + text,)])
+    starts, stops = located.spans.T
+    is_bare_space = np.isin(model.tokenizer.tokens(located.ids.tolist()), "\u2581")
+    is_bare_space = is_bare_space[located.first : located.first + len(starts)]
+    reached = (starts < stops) & (stops > len(prefix) + found.start()) & ~is_bare_space
+    return located.first + int(reached.argmax())
 
 
 def _to_its_noun(model: Model, sentence: str, noun: str) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import (
-    END,
     START,
     Box,
     Wire,
@@ -28,7 +27,7 @@ from nlm_jax.figures.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, YELLOW
 SOURCE, TARGET = "Where is the library", "Dónde está la biblioteca"
 
 
-def seq2seq(text: str = SOURCE, pair: str = TARGET, model: Any = "rnn") -> Sheet:
+def seq2seq(text: str = SOURCE, pair: str | None = None, model: Any = "rnn") -> Sheet:
     """An RNN translator, and its bottleneck."""
     config = config_of(model, Seq2SeqConfig, "encoder-decoder")
     return Sheet(
@@ -40,7 +39,9 @@ def seq2seq(text: str = SOURCE, pair: str = TARGET, model: Any = "rnn") -> Sheet
     )
 
 
-def seq2seq_attention(text: str = SOURCE, pair: str = TARGET, model: Any = "rnn-bahdanau") -> Sheet:
+def seq2seq_attention(
+    text: str = SOURCE, pair: str | None = None, model: Any = "rnn-bahdanau"
+) -> Sheet:
     """The same with Bahdanau's attention, or Luong's."""
     config = config_of(model, Seq2SeqConfig, "encoder-decoder")
     if config.attention == "none":
@@ -123,8 +124,8 @@ def elmo(text: str = "sit on a bank", model: Any = "elmo-small") -> Sheet:
     )
 
 
-def _translator(config: Seq2SeqConfig, text: str, pair: str) -> Box:
-    source, target = words_of(text), words_of(pair)
+def _translator(config: Seq2SeqConfig, text: str, pair: str | None) -> Box:
+    source, target = words_of(text), words_of(pair or (TARGET if text == SOURCE else "y₁ y₂ y₃"))
     size = f"{config.layers} × " * (config.layers > 1) + str(config.width)
     cell = config.cell.upper() if config.cell != "plain" else "RNN"
     encoder = [part("bi" * config.bidirectional + cell, SKY, size) for _ in source]
@@ -146,7 +147,7 @@ def _translator(config: Seq2SeqConfig, text: str, pair: str) -> Box:
         return wired(column(body, aside("encoder on the left, decoder on the right")), wires)
 
     weights = part(
-        f"{config.score.replace('_', ' ')} scores, softmax", PINK, f"{len(source)} weights"
+        f"{config.score.replace('_', ' ')} scores, softmax", PINK, "a weight for each word"
     )
     context = part("weighted sum", PINK, str(config.width))
     wires += [Wire(state, weights, "tb", PINK) for state in encoder] + [
@@ -156,13 +157,14 @@ def _translator(config: Seq2SeqConfig, text: str, pair: str) -> Box:
         wires += [Wire(bridge, weights, "tb", ORANGE), Wire(context, decoder[0], "bl", ORANGE, 1.8)]
     else:
         wires += [
-            Wire(decoder[0], weights, "lb", ORANGE),
+            Wire(decoder[0], weights, "tb", ORANGE),
             Wire(context, outputs[0], "bl", ORANGE, 1.8),
         ]
-    indent = Box(max(0, 70 * len(source) - weights.width - 90), 0)
-    return wired(
-        column(row(indent, weights, context, gap=24, align=END), body, gap=14, align=START), wires
-    )
+    # It ends above the last state, so that its arrows pass to the left of the outputs.
+    top = row(weights, context, gap=24)
+    shift = grid([line[: len(source) + 1] for line in lines], (18, 22)).width + 12 - top.width
+    top, body = row(Box(max(0, shift), 0), top, gap=0), row(Box(max(0, -shift), 0), body, gap=0)
+    return wired(column(top, body, gap=14, align=START), wires)
 
 
 FIGURES = seq2seq, seq2seq_attention, word2vec, elmo

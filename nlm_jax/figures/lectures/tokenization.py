@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import textwrap
 from typing import Any
 
@@ -45,8 +46,9 @@ def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
         return any(len(ids) == 1 and ids != [tokenizer.unknown_id] for ids in forms)
 
     for string in text:
+        words = re.findall(r"[.,;:!?]|[^\s.,;:!?]+", string)
         numbers[string] = splits = {
-            "words": [word if is_known(word) else "<unk>" for word in string.split()],
+            "words": [word if is_known(word) else "<unk>" for word in words],
             "characters": [*map(visible, string)],
             "subwords": _split(tokenizer, string),
         }
@@ -78,6 +80,8 @@ def bpe_merges(text: str = EXERCISE, data: Any = None, merges: int = 4) -> Sheet
             tokens = merged(sample, found[:step], cross_spaces=crossing)
             count = label(f"{merge.times:,} times")
             lines.append([label(str(step)), pair, count, chips([*map(visible, tokens)], 640)])
+        if len(found) < merges:
+            lines.append([label(""), label(""), label(""), aside("no pair is left that repeats")])
         panels.append(titled(f"Merging {rule}", grid(lines, (14, 6), [END, END, END, START])))
         numbers[rule] = [{"token": merge.token, "count": merge.times} for merge in found]
     about = (

@@ -18,7 +18,7 @@ from nlm_jax.figures.shapes import chip, chips, matrix, shown, sign, vector, wei
 from nlm_jax.figures.style import BLUE, GREEN
 
 REORDERED = "I want to see the old library today"
-SPECIALS = "<s> and </s> are the slides' <SOS> and <EOS>."
+SPECIALS = "The decoder's first token and </s> are the slides' <SOS> and <EOS>."
 forward = nnx.jit(lambda module, source, read: module(source[None], read[None])[0])
 
 
@@ -28,6 +28,13 @@ def logits_for(
     """What the decoder reads, and its logits for the token after each."""
     read = [model.module.config.start_id, *trace.target[:-1]]
     return read, np.asarray(forward(model.module, np.array(trace.ids), np.array(read)))
+
+
+def _of_the_target(text: str, pair: str | None) -> str:
+    is_known = pair or text == QUESTION
+    return (
+        "" if is_known else "With no --pair, the model's own translation stands for the true one. "
+    )
 
 
 def teacher_forcing(text: str = QUESTION, pair: str | None = None, model: Any = None) -> Sheet:
@@ -47,7 +54,7 @@ def teacher_forcing(text: str = QUESTION, pair: str | None = None, model: Any = 
         column(row(aside("encoder reads"), chips(source)), shifted, gap=22, align=START),
         {"source": source, "inputs": read, "targets": targets},
         "The decoder is given the true tokens, so all positions are trained at once. "
-        f"{SPECIALS} Here the source has only the second. {about}",
+        f"{SPECIALS} {_of_the_target(text, pair)}{about}",
     )
 
 
@@ -110,7 +117,7 @@ def cross_entropy(text: str = QUESTION, pair: str | None = None, model: Any = No
             "loss": losses.mean(),
         },
         f"A row is the prediction after that token. The columns are {len(ids)} of the "
-        f"{logs.shape[1]:,} in the vocabulary. {about}",
+        f"{logs.shape[1]:,} in the vocabulary. {_of_the_target(text, pair)}{about}",
     )
 
 

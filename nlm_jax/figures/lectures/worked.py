@@ -22,8 +22,10 @@ def matrix_product(a: np.ndarray = A, b: np.ndarray = B) -> Sheet:
     """Rows times columns."""
     if a.shape[1] != len(b):
         raise NlmError(f"a has {a.shape[1]} columns and b has {len(b)} rows.\nMake them equal.")
+    if (np.abs(a) @ np.abs(b)).max() >= 2**24:
+        raise NlmError("The product has more digits than float32 holds.\nGive smaller numbers.")
     c, inner = np.asarray(ops.linear(jnp.array(a, float), jnp.array(b, float))), range(len(b))
-    digits = 2 if (a % 1).any() or (b % 1).any() else 0
+    digits = next((n for n in (0, 2, 3) if all((m.round(n) == m).all() for m in (a, b))), 4)
     marks = {
         "A": (a, [(0, k) for k in inner]),
         "B": (b, [(k, 0) for k in inner]),
@@ -93,7 +95,7 @@ def softmax(z: np.ndarray = Z) -> Sheet:
         "l1": shares(np.abs(z)),
         "min-sum": shares(z - z.min()),
     }
-    faults = "is never zero", "ignores the sign", "gives the smallest nothing"
+    faults = "is never quite zero", "ignores the sign", "gives the smallest nothing"
     names = [f"z = {shown(value, 1 if (z.round(1) == z).all() else 2)}" for value in z]
     panels = (
         titled(name, column(label("0 / 0") if p is None else bars(names, p, 80), aside(fault)))

@@ -47,6 +47,7 @@ element("kind").onchange = (event) => pick({ kind: +event.target.value, query: n
 
 // Not on mouseover, which a redrawing under a still pointer also causes, undoing a key's move.
 stage.onmousemove = (event) => {
+  document.activeElement.closest("select")?.blur(); // or it would keep the keys for itself
   const { query, key } = event.target.closest("g")?.dataset ?? {};
   if (query) pick({ query: +query, key: null });
   else if (picked.view === "head") pick({ query: null, key: key ? +key : null });

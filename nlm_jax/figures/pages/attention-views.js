@@ -64,7 +64,7 @@ function picture(svg, rows, full, place) {
   canvas.getContext("2d").putImageData(pixels, 0, 0);
   const look = { preserveAspectRatio: "none", style: "image-rendering: pixelated" };
   add(svg, "image", { href: canvas.toDataURL(), ...place, ...look });
-  return add(svg, "rect", { ...place, fill: "transparent", stroke: "#ccc" });
+  return add(svg, "rect", { ...place, fill: "#fff", "fill-opacity": 0, stroke: "#ccc" });
 }
 
 const middle = (row) => TOP + (row + 0.5) * ROW;
