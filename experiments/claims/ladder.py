@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ EXAMPLES = 10_000
 RECIPE = {"train.epochs": 3, "train.eval_every": 1_000_000}  # so that dev chooses nothing
 
 
-def rung(name: str, model: str | Path, train: Path, frozen: bool = False) -> dict[str, Any]:
+def rung(
+    name: str, model: str | Path, train: Path, frozen: bool = False, seeds: Sequence[int] = SEEDS
+) -> dict[str, Any]:
     runs = []
-    for seed in SEEDS:
+    for seed in seeds:
         trained = nlm_jax.train(
             "classify",
             model=model,
@@ -42,6 +45,6 @@ if __name__ == "__main__":
         rung("bilm-frozen", elmo, train, frozen=True),
         rung("bilm", elmo, train),
         rung("bert-tiny", BERT_TINY, train),
-        rung("minilm", "sentence-transformers/all-MiniLM-L6-v2", train),
+        rung("minilm", "sentence-transformers/all-MiniLM-L6-v2", train, seeds=SEEDS[:1]),
     ]
     record("ladder", {"examples": EXAMPLES, "settings": RECIPE, "seeds": SEEDS, "rungs": rungs})

@@ -12,10 +12,10 @@ from experiments.results import record
 from nlm_jax import ops
 from nlm_jax.config.networks import Score
 
-SEEDS = (0, 1)
+SEEDS = (0,)
 RECIPE = {"model.name": "rnn-luong", "model.cell": "gru", "model.bidirectional": True}
 RECIPE |= {"model.width": 128, "model.dropout": 0.1, "tokenizer.vocab_size": 2000}
-RECIPE |= {"train.epochs": 3, "train.eval_every": 1_000_000}
+RECIPE |= {"train.epochs": 2, "train.eval_every": 1_000_000}
 KEYS, QUERIES = 16, 2000
 
 
