@@ -102,7 +102,7 @@ if __name__ == "__main__":
         "self-attention": measure(self_attention),
         "recurrent": measure(RECURRENT, lambda _: one_recurrent_step),
         "convolutional": measure(convolution()),
-        "dilated convolutional": measure(convolution(KERNEL), lambda n: convolution(KERNEL**n)),
+        "dilated convolutional": measure(convolution(2), lambda n: convolution(2**n)),
         "restricted self-attention": measure(restricted),
     }
     sizes = {"width": WIDTH, "kernel": KERNEL, "window": WINDOW, "seed": 0}
