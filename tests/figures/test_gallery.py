@@ -37,9 +37,8 @@ def offline(tmp_path_factory):
 def test_offline_the_pretrained_figures_are_skipped_and_the_rest_drawn(offline):
     out, entries, drawings = offline
     skipped = {entry["name"]: entry["skipped"] for entry in entries if "skipped" in entry}
-    unfetched = {name for name, reason in skipped.items() if "could not be fetched" in reason}
-    assert unfetched == PRETRAINED
-    assert all("has been recorded" in skipped[name] for name in skipped.keys() - PRETRAINED)
+    assert skipped.keys() == PRETRAINED
+    assert all("could not be fetched" in reason for reason in skipped.values())
     index = (out / "index.html").read_text(encoding="utf-8")
     assert index.count("is skipped") == len(skipped)
     assert len(drawings) >= 35
