@@ -139,6 +139,7 @@ def bank(results: Any = None) -> Sheet:
     """The two senses of "bank", in word2vec, the biLM and BERT."""
     found, about = recorded("bank", results)
     panels = []
+    top = max(own["between_senses"] for layers in found["models"].values() for own in layers)
     for name, layers in found["models"].items():
         numbers = [own["layer"] for own in layers]
         curves = {
@@ -146,7 +147,7 @@ def bank(results: Any = None) -> Sheet:
             for key in ("between_senses", "within_a_sense")
         }
         panels.append(
-            _lines(curves, f"layer of {name}", "cosine distance", floor=0, size=(220, 180))
+            _lines(curves, f"layer of {name}", "cosine distance", "", 0, 1.1 * top, (220, 180))
         )
     return Sheet(
         'word2vec has one "bank", and contextual models move its senses apart',
@@ -192,6 +193,7 @@ def _lines(
     y: str,
     log: str = "",
     floor: float | None = None,
+    ceiling: float | None = None,
     size: tuple[int, int] = (440, 240),
 ) -> Box:
     def plot(axes: Axes) -> None:
@@ -203,7 +205,7 @@ def _lines(
         for which in log:
             logarithmic(axes, which, xs if which == "x" else ())
         axes.set(xlabel=x, ylabel=y)
-        axes.set_ylim(bottom=floor)
+        axes.set_ylim(floor, ceiling)
         legend(axes)
 
     return chart(plot, *size)
@@ -211,7 +213,8 @@ def _lines(
 
 def _ranked(results: Mapping[str, Mapping[str, Any]], scale: float, measure: str) -> Box:
     """A bar for each mean, with the runs behind it."""
-    most, number = max(own["mean"] for own in results.values()) or 1, partial(shown, digits=1)
+    most = max(1, *(own["mean"] for own in results.values()))  # a share's bar is full at 100%
+    number = partial(shown, digits=1)
     lines = [[label(""), label(measure, bold=True), label(""), aside("each seed")]]
     for name, own in results.items():
         runs = aside(", ".join(map(number, scale * np.array(own["runs"]))))
