@@ -13,6 +13,7 @@ from nlm_jax.api.jobs.job import (
     Findings,
     announced,
     describe_new,
+    order_for,
     training_config,
 )
 from nlm_jax.api.jobs.start import open_start
@@ -120,7 +121,7 @@ class FineTuningJob:
         return Advice(settings, fewest_steps=150, epochs=(3, 20))
 
     def order(self, config: RunConfig) -> Order:
-        return Order(len(self.train.sizes), config.train.batch_size or 0, config.train.seed)
+        return order_for(self.train.sizes, config.train)
 
     def activation_bytes(self) -> float:
         config, lengths = self.start.config.network, self.train.sizes

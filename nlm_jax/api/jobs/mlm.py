@@ -11,6 +11,7 @@ from nlm_jax.api.jobs.job import (
     Advice,
     Findings,
     describe_new,
+    order_for,
     read_corpora,
     training_config,
 )
@@ -97,7 +98,7 @@ class PreTrainingJob:
         return Advice(settings, fewest_steps=5000, epochs=(1, 100))
 
     def order(self, config: RunConfig) -> Order:
-        return Order(len(self.train.spans.sizes), config.train.batch_size or 0, config.train.seed)
+        return order_for(self.train.spans.sizes, config.train)
 
     def activation_bytes(self) -> float:
         config, sizes = self.start.config.network, self.train.spans.sizes
