@@ -29,6 +29,7 @@ class Trace(NamedTuple):
     maps: dict[str, AttentionMap]
     ids: list[int]
     target: list[int]  # of a translator, with the end token
+    read: list[int]  # by its decoder: the start token, and the target but for its last
     stream: Float[np.ndarray, "layers+1 length width"] | None = None  # from the embeddings on
 
 
@@ -54,7 +55,7 @@ def trace(
     model = encoder or predictor.module
     stream, (look,) = _through(model, "stack", *_padded(folder, ids), _padded(folder, types)[0])
     maps = {str(folder.config.family): _cropped(look, labels(ids), labels(ids))}
-    return Trace(maps, ids, [], np.asarray(stream)[:, 0, : len(ids)])
+    return Trace(maps, ids, [], [], np.asarray(stream)[:, 0, : len(ids)])
 
 
 def _translation(
@@ -70,7 +71,8 @@ def _translation(
     if isinstance(model, Seq2Seq):
         weights = np.asarray(_aligned(model, source[0], so_far[0], source[1], so_far[1]))
         weights = weights[None, :, : len(target), : len(ids)]
-        return Trace({"rnn": AttentionMap(labels(target), labels(ids), weights)}, ids, target)
+        aligned = AttentionMap(labels(target), labels(ids), weights)
+        return Trace({"rnn": aligned}, ids, target, read)
     stream, (within,) = _through(model, "encoder", *source)
     _, (behind, across) = _through(model, "decoder", *so_far, source=source)
     maps = {
@@ -78,7 +80,7 @@ def _translation(
         "decoder": _cropped(behind, labels(read), labels(read)),
         "cross": _cropped(across, labels(target), labels(ids)),
     }
-    return Trace(maps, ids, target, np.asarray(stream)[:, 0, : len(ids)])
+    return Trace(maps, ids, target, read, np.asarray(stream)[:, 0, : len(ids)])
 
 
 _aligned = nnx.jit(Seq2Seq.alignments)

@@ -118,7 +118,7 @@ def kv_cache(text: str = QUESTION, model: Any = None) -> Sheet:
     if not isinstance(module := loaded.module, EncoderDecoder):
         raise NlmError(f"{name_of(model)} is an RNN, and has no cache.\nGive a Transformer.")
     trace = traced(loaded, text)
-    read = [module.config.start_id, *trace.target[:-1]][:SHOWN_STEPS]
+    read = trace.read[:SHOWN_STEPS]
     source = jnp.array([trace.ids])
     _, cache, encoded = _start(module, source, len(read))
     names, snapshots = loaded.tokenizer.labels(read), []

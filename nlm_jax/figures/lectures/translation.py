@@ -26,8 +26,8 @@ def logits_for(
     model: Model, trace: Trace
 ) -> tuple[list[int], Float[np.ndarray, "length vocabulary"]]:
     """What the decoder reads, and its logits for the token after each."""
-    read = [model.module.config.start_id, *trace.target[:-1]]
-    return read, np.asarray(forward(model.module, np.array(trace.ids), np.array(read)))
+    logits = forward(model.module, np.array(trace.ids), np.array(trace.read))
+    return trace.read, np.asarray(logits)
 
 
 def _of_the_target(text: str, pair: str | None) -> str:
@@ -42,7 +42,7 @@ def teacher_forcing(text: str = QUESTION, pair: str | None = None, model: Any = 
     loaded, about = translator(model)
     trace, labels = traced(loaded, text, pair), loaded.tokenizer.labels
     source, targets = labels(trace.ids), labels(trace.target)
-    read = labels([loaded.module.config.start_id, *trace.target[:-1]])
+    read = labels(trace.read)
     inputs, outputs = (
         [chip(token, BLUE) for token in read],
         [chip(token, GREEN) for token in targets],
