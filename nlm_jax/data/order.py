@@ -26,6 +26,38 @@ class Order:
         return shuffled[index * self.batch_size : (index + 1) * self.batch_size]
 
 
+class EvenOrder(Order):
+    """Each epoch's shuffle is dealt out so that the full batches have like numbers of tokens.
+
+    One tight shape then holds them all. Batches of like lengths would save as much padding, but
+    each would be a biased sample. Here each has its share of long and of short examples.
+    """
+
+    def __init__(self, lengths: Int[np.ndarray, " examples"], batch_size: int, seed: int) -> None:
+        super().__init__(len(lengths), batch_size, seed)
+        self._lengths, self._dealt = lengths, (-1, np.empty((0, batch_size), int))
+
+    def batch(self, step: int) -> Int[np.ndarray, " examples"]:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        if index >= self.examples // self.batch_size:
+            return super().batch(step)
+        if self._dealt[0] != epoch:
+            self._dealt = epoch, self._deal(_shuffled(self.examples, self.seed, epoch))
+        return self._dealt[1][index]
+
+    def _deal(self, shuffled: Int[np.ndarray, " examples"]) -> Int[np.ndarray, "batches size"]:
+        """In each round, the longest examples that are left go to the lightest batches."""
+        count = self.examples // self.batch_size
+        shuffled = shuffled[: count * self.batch_size]
+        rounds = np.argsort(-self._lengths[shuffled], kind="stable").reshape(-1, count)
+        places, totals = np.empty((count, self.batch_size), int), np.zeros(count, int)
+        for number, some in enumerate(rounds):
+            places[np.argsort(totals, kind="stable"), number] = some
+            totals += self._lengths[shuffled[places[:, number]]]
+        # The batches come in the shuffled order of their longest examples, and not by length.
+        return shuffled[places[np.argsort(places[:, 0])]]
+
+
 class TokenOrder(Order):
     """Each epoch's shuffle is cut into batches with as nearly equal numbers of tokens as can be."""
 

@@ -15,7 +15,6 @@ from nlm_jax.api.defaults import resolve
 from nlm_jax.api.jobs import prepare
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
-from nlm_jax.data.order import Order
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh
 from nlm_jax.training.run_folder import RunFolder
@@ -48,9 +47,7 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(tiny_bert
     batch, count = job.batch(0)
     assert len(batch["weights"]) < count == 16
 
-    chosen = [
-        prepared.train.examples[index] for index in Order(len(job.train.targets), 16, 0).batch(0)
-    ]
+    chosen = [prepared.train.examples[index] for index in prepared.order(config).batch(0)]
     rows = [prepared.start.tokenizer.encode(example.texts[0]) for example in chosen]
     ids = np.array([row + [0] * (16 - len(row)) for row in rows])
     labels = np.array([example.label == "positive" for example in chosen], int)

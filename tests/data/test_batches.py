@@ -5,7 +5,7 @@ import pytest
 
 from nlm_jax.data.batches import MOST_SHAPES, BatchPlan
 from nlm_jax.data.examples import Example
-from nlm_jax.data.order import Order
+from nlm_jax.data.order import EvenOrder, Order
 from nlm_jax.data.packing import EMPTY, cover
 from nlm_jax.data.split import seen_in_both, stratified_split
 
@@ -33,6 +33,19 @@ def test_each_epoch_is_a_new_shuffle_of_every_example():
     assert first.tolist() != second.tolist()
     assert Order(10, 4, seed=3).batch(4).tolist() == second[4:8].tolist()
     assert Order(10, 4, seed=4).batch(0).tolist() != first[:4].tolist()
+
+
+def test_even_batches_hold_each_example_once_an_epoch_and_like_numbers_of_tokens():
+    lengths = LENGTHS["skewed"]
+    order = EvenOrder(lengths, 32, seed=0)
+    first, second = ([order.batch(94 * epoch + step) for step in range(94)] for epoch in (0, 1))
+    assert sorted(np.concatenate(first)) == sorted(np.concatenate(second)) == list(range(3000))
+    assert list(map(len, first)) == [32] * 93 + [24]
+    assert not {*map(frozenset, first)} & {*map(frozenset, second)}
+    totals = [lengths[batch].sum() for batch in first[:-1]]
+    assert np.std(totals) < 0.02 * np.mean(totals)  # a plain shuffle gives 0.13
+    assert abs(np.corrcoef(range(93), [lengths[batch].max() for batch in first[:-1]])[0, 1]) < 0.3
+    assert EvenOrder(lengths, 32, seed=0).batch(100).tolist() == second[6].tolist()
 
 
 @pytest.mark.parametrize("kind", LENGTHS)

@@ -178,7 +178,7 @@ def test_transformers_gives_our_predictions_from_our_folder(random_classifier, t
 def test_training_follows_pytorchs_adamw_step_for_step(tiny_bert, reviews, tmp_path):
     import torch
 
-    from nlm_jax.data.order import Order
+    from nlm_jax.data.order import EvenOrder
 
     start = tmp_path / "start"
     theirs = their_model(tiny_bert)[0]
@@ -194,7 +194,8 @@ def test_training_follows_pytorchs_adamw_step_for_step(tiny_bert, reviews, tmp_p
         {"params": [p for p in theirs.parameters() if p.ndim == rank], "weight_decay": decay}
         for rank, decay in ((2, 2.0), (1, 0.0))
     ]
-    optimizer, order = torch.optim.AdamW(groups), Order(40, 16, seed=0)
+    lengths = their_inputs(start, [(text,) for text, _ in rows])["attention_mask"].sum(1).numpy()
+    optimizer, order = torch.optim.AdamW(groups), EvenOrder(lengths, 16, seed=0)
     shares = [1 / 3, 2 / 3, 1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]
     for step, (share, line) in enumerate(
         zip(shares, helpers.logged(tmp_path / "run"), strict=True)

@@ -10,7 +10,7 @@ from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig, TrainConfig
 from nlm_jax.data.corpus import Corpus, read_corpus
-from nlm_jax.data.order import Order, TokenOrder
+from nlm_jax.data.order import EvenOrder, Order, TokenOrder
 from nlm_jax.data.packing import Lengths
 from nlm_jax.data.reading import Reading
 from nlm_jax.hub.blueprint import Blueprint
@@ -85,7 +85,7 @@ def read_corpora(data: DataConfig) -> tuple[Part, Part, dict[str, str | None]]:
 def order_for(sizes: Lengths, train: TrainConfig) -> Order:
     if train.batch_tokens:
         return TokenOrder(sizes, train.batch_tokens, train.seed)
-    return Order(len(sizes), train.batch_size or 0, train.seed)
+    return EvenOrder(sizes, train.batch_size or 0, train.seed)
 
 
 def describe_new(layers: Sequence[str]) -> list[str]:
