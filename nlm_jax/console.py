@@ -1,9 +1,14 @@
 """Messages for a person. They go to stderr, which leaves stdout to results."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from rich.console import Console
 
 # Markup and emoji codes are off because messages quote the user's own texts.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
+_counts: ContextVar[dict[str, int] | None] = ContextVar("counts", default=None)
 
 
 def say(message: str) -> None:
@@ -12,6 +17,26 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     stderr.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+
+
+def warn_of(count: int, what: str) -> None:
+    """Of so many things, if any. Within `adding_up`, each kind has one warning, at the end."""
+    if (counts := _counts.get()) is not None:
+        counts[what] = counts.get(what, 0) + int(count)
+    elif count:
+        warn(f"{count:,} {what}")
+
+
+@contextmanager
+def adding_up() -> Iterator[None]:
+    counts: dict[str, int] = {}
+    outside = _counts.set(counts)
+    try:
+        yield
+    finally:
+        _counts.reset(outside)
+    for what, count in counts.items():
+        warn_of(count, what)
 
 
 def visible(token: str) -> str:

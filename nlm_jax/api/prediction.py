@@ -1,18 +1,32 @@
-"""`nlm predict`: from typed texts or a file to predictions, and on to an output file."""
+"""`nlm predict` and `nlm embed`: from typed texts or a file to results, a part at a time."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from nlm_jax import console
 from nlm_jax.api.model import Model, Prediction, paired, with_choices
 from nlm_jax.api.predictors import MaskFiller
-from nlm_jax.data.inputs import read_inputs
-from nlm_jax.data.reading import NO_MASK, BadRow, refuse_bad_rows
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.settings import apply
+from nlm_jax.data.columns import Columns
+from nlm_jax.data.inputs import Input, Inputs, Texts
+from nlm_jax.data.reading import NO_MASK
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.writers import SUFFIXES, check_output, write_predictions
+from nlm_jax.data.writers import SUFFIXES, Result, check_output, write_predictions
+from nlm_jax.errors import BadText, NlmError
+from nlm_jax.hub.sentence_settings import SentenceSettings
 
-Examples = list[tuple[str, ...]]
+Show = Callable[[Sequence[Texts], Sequence[Prediction]], None]
+
+
+class Request(NamedTuple):
+    parts: Iterable[list[Input]]
+    rows: int
+    paths: Sequence[str] = ()
 
 
 def writes_text(model: Model) -> bool:
@@ -23,45 +37,95 @@ def can_stream(model: Model) -> bool:
     return writes_text(model) and not model._config.decode.alignments
 
 
-def predict_texts(
-    model: Model, texts: Sequence[str], pairs: Sequence[str], output: Path | None
-) -> tuple[Examples, list[Prediction]]:
-    warn_of_file_names(texts)
-    if model.task == "choose":
-        examples, names = with_choices(texts, pairs), [f"choice{n}" for n in range(len(pairs))]
-    else:
-        examples = paired(texts, pairs[0] if len(pairs) == 1 else pairs or None)
-        names = ["pair"] * bool(pairs)
-    rows = [Row(line, cells) for line, cells in enumerate(examples, start=1)]
-    table = Table("", ("text", *names), rows)
-    return examples, _predict(model, examples, [table], output)
-
-
 def warn_of_file_names(texts: Sequence[str]) -> None:
     # Unlike Path.is_file, this does not raise on a text too long to be a file's name.
     if files := list(filter(os.path.isfile, texts)):
         console.warn(f"{files[0]} is taken as a text. To read that file, pass it with --input.")
 
 
-def predict_file(
-    model: Model, source: str, output: Path | None
-) -> tuple[Examples, list[Prediction]]:
-    dataset, tables = read_inputs(model.task, source, model._config.data, model._folder.columns)
-    console.say(dataset.describe())
-    if isinstance(filler := model._predictor, MaskFiller) and (
-        bad := [e for e in dataset.examples if not filler.has_mask(e.texts)]
-    ):
-        refuse_bad_rows([BadRow(e.path, e.line, NO_MASK) for e in bad], skippable=False)
-    examples = [example.texts for example in dataset.examples]
-    return examples, _predict(model, examples, tables, output)
+def typed(task: str | None, texts: Sequence[str], pairs: Sequence[str] = ()) -> Request:
+    warn_of_file_names(texts)
+    if task == "choose":
+        examples, names = with_choices(texts, pairs), [f"choice{n}" for n in range(len(pairs))]
+    else:
+        examples = paired(texts, pairs[0] if len(pairs) == 1 else pairs or None)
+        names = ["pair"] * bool(pairs)
+    table = Table("", ("text", *names), [])
+    part = [Input(own, table, Row(line, own)) for line, own in enumerate(examples, start=1)]
+    return Request([part], len(part))
 
 
-def _predict(
-    model: Model, examples: Examples, tables: Sequence[Table], output: Path | None
-) -> list[Prediction]:
-    if output:
-        check_output(output, tables, [*SUFFIXES, *[".txt"] * writes_text(model)])
-    predictions = model._predictor.predict(examples, model._config)
-    if output:
-        write_predictions(output, tables, predictions)
-    return predictions
+def to_predict_for(model: Model, source: str) -> Request:
+    def problem(texts: Texts) -> str | None:
+        filler = model._predictor
+        return NO_MASK if isinstance(filler, MaskFiller) and not filler.has_mask(texts) else None
+
+    return _request(Inputs(model.task, source, model._config.data, model._folder.columns, problem))
+
+
+def to_embed(model: Model, source: str) -> Request:
+    inputs = Inputs("embed", source, model._config.data, Columns())
+    if len(inputs.reading.columns.text) > 1:
+        raise NlmError(f"{source} has a pair of texts in each row.\nChoose one column with --text.")
+    return _request(inputs)
+
+
+def _request(inputs: Inputs) -> Request:
+    console.say(inputs.reading.describe())
+    return Request(inputs.parts(), inputs.reading.rows, inputs.paths)
+
+
+def predict(model: Model, request: Request, output: Path | None, show: Show | None) -> None:
+    def run(number: int, examples: list[Texts]) -> list[Prediction]:
+        config = model._config
+        if config.decode.seed is not None:  # or a prompt's repeat in a later part would repeat
+            config = apply(config, {"decode.seed": (config.decode.seed + number) % 2**31})
+        return model._predictor.predict(examples, config)
+
+    _answer(run, request, output, [*SUFFIXES, *[".txt"] * writes_text(model)], show)
+
+
+def embed(model: Model, request: Request, output: Path | None, show: Show | None) -> None:
+    """Each result has the `embedding` and, unpooled, the `tokens`."""
+    folder, pooling = model._folder, model._config.embed.pooling
+
+    def run(_: int, examples: list[Texts]) -> list[Prediction]:
+        vectors, encoded = model._embed([text for (text,) in examples], model._config)
+        if pooling != "none":
+            return [{"embedding": vector} for vector in vectors]
+        tokens = map(model.tokenizer.tokens, np.split(encoded.ids, encoded.offsets[1:]))
+        return [{"embedding": v, "tokens": own} for v, own in zip(vectors, tokens, strict=True)]
+
+    _answer(run, request, output, [".jsonl", ".json", *[".npy"] * (pooling != "none")], show)
+    is_stated = folder.sentence_settings != SentenceSettings() or pooling
+    if isinstance(folder.config.network, TransformerConfig) and not is_stated:
+        console.say(f"No pooling was found for {folder.name}, so its tokens are averaged.")
+
+
+def _answer(
+    run: Callable[[int, list[Texts]], list[Prediction]],
+    request: Request,
+    output: Path | None,
+    suffixes: Sequence[str],
+    show: Show | None,
+) -> None:
+    def results() -> Iterator[Result]:
+        for number, part in enumerate(request.parts):
+            examples = [one.texts for one in part]
+            try:
+                predictions = run(number, examples)
+            except BadText as error:
+                if not request.paths:
+                    raise
+                raise NlmError(f"{part[error.index].place}: {error.problem}") from None
+            if show:
+                show(examples, predictions)
+            yield from zip(part, predictions, strict=True)
+
+    with console.adding_up():
+        if output:
+            check_output(output, request.paths, suffixes)
+            write_predictions(output, results(), request.rows)
+        else:
+            for _ in results():
+                pass

@@ -195,15 +195,12 @@ def predict(
             printing.print_stream(loaded.stream(texts[0]))
             return
         if source:
-            examples, predictions = prediction.predict_file(loaded, source, output)
+            request = prediction.to_predict_for(loaded, source)
         else:
-            examples, predictions = prediction.predict_texts(
-                loaded, texts or [], pair or [], output
-            )
+            request = prediction.typed(loaded.task, texts or [], pair or [])
+        prediction.predict(loaded, request, output, printing.printer(as_json, output))
         if output:
-            console.say(f"Wrote {len(predictions):,} prediction(s) to {output}")
-        if as_json or not output:
-            printing.print_predictions(examples, predictions, as_json)
+            console.say(f"Wrote {request.rows:,} prediction(s) to {output}")
 
 
 @app.command(epilog='Example: nlm embed sentence-transformers/all-MiniLM-L6-v2 "A text" --json')
@@ -229,12 +226,13 @@ def embed(
     with printing.short_errors(debug):
         if bool(texts) == bool(source):
             raise NlmError("Give either texts, or a file with --input.")
-        from nlm_jax.api.embedding import embed_texts
+        from nlm_jax.api import prediction
         from nlm_jax.api.model import load
 
         loaded = load(model, precision=precision, settings=options.settings_from(context))
-        read, records = embed_texts(loaded, texts or [], source, output)
+        request = (
+            prediction.to_embed(loaded, source) if source else prediction.typed(None, texts or [])
+        )
+        prediction.embed(loaded, request, output, printing.printer(as_json, output))
         if output:
-            console.say(f"Wrote the vectors of {len(records):,} text(s) to {output}")
-        if as_json or not output:
-            printing.print_predictions([[text] for text in read], records, as_json)
+            console.say(f"Wrote the vectors of {request.rows:,} text(s) to {output}")

@@ -1,8 +1,10 @@
 """Results on stdout, and errors as short messages on stderr."""
 
 import errno
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import typer
@@ -47,6 +49,11 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
             shown = format(value, {int: ",", str: ""}.get(type(value), ".4g"))
             beside = f"(baseline {baseline[name]:.4g})" if name in baseline else ""
             print(f"{name:<22} {shown:<10} {beside}".rstrip())
+
+
+def printer(as_json: bool, output: Path | None) -> Callable[..., None] | None:
+    """Results that go to a file are printed too only as JSON."""
+    return partial(print_predictions, as_json=as_json) if as_json or not output else None
 
 
 def print_predictions(

@@ -19,6 +19,7 @@ from nlm_jax.errors import NlmError
 
 HEADINGS = set().union(*names.PROMPT, *names.CHOICE_LISTS, *names.RIGHT_CHOICE, {"ending0"})
 A_CHOICE = re.compile(r"(?:ending|choice|option|answer|sol|mcanswer)(\d+|[a-j])|([a-j])")
+TOO_FEW = "there are fewer than two choices"
 FLAGS = "--text PROMPT, then --text for each choice"
 
 
@@ -72,39 +73,30 @@ class Layout(NamedTuple):
 
 def read_choices(source: Source, config: DataConfig) -> Dataset:
     """Each example's texts are the prompt and the choices, and its label counts them from 0."""
-    source = only(source)
-    tables = read_tables(source, config, labelled=True, headings=HEADINGS)
-    return choices_in(source, tables, config, labelled=True)
-
-
-def choices_in(source: str, tables: list[Table], config: DataConfig, labelled: bool) -> Dataset:
-    dataset = Dataset(source)
-    for table in tables:
-        layout = _layout(table, config, labelled)
-        dataset.notes += [", ".join(table.notes), layout.describe(table)]
+    dataset = Dataset(only(source))
+    for table in read_tables(dataset.source, config, labelled=True, headings=HEADINGS):
+        layout = find_layout(table, config, labelled=True)
+        assert layout.label is not None
         choices = [[] if row.problem else layout.choices_of(table, row) for row in table.rows]
-        rights: Sequence[int | None] = [None] * len(choices)
-        if layout.label is not None:
-            spelling, rights = _right_choices(table, layout.label, choices)
-            dataset.notes.append(f"a label is the right choice's {spelling}")
+        spelling, rights = _right_choices(table, layout.label, choices)
+        dataset.notes += [", ".join(table.notes), layout.describe(table)]
+        dataset.notes.append(f"a label is the right choice's {spelling}")
         for row, own, right in zip(table.rows, choices, rights, strict=True):
             if problem := row.problem or _problem(row, layout, own, right):
                 dataset.skipped.append(BadRow(table.path, row.line, problem))
             else:
                 texts = layout.texts(row, own)
                 dataset.examples.append(Example(texts, right, table.path, row.line))
-    dataset.close(config.skip_bad_rows, skippable=labelled)
+    dataset.close(config.skip_bad_rows)
     return dataset
 
 
 def _problem(row: Row, layout: Layout, choices: list[Choice], right: int | None) -> str | None:
     if len(choices) < 2:
-        return "there are fewer than two choices"
-    if layout.label is None:
-        return None
+        return TOO_FEW
     if not all(layout.texts(row, choices)):
         return EMPTY_TEXT
-    if not row.cells[layout.label]:
+    if not row.cells[layout.label or 0]:
         return EMPTY_LABEL
     return NO_SUCH_CHOICE if right is None else None
 
@@ -143,7 +135,7 @@ def _listed(item: object, name: object) -> Choice:
     return Choice(tidy(str(item or "")), str(name or ""))
 
 
-def _layout(table: Table, config: DataConfig, labelled: bool) -> Layout:
+def find_layout(table: Table, config: DataConfig, labelled: bool) -> Layout:
     stated = [stated_column(table, name, FLAGS) for name in config.text]
     last, label = len(table.columns) - 1, None
     if labelled and (table.named or config.label):

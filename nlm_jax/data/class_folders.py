@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.text import read_text, suffix_of, tidy
+from nlm_jax.data.text import TextFile, suffix_of, tidy
 from nlm_jax.errors import NlmError, listing
 
 TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
@@ -29,7 +29,7 @@ def read_class_folders(folder: Path, encoding: str | None) -> Table:
                 f"{path} is a table, where one text of {path.parent.name!r} should be.\n"
                 f"Name that file, or a glob such as '{path.parent}/*{path.suffix}'."
             )
-        text, name = tidy(read_text(path, encoding)[0]), str(path.relative_to(folder))
+        text, name = tidy(TextFile(path, encoding).read()), str(path.relative_to(folder))
         cells = text, tidy(path.parent.name), name
         rows.append(Row(len(rows) + 1, cells, None if text else f"{name} is empty"))
     notes = ["a folder for each class"]

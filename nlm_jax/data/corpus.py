@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
@@ -15,7 +14,7 @@ from nlm_jax.data.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
 from nlm_jax.data.sources import holds_records, stream_tables
 from nlm_jax.data.table import Table
-from nlm_jax.data.text import composed, find_encoding, read_blocks
+from nlm_jax.data.text import TextFile, composed
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.tokenizers.parts import PART, parts
 
@@ -36,7 +35,7 @@ class Corpus(Reading):
 
     config: DataConfig = field(default_factory=DataConfig)
     usual: Columns = field(default_factory=Columns)
-    streams: dict[Path, str] = field(default_factory=dict)  # each text file, and its encoding
+    streams: list[TextFile] = field(default_factory=list)
     has_chats: bool = False  # whether each record is a list of messages, as JSON
     characters: int = 0
     first_passage: int = 0  # its characters; a first record is never held out
@@ -75,8 +74,8 @@ class Corpus(Reading):
     def _read(self) -> Iterator[Passage | BadRow]:
         if self.has_records:
             yield from self._records()
-        for path, encoding in self.streams.items():
-            yield from _stream(path, encoding)
+        for file in self.streams:
+            yield from _stream(file)
 
     def _records(self) -> Iterator[Passage | BadRow]:
         names: dict[str, str] = {}  # of the text's column in each file
@@ -84,7 +83,7 @@ class Corpus(Reading):
             if table.path not in names and not all(row.problem for row in table.rows):
                 names[table.path] = self._choose_column(table)
             name = names.get(table.path, "")
-            for row in table.rows:
+            for row in table.every_row():
                 text = dict(zip(table.columns, row.cells, strict=False)).get(name, "")
                 problem = row.problem or _problem(text, self.has_chats)
                 yield BadRow(table.path, row.line, problem) if problem else Passage(text)
@@ -117,9 +116,9 @@ def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None
     plain = [path for path in paths if not holds_records(path, config)]
     if 0 < len(plain) < len(paths):
         raise NlmError(f"{source} holds both plain text and records.\nGive files of one kind.")
-    streams = {path: find_encoding(path, config.encoding) for path in plain}
+    streams = [TextFile.to_stream(path, config.encoding) for path in plain]
     corpus = Corpus(source, config=config, usual=usual or Columns(), streams=streams)
-    corpus.notes += streams.values()
+    corpus.notes += [file.encoding for file in streams]
     digest, blank = hashlib.sha256(bytes(corpus.has_records)), True
     for passage in corpus._read():
         if isinstance(passage, BadRow):
@@ -137,9 +136,9 @@ def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None
     return corpus
 
 
-def _stream(path: Path, encoding: str) -> Iterator[Passage]:
+def _stream(file: TextFile) -> Iterator[Passage]:
     rest, first = "", True
-    for block in read_blocks(path, encoding):
+    for block in file.blocks():
         *whole, rest = parts(composed(rest + block), PART)
         for text in whole:
             yield Passage(text, first)

@@ -3,28 +3,30 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass
 from pathlib import Path
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.header import expected_names, find_header, known_names
 from nlm_jax.data.quoting import Splitter
-from nlm_jax.data.table import Row, Table
-from nlm_jax.data.text import suffix_of
+from nlm_jax.data.table import HEAD, Row, Table
+from nlm_jax.data.text import TextFile, suffix_of
 from nlm_jax.errors import NlmError
 
 # On a tie the earlier wins: every row of a file is likelier to hold a comma by chance than a tab.
 DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "pipe", ",": "comma"}
-NO_DELIMITER = "\0"  # which `read_text` lets into no text
+NO_DELIMITER = "\0"  # which `TextFile` lets into no text
 SAMPLE_ROWS = 200
 TOO_MANY_CELLS = "the row has more cells than the table has columns"
 
 
-def read_delimited(
-    path: str, text: str, config: DataConfig, *, labelled: bool, headings: Set[str]
+def open_delimited(
+    file: TextFile, config: DataConfig, *, labelled: bool, headings: Set[str]
 ) -> Table:
-    """Read a table. Unless it is `labelled`, it may be just one text on each line."""
-    lines, names = text.split("\n"), expected_names(config) | headings
+    """Unless a table is `labelled`, it may be just one text on each line."""
+    path, names = str(file.path), expected_names(config) | headings
+    lines = list(itertools.islice(file, HEAD))
     excel_hint = re.fullmatch(r'"?sep=(.)"?[\s,;]*', lines[0], re.IGNORECASE)
     if excel_hint:
         lines[0] = ""
@@ -32,58 +34,70 @@ def read_delimited(
         delimiter = _named_delimiter(config.delimiter)
     else:
         delimiter = excel_hint[1] if excel_hint else _guess_delimiter(path, lines, names, labelled)
-
     quoted = config.quoted
     if quoted is None and delimiter == NO_DELIMITER and not is_table_file(path):
         quoted = False
-    splitter = Splitter(lines, delimiter, _usual_width(lines, delimiter)[0], quoted)
-    rows, empty_lines = [], []
-    for row in splitter.rows():
-        # A lone "" is how pandas writes an empty text in a table of one column.
-        if any(row.cells) or lines[row.line - 1] == '""':
-            rows.append(row)
-        else:
-            empty_lines.append(row.line)
+    whole = _WithFirstLine(lines[0], file)
+    splitter = Splitter(whole, delimiter, _usual_width(lines, delimiter)[0], quoted)
+    notes = [file.encoding, _describe(delimiter)]
+    notes += [] if splitter.quoted else ["quotes are part of the text"]
+    return fit_to_columns(path, splitter.rows(), splitter.width, config.header, names, notes)
 
-    notes = [_describe(delimiter)] + ([] if splitter.quoted else ["quotes are part of the text"])
-    return fit_to_columns(path, rows, empty_lines, splitter.width, config.header, names, notes)
+
+@dataclass
+class _WithFirstLine:
+    first: str
+    lines: Iterable[str]
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain([self.first], itertools.islice(self.lines, 1, None))
 
 
 def fit_to_columns(
     path: str,
-    rows: list[Row],
-    empty_lines: Sequence[int],
+    rows: Iterable[Row],
     usual_width: int | None,
     has_header: bool | None,
     names: set[str],
     notes: list[str],
 ) -> Table:
-    """Find the header among rows of cells, and give each row one cell for each column."""
-    at = None if has_header is False else find_header(rows, names, has_header)
+    """Find the header, and give each row one cell for each column. An empty row has no cells."""
+    rows, ahead = itertools.tee(rows)
+    head = list(itertools.islice((row for row in ahead if row.cells), HEAD))
+    at = None if has_header is False else find_header(head, names, has_header)
     if at is None:
-        widths = (_filled_width(row) for row in rows if usual_width in (None, len(row.cells)))
+        widths = (_filled_width(row) for row in head if usual_width in (None, len(row.cells)))
         columns = tuple(str(number + 1) for number in range(max(widths, default=1)))
-        notes.append("no header")
     else:
-        header, body = rows[at], rows[at + 1 :]
-        columns = header.cells[: _filled_width(header)]
-        rows = [row for row in body if row.cells != header.cells or len(columns) == 1]
-        notes.append(f"header on line {header.line}")
-        if len(rows) < len(body):
-            notes.append(f"{len(body) - len(rows)} repeat(s) of the header passed over")
-    notes += _notes_on_lines(rows, empty_lines)
-    return Table(path, columns, [_fit(row, len(columns)) for row in rows], at is not None, notes)
+        columns = head[at].cells[: _filled_width(head[at])]
+    notes.append("no header" if at is None else f"header on line {head[at].line}")
+    body = _body(rows, None if at is None else head[at], len(columns), notes)
+    return Table(path, columns, list(itertools.islice(body, HEAD)), at is not None, notes, body)
 
 
-def _notes_on_lines(rows: Sequence[Row], empty_lines: Sequence[int]) -> list[str]:
-    """Why there are fewer rows than lines."""
-    found = {
-        "row(s) with quoted line breaks": [row.line for row in rows if "\n" in "".join(row.cells)],
-        "empty row(s) passed over": [
-            n for n in empty_lines if rows and rows[0].line < n < rows[-1].line
-        ],
-    }
-    return [f"{len(at):,} {what}, the first on line {at[0]}" for what, at in found.items() if at]
+def _body(rows: Iterable[Row], header: Row | None, width: int, notes: list[str]) -> Iterator[Row]:
+    """The rows of data. At their end, the notes say why there are fewer of them than lines."""
+    counts, firsts, last, gap = Counter[str](), dict[str, int](), 0, 0
+
+    def note(what: str, line: int, count: int = 1) -> None:
+        counts[what] += count
+        firsts.setdefault(what, line)
+
+    for row in rows:
+        if header and row.line <= header.line:
+            continue
+        if not row.cells:
+            gap += 1
+        elif header and width > 1 and row.cells == header.cells:
+            note("repeat(s) of the header passed over", row.line)
+        else:
+            if last and gap:
+                note("empty row(s) passed over", row.line - gap, gap)
+            if "\n" in "".join(row.cells):
+                note("row(s) with quoted line breaks", row.line)
+            last, gap = row.line, 0
+            yield _fit(row, width)
+    notes += [f"{n:,} {what}, the first on line {firsts[what]}" for what, n in counts.items()]
 
 
 def _named_delimiter(name: str) -> str:

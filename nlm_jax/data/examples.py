@@ -51,10 +51,10 @@ class Dataset(Reading):
     examples: list[Example] = field(default_factory=list)
     multi_label: bool = False  # whether each label is a tuple of classes
 
-    def close(self, skip_bad_rows: bool, skippable: bool = True) -> None:
+    def close(self, skip_bad_rows: bool) -> None:
         """Count the rows, and refuse bad ones."""
         self.rows = len(self.examples)
-        self.check_rows(skip_bad_rows, skippable)
+        self.check_rows(skip_bad_rows)
 
     def fingerprint(self) -> str:
         """A digest of the examples alone, so that moving or re-saving a file does not change it."""
@@ -65,9 +65,9 @@ class Dataset(Reading):
 
 
 def read_dataset(
-    source: Source, config: DataConfig, kind: LabelKind | None, usual: Columns | None = None
+    source: Source, config: DataConfig, kind: LabelKind, usual: Columns | None = None
 ) -> Dataset:
-    """Read a source's examples, with labels of this `kind` or none."""
+    """Where the user names no columns, those called as in `usual` are tried first."""
     # A target is prose too, so a comma in a line does not show that the line has two columns.
     headings = names.OF_TRANSLATIONS if kind == "target" else set()
     source = only(source) if kind == "target" else last_given(source)
@@ -75,21 +75,10 @@ def read_dataset(
     if kind == "class" and config.label_columns:
         tables = [with_label_lists(table, config.label_columns) for table in tables]
         config = dataclasses.replace(config, label=LISTED)
-    return to_dataset(source, tables, config, kind, usual)
-
-
-def to_dataset(
-    source: str,
-    tables: Iterable[Table],
-    config: DataConfig,
-    kind: LabelKind | None,
-    usual: Columns | None = None,
-) -> Dataset:
-    """Where the user names no columns, those called as in `usual` are tried first."""
     dataset = Dataset(source)
     for table in tables:
-        _add_table(dataset, table, config, kind, usual if usual and usual.text else dataset.columns)
-    dataset.close(config.skip_bad_rows, skippable=bool(kind))
+        _add_table(dataset, table, config, kind, usual or Columns())
+    dataset.close(config.skip_bad_rows)
     if dataset.multi_label:
         _settle_label_sets(dataset)
     elif kind == "class":
@@ -99,11 +88,13 @@ def to_dataset(
     return dataset
 
 
-def _add_table(
-    dataset: Dataset, table: Table, config: DataConfig, kind: LabelKind | None, usual: Columns
-) -> None:
+def settle_columns(
+    reading: Reading, table: Table, config: DataConfig, kind: LabelKind | None, usual: Columns
+) -> tuple[list[int], int | None]:
+    """Choose a table's columns as `choose_columns` does, check them, and note them."""
     if all(row.problem for row in table.rows):
         refuse_bad_rows([BadRow(table.path, r.line, str(r.problem)) for r in table.rows], False)
+    usual = usual if usual.text else reading.columns
     text, label = choose_columns(table, config, kind, usual)
     columns = Columns(
         tuple(table.columns[index] for index in text),
@@ -115,18 +106,24 @@ def _add_table(
             f"{table.path} gives {found} in each row ({listing(columns.text)}), but the training "
             f"data has {wanted} ({listing(usual.text)}).\nChoose the columns with --text."
         )
-    dataset.columns = columns
-    chosen = f"text: column {' and '.join(map(repr, columns.text))}"
-    dataset.notes += [
-        ", ".join(table.notes),
-        chosen
-        + (f"; {'target' if kind == 'target' else 'label'}: {columns.label!r}" if kind else ""),
-    ]
+    reading.columns = columns
+    reading.notes.append(
+        f"text: column {' and '.join(map(repr, columns.text))}"
+        + (f"; {'target' if kind == 'target' else 'label'}: {columns.label!r}" if kind else "")
+    )
+    return text, label
 
+
+def _add_table(
+    dataset: Dataset, table: Table, config: DataConfig, kind: LabelKind, usual: Columns
+) -> None:
+    dataset.notes.append(", ".join(table.notes))
+    text, label = settle_columns(dataset, table, config, kind, usual)
+    assert label is not None
     separator = config.label_separator
-    if kind == "class" and label is not None and not dataset.examples and separator != "none":
+    if kind == "class" and not dataset.examples and separator != "none":
         dataset.multi_label = bool(separator) or holds_lists(table.values(label))
-    if dataset.multi_label and label is not None:
+    if dataset.multi_label:
         _add_label_sets(dataset, table, text, label, separator)
         return
     for row in table.rows:
@@ -134,8 +131,7 @@ def _add_table(
             dataset.skipped.append(BadRow(table.path, row.line, reason))
         else:
             texts = tuple(row.cells[index] for index in text)
-            value = None if label is None else row.cells[label]
-            dataset.examples.append(Example(texts, value, table.path, row.line))
+            dataset.examples.append(Example(texts, row.cells[label], table.path, row.line))
 
 
 def _add_label_sets(
@@ -158,9 +154,9 @@ def _add_label_sets(
 
 
 def _problem(
-    row: Row, text: list[int], label: int | None, kind: LabelKind | None, lists_are_text: bool
+    row: Row, text: list[int], label: int, kind: LabelKind, lists_are_text: bool
 ) -> str | None:
-    if row.problem or label is None:  # without labels, even an empty text gets its prediction
+    if row.problem:
         return row.problem
     if not row.cells[label]:
         return EMPTY_TARGET if kind == "target" else EMPTY_LABEL

@@ -1,7 +1,12 @@
 """The texts of a file that a model is to predict for: one example for each row, with no label."""
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import choices, names, questions
@@ -13,12 +18,12 @@ from nlm_jax.data.conll import (
     read_conll,
     read_word_rows,
 )
-from nlm_jax.data.examples import Dataset, to_dataset
+from nlm_jax.data.examples import settle_columns
 from nlm_jax.data.names import name_key
-from nlm_jax.data.reading import BadRow, refuse_bad_rows
-from nlm_jax.data.sources import PlainText, read_tables, read_tables_or_texts, text_table
+from nlm_jax.data.reading import BadRow, Reading, refuse_bad_rows
+from nlm_jax.data.sources import open_tables, open_tables_or_texts, text_table
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.text import verbatim
+from nlm_jax.data.text import TextFile, is_pipe, verbatim
 from nlm_jax.data.values import parse_list
 from nlm_jax.errors import NlmError
 
@@ -28,45 +33,100 @@ HEADINGS = {
     "answer": questions.HEADINGS,
     "tag": names.WORDS,
 }
+OF_PROMPTS = ("lm", "translate", "mlm", "word2vec", "embed")
+ROWS_AT_ONCE = 4096
+Texts = tuple[str, ...]
+TextsOf = Callable[[Row], Texts | str]  # or what is wrong with the row
 
 
-def read_inputs(
-    task: str | None, source: str, config: DataConfig, usual: Columns
-) -> tuple[Dataset, list[Table]]:
-    """The examples, and the tables whose rows they are."""
-    config = dataclasses.replace(config, skip_bad_rows=False)  # each row gets a result
-    if task in ("choose", "tag", "answer"):
-        # A tagger may have been trained on a column's number, which says nothing of raw text.
-        named = () if task == "tag" and "".join(usual.text).isdigit() else usual.text
-        return as_trained(lambda c: _read(task, source, c, Columns()), config, Columns(named))
-    return _read(task, source, config, usual)
+class Input(NamedTuple):
+    texts: Texts
+    table: Table
+    row: Row
+
+    @property
+    def place(self) -> str:
+        return f"{self.table.path}, line {self.row.line}"
 
 
-def _read(
-    task: str | None, source: str, config: DataConfig, usual: Columns
-) -> tuple[Dataset, list[Table]]:
-    headings = {name_key(name) for name in usual.text if not name.isdigit()}
-    headings |= HEADINGS.get(task or "", set())
-    if task == "tag":
-        parts = read_tables_or_texts(source, config, headings, labelled=False)
-        tables = [_sentences(part, config, headings) for part in parts]
-        if any(CONLL in table.notes for table in tables):
+class Inputs:
+    """A source is gone through twice, in constant memory: to check it, and then for its texts.
+
+    `task` is a model's, or "embed". `problem` says what the model has against some texts.
+    """
+
+    def __init__(
+        self,
+        task: str | None,
+        source: str,
+        config: DataConfig,
+        usual: Columns,
+        problem: Callable[[Texts], str | None] = lambda texts: None,
+    ) -> None:
+        self.reading, self.paths = Reading(source), list[str]()
+        self._task, self._config, self._usual = task, config, usual
+        piped = is_pipe(Path(source).expanduser())
+        self._kept = [(t.whole(), texts_of) for t, texts_of in self._open()] if piped else None
+        for table, texts_of in self._kept or self._open():
+            for row in table.every_row():
+                texts = row.problem or texts_of(row)
+                if reason := texts if isinstance(texts, str) else problem(texts):
+                    self.reading.skipped.append(BadRow(table.path, row.line, reason))
+                self.reading.rows += 1
+            self.reading.notes.insert(len(self.paths), ", ".join(table.notes))
+            self.paths.append(table.path)
+        self.reading.check_rows(skip_bad_rows=False, skippable=False)  # each row gets a result
+
+    def parts(self) -> Iterator[list[Input]]:
+        tables = self._kept or self._open()
+        rest = (Input(tuple(of(row)), t, row) for t, of in tables for row in t.every_row())
+        while part := list(itertools.islice(rest, ROWS_AT_ONCE)):
+            yield part
+
+    def _open(self) -> Iterator[tuple[Table, TextsOf]]:
+        task, source, config = self._task, self.reading.source, self._config
+        headings = {name_key(name) for name in self._usual.text if not name.isdigit()}
+        headings |= HEADINGS.get(task or "", set())
+        tables: Iterable[Table]
+        if task == "tag":
+            parts = open_tables_or_texts(source, config, headings, labelled=False)
+            tables = (_sentences(part, config, headings) for part in parts)
+        else:
+            prompts, labelled = task in OF_PROMPTS, task in ("choose", "answer")
+            tables = open_tables(
+                source, config, labelled=labelled, headings=headings, prompts=prompts
+            )
+        for table in tables:
+            if task not in ("choose", "tag", "answer"):
+                yield table, self._texts_of(table, self._usual, config)
+                continue
+            # A tagger may have been trained on a column's number, which says nothing of raw text.
+            named = (
+                () if task == "tag" and "".join(self._usual.text).isdigit() else self._usual.text
+            )
+            yield (
+                table,
+                as_trained(partial(self._texts_of, table, Columns()), config, Columns(named)),
+            )
+
+    def _texts_of(self, table: Table, usual: Columns, config: DataConfig) -> TextsOf:
+        if self._task == "choose":
+            layout = choices.find_layout(table, config, labelled=False)
+            self.reading.notes.append(layout.describe(table))
+            return partial(_with_choices, table, layout)
+        if CONLL in table.notes:
             config = DataConfig()  # --text has chosen among the file's columns already
-    else:
-        prompts, labelled = (
-            task in ("lm", "translate", "mlm", "word2vec"),
-            task in ("choose", "answer"),
-        )
-        tables = read_tables(source, config, labelled=labelled, headings=headings, prompts=prompts)
-    if task == "choose":
-        return choices.choices_in(source, tables, config, labelled=False), tables
-    if stated := _text_columns(task, tables[0], config, usual):
-        config = dataclasses.replace(config, text=stated)
-    dataset = to_dataset(source, tables, config, None, usual)
-    if task in ("tag", "answer"):  # their offsets count in the text as it was written
-        of = _sentence if task == "tag" else verbatim
-        dataset.examples = [e._replace(texts=tuple(map(of, e.texts))) for e in dataset.examples]
-    return dataset, tables
+        elif stated := _text_columns(self._task, table, config, usual):
+            config = dataclasses.replace(config, text=stated)
+        columns, _ = settle_columns(self.reading, table, config, None, usual)
+        # Offsets count in the text as it was written.
+        of = {"tag": _sentence, "answer": verbatim}.get(self._task or "", lambda cell: cell)
+        return lambda row: tuple(of(row.cells[index]) for index in columns)
+
+
+def _with_choices(table: Table, layout: choices.Layout, row: Row) -> Texts | str:
+    own = layout.choices_of(table, row)
+    return layout.texts(row, own) if len(own) > 1 else choices.TOO_FEW
 
 
 def _text_columns(
@@ -87,20 +147,20 @@ def _text_columns(
     return ()
 
 
-def _sentences(part: Table | PlainText, config: DataConfig, headings: set[str]) -> Table:
+def _sentences(part: Table | TextFile, config: DataConfig, headings: set[str]) -> Table:
     """A row for each sentence, where the file has one for each word."""
     if isinstance(part, Table):
         if not has_a_word_in_each_row(part):
             return part
-        sentences = read_word_rows(part, config, labelled=False).sentences
-    elif looks_like_conll(part.text):
-        sentences = read_conll(part.path, part.text, config, labelled=False).sentences
+        sentences = read_word_rows(part.whole(), config, labelled=False).sentences
+    elif looks_like_conll(part.head):
+        sentences = read_conll(str(part.path), part.read(), config, labelled=False).sentences
     else:
         return text_table(part, config, False, headings, prompts=True)
     if bad := [BadRow(s.path, s.line, s.problem) for s in sentences if s.problem]:
         refuse_bad_rows(bad, skippable=False)
     rows = [Row(sentence.line, (" ".join(sentence.words),)) for sentence in sentences]
-    return Table(part.path, ("text",), rows, notes=[CONLL])
+    return Table(str(part.path), ("text",), rows, notes=[CONLL])
 
 
 def _sentence(cell: str) -> str:

@@ -1,6 +1,7 @@
 """JSON Lines, and the JSON layouts in which programs such as pandas write a table."""
 
 import bisect
+import itertools
 import json
 import json.decoder
 import json.scanner
@@ -9,11 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nlm_jax.data.table import Row, Table
-from nlm_jax.data.text import composed, tidy
+from nlm_jax.data.table import HEAD, Row, Table
+from nlm_jax.data.text import tidy
 from nlm_jax.errors import NlmError
 
 Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well
+JSON_LINES = "JSON Lines"
 AS_WRITTEN: dict[str, Any] = {
     "parse_int": str,
     "parse_float": str,
@@ -48,14 +50,8 @@ def read_json_table(path: str, text: str) -> Table:
         return records_table(path, *_records(path, text))
 
 
-def json_lines_table(path: str, lines: Iterable[tuple[int, str]]) -> Table:
-    """A table of some numbered lines of a file, which may be too large to read whole.
-
-    Its cells are documents, which keep the spaces around them.
-    """
-    with _shallow(path):
-        records = [(number, _parse_line(line)) for number, line in lines]
-        return records_table(path, records, "JSON Lines", composed)
+def json_lines(lines: Iterable[str]) -> Iterator[Record]:
+    return ((number, _parse_line(line)) for number, line in enumerate(lines, 1) if line.strip())
 
 
 @contextmanager
@@ -69,13 +65,26 @@ def _shallow(path: str) -> Iterator[None]:
 def records_table(
     path: str, records: Iterable[Record], layout: str, clean: Callable[[str], str] = tidy
 ) -> Table:
-    flat = [
-        (line, dict(_flatten(r, clean)) if isinstance(r, dict) else None) for line, r in records
-    ]
-    columns = tuple(dict.fromkeys(name for _, cells in flat for name in cells or ()))
-    return Table(
-        path, columns, [_row(line, cells, columns) for line, cells in flat], notes=[layout]
-    )
+    flat = list(_flat(path, records, clean))
+    columns = _columns_of(flat)
+    return Table(path, columns, [_row(*record, columns) for record in flat], notes=[layout])
+
+
+def open_records(path: str, records: Callable[[], Iterable[Record]], layout: str) -> Table:
+    """They are read twice, since the last may bring a new column."""
+    columns = _columns_of(_flat(path, records(), tidy))
+    rows = (_row(*record, columns) for record in _flat(path, records(), tidy))
+    return Table(path, columns, list(itertools.islice(rows, HEAD)), notes=[layout], rest=rows)
+
+
+def _flat(path: str, records: Iterable[Record], clean: Callable[[str], str]) -> Iterator[Record]:
+    with _shallow(path):
+        for line, record in records:
+            yield line, dict(_flatten(record, clean)) if isinstance(record, dict) else None
+
+
+def _columns_of(flat: Iterable[Record]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for _, cells in flat for name in cells or ()))
 
 
 def _records(path: str, text: str) -> tuple[list[Record], str]:
@@ -90,7 +99,7 @@ def _records(path: str, text: str) -> tuple[list[Record], str]:
                 f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).\n"
                 "Mend it, or write one object on each line."
             ) from error
-    return [(number, _parse_line(line)) for number, line in lines], "JSON Lines"
+    return [(number, _parse_line(line)) for number, line in lines], JSON_LINES
 
 
 def _parse_line(line: str) -> Any:

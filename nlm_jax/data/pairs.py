@@ -6,7 +6,6 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool
@@ -17,7 +16,7 @@ from nlm_jax.data.columns import Columns
 from nlm_jax.data.examples import read_dataset
 from nlm_jax.data.locations import find_files
 from nlm_jax.data.reading import EMPTY_TARGET, EMPTY_TEXT, BadRow, Reading
-from nlm_jax.data.text import find_encoding, read_lines, tidy
+from nlm_jax.data.text import TextFile, tidy
 from nlm_jax.errors import NlmError
 
 Pair = tuple[str, str]
@@ -68,24 +67,24 @@ def _read_parallel(sources: Sequence[str], config: DataConfig) -> Pairs:
             f"{sources[0]} is {len(sides[0])} file(s), and {sources[1]} is {len(sides[1])}.\n"
             "Give a target file for each source file."
         )
-    encodings = {path: find_encoding(path, config.encoding) for side in sides for path in side}
+    files = [[TextFile.to_stream(path, config.encoding) for path in side] for side in sides]
 
-    def lines() -> Iterator[tuple[Sequence[Path], int, Pair]]:
-        for paths in zip(*sides, strict=True):
-            yield from ((paths, *numbered) for numbered in _side_by_side(paths, encodings))
+    def lines() -> Iterator[tuple[Sequence[TextFile], int, Pair]]:
+        for both in zip(*files, strict=True):
+            yield from ((both, *numbered) for numbered in _side_by_side(both))
 
     def checked() -> Iterator[Pair]:
-        for paths, line, pair in lines():
+        for both, line, pair in lines():
             if all(pair):
                 yield pair
             elif any(pair):
                 side = pair.index("")
                 pairs.skipped.append(
-                    BadRow(str(paths[side]), line, (EMPTY_TEXT, EMPTY_TARGET)[side])
+                    BadRow(str(both[side].path), line, (EMPTY_TEXT, EMPTY_TARGET)[side])
                 )
 
     pairs = Pairs(" and ".join(sources), read=lambda: (pair for *_, pair in lines() if all(pair)))
-    pairs.notes += [f"{encoding}, one text on each line" for encoding in encodings.values()]
+    pairs.notes += [f"{file.encoding}, one text on each line" for side in files for file in side]
     pairs._count(checked())
     pairs.check_rows(config.skip_bad_rows)
     if not pairs.rows:
@@ -93,15 +92,15 @@ def _read_parallel(sources: Sequence[str], config: DataConfig) -> Pairs:
     return pairs
 
 
-def _side_by_side(paths: Sequence[Path], encodings: dict[Path, str]) -> Iterator[tuple[int, Pair]]:
+def _side_by_side(files: Sequence[TextFile]) -> Iterator[tuple[int, Pair]]:
     """Blank lines count, so that the files stay aligned. Only those at the end may differ."""
-    both = itertools.zip_longest(*(read_lines(path, encodings[path]) for path in paths))
+    both = itertools.zip_longest(*files)
     for line, (source, target) in enumerate(both, start=1):
         pair = tidy(source or ""), tidy(target or "")
         if None in (source, target) and any(pair):
-            counts = [sum(1 for _ in read_lines(path, encodings[path])) for path in paths]
+            counts = [sum(1 for _ in file) for file in files]
             raise NlmError(
-                f"{paths[0]} has {counts[0]:,} lines, but {paths[1]} has {counts[1]:,}.\n"
+                f"{files[0].path} has {counts[0]:,} lines, but {files[1].path} has {counts[1]:,}.\n"
                 "Each line of one must be the translation of that line of the other."
             )
         yield line, pair

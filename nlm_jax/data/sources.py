@@ -3,51 +3,56 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import parquet, tfds, workbook
 from nlm_jax.data.class_folders import read_class_folders
-from nlm_jax.data.delimited import is_table_file, read_delimited
-from nlm_jax.data.json_tables import json_lines_table, read_json_table, records_table
+from nlm_jax.data.delimited import is_table_file, open_delimited
+from nlm_jax.data.json_tables import (
+    JSON_LINES,
+    Record,
+    json_lines,
+    open_records,
+    read_json_table,
+    records_table,
+)
 from nlm_jax.data.locations import find_files
 from nlm_jax.data.names import name_key
 from nlm_jax.data.table import Table
-from nlm_jax.data.text import composed, find_encoding, read_blocks, read_lines, read_text, suffix_of
+from nlm_jax.data.text import TextFile, composed, is_pipe, suffix_of
 from nlm_jax.errors import NlmError
 
-JSON_LINES = (".jsonl", ".ndjson")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 RECORDS_AT_ONCE = 200
 
 
-class PlainText(NamedTuple):
-    path: str
-    text: str
-    encoding: str
-
-
 def read_tables(
+    source: str, config: DataConfig, *, labelled: bool, headings: Set[str] = frozenset()
+) -> list[Table]:
+    return [t.whole() for t in open_tables(source, config, labelled=labelled, headings=headings)]
+
+
+def open_tables(
     source: str,
     config: DataConfig,
     *,
     labelled: bool,
     headings: Set[str] = frozenset(),
     prompts: bool = False,
-) -> list[Table]:
+) -> Iterator[Table]:
     """One table for each file, in the order of their names. `headings` also mark a header.
 
     Any line of a plain file of `prompts` is one, even if it looks like a header or holds a tab.
     """
     if source.startswith(tfds.SCHEME):
-        tables = [records_table(source, enumerate(tfds.records(source), 1), tfds.NAME)]
+        yield _with_rows(records_table(source, enumerate(tfds.records(source), 1), tfds.NAME))
     elif Path(source).expanduser().is_dir():
-        tables = [read_class_folders(Path(source).expanduser(), config.encoding)]
+        yield _with_rows(read_class_folders(Path(source).expanduser(), config.encoding))
     else:
-        paths = find_files(source)
-        tables = [_read_file(path, config, labelled, headings, prompts) for path in paths]
-    return list(map(_with_rows, tables))
+        for path in find_files(source):
+            yield _with_rows(_open_file(path, config, labelled, headings, prompts))
 
 
 def _with_rows(table: Table) -> Table:
@@ -58,103 +63,97 @@ def _with_rows(table: Table) -> Table:
     return table
 
 
-def read_tables_or_texts(
+def open_tables_or_texts(
     source: str, config: DataConfig, headings: Set[str], *, labelled: bool
-) -> Sequence[Table | PlainText]:
+) -> Iterator[Table | TextFile]:
     """A text file is left as it is, unless it is CSV, JSON, or has sentences under `headings`."""
     if source.startswith(tfds.SCHEME) or Path(source).expanduser().is_dir():
-        return read_tables(source, config, labelled=labelled)
+        return open_tables(source, config, labelled=labelled)
 
-    def read(path: Path) -> Table | PlainText:
+    def opened(path: Path) -> Table | TextFile:
         if parquet.is_parquet(path) or workbook.is_workbook(path):
-            return _with_rows(_read_file(path, config, labelled, headings))
-        plain = PlainText(str(path), *read_text(path, config.encoding))
-        first, second, *_ = (*plain.text.lstrip().split("\n", 2), "")
+            return _with_rows(_open_file(path, config, labelled, headings))
+        file = TextFile(path, config.encoding)
+        first, second, *_ = (*file.head.lstrip().split("\n", 2), "")
         names = set(map(name_key, re.split("[\t,;|]", first)))
         headed = len(names) > 1 and names & headings and re.search(r" |\[", second)
-        if headed or suffix_of(path) == ".csv" or _is_json(plain):
-            return _with_rows(text_table(plain, config, labelled, headings))
-        return plain
+        if headed or suffix_of(path) == ".csv" or _is_json(file):
+            return _with_rows(text_table(file, config, labelled, headings))
+        return file
 
-    return list(map(read, find_files(source)))
+    return map(opened, find_files(source))
 
 
 def holds_records(path: Path, config: DataConfig) -> bool:
     """Whether a file of a corpus is a table, rather than one stream of text."""
-    named_so = is_table_file(str(path)) or suffix_of(path) == ".json" or bool(config.text)
+    named_so = suffix_of(path) in (".json", *JSON_LINES_SUFFIXES) or is_table_file(str(path))
     is_binary = parquet.is_parquet(path) or workbook.is_workbook(path)
-    return named_so or is_binary or _is_json_lines(path, config)
+    if named_so or config.text or is_binary:
+        return True
+    return not is_pipe(path) and _has_object_lines(TextFile(path, config.encoding))
 
 
 def stream_tables(source: str, config: DataConfig) -> Iterator[Table]:
     """Tables of documents: a few records at a time, where the format allows it."""
     if source.startswith(tfds.SCHEME):
-        yield from _in_batches(source, tfds.records(source), tfds.NAME)
+        yield from _in_batches(source, enumerate(tfds.records(source), 1), tfds.NAME)
         return
     for path in find_files(source):
         if parquet.is_parquet(path):
-            yield from _in_batches(str(path), parquet.records(path), parquet.NAME)
-        elif not workbook.is_workbook(path) and _is_json_lines(path, config):
-            encoding = find_encoding(path, config.encoding)
-            lines = (pair for pair in enumerate(read_lines(path, encoding), 1) if pair[1].strip())
-            while some := list(itertools.islice(lines, RECORDS_AT_ONCE)):
-                yield _noted(json_lines_table(str(path), some), encoding)
+            yield from _in_batches(str(path), enumerate(parquet.records(path), 1), parquet.NAME)
+        elif workbook.is_workbook(path):
+            yield workbook.read_workbook(path, config, frozenset())
         else:
-            yield _read_file(path, config, labelled=False)
+            file = TextFile.to_stream(path, config.encoding)
+            if suffix_of(path) in JSON_LINES_SUFFIXES or _has_object_lines(file):
+                layout = f"{file.encoding}, {JSON_LINES}"
+                yield from _in_batches(str(path), json_lines(file), layout)
+            else:
+                yield text_table(file, config, False, frozenset())
 
 
-def _in_batches(name: str, records: Iterator[dict[str, Any]], layout: str) -> Iterator[Table]:
-    numbered = enumerate(records, start=1)
-    while some := list(itertools.islice(numbered, RECORDS_AT_ONCE)):
+def _in_batches(name: str, records: Iterable[Record], layout: str) -> Iterator[Table]:
+    """Their cells are documents, which keep the spaces around them."""
+    rest = iter(records)
+    while some := list(itertools.islice(rest, RECORDS_AT_ONCE)):
         yield records_table(name, some, layout, composed)
 
 
-def _read_file(
-    path: Path,
-    config: DataConfig,
-    labelled: bool,
-    headings: Set[str] = frozenset(),
-    prompts: bool = False,
+def _open_file(
+    path: Path, config: DataConfig, labelled: bool, headings: Set[str], prompts: bool = False
 ) -> Table:
     if parquet.is_parquet(path):
-        return records_table(str(path), enumerate(parquet.records(path), 1), parquet.NAME)
+        return open_records(str(path), lambda: enumerate(parquet.records(path), 1), parquet.NAME)
     if workbook.is_workbook(path):
         return workbook.read_workbook(path, config, headings)
-    plain = PlainText(str(path), *read_text(path, config.encoding))
-    return text_table(plain, config, labelled, headings, prompts)
-
-
-def _is_json(plain: PlainText) -> bool:
-    named_so = suffix_of(Path(plain.path)) in (".json", *JSON_LINES)
-    return named_so or bool(re.match(r'\s*(\[\s*)?\{\s*"', plain.text))
+    return text_table(TextFile(path, config.encoding), config, labelled, headings, prompts)
 
 
 def text_table(
-    plain: PlainText, config: DataConfig, labelled: bool, headings: Set[str], prompts: bool = False
+    file: TextFile, config: DataConfig, labelled: bool, headings: Set[str], prompts: bool = False
 ) -> Table:
-    path, text, encoding = Path(plain.path), plain.text, plain.encoding
-    if not text.strip():
+    path = str(file.path)
+    if not file.head:
         raise NlmError(f"{path} is empty.\nGive a file with one example in each row.")
-    if _is_json(plain):
-        return _noted(read_json_table(str(path), text), encoding)
-    if prompts and _is_plain(path, text, config):
+    if _has_object_lines(file):
+        return open_records(path, lambda: json_lines(file), f"{file.encoding}, {JSON_LINES}")
+    if _is_json(file):
+        table = read_json_table(path, file.read())
+        return dataclasses.replace(table, notes=[file.encoding, *table.notes])
+    if prompts and _is_plain(file, config):
         config = dataclasses.replace(config, delimiter="none", header=False)
-    table = read_delimited(str(path), text, config, labelled=labelled, headings=headings)
-    return _noted(table, encoding)
+    return open_delimited(file, config, labelled=labelled, headings=headings)
 
 
-def _noted(table: Table, encoding: str) -> Table:
-    return dataclasses.replace(table, notes=[encoding, *table.notes])
+def _is_json(file: TextFile) -> bool:
+    named_so = suffix_of(file.path) in (".json", *JSON_LINES_SUFFIXES)
+    return named_so or bool(re.match(r'\s*(\[\s*)?\{\s*"', file.head))
 
 
-def _is_json_lines(path: Path, config: DataConfig) -> bool:
-    if suffix_of(path) in JSON_LINES:
-        return True
-    head = next(read_blocks(path, find_encoding(path, config.encoding)))
-    return bool(re.match(r'\s*\{ *".*\}\s*\n\{ *"', head))
+def _has_object_lines(file: TextFile) -> bool:
+    return bool(re.match(r'\s*\{ *".*\}\s*\n\{ *"', file.head))
 
 
-def _is_plain(path: Path, text: str, config: DataConfig) -> bool:
-    stated = config.text or config.delimiter or config.header
-    tabbed = all("\t" in line for line in text.split("\n") if line.strip())
-    return not (stated or tabbed or is_table_file(str(path)))
+def _is_plain(file: TextFile, config: DataConfig) -> bool:
+    stated = config.text or config.delimiter or config.header or is_table_file(str(file.path))
+    return not (stated or all("\t" in line for line in file if line.strip()))

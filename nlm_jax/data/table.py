@@ -1,7 +1,11 @@
 """What every reader returns: rows of text cells that remember their lines."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+HEAD = 10_000  # rows, from which a table's layout is worked out
 
 
 class Row(NamedTuple):
@@ -17,6 +21,14 @@ class Table:
     rows: list[Row]
     named: bool = True  # False without a header, where the columns are "1", "2", ...
     notes: list[str] = field(default_factory=list)  # how the file was read
+    rest: Iterable[Row] = ()  # of a table that is only opened; the notes are whole after its end
+
+    def every_row(self) -> Iterator[Row]:
+        """This uses up the `rest`."""
+        return itertools.chain(self.rows, self.rest)
+
+    def whole(self) -> "Table":
+        return replace(self, rows=list(self.every_row()), rest=())
 
     def values(self, column: int) -> list[str]:
         """A column's cells in the sound rows."""

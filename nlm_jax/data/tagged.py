@@ -19,9 +19,9 @@ from nlm_jax.data.entities import OUTSIDE, Entity, entities_in, with_prefixes
 from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.locations import only
 from nlm_jax.data.reading import EMPTY_TEXT, NUMBERED_TAGS, BadRow
-from nlm_jax.data.sources import PlainText, read_tables_or_texts
+from nlm_jax.data.sources import open_tables_or_texts
 from nlm_jax.data.table import Table
-from nlm_jax.data.text import tidy
+from nlm_jax.data.text import TextFile, tidy
 from nlm_jax.data.values import parse_list, usual_spellings
 from nlm_jax.errors import NlmError, listing
 
@@ -35,7 +35,7 @@ class Tagging(NamedTuple):
 
 def read_tagged(source: Source, config: DataConfig) -> Dataset:
     dataset, sentences = Dataset(only(source)), list[Sentence]()
-    for part in read_tables_or_texts(
+    for part in open_tables_or_texts(
         dataset.source, config, names.WORDS | names.TAGS, labelled=True
     ):
         found, notes = sentences_in(part, config)
@@ -58,11 +58,11 @@ def read_tagged(source: Source, config: DataConfig) -> Dataset:
     return dataset
 
 
-def sentences_in(part: Table | PlainText, config: DataConfig) -> Sentences:
-    if isinstance(part, PlainText):
-        found, notes = read_conll(part.path, part.text, config, labelled=True)
+def sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
+    if isinstance(part, TextFile):
+        found, notes = read_conll(str(part.path), part.read(), config, labelled=True)
         return Sentences(found, [", ".join([part.encoding, *notes[:1]]), *notes[1:]])
-    if has_a_word_in_each_row(part):
+    if has_a_word_in_each_row(part := part.whole()):
         found, notes = read_word_rows(part, config, labelled=True)
         return Sentences(found, [", ".join(part.notes), *notes[1:]])
     words = named_column(part, next(iter(config.text), None), names.WORD_LISTS, "--text")

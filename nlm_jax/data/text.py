@@ -7,11 +7,13 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from nlm_jax.errors import NlmError, excerpt
 
-BLOCK = 4 << 20
+BLOCK = 1 << 20
 GZIP = b"\x1f\x8b"
 BYTE_ORDER_MARKS = {  # UTF-32's come first, because one begins with UTF-16's
     codecs.BOM_UTF32_LE: "UTF-32",
@@ -28,11 +30,39 @@ NOT_TEXT = {
 }
 
 
-def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
-    """The file's text, with \\n for every line end, and the name of its encoding."""
-    blocks = list(_raw_blocks(path))  # just once, since it may be a pipe
-    encoding = _encoding_of(path, blocks, encoding)
-    return "".join(_decoded(path, blocks, encoding)), encoding
+class TextFile:
+    """A file's text, with \\n for every line end. Each pass over its lines reads it again."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path = path
+        self._kept = list(_raw_blocks(path)) if is_pipe(path) else None
+        self.encoding = _encoding_of(path, self._raw(), encoding)
+
+    @classmethod
+    def to_stream(cls, path: Path, encoding: str | None = None) -> Self:
+        """Of a file that may not fit in memory."""
+        if is_pipe(path):
+            raise NlmError(
+                f"{path} is a pipe, but a corpus is read several times.\nSave it to a file."
+            )
+        return cls(path, encoding)
+
+    @cached_property
+    def head(self) -> str:
+        """The first block that is not blank, if there is one."""
+        return next((text for text in self.blocks() if text.strip()), "")
+
+    def read(self) -> str:
+        return "".join(self.blocks())
+
+    def __iter__(self) -> Iterator[str]:
+        return _lines(self.blocks())
+
+    def blocks(self) -> Iterator[str]:
+        return _decoded(self.path, self._raw(), self.encoding)
+
+    def _raw(self) -> Iterable[bytes]:
+        return _raw_blocks(self.path) if self._kept is None else self._kept
 
 
 def suffix_of(path: Path) -> str:
@@ -40,18 +70,16 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def is_pipe(path: Path) -> bool:
+    """Or anything else that can be read only once."""
+    return path.exists() and not path.is_file()
+
+
 def begins_with(path: Path, signature: bytes) -> bool:
-    if not path.is_file():  # a pipe would lose what is read
+    if is_pipe(path):
         return False
     with path.open("rb") as file:
         return file.read(len(signature)) == signature
-
-
-def find_encoding(path: Path, stated: str | None = None) -> str:
-    """Of a file that is to be streamed."""
-    if not path.is_file():
-        raise NlmError(f"{path} is a pipe, but a corpus is read several times.\nSave it to a file.")
-    return _encoding_of(path, _raw_blocks(path), stated)
 
 
 def _encoding_of(path: Path, blocks: Iterable[bytes], stated: str | None) -> str:
@@ -66,11 +94,6 @@ def _encoding_of(path: Path, blocks: Iterable[bytes], stated: str | None) -> str
     except LookupError:
         raise NlmError(f"{stated} is not an encoding.\nTry utf-8, utf-16 or cp1250.") from None
     return stated or _guess_encoding(head, rest)
-
-
-def read_blocks(path: Path, encoding: str) -> Iterator[str]:
-    """The file's text a few megabytes at a time, with \\n for every line end."""
-    return _decoded(path, _raw_blocks(path), encoding)
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
@@ -100,9 +123,9 @@ def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str
         yield text
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
+def _lines(blocks: Iterable[str]) -> Iterator[str]:
     rest = ""
-    for block in read_blocks(path, encoding):
+    for block in blocks:
         *lines, rest = (rest + block).split("\n")
         yield from lines
     if rest:

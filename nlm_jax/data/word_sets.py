@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.locations import find_files, only
 from nlm_jax.data.reading import BadRow, Reading
-from nlm_jax.data.text import composed, read_text
+from nlm_jax.data.text import TextFile, composed
 from nlm_jax.data.values import parse_number
 from nlm_jax.errors import NlmError
 
@@ -26,7 +26,7 @@ def read_word_set(source: Source, config: DataConfig) -> WordSet:
     """Lines that start with # or : are comments. A first line of pairs may name their columns."""
     found = WordSet(only(source))
     for path in find_files(found.source):
-        lines = enumerate(composed(read_text(path, config.encoding)[0]).split("\n"), start=1)
+        lines = enumerate(map(composed, TextFile(path, config.encoding)), start=1)
         rows = [(n, _cells(line)) for n, line in lines if not line.startswith(("#", ":", "sep="))]
         for place, (line, cells) in enumerate(row for row in rows if row[1]):
             scores = [_score(cell) for cell in cells]

@@ -29,12 +29,9 @@ def read_workbook(path: Path, config: DataConfig, headings: Set[str]) -> Table:
     rows = [Row(line, tuple(_text(*cell) for cell in row)) for line, row in enumerate(cells, 1)]
     odd = Counter(_oddity(*cell) for row in cells for cell in row)
     notes = [f"sheet {name!r}", *(f"{count:,} {what}" for what, count in odd.items() if what)]
-    filled, empty = (
-        [row for row in rows if any(row.cells)],
-        [r.line for r in rows if not any(r.cells)],
-    )
+    rows = [row if any(row.cells) else Row(row.line, ()) for row in rows]
     names = expected_names(config) | headings
-    return fit_to_columns(str(path), filled, empty, None, config.header, names, notes)
+    return fit_to_columns(str(path), rows, None, config.header, names, notes)
 
 
 def _sheets(path: Path, data_only: bool) -> dict[str, list[list[Any]]]:

@@ -1,75 +1,103 @@
 """Predictions written to a file, one for each input row."""
 
 import csv
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
+import numpy as np
+
+from nlm_jax.data.inputs import Input
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import verbatim
 from nlm_jax.data.values import is_number
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import atomically, to_json, write_text
+from nlm_jax.files import atomically, to_json
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = [*DELIMITERS, ".jsonl", ".json"]
+Result = tuple[Input, dict[str, Any]]
 
 
-def check_output(path: Path, inputs: Sequence[Table], suffixes: Sequence[str]) -> None:
+def check_output(path: Path, inputs: Sequence[str], suffixes: Sequence[str]) -> None:
     """Refuse an output file before the work that would fill it."""
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise NlmError(
             f"{path} is not a kind of file that can be written.\n"
             f"Name a file that ends in {listing(suffixes)}."
         )
-    if any(Path(table.path).resolve() == path.resolve() for table in inputs):
+    if any(Path(name).resolve() == path.resolve() for name in inputs):
         raise NlmError(f"{path} is also the input.\nGive --output another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def write_predictions(
-    path: Path, inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]
-) -> None:
+def write_predictions(path: Path, results: Iterable[Result], count: int) -> None:
     """JSON holds the predictions alone. A table holds the input's columns, then the predictions."""
     suffix = path.suffix.lower()
-    if suffix == ".json":
-        write_text(path, to_json(predictions, indent=2) + "\n")
-    elif suffix == ".jsonl":
-        with atomically(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            file.writelines(to_json(prediction) + "\n" for prediction in predictions)
-    elif suffix == ".txt":
-        write_text(path, "".join(f"{line}\n" for line in _lines(inputs, predictions)))
-    else:
-        # The byte-order mark tells a spreadsheet that the file is UTF-8.
-        with atomically(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-            rows = _table_rows(inputs, predictions)
-            csv.writer(file, delimiter=DELIMITERS[suffix]).writerows(rows)
+    with atomically(path) as draft:
+        if suffix == ".npy":
+            _write_matrix(draft, (prediction["embedding"] for _, prediction in results), count)
+        elif suffix in DELIMITERS:
+            # The byte-order mark tells a spreadsheet that the file is UTF-8.
+            with draft.open("w", encoding="utf-8-sig", newline="") as file:
+                rows = (map(_as_text, row) for row in _table_rows(results, path.parent))
+                csv.writer(file, delimiter=DELIMITERS[suffix]).writerows(rows)
+        else:
+            pieces = {".json": _json_list, ".jsonl": _json_lines, ".txt": _lines}[suffix]
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                file.writelines(pieces(results))
 
 
-def _lines(inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _write_matrix(path: Path, vectors: Iterable[np.ndarray], count: int) -> None:
+    with path.open("wb") as file:
+        for vector in vectors:
+            if not file.tell():
+                header = {"descr": "<f4", "fortran_order": False, "shape": (count, len(vector))}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(vector.astype("<f4").tobytes())
+
+
+def _json_list(results: Iterable[Result]) -> Iterator[str]:
+    for number, (_, prediction) in enumerate(results):
+        yield (",\n  " if number else "[\n  ") + to_json(prediction, indent=2).replace("\n", "\n  ")
+    yield "\n]\n"
+
+
+def _json_lines(results: Iterable[Result]) -> Iterator[str]:
+    return (to_json(prediction) + "\n" for _, prediction in results)
+
+
+def _lines(results: Iterable[Result]) -> Iterator[str]:
     """A text on each line. Blank lines of a plain file stay, so that the two are parallel."""
-    texts = (prediction["text"].replace("\n", " ") for prediction in predictions)
-    for table in inputs:
-        plain, last = not table.named and len(table.columns) == 1, 0
-        for row in table.rows:
-            yield from [""] * (row.line - last - 1) * plain
-            yield next(texts)
-            last = row.line
+    path, last = "", 0
+    for (_, table, row), prediction in results:
+        is_plain = not table.named and len(table.columns) == 1
+        blank = (row.line - last * (table.path == path) - 1) * is_plain
+        yield "\n" * blank + prediction["text"].replace("\n", " ") + "\n"
+        path, last = table.path, row.line
 
 
-def _table_rows(inputs: Sequence[Table], predictions: Sequence[dict[str, Any]]) -> list[list[Any]]:
-    columns = list(dict.fromkeys(key for table in inputs for key in _column_keys(table)))
-    theirs = [
-        dict(zip(_column_keys(table), map(verbatim, row.cells), strict=True))
-        for table in inputs
-        for row in table.rows
-    ]
-    ours = list(map(_cells, predictions))
-    added = list(dict.fromkeys(name for cells in ours for name in cells))
-    rows = [[name for name, _ in columns] + added]
-    for cells, new in zip(theirs, ours, strict=True):
-        rows.append([cells.get(key, "") for key in columns] + [new.get(name, "") for name in added])
-    return [[_as_text(cell) for cell in row] for row in rows]
+def _table_rows(results: Iterable[Result], scratch: Path) -> Iterator[list[Any]]:
+    """The header, then the rows. They wait on disk, since the last may bring a new column."""
+    theirs, ours = dict[Any, None](), dict[Any, None]()
+    with TemporaryFile("w+", encoding="ascii", dir=scratch) as waiting:
+        for (_, table, row), prediction in results:
+            given = dict(zip(_column_keys(table), map(verbatim, row.cells), strict=True))
+            halves = _in_places(given, theirs), _in_places(_cells(prediction), ours)
+            waiting.write(json.dumps(halves) + "\n")
+        waiting.seek(0)
+        yield [name for name, _ in theirs] + list(ours)
+        for left, right in map(json.loads, waiting):
+            left += [""] * (len(theirs) - len(left))
+            yield left + right + [""] * (len(ours) - len(right))
+
+
+def _in_places(cells: dict[Any, Any], columns: dict[Any, Any]) -> list[Any]:
+    """Under the columns so far, which gain those that are new."""
+    columns |= dict.fromkeys(cells)
+    return [cells.get(column, "") for column in columns]
 
 
 def _column_keys(table: Table) -> list[tuple[str, int]]:

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
-from nlm_jax.data.text import composed, find_encoding, read_lines
+from nlm_jax.data.text import TextFile, composed
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.files import atomically, cache_folder, write_json
 from nlm_jax.hub.model_config import FolderConfig
@@ -34,7 +34,7 @@ def write_vectors(path: Path, words: Sequence[str], vectors: Vectors) -> None:
 def read_vectors(path: Path) -> dict[str, Float[np.ndarray, " width"]]:
     """With the first line that counts the words and the width or, as GloVe's files are, without."""
     found, count, width, rows = dict[str, np.ndarray](), None, 0, 0
-    for line, text in enumerate(read_lines(path, find_encoding(path)), start=1):
+    for line, text in enumerate(TextFile(path), start=1):
         cells = text.replace("\t", " ").rstrip(" ").split(" ")
         if line == 1 and len(cells) == 2 and all(map(str.isdecimal, cells)):
             count, width = map(int, cells)

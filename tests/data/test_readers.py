@@ -8,7 +8,9 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
+from nlm_jax.data.columns import Columns
 from nlm_jax.data.examples import read_dataset
+from nlm_jax.data.inputs import Inputs
 
 ROWS = [
     ("A naïve, charming film", "positive"),
@@ -34,7 +36,10 @@ def read(tmp_path):
     def read(contents, name="data.csv", kind="class", **config):
         path = tmp_path / name
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-        return read_dataset(str(path), DataConfig(**config), kind)
+        if kind:
+            return read_dataset(str(path), DataConfig(**config), kind)
+        (part,) = Inputs("classify", str(path), DataConfig(**config), Columns()).parts()
+        return [one.texts for one in part]
 
     return read
 
@@ -134,7 +139,7 @@ def test_unlabelled_rows_with_and_without_a_delimiter_are_not_guessed_at(read):
 
 
 def test_an_empty_text_in_one_column_keeps_its_row(read):
-    assert rows_of(read('text\na\n""\nb\n', kind=None)) == [("a", None), ("", None), ("b", None)]
+    assert read('text\na\n""\nb\n', kind=None) == [("a",), ("",), ("b",)]
 
 
 def test_lines_are_counted_through_quoted_line_breaks(read):
@@ -245,7 +250,7 @@ def test_doubtful_scores_are_refused(read, cells, message):
     ],
 )
 def test_unlabelled_texts_keep_their_commas(read, name, contents):
-    assert rows_of(read(contents, name, None)) == [("Well, yes", None), ('"No", she said', None)]
+    assert read(contents, name, None) == [("Well, yes",), ('"No", she said',)]
 
 
 def test_a_glob_reads_its_files_in_order(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.columns import Columns
-from nlm_jax.data.inputs import read_inputs
+from nlm_jax.data.inputs import Inputs
 from nlm_jax.data.readers import READERS
 from tests import helpers
 
@@ -89,15 +89,15 @@ TAGGED = {
 @pytest.mark.parametrize("name", TAGGED)
 def test_entities_are_the_same_in_every_scheme_and_layout(read, name, tmp_path):
     assert names(read("tag", TAGGED[name], name)) == NAMES
-    inputs, _ = read_inputs("tag", str(tmp_path / name), DataConfig(), Columns())
-    assert [e.texts for e in inputs.examples] == [(" ".join(words),) for words in WORDS]
+    (inputs,) = Inputs("tag", str(tmp_path / name), DataConfig(), Columns()).parts()
+    assert [e.texts for e in inputs] == [(" ".join(words),) for words in WORDS]
 
 
 @pytest.mark.parametrize("line", ["{word}", "{word} NN", "{n}\t{word}" + "\t_" * 8])
 def test_conll_columns_need_no_entity_tags_to_be_predicted_for(line, tmp_path):
     (tmp_path / "a").write_text(conll(line=line), "utf-8")
-    inputs, _ = read_inputs("tag", str(tmp_path / "a"), DataConfig(), Columns())
-    assert [e.texts for e in inputs.examples] == [(" ".join(words),) for words in WORDS]
+    (inputs,) = Inputs("tag", str(tmp_path / "a"), DataConfig(), Columns()).parts()
+    assert [e.texts for e in inputs] == [(" ".join(words),) for words in WORDS]
 
 
 def test_a_column_that_was_named_in_training_is_read_again(read, tmp_path):
@@ -167,8 +167,8 @@ def test_an_answers_offset_follows_the_tidying_of_its_context(read, name, tmp_pa
     example = read("answer", QUESTIONS[name], name).examples[0]
     assert example.texts == ("Who?", "Zoë met Bo, and Bo met Al.")
     assert example.label == (("Bo", 16),)
-    inputs, _ = read_inputs("answer", str(tmp_path / name), DataConfig(), Columns())
-    assert inputs.examples[0].texts[1] == CONTEXT
+    (inputs,) = Inputs("answer", str(tmp_path / name), DataConfig(), Columns()).parts()
+    assert inputs[0].texts[1] == CONTEXT
 
 
 def test_an_answer_with_no_offset_is_where_it_first_occurs(read):
@@ -217,8 +217,8 @@ CHOICES = {
 @pytest.mark.parametrize("name", CHOICES)
 def test_choices_are_the_same_in_every_layout(read, name, tmp_path):
     assert [e[:2] for e in read("choose", CHOICES[name], name).examples] == CHOSEN
-    inputs, _ = read_inputs("choose", str(tmp_path / name), DataConfig(), Columns())
-    assert [e.texts for e in inputs.examples] == [texts for texts, _ in CHOSEN]
+    (inputs,) = Inputs("choose", str(tmp_path / name), DataConfig(), Columns()).parts()
+    assert [e.texts for e in inputs] == [texts for texts, _ in CHOSEN]
 
 
 def test_a_label_past_the_last_choice_is_refused(read):

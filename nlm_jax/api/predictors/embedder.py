@@ -10,7 +10,7 @@ from jaxtyping import Float
 from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.errors import NlmError, excerpt, listing
+from nlm_jax.errors import BadText, NlmError, listing
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks.embedding import normalized, vectors_for
 from nlm_jax.tokenizers.encoded import Encoded
@@ -51,14 +51,12 @@ def _encoded(folder: ModelFolder, texts: Sequence[str], config: RunConfig) -> En
     prefix = folder.prefix(config.data.prefix, usual.prompt)
     texts = [(prefix + text).lower() if usual.lower_case else prefix + text for text in texts]
     encoded = folder.encode([(text,) for text in texts], max_length)
-    if cut := encoded.truncated.sum():
-        console.warn(f"{cut:,} of {len(encoded):,} texts were cut to {max_length} tokens.")
+    console.warn_of(encoded.truncated.sum(), f"text(s) were cut to {max_length} tokens.")
     if isinstance(folder.config.network, Word2VecConfig):
         return _known_words(encoded, texts)
     if not encoded.lengths.all():
-        raise NlmError(
-            f"Text {encoded.lengths.argmin() + 1} has no tokens.\nFill it in, or remove it."
-        )
+        empty = int(encoded.lengths.argmin())
+        raise BadText(empty, texts[empty], "has no tokens.\nFill it in, or remove it.")
     return encoded
 
 
@@ -69,10 +67,8 @@ def _known_words(encoded: Encoded, texts: Sequence[str]) -> Encoded:
     lengths = np.bincount(owners[known], minlength=len(encoded)).astype(np.int32)
     if not lengths.all():
         fewest = int(lengths.argmin())
-        raise NlmError(
-            f"Text {fewest + 1}, {excerpt(texts[fewest], 40)}, has no word "
-            "with a vector.\nRemove it, or train on text that has its words."
-        )
-    if unknown := (~known).sum() - len(encoded):  # each text has a start token
-        console.warn(f"{unknown:,} word(s) have no vector, and are left out.")
+        remedy = "Remove it, or train on text that has its words."
+        raise BadText(fewest, texts[fewest], f"has no word with a vector.\n{remedy}")
+    unknown = (~known).sum() - len(encoded)  # each text has a start token
+    console.warn_of(unknown, "word(s) have no vector, and are left out.")
     return Encoded(encoded.ids[known], encoded.types[known], lengths, encoded.truncated)

@@ -13,7 +13,7 @@ from nlm_jax.config.settings import apply
 from nlm_jax.data.corpus import read_corpus
 from nlm_jax.data.examples import Example
 from nlm_jax.data.readers import OF_LABELS, READERS
-from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks import encoder_task, mlm
 from nlm_jax.tasks.encoder_task import EncoderTask, Split, check_kind_of_labels
@@ -111,11 +111,8 @@ class FineTuned(BareEncoder):
     def _split(self, examples: Sequence[Example], config: RunConfig) -> Split:
         max_length = self._max_length(config, self._task.usual_length)
         split = self._task.split(examples, self._folder, max_length, config)
-        if cut := split.truncated.sum():
-            what = "questions" if self._task.name == "answer" else "texts"
-            console.warn(
-                f"{cut:,} of {len(examples):,} {what} were cut to fit {max_length} tokens."
-            )
+        what = "question(s)" if self._task.name == "answer" else "text(s)"
+        console.warn_of(split.truncated.sum(), f"{what} were cut to fit {max_length} tokens.")
         return split
 
 
@@ -133,12 +130,14 @@ class MaskFiller(BareEncoder):
 
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
         folder, mask = self._folder, self.mask
-        for number, texts in enumerate(examples, start=1):
+        for index, texts in enumerate(examples):
             if not self.has_mask(texts):
-                raise NlmError(
-                    f"Text {number}, {excerpt(texts[0], 40)}, has no mask to fill."
+                raise BadText(
+                    index,
+                    texts[0],
+                    "has no mask to fill."
                     f"\nWrite {MASK} for each token that is to be filled in. To classify texts, "
-                    f"train a head: nlm train classify --model {folder.name} --data FILE"
+                    f"train a head: nlm train classify --model {folder.name} --data FILE",
                 )
         if not examples:
             return []

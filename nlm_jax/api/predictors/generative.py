@@ -12,7 +12,7 @@ from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.data.corpus import read_corpus
 from nlm_jax.data.pairs import read_pairs
 from nlm_jax.decoding.generate import Tokens
-from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.models import Seq2Seq
 from nlm_jax.tasks import lm, translate
@@ -77,22 +77,23 @@ class _Generative(ABC):
 
     def _prompts(self, texts: Sequence[str], config: RunConfig, positions: int) -> list[Tokens]:
         folder, prompts = self._folder, [self._encode(text, config) for text in texts]
-        for number, (text, prompt) in enumerate(zip(texts, prompts, strict=True), start=1):
+        for index, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
             if not prompt:
-                raise NlmError(
-                    f"Text {number} is empty.\nGive {folder.name} something to go on from."
-                )
+                raise BadText(index, text, "is empty.\nGive the model something to go on from.")
             if len(prompt) > positions:
                 learned = folder.config.network.has_last_position
-                raise NlmError(
-                    f"Text {number}, {excerpt(text, 40)}, has {len(prompt):,} tokens, but "
-                    f"{folder.name} reads {positions:,} positions.\nShorten it"
-                    + ("." if learned else ", or go beyond its training with data.max_length.")
+                raise BadText(
+                    index,
+                    text,
+                    f"has {len(prompt):,} tokens, but {folder.name} reads {positions:,} positions."
+                    "\nShorten it"
+                    + ("." if learned else ", or go beyond its training with data.max_length."),
                 )
             folder.check_id(max(prompt))
         unknown = folder.tokenizer.unknown_id
-        if unknown not in folder.end_ids and (count := sum(unknown in p for p in prompts)):
-            console.warn(f"{count:,} text(s) hold something that is not in the vocabulary.")
+        if unknown not in folder.end_ids:
+            count = sum(unknown in prompt for prompt in prompts)
+            console.warn_of(count, "text(s) hold something that is not in the vocabulary.")
         return prompts
 
     def _texts(self, writer: Writer, prompts: Sequence[Tokens], config: RunConfig) -> list[str]:
@@ -105,11 +106,9 @@ class _Generative(ABC):
         if not (cut and self._should_end(config)):
             return
         if self._folder.config.task == "translate" and max(cut) == writer.positions:
-            console.warn(f"{len(cut):,} text(s) had not ended within the {max(cut)} positions.")
+            console.warn_of(len(cut), f"text(s) had not ended within the {max(cut)} positions.")
         elif not config.decode.max_new_tokens:
-            console.warn(
-                f"{len(cut):,} text(s) had not ended. For more, set decode.max_new_tokens."
-            )
+            console.warn_of(len(cut), "text(s) had not ended. For more, set decode.max_new_tokens.")
 
 
 class Continuer(_Generative):

@@ -11,7 +11,7 @@ from nlm_jax.data.corpus import read_corpus
 from nlm_jax.data.lines import tokenised_lines
 from nlm_jax.data.text import composed
 from nlm_jax.data.word_sets import read_word_set
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import BadText, NlmError
 from nlm_jax.models.bilm import BiLM
 from nlm_jax.models.word2vec import Word2Vec
 from nlm_jax.tasks import lm
@@ -33,7 +33,13 @@ class WordFinder(BareEncoder):
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
         if examples and len(examples[0]) > 1:
             raise NlmError(f"{self._folder.name} reads one text at a time.\nLeave out --pair.")
-        return [{"neighbours": self._space.neighbours(composed(text))} for (text,) in examples]
+        return [self._neighbours(index, text) for index, (text,) in enumerate(examples)]
+
+    def _neighbours(self, index: int, text: str) -> dict[str, Any]:
+        try:
+            return {"neighbours": self._space.neighbours(composed(text))}
+        except NlmError as error:
+            raise BadText(index, text, f"has no neighbours: {error}") from None
 
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
         questions = read_word_set(source, config.data)
