@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nlm_jax.files import write_json
+from nlm_jax.files import read_json, write_json
 
 
 def record(name: str, result: dict[str, Any], peers: Sequence[str] = ()) -> None:
@@ -18,6 +18,12 @@ def record(name: str, result: dict[str, Any], peers: Sequence[str] = ()) -> None
     path = Path(__file__).with_name(f"{name}.json")
     write_json(path, result | {"machine": machine, "versions": versions})
     print(f"Recorded in {path}")
+
+
+def recorded(name: str) -> dict[str, Any]:
+    """What has been written under a name, if anything."""
+    path = Path(__file__).with_name(f"{name}.json")
+    return read_json(path) if path.exists() else {}
 
 
 def _cpu() -> str:

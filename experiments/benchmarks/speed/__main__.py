@@ -1,0 +1,97 @@
+"""Time each row beside Transformers on PyTorch, and record the result.
+
+NLM_DATA=... python -m experiments.benchmarks.speed [ROW]... [--rounds N]
+"""
+
+import argparse
+import os
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from experiments.benchmarks.speed.rows import ROWS
+from experiments.benchmarks.speed.running import Side, precisions, prepared, run
+from experiments.benchmarks.speed.tuning import compiling_helps
+from experiments.results import record, recorded
+
+RESULT = "benchmark-speed"
+Figures = dict[str, Any]
+
+
+def compare(name: str, precision: str, rounds: int) -> Figures:
+    """The sides take turns. In training, `precision` is ours and the tuned peer's."""
+    row, runs = ROWS[name], defaultdict(list)
+    usual = "float32" if "lr" in row.job else precision
+    sides = {"nlm_jax": Side(ours=True, precision=precision), "defaults": Side(precision=usual)}
+    if len(row.targets) > 1:
+        sides["tuned"] = Side(tuned=True, compiled=compiling_helps(name), precision=precision)
+    with prepared(name) as job:
+        for _ in range(rounds):
+            for side in sides:
+                runs[side].append(run(name, sides[side], job))
+    result = {side: _summary(runs[side]) | {"side": sides[side]._asdict()} for side in sides}
+    for peer, target in zip(list(sides)[1:], row.targets, strict=True):
+        ratio = result["nlm_jax"]["rate"] / result[peer]["rate"]
+        result[peer] |= {"ratio": ratio, "target": target}
+        if "outputs" in runs[peer][0]:
+            result[peer] |= _agreement(runs["nlm_jax"][0]["outputs"], runs[peer][0]["outputs"])
+    return {"job": row.job, "unit": row.unit} | result
+
+
+def _summary(runs: list[Figures]) -> Figures:
+    """Medians, but for the largest peak. The spread is the rates' range over their median."""
+    numbers = (key for key, value in runs[0].items() if isinstance(value, int | float))
+    found = {key: statistics.median(run[key] for run in runs) for key in numbers}
+    rates = [run["rate"] for run in runs]
+    return found | {
+        "rates": rates,
+        "spread": (max(rates) - min(rates)) / found["rate"],
+        "peak_memory_mib": max(run["peak_memory_mib"] for run in runs),
+        "score": runs[0].get("score"),
+    }
+
+
+def _agreement(ours: list[Any], theirs: list[Any]) -> Figures:
+    pairs = list(zip(ours, theirs, strict=True))
+    if isinstance(ours[0], str):
+        return {"share_of_equal_texts": sum(a == b for a, b in pairs) / len(pairs)}
+    differences = (abs(x - y) for a, b in pairs for x, y in zip(a, b, strict=True))
+    return {"largest_difference": max(differences)}
+
+
+def _in_words(name: str, result: Figures) -> str:
+    lines = [f"{name}, in {result['unit']} a second"]
+    for side in filter(result.__contains__, ("nlm_jax", "defaults", "tuned")):
+        own = result[side]
+        ratio = f"  ratio {own['ratio']:.2f} (target {own['target']})" if "ratio" in own else ""
+        lines.append(
+            f"  {side:<9}{own['rate']:>9.4g}  spread {own['spread']:>4.0%}  "
+            f"{own['peak_memory_mib']:>5} MiB  "
+            f"compiling {own.get('compile_seconds', 0):>3.0f} s{ratio}"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
+    arguments = parser.parse_args()
+    if not Path(os.environ.get("NLM_DATA", ""), "glue").is_dir() or {*arguments.rows} - {*ROWS}:
+        parser.error(f"needs the public data under NLM_DATA, and rows from {', '.join(ROWS)}")
+    available = precisions()
+    for name in arguments.rows or ROWS:
+        is_training, is_process = "lr" in ROWS[name].job, len(ROWS[name].targets) == 1
+        for precision in (
+            available[:1] if is_process else available[-1:] if is_training else available
+        ):
+            title = name if precision == "float32" else f"{name}-{precision}"
+            result = compare(name, precision, arguments.rounds)
+            print(_in_words(title, result), flush=True)
+            rows = recorded(RESULT).get("rows", {}) | {title: result}
+            record(RESULT, {"rows": rows}, peers=("torch", "transformers"))
+
+
+if __name__ == "__main__":
+    main()

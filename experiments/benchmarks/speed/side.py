@@ -1,0 +1,15 @@
+"""One side's process. It prints its figures as JSON.
+
+python -m experiments.benchmarks.speed.side JOB.json OPTIONS
+"""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    job = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")) | json.loads(sys.argv[2])
+    theirs = "peer_training" if "lr" in job else "peer_inference"
+    side = importlib.import_module(f"{__package__}.{'ours' if job['ours'] else theirs}")
+    print(json.dumps(getattr(side, job["work"])(job)))
