@@ -6,10 +6,10 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.basic import initial_deviation, random_matrix
 from nlm_jax.layers.embeddings import Embeddings
+from nlm_jax.ops.linear import unembed
 from nlm_jax.ops.losses import vocabulary_loss
 
 
@@ -28,8 +28,7 @@ class Logits(nnx.Module):
     def __call__(
         self, x: Float[Array, "*batch width"], embeddings: Embeddings
     ) -> Float[Array, "*batch vocabulary"]:
-        x, table = self._factors(x, embeddings)
-        return ops.linear(x, table.T, precision=self.config.precision)
+        return unembed(*self._factors(x, embeddings), self.config.precision)
 
     def loss(
         self,

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nlm_jax import ops
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.layers.basic import random_matrix
+from nlm_jax.ops.linear import unembed
 from nlm_jax.ops.losses import vocabulary_loss
 
 
@@ -19,11 +20,11 @@ class Vocabulary(nnx.Module):
     def __call__(
         self, ids: Int[Array, "*batch"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch width"]:
-        x = ops.embed(self.tokens[...], ids)
+        x = ops.embed(self.tokens[...], ids).astype(float)
         return ops.dropout(x * math.sqrt(x.shape[-1]), self.config.dropout, key)
 
     def logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
-        return ops.linear(x, self.tokens[...].T, precision=self.config.precision)
+        return unembed(x, self.tokens[...], self.config.precision)
 
     def loss(
         self,

@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nlm_jax import ops
 from nlm_jax.config.architecture import HeadConfig, TransformerConfig
 from nlm_jax.layers import Dense, Embeddings, Norm
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.models.encoder import Encoder
 from nlm_jax.ops.feed_forward import ACTIVATIONS
+from nlm_jax.ops.linear import unembed
 
 NEXT_SENTENCE = HeadConfig(outputs=2, dropout=0.0)  # class 0: the second text does follow
 
@@ -27,8 +27,7 @@ class WordHead(nnx.Module):
         self, x: Float[Array, "*batch width"], embeddings: Embeddings
     ) -> Float[Array, "*batch vocabulary"]:
         x = self.norm(ACTIVATIONS[self.config.activation](self.transform(x)))
-        table = embeddings.tokens[...]
-        return ops.linear(x, table.T, self.bias[...], precision=self.config.precision)
+        return unembed(x, embeddings.tokens[...], self.config.precision) + self.bias[...]
 
 
 class MaskedLanguageModel(nnx.Module):

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.errors import NlmError
+from nlm_jax.ops.bfloat16 import bfloat16_product
 
 
 def linear(
@@ -40,25 +41,18 @@ def matmul(
 ) -> Float[Array, "*batch rows columns"]:
     """a b, from operands rounded to `precision`, summed and returned in float32."""
     if precision == "bfloat16":
-        return _bfloat16_matmul(a.astype(jnp.float32), b.astype(jnp.float32))
+        return bfloat16_product(a, b, transposed=False)
     # By default a GPU or TPU would round float32 operands to fewer bits.
     return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32)
 
 
-def _rounded_matmul(a: Array, b: Array) -> Array:
-    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
-
-
-def _forward(a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _rounded_matmul(a, b), (a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
-
-
-def _backward(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    a, b = operands
-    return _rounded_matmul(gradient, b.mT), _rounded_matmul(a.mT, gradient)
-
-
-# JAX's own rule would leave the gradient in float32, and two products in three with it.
-_bfloat16_matmul = jax.custom_vjp(_rounded_matmul)
-_bfloat16_matmul.defvjp(_forward, _backward)
+def unembed(
+    x: Float[Array, "*batch width"], table: Float[Array, "entries width"], precision: Precision
+) -> Float[Array, "*batch entries"]:
+    """x E^T: a score for each row of a table."""
+    rows = x.reshape(-1, x.shape[-1])
+    if precision == "bfloat16":
+        scores = bfloat16_product(rows, table, transposed=True)
+    else:
+        scores = matmul(rows, table.T, precision)
+    return scores.reshape(*x.shape[:-1], -1)

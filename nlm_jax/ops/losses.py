@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.config.architecture import Precision
-from nlm_jax.ops.linear import linear, matmul
+from nlm_jax.ops.linear import matmul, unembed
 
 LOGITS_AT_ONCE = 2**23
 MOST_CHUNKS = 16  # each adds to the whole table's gradient
@@ -61,7 +61,7 @@ def vocabulary_loss(
     """
 
     def loss(x: Array, table: Array, labels: Array, weights: Array) -> Array:
-        logits = linear(x, table.T, precision=precision)
+        logits = unembed(x, table, precision)
         return (cross_entropy(logits, labels, smoothing=smoothing) * weights).sum()
 
     chunks = min(labels.size * len(table) // LOGITS_AT_ONCE, MOST_CHUNKS, x.shape[1])
