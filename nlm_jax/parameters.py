@@ -3,6 +3,7 @@
 import math
 from typing import Any, TypeVar
 
+import jax
 from flax import nnx, traverse_util
 
 from nlm_jax.errors import NlmError
@@ -30,6 +31,11 @@ def split_parameters(module: ModuleType) -> tuple[nnx.GraphDef[ModuleType], Para
 
 def join_parameters(graph: nnx.GraphDef[ModuleType], parameters: Parameters) -> ModuleType:
     return nnx.merge(graph, traverse_util.unflatten_dict(parameters, sep="."))
+
+
+def of_layer(layers: Any, index: int) -> Any:
+    """From parameters that are each a stack of all the layers, or a tuple of them."""
+    return jax.tree.map(lambda p: p[index], layers, is_leaf=lambda p: isinstance(p, tuple))
 
 
 def parameter_axes(module: nnx.Module) -> dict[str, Axes]:

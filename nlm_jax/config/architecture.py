@@ -12,6 +12,11 @@ Kernel = Literal["blockwise", "cudnn", "splash"]
 NormKind = Literal["layer", "rms"]
 Positions = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
 Precision = Literal["float32", "bfloat16"]
+# Far above any published model's. Even an outline of a larger one could fill the memory.
+LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}
+LARGEST |= dict.fromkeys(("width", "head_width", "feed_forward_width"), 2**20)
+LARGEST |= dict.fromkeys(("token_types", "relative_buckets", "relative_distance"), 2**20)
+LARGEST |= dict.fromkeys(("max_positions", "position_offset", "window", "start_id"), 2**31 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,11 @@ class NetworkConfig:
     start_id: int = 0  # the token that an encoder-decoder's decoder reads first
     dropout: float = 0.1
     precision: Precision = "float32"  # of the operands of matrix products; the rest is float32
+
+    def __post_init__(self) -> None:
+        for name, most in LARGEST.items():
+            if (size := getattr(self, name, None) or 0) > most:
+                raise NlmError(f"{name} is {size:,}, which is over the limit of {most:,}.")
 
     @property
     def has_last_position(self) -> bool:
@@ -88,6 +98,7 @@ class TransformerConfig(NetworkConfig):
     rematerialize: bool = False  # keep only each block's input, and run it again going backward
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.heads < 1 or (self.head_width is None and self.width % self.heads):
             raise NlmError(f"A width of {self.width} does not divide into {self.heads} heads.")
         if self.heads % (self.key_value_heads or 1):
@@ -113,8 +124,12 @@ class TransformerConfig(NetworkConfig):
         return self.heads * self.head_width if self.head_width else self.width
 
     @property
+    def key_heads(self) -> int:
+        return self.key_value_heads or self.heads
+
+    @property
     def key_width(self) -> int:
-        return self.query_width // self.heads * (self.key_value_heads or self.heads)
+        return self.query_width // self.heads * self.key_heads
 
 
 @dataclass(frozen=True, kw_only=True)

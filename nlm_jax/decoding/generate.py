@@ -19,6 +19,7 @@ from nlm_jax.data.packing import power_of_two
 from nlm_jax.decoding import beams, sampling
 from nlm_jax.decoding.sampling import Sampler
 from nlm_jax.decoding.step import Generator
+from nlm_jax.decoding.weights import for_steps
 from nlm_jax.errors import NlmError
 from nlm_jax.hosts import of_the_first, on_host
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
@@ -73,6 +74,7 @@ def generate(
     """A prompt's index and its new tokens: once at the end or, in a `stream`, as they grow."""
     assert isinstance(model, nnx.Module)
     graph, parameters = split_parameters(model)
+    weights = for_steps(parameters, model.config.precision)
     stream = stream and strategy.beams == 1  # the best beam is known only at the end
     for indices, rows, length, room in _batches(prompts, budgets, strategy.beams):
         ids, segments = np.zeros((2, rows, length), np.int32)
@@ -87,7 +89,7 @@ def generate(
         steps, finished = 0, False
         while not finished:
             steps += 1 if stream else STEPS_AT_ONCE
-            state = _advance(graph, strategy, parameters, state, source, steps, limits, row_seeds)
+            state = _advance(graph, strategy, weights, state, source, steps, limits, row_seeds)
             finished = bool(on_host(state.done).all())
             if stream or finished:
                 tokens, lengths = on_host(state.tokens), on_host(state.lengths)

@@ -5,12 +5,17 @@ from typing import Any, Protocol
 
 from jaxtyping import Array, Float, Int
 
+from nlm_jax.config.architecture import NetworkConfig
+
 # The last token of each row and a cache, to logits for the next token and a new cache. In a cache,
 # every array but a scalar has the rows as its first axis.
 Step = Callable[[Int[Array, " rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
 
 
 class Generator(Protocol):
+    @property
+    def config(self) -> NetworkConfig: ...
+
     def start(
         self, ids: Int[Array, "rows length"], segments: Int[Array, "rows length"], room: int
     ) -> tuple[Int[Array, " rows"], Any, Any]:

@@ -39,7 +39,7 @@ class Embeddings(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
-        x = ops.embed(self.tokens[...], ids)
+        x = ops.embed(self.tokens[...], ids).astype(jnp.float32)
         if self.config.scale_embeddings:
             x *= math.sqrt(self.config.width)
         if self.types is not None:

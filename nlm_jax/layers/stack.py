@@ -12,9 +12,11 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.attention import KeysValues
 from nlm_jax.layers.basic import Norm, initial_deviation, random_matrix
 from nlm_jax.layers.block import Block, Places, Source
-from nlm_jax.layers.cache import Cache
+from nlm_jax.layers.cache import Cache, Sources, by_layer
 from nlm_jax.layers.watching import Look, watch
+from nlm_jax.ops.kernels import LONGEST_PLAIN
 from nlm_jax.ops.noise import split_key
+from nlm_jax.parameters import of_layer
 from nlm_jax.sharding import rows_stay_split
 
 # Taking the last block out of the loop copies the weights of them all. On a CPU, one block's copy
@@ -57,6 +59,10 @@ class Stack(nnx.Module):
 
         if self.config.rematerialize:
             run = jax.checkpoint(run)
+        elif self.config.attention_kernel == "blockwise" and x.shape[1] <= LONGEST_PLAIN:
+            # All but the projections is cheaper to compute again than to store and fetch.
+            policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+            run = jax.checkpoint(run, prevent_cse=False, policy=policy)
 
         if read is not None and segments.size > TOKENS_WORTH_A_COPY * self.config.layers:
             # No later block looks at the last one's output, so it skips the tokens nobody reads.
@@ -97,37 +103,30 @@ class Stack(nnx.Module):
             seen = block.keys_values(x, places)
             return block.update(x, seen, places, bias=bias), seen
 
-        _, seen = jax.lax.scan(run, x, parameters)
-        return cache.with_prompt(jax.tree.map(lambda a: a.swapaxes(0, 1), seen), places)
+        return cache.with_prompt(jax.lax.scan(run, x, parameters)[1], places)
 
-    def read_source(self, source: Source) -> Source:
+    def read_source(self, source: Source) -> Sources:
         """The source as each layer's cross-attention keys and values, for `step`."""
-        seen = nnx.vmap(lambda attention: attention.keys_values(source.context), out_axes=1)
-        return Source(seen(self.blocks.cross_attention), source.segments)
+        project = nnx.vmap(lambda attention: attention.keys_values(source.context))
+        seen = project(self.blocks.cross_attention)
+        return Sources(by_layer(seen, self.config.key_heads), source.segments)
 
     def step(
-        self, x: Float[Array, "batch 1 width"], cache: Cache, source: Source | None = None
+        self, x: Float[Array, "batch 1 width"], cache: Cache, sources: Sources | None = None
     ) -> tuple[Float[Array, "batch 1 width"], Cache]:
-        """The last layer's vector of one more token in each row, and the cache with it added."""
-        graph, parameters = nnx.split(self.blocks)
-        own, slot = cache.next_place(), cache.tokens % cache.slots
-        write = jax.lax.dynamic_update_slice
-        places = jax.tree.map(lambda old, new: write(old, new, (0, slot)), cache.places, own)
-        bias = self._bias(cache.slots, slot[None])
+        """The last layer's vector of one more token in each row, and the cache with it added.
 
-        def run(carry: tuple[Array, KeysValues], layer: Any) -> tuple[Any, None]:
-            (x, seen), (parameters, index) = carry, layer
-            block, at = nnx.merge(graph, parameters), (0, index, slot, 0)
-            new = block.keys_values(x, own)
-            seen = jax.tree.map(lambda old, new: write(old, new[:, None], at), seen, new)
-            cross = source and Source(_of_layer(source.context, index), source.segments)
-            x = block.update(x, _of_layer(seen, index), places, own=own, source=cross, bias=bias)
-            return (x, seen), None
-
-        layers = parameters, jnp.arange(self.config.layers)
-        (x, seen), _ = jax.lax.scan(run, (x, cache.seen), layers)
+        This loop is unrolled, since `scan` would copy each layer's weights for every token.
+        """
+        own, bias = cache.next_place(), self._bias(cache.slots, cache.slot[None])
+        places, layers = cache.places_with(own), []
+        for index, before in enumerate(cache.layers):
+            block = self.block(index)
+            layers.append(before.with_token(block.keys_values(x, own), cache.slot))
+            source = sources and Source(sources.layers[index].joined(), sources.segments)
+            x = block.update(x, layers[-1].joined(), places, own=own, source=source, bias=bias)
         x = x if self.final_norm is None else self.final_norm(x)
-        return x, Cache(seen, places, cache.tokens + 1)
+        return x, Cache(tuple(layers), places, cache.tokens + 1)
 
     def trace(
         self,
@@ -153,7 +152,7 @@ class Stack(nnx.Module):
         """A copy of one layer's block, to call or inspect on its own."""
         index = range(self.config.layers)[index]  # JAX would clamp an index that is too large
         graph, parameters = nnx.split(self.blocks)
-        return nnx.merge(graph, jax.tree.map(lambda stacked: stacked[index], parameters))
+        return nnx.merge(graph, of_layer(parameters, index))
 
     def _bias(
         self, length: int, queries: Int[Array, " query"] | None = None
@@ -170,10 +169,6 @@ class Stack(nnx.Module):
             causal=config.causal,
             max_distance=config.relative_distance,
         )
-
-
-def _of_layer(seen: Any, index: Int[Array, ""]) -> KeysValues:
-    return KeysValues(*(jax.lax.dynamic_index_in_dim(a, index, 1, keepdims=False) for a in seen))
 
 
 def _split_off_last(layers: Any) -> tuple[Any, Any]:

@@ -19,7 +19,7 @@ class Look(NamedTuple):
 def watch(attention: Attention, report: Callable[[Look], None]) -> None:
     """From now on, this instance reports each call of its `attend`."""
     attend, heads = attention.attend, attention.config.heads
-    key_heads = attention.config.key_value_heads or heads
+    key_heads = attention.config.key_heads
 
     def watched(queries: Array, keys: Array, values: Array, *rest: Any, **options: Any) -> Array:
         # A mix of one-hot values is the weights themselves, however a variant arrives at them.

@@ -10,7 +10,7 @@ from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers import Embeddings, Stack
 from nlm_jax.layers.block import Source
-from nlm_jax.layers.cache import Cache
+from nlm_jax.layers.cache import Cache, Sources
 from nlm_jax.layers.logits import Logits
 from nlm_jax.ops.noise import split_key
 
@@ -74,7 +74,7 @@ class EncoderDecoder(nnx.Module):
 
     def start(
         self, ids: Int[Array, "batch source"], segments: Int[Array, "batch source"], room: int
-    ) -> tuple[Int[Array, " batch"], Cache, Source]:
+    ) -> tuple[Int[Array, " batch"], Cache, Sources]:
         """The arguments of the first `step` for these sources, with `room` for that many steps."""
         return (
             jnp.full(len(ids), self.config.start_id, jnp.int32),
@@ -83,7 +83,7 @@ class EncoderDecoder(nnx.Module):
         )
 
     def step(
-        self, tokens: Int[Array, " batch"], cache: Cache, source: Source
+        self, tokens: Int[Array, " batch"], cache: Cache, source: Sources
     ) -> tuple[Float[Array, "batch vocabulary"], Cache]:
         """Read one more token of each target, and give logits for the next."""
         x = self.embeddings(tokens[:, None], cache.next_place().positions)

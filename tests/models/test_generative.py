@@ -151,6 +151,8 @@ def product_flops(jaxpr):
             total += 2 * inner * equation.outvars[0].aval.size
         elif equation.primitive.name == "scan":
             total += equation.params["length"] * product_flops(equation.params["jaxpr"].jaxpr)
+        elif "policy" in equation.params:  # jax.checkpoint
+            total += product_flops(equation.params["jaxpr"])
     return total
 
 

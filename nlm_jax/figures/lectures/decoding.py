@@ -124,7 +124,7 @@ def kv_cache(text: str = QUESTION, model: Any = None) -> Sheet:
     names, snapshots = loaded.tokenizer.labels(read), []
     for token in read:
         _, cache = _step(module, jnp.array([token]), cache, encoded)
-        snapshots.append(np.asarray(cache.seen.keys[0, 0, :, :12]))
+        snapshots.append(np.asarray(cache.layers[0].joined().keys[0, :, :12]))
     full = float(np.abs(snapshots[-1]).max())
     panels = (
         matrix(keys, f"step {n + 1}", () if n else names, digits=None, full=full, cell=(8, 18))
