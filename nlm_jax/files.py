@@ -1,8 +1,10 @@
 """Reading JSON with clear errors, and writing so that a crash leaves no half-written output."""
 
+import glob
 import json
 import math
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,31 +13,53 @@ from typing import Any
 
 from nlm_jax.errors import NlmError
 
+FORMAT_VERSION = 1  # of run folders and model folders
 UNFINISHED = ".unfinished"
 LOCK = ".lock"  # in a folder that a process is training in
+
+
+def user_path(name: str | Path) -> Path:
+    """With ~ as the home folder. `Path.expanduser` would raise on a file called ~draft.csv."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def cache_folder() -> Path:
     """For what can be made or fetched again."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nlm_jax"
-    return Path(os.environ.get("NLM_CACHE") or usual).expanduser()
+    return user_path(os.environ.get("NLM_CACHE") or usual)
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or folder, and move it to `path` once it is whole."""
-    draft = path.with_name(f".{path.name}{UNFINISHED}")
-    _remove(draft)
+    """Yield a place to write a file or folder, and move it to `path` once it is whole.
+
+    Each writer has a draft of its own, so of two at once one wins whole.
+    """
+    path = path.resolve()  # a link is written through, and not replaced
+    draft, old = (path.with_name(f".{path.name}.{secrets.token_hex(4)}{UNFINISHED}") for _ in "12")
     try:
         yield draft
         for file in draft.rglob("*") if draft.is_dir() else [draft]:
             if file.is_file():
                 with file.open("rb+") as stream:
                     os.fsync(stream.fileno())
-        if draft.is_dir():
-            _remove(path)
+        if draft.is_dir() and path.exists():
+            path.replace(old)  # deleting it in place could leave half of it
+        elif path.is_file():
+            shutil.copymode(path, draft)
         draft.replace(path)
+    except OSError as error:
+        if UNFINISHED in str(error.filename):  # the user knows of no draft
+            error.filename, error.filename2 = str(path), None
+        raise
     finally:
+        _remove(draft)
+        _remove(old)
+
+
+def remove_drafts(folder: Path, of: str = "") -> None:
+    """Those that a killed process has left. The caller holds a lock that keeps writers out."""
+    for draft in folder.glob(f".{glob.escape(of)}*{UNFINISHED}"):
         _remove(draft)
 
 
@@ -74,7 +98,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
     """Read a file that holds one JSON object, or a list if that is the `kind`."""
     try:
         value = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise NlmError(f"{path} is not valid JSON: {error}.\nRestore it from a copy.") from error
     if not isinstance(value, kind):
         wanted = "object" if kind is dict else "list"
@@ -82,11 +106,11 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return value
 
 
-def check_format(path: Path, contents: dict[str, Any], newest: int) -> None:
+def check_format(path: Path, contents: dict[str, Any]) -> None:
     """Refuse a file of ours that a later release wrote."""
     version = contents.get("format_version")
-    if not isinstance(version, int) or version > newest:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
         raise NlmError(
-            f"{path} has format_version {version}, and this release reads up to {newest}.\n"
+            f"{path} has format_version {version}, and this release reads up to {FORMAT_VERSION}.\n"
             "Upgrade nlm-jax."
         )

@@ -7,13 +7,13 @@ from typing import Any
 
 from nlm_jax.config.settings import CODE, KEYS, flatten
 from nlm_jax.errors import NlmError
-from nlm_jax.files import read_json, write_text
+from nlm_jax.files import read_json, user_path, write_text
 from nlm_jax.training.run_folder import RunFolder
 
 
 def compare(paths: Sequence[Path], out: Path | None) -> list[dict[str, Any]]:
     """For each run, finished or not: the `settings` that not all share, and its `results`."""
-    given = [path.expanduser() for path in paths]
+    given = [user_path(path) for path in paths]
     folders = [path for path in given if not path.is_file()] or given  # a glob finds sweep.json too
     runs = [RunFolder(run).fetched(with_model=False) for run in _with_sweeps_opened(folders)]
     configs = []

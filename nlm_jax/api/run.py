@@ -20,7 +20,7 @@ from nlm_jax.api.resume import settle
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import Settings, apply, given, read_experiment
 from nlm_jax.errors import NlmError
-from nlm_jax.files import atomically, write_json, write_text
+from nlm_jax.files import atomically, user_path, write_json, write_text
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh
@@ -63,7 +63,7 @@ def train(
     stem = Path(source if isinstance(source, str) else source[-1]).stem
     stem = re.sub(r":.*", "", stem).replace("*", "")  # without a TFDS split, or a glob's star
     name = Path(task).stem if _is_experiment(task) else f"{code.names()['task'] or task}-{stem}"
-    return train_config(config, Path(out or Path("runs", name)).expanduser(), trackers)
+    return train_config(config, user_path(out or Path("runs", name)), trackers)
 
 
 def _is_experiment(task: str | Path) -> bool:

@@ -15,7 +15,7 @@ from nlm_jax.buckets import write_anywhere
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings, read_sweep
 from nlm_jax.errors import Diverged, NlmError
-from nlm_jax.files import to_json
+from nlm_jax.files import to_json, user_path
 
 SEED = "train.seed"
 
@@ -27,7 +27,7 @@ def sweep(
     base, grid = read_sweep(experiment, data_root)
     if both := grid.keys() & settings.keys():
         raise NlmError(f"{min(both)} is swept over in {experiment}.\nLeave out its --set.")
-    out, base = (out or Path("runs", experiment.stem)).expanduser(), apply(base, settings)
+    out, base = user_path(out or Path("runs", experiment.stem)), apply(base, settings)
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     runs = {_folder_name(point): (point, apply(base, point)) for point in points}
     if len(runs) < len(points):

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from nlm_jax import console
-from nlm_jax.files import atomically, cache_folder
+from nlm_jax.files import atomically, cache_folder, remove_drafts
 
 VERSION = 1  # raise it whenever the same key would give other tokens
 Run = tuple[Sequence[int], bool]  # some ids, and whether they begin a document
@@ -49,6 +49,7 @@ def cached_tokens(key: Sequence[object], runs: Iterable[Run], vocab_size: int) -
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder, dtype):
+            remove_drafts(folder.parent, of=folder.name)
             with atomically(folder) as draft, console.stderr.status("Tokenising"):
                 _write(draft, runs, dtype)
         return TokenFile(folder / "ids", dtype, np.fromfile(folder / "lengths", np.int64))

@@ -16,7 +16,7 @@ from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerCo
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
 from nlm_jax.config.settings import given
 from nlm_jax.errors import NlmError
-from nlm_jax.files import atomically, write_json
+from nlm_jax.files import FORMAT_VERSION, atomically, write_json
 from nlm_jax.hosts import on_host
 from nlm_jax.hub.fetch import DETAILS, GENERATION
 from nlm_jax.hub.model_config import FolderConfig
@@ -48,7 +48,6 @@ from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.windows import Windowed, in_windows
 from nlm_jax.tokenizers.words import FIRST_WORD
 
-FORMAT_VERSION = 1
 ON_TOKENS = ("tag", "answer")  # the tasks whose head reads every token
 
 

@@ -9,7 +9,7 @@ from nlm_jax.buckets import as_url, on_disk
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.text import suffix_of
 from nlm_jax.errors import NlmError, Unavailable, did_you_mean, first_line
-from nlm_jax.files import read_json
+from nlm_jax.files import check_format, read_json, user_path
 from nlm_jax.hub import sentence_settings
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.word_vectors import as_model_folder
@@ -25,7 +25,7 @@ def find_model(name: str) -> Path:
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
     name = _local(name)
     folder = find_config(name).path.parent
-    if Path(name).expanduser().is_dir():
+    if user_path(name).is_dir():
         return folder
     first_time = not any(folder.glob("*.safetensors"))
     if first_time:
@@ -36,7 +36,7 @@ def find_model(name: str) -> Path:
 
 def find_config(name: str) -> FolderConfig:
     """A MODEL's config, and nothing more of it."""
-    path = Path(_local(name)).expanduser()
+    path = user_path(_local(name))
     if not path.is_dir():
         if name in ALL_PRESETS:
             raise NlmError(
@@ -49,14 +49,14 @@ def find_config(name: str) -> FolderConfig:
 
 def find_sentence_settings(name: str, folder: Path) -> Path:
     """Where a MODEL has its sentence-transformers files, which only embedding needs."""
-    if as_url(name) or Path(name).expanduser().exists():
+    if as_url(name) or user_path(name).exists():
         return folder
     return _download(name, ["config.json", *sentence_settings.FILES])
 
 
 def find_tokenizer(name: str) -> Path:
     """The local folder of a tokenizer, or of any model's, even one that we cannot run."""
-    path = Path(_local(name)).expanduser()
+    path = user_path(_local(name))
     if not path.is_dir():
         if name in ALL_PRESETS:
             raise NlmError(f"{name} is a preset, and has no tokenizer.\nGive a trained model.")
@@ -67,13 +67,13 @@ def find_tokenizer(name: str) -> Path:
 
 def _local(name: str) -> str:
     """The folder that stands for a bucket's, or for a file of word vectors."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     is_vectors = path.is_file() and suffix_of(path) in (".txt", ".vec")
     return str(as_model_folder(path)) if is_vectors else on_disk(name)
 
 
 def _check_hub_name(name: str, neighbour: str) -> None:
-    path = Path(name).expanduser()
+    path = user_path(name)
     hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
     # `runs/typo` is shaped like a hub name, but runs/ is here and holds what nlm has written.
     among_runs = len(path.parts) > 1 and any(path.parent.glob(f"*/{neighbour}"))
@@ -86,11 +86,14 @@ def _check_hub_name(name: str, neighbour: str) -> None:
 
 
 def _model_in(folder: Path) -> Path:
+    stored = read_json(path) if (path := folder / "config.json").exists() else None
+    if is_run := "format_version" in (stored or {}):
+        check_format(path, stored or {})
     if (folder / "model" / "config.json").exists():
         return folder / "model"
-    if not (folder / "config.json").exists():
+    if stored is None:
         raise NlmError(f"{folder} has no config.json.\nGive a model folder or a run folder.")
-    if "format_version" not in read_json(folder / "config.json"):
+    if not is_run:
         return folder
     if (folder / "results.json").exists():
         raise NlmError(

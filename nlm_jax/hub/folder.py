@@ -11,7 +11,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import check_format, read_json
-from nlm_jax.hub.blueprint import FORMAT_VERSION, Blueprint
+from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model, find_sentence_settings
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.sentence_settings import SentenceSettings, read_sentence_settings
@@ -28,6 +28,9 @@ class ModelFolder(Blueprint):
 
     def __init__(self, name: str, attention: type | None = None) -> None:
         self.path = find_model(name)
+        details = read_json(own) if (own := self.path / DETAILS).exists() else {}
+        if details:  # first, since a later release may also have changed the other files
+            check_format(own, details)
         config = FolderConfig(self.path / "config.json")
         if config.attention_name not in (None, attention and attention.__name__):
             raise NlmError(
@@ -37,9 +40,7 @@ class ModelFolder(Blueprint):
         config.use_attention(attention)
         self.weights = Weights(self.path, config)
         super().__init__(name, config, Tokenizer.load(self.path))
-        if (self.path / DETAILS).exists():
-            self.details = read_json(self.path / DETAILS)
-            check_format(self.path / DETAILS, self.details, FORMAT_VERSION)
+        self.details = details
         if (self.path / GENERATION).exists():
             self.generation = read_json(self.path / GENERATION)
         # Transformers 5 says that every T5 is tied. Then only the weights tell whether it is.

@@ -15,7 +15,7 @@ from tokenizers import processors
 
 from nlm_jax import console
 from nlm_jax.errors import NlmError
-from nlm_jax.files import read_json, write_json
+from nlm_jax.files import atomically, read_json, write_json, write_text
 from nlm_jax.tokenizers.chat import render_chat
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.loading import FILES, load_backend, token_named
@@ -214,7 +214,8 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         for name in FILES:
             if self._folder and (self._folder / name).exists():
-                shutil.copyfile(self._folder / name, folder / name)
-        self._backend.save(str(folder / "tokenizer.json"), pretty=False)
+                with atomically(folder / name) as draft:
+                    shutil.copyfile(self._folder / name, draft)
+        write_text(folder / "tokenizer.json", self._backend.to_str())
         limit = {"model_max_length": max_length, "truncation_side": "right"} if max_length else {}
         write_json(folder / "tokenizer_config.json", self._config | limit)

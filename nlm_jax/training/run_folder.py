@@ -1,6 +1,7 @@
 """A run's folder: claiming it, refusing to overwrite it, and its log of metrics."""
 
 import json
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -14,16 +15,16 @@ from nlm_jax import console, hosts
 from nlm_jax.buckets import Mirror, as_url
 from nlm_jax.errors import NlmError, first_line
 from nlm_jax.files import (
+    FORMAT_VERSION,
     LOCK,
     UNFINISHED,
     check_format,
     read_json,
+    remove_drafts,
     to_json,
     write_json,
     write_text,
 )
-
-FORMAT_VERSION = 1
 
 
 class RunFolder:
@@ -49,6 +50,11 @@ class RunFolder:
     def __enter__(self) -> Self:
         if not hosts.is_first():
             return self
+        if os.fsencode(whole := str(self.checkpoints)) != whole.encode(errors="replace"):
+            raise NlmError(
+                f"The path of {self.name} is not in UTF-8, which checkpoints need.\n"
+                "Use a UTF-8 locale, or give an --out whose whole path has no accents."
+            )
         self.fetched()
         if self.path.is_file() or (self._has_contents() and self.stored_config() is None):
             raise NlmError(
@@ -63,6 +69,7 @@ class RunFolder:
             raise NlmError(
                 f"Another process is training in {self.name}.\nWait for it, or give another --out."
             ) from None
+        remove_drafts(self.path)
         if self._mirror and not (self.has_checkpoints() or self.results.exists()):
             shutil.rmtree(self.tokenizer, ignore_errors=True)  # its upload may have been cut off
         return self
@@ -97,12 +104,14 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         if not hosts.is_first():
             return
-        self._lock.release()
-        if not self._has_contents():  # bad input leaves nothing behind
+        is_empty = not self._has_contents()  # bad input leaves nothing behind
+        if is_empty:  # while the lock is held, or two later runs might each get one
             with suppress(OSError):
-                (self.path / LOCK).unlink(missing_ok=True)
-                if self._created:
-                    self.path.rmdir()
+                (self.path / LOCK).unlink()
+        self._lock.release()
+        if is_empty and self._created:
+            with suppress(OSError):
+                self.path.rmdir()
 
     def _has_contents(self) -> bool:
         entries = self.path.iterdir() if self.path.is_dir() else ()
@@ -113,7 +122,7 @@ class RunFolder:
         stored = read_json(self._config) if self._config.exists() else {}
         if "format_version" not in stored:
             return None
-        check_format(self._config, stored, FORMAT_VERSION)
+        check_format(self._config, stored)
         return stored
 
     def write_config(self, config: dict[str, Any]) -> None:
@@ -128,7 +137,11 @@ class RunFolder:
     def logged(self) -> list[dict[str, Any]]:
         text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
         whole_lines = text.split("\n")[:-1]  # a kill may have torn the last one
-        return [json.loads(line) for line in whole_lines]
+        lines = []
+        for line in whole_lines:
+            with suppress(ValueError):  # a power cut may leave zeros where a line was to be
+                lines.append(json.loads(line.lstrip("\0")))
+        return lines
 
     def cut_log(self, step: int) -> None:
         """Forget what was logged after a step, which is about to be trained again."""
