@@ -26,6 +26,7 @@ class Seq2SeqConfig(NetworkConfig):
     score: Score = "additive"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.bidirectional and self.width % 2:
             raise NlmError(f"A width of {self.width} does not divide between two directions.")
 
@@ -46,6 +47,7 @@ class BiLMConfig(NetworkConfig):
     cell: Cell = "lstm"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.width % 2:
             raise NlmError(f"A width of {self.width} does not divide between two directions.")
 

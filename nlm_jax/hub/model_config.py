@@ -1,6 +1,7 @@
 """A Transformers config.json, read as our configs and written back for a fine-tuned model."""
 
 import dataclasses
+import reprlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
@@ -16,6 +17,7 @@ OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
 OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id"}
 MULTI_LABEL = "multi_label_classification"
 VARIANT = "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
+MOST_LABELS = 2**20
 MAY_BE_ZERO = {"start_id", "token_types", "position_offset"}
 THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
 
@@ -30,6 +32,7 @@ class FolderConfig:
         if self.values.get("model_type") == VARIANT:
             self.values["model_type"] = self.values.pop("variant_of", None)
             self.attention_name = str(self.values.pop("attention_class", None))
+        self._check_kinds()
         self.architecture = self._find_architecture()
         self.family = self.architecture.family
         self.network = self._network_config()
@@ -62,6 +65,15 @@ class FolderConfig:
     @property
     def attention_class(self) -> type | None:
         return getattr(self.network, "attention_class", None)
+
+    def _check_kinds(self) -> None:
+        """Of the keys that are no field of a network."""
+        for key, kind in {"architectures": list, "id2label": dict, "pad_token_id": int}.items():
+            if not isinstance(self.values.get(key) or kind(), kind):
+                self._refuse(key, f"of the type {kind.__name__}")
+        labels = self.values.get("num_labels", 2)
+        if not (isinstance(labels, int) and 0 < labels <= MOST_LABELS):
+            self._refuse("num_labels", f"a whole number from 1 to {MOST_LABELS:,}")
 
     def _find_architecture(self) -> Architecture:
         model_type = self.values.get("model_type")
@@ -120,13 +132,13 @@ class FolderConfig:
 
     def _refuse(self, key: str, wanted: str) -> NoReturn:
         raise NlmError(
-            f"{self.path}: {key} is {self.values[key]!r}, which is not supported.\n"
+            f"{self.path}: {key} is {reprlib.repr(self.values[key])}, which is not supported.\n"
             f"Choose a model where it is {wanted}."
         )
 
     def _is_for(self, task: str) -> bool:
         classes = self.values.get("architectures") or []
-        return any(name.endswith(HEAD_CLASSES[task]) for name in classes)
+        return any(str(name).endswith(HEAD_CLASSES[task]) for name in classes)
 
     def _find_task(self) -> str | None:
         """What the model's head does. Only its weights show that it has the head for mlm."""

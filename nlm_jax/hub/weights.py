@@ -39,7 +39,9 @@ class Weights:
         self._config = config
         self._paths = _weight_files(folder)
         self._places = {
-            _modern(name): (path, name) for path in self._paths for name in _names_in(path)
+            _modern(name): (path, name, shape)
+            for path in self._paths
+            for name, shape in _shapes_in(path).items()
         }
         prefix = config.architecture.prefix
         self._base = prefix if any(name.startswith(prefix) for name in self._places) else ""
@@ -59,29 +61,32 @@ class Weights:
     ) -> Array:
         """One of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""
         parts = _parts(self._config, task, parameter, np.broadcast_to(0, shape), self._base)
+        for part in parts:  # before a config's sizes are trusted with any memory
+            self._check(part)
         tensors = map(self._tensor, parts)
         if parts[0].view.ndim < len(shape):  # each layer's is stored by itself
             return from_layers(tensors, shape, sharding)
         return put(np.asarray(next(tensors), np.float32, order="C"), sharding)
 
-    def _tensor(self, part: _Part) -> np.ndarray:
-        name, view, transposed, share, shares = part
-        if name not in self._places:
+    def _check(self, part: _Part) -> None:
+        if part.name not in self._places:
             raise NlmError(
-                f"{self._paths[0]} lacks the tensor {name}.\n"
+                f"{self._paths[0]} lacks the tensor {part.name}.\n"
                 "Check that config.json and the weights are of the same model."
             )
-        path, stored_name = self._places[name]
-        # Opened for each tensor, so that the file's mapped pages do not stay in memory.
-        with safetensors.safe_open(path, "numpy") as file:
-            tensor = file.get_tensor(stored_name)
-        if tensor.shape != (expected := (*view.shape[:-1], view.shape[-1] * shares)):
+        (path, _, shape), (*first, last) = self._places[part.name], part.view.shape
+        if shape != (expected := (*first, last * part.shares)):
             raise NlmError(
-                f"{path}: {name} has shape {tensor.shape}, but the config says {expected}."
+                f"{path}: {part.name} has shape {shape}, but the config says {expected}."
                 "\nCheck that they are of the same model."
             )
-        own = np.split(tensor, shares, axis=-1)[share]
-        return own.T if transposed else own
+
+    def _tensor(self, part: _Part) -> np.ndarray:
+        path, stored_name, _ = self._places[part.name]
+        # Opened for each tensor, so that the file's mapped pages do not stay in memory.
+        with safetensors.safe_open(path, "numpy") as file:
+            own = np.split(file.get_tensor(stored_name), part.shares, axis=-1)[part.share]
+        return own.T if part.transposed else own
 
     def fingerprint(self) -> str:
         """A digest of samples from all over the files, which may be too large to read whole."""
@@ -156,15 +161,16 @@ def _weight_files(folder: Path) -> list[Path]:
     if index.exists() and (shards := read_json(index).get("weight_map")):
         return sorted({folder / Path(name).name for name in shards.values()})
     raise NlmError(
-        f"{folder} has no model.safetensors.\nA pytorch_model.bin is a pickle, which can run code, "
-        "so it is not read: load it in Transformers, and save_pretrained writes safetensors."
+        f"{folder} has no model.safetensors.\nIf its download was cut off, run this again with the "
+        "network. A pytorch_model.bin is a pickle, which can run code, so it is not read: load it "
+        "in Transformers, and save_pretrained writes safetensors."
     )
 
 
-def _names_in(path: Path) -> list[str]:
+def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return list(file.keys())
+            return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
     except (safetensors.SafetensorError, FileNotFoundError) as error:
         raise NlmError(
             f"{path} is cut off or damaged ({error}).\nDelete it, and copy or download it again."

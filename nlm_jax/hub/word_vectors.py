@@ -1,6 +1,7 @@
 """The word2vec text format, in and out: a word and its numbers on each line."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +37,7 @@ def read_vectors(path: Path) -> dict[str, Float[np.ndarray, " width"]]:
     found, count, width, rows = dict[str, np.ndarray](), None, 0, 0
     for line, text in enumerate(TextFile(path), start=1):
         cells = text.replace("\t", " ").rstrip(" ").split(" ")
-        if line == 1 and len(cells) == 2 and all(map(str.isdecimal, cells)):
+        if line == 1 and re.fullmatch(r"\d{1,12} \d{1,12}", " ".join(cells)):
             count, width = map(int, cells)
         elif text.strip():
             width, rows = width or len(cells) - 1, rows + 1

@@ -64,6 +64,12 @@ def test_a_classifier_whose_head_is_missing_is_not_given_a_random_one(folder):
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"num_attention_heads": 3}, "does not divide into 3 heads"),
         ({"intermediate_size": 64}, "has shape"),
+        ({"num_hidden_layers": 10**9}, "layers is 1,000,000,000, which is over the limit"),
+        ({"vocab_size": 10**30}, "vocab_size .* over the limit"),
+        ({"hidden_size": 2**20, "intermediate_size": 2**20, "num_hidden_layers": 999}, "has shape"),
+        ({"max_position_embeddings": 2**30}, "has shape"),
+        ({"architectures": ["BertForSequenceClassification"], "num_labels": 10**12}, "num_labels"),
+        ({"architectures": 7}, "architectures is 7"),
     ],
 )
 def test_a_config_that_we_cannot_honour_is_refused(folder, change, message):
