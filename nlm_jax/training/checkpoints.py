@@ -1,17 +1,32 @@
-"""Orbax checkpoints: the latest, to resume from, and the best, to export."""
+"""Orbax checkpoints: the latest two, to resume from, and the best, to export."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
+from jaxtyping import Array, UInt32
 from orbax.checkpoint import checkpoint_managers as policies
 
+from nlm_jax import console, hosts
 from nlm_jax.errors import TrainingError, first_line
 from nlm_jax.parameters import Parameters
 from nlm_jax.training.step import State
+
+SUMS = "checksums"  # in `progress`. Orbax would not notice a changed byte in an array
+
+
+class _Manager(ocp.CheckpointManager):
+    def metrics(self, step: int) -> Any:
+        """Orbax reads every checkpoint's on opening, and one damaged file would hide them all."""
+        try:
+            return super().metrics(step)
+        except ValueError:
+            return None
 
 
 class Checkpoints:
@@ -22,7 +37,7 @@ class Checkpoints:
         self._folder = folder
         best = policies.BestN(get_metric_fn=_rank, n=1)
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(1), best]),
+            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(2), best]),
             best_fn=_rank,  # without it, a reopened manager forgets which was best
             enable_async_checkpointing=in_background,
             cleanup_tmp_directories=True,
@@ -32,18 +47,17 @@ class Checkpoints:
         for item in ("parameters", "optimizer"):
             registry.add(item, ocp.args.PyTreeSave, arrays)
             registry.add(item, ocp.args.PyTreeRestore, arrays)
-        self._manager = ocp.CheckpointManager(
-            self._folder, options=options, handler_registry=registry
-        )
+        self._manager = _Manager(self._folder, options=options, handler_registry=registry)
 
     def steps(self) -> Sequence[int]:
         return self._manager.all_steps()
 
     def save(self, step: int, state: State, progress: dict[str, Any], *, best: bool) -> None:
+        arrays = {"parameters": state.parameters, "optimizer": dict(_named_leaves(state.optimizer))}
+        sums = {item: _checksum(own) for item, own in arrays.items()}
         items = ocp.args.Composite(
-            parameters=ocp.args.PyTreeSave(state.parameters),
-            optimizer=ocp.args.PyTreeSave(dict(_named_leaves(state.optimizer))),
-            progress=ocp.args.JsonSave(progress),
+            **{item: ocp.args.PyTreeSave(own) for item, own in arrays.items()},
+            progress=ocp.args.JsonSave(progress | {SUMS: sums}),
         )
         with self._saving():
             self._manager.save(step, args=items, metrics={"best_at": step if best else 0})
@@ -57,22 +71,57 @@ class Checkpoints:
         with self._saving():
             self._manager.close()
 
-    def restore(self, step: int, like: State) -> tuple[State, dict[str, Any]]:
-        """The state and progress at a step, with the shapes and shardings of `like`."""
-        leaves = _named_leaves(like.optimizer)
-        stored = self._restore(step, "optimizer", _arrays_like(dict(leaves)))
-        optimizer = jax.tree.unflatten(
-            jax.tree.structure(like.optimizer), [stored[n] for n, _ in leaves]
-        )
-        state = State(self.restore_parameters(step, like.parameters), optimizer)
-        return state, self._restore(step, "progress", ocp.args.JsonRestore())
+    def restore_newest(self, like: State) -> tuple[State, dict[str, Any]]:
+        """Of those that can be read. Newer ones are set aside, but only once one has been read."""
+        damaged: dict[int, TrainingError] = {}
+        for step in sorted(self.steps(), reverse=True):
+            try:
+                restored = self._restore(step, like)
+            except TrainingError as error:
+                damaged[step] = error.with_traceback(None)  # whose frames hold arrays
+                continue
+            for newer, problem in damaged.items():
+                console.warn(f"{first_line(problem)}. The run falls back to step {step}.")
+                if hosts.is_first():
+                    place = self._folder / str(newer)
+                    place.rename(place.parent / f"damaged-{newer}-at-{time.time():.0f}")
+            if damaged:
+                hosts.wait_for_all()
+                self._manager.reload()
+            return restored
+        raise damaged[max(damaged)]
 
     def restore_parameters(self, step: int, like: Parameters) -> Parameters:
-        return self._restore(step, "parameters", _arrays_like(like))
+        with self._reading(step):
+            return self._arrays(step, "parameters", like)
 
-    def _restore(self, step: int, item: str, how: Any) -> Any:
+    def _restore(self, step: int, like: State) -> tuple[State, dict[str, Any]]:
+        """The state and progress at a step, with the shapes and shardings of `like`."""
+        leaves, tree = _named_leaves(like.optimizer), jax.tree.structure(like.optimizer)
+        with self._reading(step):
+            progress = self._progress(step)
+            stored = self._arrays(step, "optimizer", dict(leaves))
+            optimizer = jax.tree.unflatten(tree, [stored[name] for name, _ in leaves])
+            state = State(self._arrays(step, "parameters", like.parameters), optimizer)
+            return state, {name: value for name, value in progress.items() if name != SUMS}
+
+    def _arrays(self, step: int, item: str, like: Parameters) -> Parameters:
+        how = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like))
+        arrays, sums = self._item(step, item, how), self._progress(step).get(SUMS)
+        if sums and sums[item] != _checksum(arrays):
+            raise ValueError(f"the checksum of its {item} is wrong")
+        return arrays
+
+    def _progress(self, step: int) -> dict[str, Any]:
+        return dict(self._item(step, "progress", ocp.args.JsonRestore()))
+
+    def _item(self, step: int, item: str, how: Any) -> Any:
+        return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+
+    @contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+            yield
         except Exception as error:  # Orbax and TensorStore raise all kinds
             raise TrainingError(
                 f"{self._folder / str(step)} cannot be read: {first_line(error)}\n"
@@ -107,5 +156,11 @@ def _without_indices(path: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
 
 
-def _arrays_like(like: Parameters) -> ocp.args.PyTreeRestore:
-    return ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like))
+def _checksum(arrays: Parameters) -> int:
+    """The sum of their bits as 32-bit words, which is the same on any mesh."""
+    return int(_sum_of_words(arrays))
+
+
+@jax.jit
+def _sum_of_words(arrays: Parameters) -> UInt32[Array, ""]:
+    return jnp.stack([array.view(jnp.uint32).sum() for array in arrays.values()]).sum()

@@ -106,13 +106,13 @@ class _Trainer:
 
     def _start_or_resume(self, parameters: Parameters) -> tuple[State, Progress]:
         state = self.train_step.initial_state(parameters)
-        latest = max(self.checkpoints.steps(), default=None)
-        self.run.cut_log(latest or 0)
-        if latest is None:
-            return state, Progress()
-        console.say(f"Resuming from step {latest}.")
-        state, progress = self.checkpoints.restore(latest, like=_discard(state))
-        return state, Progress(**progress)
+        progress = Progress()
+        if self.checkpoints.steps():
+            state, stored = self.checkpoints.restore_newest(like=_discard(state))
+            progress = Progress(**stored)
+            console.say(f"Resuming from step {progress.step}.")
+        self.run.cut_log(progress.step)
+        return state, progress
 
     def train(self) -> tuple[Any, Progress]:
         first = self.progress.step + min(

@@ -6,6 +6,7 @@ import shutil
 import signal
 from contextlib import closing
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -17,7 +18,7 @@ from nlm_jax.sharding import make_mesh
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
-from nlm_jax.training.step import TrainStep
+from nlm_jax.training.step import State, TrainStep
 from nlm_jax.training.tracking import Meter, Work
 from nlm_jax.training.trainer import fit
 from tests import helpers
@@ -85,13 +86,13 @@ def test_the_best_model_is_returned_and_kept_beside_the_latest(tmp_path):
     task = Line(BEST_AT_6)
     model, progress = run(task, tmp_path)
     np.testing.assert_array_equal(model.kernel[...], task.kernels[6])
-    assert (progress.best_step, progress.step, saved_steps(tmp_path)) == (6, 20, [6, 20])
+    assert (progress.best_step, progress.step, saved_steps(tmp_path)) == (6, 20, [6, 15, 20])
 
 
 def test_without_evaluation_the_last_model_is_returned(tmp_path):
     model, _ = run(Line(), tmp_path, steps=60)
     np.testing.assert_allclose(model.kernel[...], 1, atol=0.2)
-    assert saved_steps(tmp_path) == [60]
+    assert saved_steps(tmp_path) == [55, 60]
 
 
 def test_training_stops_when_patience_runs_out_and_stays_stopped(tmp_path):
@@ -114,7 +115,7 @@ def test_a_signal_saves_and_the_resumed_run_is_the_uninterrupted_one(tmp_path, c
     np.testing.assert_array_equal(resumed.kernels[20], whole.kernels[20])
     np.testing.assert_array_equal(model.kernel[...], whole.kernels[6])
     assert helpers.logged(tmp_path / "parts") == helpers.logged(tmp_path / "whole")
-    assert (resumed.traced, saved_steps(tmp_path / "parts")) == (1, [6, 20])
+    assert (resumed.traced, saved_steps(tmp_path / "parts")) == (1, [6, 15, 20])
 
 
 def test_a_signal_during_the_last_save_is_not_lost(tmp_path, monkeypatch):
@@ -132,6 +133,54 @@ def test_a_damaged_best_checkpoint_is_named_and_can_be_done_without(tmp_path):
         run(Line(BEST_AT_6), tmp_path)
     shutil.rmtree(tmp_path / "checkpoints/6")
     np.testing.assert_array_equal(run(Line(BEST_AT_6), tmp_path)[0].kernel[...], task.kernels[20])
+
+
+def flip_a_weight(checkpoint, kernel):
+    found = [path for path, data in helpers.contents(checkpoint).items() if kernel in data]
+    assert found
+    for path in found:
+        path.write_bytes(path.read_bytes().replace(kernel, bytes([kernel[0] ^ 1]) + kernel[1:]))
+
+
+DAMAGE = {
+    "a lost item": lambda place: shutil.rmtree(place / "optimizer"),
+    "empty files": lambda place: [path.write_bytes(b"") for path in helpers.contents(place)],
+    "half of each": lambda place: [
+        path.write_bytes(data[: len(data) // 2]) for path, data in helpers.contents(place).items()
+    ],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(tmp_path, capsys, damage):
+    whole, resumed = Line(), Line()
+    run(whole, tmp_path)
+    log = helpers.logged(tmp_path)
+    DAMAGE[damage](tmp_path / "checkpoints/20")
+    run(resumed, tmp_path)
+    assert "falls back to step 15" in capsys.readouterr().err
+    np.testing.assert_array_equal(resumed.kernels[20], whole.kernels[20])
+    assert (helpers.logged(tmp_path), saved_steps(tmp_path)) == (log, [15, 20])
+    assert len(list(tmp_path.glob("checkpoints/damaged-20-*"))) == 1
+
+
+def test_one_changed_bit_of_a_weight_is_noticed(tmp_path):
+    parameters = {"table": jnp.asarray(np.random.default_rng(0).random(2**18, np.float32))}
+    with closing(Checkpoints(tmp_path, in_background=False)) as checkpoints:
+        checkpoints.save(1, State(parameters, {"count": jnp.zeros(1)}), {}, best=False)
+        flip_a_weight(tmp_path / "1", np.asarray(parameters["table"])[1000:1004].tobytes())
+        with pytest.raises(TrainingError, match="cannot be read"):
+            checkpoints.restore_parameters(1, parameters)
+
+
+def test_where_no_checkpoint_can_be_read_none_is_touched(tmp_path):
+    run(Line(), tmp_path)
+    for step in (15, 20):
+        shutil.rmtree(tmp_path / f"checkpoints/{step}/optimizer")
+    before = helpers.contents(tmp_path)
+    with pytest.raises(TrainingError, match="checkpoints/20 cannot be read"):
+        run(Line(), tmp_path)
+    assert helpers.contents(tmp_path) == before
 
 
 def test_a_checkpoint_from_four_devices_resumes_on_one(tmp_path):
@@ -164,7 +213,7 @@ def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(tmp_path, in
             checkpoints.save(1, state, {"step": 1}, best=False)
             checkpoints.save(2, state, {"cannot be written": object()}, best=False)
     with closing(Checkpoints(tmp_path, in_background=False)) as checkpoints:
-        assert checkpoints.restore(max(checkpoints.steps()), state)[1] == {"step": 1}
+        assert checkpoints.restore_newest(state)[1] == {"step": 1}
 
 
 def test_batches_are_split_over_the_mesh():
