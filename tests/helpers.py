@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import random
+import sys
 import warnings
 from unittest import mock
 
@@ -22,6 +23,7 @@ from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh
 
+NLM = [sys.executable, "-m", "nlm_jax"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GOOD, BAD = ["great", "lovely", "fine"], ["awful", "dull", "poor"]
 FILLER = ["the", "a", "film", "book", "plot", "was", "is", "very", "quite", "and", "this", "it"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import TextFile, suffix_of, tidy
-from nlm_jax.errors import NlmError, listing
+from nlm_jax.errors import NlmError, first_line, listing
 
 TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 NOT_EXAMPLES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
@@ -29,9 +29,13 @@ def read_class_folders(folder: Path, encoding: str | None) -> Table:
                 f"{path} is a table, where one text of {path.parent.name!r} should be.\n"
                 f"Name that file, or a glob such as '{path.parent}/*{path.suffix}'."
             )
-        text, name = tidy(TextFile(path, encoding).read()), str(path.relative_to(folder))
-        cells = text, tidy(path.parent.name), name
-        rows.append(Row(len(rows) + 1, cells, None if text else f"{name} is empty"))
+        name, label = str(path.relative_to(folder)), tidy(path.parent.name)
+        try:
+            text = tidy(TextFile(path, encoding).read())
+            problem = None if text else f"{name} is empty"
+        except NlmError as error:  # such as a stray picture
+            text, problem = "", first_line(error)
+        rows.append(Row(len(rows) + 1, (text, label, name), problem))
     notes = ["a folder for each class"]
     if beside := [
         entry.name for entry in _entries(folder) if entry.is_file() or not _entries(entry)

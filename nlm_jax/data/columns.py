@@ -187,11 +187,11 @@ def _counts_from_zero(values: set[str]) -> bool:
 
 def _data_columns(table: Table) -> list[int]:
     """The columns that are not row numbers."""
-    return [
-        index
-        for index, name in enumerate(table.columns)
-        if not table.named or name_key(name) not in names.ROW_NUMBER
-    ]
+    if table.named:
+        return [i for i, name in enumerate(table.columns) if name_key(name) not in names.ROW_NUMBER]
+    first = table.values(0)
+    is_index = len(table.columns) > 2 and first == [str(n) for n in range(max(len(first), 3))]
+    return list(range(is_index, len(table.columns)))
 
 
 def unclear(table: Table, problem: str, flag: str) -> NlmError:

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig
@@ -26,6 +25,7 @@ from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import TextFile, is_pipe, verbatim
 from nlm_jax.data.values import parse_list
 from nlm_jax.errors import NlmError
+from nlm_jax.files import user_path
 
 HEADINGS = {
     "translate": names.OF_TRANSLATIONS,
@@ -65,7 +65,7 @@ class Inputs:
     ) -> None:
         self.reading, self.paths = Reading(source), list[str]()
         self._task, self._config, self._usual = task, config, usual
-        piped = is_pipe(Path(source).expanduser())
+        piped = is_pipe(user_path(source))
         self._kept = [(t.whole(), texts_of) for t, texts_of in self._open()] if piped else None
         for table, texts_of in self._kept or self._open():
             for row in table.every_row():

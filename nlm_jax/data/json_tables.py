@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from nlm_jax.data.limits import DEEPEST_NESTING, LONGEST_RECORD, TOO_LONG, too_deep
 from nlm_jax.data.table import HEAD, Row, Table
 from nlm_jax.data.text import tidy
 from nlm_jax.errors import NlmError
 
 Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well
 JSON_LINES = "JSON Lines"
+HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 AS_WRITTEN: dict[str, Any] = {
     "parse_int": str,
     "parse_float": str,
@@ -59,7 +61,7 @@ def _shallow(path: str) -> Iterator[None]:
     try:
         yield
     except RecursionError:
-        raise NlmError(f"{path} is nested too deeply.\nGive one flat object a row.") from None
+        raise too_deep(path) from None
 
 
 def records_table(
@@ -80,11 +82,21 @@ def open_records(path: str, records: Callable[[], Iterable[Record]], layout: str
 def _flat(path: str, records: Iterable[Record], clean: Callable[[str], str]) -> Iterator[Record]:
     with _shallow(path):
         for line, record in records:
+            if _is_deeper(record, DEEPEST_NESTING):
+                raise too_deep(path)
             yield line, dict(_flatten(record, clean)) if isinstance(record, dict) else None
 
 
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inside = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(v, levels - 1) for v in inside if not isinstance(v, str))
+
+
 def _columns_of(flat: Iterable[Record]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for _, cells in flat for name in cells or ()))
+    names = dict.fromkeys(name for _, cells in flat for name in cells or ())
+    return tuple(itertools.filterfalse(HALF_A_PAIR.search, names))
 
 
 def _records(path: str, text: str) -> tuple[list[Record], str]:
@@ -179,6 +191,8 @@ def _flatten(
 def _row(line: int, cells: dict[str, str] | None, columns: tuple[str, ...]) -> Row:
     if cells is None:
         return Row(line, (), "the row is not a valid JSON object")
-    if any(re.search("[\ud800-\udfff]", cell) for cell in cells.values()):
+    if sum(map(len, cells.values())) > LONGEST_RECORD:
+        return Row(line, (), TOO_LONG)
+    if any(map(HALF_A_PAIR.search, itertools.chain(cells, cells.values()))):
         return Row(line, (), "the row is not valid Unicode, as with half of a \\u surrogate pair")
     return Row(line, tuple(cells.get(name, "") for name in columns))

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from nlm_jax import console
 from nlm_jax.config.run import Source
 from nlm_jax.errors import NlmError, did_you_mean, first_line
+from nlm_jax.files import user_path
 
 HUB = "hf://"
 HUB_FILES = r"hf://datasets/([^/]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/(.+)"
@@ -37,7 +38,7 @@ def last_given(source: Source) -> str:
 def find_files(source: str) -> list[Path]:
     if source.startswith(HUB):
         return _hub_files(source)
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_dir():
         raise NlmError(
             f"{source} is a folder.\nName a file in it, or a glob such as '{path}/*.csv'."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nlm_jax.data.limits import check_unpacked
 from nlm_jax.data.text import begins_with
 from nlm_jax.data.values import as_written, class_name
 from nlm_jax.errors import NlmError, first_line
@@ -13,9 +14,8 @@ NAME = "Parquet"
 
 
 def is_parquet(path: Path) -> bool:
-    return begins_with(
-        path, b"PAR1\x15"
-    )  # with the first byte of a page's header, which no text has
+    """The signature ends with the first byte of a page's header, which no text has."""
+    return begins_with(path, b"PAR1\x15")
 
 
 def records(path: Path) -> Iterator[dict[str, Any]]:
@@ -26,7 +26,12 @@ def records(path: Path) -> Iterator[dict[str, Any]]:
             names = _label_names(file.schema_arrow.metadata or {})
             # pandas stores an index as a column of its own.
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
-            for batch in file.iter_batches(256, columns=columns):
+            packed, unpacked = path.stat().st_size, 0
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_unpacked(path, packed, sum(g.total_byte_size + 8 * g.num_rows for g in groups))
+            for batch in file.iter_batches(64, columns=columns):
+                # A repeated value is stored once, so the sizes that the file states leave it out.
+                check_unpacked(path, packed, unpacked := unpacked + batch.nbytes)
                 for record in _with_times_as_text(batch).to_pylist():
                     named = {
                         key: class_name(record[key], names[key]) for key in names.keys() & record

@@ -106,9 +106,9 @@ def _placed(context: str, answer: str, offset: str) -> Answer | None:
         whole = re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context)  # not the 12 of 1912
         at = whole.start() if whole else context.find(text)
         return Answer(text, at) if at >= 0 else None
-    if not (offset := offset.removesuffix(".0")).isdecimal():
+    if not (number := re.fullmatch(r"(\d{1,12})(\.0)?", offset)):
         return None
-    at = int(offset) + len(answer) - len(answer.lstrip())
+    at = int(number[1]) + len(answer) - len(answer.lstrip())
     spaces = len(written) - len(written.lstrip())
     # Accents may have been taken apart since the offsets were counted. Reading drops each CR.
     befores = written[:at], written.replace("\n", "\r\n")[:at].replace("\r", "")

@@ -7,16 +7,17 @@ record spans lines here only where those lines do not look like rows of their ow
 import csv
 import itertools
 import re
-import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
+from nlm_jax.data.limits import LONGEST_RECORD
 from nlm_jax.data.table import HEAD, Row
 from nlm_jax.data.text import tidy
 from nlm_jax.data.values import is_number
 
 OPEN_QUOTE = "a quote opens here and closes on a later line, which looks like a row of its own"
+ENDLESS_QUOTE = f"a quote opens here, and does not close within {LONGEST_RECORD:,} characters"
 
 
 class Splitter:
@@ -45,7 +46,10 @@ class Splitter:
     def _record(self, first: str, lines: Iterable[str]) -> tuple[list[str], int, str | None]:
         """The cells of the record that `lines` begin with, how many it takes, and any doubt."""
         plain = first.split(self.delimiter)
-        record = parse_quoted(lines, self.delimiter) if self.quoted and '"' in first else None
+        try:
+            record = _parse_quoted(lines, self.delimiter) if self.quoted and '"' in first else None
+        except OverflowError:
+            return plain, 1, ENDLESS_QUOTE
         if record is None:
             return plain, 1, None
         cells, span = record
@@ -121,16 +125,24 @@ class _Lookahead:
             self._kept.popleft()
 
 
-def parse_quoted(lines: Iterable[str], delimiter: str) -> tuple[list[str], int] | None:
+def _parse_quoted(lines: Iterable[str], delimiter: str) -> tuple[list[str], int] | None:
     """The first record by the rules of CSV, and its number of lines. None if it breaks them."""
-    csv.field_size_limit(min(sys.maxsize, 2**31 - 1))
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_RECORD))
     padding = re.compile(rf'" +(?={re.escape(delimiter)}|$)')
     # The second try forgives spaces after a closing quote, which the csv module does not.
     for mend in (str, lambda line: padding.sub('"', line)):
-        rest = (mend(line) + "\n" for line in lines)
+        rest = (mend(line) + "\n" for line in _up_to_the_limit(lines))
         reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=True)
         try:
             return next(reader), reader.line_num
         except csv.Error:
             continue
     return None
+
+
+def _up_to_the_limit(lines: Iterable[str]) -> Iterator[str]:
+    size = -1
+    for line in lines:
+        if (size := size + len(line) + 1) > LONGEST_RECORD:
+            raise OverflowError
+        yield line

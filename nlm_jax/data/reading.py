@@ -7,20 +7,11 @@ from typing import NamedTuple
 
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.delimited import TOO_MANY_CELLS
-from nlm_jax.data.quoting import OPEN_QUOTE
+from nlm_jax.data.quoting import ENDLESS_QUOTE, OPEN_QUOTE
 from nlm_jax.errors import NlmError, listing, suggestion
 
-TASK_NAMES: tuple[str, ...] = (
-    "classify",
-    "regress",
-    "choose",
-    "tag",
-    "answer",
-    "mlm",
-    "lm",
-    "translate",
-)
-TASK_NAMES += ("word2vec", "bilm")
+FINE_TUNED = ("classify", "regress", "choose", "tag", "answer")
+TASK_NAMES: tuple[str, ...] = (*FINE_TUNED, "mlm", "lm", "translate", "word2vec", "bilm")
 EMPTY_TEXT = "the text is empty"
 EMPTY_LABEL = "the label is empty"
 EMPTY_TARGET = "the target is empty"
@@ -40,6 +31,7 @@ REMEDIES = {
     EMPTY_LABEL: "Fill the labels in",
     TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter",
     OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
+    ENDLESS_QUOTE: "Pass --no-quoted if quotes are part of the texts. If not, split the record",
 }
 
 

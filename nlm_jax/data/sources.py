@@ -23,6 +23,7 @@ from nlm_jax.data.names import name_key
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import TextFile, composed, is_pipe, suffix_of
 from nlm_jax.errors import NlmError
+from nlm_jax.files import user_path
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 RECORDS_AT_ONCE = 200
@@ -48,8 +49,8 @@ def open_tables(
     """
     if source.startswith(tfds.SCHEME):
         yield _with_rows(records_table(source, enumerate(tfds.records(source), 1), tfds.NAME))
-    elif Path(source).expanduser().is_dir():
-        yield _with_rows(read_class_folders(Path(source).expanduser(), config.encoding))
+    elif user_path(source).is_dir():
+        yield _with_rows(read_class_folders(user_path(source), config.encoding))
     else:
         for path in find_files(source):
             yield _with_rows(_open_file(path, config, labelled, headings, prompts))
@@ -67,7 +68,7 @@ def open_tables_or_texts(
     source: str, config: DataConfig, headings: Set[str], *, labelled: bool
 ) -> Iterator[Table | TextFile]:
     """A text file is left as it is, unless it is CSV, JSON, or has sentences under `headings`."""
-    if source.startswith(tfds.SCHEME) or Path(source).expanduser().is_dir():
+    if source.startswith(tfds.SCHEME) or user_path(source).is_dir():
         return open_tables(source, config, labelled=labelled)
 
     def opened(path: Path) -> Table | TextFile:

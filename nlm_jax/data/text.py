@@ -3,14 +3,17 @@
 import codecs
 import gzip
 import itertools
+import os
 import re
 import unicodedata
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from nlm_jax.data.limits import LONGEST_RECORD, check_unpacked, too_long
 from nlm_jax.errors import NlmError, excerpt
 
 BLOCK = 1 << 20
@@ -56,7 +59,7 @@ class TextFile:
         return "".join(self.blocks())
 
     def __iter__(self) -> Iterator[str]:
-        return _lines(self.blocks())
+        return _lines(self.path, self.blocks())
 
     def blocks(self) -> Iterator[str]:
         return _decoded(self.path, self._raw(), self.encoding)
@@ -93,7 +96,10 @@ def _encoding_of(path: Path, blocks: Iterable[bytes], stated: str | None) -> str
         b"\0".decode(stated or "utf-8", "ignore")
     except LookupError:
         raise NlmError(f"{stated} is not an encoding.\nTry utf-8, utf-16 or cp1250.") from None
-    return stated or _guess_encoding(head, rest)
+    encoding = stated or _guess_encoding(head, rest)
+    if begins_with(path, GZIP):
+        deque(rest, 0)  # so that one which is too large is refused before any of it is kept
+    return encoding
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
@@ -123,10 +129,13 @@ def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str
         yield text
 
 
-def _lines(blocks: Iterable[str]) -> Iterator[str]:
-    rest = ""
+def _lines(path: Path, blocks: Iterable[str]) -> Iterator[str]:
+    rest, number = "", 1
     for block in blocks:
         *lines, rest = (rest + block).split("\n")
+        if len(lines[0] if lines else rest) > LONGEST_RECORD:  # the others are within one block
+            raise too_long(path, number)
+        number += len(lines)
         yield from lines
     if rest:
         yield rest
@@ -165,6 +174,8 @@ def _raw_blocks(path: Path) -> Iterator[bytes]:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
         try:
             while raw := stream.read(BLOCK):
+                if stream is not file:
+                    check_unpacked(path, os.fstat(file.fileno()).st_size, stream.tell())
                 yield raw
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise NlmError(

@@ -1,21 +1,25 @@
-"""Excel's .xlsx workbooks."""
+"""Excel's .xlsx workbooks, in and out."""
 
+import re
 import warnings
+import zipfile
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.delimited import fit_to_columns
 from nlm_jax.data.header import expected_names
+from nlm_jax.data.limits import MOST_CELLS, check_unpacked
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import begins_with, tidy
 from nlm_jax.data.values import as_written
-from nlm_jax.errors import NlmError, first_line, listing, suggestion
+from nlm_jax.errors import NlmError, excerpt, first_line, listing, suggestion
 
 ERROR = "error cell(s) such as #N/A read as empty"
 NO_RESULT = "formula(s) with no result read as typed (to calculate them, save the file in Excel)"
+MOST_ROWS, LONGEST_CELL = 2**20, 2**15 - 1  # Excel's own limits
 
 
 def is_workbook(path: Path) -> bool:
@@ -38,15 +42,24 @@ def _sheets(path: Path, data_only: bool) -> dict[str, list[list[Any]]]:
     """The cells of each visible sheet: with the formulas' last results, or as they were typed."""
     import openpyxl  # slow to import
 
-    sheets = {}
+    sheets, cells = dict[str, list[list[Any]]](), 0
     try:
+        with zipfile.ZipFile(path) as archive:
+            check_unpacked(path, path.stat().st_size, sum(m.file_size for m in archive.infolist()))
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # about styles
-            for sheet in openpyxl.load_workbook(
-                file, read_only=True, data_only=data_only
-            ).worksheets:
-                if sheet.sheet_state == "visible":
-                    sheet.reset_dimensions()  # some programs state too few rows
-                    sheets[sheet.title] = [list(row) for row in sheet.iter_rows()]
+            book = openpyxl.load_workbook(file, read_only=True, data_only=data_only)
+            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+                sheet.reset_dimensions()  # some programs state too few rows
+                sheets[sheet.title] = rows = []
+                for row in sheet.iter_rows():
+                    if (cells := cells + len(row)) > MOST_CELLS or len(rows) == MOST_ROWS:
+                        raise NlmError(
+                            f"{path} is over the limit of {MOST_CELLS:,} cells or {MOST_ROWS:,} "
+                            "rows, empty ones included.\nSave the sheet as CSV."
+                        )
+                    rows.append(list(row))
+    except NlmError:
+        raise
     except Exception as error:  # the zip, XML and workbook readers each have their own
         raise NlmError(
             f"{path} is a zip archive, but not a readable .xlsx workbook ({first_line(error)}).\n"
@@ -82,4 +95,33 @@ def _text(result: Any, typed: Any) -> str:
     # Programs store a text that begins with = as a formula with no result.
     values = {None: result.value, ERROR: None, NO_RESULT: typed.value}
     text = as_written(values[_oddity(result, typed)]) or ""
-    return tidy(text.replace("_x000D_", ""))  # how Excel writes a carriage return
+    # Excel writes a control character as its number. A line's end may have a carriage return.
+    text = text.replace("_x000D_", "")
+    return tidy(re.sub(r"_x(00[01][0-9A-F])_", lambda found: chr(int(found[1], 16)), text))
+
+
+def write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    """A text is stored as one, so it is never run as a formula."""
+    import openpyxl  # slow to import
+
+    sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet("predictions")
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str) or not value:
+            return None if value == "" else value
+        if re.fullmatch(r"0|-?[1-9][0-9]{0,9}|-?(0|[1-9][0-9]{0,6})\.[0-9]{0,3}[1-9]", value):
+            return float(value) if "." in value else int(value)  # which read back as they were
+        escaped = re.sub(r"[\0-\x08\x0b-\x1f\ufffe\uffff]", lambda c: f"_x{ord(c[0]):04X}_", value)
+        if len(escaped) > LONGEST_CELL:
+            raise NlmError(
+                f"{excerpt(value)} is over the {LONGEST_CELL:,} characters that an .xlsx cell "
+                "holds.\nWrite .csv instead."
+            )
+        (text := openpyxl.cell.WriteOnlyCell(sheet, escaped)).data_type = "s"
+        return text
+
+    try:
+        for row in rows:
+            sheet.append(list(map(cell, row)))
+    finally:  # which also clears away the library's own temporary file
+        book.save(path)

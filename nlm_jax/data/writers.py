@@ -13,11 +13,12 @@ from nlm_jax.data.inputs import Input
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import verbatim
 from nlm_jax.data.values import is_number
+from nlm_jax.data.workbook import MOST_ROWS, write_workbook
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import atomically, to_json
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
-SUFFIXES = [*DELIMITERS, ".jsonl", ".json"]
+SUFFIXES = [*DELIMITERS, ".xlsx", ".jsonl", ".json"]
 Result = tuple[Input, dict[str, Any]]
 
 
@@ -36,9 +37,13 @@ def check_output(path: Path, inputs: Sequence[str], suffixes: Sequence[str]) -> 
 def write_predictions(path: Path, results: Iterable[Result], count: int) -> None:
     """JSON holds the predictions alone. A table holds the input's columns, then the predictions."""
     suffix = path.suffix.lower()
+    if suffix == ".xlsx" and count >= MOST_ROWS:
+        raise NlmError(f"{count:,} rows are more than {path} can hold.\nWrite .csv instead.")
     with atomically(path) as draft:
         if suffix == ".npy":
             _write_matrix(draft, (prediction["embedding"] for _, prediction in results), count)
+        elif suffix == ".xlsx":
+            write_workbook(draft, _table_rows(results, path.parent))
         elif suffix in DELIMITERS:
             # The byte-order mark tells a spreadsheet that the file is UTF-8.
             with draft.open("w", encoding="utf-8-sig", newline="") as file:

@@ -1,6 +1,7 @@
 import csv
 import json
 
+import openpyxl
 import pytest
 
 import nlm_jax
@@ -46,6 +47,20 @@ def test_predict_keeps_the_users_columns_and_defuses_formulas(trained, tmp_path)
     assert [row[:2] for row in written] == [["007", "'=great, film"], ["-2", ""], list(rows[3])]
     assert (written[0][2], written[2][2]) == ("positive", "negative")
     assert "also the input" in nlm("predict", trained, "--input", source, "--output", source).stderr
+
+
+def test_a_workbook_goes_in_and_comes_out_with_its_other_columns(trained, tmp_path):
+    rows = [("code", "text", "price"), ("007", "-a great film", 12), ("NA", "@ a dull film", 1.5)]
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(tmp_path / "in.xlsx")
+    helpers.nlm(
+        "predict", trained, "--input", tmp_path / "in.xlsx", "--output", tmp_path / "o.xlsx"
+    )
+    written = list(openpyxl.load_workbook(tmp_path / "o.xlsx").active.values)
+    assert [row[:3] for row in written] == rows
+    assert [row[3] for row in written] == ["predicted_label", "positive", "negative"]
 
 
 def test_data_reports_rows_labels_skips_and_a_sample(tmp_path):

@@ -285,3 +285,8 @@ def test_glue_reads_with_its_published_row_counts(glue, file, rows, columns):
         rows,
         columns,
     )
+
+
+def test_a_pandas_index_with_no_header_is_not_taken_for_the_score(read):
+    written = "0,a fine film,4.5\n1,a dull one,1\n2,not so bad,3\n"
+    assert [example.label for example in read(written, kind="score").examples] == [4.5, 1, 3]

@@ -1,15 +1,11 @@
 """Parquet, workbooks, gzip, class folders, tensorflow-datasets and the hub."""
 
 import gzip
-import hashlib
 import json
-import os
 import re
 import subprocess
 import sys
-import threading
 import zipfile
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openpyxl
 import pyarrow
@@ -22,6 +18,7 @@ from nlm_jax.config.settings import read_experiment
 from nlm_jax.data.corpus import read_corpus
 from nlm_jax.data.examples import read_dataset
 from tests import helpers
+from tests.stand_in_hub import serving
 
 ROWS = [
     ("A fine café", "positive"),
@@ -182,66 +179,17 @@ def test_a_dead_link_or_a_wrong_name_in_tfds_gets_a_clear_error(source, message,
         rows(source)
 
 
-class Hub(BaseHTTPRequestHandler):
-    """As much of the hub as a download needs, with one data set of two shards."""
-
-    files = dict.fromkeys(["data/train-0.tsv", "data/train-1.tsv", "data/test.tsv"], TSV.encode())
-    commit, digest = "a" * 40, hashlib.sha1(TSV.encode()).hexdigest()
-
-    def do_GET(self):
-        path, headers = self.path.partition("?")[0], {"X-Repo-Commit": self.commit}
-        if "owner/reviews" not in path:
-            body, headers = b"", {"X-Error-Code": "RepoNotFound"}
-        elif "/tree/" in path:
-            entry = {"type": "file", "oid": self.digest, "size": len(TSV.encode())}
-            body = json.dumps([entry | {"path": name} for name in self.files]).encode()
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in self.files]
-            body = json.dumps(
-                {"id": "owner/reviews", "sha": self.commit, "siblings": siblings}
-            ).encode()
-        else:
-            body, headers["ETag"] = self.files[path.partition(f"{self.commit}/")[2]], self.digest
-        self.send_response(200 if body else 404)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    do_HEAD = do_GET
-
-
 def test_files_of_a_data_set_on_the_hub_are_read_and_then_read_offline(tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    environment = {
-        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
-    }
-    environment |= {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(tmp_path),
-    }
-
     def data(path):
-        command = [
-            sys.executable,
-            "-m",
-            "nlm_jax",
-            "data",
-            "classify",
-            f"hf://datasets/{path}",
-            "--json",
-        ]
+        command = [*helpers.NLM, "data", "classify", f"hf://datasets/{path}", "--json"]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-    try:
+    files = dict.fromkeys(["data/train-0.tsv", "data/train-1.tsv", "data/test.tsv"], TSV.encode())
+    with serving("owner/reviews", files, tmp_path) as environment:
         assert json.loads(data("owner/reviews/data/train-*.tsv").stdout)["rows"] == 8
         assert not list(tmp_path.rglob("test.tsv"))
         assert "has no file data/dev.tsv" in data("owner/reviews/data/dev.tsv").stderr
         assert "is not a data set" in data("owner/other/a.tsv").stderr
-    finally:
-        server.shutdown()
-        server.server_close()
     assert json.loads(data("owner/reviews/data/train-0.tsv").stdout)["rows"] == 4
 
 

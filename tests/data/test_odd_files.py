@@ -1,0 +1,36 @@
+"""Inputs of the kinds that fuzzing the parsers turned up. Each gets a message, not a crash."""
+
+import pytest
+
+from nlm_jax import NlmError
+from nlm_jax.config.settings import read_experiment
+from nlm_jax.hub.word_vectors import read_vectors
+from tests import helpers
+
+HUGE = "9" * 5000  # more digits than Python turns into a number
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "contents", "message"),
+    [
+        ("classify", "a.jsonl", '{"text": "a", "label": "b", "\\ud800": 1}', "not valid Unicode"),
+        ("answer", "a.csv", f"question,context,answer,start\nq,a,a,{HUGE}", "not at its offset"),
+    ],
+    ids=["half a character in a key", "a huge offset"],
+)
+def test_an_odd_row_is_named(task, name, contents, message, tmp_path):
+    (tmp_path / name).write_text(contents)
+    result = helpers.nlm("data", task, tmp_path / name)
+    assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_vectors_with_a_huge_count_are_refused(tmp_path):
+    (tmp_path / "a.vec").write_text(f"{HUGE} 2\na 1 2\nb 3 4\n")
+    with pytest.raises(NlmError, match="line 2"):
+        read_vectors(tmp_path / "a.vec")
+
+
+@pytest.mark.parametrize("name", ["~draft.csv", HUGE], ids=["a tilde", "too long"])
+def test_an_experiment_may_name_any_path(name, tmp_path):
+    (tmp_path / "a.toml").write_text(f'task = "lm"\ndata.train = "{name}"')
+    assert read_experiment(tmp_path / "a.toml", tmp_path).data.train == str(tmp_path / name)

@@ -1,0 +1,52 @@
+"""As much of the Hugging Face hub as a download needs, on this machine."""
+
+import contextlib
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, headers = self.path.partition("?")[0], {"X-Repo-Commit": COMMIT}
+        files, name = self.server.files, path.partition(f"{COMMIT}/")[2]
+        digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        if self.server.name not in path:
+            body, headers = b"", {"X-Error-Code": "RepoNotFound"}
+        elif "/tree/" in path:
+            tree = [{"path": n, "oid": digests[n], "size": len(files[n])} for n in files]
+            body = json.dumps([entry | {"type": "file"} for entry in tree]).encode()
+        elif path.startswith("/api/"):
+            about = {"id": self.server.name, "sha": COMMIT}
+            body = json.dumps(about | {"siblings": [{"rfilename": n} for n in files]}).encode()
+        else:
+            body, headers["ETag"] = files[name], digests[name]
+        self.send_response(200 if body else 404)
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(header, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2])
+            self.server.halfway(name)
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body[len(body) // 2 :])
+
+    do_HEAD = do_GET
+
+
+@contextlib.contextmanager
+def serving(name, files, cache, halfway=lambda name: None):
+    """Yields the environment of a process that uses it. `halfway` is called within each file."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.name, server.files, server.halfway = name, files, halfway
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        kept = {k: v for k, v in os.environ.items() if k[:3] != "HF_" and "proxy" not in k.lower()}
+        address = f"http://127.0.0.1:{server.server_port}"
+        try:
+            yield kept | {"HF_ENDPOINT": address, "HF_HOME": str(cache)}
+        finally:
+            server.shutdown()
