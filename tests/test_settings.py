@@ -46,3 +46,17 @@ def test_an_experiments_paths_start_at_the_data_root(tmp_path, monkeypatch):
     monkeypatch.setenv("NLM_DATA", str(tmp_path / "usual"))
     assert read_experiment(path).data.train == str(tmp_path / "usual/a.csv")
     assert read_experiment(path, tmp_path).data.train == str(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_an_experiment_saved_on_windows_reads(tmp_path, encoding):
+    text = "task = 'lm'\r\n[data]\r\ntrain = 'mes données\\train.txt'\r\n"
+    (path := tmp_path / "run.toml").write_bytes(text.encode(encoding))
+    assert read_experiment(path, tmp_path).data.train == str(tmp_path / "mes données/train.txt")
+
+
+@pytest.mark.parametrize("written", [r"data\train.txt", r"C:\Users\a.txt"])
+def test_a_backslash_between_double_quotes_is_explained(tmp_path, written):
+    (path := tmp_path / "run.toml").write_text(f'task = "lm"\ndata.train = "{written}"')
+    with pytest.raises(NlmError, match="a backslash is an escape"):
+        read_experiment(path)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import reprlib
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from nlm_jax.config.run import NO_CODE, RunConfig, Source
 from nlm_jax.errors import NlmError, suggestion
+from nlm_jax.files import user_path
 
 Settings = Mapping[str, Any]
 
@@ -23,6 +25,7 @@ KEYS: dict[str, Any] = {
     for field in dataclasses.fields(section.type)
 }
 CODE = tuple(f"code.{part}" for part in NO_CODE._fields)  # stored beside the keys
+BACKSLASH = 'Between double quotes a backslash is an escape, so write a path as "data/train.csv".'
 
 
 def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
@@ -94,12 +97,7 @@ def read_sweep(path: Path, data_root: Path | None = None) -> tuple[RunConfig, di
 
 
 def _read_toml(path: Path, data_root: Path | None) -> tuple[RunConfig, dict[str, list[Any]]]:
-    try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise NlmError(f"{path} does not exist.\nCheck the experiment file's path.") from None
-    except ValueError as error:
-        raise NlmError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+    tables = _tables_in(path)
     swept = tables.pop("sweep") if isinstance(tables.get("sweep"), dict) else {}
     settings, root = flatten(tables), data_root or Path(os.environ.get("NLM_DATA", ""))
     if "task" not in settings:
@@ -108,9 +106,12 @@ def _read_toml(path: Path, data_root: Path | None) -> tuple[RunConfig, dict[str,
 
     def placed(key: str, value: Any) -> Any:
         value = as_settings(apply(config, {key: value}, where=f"{path}: "))[key]
-        is_folder = key in ("model.name", "tokenizer.name") and value and (root / value).is_dir()
-        is_data = key in ("data.train", "data.eval") and value
-        return _under(root, value) if is_folder or is_data else value
+        is_data = key in ("data.train", "data.eval")
+        if not value or not (is_data or key in ("model.name", "tokenizer.name")):
+            return value
+        if any(control in "".join(value) for control in "\b\t\n\f\r"):
+            raise NlmError(f"{path}: {key} is {value!r}, with a control character.\n{BACKSLASH}")
+        return _under(root, value) if is_data or _under(root, value).is_dir() else value
 
     grid = {}
     for key, values in flatten(swept).items():
@@ -120,10 +121,30 @@ def _read_toml(path: Path, data_root: Path | None) -> tuple[RunConfig, dict[str,
     return apply(config, {key: placed(key, value) for key, value in settings.items()}), grid
 
 
+def _tables_in(path: Path) -> dict[str, Any]:
+    """TOML is UTF-8, but Notepad and PowerShell save it in other ways too."""
+    try:
+        raw = path.read_bytes()
+    except FileNotFoundError:
+        raise NlmError(f"{path} does not exist.\nCheck the experiment file's path.") from None
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", "replace")
+    try:
+        return tomllib.loads(re.sub(r"\r+\n?", "\n", text))
+    except (ValueError, RecursionError) as error:
+        remedy = BACKSLASH if "\\" in text else "Mend it."
+        raise NlmError(f"{path} is not valid TOML: {error}.\n{remedy}") from error
+
+
 def _under(root: Path, source: Source) -> Any:
-    if isinstance(source, str):
-        return source if source.startswith(("tfds:", "hf://")) else root / Path(source).expanduser()
-    return [_under(root, path) for path in source]
+    if not isinstance(source, str):
+        return [_under(root, path) for path in source]
+    if source.startswith(("tfds:", "hf://")):
+        return source
+    written, from_windows = (root / user_path(p) for p in (source, source.replace("\\", "/")))
+    return written if os.path.lexists(written) else from_windows
 
 
 def _nearest_key(key: str) -> str:
