@@ -8,11 +8,12 @@ from typing import Annotated
 import typer
 
 from nlm_jax import __version__, console
-from nlm_jax.cli import options, printing, research, teaching, tokenizer
+from nlm_jax.cli import options, printing, research, startup, teaching, tokenizer
 from nlm_jax.errors import NlmError
 
 app = typer.Typer(
-    help="Train and run Transformer models on JAX. To see it work: nlm demo",
+    help="Train and run Transformer models on JAX.",
+    epilog="Example: nlm demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -24,6 +25,8 @@ app.add_typer(tokenizer.app, name="tokenizer")
 
 
 def main() -> None:
+    startup.restart_in_utf8()
+    startup.keep_compiled_programs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
     app(prog_name="nlm")
@@ -169,7 +172,8 @@ def predict(
     ] = None,
     source: options.Input = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write .csv, .tsv, .jsonl, .json or .txt.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write .csv, .tsv, .xlsx, .jsonl, .json or .txt."),
     ] = None,
     precision: options.Precision = "float32",
     text: options.Text = None,

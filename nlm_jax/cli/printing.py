@@ -28,6 +28,8 @@ def short_errors(debug: bool) -> Iterator[None]:
             raise
         if isinstance(error, NlmError):
             _fail(str(error), error.exit_code)
+        if isinstance(error, MemoryError):
+            _fail("There is too little memory.\nGive a smaller file or model, or free some.", 1)
         if isinstance(error, OSError):
             full = error.errno == errno.ENOSPC
             _fail(f"{error}\nCheck the path, its permissions and the free space.", 1 if full else 2)

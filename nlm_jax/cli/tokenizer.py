@@ -17,7 +17,11 @@ KINDS = "word, character, bpe, unigram, sentencepiece-bpe, byte-bpe or wordpiece
 COLOURS = ("#56B4E9", "#E69F00", "#8FD9C4", "#F0E442", "#CC79A7")  # after Okabe and Ito
 MERGES_SHOWN = 20
 
-app = typer.Typer(help="Train a tokenizer, or see how one splits a text.", no_args_is_help=True)
+app = typer.Typer(
+    help="Train a tokenizer, or see how one splits a text.",
+    epilog='Example: nlm tokenizer show google-bert/bert-base-uncased "unhappiness"',
+    no_args_is_help=True,
+)
 
 
 @app.command(epilog="Example: nlm tokenizer train bpe --data book.txt --vocab-size 1000 --out tok")

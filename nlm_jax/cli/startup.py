@@ -1,0 +1,44 @@
+"""What the command settles for its process, and a library should leave to its caller."""
+
+import hashlib
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from nlm_jax.files import cache_folder
+
+MOST_COMPILED = 2**30  # bytes, beyond which the least recently used programs go
+
+
+def restart_in_utf8() -> None:
+    """The tokenizers and Orbax take every path to be UTF-8, whatever the locale says."""
+    if sys.getfilesystemencoding() == "utf-8":
+        return
+    with suppress(UnicodeDecodeError):  # then the arguments really are in the locale's encoding
+        for argument in (Path.cwd(), *sys.argv):
+            os.fsencode(argument).decode()
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
+def keep_compiled_programs() -> None:
+    """So that a second run compiles nothing. JAX reads these variables when it is imported."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = cache_folder() / "compiled" / _processor()
+    with suppress(OSError):  # with nowhere to keep them, each run compiles afresh
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MOST_COMPILED))
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+def _processor() -> str:
+    """Machines may share a home folder, and one may lack instructions that another has."""
+    info = Path("/proc/cpuinfo")
+    features = info.exists() and re.search(r"(?m)^(flags|Features).*", info.read_text("utf-8"))
+    kind = f"{platform.machine()} {features[0] if features else ''}"
+    return hashlib.sha256(kind.encode()).hexdigest()[:8]
