@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from nlm_jax import console
-from nlm_jax.buckets import as_url, on_disk
+from nlm_jax.buckets import on_disk
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.text import suffix_of
 from nlm_jax.errors import NlmError, Unavailable, did_you_mean, first_line
@@ -16,6 +16,7 @@ from nlm_jax.hub.word_vectors import as_model_folder
 from nlm_jax.tokenizers import loading
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
+ENOUGH = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 GENERATION = "generation_config.json"
 DETAILS = "nlm.json"  # our one file in a Transformers folder
 
@@ -30,7 +31,8 @@ def find_model(name: str) -> Path:
     first_time = not any(folder.glob("*.safetensors"))
     if first_time:
         console.say(f"Downloading {name}")
-    patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *WEIGHTS]
+    patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *sentence_settings.FILES]
+    patterns += WEIGHTS
     return _download(name, patterns, show_progress=first_time and console.stderr.is_terminal)
 
 
@@ -45,13 +47,6 @@ def find_config(name: str) -> FolderConfig:
         _check_hub_name(name, "metrics.jsonl")
         path = _download(name, ["config.json"])
     return FolderConfig(_model_in(path) / "config.json")
-
-
-def find_sentence_settings(name: str, folder: Path) -> Path:
-    """Where a MODEL has its sentence-transformers files, which only embedding needs."""
-    if as_url(name) or user_path(name).exists():
-        return folder
-    return _download(name, ["config.json", *sentence_settings.FILES])
 
 
 def find_tokenizer(name: str) -> Path:
@@ -124,6 +119,13 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
             f"{preset}Check the spelling. A private model needs HF_TOKEN."
         ) from error
     except Exception as error:  # the HTTP client's errors share no class with the library's
+        # Transformers fetches fewer files than we do, and what it has cached should work offline.
+        cached = getattr(error, "snapshot_path", None)
+        if cached and all(Path(cached, part).exists() for part in ENOUGH):
+            console.warn(
+                f"The hub cannot be reached, and the cache has only the main files of {name}."
+            )
+            return Path(cached)
         cause = first_line(error.__cause__ or error)
         raise Unavailable(
             f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}).\n"

@@ -12,7 +12,7 @@ from nlm_jax.data.columns import Columns
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import check_format, read_json
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model, find_sentence_settings
+from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.sentence_settings import SentenceSettings, read_sentence_settings
 from nlm_jax.hub.weights import Weights
@@ -65,7 +65,7 @@ class ModelFolder(Blueprint):
 
     @cached_property
     def sentence_settings(self) -> SentenceSettings:
-        return read_sentence_settings(find_sentence_settings(self.name, self.path))
+        return read_sentence_settings(self.path)
 
     def fingerprint(self) -> str:
         """A digest of the weights, the config and the tokenizer."""
@@ -102,6 +102,7 @@ class ModelFolder(Blueprint):
             name: put(np.asarray(new[name]), array.sharding)
             if name in new
             else self.weights.read(within + name, array.shape, array.sharding, task)
-            for name, array in like.items()
+            # The largest first, since reading one takes its size again for a moment.
+            for name, array in sorted(like.items(), key=lambda item: -item[1].size)
             if not (is_new_variant and re.search(ADDED_TO_ATTENTION, name))
         }
