@@ -33,7 +33,7 @@ def join_parameters(graph: nnx.GraphDef[ModuleType], parameters: Parameters) -> 
     return nnx.merge(graph, traverse_util.unflatten_dict(parameters, sep="."))
 
 
-def of_layer(layers: Any, index: int) -> Any:
+def of_layer(layers: Any, index: Any) -> Any:
     """From parameters that are each a stack of all the layers, or a tuple of them."""
     return jax.tree.map(lambda p: p[index], layers, is_leaf=lambda p: isinstance(p, tuple))
 

@@ -64,8 +64,14 @@ class Stack(nnx.Module):
             policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
             run = jax.checkpoint(run, prevent_cse=False, policy=policy)
 
-        if read is not None and segments.size > TOKENS_WORTH_A_COPY * self.config.layers:
-            # No later block looks at the last one's output, so it skips the tokens nobody reads.
+        # No later block looks at the last one's output, so it can skip the tokens nobody reads.
+        if read is not None and key is None and segments.size > TOKENS_WORTH_A_COPY:
+            layers = self.config.layers
+            x, _ = jax.lax.scan(
+                lambda x, at: run(x, (of_layer(parameters, at), None)), x, jnp.arange(layers - 1)
+            )
+            x, _ = run(x, (of_layer(parameters, layers - 1), None), read)
+        elif read is not None and segments.size > TOKENS_WORTH_A_COPY * self.config.layers:
             early, last = _split_off_last((parameters, keys))
             x, _ = jax.lax.scan(run, x, early)
             x, _ = run(x, last, read)
