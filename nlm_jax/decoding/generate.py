@@ -29,6 +29,8 @@ Tokens = list[int]
 MOST_ROWS = 64  # beams included
 MOST_SLOTS = 8192  # in the cache, over all the rows
 STEPS_AT_ONCE = 16  # a compiled loop cannot be interrupted, so it returns now and then
+# To read one row of a bfloat16 table in a loop, XLA would widen all of it beforehand on a CPU.
+NO_HOISTING: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def _batches(
         del waiting[:rows]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=NO_HOISTING)
 def _begin(
     graph: nnx.GraphDef,
     width: int,
@@ -126,7 +128,7 @@ def _begin(
     return beams.begin(first, cache, room, width), beams.for_each_beam(source, width)
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3, compiler_options=NO_HOISTING)
 def _advance(
     graph: nnx.GraphDef,
     strategy: Strategy,

@@ -12,9 +12,11 @@ from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.data.corpus import read_corpus
 from nlm_jax.data.pairs import read_pairs
 from nlm_jax.decoding.generate import Tokens
+from nlm_jax.decoding.weights import rounded
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.models import Seq2Seq
+from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.tasks import lm, translate
 from nlm_jax.tasks.next_token import mean_loss
 from nlm_jax.tasks.writing import Writer
@@ -25,7 +27,9 @@ LONGEST_SCORING_WINDOW = 1024  # of a published model, whose positions may run t
 class _Generative(ABC):
     def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
         self._folder, self._mesh = folder, mesh
-        self.module: Any = folder.generator(folder.network_config(precision=precision), mesh)
+        config = folder.network_config(precision=precision)
+        graph, parameters = split_parameters(folder.generator(config, mesh))
+        self.module: Any = join_parameters(graph, rounded(parameters, config.precision))
 
     def predict(
         self, examples: Sequence[tuple[str, ...]], config: RunConfig
