@@ -1,9 +1,6 @@
 """What depends on the machine: on this one, or on one that is only planned for."""
 
-import ctypes
-import gc
 import os
-import platform
 import re
 import timeit
 from collections.abc import Iterator
@@ -87,7 +84,8 @@ def measured_flops(precision: str) -> float:
     size = 768 if jax.default_backend() == "cpu" else 8192
     x = jnp.ones((size, size), precision)
     product = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))
-    return 2 * size**3 / min(timeit.repeat(lambda: product(x).block_until_ready(), number=1))
+    seconds = timeit.repeat(lambda: product(x).block_until_ready(), number=1, repeat=12)
+    return 2 * size**3 / min(seconds)
 
 
 def fastest_precision() -> str:
@@ -122,13 +120,6 @@ def advice_on_memory() -> Iterator[None]:
             f"The devices ran out of memory ({first_line(error) or 'on the host'}).\n{LESS_MEMORY} "
             "With the same arguments, nlm plan estimates what each needs."
         ) from error
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what XLA's compiler has freed, some 200 MB a compilation, until it is asked."""
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def describe_devices(mesh: jax.sharding.Mesh) -> str:

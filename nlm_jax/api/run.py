@@ -1,5 +1,6 @@
 """`train`: from a task and a file to a finished run folder."""
 
+import gc
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from nlm_jax import console, hardware, hosts
+from nlm_jax import console, hardware, heap, hosts
 from nlm_jax.api.defaults import adaptation, kernel_for
 from nlm_jax.api.environment import environment
 from nlm_jax.api.jobs import prepare
@@ -79,6 +80,7 @@ def configured(
 
 
 def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ()) -> Model:
+    heap.run_in_the_calling_thread()
     hosts.join()
     mesh = make_mesh(**vars(config.mesh))
     with RunFolder(out) as run, hardware.advice_on_memory():
@@ -95,7 +97,8 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
         else:
             console.say("\n".join(job.describe()))
             progress = _train(config, record, job, mesh, run, trackers)
-            hardware.return_freed_memory()
+            gc.collect()  # the trainer's arrays, before the model is loaded again
+            heap.return_freed_memory()
             _score_and_report(config, job, progress, mesh, run)
     console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
     return _loaded(run.path, config)

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh
 
+from nlm_jax import heap
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
 from nlm_jax.config.settings import given
@@ -211,6 +212,7 @@ class Blueprint:
         if isinstance(mesh, AbstractMesh):
             return join_parameters(graph, like)
         kept = self._trained_values(like, within, task, new or {})
+        heap.return_freed_memory()
         if drawn := {name: shardings[name] for name in like if name not in kept}:
 
             def draw(key: jax.Array) -> Parameters:
@@ -254,7 +256,10 @@ def _drawn(name: str, make: Callable[..., nnx.Module], new: Sequence[str], seed:
     """Random weights for the `new` layers of the head that has this name in its model."""
     if not any(layer.partition(".")[0] == name for layer in new):
         return {}
-    weights = {
-        f"{name}.{key}": w for key, w in split_parameters(make(rngs=nnx.Rngs(seed)))[1].items()
-    }
-    return {key: w for key, w in weights.items() if key.startswith(tuple(new))}
+
+    def draw(key: jax.Array) -> Parameters:
+        weights = split_parameters(make(rngs=nnx.Rngs(key)))[1]
+        named = {f"{name}.{own}": array for own, array in weights.items()}
+        return {own: array for own, array in named.items() if own.startswith(tuple(new))}
+
+    return jax.jit(draw)(jax.random.key(seed))

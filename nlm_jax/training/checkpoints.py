@@ -158,9 +158,9 @@ def _without_indices(path: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _checksum(arrays: Parameters) -> int:
     """The sum of their bits as 32-bit words, which is the same on any mesh."""
-    return int(_sum_of_words(arrays))
+    return sum(map(int, [_sum_of_words(array) for array in arrays.values()])) % 2**32
 
 
 @jax.jit
-def _sum_of_words(arrays: Parameters) -> UInt32[Array, ""]:
-    return jnp.stack([array.view(jnp.uint32).sum() for array in arrays.values()]).sum()
+def _sum_of_words(array: Array) -> UInt32[Array, ""]:
+    return array.view(jnp.uint32).sum()

@@ -1,5 +1,6 @@
 """One AdamW step, compiled once for each shape of batch."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nlm_jax import hardware
+from nlm_jax import heap
 from nlm_jax.ops.noise import split_key
 from nlm_jax.parameters import Parameters, join_parameters
 from nlm_jax.sharding import AnyMesh, Shardings, by_rows, put, replicated, tracing_on
@@ -94,18 +95,19 @@ class TrainStep:
         return self._backward.trace(self._like, self._like, self._frozen, rows, np.int32(0))
 
     def compile(self, batch: Batch) -> None:
-        self._backward_for[shapes_in(batch)] = _compile(self.trace(batch))
-        if self._update is None:
-            whole, state, number = replicated(self._mesh), self._state, np.float32(0)
-            update = jax.jit(
-                self._updated,
-                in_shardings=(state, state.parameters, whole, whole),
-                out_shardings=(state, whole),
-                donate_argnums=0,
-            )
-            zeros = jax.jit(lambda: _zeros(self._like), out_shardings=state.parameters)
-            self._zeros = zeros.lower().compile()
-            self._update = _compile(update.trace(self._state_like, self._like, number, number))
+        if self._update is not None:
+            (self._backward_for[shapes_in(batch)],) = _compile(self.trace(batch))
+            return
+        whole, state, number = replicated(self._mesh), self._state, np.float32(0)
+        update = jax.jit(
+            self._updated,
+            in_shardings=(state, state.parameters, whole, whole),
+            out_shardings=(state, whole),
+            donate_argnums=0,
+        ).trace(self._state_like, self._like, number, number)
+        zeros = jax.jit(lambda: _zeros(self._like), out_shardings=state.parameters).trace()
+        programs = _compile(self.trace(batch), update, zeros)
+        self._backward_for[shapes_in(batch)], self._update, self._zeros = programs
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
         assert self._update is not None
@@ -138,6 +140,7 @@ class TrainStep:
     def release_memory(self) -> None:
         """Give up the gradients' buffers until the next step, to make room for other work."""
         self._gradients = None
+        heap.return_freed_memory()
 
     def _summed_gradients(
         self,
@@ -179,12 +182,12 @@ class TrainStep:
         return State(optax.apply_updates(state.parameters, updates), optimizer), norm
 
 
-def _compile(traced: jax.stages.Traced) -> jax.stages.Compiled:
-    lowered = traced.lower()
-    hardware.return_freed_memory()
-    compiled = lowered.compile()
-    hardware.return_freed_memory()
-    return compiled
+def _compile(*programs: jax.stages.Traced) -> list[jax.stages.Compiled]:
+    """Side by side, since much of a compilation uses only one core."""
+    with ThreadPoolExecutor(2) as pool:
+        pending = [pool.submit(program.lower().compile) for program in programs]
+    heap.return_freed_memory()
+    return [program.result() for program in pending]
 
 
 def _outlines(parameters: Parameters, mesh: AnyMesh) -> Parameters:

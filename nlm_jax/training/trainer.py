@@ -13,7 +13,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nlm_jax import console, hosts
+from nlm_jax import console, heap, hosts
 from nlm_jax.errors import Diverged, Interrupted
 from nlm_jax.parameters import Parameters, split_parameters
 from nlm_jax.training.checkpoints import Checkpoints
@@ -118,7 +118,12 @@ class _Trainer:
         first = self.progress.step + min(
             PROFILED.start, self.schedule.steps - self.progress.step - 1
         )
-        with StopRequest() as stop, self.display, ExitStack() as profile:
+        with (
+            StopRequest() as stop,
+            self.display,
+            ExitStack() as profile,
+            heap.keeping_freed_memory(),
+        ):
             agreement = Agreement(stop, self.mesh)
             self.clock = time.perf_counter()
             for step in range(self.progress.step, self.schedule.steps):
