@@ -11,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.decoding.step import Step
 
+CHUNK = 128  # candidates
+
 
 class Searched(NamedTuple):
     """The state of the loop. A row's result is tokens[:length], with any end token."""
@@ -26,16 +28,12 @@ class Searched(NamedTuple):
     done: Bool[Array, " rows"]
 
 
-def for_each_beam(tree: Any, width: int) -> Any:
-    return jax.tree.map(lambda x: x.repeat(width, axis=0) if x.ndim else x, tree)
-
-
 def begin(first: Int[Array, " rows"], cache: Any, room: int, width: int) -> Searched:
     rows = len(first)
     return Searched(
         steps=jnp.int32(0),
         last=jnp.tile(first[:, None], (1, width)),
-        cache=for_each_beam(cache, width),
+        cache=jax.tree.map(lambda x: x.repeat(width, axis=0) if x.ndim else x, cache),
         beams=jnp.zeros((rows, width, room), jnp.int32),
         # The beams are all alike at first, so only one of them counts.
         log_probabilities=jnp.full((rows, width), -jnp.inf, jnp.float32).at[:, 0].set(0),
@@ -64,7 +62,7 @@ def advance(
         extended = state.log_probabilities.reshape(-1, 1) + jax.nn.log_softmax(logits)
         # Enough candidates that `width` go on, even if every beam's best tokens are end tokens.
         count = width * min(1 + len(ends), vocabulary)
-        totals, choices = jax.lax.top_k(extended.reshape(rows, -1), count)
+        totals, choices = _largest(extended.reshape(rows, -1), count)
         parents, tokens = jnp.divmod(choices, vocabulary)
         texts = state.beams[row, parents].at[:, :, state.steps].set(tokens)
         ended = jnp.isin(tokens, ends) | (length >= budgets)[:, None]
@@ -74,18 +72,59 @@ def advance(
         scores = jnp.where(better, finished.max(-1), state.scores)
 
         going, kept = jax.lax.top_k(jnp.where(ended, -jnp.inf, totals), width)
-        origins = (row * width + parents[row, kept]).ravel()
+        # log p only falls, so at best a beam keeps it all the way to the longest length.
+        done = state.done | (scores >= going[:, 0] / budgets**penalty)
+        order = _seated(parents[row, kept])
+        going, kept = going[row, order], kept[row, order]
+        origins = row * width + jnp.where(done[:, None], jnp.arange(width), parents[row, kept])
         return Searched(
             steps=length,
             last=tokens[row, kept],
-            cache=jax.tree.map(lambda x: x[origins] if x.ndim else x, cache),
+            cache=jax.lax.platform_dependent(
+                cache, origins.ravel(), cpu=_copied, default=_gathered
+            ),
             beams=texts[row, kept],
             log_probabilities=going,
             tokens=jnp.where(better[:, None], texts[row[:, 0], finished.argmax(-1)], state.tokens),
             lengths=jnp.where(better, length, state.lengths),
             scores=scores,
-            # log p only falls, so at best a beam keeps it all the way to the longest length.
-            done=state.done | (scores >= going[:, 0] / budgets**penalty),
+            done=done,
         )
 
     return jax.lax.while_loop(lambda s: (s.steps < until) & ~s.done.all(), one_token, state)
+
+
+def _largest(x: Float[Array, "rows many"], count: int) -> tuple[Array, Array]:
+    """`top_k`, sooner: the largest values are all in the chunks that have the largest maxima."""
+    padding = max(-x.shape[1] % CHUNK, count * CHUNK - x.shape[1])
+    chunks = jnp.pad(x, ((0, 0), (0, padding)), constant_values=-jnp.inf).reshape(len(x), -1, CHUNK)
+    row, best = jnp.arange(len(x))[:, None], jax.lax.top_k(chunks.max(-1), count)[1].sort()
+    values, places = jax.lax.top_k(chunks[row, best].reshape(len(x), -1), count)
+    return values, best[row, places // CHUNK] * CHUNK + places % CHUNK
+
+
+def _seated(parents: Int[Array, "rows beams"]) -> Int[Array, "rows beams"]:
+    """An order of the new beams in which each parent's first child takes its place."""
+    is_sibling = parents[:, :, None] == parents[:, None, :]
+    is_later = jnp.tril(is_sibling, -1).any(-1)
+    has_child = (parents[:, :, None] == jnp.arange(parents.shape[1])).any(1)
+    vacant = jnp.take_along_axis(has_child.argsort(), is_later.cumsum(-1) - 1, axis=1)
+    return jnp.where(is_later, vacant, parents).argsort()
+
+
+def _gathered(cache: Any, origins: Int[Array, " beams"]) -> Any:
+    return jax.tree.map(lambda x: x[origins] if x.ndim else x, cache)
+
+
+def _copied(cache: Any, origins: Int[Array, " beams"]) -> Any:
+    """The same in place, for only the beams that move. A CPU's time is that of the bytes."""
+    moves = origins != jnp.arange(len(origins))
+    (moving,) = jnp.nonzero(moves, size=len(moves))
+
+    def copy(number: Int[Array, ""], cache: Any) -> Any:
+        to = moving[number]
+        # Read apart from the write, or XLA would copy the whole array to be safe.
+        read = jax.lax.optimization_barrier(_gathered(cache, origins[to]))
+        return jax.tree.map(lambda x, new: x.at[to].set(new) if x.ndim else x, cache, read)
+
+    return jax.lax.fori_loop(0, moves.sum(), copy, cache)

@@ -125,7 +125,7 @@ def _begin(
     first, cache, source = join_parameters(graph, parameters).start(ids, segments, room)
     if width == 1:
         return sampling.begin(first, cache, room), source
-    return beams.begin(first, cache, room, width), beams.for_each_beam(source, width)
+    return beams.begin(first, cache, room, width), source
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3, compiler_options=NO_HOISTING)

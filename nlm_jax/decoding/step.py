@@ -23,4 +23,5 @@ class Generator(Protocol):
 
     def step(
         self, tokens: Int[Array, " rows"], cache: Any, source: Any
-    ) -> tuple[Float[Array, "rows vocabulary"], Any]: ...
+    ) -> tuple[Float[Array, "rows vocabulary"], Any]:
+        """The source may have fewer rows. Then so many neighbours, its beams, share each."""

@@ -102,11 +102,7 @@ class Block(nnx.Module):
             )
         x = self._residual(attend, self.attention_norm, x, keys[1])
         if source is not None:
-            sight = Sight(own.segments, source.segments)
-            visible = sight if whole else sight.mask()
-            look = partial(
-                self.cross_attention, context=source.context, visible=visible, key=keys[3]
-            )
+            look = partial(self._attend_across, own=own, source=source, whole=whole, key=keys[3])
             x = self._residual(look, self.cross_attention_norm, x, keys[4])
         return self._residual(self.feed_forward, self.feed_forward_norm, x, keys[2])
 
@@ -123,6 +119,20 @@ class Block(nnx.Module):
             own.positions, places.positions, causal=self.config.causal, window=self.config.window
         )
         return self.attention(x, seen, visible, positions=own.positions, bias=bias, key=key)
+
+    def _attend_across(
+        self,
+        x: Float[Array, "batch out width"],
+        own: Places,
+        source: Source,
+        whole: bool,
+        key: PRNGKeyArray | None,
+    ) -> Float[Array, "batch out width"]:
+        """Rows that share a source, as beams do, look at it as one row."""
+        sources = len(source.segments)
+        sight = Sight(own.segments.reshape(sources, -1), source.segments)
+        queries, visible = x.reshape(sources, -1, x.shape[-1]), sight if whole else sight.mask()
+        return self.cross_attention(queries, source.context, visible, key=key).reshape(x.shape)
 
     def _attend_by_chunks(
         self,

@@ -19,8 +19,8 @@ from nlm_jax.ops.noise import split_key
 from nlm_jax.parameters import of_layer
 from nlm_jax.sharding import rows_stay_split
 
-# Taking the last block out of the loop copies the weights of them all. On a CPU, one block's copy
-# costs about as much as running this many tokens through it.
+# Taking the last block out of the loop copies its weights, and in training those of them all. On a
+# CPU, one block's copy costs about as much as running this many tokens through it.
 TOKENS_WORTH_A_COPY = 128
 
 
@@ -65,19 +65,21 @@ class Stack(nnx.Module):
             run = jax.checkpoint(run, prevent_cse=False, policy=policy)
 
         # No later block looks at the last one's output, so it can skip the tokens nobody reads.
-        if read is not None and key is None and segments.size > TOKENS_WORTH_A_COPY:
-            layers = self.config.layers
-            x, _ = jax.lax.scan(
-                lambda x, at: run(x, (of_layer(parameters, at), None)), x, jnp.arange(layers - 1)
-            )
-            x, _ = run(x, (of_layer(parameters, layers - 1), None), read)
-        elif read is not None and segments.size > TOKENS_WORTH_A_COPY * self.config.layers:
+        layers = self.config.layers
+        if read is None or segments.size <= TOKENS_WORTH_A_COPY * (1 if key is None else layers):
+            x, _ = jax.lax.scan(run, x, (parameters, keys))
+            x = x if read is None else jnp.take_along_axis(x, read[..., None], axis=1)
+        elif key is None:  # indexing copies no stack, though its gradient would
+
+            def layer(index: Array | int) -> tuple[Any, None]:
+                return of_layer(parameters, index), None
+
+            x, _ = jax.lax.scan(lambda x, index: run(x, layer(index)), x, jnp.arange(layers - 1))
+            x, _ = run(x, layer(layers - 1), read)
+        else:
             early, last = _split_off_last((parameters, keys))
             x, _ = jax.lax.scan(run, x, early)
             x, _ = run(x, last, read)
-        else:
-            x, _ = jax.lax.scan(run, x, (parameters, keys))
-            x = x if read is None else jnp.take_along_axis(x, read[..., None], axis=1)
         return x if self.final_norm is None else self.final_norm(x)
 
     def up_to(

@@ -124,6 +124,7 @@ class Seq2Seq(nnx.Module):
         self, tokens: Int[Array, " batch"], state: State, source: Source
     ) -> tuple[Float[Array, "batch vocabulary"], State]:
         """Read one more token of each target, and give logits for the next."""
+        source = Source(*(part.repeat(len(tokens) // len(part), axis=0) for part in source))
         drive = self._cell(0).drive(self.embeddings(tokens))
         _, state = self._advance(drive, source.segments != 0, state, source)
         return self.embeddings.logits(state.output), state

@@ -93,6 +93,21 @@ def test_inference_covers_each_example_once_in_one_shape(kind, count, multiple):
     assert row_totals(lengths, placed).max() <= length
 
 
+@pytest.mark.parametrize("multiple", [1, 3])
+def test_many_short_texts_get_short_rows_whatever_the_longest(multiple):
+    lengths = np.append(np.tile(LENGTHS["skewed"], 4), LENGTHS["long"][:5])
+    batches = list(cover(lengths, multiple))
+    placed = np.concatenate([placement[placement != EMPTY] for placement, _ in batches])
+    assert sorted(placed) == list(range(len(lengths)))
+    tokens = Counter()
+    for placement, length in batches:
+        assert len(placement) % multiple == 0
+        assert row_totals(lengths, placement).max() <= length
+        tokens[length] += len(placement) * length
+    assert tokens.keys() == {64, 512}
+    assert 0.85 * lengths.sum() < tokens[64] < 1.1 * lengths.sum()
+
+
 def test_the_split_keeps_class_shares_and_a_lone_example_trains():
     labels = ["common"] * 900 + ["rare"] * 100 + ["pair"] * 2 + ["lone"]
     examples = [Example((f"text {i}",), label, "", i) for i, label in enumerate(labels)]

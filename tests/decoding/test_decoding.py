@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DecodeConfig
+from nlm_jax.decoding import beams
 from nlm_jax.decoding.generate import Strategy, generate, seeds_for
 from nlm_jax.decoding.sampling import Sampler
-from tests.helpers import random_model, run
+from tests.helpers import SHAPES, random_model, randomised, run
 
 PROMPTS = [[3], [5, 1, 4, 9, 2, 6, 5], [7, 7, 8], list(range(1, 12)) * 2]
 
@@ -84,6 +86,34 @@ def test_repeats_of_a_prompt_and_runs_without_a_seed_draw_differently():
     assert len(set(seeds_for([[1], [1], [2]], 0))) == 3
     assert seeds_for([[1], [2]], 0)[1:] == seeds_for([[2]], 0) != seeds_for([[2]], 1)
     assert seeds_for([[1]], None) != seeds_for([[1]], None)
+
+
+@pytest.mark.parametrize("size", [9, 128, 1000, 5000])
+def test_the_best_candidates_by_chunks_are_those_of_a_whole_sort(size):
+    x = np.random.default_rng(0).integers(0, 400, (5, size)).astype(np.float32)  # with ties
+    x[0, 3:] = -np.inf
+    values, places = jax.jit(beams._largest, static_argnums=1)(x, 8)
+    assert places.tolist() == np.argsort(-x, kind="stable")[:, :8].tolist()
+    assert values.tolist() == (-np.sort(-x))[:, :8].tolist()
+
+
+def test_beams_that_move_in_place_get_their_parents_cache():
+    parents = np.array(list(itertools.product(range(4), repeat=4)))
+    order = np.asarray(jax.jit(beams._seated)(parents))
+    assert (np.sort(order) == np.arange(4)).all()
+    origins = (np.take_along_axis(parents, order, 1) + 4 * np.arange(256)[:, None]).ravel()
+    cache = np.arange(2048).reshape(1024, 2)
+    assert (jax.jit(beams._copied)(cache, origins) == cache[origins]).all()
+    assert (origins == np.arange(1024)).sum() == sum(len(set(own)) for own in parents)
+
+
+@pytest.mark.parametrize(("shape", "width"), [("llama", 1), ("t5", 3)])
+def test_bfloat16_writes_what_float32_does_where_the_choice_is_clear(shape, width):
+    kind, config = type(random_model(shape)), replace(SHAPES[shape], precision="bfloat16")
+    rounded = randomised(lambda rngs: kind(config, rngs=rngs))
+    for prompts in (PROMPTS[:1], PROMPTS):
+        expected = decoded(random_model(shape), prompts, 3, beams=width)
+        assert decoded(rounded, prompts, 3, beams=width) == expected
 
 
 def test_beams_do_not_sample():

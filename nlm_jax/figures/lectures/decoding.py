@@ -87,7 +87,8 @@ def beam_search(text: str = QUESTION, model: Any = None, width: int = 3) -> Shee
         kept = zip(
             state.beams[0, :, :step].tolist(), state.log_probabilities[0].tolist(), strict=True
         )
-        levels.append({tuple(ids): log_p for ids, log_p in kept if np.isfinite(log_p)})
+        ranked = sorted(kept, key=lambda beam: -beam[1])
+        levels.append({tuple(ids): log_p for ids, log_p in ranked if np.isfinite(log_p)})
     # The last step's survivors are those that did not end, and lose to the one that did.
     levels[-1] = {best: float(last.scores[0]) * len(best) ** DecodeConfig().length_penalty}
 
@@ -170,7 +171,7 @@ def _searching(model: Model, trace: Trace, width: int) -> Iterator[beams.Searche
         step, penalty = partial(module.step, source=source), DecodeConfig().length_penalty
         return beams.advance(step, state, state.steps + 1, jnp.array([room]), ends, penalty)
 
-    state, source = beams.begin(first, cache, room, width), beams.for_each_beam(source, width)
+    state = beams.begin(first, cache, room, width)
     while not state.done[0] and state.steps < room:
         yield jax.device_get(state := advance(model.module, state, source))
 
