@@ -84,7 +84,7 @@ def main() -> None:
     for name in arguments.rows or ROWS:
         is_training, is_process = "lr" in ROWS[name].job, len(ROWS[name].targets) == 1
         for precision in (
-            available[:1] if is_process else available[-1:] if is_training else available
+            available[-1:] if is_training else available[:1] if is_process else available
         ):
             title = name if precision == "float32" else f"{name}-{precision}"
             result = compare(name, precision, arguments.rounds)

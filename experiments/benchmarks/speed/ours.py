@@ -85,8 +85,13 @@ def predict_once(job: Job) -> Job:
 
 def train_once(job: Job) -> Job:
     flags = {"model": job["model"], "out": job["out"], "data": job["files"]["train"]}
-    flags |= {"eval-data": job["files"]["held_out"], "set": "train.epochs=1"}
-    results = _nlm(["train", "classify", *(f"--{flag}={value}" for flag, value in flags.items())])
+    flags |= {"eval-data": job["files"]["held_out"]}
+    settings = {f"train.{key}": job[key] for key in ("batch_size", "precision")}
+    settings |= {"train.epochs": 1, "optim.lr": job["lr"]}
+    arguments = [f"--{flag}={value}" for flag, value in flags.items()]
+    results = _nlm(
+        ["train", "classify", *arguments, *(f"--set={k}={v}" for k, v in settings.items())]
+    )
     return {"score": {"accuracy": results["accuracy"]}, "compile_seconds": COMPILING[0]}
 
 

@@ -124,7 +124,7 @@ def _train(job: Job, model: Any, batches: Sequence[Inputs], loss: Loss, beta2: f
     began = time.perf_counter()
     if job["work"] != "train_once":  # the rate is still 0, so these steps only warm up
         by_size = sorted(batches, key=lambda batch: batch["input_ids"].numel())
-        for batch in (by_size[0], by_size[-1]) if job["compiled"] else by_size[:1]:
+        for batch in (by_size[0], by_size[-1]):
             step(batch)
         for state in optimizer.state.values():
             torch._foreach_zero_(list(state.values()))
