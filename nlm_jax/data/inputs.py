@@ -66,8 +66,10 @@ class Inputs:
         self.reading, self.paths = Reading(source), list[str]()
         self._task, self._config, self._usual = task, config, usual
         piped = is_pipe(user_path(source))
-        self._kept = [(t.whole(), texts_of) for t, texts_of in self._open()] if piped else None
-        for table, texts_of in self._kept or self._open():
+        self._kept = (
+            [(t.whole(), texts_of) for t, texts_of in self._open(self.reading)] if piped else None
+        )
+        for table, texts_of in self._kept or self._open(self.reading):
             for row in table.every_row():
                 texts = row.problem or texts_of(row)
                 if reason := texts if isinstance(texts, str) else problem(texts):
@@ -78,13 +80,13 @@ class Inputs:
         self.reading.check_rows(skip_bad_rows=False, skippable=False)  # each row gets a result
 
     def parts(self) -> Iterator[list[Input]]:
-        tables = self._kept or self._open()
+        tables = self._kept or self._open(Reading(self.reading.source))
         rest = (Input(tuple(of(row)), t, row) for t, of in tables for row in t.every_row())
         while part := list(itertools.islice(rest, ROWS_AT_ONCE)):
             yield part
 
-    def _open(self) -> Iterator[tuple[Table, TextsOf]]:
-        task, source, config = self._task, self.reading.source, self._config
+    def _open(self, reading: Reading) -> Iterator[tuple[Table, TextsOf]]:
+        task, source, config = self._task, reading.source, self._config
         headings = {name_key(name) for name in self._usual.text if not name.isdigit()}
         headings |= HEADINGS.get(task or "", set())
         tables: Iterable[Table]
@@ -98,27 +100,27 @@ class Inputs:
             )
         for table in tables:
             if task not in ("choose", "tag", "answer"):
-                yield table, self._texts_of(table, self._usual, config)
+                yield table, self._texts_of(reading, table, self._usual, config)
                 continue
             # A tagger may have been trained on a column's number, which says nothing of raw text.
             named = (
                 () if task == "tag" and "".join(self._usual.text).isdigit() else self._usual.text
             )
-            yield (
-                table,
-                as_trained(partial(self._texts_of, table, Columns()), config, Columns(named)),
-            )
+            texts_of = partial(self._texts_of, reading, table, Columns())
+            yield table, as_trained(texts_of, config, Columns(named))
 
-    def _texts_of(self, table: Table, usual: Columns, config: DataConfig) -> TextsOf:
+    def _texts_of(
+        self, reading: Reading, table: Table, usual: Columns, config: DataConfig
+    ) -> TextsOf:
         if self._task == "choose":
             layout = choices.find_layout(table, config, labelled=False)
-            self.reading.notes.append(layout.describe(table))
+            reading.notes.append(layout.describe(table))
             return partial(_with_choices, table, layout)
         if CONLL in table.notes:
             config = DataConfig()  # --text has chosen among the file's columns already
         elif stated := _text_columns(self._task, table, config, usual):
             config = dataclasses.replace(config, text=stated)
-        columns, _ = settle_columns(self.reading, table, config, None, usual)
+        columns, _ = settle_columns(reading, table, config, None, usual)
         # Offsets count in the text as it was written.
         of = {"tag": _sentence, "answer": verbatim}.get(self._task or "", lambda cell: cell)
         return lambda row: tuple(of(row.cells[index]) for index in columns)
