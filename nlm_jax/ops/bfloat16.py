@@ -47,7 +47,8 @@ def _backward(
 
 
 def _turned(x: Matrices) -> Matrices:
-    if x.ndim > 2:
+    # Several devices would each gather all the rows, to meet a constraint on their layout.
+    if x.ndim > 2 or jax.sharding.get_abstract_mesh().size > 1:
         return x.mT
     by_rows = partial(with_layout_constraint, layouts=Layout((0, 1)))
     return platform_dependent(x, cpu=lambda x: by_rows(by_rows(x).T), default=jnp.transpose)

@@ -150,11 +150,10 @@ class TrainStep:
         batch: Batch,
         step: Int[Array, ""],
     ) -> tuple[tuple[Array, Array], Parameters]:
-        def loss(parameters: Parameters, batch: Batch, key: PRNGKeyArray) -> tuple[Array, Array]:
+        def sums(parameters: Parameters, batch: Batch, key: PRNGKeyArray) -> Any:
             with tracing_on(self._mesh):
-                return self.loss(parameters, frozen, batch, key)
+                return jax.value_and_grad(self.loss, has_aux=True)(parameters, frozen, batch, key)
 
-        sums = jax.value_and_grad(loss, has_aux=True)
         key = jax.random.fold_in(jax.random.key(self._schedule.seed), step)
         parts = self._schedule.accumulate
         if parts == 1:

@@ -74,6 +74,13 @@ def test_the_memory_estimate_is_within_a_quarter_of_xlas_own(task, settings):
     assert estimate["total"] == pytest.approx(total, rel=0.25)
 
 
+def test_data_parallelism_in_bfloat16_only_sums_gradients():
+    settings = {"model.name": "nanogpt", "model.layers": 1, "train.precision": "bfloat16"}
+    plan = helpers.on_devices(planned("lm", settings | {"mesh.data": 2}))
+    program = plan.step().trace(plan.batch).lower().compile().as_text()
+    assert ("all-reduce" in program, "all-gather" in program) == (True, False)
+
+
 def test_a_plan_with_data_has_the_settings_that_training_resolves(tiny_bert, reviews, trained):
     arguments = ["plan", "classify", "--model", tiny_bert, "--data", reviews]
     plan = json.loads(helpers.nlm(*arguments, *helpers.as_flags(helpers.QUICK), "--json").stdout)
