@@ -1,5 +1,6 @@
 """Orbax checkpoints: the latest two, to resume from, and the best, to export."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from nlm_jax.parameters import Parameters
 from nlm_jax.training.step import State
 
 SUMS = "checksums"  # in `progress`. Orbax would not notice a changed byte in an array
+PASSING = "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
 
 
 class _Manager(ocp.CheckpointManager):
@@ -78,15 +80,15 @@ class Checkpoints:
             try:
                 restored = self._restore(step, like)
             except TrainingError as error:
-                damaged[step] = error.with_traceback(None)  # whose frames hold arrays
+                # Hosts read different shards, and so might each fall back to another step.
+                if hosts.are_several() or _may_pass(error.__cause__):
+                    raise
+                damaged[step] = TrainingError(str(error))  # without frames, which hold arrays
                 continue
             for newer, problem in damaged.items():
                 console.warn(f"{first_line(problem)}. The run falls back to step {step}.")
-                if hosts.is_first():
-                    place = self._folder / str(newer)
-                    place.rename(place.parent / f"damaged-{newer}-at-{time.time():.0f}")
-            if damaged:
-                hosts.wait_for_all()
+                place = self._folder / str(newer)
+                place.rename(place.parent / f"damaged-{newer}-at-{time.time():.0f}")
                 self._manager.reload()
             return restored
         raise damaged[max(damaged)]
@@ -125,7 +127,7 @@ class Checkpoints:
         except Exception as error:  # Orbax and TensorStore raise all kinds
             raise TrainingError(
                 f"{self._folder / str(step)} cannot be read: {first_line(error)}\n"
-                "Move that checkpoint away, and the run resumes from an earlier one or the start."
+                "Try again. Or move it away, and the run resumes from an earlier one or the start."
             ) from error
 
     @contextmanager
@@ -137,6 +139,12 @@ class Checkpoints:
                 f"A checkpoint could not be saved in {self._folder}: {first_line(error)}\n"
                 "Check the free space there, and run the same command to resume."
             ) from error
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether the fault is of the network, the permissions or the memory, and not of the files."""
+    kinds = ConnectionError, TimeoutError, PermissionError, MemoryError
+    return isinstance(error, kinds) or bool(re.search(PASSING, str(error)))
 
 
 def _rank(metrics: dict[str, int]) -> int:

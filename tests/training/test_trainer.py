@@ -164,6 +164,21 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(tmp_path, caps
     assert len(list(tmp_path.glob("checkpoints/damaged-20-*"))) == 1
 
 
+def test_a_checkpoint_is_not_given_up_for_a_fault_of_the_network(tmp_path, monkeypatch):
+    run(Line(), tmp_path)
+    progress = Checkpoints._progress
+
+    def flaky(self, step):
+        if step == 20:
+            raise ConnectionError("503")
+        return progress(self, step)
+
+    monkeypatch.setattr(Checkpoints, "_progress", flaky)
+    with pytest.raises(TrainingError, match="503"):
+        run(Line(), tmp_path)
+    assert saved_steps(tmp_path) == [15, 20]
+
+
 def test_one_changed_bit_of_a_weight_is_noticed(tmp_path):
     parameters = {"table": jnp.asarray(np.random.default_rng(0).random(2**18, np.float32))}
     with closing(Checkpoints(tmp_path, in_background=False)) as checkpoints:
