@@ -53,13 +53,15 @@ def atomically(path: Path) -> Iterator[Path]:
             error.filename, error.filename2 = str(path), None
         raise
     finally:
+        if old.exists() and not path.exists():  # stopped between the two moves
+            old.replace(path)
         _remove(draft)
         _remove(old)
 
 
-def remove_drafts(folder: Path, of: str = "") -> None:
+def remove_drafts(path: Path) -> None:
     """Those that a killed process has left. The caller holds a lock that keeps writers out."""
-    for draft in folder.glob(f".{glob.escape(of)}*{UNFINISHED}"):
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.*{UNFINISHED}"):
         _remove(draft)
 
 

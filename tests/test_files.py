@@ -1,5 +1,7 @@
 """Outputs are whole or absent."""
 
+from pathlib import Path
+
 import pytest
 
 from nlm_jax.files import atomically, remove_drafts, write_text
@@ -11,6 +13,23 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
         draft.write_text("ne")
         raise KeyboardInterrupt
     assert [entry.read_text() for entry in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_folder_is_put_back_if_its_successor_cannot_be_moved_in(tmp_path, monkeypatch):
+    (path := tmp_path / "model").mkdir()
+    (path / "old").touch()
+    move = Path.replace
+
+    def interrupted(source, target):
+        if (source / "new").exists():
+            raise KeyboardInterrupt
+        return move(source, target)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt), atomically(path) as draft:
+        draft.mkdir()
+        (draft / "new").touch()
+    assert sorted(entry.name for entry in tmp_path.rglob("*")) == ["model", "old"]
 
 
 def test_of_two_writers_at_once_one_wins_whole(tmp_path):
@@ -36,7 +55,7 @@ def test_a_killed_writers_draft_is_cleared_and_nothing_else(tmp_path):
     writing = atomically(tmp_path / "model")
     writing.__enter__().mkdir()
     write_text(tmp_path / "kept.txt", "")
-    remove_drafts(tmp_path, of="other")
+    remove_drafts(tmp_path / "other")
     assert len(list(tmp_path.iterdir())) == 2
-    remove_drafts(tmp_path)
+    remove_drafts(tmp_path / "model")
     assert [entry.name for entry in tmp_path.iterdir()] == ["kept.txt"]

@@ -44,7 +44,7 @@ def train_on_files(
     tokenizer = train_tokenizer(kind, texts(), vocab_size, cross_spaces=cross_spaces, trace=trace)
     steps = [{"pair": [m.left, m.right], "token": m.token, "count": m.times} for m in merges]
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with atomically(out.resolve()) as draft:
+    with atomically(out) as draft:
         tokenizer.save(draft)
         if trace:
             (draft / TRACE).write_text("".join(to_json(s) + "\n" for s in steps), encoding="utf-8")

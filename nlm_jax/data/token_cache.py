@@ -49,7 +49,7 @@ def cached_tokens(key: Sequence[object], runs: Iterable[Run], vocab_size: int) -
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder, dtype):
-            remove_drafts(folder.parent, of=folder.name)
+            remove_drafts(folder)
             with atomically(folder) as draft, console.stderr.status("Tokenising"):
                 _write(draft, runs, dtype)
         return TokenFile(folder / "ids", dtype, np.fromfile(folder / "lengths", np.int64))

@@ -14,7 +14,7 @@ from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.data.text import TextFile, composed
 from nlm_jax.errors import NlmError, excerpt
-from nlm_jax.files import atomically, cache_folder, write_json
+from nlm_jax.files import atomically, cache_folder, remove_drafts, write_json
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.weights import write_weights
 from nlm_jax.tokenizers.training import SPECIALS
@@ -73,6 +73,7 @@ def as_model_folder(path: Path) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
+            remove_drafts(folder)
             with console.stderr.status(f"Reading {path}"), atomically(folder) as draft:
                 _convert(read_vectors(path), draft)
     return folder

@@ -69,7 +69,15 @@ class RunFolder:
             raise NlmError(
                 f"Another process is training in {self.name}.\nWait for it, or give another --out."
             ) from None
-        remove_drafts(self.path)
+        for own in (
+            self.tokenizer,
+            self.model,
+            self.report,
+            self.results,
+            self._config,
+            self._metrics,
+        ):
+            remove_drafts(own)
         if self._mirror and not (self.has_checkpoints() or self.results.exists()):
             shutil.rmtree(self.tokenizer, ignore_errors=True)  # its upload may have been cut off
         return self
