@@ -25,7 +25,8 @@ def restart_in_utf8() -> None:
 
 def keep_compiled_programs() -> None:
     """So that a second run compiles nothing. JAX reads these variables when it is imported."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+    # Only the first host would keep them, and the others might wait for it to compile with them.
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ or os.environ.get("NLM_HOSTS"):
         return
     folder = cache_folder() / "compiled" / _processor()
     with suppress(OSError):  # with nowhere to keep them, each run compiles afresh
