@@ -6,29 +6,33 @@ NLM_DATA=... python -m experiments.benchmarks.speed [ROW]... [--rounds N]
 import argparse
 import os
 import statistics
+import subprocess
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from experiments.benchmarks.speed.rows import ROWS
 from experiments.benchmarks.speed.running import Side, precisions, prepared, run
-from experiments.benchmarks.speed.tuning import compiling_helps
 from experiments.results import record, recorded
 
 RESULT = "benchmark-speed"
 Figures = dict[str, Any]
 
 
-def compare(name: str, precision: str, rounds: int) -> Figures:
+def compare(name: str, precision: str, rounds: int, may_compile: bool) -> Figures:
     """The sides take turns. In training, `precision` is ours and the tuned peer's."""
-    row, runs = ROWS[name], defaultdict(list)
+    row, runs, tried = ROWS[name], defaultdict(list), {}
     usual = "float32" if "lr" in row.job else precision
     sides = {"nlm_jax": Side(ours=True, precision=precision), "defaults": Side(precision=usual)}
-    if len(row.targets) > 1:
-        sides["tuned"] = Side(tuned=True, compiled=compiling_helps(name), precision=precision)
     with prepared(name) as job:
-        for _ in range(rounds):
-            for side in sides:
+        if len(row.targets) > 1:
+            tuned = _tuned(name, precision, job, may_compile)
+            sides["tuned"] = max(tuned, key=lambda side: tuned[side]["rate"])
+            runs["tuned"].append(tuned[sides["tuned"]])
+            tried = {"compiled" if s.compiled else "eager": _summary([tuned[s]]) for s in tuned}
+        for number in range(rounds):
+            for side in (side for side in sides if len(runs[side]) == number):
                 runs[side].append(run(name, sides[side], job))
     result = {side: _summary(runs[side]) | {"side": sides[side]._asdict()} for side in sides}
     for peer, target in zip(list(sides)[1:], row.targets, strict=True):
@@ -36,7 +40,17 @@ def compare(name: str, precision: str, rounds: int) -> Figures:
         result[peer] |= {"ratio": ratio, "target": target}
         if "outputs" in runs[peer][0]:
             result[peer] |= _agreement(runs["nlm_jax"][0]["outputs"], runs[peer][0]["outputs"])
-    return {"job": row.job, "unit": row.unit} | result
+    return {"job": row.job, "unit": row.unit, "tried": tried} | result
+
+
+def _tuned(name: str, precision: str, job: Path, may_compile: bool) -> dict[Side, Figures]:
+    """A first run of the tuned peer without torch.compile, and one with it if that works."""
+    eager = Side(tuned=True, precision=precision)
+    found, compiled = {eager: run(name, eager, job)}, eager._replace(compiled=True)
+    if may_compile:
+        with suppress(subprocess.CalledProcessError):
+            found[compiled] = run(name, compiled, job)
+    return found
 
 
 def _summary(runs: list[Figures]) -> Figures:
@@ -83,11 +97,12 @@ def main() -> None:
     available = precisions()
     for name in arguments.rows or ROWS:
         is_training, is_process = "lr" in ROWS[name].job, len(ROWS[name].targets) == 1
-        for precision in (
-            available[-1:] if is_training else available[:1] if is_process else available
-        ):
+        may_compile = True  # it takes minutes, so it is not tried again where it did not help
+        wanted = available[-1:] if is_training else available[:1] if is_process else available[::-1]
+        for precision in wanted:
             title = name if precision == "float32" else f"{name}-{precision}"
-            result = compare(name, precision, arguments.rounds)
+            result = compare(name, precision, arguments.rounds, may_compile)
+            may_compile = "tuned" in result and result["tuned"]["side"]["compiled"]
             print(_in_words(title, result), flush=True)
             rows = recorded(RESULT).get("rows", {}) | {title: result}
             record(RESULT, {"rows": rows}, peers=("torch", "transformers"))
