@@ -15,6 +15,12 @@ from tests import helpers
 
 ROOT = Path(__file__).parent.parent
 NOT_AT_HAND = ("tatoeba", "mnli", "qqp", "qnli", "squad", "swag")  # made by a script, or large
+BRIEF = ["--set=train.steps=2", "--set=mesh.data=1"]
+WRITERS = {
+    "openai-community/gpt2": "decoder",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "decoder",
+    "google-t5/t5-small": "encoder-decoder",
+}
 
 
 def page(name):
@@ -25,7 +31,9 @@ def page(name):
 @pytest.mark.parametrize(
     "name",
     [
+        "../README",
         "fine-tuning",
+        "generation",
         "python",
         "tokenizers",
         "embeddings",
@@ -42,13 +50,17 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
     monkeypatch.delenv("NLM_DATA", raising=False)
     for model in ("google-bert/bert-base-uncased", helpers.MINILM):  # folders win over hub names
         shutil.copytree(tiny_bert, model)
+    for model, family in WRITERS.items():
+        shutil.copytree(ROOT / f"tests/released/format-1/{family}/model", model)
     for data in ("reviews.csv", "test.csv"):
         shutil.copy(reviews, data)
     stars = [(text, 5 if label == "positive" else 1) for text, label in helpers.reviews(40)]
     helpers.write_csv(Path("stars.csv"), [("text", "stars"), *stars])
-    Path("pairs.tsv").write_text("".join(f"{t}\t{t[::-1]}\n" for t, _ in helpers.reviews(40)))
+    for data in ("pairs.tsv", "test.tsv"):
+        Path(data).write_text("".join(f"{t}\t{t[::-1]}\n" for t, _ in helpers.reviews(40)))
     Path("similar.tsv").write_text("film\tbook\t8\nfilm\tvery\t1\n")
-    Path("book.txt").write_text(helpers.story(100))
+    for data, lines in {"book.txt": 100, "other.txt": 10, "sources.txt": 2}.items():
+        Path(data).write_text(helpers.story(lines))
     Path("exercise.txt").write_text("aab baac aab baac caaba aac\n")
     Path("names.conll").write_text("a O\nfilm B-THING\n\nthe O\nbook B-THING\n\n" * 4)
     records = {
@@ -66,8 +78,11 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
         if language == "python":
             exec(code, {})
             continue
-        for line in code.splitlines():
-            brief = ["--set=train.steps=2"] * line.startswith(("nlm train ", "nlm sweep "))
+        for line in re.split(r"\n+| && ", code.strip()):
+            # CI runs the set-up and the demo from a wheel, and tests/figures draws them all.
+            if line.startswith(("python3 ", ".venv/", "nlm figure all")):
+                continue
+            brief = BRIEF if line.startswith(("nlm train ", "nlm sweep ")) else []
             result = helpers.nlm(*shlex.split(line)[1:], *brief)
             assert result.exit_code == 0, result.stderr
 
@@ -85,10 +100,15 @@ def test_a_users_attention_and_task_take_under_fifty_lines():
     assert code.count("\n") < 50
 
 
-def test_links_lead_to_files():
+def test_links_lead_to_files_and_headings():
     for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^):#]+)[)#]", page(path)):
-            assert (path.parent / target).exists(), (path.name, target)
+        for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page(path)):
+            file = path.parent / (target or path.name)
+            assert file.exists(), (path.name, target)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", page(file).lower())
+                anchors = {re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings}
+                assert anchor in anchors, (path.name, target, anchor)
 
 
 @pytest.mark.data
