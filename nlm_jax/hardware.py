@@ -89,10 +89,12 @@ def measured_flops(precision: str) -> float:
 
 
 def fastest_precision() -> str:
-    """bfloat16 where the hardware multiplies it natively. Emulated, it is slower than float32."""
+    """bfloat16 where the hardware multiplies it faster. Elsewhere it is slower than float32."""
     device = jax.devices()[0]
     if device.platform == "cpu":
-        native = not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_flags())
+        # Intel's AVX-512 has the instruction too, but runs it at about half of float32's rate.
+        flags = set(_cpu_flags())
+        native = "amx_bf16" in flags or {"avx512_bf16", "AuthenticAMD"} <= flags
     elif device.platform == "gpu":
         major = str(getattr(device, "compute_capability", "")).partition(".")[0]
         native = not major.isdigit() or int(major) >= 8  # NVIDIA's cards have it since Ampere

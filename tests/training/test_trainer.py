@@ -241,8 +241,14 @@ def test_batches_are_split_over_the_mesh():
 
 
 @pytest.mark.parametrize(
-    ("flags", "precision"), [(["avx2", "avx512f"], "float32"), (["avx512_bf16"], "bfloat16")]
+    ("flags", "precision"),
+    [
+        (["AuthenticAMD", "avx2"], "float32"),
+        (["AuthenticAMD", "avx512_bf16"], "bfloat16"),
+        (["GenuineIntel", "avx512_bf16"], "float32"),
+        (["GenuineIntel", "avx512_bf16", "amx_bf16"], "bfloat16"),
+    ],
 )
-def test_auto_precision_is_bfloat16_only_where_it_is_native(monkeypatch, flags, precision):
+def test_auto_precision_is_bfloat16_only_where_it_is_faster(monkeypatch, flags, precision):
     monkeypatch.setattr(hardware, "_cpu_flags", lambda: flags)
     assert hardware.fastest_precision() == precision
