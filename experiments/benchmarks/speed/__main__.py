@@ -1,6 +1,6 @@
 """Time each row beside Transformers on PyTorch, and record the result.
 
-NLM_DATA=... python -m experiments.benchmarks.speed [ROW]... [--rounds N]
+NLM_DATA=... python -m experiments.benchmarks.speed [ROW]... [--rounds N] [--precision P]
 """
 
 import argparse
@@ -13,21 +13,29 @@ from pathlib import Path
 from typing import Any
 
 from experiments.benchmarks.speed.rows import ROWS
-from experiments.benchmarks.speed.running import Side, precisions, prepared, run
+from experiments.benchmarks.speed.running import (
+    Side,
+    default_precision,
+    matmul_rates,
+    prepared,
+    run,
+)
 from experiments.results import record, recorded
 
 RESULT = "benchmark-speed"
 Figures = dict[str, Any]
 
 
-def compare(name: str, precision: str, rounds: int, may_compile: bool) -> Figures:
-    """The sides take turns. In training, `precision` is ours and the tuned peer's."""
-    row, runs, tried = ROWS[name], defaultdict(list), {}
-    usual = "float32" if "lr" in row.job else precision
+def compare(name: str, precision: str, rounds: int) -> Figures:
+    """The sides take turns. In training, `precision` is ours, and the tuned peer has its best."""
+    row, runs, tried, matmul = ROWS[name], defaultdict(list), {}, matmul_rates()
+    usual, best = precision, precision
+    if "lr" in row.job:
+        usual, best = "float32", max(matmul["torch"], key=matmul["torch"].__getitem__)
     sides = {"nlm_jax": Side(ours=True, precision=precision), "defaults": Side(precision=usual)}
     with prepared(name) as job:
         if len(row.targets) > 1:
-            tuned = _tuned(name, precision, job, may_compile)
+            tuned = _tuned(name, best, job)
             sides["tuned"] = max(tuned, key=lambda side: tuned[side]["rate"])
             runs["tuned"].append(tuned[sides["tuned"]])
             tried = {"compiled" if s.compiled else "eager": _summary([tuned[s]]) for s in tuned}
@@ -40,16 +48,15 @@ def compare(name: str, precision: str, rounds: int, may_compile: bool) -> Figure
         result[peer] |= {"ratio": ratio, "target": target}
         if "outputs" in runs[peer][0]:
             result[peer] |= _agreement(runs["nlm_jax"][0]["outputs"], runs[peer][0]["outputs"])
-    return {"job": row.job, "unit": row.unit, "tried": tried} | result
+    return {"job": row.job, "unit": row.unit, "matmul_gflops": matmul, "tried": tried} | result
 
 
-def _tuned(name: str, precision: str, job: Path, may_compile: bool) -> dict[Side, Figures]:
+def _tuned(name: str, precision: str, job: Path) -> dict[Side, Figures]:
     """A first run of the tuned peer without torch.compile, and one with it if that works."""
     eager = Side(tuned=True, precision=precision)
     found, compiled = {eager: run(name, eager, job)}, eager._replace(compiled=True)
-    if may_compile:
-        with suppress(subprocess.CalledProcessError):
-            found[compiled] = run(name, compiled, job)
+    with suppress(subprocess.CalledProcessError):
+        found[compiled] = run(name, compiled, job)
     return found
 
 
@@ -91,18 +98,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
+    parser.add_argument(
+        "--precision",
+        choices=("float32", "bfloat16"),
+        help="of inference. Without it: float32, and bfloat16 too where that is the faster",
+    )
     arguments = parser.parse_args()
     if not Path(os.environ.get("NLM_DATA", ""), "glue").is_dir() or {*arguments.rows} - {*ROWS}:
         parser.error(f"needs the public data under NLM_DATA, and rows from {', '.join(ROWS)}")
-    available = precisions()
+    fastest = default_precision()
+    inference = [arguments.precision] if arguments.precision else sorted({"float32", fastest})
     for name in arguments.rows or ROWS:
         is_training, is_process = "lr" in ROWS[name].job, len(ROWS[name].targets) == 1
-        may_compile = True  # it takes minutes, so it is not tried again where it did not help
-        wanted = available[-1:] if is_training else available[:1] if is_process else available[::-1]
-        for precision in wanted:
+        for precision in [fastest] if is_training else ["float32"] if is_process else inference:
             title = name if precision == "float32" else f"{name}-{precision}"
-            result = compare(name, precision, arguments.rounds, may_compile)
-            may_compile = "tuned" in result and result["tuned"]["side"]["compiled"]
+            result = compare(name, precision, arguments.rounds)
             print(_in_words(title, result), flush=True)
             rows = recorded(RESULT).get("rows", {}) | {title: result}
             record(RESULT, {"rows": rows}, peers=("torch", "transformers"))

@@ -16,6 +16,9 @@ from typing import Any, NamedTuple
 
 from experiments.benchmarks.speed.rows import ROWS
 
+# glibc then keeps freed memory, as it does in our trainer.
+KEEPING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
 
 class Side(NamedTuple):
     ours: bool = False
@@ -37,8 +40,8 @@ def run(name: str, side: Side, job: Path) -> dict[str, Any]:
         options = json.dumps(side._asdict() | {"out": f"{scratch}/out"})
         command = [sys.executable, "-m", f"{__package__}.side", str(job), options]
         environment = {"NLM_CACHE": f"{scratch}/cache", "HF_HUB_OFFLINE": "1"}
-        if side.tuned and "lr" in ROWS[name].job:  # it keeps freed memory, as our trainer does
-            environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+        if side.tuned and "lr" in ROWS[name].job:
+            environment |= KEEPING
         for _ in range(1 + (ROWS[name].work == "predict_once")):
             printed, costs = measured(command, environment)
     figures = {"rate": 1 / costs["seconds"]} if ROWS[name].unit == "processes" else {}
@@ -57,8 +60,12 @@ def measured(command: Sequence[str], environment: dict[str, str]) -> tuple[str, 
     return printed, {"seconds": time.perf_counter() - began, "peak_memory_mib": peak}
 
 
-def precisions() -> list[str]:
-    """Emulated bfloat16 is slower than float32 on both sides, so it is not tried."""
+def matmul_rates() -> dict[str, dict[str, float]]:
+    command = [sys.executable, "-m", f"{__package__}.matmul"]
+    return {s: json.loads(measured([*command, s], KEEPING)[0]) for s in ("nlm_jax", "torch")}
+
+
+def default_precision() -> str:
+    """Of our training, here."""
     ask = "from nlm_jax.hardware import fastest_precision; print(fastest_precision())"
-    answer = subprocess.check_output([sys.executable, "-c", ask], text=True).strip()
-    return list(dict.fromkeys(["float32", answer]))
+    return subprocess.check_output([sys.executable, "-c", ask], text=True).strip()
