@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 ROWS, INNER, COLUMNS = 1024, 768, 3072  # BERT-base's feed-forward layer
 SHAPES = (ROWS, INNER), (INNER, COLUMNS)
+PRECISIONS = "float32", "bfloat16"
 
 
 def ours(precision: str) -> Callable[[], object]:
@@ -17,6 +18,7 @@ def ours(precision: str) -> Callable[[], object]:
 
     a, b = (jax.random.normal(jax.random.key(0), shape, precision) for shape in SHAPES)
     product = jax.jit(lambda a, b: jax.numpy.matmul(a, b, preferred_element_type="float32"))
+    product(a, b)  # compiles it
     return lambda: product(a, b).block_until_ready()
 
 
@@ -26,10 +28,19 @@ def theirs(precision: str) -> Callable[[], object]:
     from experiments.benchmarks.speed.peer_setup import DEVICE
 
     a, b = (torch.randn(shape, dtype=getattr(torch, precision), device=DEVICE) for shape in SHAPES)
+    (a[:1] @ b)[0, 0].item()  # loads the kernels
     return lambda: (a @ b)[0, 0].item()
 
 
+def best_seconds(product: Callable[[], object]) -> float:
+    """Of as many tries as fit in a second: emulated bfloat16 can take seconds for one."""
+    seconds: list[float] = []
+    while sum(seconds) < 1:
+        seconds.append(timeit.timeit(product, number=1))
+    return min(seconds)
+
+
 if __name__ == "__main__":
-    product = {"nlm_jax": ours, "torch": theirs}[sys.argv[1]]
-    best = {p: min(timeit.repeat(product(p), number=1, repeat=30)) for p in ("float32", "bfloat16")}
-    print(json.dumps({p: 2 * ROWS * INNER * COLUMNS / best[p] / 1e9 for p in best}))
+    side = {"nlm_jax": ours, "torch": theirs}[sys.argv[1]]
+    operations = 2 * ROWS * INNER * COLUMNS
+    print(json.dumps({p: operations / best_seconds(side(p)) / 1e9 for p in PRECISIONS}))
