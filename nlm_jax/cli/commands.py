@@ -26,7 +26,7 @@ app.add_typer(tokenizer.app, name="tokenizer")
 
 def main() -> None:
     startup.restart_in_utf8()
-    startup.keep_compiled_programs()
+    startup.prepare()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
     app(prog_name="nlm")

@@ -1,5 +1,6 @@
 """What the command settles for its process, and a library should leave to its caller."""
 
+import gc
 import hashlib
 import os
 import platform
@@ -23,7 +24,14 @@ def restart_in_utf8() -> None:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
-def keep_compiled_programs() -> None:
+def prepare() -> None:
+    """To be called before JAX is imported."""
+    _keep_compiled_programs()
+    # Importing and tracing make millions of objects that last, and each collection visits them.
+    gc.set_threshold(50_000)
+
+
+def _keep_compiled_programs() -> None:
     """So that a second run compiles nothing. JAX reads these variables when it is imported."""
     # Only the first host would keep them, and the others might wait for it to compile with them.
     if "JAX_COMPILATION_CACHE_DIR" in os.environ or os.environ.get("NLM_HOSTS"):

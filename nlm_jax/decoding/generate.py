@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Int, UInt32
 
+from nlm_jax import heap
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.data.packing import power_of_two
 from nlm_jax.decoding import beams, sampling
@@ -97,6 +98,8 @@ def generate(
                 tokens, lengths = on_host(state.tokens), on_host(state.lengths)
                 for row, index in enumerate(indices):
                     yield index, tokens[row, : lengths[row]].tolist()
+        del state, source  # or two caches would be held while the next one is made
+        heap.return_freed_memory()
 
 
 def _batches(
