@@ -93,7 +93,8 @@ def embed(model: Model, request: Request, output: Path | None, show: Show | None
         vectors, encoded = model._embed([text for (text,) in examples], model._config)
         if pooling != "none":
             return [{"embedding": vector} for vector in vectors]
-        tokens = map(model.tokenizer.tokens, np.split(encoded.ids, encoded.offsets[1:]))
+        ids = np.split(encoded.ids, encoded.offsets[1:])
+        tokens = (model.tokenizer.tokens(own.tolist()) for own in ids)
         return [{"embedding": v, "tokens": own} for v, own in zip(vectors, tokens, strict=True)]
 
     _answer(run, request, output, [".jsonl", ".json", *[".npy"] * (pooling != "none")], show)

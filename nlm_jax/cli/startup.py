@@ -19,7 +19,7 @@ def restart_in_utf8() -> None:
     if sys.getfilesystemencoding() == "utf-8":
         return
     with suppress(UnicodeDecodeError):  # then the arguments really are in the locale's encoding
-        for argument in (Path.cwd(), *sys.argv):
+        for argument in (str(Path.cwd()), *sys.argv):
             os.fsencode(argument).decode()
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 

@@ -50,7 +50,7 @@ def _sheets(path: Path, data_only: bool) -> dict[str, list[list[Any]]]:
             book = openpyxl.load_workbook(file, read_only=True, data_only=data_only)
             for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
                 sheet.reset_dimensions()  # some programs state too few rows
-                sheets[sheet.title] = rows = []
+                rows = sheets.setdefault(sheet.title, [])
                 for row in sheet.iter_rows():
                     if (cells := cells + len(row)) > MOST_CELLS or len(rows) == MOST_ROWS:
                         raise NlmError(
