@@ -79,7 +79,7 @@ def test_a_written_table_reads_back_and_holds_no_formula(suffix, seed, tmp_path)
     write_predictions(path, results, len(rows))
 
     def as_stored(cell):
-        is_formula = cell.lstrip()[:1] in tuple("=+-@") and cell.lstrip("+-") not in ("007", "1.0")
+        is_formula = cell.lstrip()[:1] in tuple("=+-@") and cell not in ("-007", "-1.0")
         return (f"'{cell}" if is_formula and suffix != ".xlsx" else cell).strip()
 
     (read,) = Inputs("classify", str(path), DataConfig(), Columns()).parts()

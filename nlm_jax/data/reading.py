@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.delimited import TOO_MANY_CELLS
 from nlm_jax.data.quoting import ENDLESS_QUOTE, OPEN_QUOTE
+from nlm_jax.data.workbook import STRAY_CELL
 from nlm_jax.errors import NlmError, listing, suggestion
 
 FINE_TUNED = ("classify", "regress", "choose", "tag", "answer")
@@ -30,6 +31,7 @@ REMEDIES = {
     NOT_A_NUMBER: "Mend the scores, or use the classify task if the labels are classes",
     EMPTY_LABEL: "Fill the labels in",
     TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter",
+    STRAY_CELL: "Clear that cell, or give its column a heading",
     OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
     ENDLESS_QUOTE: "Pass --no-quoted if quotes are part of the texts. If not, split the record",
 }
@@ -39,7 +41,7 @@ class BadRow(NamedTuple):
     path: str
     line: int
     reason: str
-    name: str = ""  # where the line does not tell the row from others
+    name: str = ""  # the cell at fault, or an id where the line does not tell the row from others
 
     @property
     def place(self) -> str:

@@ -1,5 +1,7 @@
 """Excel's .xlsx workbooks, in and out."""
 
+import dataclasses
+import datetime
 import re
 import warnings
 import zipfile
@@ -20,6 +22,16 @@ from nlm_jax.errors import NlmError, excerpt, first_line, listing, suggestion
 ERROR = "error cell(s) such as #N/A read as empty"
 NO_RESULT = "formula(s) with no result read as typed (to calculate them, save the file in Excel)"
 MOST_ROWS, LONGEST_CELL = 2**20, 2**15 - 1  # Excel's own limits
+STRAY_CELL = "a cell is to the right of the table's last column"
+
+
+class _Stored(str):
+    """A cell's text, with what it takes to write the same cell again."""
+
+    __slots__ = ("data_type", "number_format", "value")
+    value: Any
+    data_type: str
+    number_format: str
 
 
 def is_workbook(path: Path) -> bool:
@@ -35,7 +47,9 @@ def read_workbook(path: Path, config: DataConfig, headings: Set[str]) -> Table:
     notes = [f"sheet {name!r}", *(f"{count:,} {what}" for what, count in odd.items() if what)]
     rows = [row if any(row.cells) else Row(row.line, ()) for row in rows]
     names = expected_names(config) | headings
-    return fit_to_columns(str(path), rows, None, config.header, names, notes)
+    table = fit_to_columns(str(path), rows, None, config.header, names, notes).whole()
+    fitted = [row._replace(problem=STRAY_CELL) if row.problem else row for row in table.rows]
+    return dataclasses.replace(table, rows=fitted)
 
 
 def _sheets(path: Path, data_only: bool) -> dict[str, list[list[Any]]]:
@@ -94,10 +108,25 @@ def _oddity(result: Any, typed: Any) -> str | None:
 def _text(result: Any, typed: Any) -> str:
     # Programs store a text that begins with = as a formula with no result.
     values = {None: result.value, ERROR: None, NO_RESULT: typed.value}
-    text = as_written(values[_oddity(result, typed)]) or ""
+    value = values[_oddity(result, typed)]
+    is_day = isinstance(value, datetime.datetime) and value.time() == datetime.time()
+    text = as_written(value.date() if is_day else value) or ""
     # Excel writes a control character as its number. A line's end may have a carriage return.
     text = text.replace("_x000D_", "")
-    return tidy(re.sub(r"_x(00[01][0-9A-F])_", lambda found: chr(int(found[1], 16)), text))
+    text = re.sub(r"_x(00[01][0-9A-F])_", lambda found: chr(int(found[1], 16)), text)
+    if result.value is None or (result.data_type == "s" and _as_number(text) is None):
+        return tidy(text)
+    stored = _Stored(text)
+    stored.value, stored.data_type = result.value, result.data_type
+    stored.number_format = result.number_format
+    return stored
+
+
+def _as_number(text: str) -> float | None:
+    """Only one that reads back as it was written."""
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,9}|-?(0|[1-9][0-9]{0,6})\.[0-9]{0,3}[1-9]", text):
+        return float(text) if "." in text else int(text)
+    return None
 
 
 def write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
@@ -107,10 +136,14 @@ def write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet("predictions")
 
     def cell(value: Any) -> Any:
+        if isinstance(value, _Stored):
+            same = openpyxl.cell.WriteOnlyCell(sheet, value.value)
+            same.data_type, same.number_format = value.data_type, value.number_format
+            return same
         if not isinstance(value, str) or not value:
             return None if value == "" else value
-        if re.fullmatch(r"0|-?[1-9][0-9]{0,9}|-?(0|[1-9][0-9]{0,6})\.[0-9]{0,3}[1-9]", value):
-            return float(value) if "." in value else int(value)  # which read back as they were
+        if (number := _as_number(value)) is not None:
+            return number
         escaped = re.sub(r"[\0-\x08\x0b-\x1f\ufffe\uffff]", lambda c: f"_x{ord(c[0]):04X}_", value)
         if len(escaped) > LONGEST_CELL:
             raise NlmError(

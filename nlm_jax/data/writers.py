@@ -1,7 +1,8 @@
 """Predictions written to a file, one for each input row."""
 
 import csv
-import json
+import pickle
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -87,14 +88,15 @@ def _lines(results: Iterable[Result]) -> Iterator[str]:
 def _table_rows(results: Iterable[Result], scratch: Path) -> Iterator[list[Any]]:
     """The header, then the rows. They wait on disk, since the last may bring a new column."""
     theirs, ours = dict[Any, None](), dict[Any, None]()
-    with TemporaryFile("w+", encoding="ascii", dir=scratch) as waiting:
+    with TemporaryFile(dir=scratch) as waiting:
         for (_, table, row), prediction in results:
             given = dict(zip(_column_keys(table), map(verbatim, row.cells), strict=True))
             halves = _in_places(given, theirs), _in_places(_cells(prediction), ours)
-            waiting.write(json.dumps(halves) + "\n")
+            pickle.dump(halves, waiting)  # which keeps the types of a workbook's cells
         waiting.seek(0)
         yield [name for name, _ in theirs] + list(ours)
-        for left, right in map(json.loads, waiting):
+        while waiting.peek(1):
+            left, right = pickle.load(waiting)
             left += [""] * (len(theirs) - len(left))
             yield left + right + [""] * (len(ours) - len(right))
 
@@ -121,7 +123,8 @@ def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
 
 def _as_text(cell: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running a text as a formula."""
-    formula = (
-        isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) and not is_number(cell)
-    )
-    return f"'{cell}" if formula else cell
+    if not isinstance(cell, str) or not cell.lstrip().startswith(tuple("=+-@")):
+        return cell
+    # With a plus or a space it may be a telephone number.
+    is_negative = re.fullmatch(r"-[\d.,eE+-]+", cell) and is_number(cell)
+    return cell if is_negative else f"'{cell}"

@@ -49,6 +49,12 @@ def write_workbook(path, **sheets):
     return path
 
 
+def test_a_note_beside_a_sheets_table_is_named(tmp_path):
+    path = write_workbook(tmp_path / "a.xlsx", Data=[("text", "label"), *ROWS, (*ROWS[0], None, 1)])
+    with pytest.raises(NlmError, match=r"line 6: a cell is to the right.*\nClear that cell"):
+        rows(path)
+
+
 def test_gzip_is_read_as_what_it_holds(tmp_path):
     (tmp_path / "a.tsv.gz").write_bytes(packed := gzip.compress(TSV.encode("utf-16")))
     (tmp_path / "book.txt.gz").write_bytes(packed)

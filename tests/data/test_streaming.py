@@ -1,10 +1,12 @@
 """Files for `predict` and `embed` are read, and their results written, a part at a time."""
 
 import csv
+import datetime
 import json
 import tracemalloc
 
 import numpy as np
+import openpyxl
 import pyarrow.parquet
 import pytest
 
@@ -61,6 +63,33 @@ def test_a_column_that_only_the_last_record_has_is_kept(tmp_path):
     source.write_text(source.read_text() + '{"text": "last", "note": "mine"}\n')
     copy(source, tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text("utf-8").splitlines()[-1] == ",last,mine,last"
+
+
+def test_a_workbooks_cells_keep_their_types_and_formats(tmp_path):
+    day, names = datetime.datetime(2024, 1, 2), ["text", *"abcdefg"]
+    sheet = (book := openpyxl.Workbook()).active
+    sheet.append(names)
+    sheet.append(["a film", day, True, "12345", 1 / 3, "#N/A", datetime.time(9, 30), 10**12])
+    sheet["E2"].number_format = "0.0%"
+    book.save(tmp_path / "in.xlsx")
+
+    def cells(name):
+        row = openpyxl.load_workbook(tmp_path / name).active[2][: len(names)]
+        return [(cell.value, cell.data_type, cell.number_format) for cell in row]
+
+    copy(tmp_path / "in.xlsx", tmp_path / "out.xlsx")
+    assert cells("out.xlsx") == cells("in.xlsx")
+    copy(tmp_path / "in.xlsx", tmp_path / "out.csv")
+    assert "a film,2024-01-02,true,12345," in (tmp_path / "out.csv").read_text("utf-8")
+
+
+def test_a_telephone_number_stays_text_and_a_negative_number_a_number(tmp_path):
+    notes = ["+44 207 946", "+15550100", "-1 555", "-2.5"]
+    source = helpers.write_csv(tmp_path / "in.csv", [("text", "note"), *(("a", n) for n in notes)])
+    copy(source, tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        written = [row["note"] for row in csv.DictReader(file)]
+    assert written == ["'+44 207 946", "'+15550100", "'-1 555", "-2.5"]
 
 
 def test_results_in_parts_are_those_of_one_call_with_one_warning(trained, tmp_path):
