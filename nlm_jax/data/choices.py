@@ -15,7 +15,7 @@ from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import tidy
 from nlm_jax.data.values import label_key, parse_list
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, excerpt
 
 HEADINGS = set().union(*names.PROMPT, *names.CHOICE_LISTS, *names.RIGHT_CHOICE, {"ending0"})
 A_CHOICE = re.compile(r"(?:ending|choice|option|answer|sol|mcanswer)(\d+|[a-j])|([a-j])")
@@ -83,7 +83,8 @@ def read_choices(source: Source, config: DataConfig) -> Dataset:
         dataset.notes.append(f"a label is the right choice's {spelling}")
         for row, own, right in zip(table.rows, choices, rights, strict=True):
             if problem := row.problem or _problem(row, layout, own, right):
-                dataset.skipped.append(BadRow(table.path, row.line, problem))
+                shown = excerpt(row.cells[layout.label]) if problem == NO_SUCH_CHOICE else ""
+                dataset.skipped.append(BadRow(table.path, row.line, problem, shown))
             else:
                 texts = layout.texts(row, own)
                 dataset.examples.append(Example(texts, right, table.path, row.line))
@@ -95,7 +96,7 @@ def _problem(row: Row, layout: Layout, choices: list[Choice], right: int | None)
     if len(choices) < 2:
         return TOO_FEW
     if not all(layout.texts(row, choices)):
-        return EMPTY_TEXT
+        return "a choice is empty" if layout.texts(row, [])[0] else EMPTY_TEXT
     if not row.cells[layout.label or 0]:
         return EMPTY_LABEL
     return NO_SUCH_CHOICE if right is None else None

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig
@@ -13,7 +13,7 @@ from nlm_jax.data.columns import find_column, stated_column, unclear
 from nlm_jax.data.entities import marks_entities
 from nlm_jax.data.names import name_key
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.text import composed
+from nlm_jax.data.text import TextFile, composed
 
 CONLL = "CoNLL columns"
 CONLL_U = 10  # columns
@@ -36,7 +36,7 @@ class Sentences(NamedTuple):
 
 def looks_like_conll(text: str) -> bool:
     """As opposed to lines of plain text: even columns, with entities' tags or in blocks."""
-    blocks, width = _blocks(text[:20_000])
+    blocks, width = _blocks(text[:20_000].split("\n"))
     rows = [row.cells for block in blocks for row in block]
     even = [cells for cells in rows if len(cells) == width]
     if len(even) <= 0.9 * len(rows) or any(len(" ".join(c).split()) > 2 * width for c in even):
@@ -48,8 +48,8 @@ def looks_like_conll(text: str) -> bool:
     return in_blocks or is_conll_u or headed or (width > 1 and any(map(_are_entity_tags, tags)))
 
 
-def read_conll(path: str, text: str, config: DataConfig, *, labelled: bool) -> Sentences:
-    blocks, width = _blocks(text)
+def read_conll(file: TextFile, config: DataConfig, *, labelled: bool) -> Sentences:
+    blocks, width = _blocks(file)
     if not blocks:
         return Sentences([], [])
     keys, named = set(map(name_key, blocks[0][0].cells)), config.header
@@ -58,7 +58,7 @@ def read_conll(path: str, text: str, config: DataConfig, *, labelled: bool) -> S
     columns = blocks[0][0].cells if named else tuple(str(number + 1) for number in range(width))
     if named:
         blocks, width = [block for block in (blocks[0][1:], *blocks[1:]) if block], len(columns)
-    return _sentences(Table(path, columns, [], named), blocks, config, labelled)
+    return _sentences(Table(str(file.path), columns, [], named), blocks, config, labelled)
 
 
 def has_a_word_in_each_row(table: Table) -> bool:
@@ -106,9 +106,9 @@ def _by_number(rows: list[Row], column: int) -> list[list[Row]]:
     return sentences
 
 
-def _blocks(text: str) -> tuple[list[list[Row]], int]:
+def _blocks(text: Iterable[str]) -> tuple[list[list[Row]], int]:
     """The sentences, and the usual number of columns."""
-    lines = composed(text).split("\n")
+    lines = list(map(composed, text))
     filled = [line for line in lines if line.strip()]
     # Only where tabs part the columns may a word hold a space. Other spaces belong to words.
     gap = " *\t *" if sum("\t" in line.strip() for line in filled) > len(filled) / 2 else "[ \t]+"

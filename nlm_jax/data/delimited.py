@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.header import expected_names, find_header, known_names
+from nlm_jax.data.header import MOST_TITLE_ROWS, expected_names, find_header, known_names
 from nlm_jax.data.quoting import Splitter
 from nlm_jax.data.table import HEAD, Row, Table
 from nlm_jax.data.text import TextFile, suffix_of
@@ -39,7 +39,7 @@ def open_delimited(
         quoted = False
     whole = _WithFirstLine(lines[0], file)
     splitter = Splitter(whole, delimiter, _usual_width(lines, delimiter)[0], quoted)
-    notes = [file.encoding, _describe(delimiter)]
+    notes = [file.encoding, describe_delimiter(delimiter)]
     notes += [] if splitter.quoted else ["quotes are part of the text"]
     return fit_to_columns(path, splitter.rows(), splitter.width, config.header, names, notes)
 
@@ -111,7 +111,7 @@ def _named_delimiter(name: str) -> str:
     return delimiter
 
 
-def _describe(delimiter: str) -> str:
+def describe_delimiter(delimiter: str) -> str:
     if delimiter == NO_DELIMITER:
         return "one column"
     return f"{DELIMITERS.get(delimiter, repr(delimiter))}-separated"
@@ -139,8 +139,10 @@ def _usual_width(lines: Sequence[str], delimiter: str) -> tuple[int, float]:
 
 def _guess_delimiter(path: str, lines: Sequence[str], names: set[str], labelled: bool) -> str:
     def evidence(delimiter: str) -> tuple[bool, float]:
-        has_header = any(known_names(row, names) > 1 for row in _sample(lines, delimiter, True)[:1])
-        return has_header, _usual_width(lines, delimiter)[1]
+        share = _usual_width(lines, delimiter)[1]
+        # Only where most rows have the delimiter can those above a header be titles.
+        first = _sample(lines, delimiter, True)[: MOST_TITLE_ROWS if share > 0.5 else 1]
+        return any(known_names(row, names) > 1 for row in first), share
 
     delimiter = max(DELIMITERS, key=evidence)
     has_header, share = evidence(delimiter)

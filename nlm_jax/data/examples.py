@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
 from nlm_jax.data.columns import Columns, LabelKind, choose_columns
+from nlm_jax.data.delimited import describe_delimiter
 from nlm_jax.data.label_sets import (
     LISTED,
     are_flags,
@@ -27,7 +28,6 @@ from nlm_jax.data.reading import (
     NOT_A_NUMBER,
     BadRow,
     Reading,
-    refuse_bad_rows,
 )
 from nlm_jax.data.sources import read_tables
 from nlm_jax.data.table import Row, Table
@@ -92,8 +92,6 @@ def settle_columns(
     reading: Reading, table: Table, config: DataConfig, kind: LabelKind | None, usual: Columns
 ) -> tuple[list[int], int | None]:
     """Choose a table's columns as `choose_columns` does, check them, and note them."""
-    if all(row.problem for row in table.rows):
-        refuse_bad_rows([BadRow(table.path, r.line, str(r.problem)) for r in table.rows], False)
     usual = usual if usual.text else reading.columns
     text, label = choose_columns(table, config, kind, usual)
     columns = Columns(
@@ -128,7 +126,8 @@ def _add_table(
         return
     for row in table.rows:
         if reason := _problem(row, text, label, kind, lists_are_text=separator == "none"):
-            dataset.skipped.append(BadRow(table.path, row.line, reason))
+            shown = excerpt(row.cells[label]) if reason == NOT_A_NUMBER else ""
+            dataset.skipped.append(BadRow(table.path, row.line, reason, shown))
         else:
             texts = tuple(row.cells[index] for index in text)
             dataset.examples.append(Example(texts, row.cells[label], table.path, row.line))
@@ -208,14 +207,23 @@ def _parse_scores(dataset: Dataset, stated: str | None) -> None:
                 f"{example.place}: {excerpt(example.label)} is not a number with a decimal {mark}."
                 "\nWrite every score in the same way."
             )
-    # 1.234 is a fraction unless other rows say otherwise, but 1,234 could be either.
-    unsure = next((example for example in dataset.examples if "," in example.label), None)
-    if unsure and not stated and not any(None in scores for scores in readings.values()):
-        raise NlmError(
-            f"{unsure.place}: the comma in {unsure.label} could mark decimals or thousands.\n"
-            "Pass --decimal comma, or --decimal point if it marks thousands."
-        )
+    if not stated and not any(None in scores for scores in readings.values()):
+        _doubt_the_mark(dataset)
     if mark == "comma":
         dataset.notes.append("scores have decimal commas")
     scores = zip(dataset.examples, readings[mark], strict=True)
     dataset.examples = [example._replace(label=score) for example, score in scores]
+
+
+def _doubt_the_mark(dataset: Dataset) -> None:
+    """Both fit. 1,234 could be either; so could 1.234 where semicolons stand in for commas."""
+    unsure = next((example for example in dataset.examples if {*example.label} & {*",."}), None)
+    if unsure is None:
+        return
+    mark, other = ("comma", "point") if "," in unsure.label else ("point", "comma")
+    if mark == "comma" or any(describe_delimiter(";") in note for note in dataset.notes):
+        raise NlmError(
+            f"{unsure.place}: the {mark} in {unsure.label} could mark decimals or thousands.\n"
+            f"Pass --decimal {mark}, or --decimal {other} if it marks thousands."
+        )
+    dataset.notes.append(f"{unsure.label} is a fraction; if it is thousands, pass --decimal comma")

@@ -156,7 +156,7 @@ def _sentences(part: Table | TextFile, config: DataConfig, headings: set[str]) -
             return part
         sentences = read_word_rows(part.whole(), config, labelled=False).sentences
     elif looks_like_conll(part.head):
-        sentences = read_conll(str(part.path), part.read(), config, labelled=False).sentences
+        sentences = read_conll(part, config, labelled=False).sentences
     else:
         return text_table(part, config, False, headings, prompts=True)
     if bad := [BadRow(s.path, s.line, s.problem) for s in sentences if s.problem]:

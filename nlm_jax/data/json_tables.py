@@ -106,9 +106,10 @@ def _records(path: str, text: str) -> tuple[list[Record], str]:
         numbered = enumerate(text.split("\n"), start=1)
         lines = [(number, line.strip()) for number, line in numbered if line.strip()]
         whole_objects = sum(line[0] == "{" and line[-1] == "}" for _, line in lines)
-        if lines[0][1][0] == "[" or whole_objects < len(lines) / 2:
+        if lines[0][1][0] == "[" or len(lines) == 1 or whole_objects < len(lines) / 2:
+            why = f"{error.msg.removesuffix(' at')} at character {error.colno:,}"
             raise NlmError(
-                f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}).\n"
+                f"{path}, line {error.lineno}: this is not valid JSON ({why}).\n"
                 "Mend it, or write one object on each line."
             ) from error
     return [(number, _parse_line(line)) for number, line in lines], JSON_LINES
@@ -146,10 +147,10 @@ def _squad_records(document: _Object) -> list[Record]:
     """One for each question, if they are nested in paragraphs of articles, as in SQuAD."""
     try:
         return [
-            (question.line, {"title": article.get("title"), "context": part["context"]} | question)
+            (asked.line, {"title": article.get("title"), "context": part.get("context")} | asked)
             for article in document["data"]
             for part in article["paragraphs"]
-            for question in part["qas"]
+            for asked in part["qas"]
         ]
     except (KeyError, TypeError, AttributeError):
         return []

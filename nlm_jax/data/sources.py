@@ -20,6 +20,7 @@ from nlm_jax.data.json_tables import (
 )
 from nlm_jax.data.locations import find_files
 from nlm_jax.data.names import name_key
+from nlm_jax.data.reading import BadRow, refuse_bad_rows
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import TextFile, composed, is_pipe, suffix_of
 from nlm_jax.errors import NlmError
@@ -61,6 +62,8 @@ def _with_rows(table: Table) -> Table:
         raise NlmError(
             f"{table.path} has no rows of data.\nGive a file with one example in each row."
         )
+    if all(row.problem for row in table.rows):  # which leaves nothing to choose columns by
+        refuse_bad_rows([BadRow(table.path, r.line, str(r.problem)) for r in table.rows], False)
     return table
 
 

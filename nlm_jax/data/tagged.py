@@ -60,7 +60,7 @@ def read_tagged(source: Source, config: DataConfig) -> Dataset:
 
 def sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
     if isinstance(part, TextFile):
-        found, notes = read_conll(str(part.path), part.read(), config, labelled=True)
+        found, notes = read_conll(part, config, labelled=True)
         return Sentences(found, [", ".join([part.encoding, *notes[:1]]), *notes[1:]])
     if has_a_word_in_each_row(part := part.whole()):
         found, notes = read_word_rows(part, config, labelled=True)

@@ -54,6 +54,10 @@ FILES = {
         lambda p: p.write_bytes(HEADER + b"a" * (LONGEST_RECORD + 1)),
         "line 3: the record",
     ),
+    "word.conll": (
+        lambda p: p.write_bytes(b"Ann B-PER\n" + b"a" * LONGEST_RECORD + b" O"),
+        "line 2: the record",
+    ),
     "quote.csv": (
         lambda p: p.write_bytes(HEADER + b'"' + (b"a" * 2**16 + b",no\n") * 300),
         "line 3: a quote opens here, and does not close",
@@ -73,7 +77,8 @@ FILES = {
 def test_a_file_past_a_limit_is_refused_within_a_gigabyte(name, tmp_path):
     write, message = FILES[name]
     write(path := tmp_path / name)
-    command = [sys.executable, "-c", CAPPED, "data", "classify", path]
+    task = "tag" if path.suffix == ".conll" else "classify"
+    command = [sys.executable, "-c", CAPPED, "data", task, path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
 

@@ -11,6 +11,7 @@ from nlm_jax.hub.word_vectors import read_vectors
 from tests import helpers
 
 HUGE = "9" * 5000  # more digits than Python turns into a number
+NO_CONTEXT = '{"data": [{"paragraphs": [{"qas": [{"id": 7, "question": "q", "answers": []}]}]}]}'
 
 
 @pytest.mark.parametrize(
@@ -18,8 +19,12 @@ HUGE = "9" * 5000  # more digits than Python turns into a number
     [
         ("classify", "a.jsonl", '{"text": "a", "label": "b", "\\ud800": 1}', "not valid Unicode"),
         ("answer", "a.csv", f"question,context,answer,start\nq,a,a,{HUGE}", "not at its offset"),
+        ("answer", "a.json", '{"data": [{"paragraphs": []},]}', "not valid JSON"),
+        ("answer", "a.jsonl", '{"question": "q",}\n' * 2, "not a valid JSON object"),
+        ("answer", "a.json", NO_CONTEXT, "(id 7): the text is empty"),
+        ("choose", "a.csv", "question,A,B,C,label\nWhich?,x,,z,A", "a choice is empty"),
     ],
-    ids=["half a character in a key", "a huge offset"],
+    ids=["half a character", "a huge offset", "a comma", "commas", "no context", "no choice"],
 )
 def test_an_odd_row_is_named(task, name, contents, message, tmp_path):
     (tmp_path / name).write_text(contents)

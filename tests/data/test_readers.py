@@ -233,11 +233,22 @@ def test_scores_are_read_with_the_decimal_mark_that_fits_them_all(read, cells, d
 
 @pytest.mark.parametrize(
     ("cells", "message"),
-    [(["1,234", "2"], "--decimal"), (["1.5", "2,5"], "line 3"), (["1", "nan"], "not a number")],
+    [(["1,234", "2"], "--decimal"), (["1.5", "2,5"], "line 3"), (["1", "nan"], "nan.*not a num")],
 )
 def test_doubtful_scores_are_refused(read, cells, message):
     with pytest.raises(NlmError, match=message):
         read(table([("a text", cell) for cell in cells], ("text", "score")), kind="score")
+
+
+def test_a_point_that_could_mark_thousands_is_not_passed_in_silence(read):
+    rows = [("a text", cell) for cell in ("1.250", "900")]
+    with_semicolons = table(rows, ("text", "score"), delimiter=";")
+    with pytest.raises(NlmError, match=r"line 2: the point in 1\.250 .*\n.*--decimal comma"):
+        read(with_semicolons, kind="score")
+    assert read(with_semicolons, kind="score", decimal="comma").examples[0].label == 1250
+    with_commas = read(table(rows, ("text", "score")), kind="score")
+    assert with_commas.examples[0].label == 1.25
+    assert "--decimal comma" in with_commas.describe()
 
 
 @pytest.mark.parametrize(

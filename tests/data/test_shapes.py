@@ -222,7 +222,7 @@ def test_choices_are_the_same_in_every_layout(read, name, tmp_path):
 
 
 def test_a_label_past_the_last_choice_is_refused(read):
-    with pytest.raises(NlmError, match=r"line 3: the label names no choice"):
+    with pytest.raises(NlmError, match=r"line 3 \('2'\): the label names no choice"):
         read("choose", CHOICES["swag.csv"].replace("naps.,1", "naps.,2"), "swag.csv")
 
 

@@ -81,6 +81,7 @@ def test_an_empty_corpus_is_refused(name, contents, tmp_path):
         ("bare.tsv", "".join(f"{a}\t{b}\n" for a, b in PAIRS), {}),
         ("languages.csv", "English,Spanish\n" + "".join(f'"{a}","{b}"\n' for a, b in PAIRS), {}),
         ("named.tsv", "id\ttarget\tsource\n" + "".join(f"7\t{b}\t{a}\n" for a, b in PAIRS), {}),
+        ("titled.tsv", "My phrases\nen\tes\n" + "".join(f"{a}\t{b}\n" for a, b in PAIRS), {}),
         ("stated.tsv", "".join(f"x\t{b}\t{a}\n" for a, b in PAIRS), {"text": ("3", "2")}),
         ("half.tsv", "es\ten\n" + "".join(f"{b}\t{a}\n" for a, b in PAIRS), {"text": ("en",)}),
         ("nested.jsonl", "\n".join(json.dumps({"t": {"en": a, "es": b}}) for a, b in PAIRS), {}),
