@@ -79,7 +79,7 @@ def beam_search(text: str = QUESTION, model: Any = None, width: int = 3) -> Shee
     if width > WIDEST_BEAM:
         raise NlmError(f"width is {width}.\nThe figure has room for {WIDEST_BEAM} beams.")
     loaded, about = translator(model)
-    states = list(_searching(loaded, traced(loaded, text), width))
+    states = list(_searching(loaded, trace := traced(loaded, text), width))
     labels, last = loaded.tokenizer.labels, states[-1]
     best = tuple(last.tokens[0, : last.lengths[0]].tolist())
     levels: list[dict[tuple[int, ...], float]] = [{(): 0.0}]
@@ -105,8 +105,10 @@ def beam_search(text: str = QUESTION, model: Any = None, width: int = 3) -> Shee
     )
     steps = [[{"tokens": labels(i), "log_p": p} for i, p in level.items()] for level in levels[1:]]
     return Sheet(
-        f"Beam search keeps the {width} likeliest beginnings at each step",
-        wired(tree, wires),
+        f"Beam search keeps the {width} likeliest beginnings",
+        column(
+            row(aside("source"), chips(labels(trace.ids))), wired(tree, wires), gap=16, align=START
+        ),
         {"steps": steps, "translation": loaded.tokenizer.decode(best)},
         "Under each token is the log-probability of the text up to it. Green is the text that ends "
         f"with the best score. Others that end are not drawn. {about}",

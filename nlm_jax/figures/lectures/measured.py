@@ -37,7 +37,7 @@ def bleu_by_length(results: Any = None, model: tuple = (), data: Any = None) -> 
         found, about = recorded("bottleneck", results)
         groups = {name: own["test_by_length"] for name, own in found["models"].items()}
         epochs = found["settings"]["train.epochs"]
-        about = f"Multi30k's test set, after {epochs} epoch(s), with one seed. {about}"
+        about = f"Multi30k's test set, after epoch {epochs}, with one seed. {about}"
     curves = {
         name: ([own["words"] for own in group], [own["bleu"] for own in group])
         for name, group in groups.items()
@@ -58,8 +58,8 @@ def scores_compared(results: Any = None) -> Sheet:
         "How much the score function matters",
         _ranked(bleus, 1, "BLEU"),
         bleus,
-        f"Luong's decoder on Multi30k's validation set, after {found['settings']['train.epochs']} "
-        f"epoch(s). {about}",
+        f"Luong's decoder on Multi30k's validation set, after epoch "
+        f"{found['settings']['train.epochs']}. {about}",
     )
 
 
@@ -215,9 +215,10 @@ def _ranked(results: Mapping[str, Mapping[str, Any]], scale: float, measure: str
     """A bar for each mean, with the runs behind it."""
     most = max(1, *(own["mean"] for own in results.values()))  # a share's bar is full at 100%
     number = partial(shown, digits=1)
-    lines = [[label(""), label(measure, bold=True), label(""), aside("each seed")]]
+    several = any(len(own["runs"]) > 1 for own in results.values())
+    lines = [[label(""), label(measure, bold=True), label(""), aside("each seed" * several)]]
     for name, own in results.items():
-        runs = aside(", ".join(map(number, scale * np.array(own["runs"]))))
+        runs = aside(", ".join(map(number, scale * np.array(own["runs"]))) * several)
         mean = label(number(scale * own["mean"]))
         lines.append(
             [label(name.replace("_", " ")), bar(own["mean"] / most, length=200), mean, runs]

@@ -76,7 +76,7 @@ def coreference(
         f"The model is {name_of(model)}. Of its {on_nouns.size} heads, this one gives the most "
         f'weight from "it" to the right noun in {len(PRONOUNS)} other, model-labelled sentences: '
         f"{on_nouns.max():.2f} on average, against {on_nouns.mean():.2f} for all the heads. The "
-        "sentences shown had no part in the choice.",
+        "sentences shown had no part in the choice, so the head may get them wrong.",
     )
 
 

@@ -148,8 +148,8 @@ def rnn_alignment(text: str = REORDERED, pair: str | None = None, model: Any = N
         "An RNN's attention shows which source words it reads for each word",
         weight_map(own.weights[0, 0], "", own.query_tokens, own.key_tokens),
         {"source": own.key_tokens, "target": own.query_tokens, "weights": own.weights[0, 0]},
-        "A row holds the weights behind that token, as in Bahdanau et al. (2015). A state of the "
-        f"encoder also knows its neighbours, so the weight may fall beside the word. {about}",
+        "A row holds the weights behind that token, as in Bahdanau et al. (2015). Each state of "
+        f"the encoder knows the whole source, so the weight may fall on another word. {about}",
     )
 
 
