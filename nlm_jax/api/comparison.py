@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nlm_jax import console
 from nlm_jax.config.settings import CODE, KEYS, flatten
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json, user_path, write_text
@@ -37,6 +38,12 @@ def compare(paths: Sequence[Path], out: Path | None) -> list[dict[str, Any]]:
         }
         for run, place, config in zip(runs, places, configs, strict=True)
     ]
+    for row, run in zip(rows, runs, strict=True):
+        if not run.results.exists():
+            step = max((line["step"] for line in run.logged()), default=0)
+            console.warn(
+                f"{row['run']} is unfinished, with no results yet. It logged step {step:,}."
+            )
     if out:
         from nlm_jax.figures.report import render_comparison  # Matplotlib is slow to import
 

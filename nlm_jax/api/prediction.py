@@ -119,6 +119,9 @@ def _answer(
                 if not request.paths:
                     raise
                 raise NlmError(f"{part[error.index].place}: {error.problem}") from None
+            if request.paths:
+                empty = sum(not any(texts) for texts in examples)
+                console.warn_of(empty, "row(s) have no text, but each got a result.")
             if show:
                 show(examples, predictions)
             yield from zip(part, predictions, strict=True)

@@ -115,7 +115,9 @@ def _table(rows: list[dict[str, Any]]) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, tuple):
         return " x ".join("-" if item is None else str(item) for item in value)
-    return f"{value:.4g}" if isinstance(value, float) else "auto" if value is None else str(value)
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
+    return "auto" if value is None else str(value)
 
 
 def _plan_in_words(plan: dict[str, Any]) -> str:

@@ -50,6 +50,8 @@ def find_files(source: str) -> list[Path]:
         return files
     beside = [str(file) for file in path.parent.glob("*") if file.is_file()]
     hint = did_you_mean(str(path), beside) or "Check the path."
+    if not (path.is_absolute() or path.parent.exists()):
+        hint += " Those in an experiment file are under --data-root or NLM_DATA."
     raise NlmError(f"{source} does not exist.\n{hint}")
 
 

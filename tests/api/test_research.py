@@ -160,3 +160,6 @@ def test_a_sweep_resumes_and_ends_in_means_that_compare_tells_apart(tiny_bert, r
         ({"train.seed": seed}, loss) for seed, loss in enumerate(losses)
     ]
     assert (tmp_path / "page.html").read_text().count("<svg") == 3
+    (runs[1] / "results.json").unlink()
+    warned = helpers.nlm("compare", *runs, "--out", tmp_path / "page.html").stderr
+    assert "seed=1 is unfinished, with no results yet. It logged step 4." in warned

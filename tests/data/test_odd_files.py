@@ -32,6 +32,10 @@ def test_an_odd_row_is_named(task, name, contents, message, tmp_path):
     assert (result.exit_code, message in result.stderr) == (2, True)
 
 
+def test_a_missing_folder_of_data_points_to_the_data_root():
+    assert "NLM_DATA" in helpers.nlm("data", "classify", "no-glue/train.tsv").stderr
+
+
 def test_vectors_with_a_huge_count_are_refused(tmp_path):
     (tmp_path / "a.vec").write_text(f"{HUGE} 2\na 1 2\nb 3 4\n")
     with pytest.raises(NlmError, match="line 2"):

@@ -104,6 +104,12 @@ def test_results_in_parts_are_those_of_one_call_with_one_warning(trained, tmp_pa
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), model.embed(texts), atol=1e-5)
 
 
+def test_rows_with_no_text_get_results_and_are_counted(trained, tmp_path):
+    source = helpers.write_csv(tmp_path / "in.csv", [("id", "text"), (1, ""), (2, "a film")])
+    result = helpers.nlm("predict", trained, "--input", source, "--json")
+    assert (len(result.stdout.splitlines()), "1 row(s) have no text" in result.stderr) == (2, True)
+
+
 def test_a_bad_row_far_down_stops_the_command_before_any_result(trained, tmp_path):
     rows = [("id", "text"), *enumerate(["a film"] * 100), (100, "a", "film")]
     source = helpers.write_csv(tmp_path / "in.csv", rows)
