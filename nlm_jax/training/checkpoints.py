@@ -166,7 +166,8 @@ def _without_indices(path: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _checksum(arrays: Parameters) -> int:
     """The sum of their bits as 32-bit words, which is the same on any mesh."""
-    return sum(map(int, [_sum_of_words(array) for array in arrays.values()])) % 2**32
+    # One at a time: hosts that ran several sums in different orders would wait for each other.
+    return sum(int(_sum_of_words(array).block_until_ready()) for array in arrays.values()) % 2**32
 
 
 @jax.jit

@@ -39,9 +39,10 @@ def two_hosts(arguments):
 
 
 def wait_for_step(step, run, processes):
-    log = run / "metrics.jsonl"
+    log, deadline = run / "metrics.jsonl", time.monotonic() + 300
     while not (log.exists() and log.read_text().count("\n") >= step):
         assert [process.poll() for process in processes] == [None, None]
+        assert time.monotonic() < deadline, "the hosts hang"
         time.sleep(0.005)
 
 
