@@ -27,7 +27,6 @@ def two_hosts(arguments):
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     shared = {"NLM_HOSTS": "2", "NLM_COORDINATOR": address, "JAX_NUM_CPU_DEVICES": "2"}
-    shared["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     command = [sys.executable, "-m", "nlm_jax", *arguments, "--set=mesh.fsdp=2", "--json"]
     with ExitStack() as stack:
         processes = []

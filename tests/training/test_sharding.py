@@ -60,7 +60,7 @@ def test_eight_devices_give_one_devices_losses_and_really_split_the_state(task, 
         "from pathlib import Path; from tests.training.test_sharding import train_on_each_mesh; "
         f"train_on_each_mesh({task!r}, Path({str(tmp_path)!r}))"
     )
-    environment = {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    environment = {"JAX_NUM_CPU_DEVICES": "8"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
     one, data, fsdp, mixed = helpers.json_lines(printed)
     assert len(one["losses"]) == 21
