@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import nbclient
@@ -115,7 +116,10 @@ def test_the_docs_list_every_figure():
         for path in sorted(ROOT.glob("notebooks/*.ipynb"))
     ],
 )
-def test_a_notebook_runs_and_shows_something(path, tmp_path):
+def test_a_notebook_runs_and_shows_something(path, tiny_bert, tmp_path, monkeypatch):
+    # The hub may not have this model, and a folder wins over a hub name.
+    shutil.copytree(tiny_bert, tmp_path / "google/bert_uncased_L-2_H-128_A-2")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any({"image/png", "text/html"} & {*output.get("data", {})} for output in outputs)
