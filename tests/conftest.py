@@ -16,6 +16,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    " --xla_llvm_disable_expensive_passes=true"
     + " --xla_cpu_use_fusion_emitters=false"  # which a later XLA refuses
     * importlib.metadata.version("jaxlib").startswith("0.10."),
 )

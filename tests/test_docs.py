@@ -16,6 +16,7 @@ from tests import helpers
 ROOT = Path(__file__).parent.parent
 NOT_AT_HAND = ("tatoeba", "mnli", "qqp", "qnli", "squad", "swag")  # made by a script, or large
 BRIEF = ["--set=train.steps=2", "--set=mesh.data=1"]
+NARROW = ["--set=model.layers=1", "--set=model.width=32", "--set=model.heads=2"]
 WRITERS = {
     "openai-community/gpt2": "decoder",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "decoder",
@@ -83,6 +84,8 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
             if line.startswith(("python3 ", ".venv/", "nlm figure all")):
                 continue
             brief = BRIEF if line.startswith(("nlm train ", "nlm sweep ")) else []
+            if line.startswith(("nlm train lm --data", "nlm train translate --data")):
+                brief = NARROW + BRIEF
             result = helpers.nlm(*shlex.split(line)[1:], *brief)
             assert result.exit_code == 0, result.stderr
 
