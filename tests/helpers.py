@@ -13,6 +13,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
@@ -160,6 +161,10 @@ def on_devices(plan):
         for name, outline in outlines.items()
     }
     return dataclasses.replace(plan, mesh=mesh, model=join_parameters(graph, placed))
+
+
+def on_request(*values):
+    return pytest.param(*values, marks=pytest.mark.on_request)
 
 
 def as_flags(settings):

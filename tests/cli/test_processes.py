@@ -117,6 +117,7 @@ def test_the_demo_offline_says_what_it_needs_and_how_to_pass_a_folder(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.on_request
 def test_the_demo_classifies_the_lectures_sentences_without_having_seen_them(tmp_path):
     bundled = (resources.files("nlm_jax.api") / "demo_reviews.tsv").read_text(encoding="utf-8")
     assert not any(sentence.lower() in bundled.lower() for sentence in SENTENCES)

@@ -117,7 +117,9 @@ def test_random_models_give_the_same_logits_greedy_tokens_and_saved_folder(name,
     [
         ("openai-community/gpt2", ["The Transformer architecture is", "Dónde está 🙂"]),
         ("google-t5/t5-small", ["translate English to German: Where is the library?", "cola: Ok."]),
-        ("google/flan-t5-small", ["What is the capital of France?", "Write a line about rain."]),
+        helpers.on_request(
+            "google/flan-t5-small", ["What is the capital of France?", "Write a line about rain."]
+        ),
     ],
     ids=["gpt2", "t5-small", "flan-t5-small"],
 )

@@ -80,6 +80,7 @@ def test_two_hosts_stop_together_on_ones_signal_and_end_as_one_device_does(alone
     assert np.abs(ours - theirs).max() < 1e-4
 
 
+@pytest.mark.on_request
 def test_when_a_host_is_killed_the_other_fails_and_other_devices_resume(alone, tmp_path):
     arguments = [*alone[0], "--out", tmp_path]
     with two_hosts(arguments) as processes:
