@@ -34,7 +34,7 @@ def page(name):
     [
         "../README",
         "fine-tuning",
-        "generation",
+        helpers.on_request("generation"),
         "python",
         "tokenizers",
         "embeddings",
@@ -42,7 +42,7 @@ def page(name):
         "scaling",
         "experiments",
         "extending",
-        "before-transformers",
+        helpers.on_request("before-transformers"),
         "figures",
     ],
 )

@@ -62,6 +62,7 @@ def test_a_run_started_twice_or_killed_ends_with_the_same_weights(tiny_bert, rev
     assert helpers.logged(parts) == helpers.logged(whole)
 
 
+@pytest.mark.on_request
 def test_a_killed_download_recovers_and_the_model_then_works_offline(trained, tmp_path):
     command, victims = [*NLM, "predict", "owner/model", "a great film"], []
 

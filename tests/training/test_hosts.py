@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 from tests import helpers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.on_request]
 SETTINGS = helpers.SMALL | {"optim.lr": 1e-3, "train.steps": 60, "train.batch_size": 16}
 SETTINGS |= {"train.log_every": 1, "train.eval_every": 60, "train.checkpoint_every": 10}
 SETTINGS |= {"tokenizer.name": "character", "decode.max_new_tokens": 4, "mesh.data": "auto"}
@@ -80,7 +80,6 @@ def test_two_hosts_stop_together_on_ones_signal_and_end_as_one_device_does(alone
     assert np.abs(ours - theirs).max() < 1e-4
 
 
-@pytest.mark.on_request
 def test_when_a_host_is_killed_the_other_fails_and_other_devices_resume(alone, tmp_path):
     arguments = [*alone[0], "--out", tmp_path]
     with two_hosts(arguments) as processes:
