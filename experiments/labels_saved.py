@@ -20,6 +20,7 @@ STARTS = {
     "random": {"model.name": "bert-tiny", "tokenizer.name": BERT_TINY},
 }
 RECIPE = {"train.batch_size": 32, "train.eval_every": 1_000_000, "optim.lr": 3e-4}
+RECIPE |= {"train.recipe": "plain"}
 
 
 def accuracy(start: str, size: int, seed: int, sst2: Path, out: Path) -> float:

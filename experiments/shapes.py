@@ -59,6 +59,7 @@ def write_splits(root: Path, out: Path) -> dict[str, tuple[Path, Path]]:
 
 def ours(task: str, settings: dict[str, Any], seed: int, out: Path) -> dict[str, Any]:
     last = {"train.seed": seed, "train.eval_every": 1_000_000, "train.precision": "float32"}
+    last["train.recipe"] = "plain"
     return nlm_jax.train(task, out=out, settings=settings | last).results or {}
 
 

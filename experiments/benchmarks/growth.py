@@ -29,7 +29,7 @@ def costs(command: str, rows: int, scratch: Path) -> dict[str, float]:
     data, run = write_rows(scratch / "rows.tsv", rows), scratch / f"run-{ROWS['train']}"
     if command == "train":
         flags = ["classify", f"--model={BERT_TINY}", f"--data={data}", "--set=train.epochs=1"]
-        flags += [f"--out={scratch}/run-{rows}"]
+        flags += ["--set=train.recipe=plain", f"--out={scratch}/run-{rows}"]
     else:
         flags = [str(run), f"--input={data}", f"--output={scratch}/predictions.csv"]
     empty_cache = {"NLM_CACHE": str(scratch / f"cache-{command}-{rows}")}

@@ -14,6 +14,7 @@ from experiments.run import BERT_TINY
 
 EXAMPLES = 10_000
 RECIPE = {"train.epochs": 3, "train.eval_every": 1_000_000}  # so that dev chooses nothing
+RECIPE |= {"train.recipe": "plain"}
 
 
 def rung(

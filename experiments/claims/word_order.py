@@ -17,6 +17,7 @@ from nlm_jax.models import PRESETS, Encoder
 POSITIONS = ("none", "sinusoidal", "learned", "rotary")
 RECIPE = {"model.name": "bert-tiny", "model.width": 64, "tokenizer.name": "word", "optim.lr": 1e-3}
 RECIPE |= {"train.steps": 600, "train.eval_every": 1_000_000, "data.max_length": 64}
+RECIPE |= {"train.recipe": "plain"}
 ANIMALS, PEOPLE = ("dog", "cat", "horse", "wolf"), ("man", "woman", "child", "baker")
 VERBS, FILLERS = ("bites", "chases", "sees"), ("old", "small", "quiet", "tired", "young", "happy")
 

@@ -7,7 +7,7 @@ from nlm_jax import console
 from nlm_jax.api.jobs.job import Job, training_config
 from nlm_jax.api.kernel_choice import Choice, choose_kernel
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
-from nlm_jax.config.run import RunConfig, TrainConfig
+from nlm_jax.config.run import EVAL_SHARE, RunConfig, TrainConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hardware import Devices, present_devices
@@ -17,6 +17,7 @@ from nlm_jax.sharding import AnyMesh, row_devices
 from nlm_jax.training.adaptation import Adaptation
 
 PARTIAL_LR = 1e-3  # a head alone, or LoRA, has few parameters and all of them new
+PATIENCE = 5
 LONGEST_EVAL_INTERVAL = 5000  # an epoch of a large corpus can take days
 
 
@@ -47,6 +48,10 @@ def resolve(
         "data.max_length": job.max_length,
         "train.epochs": train.epochs if train.steps else epochs,
         "train.steps": steps,
+        "data.eval_share": EVAL_SHARE if config.data.eval_share is None else config.data.eval_share,
+        "train.class_weights": train.class_weights or "none",
+        "train.keep_best": train.keep_best is not False,
+        "train.patience": PATIENCE if train.patience is None else train.patience,
         "train.precision": train.precision or devices.precision,
         "train.metric": train.metric or metrics[0],
         "train.eval_every": train.eval_every or _eval_interval(per_epoch, steps),

@@ -10,6 +10,7 @@ from nlm_jax.api.defaults import resolve, with_kernel
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import CODE, KEYS, apply, as_settings, as_tables, flatten
+from nlm_jax.data.readers import READERS
 from nlm_jax.errors import NlmError
 from nlm_jax.hardware import present_devices
 
@@ -29,7 +30,30 @@ READING = {key for key in KEYS if key.startswith("data.")} - {
     "data.max_length",
     "data.eval_share",
     "data.prefix",
+    "data.windows",
 }
+# A job reads these to divide its rows, which is before the other automatic settings are settled.
+DIVIDING = ("train.recipe", "train.folds", "train.class_weights", "data.eval_share")
+
+
+def migrated(stored: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A fine-tuning run whose config names no recipe was begun when there was only `plain`."""
+    if stored is None or stored["task"] not in READERS or "recipe" in stored["train"]:
+        return stored
+    return stored | {
+        "train": stored["train"] | {"recipe": "plain", "folds": 0, "keep_best": True},
+        "data": stored["data"] | {"windows": None},
+        "automatic": [*stored["automatic"], "train.recipe"],
+    }
+
+
+def as_begun(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfig:
+    """With the recipe and the division of the rows that a run chose for itself when it began."""
+    if stored is None or stored["task"] != asked.task:
+        return asked
+    before, now = flatten(stored), as_settings(asked)
+    chosen = (key for key in DIVIDING if key in stored["automatic"] and now[key] is None)
+    return apply(asked, {key: before[key] for key in chosen})
 
 
 def settle(

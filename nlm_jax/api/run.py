@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from jax.sharding import Mesh
 from nlm_jax import console, hardware, heap, hosts
 from nlm_jax.api.defaults import adaptation, kernel_for
 from nlm_jax.api.environment import environment
-from nlm_jax.api.jobs import prepare
+from nlm_jax.api.jobs import applicable_settings, prepare
+from nlm_jax.api.jobs.fine_tuning import FineTuningJob
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.api.model import Data, Model, checked_code, load
-from nlm_jax.api.resume import settle
+from nlm_jax.api.resume import as_begun, migrated, settle
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import Settings, apply, given, read_experiment
 from nlm_jax.errors import NlmError
@@ -47,7 +49,7 @@ def train(
     trackers: Sequence[Tracker] = (),
     attention: type[Attention] | None = None,
 ) -> Model:
-    """Train a model as `nlm train` does, or resume the run in `out`, and return the best one.
+    """Train a model as `nlm train` does, or resume the run in `out`, and return it.
 
     `task` is a name, such as "classify" or "lm", a TOML file, or a `TextTask` of your own.
     `settings` takes the keys of `--set`, such as {"train.epochs": 2}.
@@ -85,8 +87,10 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
     mesh = make_mesh(**vars(config.mesh))
     with RunFolder(out) as run, hardware.advice_on_memory():
         with hosts.first_goes_first():  # since training a tokenizer twice may give other ids
-            job = prepare(config, run.fetched().tokenizer)
-            config, record = settle(config, job, mesh, run.stored_config(), run.name)
+            stored = migrated(run.fetched().stored_config())
+            config = as_begun(config, stored)
+            job = prepare(config, run.tokenizer)
+            config, record = settle(config, job, mesh, stored, run.name)
             has_finished, record = run.results.exists(), record | environment(mesh)
             if not (has_finished or job.start.is_trained or run.tokenizer.exists()):
                 run.write_config(record)
@@ -96,12 +100,18 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             console.say(f"{run.name} has finished already, and is left as it is.")
         else:
             console.say("\n".join(job.describe()))
+            for warning in _about_the_data(job):
+                console.warn(warning)
             progress = _train(config, record, job, mesh, run, trackers)
             gc.collect()  # the trainer's arrays, before the model is loaded again
             heap.return_freed_memory()
             _score_and_report(config, job, progress, mesh, run)
     console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
     return _loaded(run.path, config)
+
+
+def _about_the_data(job: Job) -> list[str]:
+    return job.warnings() if isinstance(job, FineTuningJob) else []
 
 
 def _loaded(path: Path, config: RunConfig) -> Model:
@@ -116,7 +126,7 @@ def _train(
     run: RunFolder,
     trackers: Sequence[Tracker],
 ) -> Progress:
-    """Train, and save the best model."""
+    """Train, and save the model that is kept."""
     (model, task), schedule, train = job.set_up(config, mesh), _schedule(config), config.train
     batch = f"{train.batch_size} examples" if train.batch_size else f"{train.batch_tokens:,} tokens"
     console.say(
@@ -129,7 +139,9 @@ def _train(
     console.say(kernel_for(config, job.start, hardware.present_devices()).describe())
     run.write_config(record)
     run.publish()
-    model, progress = fit(model, task, schedule, mesh, run, _meter(config, job, mesh), trackers)
+    finish = partial(job.calibrated, config, task, run) if isinstance(job, FineTuningJob) else None
+    meter = _meter(config, job, mesh)
+    model, progress = fit(model, task, schedule, mesh, run, meter, trackers, finish)
     graph, parameters = split_parameters(model)
     if hosts.are_several():
         model = join_parameters(graph, jax.tree.map(hosts.on_first_host, parameters))
@@ -162,7 +174,7 @@ def _keep_tokenizer(job: Job, run: RunFolder) -> None:
 def _schedule(config: RunConfig) -> Schedule:
     train, optim = config.train, config.optim
     assert train.steps and train.accumulate and train.eval_every and train.log_every
-    assert optim.lr and optim.beta2 is not None
+    assert optim.lr and optim.beta2 is not None and train.patience is not None
     return Schedule(
         steps=train.steps,
         lr=optim.lr,
@@ -177,6 +189,7 @@ def _schedule(config: RunConfig) -> Schedule:
         eval_every=train.eval_every,
         log_every=train.log_every,
         checkpoint_every=train.checkpoint_every,
+        keep_best=bool(train.keep_best),
         profile=train.profile,
         adaptation=adaptation(train),
     )
@@ -189,21 +202,24 @@ def _score_and_report(
     from nlm_jax.figures.report import render_report  # Matplotlib is slow to import
 
     saved = _loaded(run.model, config).module
-    results, details = job.score(config, saved, mesh, progress.examples)
+    results, details, found = job.score(config, saved, mesh, progress.examples)
+    warnings = list(found)
     metric, baseline = str(config.train.metric), results.get("baseline", {})
     lower = config.code.task.lower_is_better if config.code.task else ()
     if metric in baseline and merit(metric, results, lower) <= merit(metric, baseline, lower):
-        console.warn(
+        warnings.append(
             f"The model's {metric} is no better than a baseline that {details['baseline']}. "
             "Check the data, leave optim.lr to its default, or train for longer or on more data."
         )
+    for warning in warnings:
+        console.warn(warning)
     results |= _meter(config, job, mesh).speeds(progress.examples_per_second) | {
         "steps": progress.step,
         "best_step": progress.best_step or progress.step,
     }
     if hosts.is_first():
-        write_text(
-            run.report, render_report(config, results, run.logged(), job.describe(), details)
-        )
+        details |= {"about_data": job.describe(), "warnings": warnings + _about_the_data(job)}
+        settings = applicable_settings(config)
+        write_text(run.report, render_report(config, settings, results, run.logged(), details))
         write_json(run.results, results)
     run.share()

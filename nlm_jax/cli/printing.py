@@ -45,12 +45,19 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(to_json(metrics))
         return
-    baseline = metrics.get("baseline", {})
+    if headline := metrics.get("headline"):
+        sentence = "The {metric} is {value:.3g}, with a 95% interval of {low:.3g} to {high:.3g}."
+        print(sentence.format_map(headline), headline["basis"], "", sep="\n")
+    baselines = {"baseline": metrics.get("baseline", {})} | metrics.get("baselines", {})
     for name, value in metrics.items():
-        if name != "baseline":
+        if not isinstance(value, dict):
             shown = format(value, {int: ",", str: ""}.get(type(value), ".4g"))
-            beside = f"(baseline {baseline[name]:.4g})" if name in baseline else ""
-            print(f"{name:<22} {shown:<10} {beside}".rstrip())
+            beside = ", ".join(
+                f"{rival.replace('_', ' ')} {scores[name]:.4g}"
+                for rival, scores in baselines.items()
+                if name in scores
+            )
+            print(f"{name:<22} {shown:<10} {beside and f'({beside})'}".rstrip())
 
 
 def printer(as_json: bool, output: Path | None) -> Callable[..., None] | None:

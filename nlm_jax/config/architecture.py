@@ -8,6 +8,7 @@ from nlm_jax.errors import NlmError
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
 Cell = Literal["plain", "gru", "lstm"]
 Family = Literal["encoder", "decoder", "encoder-decoder"]
+Pooling = Literal["first", "mean"]
 Kernel = Literal["blockwise", "cudnn", "splash"]
 NormKind = Literal["layer", "rms"]
 Positions = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
@@ -134,9 +135,10 @@ class TransformerConfig(NetworkConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    """The two-layer head on a sequence's first token. The defaults are BERT's."""
+    """The two-layer head on one vector for a sequence. The defaults are BERT's."""
 
     outputs: int
     activation: Activation = "tanh"
     dropout: float = 0.1
     input_dropout: float = 0.0
+    pooling: Pooling = "first"

@@ -16,6 +16,8 @@ class Between:
     wording: str
 
 
+EVAL_SHARE = 0.1  # of the data, where some is held out
+FOLDS = 5  # of cross-validation
 Source = str | tuple[str, ...]  # a file or a glob, or two of them that are parallel
 Count = Annotated[int, Between(1, 2**31, "a whole number from 1 up")]
 Natural = Annotated[int, Between(0, 2**31, "a whole number from 0 up")]
@@ -66,7 +68,8 @@ class DataConfig:
     label_separator: str | None = None
     max_length: Count | None = None
     prefix: str | None = None
-    eval_share: Share = 0.1
+    windows: bool | None = None
+    eval_share: Share | None = None
     skip_bad_rows: bool = False
     encoding: str | None = None
     sheet: str | None = None
@@ -75,9 +78,17 @@ class DataConfig:
     quoted: bool | None = None
     decimal: Literal["point", "comma"] | None = None
 
+    @property
+    def held_out_share(self) -> float:
+        """Of the training data. With a file to evaluate on, that is none."""
+        if self.eval is not None:
+            return 0
+        return EVAL_SHARE if self.eval_share is None else self.eval_share
+
 
 @dataclass(frozen=True)
 class TrainConfig:
+    recipe: Literal["adaptive", "plain"] | None = None
     epochs: Positive | None = None
     steps: Count | None = None
     batch_size: Count | None = None
@@ -87,7 +98,7 @@ class TrainConfig:
     accumulate: Count | None = None
     attention_kernel: Kernel | None = None
     rematerialize: bool | None = None
-    class_weights: Literal["none", "balanced"] | dict[str, Positive] = "none"
+    class_weights: Literal["none", "rare", "balanced"] | dict[str, Positive] | None = None
     freeze: bool = False
     lora_rank: Count | None = None
     label_smoothing: Share | None = None
@@ -97,7 +108,9 @@ class TrainConfig:
     negatives: Count = 5
     subsample: Share = 1e-3
     metric: str | None = None
-    patience: Natural = 5
+    keep_best: bool | None = None
+    patience: Natural | None = None
+    folds: Annotated[int, Between(0, FOLDS + 1, f"a whole number from 0 to {FOLDS}")] | None = None
     eval_every: Count | None = None
     log_every: Count | None = None
     checkpoint_every: Count = 500

@@ -1,8 +1,12 @@
 """Which examples each step trains on: a pure function of the seed and the step."""
 
 import math
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -79,6 +83,28 @@ class TokenOrder(Order):
             marks = np.arange(self._steps + 1) * totals[-1] // self._steps
             self._cuts = epoch, np.searchsorted(totals, marks, side="right")
         return shuffled[self._cuts[1][index] : self._cuts[1][index + 1]]
+
+
+class Leg(NamedTuple):
+    """So many steps on some of the examples, in an order of their own."""
+
+    examples: Int[np.ndarray, " some"]
+    order: Order
+    steps: int
+
+
+class ChainedOrder(Order):
+    """Several runs end to end, so that one plan finds shapes that hold all their batches."""
+
+    def __init__(self, legs: Sequence[Leg]) -> None:
+        first = legs[0].order
+        super().__init__(first.examples, first.batch_size, first.seed)
+        self._legs, self.starts = legs, [0, *accumulate(leg.steps for leg in legs)]
+
+    def batch(self, step: int) -> Int[np.ndarray, " examples"]:
+        number = bisect_right(self.starts, step) - 1
+        examples, order, _ = self._legs[number]
+        return examples[order.batch(step - self.starts[number])]
 
 
 @lru_cache(maxsize=2)

@@ -10,6 +10,7 @@ from nlm_jax.data.examples import Example
 from nlm_jax.figures import plots
 from nlm_jax.tasks import Classify, MultiLabel, metrics
 from nlm_jax.tasks.answer import Questions, answer_scores
+from nlm_jax.tasks.calibration import Decisions
 from nlm_jax.tasks.choose import Choices
 from nlm_jax.tasks.encoder_task import Split
 from nlm_jax.tasks.own import Plugged
@@ -28,7 +29,30 @@ class Mistake(NamedTuple):
     size: float
 
 
+class ClassRow(NamedTuple):
+    name: str
+    precision: float
+    recall: float
+    f1: float
+    support: int
+
+
 def mistakes_in(held_out: Split, outputs: Outputs) -> dict[str, Any]:
+    details = _task_details(held_out, outputs)
+    if "classes" in details:
+        classes = (ClassRow(*row) for row in details["classes"])
+        details["classes"] = sorted(
+            classes, key=lambda row: (not row.support, row.f1, -row.support)
+        )
+    if decisions := held_out.decisions(outputs):
+        # With several labels, a row is as sure as its least sure class, and right if all are.
+        confidence, right = (values.reshape(len(outputs), -1) for values in decisions)
+        by_row = Decisions(confidence.min(1), np.asarray(right.all(1)))
+        details["plots"] = [plots.reliability(decisions), plots.accuracy_by_coverage(by_row)]
+    return details
+
+
+def _task_details(held_out: Split, outputs: Outputs) -> dict[str, Any]:
     if isinstance(held_out, TaggedTexts):
         return _tag_details(held_out, outputs)
     if isinstance(held_out, Questions | Choices):

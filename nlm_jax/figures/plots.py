@@ -9,9 +9,11 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from nlm_jax.figures.style import BLUE, COLOURS, GREY, ORANGE
+from nlm_jax.tasks.calibration import Decisions
+from nlm_jax.tasks.intervals import wilson
 
 MOST_POINTS = 1500
 Log = Sequence[dict[str, Any]]
@@ -49,6 +51,37 @@ def scatter(true: Float[np.ndarray, " examples"], predicted: Float[np.ndarray, "
     axes.plot(true[shown], predicted[shown], ".", color=BLUE, alpha=0.4)
     ends = [true.min(), true.max()]
     axes.plot(ends, ends, color=GREY, linestyle="--")
+    return _svg(axes)
+
+
+def reliability(decisions: Decisions) -> str:
+    title = f"Confidence and accuracy differ by {100 * decisions.calibration_error():.1f} points"
+    axes = _axes(title, "confidence", "share that is right")
+    counts, confidence, accuracy = decisions.binned()
+    bounds = np.array([wilson(*one) for one in zip(accuracy, counts, strict=True)]).T
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", label="perfectly calibrated")
+    label = "answers, with 95% intervals"
+    axes.errorbar(confidence, accuracy, abs(bounds - accuracy), fmt="o", color=BLUE, label=label)
+    axes.legend(frameon=False, loc="upper left")
+    return _in_percent(axes)
+
+
+def accuracy_by_coverage(decisions: Decisions) -> str:
+    right = decisions.right[np.argsort(-decisions.confidence, kind="stable")]
+    answered = np.arange(1, len(right) + 1)
+    accuracy = right.cumsum() / answered
+    title = f"On its surest half, the model is {accuracy[(len(right) - 1) // 2]:.0%} right"
+    axes = _axes(title, "share of rows answered, surest first", "accuracy on those rows")
+    # The first few answers are too few to give an accuracy.
+    shown = np.unique(np.linspace(len(right) // 20, len(right) - 1, 200).astype(int))
+    axes.plot(answered[shown] / len(right), accuracy[shown], color=BLUE)
+    axes.set(xlim=(0, 1.02), ylim=(min(accuracy[shown].min() - 0.02, 0.9), 1.005))
+    return _in_percent(axes)
+
+
+def _in_percent(axes: Axes) -> str:
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
     return _svg(axes)
 
 

@@ -4,30 +4,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import as_settings
 from nlm_jax.figures import plots
 from nlm_jax.figures.pages import render
 
 
 def render_report(
     config: RunConfig,
+    settings: dict[str, Any],
     results: dict[str, Any],
     log: plots.Log,
-    about_data: Sequence[str],
     details: dict[str, Any],
 ) -> str:
-    """`details` are the task's own: what its `baseline` does, and its mistakes or samples."""
+    """`details` are the `warnings`, the lines `about_data`, and the task's own findings."""
     best, metric = results["best_step"], str(config.train.metric)
     figures = [plots.loss_curves(log, best)]
-    if metric in results.get("baseline", {}):
+    if metric in results.get("baseline", {}) and sum("eval_loss" in line for line in log) > 1:
         figures.append(plots.metric_curve(log, metric, results["baseline"][metric], best))
     return render(
         "report",
         config=config,
-        settings=as_settings(config),
+        settings=settings,
         results=results,
-        figures=[*figures, *details.get("plots", [])],
-        about_data=about_data,
+        curves=figures,
         **details,
     )
 

@@ -21,6 +21,7 @@ from nlm_jax.files import FORMAT_VERSION, atomically, write_json
 from nlm_jax.hosts import on_host
 from nlm_jax.hub.fetch import DETAILS, GENERATION
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.pooling_layer import with_pooling_layer
 from nlm_jax.hub.weights import write_weights
 from nlm_jax.hub.word_vectors import VECTORS, write_vectors
 from nlm_jax.models import (
@@ -46,7 +47,7 @@ from nlm_jax.parameters import (
 from nlm_jax.sharding import AnyMesh, shardings_of
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
-from nlm_jax.tokenizers.windows import Windowed, in_windows
+from nlm_jax.tokenizers.windows import OVERLAP, Windowed, in_windows
 from nlm_jax.tokenizers.words import FIRST_WORD
 
 ON_TOKENS = ("tag", "answer")  # the tasks whose head reads every token
@@ -112,11 +113,13 @@ class Blueprint:
         self.check_length(max_length)
         return self.checked(self.tokenizer.encode_all(examples, max_length))
 
-    def windows(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Windowed:
+    def windows(
+        self, examples: Sequence[tuple[str, ...]], max_length: int, overlap: int = OVERLAP
+    ) -> Windowed:
         """The same, but a last text that is too long is covered by overlapping windows."""
         self.check_length(max_length)
         located = list(self.tokenizer.locate_all(examples))
-        windowed = in_windows(located, max_length, len(self.tokenizer.separators))
+        windowed = in_windows(located, max_length, len(self.tokenizer.separators), overlap)
         self.checked(windowed.encoded)
         return windowed
 
@@ -237,14 +240,18 @@ class Blueprint:
         multi_label: bool = False,
     ) -> None:
         """Write a folder of this architecture, with `details` in a file of ours."""
-        task = details.get("task", "")
+        task, parameters = details.get("task", ""), split_parameters(model)[1]
+        pooling = model.head.config.pooling if isinstance(model, SequenceClassifier) else "first"
+        if pooling == "mean":
+            parameters = with_pooling_layer(parameters)
         with atomically(path) as draft:
             draft.mkdir()
-            write_json(draft / "config.json", self.config.as_saved(task, labels, multi_label))
+            stated = self.config.as_saved(task, labels, multi_label, pooling)
+            write_json(draft / "config.json", stated)
             write_json(draft / DETAILS, {"format_version": FORMAT_VERSION} | details)
             if self.generation:
                 write_json(draft / GENERATION, self.generation)
-            write_weights(draft, self.config, task, parameters := split_parameters(model)[1])
+            write_weights(draft, self.config, task, parameters)
             if task == "word2vec":
                 write_vectors(draft / VECTORS, *self.word_vectors(parameters["encoder.words"]))
             # A generator's prompts are never cut, so Transformers is not told to cut them.

@@ -11,6 +11,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import check_format, read_json
+from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model
 from nlm_jax.hub.model_config import FolderConfig
@@ -39,6 +40,9 @@ class ModelFolder(Blueprint):
             )
         config.use_attention(attention)
         self.weights = Weights(self.path, config)
+        is_marked = config.values.get(pooling_layer.KEY) and config.can_pool_by_mean
+        if is_marked and self.weights.ends_in_pooling_layer():
+            config.take_last_block_as_pooling()
         super().__init__(name, config, Tokenizer.load(self.path))
         self.details = details
         if (self.path / GENERATION).exists():

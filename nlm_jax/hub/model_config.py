@@ -6,15 +6,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from nlm_jax.config.architecture import Family, HeadConfig, NetworkConfig, TransformerConfig
+from nlm_jax.config.architecture import (
+    Family,
+    HeadConfig,
+    NetworkConfig,
+    Pooling,
+    TransformerConfig,
+)
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
+from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
 from nlm_jax.hub.architectures.table import ACTIVATIONS, HEAD_CLASSES, Architecture
 
 # What described the original model's head or storage, and not the fine-tuned one's.
 OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
-OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id"}
+OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id", pooling_layer.KEY}
 MULTI_LABEL = "multi_label_classification"
 VARIANT = "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
 MOST_LABELS = 2**20
@@ -37,6 +44,7 @@ class FolderConfig:
         self.family = self.architecture.family
         self.network = self._network_config()
         self.task = self._find_task()
+        self.pooling: Pooling = "first"  # of a head on a sequence
 
     @staticmethod
     def describing(config: NetworkConfig, family: Family) -> "FolderConfig":
@@ -65,6 +73,15 @@ class FolderConfig:
     @property
     def attention_class(self) -> type | None:
         return getattr(self.network, "attention_class", None)
+
+    @property
+    def can_pool_by_mean(self) -> bool:
+        return self.architecture.can_store_pooling and not self.attention_class
+
+    def take_last_block_as_pooling(self) -> None:
+        self.pooling, layers = "mean", self.network.layers - 1
+        self.values[self.architecture.keys["layers"]] = layers
+        self.network = dataclasses.replace(self.network, layers=layers)
 
     def _check_kinds(self) -> None:
         """Of the keys that are no field of a network."""
@@ -174,19 +191,25 @@ class FolderConfig:
         head = self.architecture.heads.get(task or "")
         return {**self.architecture.modules, **(head.modules if head else {})}
 
-    def head(self, task: str, outputs: int, dropout: float | None = None) -> HeadConfig:
-        """The architecture's head for a task, with its own dropout unless one is given."""
-        head = self.architecture.heads[task]
+    def head(
+        self, task: str, outputs: int, dropout: float | None = None, pooling: Pooling | None = None
+    ) -> HeadConfig:
+        """The architecture's head for a task, with its own dropout and pooling unless given."""
+        head, pooling = self.architecture.heads[task], pooling or self.pooling
         own = self.values.get(head.dropout_key) if head.dropout_key else 0.0
         rate = next(rate for rate in (dropout, own, self.network.dropout) if rate is not None)
         return HeadConfig(
             outputs=outputs,
             activation=head.activation,
             dropout=rate,
-            input_dropout=rate if head.drops_input else 0.0,
+            # Means differ so little from text to text that this noise would drown them.
+            input_dropout=rate if head.drops_input and pooling == "first" else 0.0,
+            pooling=pooling,
         )
 
-    def as_saved(self, task: str, labels: tuple[str, ...], multi_label: bool) -> dict[str, Any]:
+    def as_saved(
+        self, task: str, labels: tuple[str, ...], multi_label: bool, pooling: Pooling = "first"
+    ) -> dict[str, Any]:
         """The config of the model once it is trained for a task."""
         values = {key: value for key, value in self.values.items() if key not in OUTDATED}
         class_name = self.architecture.class_name + HEAD_CLASSES.get(task, "")
@@ -194,6 +217,9 @@ class FolderConfig:
         if attention := self.attention_class:
             variant = {"variant_of": values["model_type"], "attention_class": attention.__name__}
             values |= variant | {"model_type": VARIANT}
+        if pooling == "mean":
+            values[self.architecture.keys["layers"]] = self.network.layers + 1
+            values[pooling_layer.KEY] = True
         if labels:
             values["id2label"] = {str(index): label for index, label in enumerate(labels)}
             values["label2id"] = {label: index for index, label in enumerate(labels)}

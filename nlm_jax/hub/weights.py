@@ -17,6 +17,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.pooling_layer import pooling_weights
 from nlm_jax.sharding import from_layers, put
 
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -67,6 +68,19 @@ class Weights:
         if parts[0].view.ndim < len(shape):  # each layer's is stored by itself
             return from_layers(tensors, shape, sharding)
         return put(np.asarray(next(tensors), np.float32, order="C"), sharding)
+
+    def ends_in_pooling_layer(self) -> bool:
+        """Training it on in Transformers makes that layer an ordinary block."""
+        layers = np.empty((self._config.network.layers, 0))
+        for module in filter(lambda name: ".blocks." in name, self._config.modules(None)):
+            for leaf in ("bias", "scale" if module.endswith("norm") else "kernel"):
+                part = _parts(self._config, None, f"{module}.{leaf}", layers, self._base)[-1]
+                if part.name not in self._places:
+                    return False
+                stored = self._tensor(part)
+                if not np.array_equal(stored, pooling_weights(f"{module}.{leaf}", stored.shape)):
+                    return False
+        return True
 
     def _check(self, part: _Part) -> None:
         if part.name not in self._places:

@@ -1,4 +1,4 @@
-"""An encoder with a head on each example's first token, for classification and regression."""
+"""An encoder with a head on one vector for each example, for classification and regression."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -7,9 +7,27 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nlm_jax import ops
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig
 from nlm_jax.layers import Dense
-from nlm_jax.models.encoder import encoder_for
+from nlm_jax.models.encoder import Encoder, encoder_for
 from nlm_jax.ops.feed_forward import ACTIVATIONS
 from nlm_jax.ops.noise import split_key
+from nlm_jax.ops.positions import segment_means
+
+MEAN_WEIGHT = 32.0  # enough to drown the first token, and too little to overflow float16
+
+
+def mean_pooled(
+    x: Float[Array, "batch length width"],
+    segments: Int[Array, "batch length"],
+    starts: Int[Array, "batch slots"],
+    epsilon: float,
+) -> Float[Array, "batch slots width"]:
+    """LayerNorm(x_first + 32 mean(x)), which is all but the normalised mean of a text's tokens.
+
+    It has this form because a BERT block can compute it, and so Transformers can run the model.
+    """
+    first = jnp.take_along_axis(x, starts[..., None], axis=1)
+    pooled = first + MEAN_WEIGHT * segment_means(x, segments, starts)
+    return ops.layer_norm(pooled, jnp.ones(x.shape[-1]), jnp.zeros(x.shape[-1]), epsilon=epsilon)
 
 
 class SequenceHead(nnx.Module):
@@ -48,7 +66,22 @@ class SequenceClassifier(nnx.Module):
         """Logits for each row or, in packed rows, for each example that begins at `starts`."""
         encoder_key, head_key = split_key(key, 2)
         read = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
-        logits = self.head(
-            self.encoder(ids, segments, types, read=read, key=encoder_key), key=head_key
-        )
+        logits = self.head(self.features(ids, segments, types, read, key=encoder_key), key=head_key)
         return logits[:, 0] if starts is None else logits
+
+    def features(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"] | None,
+        types: Int[Array, "batch length"] | None,
+        starts: Int[Array, "batch slots"],
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch slots width"]:
+        """The vector that the head reads for each example."""
+        if self.head.config.pooling == "first":
+            return self.encoder(ids, segments, types, read=starts, key=key)
+        assert isinstance(self.encoder, Encoder)
+        segments = jnp.ones_like(ids) if segments is None else segments
+        tokens = self.encoder(ids, segments, types, key=key)
+        return mean_pooled(tokens, segments, starts, self.encoder.config.norm_epsilon)

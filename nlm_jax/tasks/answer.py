@@ -22,6 +22,7 @@ from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import TokenClassifier
 from nlm_jax.tasks.encoder_task import EncoderTask, Split
 from nlm_jax.tasks.inference import token_outputs_for
+from nlm_jax.tasks.intervals import Scorer
 from nlm_jax.tokenizers.windows import Windowed
 
 Logits = Float[np.ndarray, "tokens 2"]
@@ -34,6 +35,7 @@ class Answer(EncoderTask):
 
     name: ClassVar = "answer"
     guess: ClassVar = "ignores the question, and answers with the context's first three words"
+    reads_in_windows: ClassVar = True
     usual_length: ClassVar = 384
     kept_together: ClassVar = slice(1, None)
 
@@ -64,6 +66,10 @@ class Questions(Split):
             np.array(list(map(len, windowed.windows)), int),
         )
         self.truncated = windowed.encoded.truncated[counts.cumsum() - counts]
+
+    @property
+    def owners(self) -> Int[np.ndarray, " windows"]:
+        return self._windowed.owners
 
     @cached_property
     def _answers(self) -> Int[np.ndarray, "examples 2"]:
@@ -120,16 +126,15 @@ class Questions(Split):
     def metrics(self, outputs: Logits) -> dict[str, float]:
         targets = self._windowed.encoded.offsets[:, None] + self._targets
         loss = -np.take_along_axis(self._log_probabilities(outputs), targets, 0).mean()
-        return self._scores([p["answer"] for p in self.predictions(outputs)]) | {
-            "loss": float(loss)
-        }
+        return self.scorer(outputs)(np.arange(len(self.examples))) | {"loss": float(loss)}
 
-    def _scores(self, answers: Sequence[str]) -> dict[str, float]:
-        scores = [
-            answer_scores(answer, [true.text for true in example.label])
-            for answer, example in zip(answers, self.examples, strict=True)
-        ]
-        return dict(zip(("f1", "exact_match"), np.mean(scores, axis=0).tolist(), strict=True))
+    def scorer(self, outputs: Logits) -> Scorer:
+        return self._scorer_of([found["answer"] for found in self.predictions(outputs)])
+
+    def _scorer_of(self, answers: Sequence[str]) -> Scorer:
+        accepted = ([true.text for true in example.label] for example in self.examples)
+        f1, exact = np.array(list(map(answer_scores, answers, accepted))).T
+        return lambda rows: {"f1": float(f1[rows].mean()), "exact_match": float(exact[rows].mean())}
 
     def predictions(self, outputs: Logits) -> list[dict[str, Any]]:
         logs = self._log_probabilities(outputs)
@@ -160,7 +165,8 @@ class Questions(Split):
         return {"answer": answer, "start": start, "end": end, "score": score}
 
     def baseline(self, train: Self) -> dict[str, float]:
-        return self._scores([" ".join(e.texts[1].split(maxsplit=3)[:3]) for e in self.examples])
+        guesses = [" ".join(e.texts[1].split(maxsplit=3)[:3]) for e in self.examples]
+        return self._scorer_of(guesses)(np.arange(len(guesses)))
 
 
 def answer_scores(answer: str, accepted: Sequence[str]) -> tuple[float, float]:

@@ -18,8 +18,10 @@ from nlm_jax.data.packing import EMPTY, Placement, fill
 from nlm_jax.errors import listing
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import SequenceClassifier
+from nlm_jax.tasks.calibration import Calibration, Decisions, temperature_scaling, top_choices
 from nlm_jax.tasks.encoder_task import EncoderTask, Split
 from nlm_jax.tasks.inference import outputs_for
+from nlm_jax.tasks.intervals import Scorer
 
 Logits = Float[np.ndarray, "examples choices"]
 ABSENT = -1e9  # the logit of a choice that an example does not have
@@ -96,6 +98,22 @@ class Choices(Split):
         right = scipy.special.log_softmax(outputs, axis=1)[np.arange(len(outputs)), self.targets]
         accuracy = np.mean(outputs.argmax(1) == self.targets)
         return {"accuracy": float(accuracy), "loss": float(-right.mean())}
+
+    def scorer(self, outputs: Logits) -> Scorer:
+        right = outputs.argmax(1) == self.targets
+        return lambda rows: {"accuracy": float(right[rows].mean())}
+
+    def joined(self, parts: Sequence[Logits]) -> Logits:
+        most = self._present.shape[1]
+        return np.concatenate(
+            [np.pad(p, ((0, 0), (0, most - p.shape[1])), constant_values=ABSENT) for p in parts]
+        )
+
+    def calibration(self, outputs: Logits) -> Calibration:
+        return temperature_scaling(outputs, self.targets)
+
+    def decisions(self, outputs: Logits) -> Decisions:
+        return top_choices(outputs, self.targets)
 
     def predictions(self, outputs: Logits) -> list[dict[str, Any]]:
         def prediction(choices: Sequence[str], logits: np.ndarray) -> dict[str, Any]:

@@ -16,16 +16,19 @@ from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.values import is_number, label_key, sorted_labels
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
 from nlm_jax.tasks import metrics
-from nlm_jax.tasks.sequence import SequenceTask
+from nlm_jax.tasks.calibration import Calibration, Decisions, temperature_scaling, top_choices
+from nlm_jax.tasks.sequence import Outputs, SequenceTask
 
 # Classes that everyone numbers in this order.
 ZERO_AND_ONE = {("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("false", "true")}
+LOPSIDED = 0.75  # the share of one class above which accuracy says too little of the others
 
 
 @dataclass(frozen=True)
 class Classify(SequenceTask):
     labels: tuple[str, ...]
     class_weights: dict[str, float] | None = None
+    favours_rare_classes: bool = False  # by the user's own choice of weights
 
     name: ClassVar = "classify"
     guess: ClassVar = "ignores the text, and always gives the training data's commonest class"
@@ -52,7 +55,8 @@ class Classify(SequenceTask):
             console.warn("The labels look like scores. To predict a number, use the regress task.")
         elif len(train) > 50 and (lone := [repr(name) for name in labels if counts[name] == 1]):
             console.warn(f"Only one training row has the label {listing(lone)}. Is it mistyped?")
-        return cls(tuple(labels), _class_weights(config, labels, counts))
+        is_chosen = config.class_weights not in (None, "none", "rare")
+        return cls(tuple(labels), _class_weights(config, labels, counts), is_chosen)
 
     def continuing(self, labels: Sequence[str]) -> Self | None:
         """This task with its classes in the order of a trained head's, if they are the same."""
@@ -64,8 +68,17 @@ class Classify(SequenceTask):
     @property
     def metric_names(self) -> tuple[str, ...]:
         # Class weights say that the rare classes matter, and accuracy hardly sees those.
-        first = ("macro_f1", "accuracy") if self.class_weights else ("accuracy", "macro_f1")
+        first = ("macro_f1", "accuracy") if self.favours_rare_classes else ("accuracy", "macro_f1")
         return (*first, *(["f1"] if len(self.labels) == 2 else []), "matthews", "loss")
+
+    def usual_metric(self, train: Sequence[Example]) -> str:
+        commonest = max(Counter(example.label for example in train).values())
+        return "macro_f1" if commonest > LOPSIDED * len(train) else self.metric_names[0]
+
+    def evidence(self, train: Sequence[Example]) -> int:
+        """A file with one large class says only as much as its other rows do."""
+        others = len(train) - max(Counter(example.label for example in train).values())
+        return min(len(train), round(others / (1 - LOPSIDED)))
 
     def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
         """A file's examples in our names, if the file numbers the classes that we name.
@@ -116,6 +129,15 @@ class Classify(SequenceTask):
         }
         return {name: float(found[name]) for name in self.metric_names}
 
+    def calibration(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Calibration:
+        """To the classes' true frequencies, unless the user has chosen weights for them."""
+        lean = np.log(self.weights(np.arange(len(self.labels))))
+        weights = self.weights(targets) if self.favours_rare_classes else None
+        return temperature_scaling(outputs, targets, lean, weights)
+
+    def decisions(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Decisions:
+        return top_choices(outputs, targets)
+
     def baseline(self, train_targets: np.ndarray) -> Float[np.ndarray, " classes"]:
         """The training set's class frequencies."""
         return np.log(np.bincount(train_targets) / len(train_targets))
@@ -163,8 +185,14 @@ def _places_among(labels: Sequence[str], known: Sequence[str]) -> dict[str, int]
 def _class_weights(
     config: TrainConfig, labels: list[str], counts: Counter[str]
 ) -> dict[str, float] | None:
-    if config.class_weights == "none":
+    if config.class_weights is None or config.class_weights == "none":
         return None
+    if config.class_weights == "rare":
+        # An encoder learns a small class by heart, and then seldom predicts it. These weights are
+        # balanced for small classes, and equal for those of thousands of rows (Cui et al. 2019).
+        raw = {label: 1 / (1 - 0.999 ** counts[label]) for label in labels}
+        mean = sum(raw[label] * counts[label] for label in labels) / counts.total()
+        return {label: weight / mean for label, weight in raw.items()}
     if config.class_weights == "balanced":  # each class weighs the same in all
         return {label: counts.total() / (len(labels) * counts[label]) for label in labels}
     places = places_by_name(config.class_weights, labels)

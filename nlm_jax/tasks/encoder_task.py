@@ -6,13 +6,16 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.packing import Lengths, Placement
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.tasks.calibration import Calibration, Decisions
+from nlm_jax.tasks.intervals import Scorer
+from nlm_jax.tasks.probing import Probe
 
 
 class Split(ABC):
@@ -48,6 +51,34 @@ class Split(ABC):
     def baseline(self, train: Self) -> dict[str, float]:
         """The metrics of the task's `guess`."""
 
+    @abstractmethod
+    def scorer(self, outputs: Float[np.ndarray, "some outputs"]) -> Scorer:
+        """What gives the metrics of a resample of the examples. It may leave out the loss."""
+
+    @property
+    def owners(self) -> Int[np.ndarray, " items"]:
+        """The example that each item is of."""
+        return np.arange(len(self.examples))
+
+    def joined(self, parts: Sequence[np.ndarray]) -> Float[np.ndarray, "some outputs"]:
+        """Its outputs, from those of splits that hold its examples one after another."""
+        return np.concatenate(parts)
+
+    def probe(self, model: Any, mesh: Mesh) -> Probe:
+        """The frozen features with their targets, for a task with `probe_tokens`."""
+        raise NotImplementedError
+
+    def calibration(self, outputs: Float[np.ndarray, "some outputs"]) -> Calibration:
+        return Calibration()
+
+    def cross_calibrated(self, outputs: Float[np.ndarray, "some outputs"]) -> np.ndarray:
+        """The calibrated outputs, such that no example's label has changed its own prediction."""
+        return self.calibration(outputs)(outputs)
+
+    def decisions(self, outputs: Float[np.ndarray, "some outputs"]) -> Decisions | None:
+        """If the outputs are probabilities for whole examples."""
+        return None
+
 
 class EncoderTask(ABC):
     """What a head's outputs mean."""
@@ -55,6 +86,9 @@ class EncoderTask(ABC):
     name: ClassVar[str]
     guess: ClassVar[str]  # what the baseline does
     multi_label: ClassVar[bool] = False
+    baseline_reads_texts: ClassVar[bool] = False  # and so must not learn from the rows it answers
+    reads_in_windows: ClassVar[bool] = False  # always, so that no text is cut
+    probe_tokens: ClassVar[int] = 0  # the most that its probe reads; 0 if it has no probe
     usual_length: ClassVar[int | None] = None  # where that is less than the model's positions
     kept_together: ClassVar[slice] = slice(None)  # examples with these texts alike share a split
     labels: tuple[str, ...]
@@ -74,13 +108,20 @@ class EncoderTask(ABC):
     @property
     @abstractmethod
     def metric_names(self) -> tuple[str, ...]:
-        """Starting with the one that picks the best model by default."""
+        """Starting with the usual one."""
 
     @abstractmethod
     def split(
         self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
     ) -> Split:
         """The examples need labels only for training and scoring."""
+
+    def evidence(self, train: Sequence[Example]) -> int:
+        """How many rows these are worth, for scoring and calibrating."""
+        return len(train)
+
+    def usual_metric(self, train: Sequence[Example]) -> str:
+        return self.metric_names[0]
 
     @property
     def outputs(self) -> int:

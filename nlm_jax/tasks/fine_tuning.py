@@ -58,15 +58,17 @@ class FineTuning:
 
     def in_label_units(self, model: ModuleType) -> ModuleType:
         """The model as it is used and saved, with the task's scaling folded into its last layer."""
-        return _rescaled(model, self.task.scale, self.task.shift)
+        return rescaled(model, self.task.scale, self.task.shift)
 
     def in_training_units(self, model: ModuleType) -> ModuleType:
-        return _rescaled(model, 1 / self.task.scale, -self.task.shift / self.task.scale)
+        return rescaled(model, 1 / self.task.scale, -self.task.shift / self.task.scale)
 
 
-def _rescaled(model: ModuleType, scale: float, shift: float) -> ModuleType:
+def rescaled(model: ModuleType, scale: float, shift: float | np.ndarray) -> ModuleType:
+    """The model whose outputs are scale * output + shift."""
     graph, parameters = split_parameters(model)
-    if (scale, shift) == (1, 0) or isinstance(parameters["head.output.bias"], jax.ShapeDtypeStruct):
+    is_same = scale == 1 and not np.any(shift)
+    if is_same or isinstance(parameters["head.output.bias"], jax.ShapeDtypeStruct):
         return model  # an outline has no values
     parameters["head.output.kernel"] = parameters["head.output.kernel"] * scale
     parameters["head.output.bias"] = parameters["head.output.bias"] * scale + shift

@@ -21,8 +21,20 @@ def outputs_for(
     model: SequenceClassifier, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "examples outputs"]:
     """The head's outputs for each example, in order."""
-    run = runner(model, mesh)
-    outputs = np.empty((len(encoded), model.head.config.outputs), np.float32)
+    return _by_example(runner(model, mesh), model.head.config.outputs, encoded, mesh)
+
+
+def features_for(
+    model: SequenceClassifier, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "examples width"]:
+    """What the head reads for each example, in order."""
+    return _by_example(runner(model, mesh, _features), model.encoder.config.width, encoded, mesh)
+
+
+def _by_example(
+    run: Callable[[dict], Any], width: int, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "examples width"]:
+    outputs = np.empty((len(encoded), width), np.float32)
     for placement, length in cover(encoded.lengths, row_devices(mesh)):
         used = placement != EMPTY
         outputs[placement[used]] = run(fill(encoded, placement, length))[used]
@@ -33,8 +45,20 @@ def token_outputs_for(
     model: TokenClassifier, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "tokens outputs"]:
     """The head's outputs for each token of `encoded.ids`."""
-    run = runner(model, mesh)
-    outputs = np.empty((len(encoded.ids), model.head.config.outputs), np.float32)
+    return _by_token(runner(model, mesh), model.head.config.outputs, encoded, mesh)
+
+
+def token_features_for(
+    model: TokenClassifier, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "tokens width"]:
+    """What the head reads for each token of `encoded.ids`."""
+    return _by_token(runner(model.encoder, mesh), model.encoder.config.width, encoded, mesh)
+
+
+def _by_token(
+    run: Callable[[dict], Any], width: int, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "tokens width"]:
+    outputs = np.empty((len(encoded.ids), width), np.float32)
     for placement, length in cover(encoded.lengths, row_devices(mesh)):
         used = (places := token_places(encoded, placement, length)) != EMPTY
         outputs[places[used]] = run(fill_tokens(encoded, placement, length))[used]
@@ -43,6 +67,10 @@ def token_outputs_for(
 
 def _call(model: Any, inputs: dict[str, Array]) -> Any:
     return model(**inputs)
+
+
+def _features(model: SequenceClassifier, inputs: dict[str, Array]) -> Array:
+    return model.features(**inputs)
 
 
 def runner(

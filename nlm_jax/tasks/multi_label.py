@@ -15,6 +15,7 @@ from nlm_jax.data.examples import Example
 from nlm_jax.data.values import sorted_labels
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.tasks import metrics
+from nlm_jax.tasks.calibration import Calibration, Decisions, platt_scaling
 from nlm_jax.tasks.classify import places_by_name, unknown_label
 from nlm_jax.tasks.sequence import Outputs, SequenceTask
 
@@ -31,7 +32,7 @@ class MultiLabel(SequenceTask):
 
     @classmethod
     def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
-        if config.class_weights != "none":
+        if config.class_weights not in (None, "none"):
             raise NlmError("train.class_weights is for texts with one label each.\nLeave it out.")
         labels = sorted_labels(label for example in train for label in example.label)
         if len(labels) < 2:
@@ -66,6 +67,19 @@ class MultiLabel(SequenceTask):
     ) -> Float[Array, "*batch"]:
         """-log sigmoid(z) where the class is there, and -log sigmoid(-z) where it is not."""
         return (jax.nn.softplus(outputs) - targets * outputs).mean(-1)
+
+    def summed_losses(
+        self, outputs: Float[Array, "*batch classes"], targets: Bool[Array, "*batch classes"]
+    ) -> Float[Array, "*batch"]:
+        return self.outputs * self.losses(outputs, targets)
+
+    def calibration(self, outputs: Outputs, targets: Flags) -> Calibration:
+        return platt_scaling(outputs, targets)
+
+    def decisions(self, outputs: Outputs, targets: Flags) -> Decisions:
+        """A yes or no for each class of each example."""
+        right = (outputs > 0) == targets
+        return Decisions(scipy.special.expit(np.abs(outputs)).ravel(), right.ravel())
 
     def class_scores(self, outputs: Outputs, targets: Flags) -> metrics.ClassScores:
         chosen = outputs > 0

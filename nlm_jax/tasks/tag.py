@@ -22,8 +22,12 @@ from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import TokenClassifier
 from nlm_jax.tasks import metrics
+from nlm_jax.tasks.calibration import Calibration, temperature_scaling
 from nlm_jax.tasks.encoder_task import EncoderTask, Split
-from nlm_jax.tasks.inference import token_outputs_for
+from nlm_jax.tasks.inference import token_features_for, token_outputs_for
+from nlm_jax.tasks.intervals import Scorer
+from nlm_jax.tasks.linear import LinearProblem
+from nlm_jax.tasks.probing import Probe
 from nlm_jax.tokenizers.located import Located
 from nlm_jax.tokenizers.windows import Windowed
 
@@ -41,6 +45,9 @@ class Tag(EncoderTask):
 
     name: ClassVar = "tag"
     guess: ClassVar = "gives each word its commonest tag in training, and a new word none"
+    baseline_reads_texts: ClassVar = True
+    reads_in_windows: ClassVar = True
+    probe_tokens: ClassVar = 50_000  # since it keeps a vector for each
 
     @classmethod
     def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
@@ -117,6 +124,10 @@ class TaggedTexts(Split):
             list(map(of, self.examples, self._windowed.located)), NO_TARGET
         )
 
+    @property
+    def owners(self) -> Int[np.ndarray, " windows"]:
+        return self._windowed.owners
+
     def describe(self) -> str:
         counts = Counter(e.label for example in self.examples for e in example.label.entities)
         return listing((f"{name!r} {n:,}" for name, n in sorted(counts.items())), 30)
@@ -137,6 +148,17 @@ class TaggedTexts(Split):
 
     def outputs(self, model: TokenClassifier, mesh: Mesh) -> Logits:
         return token_outputs_for(model, self._windowed.encoded, mesh)
+
+    def probe(self, model: TokenClassifier, mesh: Mesh) -> Probe:
+        known = self._targets != NO_TARGET
+        targets, owners = self._targets[known], self.owners.repeat(self.sizes)[known]
+        weights = np.ones(len(targets), np.float32)
+        problem = LinearProblem(ops.cross_entropy, self.task.outputs, targets, weights, owners)
+        return Probe(token_features_for(model, self._windowed.encoded, mesh)[known], problem)
+
+    def calibration(self, outputs: Logits) -> Calibration:
+        known = self._targets != NO_TARGET
+        return temperature_scaling(outputs[known], self._targets[known])
 
     def word_tags(self, outputs: Logits) -> Iterator[list[str]]:
         """For the file's own words. One that gave no token is outside every entity."""
@@ -159,7 +181,10 @@ class TaggedTexts(Split):
         known = self._targets != NO_TARGET
         logs = scipy.special.log_softmax(outputs[known].astype(np.float64), axis=-1)
         loss = -np.take_along_axis(logs, self._targets[known, None], -1).sum() / max(len(logs), 1)
-        return self._scores(self.entities(self.word_tags(outputs))) | {"loss": float(loss)}
+        return self.scorer(outputs)(np.arange(len(self.examples))) | {"loss": float(loss)}
+
+    def scorer(self, outputs: Logits) -> Scorer:
+        return self._scorer_of(self.entities(self.word_tags(outputs)))
 
     def counts(self, found: Sequence[list[Entity]]) -> dict[str, Int[np.ndarray, "3"]]:
         """For each type: the entities that are exactly right, the true ones, and those found."""
@@ -171,17 +196,26 @@ class TaggedTexts(Split):
                     counts[entity.label][column] += 1
         return dict(sorted(counts.items()))
 
-    def _scores(self, found: Sequence[list[Entity]]) -> dict[str, float]:
-        scores = metrics.scores_of(*sum(self.counts(found).values(), np.zeros(3, int)))
-        agree = [
-            true == ours
-            for example, entities in zip(self.examples, found, strict=True)
-            for true, ours in zip(
-                _iob2(example, example.label.entities), _iob2(example, entities), strict=True
+    def _scorer_of(self, found: Sequence[list[Entity]]) -> Scorer:
+        def tally(example: Example, entities: list[Entity]) -> tuple[int, ...]:
+            true = set(example.label.entities)
+            agree = np.equal(_iob2(example, true), _iob2(example, entities))
+            return (
+                len(true.intersection(entities)),
+                len(true),
+                len(entities),
+                sum(agree),
+                len(agree),
             )
-        ]
-        named = {name: float(getattr(scores, name)) for name in ("f1", "precision", "recall")}
-        return named | {"accuracy": float(np.mean(agree))}
+
+        def of(rows: Int[np.ndarray, " rows"]) -> dict[str, float]:
+            *counts, agreeing, words = tallies[rows].sum(0)
+            scores = metrics.scores_of(*counts)
+            named = {name: float(getattr(scores, name)) for name in ("f1", "precision", "recall")}
+            return named | {"accuracy": float(agreeing / max(words, 1))}
+
+        tallies = np.array(list(map(tally, self.examples, found)))
+        return of
 
     def predictions(self, outputs: Logits) -> list[dict[str, Any]]:
         return [{"entities": self._in_raw_text(n, outputs)} for n in range(len(self.examples))]
@@ -211,7 +245,7 @@ class TaggedTexts(Split):
                 seen[word][tag] += 1
         usual = {word: tags.most_common(1)[0][0] for word, tags in seen.items()}
         guesses = ([usual.get(word, OUTSIDE) for word in _words(e)] for e in self.examples)
-        return self._scores(self.entities(guesses))
+        return self._scorer_of(self.entities(guesses))(np.arange(len(self.examples)))
 
 
 def _types_in(examples: Iterable[Example]) -> set[str]:

@@ -30,6 +30,11 @@ class Windowed:
     windows: list[list[Window]]  # for each example
     encoded: Encoded  # of all the windows; `truncated` says that a pair's first text was cut
 
+    @property
+    def owners(self) -> Int[np.ndarray, " windows"]:
+        """The example that each window is of."""
+        return np.repeat(np.arange(len(self.windows)), list(map(len, self.windows)))
+
     def central(self, example: int) -> Int[np.ndarray, " own"]:
         """Each token's place among all tokens, in the window that gives it the most context."""
         count = len(self.located[example].spans)
@@ -52,7 +57,9 @@ class Windowed:
         return flat
 
 
-def in_windows(located: Sequence[Located], max_length: int, separators: int) -> Windowed:
+def in_windows(
+    located: Sequence[Located], max_length: int, separators: int, most_overlap: int = OVERLAP
+) -> Windowed:
     """Each window repeats a pair's first text, which so many `separators` follow.
 
     That text is cut only where it would take more than half of a window.
@@ -67,7 +74,7 @@ def in_windows(located: Sequence[Located], max_length: int, separators: int) -> 
         room = max_length - len(before) - len(after)
         if room < 2:
             raise no_room(max_length)
-        overlap = min(OVERLAP, room // 2)
+        overlap = min(most_overlap, room // 2)
         windows.append([])
         for first in range(0, max(1, count - overlap), room - overlap):
             own = range(first, min(first + room, count))

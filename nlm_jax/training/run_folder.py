@@ -41,6 +41,7 @@ class RunFolder:
         self.checkpoints = epath.Path(url or place.resolve()) / "checkpoints"
         self.tokenizer = path / "tokenizer"  # only of a run from a preset
         self.model = path / "model"
+        self.folds = path / "folds.npz"  # the outputs of each finished fold of cross-validation
         self.tensorboard = path / "tensorboard"
         self.report = path / "report.html"
         self.results = path / "results.json"  # written last, so it marks a finished run
@@ -72,6 +73,7 @@ class RunFolder:
         for own in (
             self.tokenizer,
             self.model,
+            self.folds,
             self.report,
             self.results,
             self._config,

@@ -21,6 +21,7 @@ class Schedule:
     eval_every: int
     log_every: int
     checkpoint_every: int
+    keep_best: bool = True  # rather than the last model, in which case evaluations choose nothing
     profile: bool = False
     adaptation: Adaptation = field(default_factory=Adaptation)
 

@@ -81,6 +81,10 @@ class TrainStep:
         # zero their pages afresh every time.
         self._gradients: Parameters | None = None
 
+    def trainable(self, parameters: Parameters) -> Parameters:
+        """Those of a whole model that this step trains."""
+        return self._schedule.adaptation.split(parameters, self._schedule.seed)[0]
+
     def initial_state(self, parameters: Parameters) -> State:
         parameters = jax.device_put(parameters, self._state.parameters)
         start = jax.jit(adamw(self._schedule, 0.0).init, out_shardings=self._state.optimizer)

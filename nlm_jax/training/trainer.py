@@ -4,7 +4,7 @@ import dataclasses
 import math
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -63,15 +63,25 @@ def fit(
     run: RunFolder,
     meter: Meter,
     trackers: Sequence[Tracker] = (),
+    afterwards: Callable[[Any, TrainStep], tuple[Any, dict[str, float]]] | None = None,
 ) -> tuple[Any, Progress]:
-    """Train, or resume, and return the best model. This uses up the buffers of `model`."""
+    """Train, or resume, and return the model to keep. This uses up the buffers of `model`.
+
+    `afterwards` gets that model and the compiled step, with which it may train others. It
+    returns the model to keep, and any metrics that are to close the log.
+    """
     # On a CPU a save in the background has no core to spare, and needs a copy of the state.
     in_background = jax.default_backend() != "cpu"
     with closing(Checkpoints(run.checkpoints, in_background=in_background)) as checkpoints:
         trainer = _Trainer(model, task, schedule, mesh, run, checkpoints, meter)
         with tensorboard(run.tensorboard, trainer.progress.step + 1) as events:
             trainer.trackers += [events, *(trackers if hosts.is_first() else ())]
-            return trainer.train()
+            model, progress = trainer.train()
+            if afterwards and isinstance(trainer.train_step, TrainStep):
+                model, metrics = afterwards(model, trainer.train_step)
+                if metrics and not any("eval_loss" in line for line in run.logged()):
+                    trainer.log_evaluation(metrics)
+            return model, progress
 
 
 class _Trainer:
@@ -199,6 +209,9 @@ class _Trainer:
         )
         progress.unlogged_loss = progress.unlogged_weight = 0.0
 
+    def log_evaluation(self, metrics: dict[str, float]) -> None:
+        self._log({"step": self.progress.step} | {f"eval_{k}": v for k, v in metrics.items()}, {})
+
     def _log(self, line: dict[str, float], speeds: dict[str, float]) -> None:
         self.run.log(line)  # with no speeds, so that a run's file is the same every time
         for tracker in self.trackers:
@@ -236,13 +249,14 @@ class _Trainer:
             return False
         if not math.isfinite(metrics["loss"]):
             self._diverged()
-        self._log({"step": progress.step} | {f"eval_{k}": v for k, v in metrics.items()}, {})
+        self.log_evaluation(metrics)
         merit = self.task.merit(metrics)
-        best = progress.best_merit is None or merit > progress.best_merit
+        chooses = self.schedule.keep_best
+        best = chooses and (progress.best_merit is None or merit > progress.best_merit)
         if best:
             progress.best_step, progress.best_merit = progress.step, merit
             progress.evaluations_since_best = 0
-        elif progress.step > self.schedule.warmup_steps:
+        elif chooses and progress.step > self.schedule.warmup_steps:
             progress.evaluations_since_best += 1
         shown = dict.fromkeys([*list(metrics)[:2], "loss"])  # what fits on a line
         figures = "  ".join(f"{name} {metrics[name]:.4g}" for name in shown)

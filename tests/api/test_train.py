@@ -33,10 +33,19 @@ def test_a_run_learns_and_its_results_are_those_of_its_saved_model(trained, tmp_
     assert model.labels == ("negative", "positive")
     assert (model.results["accuracy"], model.results["baseline"]["accuracy"]) == (1, 0.5)
     best = [line for line in helpers.logged(trained) if line["step"] == model.results["best_step"]]
-    assert best[-1]["eval_loss"] == pytest.approx(model.results["loss"], rel=1e-4)
+    assert (best[-1]["eval_accuracy"], model.results["best_step"]) == (1, 200)
 
     moved = nlm_jax.load(shutil.copytree(trained / "model", tmp_path / "moved"))
     assert moved("a great film") == model("a great film")
+
+
+def test_the_plain_recipe_saves_the_best_checkpoint_as_it_is(tiny_bert, reviews, tmp_path):
+    results = helpers.train(tiny_bert, reviews, tmp_path, {"train.recipe": "plain"}).results
+    best = [line for line in helpers.logged(tmp_path) if line["step"] == results["best_step"]]
+    assert best[-1]["eval_loss"] == pytest.approx(results["loss"], rel=1e-4)
+    assert helpers.logged(tmp_path)[0]["loss"] == pytest.approx(np.log(2), abs=0.05)
+    assert "also chose the checkpoint" in results["headline"]["basis"]
+    assert json.loads((tmp_path / "model/config.json").read_text())["num_hidden_layers"] == 2
 
 
 def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(tiny_bert, reviews):
@@ -110,7 +119,7 @@ def test_the_report_shows_the_mistakes_as_text_and_fetches_nothing(
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert html.escape(hostile) in page
     assert not re.search(r"""<script|<link|src=|href="[^#]|url\([^#]""", page)
-    assert page.count("<svg") == 2
+    assert page.count("<svg") == 4
     assert re.findall(r"rgba[^>]*>(\d+)<", page) == ["2", "1", "0", "2"]
 
     printed = capsys.readouterr().err

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 from nlm_jax.data.batches import MOST_SHAPES, BatchPlan
-from nlm_jax.data.examples import Example
 from nlm_jax.data.order import EvenOrder, Order
 from nlm_jax.data.packing import EMPTY, cover
-from nlm_jax.data.split import seen_in_both, stratified_split
 
 GENERATOR = np.random.default_rng(0)
 LENGTHS = {
@@ -106,26 +104,3 @@ def test_many_short_texts_get_short_rows_whatever_the_longest(multiple):
         tokens[length] += len(placement) * length
     assert tokens.keys() == {64, 512}
     assert 0.85 * lengths.sum() < tokens[64] < 1.1 * lengths.sum()
-
-
-def test_the_split_keeps_class_shares_and_a_lone_example_trains():
-    labels = ["common"] * 900 + ["rare"] * 100 + ["pair"] * 2 + ["lone"]
-    examples = [Example((f"text {i}",), label, "", i) for i, label in enumerate(labels)]
-    train, held_out = stratified_split(examples, labels, 0.1)
-    assert Counter(e.label for e in held_out) == {"common": 90, "rare": 10, "pair": 1}
-    assert sorted(train + held_out) == sorted(examples)
-
-
-def test_copies_of_a_text_stay_on_one_side():
-    examples = [Example((f"text {i % 50}",), "a", "", i) for i in range(200)]
-    train, held_out = stratified_split(examples, ["a"] * 200, 0.2)
-    assert (len(held_out), seen_in_both(train, held_out)) == (40, [])
-    assert seen_in_both(train, examples) == train
-
-
-def test_a_class_that_occurs_only_on_a_copied_text_stays_in_training():
-    for copied in range(10):
-        examples = [Example((f"text {i}",), "common", "", i) for i in range(10)]
-        examples.append(Example((f"text {copied}",), "rare", "", 10))
-        train, held_out = stratified_split(examples, [e.label for e in examples], 0.5)
-        assert (examples[-1] in train, len(held_out)) == (True, 6)

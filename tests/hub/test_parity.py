@@ -164,6 +164,7 @@ def test_transformers_gives_our_predictions_from_our_folder(random_classifier, t
 
     theirs, loading = their_model(tmp_path / "run/model")
     assert not any(loading.values())
+    assert (ours.encoder.config.layers, theirs.config.num_hidden_layers) == (3, 4)  # with pooling
     inputs = their_inputs(tmp_path / "run/model", pairs, truncation=True)
     assert inputs["input_ids"].shape[1] == 16
     with torch.no_grad():
@@ -174,6 +175,46 @@ def test_transformers_gives_our_predictions_from_our_folder(random_classifier, t
         names = [theirs.config.id2label[index] for index in range(2)]
         scores = [[p["scores"][name] for name in names] for p in predictions]
         assert_allclose(scores, logits.softmax(-1), atol=1e-5)
+
+
+def test_transformers_gives_our_calibrated_scores_of_whole_documents(tiny_bert, tmp_path):
+    import torch
+    import transformers
+
+    texts = [" ".join([text] * (1 + n % 9)) for n, (text, _) in enumerate(helpers.reviews(60))]
+    rows = [(text, "|".join({"film", "book"} & {*text.split()})) for text in texts]
+    data = helpers.write_csv(tmp_path / "data.csv", [("text", "label"), *rows])
+    settings = {"train.steps": 10, "data.windows": True, "data.label_separator": "|"}
+    ours = helpers.train(tiny_bert, data, tmp_path / "run", settings)(texts)
+
+    theirs = their_model(tmp_path / "run/model")[0]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
+    windows = []
+    for text, found in zip(texts, ours, strict=True):
+        inputs = tokenizer(
+            text, truncation=True, padding=True, return_overflowing_tokens=True, return_tensors="pt"
+        )
+        windows.append(len(inputs.pop("overflow_to_sample_mapping")))
+        tokens = inputs["attention_mask"].sum(1, keepdim=True)
+        with torch.no_grad():
+            logits = (theirs(**inputs).logits * tokens).sum(0) / tokens.sum()
+        assert_allclose(list(found["scores"].values()), logits.sigmoid(), atol=1e-4)
+    assert (min(windows), max(windows)) == (1, 3)
+
+
+def test_a_pooling_layer_that_transformers_has_trained_is_read_as_a_block(trained, tmp_path):
+    import torch
+
+    theirs = their_model(trained / "model")[0]
+    torch.manual_seed(0)
+    for parameter in theirs.bert.encoder.layer[-1].parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    theirs.save_pretrained(shutil.copytree(trained / "model", tmp_path / "model"))
+    assert nlm_jax.load(tmp_path / "model").encoder.config.layers == 3
+    with torch.no_grad():
+        scores = theirs(**their_inputs(trained / "model", SINGLES)).logits.softmax(-1)
+    ours = nlm_jax.load(tmp_path / "model")(TEXTS)
+    assert_allclose([list(found["scores"].values()) for found in ours], scores, atol=1e-4)
 
 
 def test_training_follows_pytorchs_adamw_step_for_step(tiny_bert, reviews, tmp_path):
@@ -189,6 +230,7 @@ def test_training_follows_pytorchs_adamw_step_for_step(tiny_bert, reviews, tmp_p
     data = helpers.write_csv(tmp_path / "data.csv", [("text", "label"), *rows])
     settings = {"train.steps": 8, "train.log_every": 1, "model.dropout": 0, "data.eval_share": 0}
     settings |= {"optim.warmup": 0.25, "optim.weight_decay": 2.0, "optim.clip": 0.05}
+    settings |= {"train.recipe": "plain"}
     helpers.train(start, data, tmp_path / "run", settings)
 
     groups = [

@@ -13,6 +13,7 @@ import nlm_jax
 from experiments.benchmarks.speed.timing import timed
 
 Job = dict[str, Any]
+PLAIN = {"train.recipe": "plain"}  # the same work as the peer does
 COMPILING = [0.0]  # seconds: lowering, and XLA's own work
 
 
@@ -25,7 +26,7 @@ jax.monitoring.register_event_duration_secs_listener(_count)
 
 
 def fine_tune(job: Job) -> Job:
-    return _train("classify", job["model"], job, {}, "accuracy")
+    return _train("classify", job["model"], job, dict(PLAIN), "accuracy")
 
 
 def train_lm(job: Job) -> Job:
@@ -87,7 +88,7 @@ def train_once(job: Job) -> Job:
     flags = {"model": job["model"], "out": job["out"], "data": job["files"]["train"]}
     flags |= {"eval-data": job["files"]["held_out"]}
     settings = {f"train.{key}": job[key] for key in ("batch_size", "precision")}
-    settings |= {"train.epochs": 1, "optim.lr": job["lr"]}
+    settings |= {"train.epochs": 1, "optim.lr": job["lr"]} | PLAIN
     arguments = [f"--{flag}={value}" for flag, value in flags.items()]
     results = _nlm(
         ["train", "classify", *arguments, *(f"--set={k}={v}" for k, v in settings.items())]

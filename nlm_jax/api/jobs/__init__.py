@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from nlm_jax.api.jobs.bilm import BiLMJob
 from nlm_jax.api.jobs.fine_tuning import FineTuningJob
@@ -32,7 +33,8 @@ ONLY_FOR = {
     "data.label": (*READERS, "translate"),
     **dict.fromkeys(OF_CLASSES, ("classify",)),
     "data.prefix": ("translate",),
-    "train.freeze": tuple(READERS),
+    "data.windows": ("classify", "regress"),
+    **dict.fromkeys(("train.recipe", "train.folds", "train.freeze"), tuple(READERS)),
     "train.mask_share": ("mlm",),
     "train.whole_words": ("mlm",),
     "train.next_sentence": ("mlm",),
@@ -51,16 +53,37 @@ def prepare(config: RunConfig, kept_tokenizer: Path) -> Job:
     return JOBS[config.task](config, kept_tokenizer)
 
 
+def applicable_settings(config: RunConfig) -> dict[str, Any]:
+    """Those that had a bearing on a run."""
+    idle = ["embed.", *(key for key, tasks in ONLY_FOR.items() if config.task not in tasks)]
+    if config.task not in ("lm", "translate"):
+        idle.append("decode.")
+    if not config.train.keep_best:
+        idle.append("train.patience")
+    if config.data.eval is not None:
+        idle.append("data.eval_share")
+    elif not config.data.eval_share:
+        idle += ["train.eval_every", "train.keep_best"]
+    found = {
+        key: value
+        for key, value in as_settings(config).items()
+        if value not in (None, ()) and not key.startswith(tuple(idle))
+    }
+    longest = {"decode.max_answer_tokens": config.decode.max_answer_tokens}
+    return found | longest if config.task == "answer" else found
+
+
 def check_settings(config: RunConfig) -> None:
     """Refuse what cannot work, whatever the data."""
     check_task(config.task)
-    settings, unset = as_settings(config), as_settings(RunConfig(config.task))
+    unset = as_settings(RunConfig(config.task))
+    stated = {key for key, value in as_settings(config).items() if value != unset.get(key)}
+    if config.train.class_weights == "none":  # which suits every task
+        stated.remove("train.class_weights")
     for key, tasks in ONLY_FOR.items():
-        if config.task not in tasks and settings[key] != unset[key]:
+        if config.task not in tasks and key in stated:
             raise NlmError(f"{key} is for {listing(tasks)}, not {config.task}.\nLeave it out.")
-    if config.code.task and (
-        of_classes := [key for key in OF_CLASSES if settings[key] != unset[key]]
-    ):
+    if config.code.task and (of_classes := [key for key in OF_CLASSES if key in stated]):
         raise NlmError(f"{of_classes[0]} is not for a task of your own.\nLeave it out.")
     if config.train.batch_size and config.train.batch_tokens:
         raise NlmError(

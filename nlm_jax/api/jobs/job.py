@@ -32,6 +32,7 @@ class Advice(NamedTuple):
 class Findings(NamedTuple):
     results: dict[str, Any]
     for_report: dict[str, Any]
+    warnings: Sequence[str] = ()
 
 
 class Part(NamedTuple):
@@ -73,7 +74,7 @@ def announced(reading: ReadingType) -> ReadingType:
 def read_corpora(data: DataConfig) -> tuple[Part, Part, dict[str, str | None]]:
     """The text to train on, the text to score on, and their fingerprints."""
     corpus = announced(read_corpus(data.train or "", data))
-    trained_on, held_out = corpus.split(data.eval_share if data.eval is None else 0)
+    trained_on, held_out = corpus.split(data.held_out_share)
     fingerprints = {"data.train": corpus.fingerprint, "data.eval": None}
     if data.eval is None:
         return Part(corpus, trained_on), Part(corpus, held_out), fingerprints

@@ -31,7 +31,7 @@ class TranslationJob(GenerativeJob):
         data = config.data
         pairs = other = announced(read_pairs(data.train or "", data))
         self.fingerprints = {"data.train": pairs.fingerprint, "data.eval": None}
-        held_out = pairs.held_out(data.eval_share if data.eval is None else 0)
+        held_out = pairs.held_out(data.held_out_share)
         trained_on = ~held_out
         if data.eval is not None:
             other = announced(read_pairs(data.eval, data, pairs.columns))

@@ -110,6 +110,8 @@ class FineTuned(BareEncoder):
 
     def _split(self, examples: Sequence[Example], config: RunConfig) -> Split:
         max_length = self._max_length(config, self._task.usual_length)
+        if config.data.windows is None:
+            config = apply(config, {"data.windows": self._folder.details.get("windows")})
         split = self._task.split(examples, self._folder, max_length, config)
         what = "question(s)" if self._task.name == "answer" else "text(s)"
         console.warn_of(split.truncated.sum(), f"{what} were cut to fit {max_length} tokens.")

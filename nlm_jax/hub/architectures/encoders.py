@@ -35,6 +35,7 @@ _ROBERTA_HEAD = Head(
 BERT = Architecture(
     class_name="Bert",
     prefix="bert.",
+    can_store_pooling=True,
     keys={
         "vocab_size": "vocab_size",
         "layers": "num_hidden_layers",
@@ -74,6 +75,7 @@ BERT = Architecture(
 DISTILBERT = Architecture(
     class_name="DistilBert",
     prefix="distilbert.",
+    can_store_pooling=True,
     keys={
         "vocab_size": "vocab_size",
         "layers": "n_layers",

@@ -59,3 +59,4 @@ class Architecture:
     write: Callable[[Any], dict[str, Any]] = lambda config: {}
     heads: Mapping[str, Head] = dataclasses.field(default_factory=dict)  # an encoder's, by task
     positions_follow_padding_id: bool = False
+    can_store_pooling: bool = False  # whether its block can be a pooling_layer

@@ -1,0 +1,1 @@
+"""Default fine-tuning on small files, beside two linear baselines and SetFit."""

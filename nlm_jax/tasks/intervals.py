@@ -1,0 +1,38 @@
+"""How far a score may be from what more rows of the same kind would give."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Int
+
+Scorer = Callable[[Int[np.ndarray, " rows"]], dict[str, float]]  # the metrics of some examples
+Z = 1.96  # for 95%
+RESAMPLES = 400
+MOST_RESAMPLED = 2000  # rows; the deviation for more follows from the square-root law
+SHARES = ("accuracy", "exact_match", "f1", "macro_f1", "precision", "recall")
+CORRELATIONS = ("matthews", "pearson", "spearman")
+
+
+def interval(
+    metric: str, value: float, scorer: Scorer, rows: int, distinct: int
+) -> tuple[float, float]:
+    """The 95% interval. Copies of a text are no new evidence, so only `distinct` rows count."""
+    if metric == "accuracy":
+        return wilson(value, distinct)
+    generator, size = np.random.RandomState(0), min(rows, MOST_RESAMPLED)
+    resampled = [scorer(generator.randint(rows, size=size))[metric] for _ in range(RESAMPLES)]
+    variance = float(np.var(resampled)) * size / distinct
+    if metric in SHARES:  # as a share of so many trials that it has the bootstrap's variance
+        spread = value * (1 - value)
+        return wilson(value, spread / variance if spread and variance else distinct)
+    low, high = value - Z * math.sqrt(variance), value + Z * math.sqrt(variance)
+    return (max(low, -1), min(high, 1)) if metric in CORRELATIONS else (low, high)
+
+
+def wilson(share: float, trials: float) -> tuple[float, float]:
+    """Wilson's interval, which keeps a width even where every row is right."""
+    extra = Z**2 / trials
+    centre = (share + extra / 2) / (1 + extra)
+    half = math.sqrt(extra * share * (1 - share) + extra**2 / 4) / (1 + extra)
+    return max(0.0, min(centre - half, share)), min(1.0, max(centre + half, share))

@@ -1,0 +1,80 @@
+"""Linear models under a task's own loss: the probe that starts a head, and the baselines."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+import scipy.sparse
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+Features: TypeAlias = Float[np.ndarray, "items features"] | scipy.sparse.csr_matrix
+Targets = Shaped[np.ndarray, "items *classes"]
+ITERATIONS = 100
+# The biases are all but free. This keeps that of a class with no rows finite.
+BIAS_PENALTY = 0.01
+
+
+class Linear(NamedTuple):
+    kernel: Float[np.ndarray, "features outputs"]
+    bias: Float[np.ndarray, " outputs"]
+
+    def __call__(self, features: Features) -> Float[np.ndarray, "items outputs"]:
+        return features @ self.kernel + self.bias
+
+
+class LinearProblem:
+    """Targets to fit from any features. Cross-entropy makes it a logistic regression."""
+
+    def __init__(
+        self,
+        losses: Callable[[Array, Array], Float[Array, " items"]],
+        outputs: int,
+        targets: Targets,
+        weights: Float[np.ndarray, " items"],
+        owners: Int[np.ndarray, " items"],  # the example that each item is of
+    ) -> None:
+        self._losses, self._outputs = losses, outputs
+        self._targets, self._weights, self.owners = targets, weights, owners
+
+    @cached_property
+    def _loss_and_slopes(self) -> Any:
+        def total(outputs: Array, targets: Array, weights: Array) -> Array:
+            return (self._losses(outputs, targets) * weights).sum()
+
+        return jax.jit(jax.value_and_grad(total))
+
+    def fit(self, features: Features, used: Bool[np.ndarray, " items"], c: float) -> Linear:
+        """Minimise the summed loss of the `used` items plus |W|^2 / 2c, by L-BFGS.
+
+        Dense features are centred and scaled to a length of about 1 first, which TF-IDF's rows
+        have already. So one `c` suits every encoder.
+        """
+        from scipy.optimize import minimize  # slow to import
+
+        centre, length = np.zeros(features.shape[1]), 1.0
+        if isinstance(features, np.ndarray):
+            centre = features[used].mean(0)
+            length = float(np.sqrt(features[used].var(0).sum())) or 1.0
+            features = (features - centre) / length
+        # Unused items weigh nothing, so that every fold runs the same compiled loss.
+        weights = (self._weights * used).astype(np.float32)
+
+        def unpacked(flat: np.ndarray) -> Linear:
+            table = flat.reshape(-1, self._outputs).astype(np.float32)
+            return Linear(table[:-1], table[-1])
+
+        def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            kernel, bias = model = unpacked(flat)
+            found = self._loss_and_slopes(model(features), self._targets, weights)
+            loss, slopes = jax.device_get(found)
+            penalty = np.square(kernel).sum() / c + BIAS_PENALTY * bias @ bias
+            gradient = features.T @ slopes + kernel / c, slopes.sum(0) + BIAS_PENALTY * bias
+            return float(loss + penalty / 2), np.vstack(gradient).ravel().astype(np.float64)
+
+        start = np.zeros((features.shape[1] + 1) * self._outputs)
+        options = {"maxiter": ITERATIONS, "ftol": 1e-5}
+        best = minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
+        kernel, bias = unpacked(best.x)
+        return Linear(kernel / length, bias - centre @ kernel / length)
