@@ -82,6 +82,26 @@ def temperature_scaling(
     return Calibration(float(scale), amount * direction)
 
 
+def toward_macro_f1(line: Calibration, logits: Float[np.ndarray, "rows classes"]) -> Calibration:
+    """The line, shifted toward the small classes as far as raises the macro-F1 that it expects.
+
+    A rare class that is hard to tell is seldom the likeliest, so it would hardly ever be predicted.
+    """
+    if not len(logits):
+        return line
+    calibrated = line(logits.astype(np.float64))
+    probabilities = scipy.special.softmax(calibrated, axis=-1)
+    sizes = probabilities.sum(0) + 1e-9
+    to_balance = np.log(sizes.max() / sizes)
+
+    def expected_f1(shift: np.ndarray) -> float:
+        chosen = (calibrated + shift).argmax(-1)[:, None] == np.arange(len(sizes))
+        return (2 * (probabilities * chosen).sum(0) / (chosen.sum(0) + sizes)).mean()
+
+    shift = max(np.outer(np.linspace(0, 1, 21), to_balance), key=expected_f1)
+    return Calibration(line.scale, line.shift + shift)
+
+
 def platt_scaling(
     logits: Float[np.ndarray, "rows classes"], flags: Bool[np.ndarray, "rows classes"]
 ) -> Calibration:

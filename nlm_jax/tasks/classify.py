@@ -16,7 +16,13 @@ from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.values import is_number, label_key, sorted_labels
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
 from nlm_jax.tasks import metrics
-from nlm_jax.tasks.calibration import Calibration, Decisions, temperature_scaling, top_choices
+from nlm_jax.tasks.calibration import (
+    Calibration,
+    Decisions,
+    temperature_scaling,
+    top_choices,
+    toward_macro_f1,
+)
 from nlm_jax.tasks.sequence import Outputs, SequenceTask
 
 # Classes that everyone numbers in this order.
@@ -29,6 +35,7 @@ class Classify(SequenceTask):
     labels: tuple[str, ...]
     class_weights: dict[str, float] | None = None
     favours_rare_classes: bool = False  # by the user's own choice of weights
+    aims_at_macro_f1: bool = False
 
     name: ClassVar = "classify"
     guess: ClassVar = "ignores the text, and always gives the training data's commonest class"
@@ -56,7 +63,10 @@ class Classify(SequenceTask):
         elif len(train) > 50 and (lone := [repr(name) for name in labels if counts[name] == 1]):
             console.warn(f"Only one training row has the label {listing(lone)}. Is it mistyped?")
         is_chosen = config.class_weights not in (None, "none", "rare")
-        return cls(tuple(labels), _class_weights(config, labels, counts), is_chosen)
+        is_lopsided = max(counts.values()) > LOPSIDED * len(train)
+        aims_at_macro_f1 = config.metric == "macro_f1" if config.metric else is_lopsided
+        weights = _class_weights(config, labels, counts)
+        return cls(tuple(labels), weights, is_chosen, aims_at_macro_f1)
 
     def continuing(self, labels: Sequence[str]) -> Self | None:
         """This task with its classes in the order of a trained head's, if they are the same."""
@@ -71,9 +81,9 @@ class Classify(SequenceTask):
         first = ("macro_f1", "accuracy") if self.favours_rare_classes else ("accuracy", "macro_f1")
         return (*first, *(["f1"] if len(self.labels) == 2 else []), "matthews", "loss")
 
-    def usual_metric(self, train: Sequence[Example]) -> str:
-        commonest = max(Counter(example.label for example in train).values())
-        return "macro_f1" if commonest > LOPSIDED * len(train) else self.metric_names[0]
+    @property
+    def usual_metric(self) -> str:
+        return "macro_f1" if self.aims_at_macro_f1 else self.metric_names[0]
 
     def evidence(self, train: Sequence[Example]) -> int:
         """A file with one large class says only as much as its other rows do."""
@@ -132,8 +142,10 @@ class Classify(SequenceTask):
     def calibration(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Calibration:
         """To the classes' true frequencies, unless the user has chosen weights for them."""
         lean = np.log(self.weights(np.arange(len(self.labels))))
-        weights = self.weights(targets) if self.favours_rare_classes else None
-        return temperature_scaling(outputs, targets, lean, weights)
+        if self.favours_rare_classes:
+            return temperature_scaling(outputs, targets, lean, self.weights(targets))
+        line = temperature_scaling(outputs, targets, lean)
+        return toward_macro_f1(line, outputs) if self.aims_at_macro_f1 else line
 
     def decisions(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Decisions:
         return top_choices(outputs, targets)

@@ -120,7 +120,8 @@ class EncoderTask(ABC):
         """How many rows these are worth, for scoring and calibrating."""
         return len(train)
 
-    def usual_metric(self, train: Sequence[Example]) -> str:
+    @property
+    def usual_metric(self) -> str:
         return self.metric_names[0]
 
     @property

@@ -35,7 +35,7 @@ class LinearProblem:
         weights: Float[np.ndarray, " items"],
         owners: Int[np.ndarray, " items"],  # the example that each item is of
     ) -> None:
-        self._losses, self._outputs = losses, outputs
+        self._losses, self.outputs = losses, outputs
         self._targets, self._weights, self.owners = targets, weights, owners
 
     @cached_property
@@ -62,7 +62,7 @@ class LinearProblem:
         weights = (self._weights * used).astype(np.float32)
 
         def unpacked(flat: np.ndarray) -> Linear:
-            table = flat.reshape(-1, self._outputs).astype(np.float32)
+            table = flat.reshape(-1, self.outputs).astype(np.float32)
             return Linear(table[:-1], table[-1])
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
@@ -73,7 +73,7 @@ class LinearProblem:
             gradient = features.T @ slopes + kernel / c, slopes.sum(0) + BIAS_PENALTY * bias
             return float(loss + penalty / 2), np.vstack(gradient).ravel().astype(np.float64)
 
-        start = np.zeros((features.shape[1] + 1) * self._outputs)
+        start = np.zeros((features.shape[1] + 1) * self.outputs)
         options = {"maxiter": ITERATIONS, "ftol": 1e-5}
         best = minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
         kernel, bias = unpacked(best.x)

@@ -16,7 +16,8 @@ from nlm_jax.sharding import put
 from nlm_jax.tasks.linear import LinearProblem
 
 # A probe with a weaker penalty fits the rows outright, and leaves the encoder nothing to learn.
-PROBE_C = 3.0
+# The more classes there are, the larger the logits that it takes to tell them apart.
+C_FOR_EACH_CLASS = 0.1
 HIDDEN_DEVIATION = 0.5  # of the hidden layer's inputs, at which tanh is still nearly a line
 
 
@@ -36,7 +37,8 @@ class Probe:
             head = {"head.hidden.kernel": gain * np.eye(len(shift)), "head.hidden.bias": shift}
             activation = ACTIVATIONS[model.head.config.activation]
             features = np.asarray(activation(gain * features + shift))
-        kernel, bias = self.problem.fit(features, used, PROBE_C)
+        c = C_FOR_EACH_CLASS * max(2, self.problem.outputs)
+        kernel, bias = self.problem.fit(features, used, c)
         head |= {"head.output.kernel": kernel, "head.output.bias": bias}
         graph, parameters = split_parameters(model)
         for name, values in head.items():

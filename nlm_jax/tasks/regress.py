@@ -56,6 +56,12 @@ class Regress(SequenceTask):
     ) -> Float[Array, "*batch"]:
         return (outputs[..., 0] - (targets - self.shift) / self.scale) ** 2
 
+    def summed_losses(
+        self, outputs: Float[Array, "*batch 1"], targets: Float[Array, "*batch"]
+    ) -> Float[Array, "*batch"]:
+        """An eighth of them curves as a logistic loss does at most, so one penalty suits both."""
+        return self.losses(outputs, targets) / 8
+
     def metrics(
         self, outputs: Float[np.ndarray, "examples 1"], targets: Scores
     ) -> dict[str, float]:

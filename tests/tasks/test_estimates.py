@@ -115,7 +115,7 @@ def test_a_class_is_weighed_up_only_where_it_has_few_rows(counts, ratio):
     examples = [Example((), label, "", 0) for label in np.repeat(["a", "b"], counts).tolist()]
     task = Classify.from_examples("", examples, TrainConfig(class_weights="rare"))
     assert task.class_weights["a"] / task.class_weights["b"] == pytest.approx(ratio, rel=0.03)
-    assert task.usual_metric(examples) == "macro_f1"
+    assert task.usual_metric == "macro_f1"
 
 
 def test_word_counts_find_terms_in_any_script():

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.benchmarks.classifiers.samples import SETS
+from experiments.benchmarks.classifiers.table import print_table
 from experiments.results import record, recorded
 
 NAME = "benchmark-classifiers"
@@ -61,6 +62,7 @@ def main(peer_python: str, sides: list[str], sets: list[str]) -> None:
                 samples[name][side] = measure(arguments)
                 print(name, side, samples[name][side], flush=True)
                 record(NAME, {"samples": samples, "peers": peers})
+    print_table(samples)
 
 
 if __name__ == "__main__":

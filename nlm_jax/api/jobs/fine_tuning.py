@@ -33,6 +33,7 @@ from nlm_jax.training.step import TrainStep
 from nlm_jax.training.tracking import Work
 
 BEFORE_BERT_LR = 2e-3
+MOST_RELATIONS = 3  # entailment has three; a pair with more classes is two fields of one record
 MOST_LINEAR_ROWS = 20_000  # that the probe and the baselines learn from
 
 
@@ -45,7 +46,10 @@ class FineTuningJob:
         self.metric_names: Sequence[str] = task.metric_names
 
         has_new_head = start.is_trained and not data.continues
-        self.probes = has_new_head and not data.is_plain and task.probe_tokens > 0
+        # Frozen vectors do not hold how two texts relate, so a probe of that would fit noise.
+        is_relation = len(data.columns.text) > 1 and task.outputs <= MOST_RELATIONS
+        can_probe = task.probe_tokens > 0 and not is_relation
+        self.probes = has_new_head and can_probe and not data.is_plain
         self.pooling: Pooling = start.config.pooling if data.continues else "first"
         if self.probes and isinstance(task, SequenceTask) and start.config.can_pool_by_mean:
             self.pooling = "mean"
@@ -72,11 +76,13 @@ class FineTuningJob:
             "optim.beta2": 0.999,
         }
         if not self.data.is_plain:
-            settings["train.metric"] = self.task.usual_metric(self.train.examples)
+            settings["train.metric"] = self.task.usual_metric
         # Each window of a text shows its label again, so an epoch of them counts for several.
         epochs = max(1, round(3 * rows / len(self.train.sizes))) if config.data.windows else 3
-        # A random head needs many steps to settle. After a probe, more would only overfit.
-        fewest = math.ceil(3.6 * math.sqrt(rows)) if self.probes else 150
+        # A random head needs many steps to settle. After a probe few will do, though a wide
+        # encoder needs more of them, because its rate is lower.
+        after_probe = 3.6 * math.sqrt(rows) * max(1, network.width / 384)
+        fewest = math.ceil(after_probe) if self.probes else 150
         return Advice(settings, fewest_steps=fewest, epochs=(epochs, 20))
 
     def order(self, config: RunConfig) -> Order:
