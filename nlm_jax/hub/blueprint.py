@@ -19,9 +19,9 @@ from nlm_jax.config.settings import given
 from nlm_jax.errors import NlmError
 from nlm_jax.files import FORMAT_VERSION, atomically, write_json
 from nlm_jax.hosts import on_host
+from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.fetch import DETAILS, GENERATION
 from nlm_jax.hub.model_config import FolderConfig
-from nlm_jax.hub.pooling_layer import with_pooling_layer
 from nlm_jax.hub.weights import write_weights
 from nlm_jax.hub.word_vectors import VECTORS, write_vectors
 from nlm_jax.models import (
@@ -242,11 +242,11 @@ class Blueprint:
         """Write a folder of this architecture, with `details` in a file of ours."""
         task, parameters = details.get("task", ""), split_parameters(model)[1]
         pooling = model.head.config.pooling if isinstance(model, SequenceClassifier) else "first"
-        if pooling == "mean":
-            parameters = with_pooling_layer(parameters)
+        stated = self.config.as_saved(task, labels, multi_label, pooling)
+        if pooling_layer.KEY in stated:
+            parameters = pooling_layer.with_pooling_layer(parameters)
         with atomically(path) as draft:
             draft.mkdir()
-            stated = self.config.as_saved(task, labels, multi_label, pooling)
             write_json(draft / "config.json", stated)
             write_json(draft / DETAILS, {"format_version": FORMAT_VERSION} | details)
             if self.generation:

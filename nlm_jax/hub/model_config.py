@@ -21,7 +21,7 @@ from nlm_jax.hub.architectures.table import ACTIVATIONS, HEAD_CLASSES, Architect
 
 # What described the original model's head or storage, and not the fine-tuned one's.
 OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
-OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id", pooling_layer.KEY}
+OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id", "nlm_pooling", pooling_layer.KEY}
 MULTI_LABEL = "multi_label_classification"
 VARIANT = "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
 MOST_LABELS = 2**20
@@ -44,7 +44,7 @@ class FolderConfig:
         self.family = self.architecture.family
         self.network = self._network_config()
         self.task = self._find_task()
-        self.pooling: Pooling = "first"  # of a head on a sequence
+        self.pooling: Pooling = "mean" if self.values.get("nlm_pooling") == "mean" else "first"
 
     @staticmethod
     def describing(config: NetworkConfig, family: Family) -> "FolderConfig":
@@ -76,7 +76,7 @@ class FolderConfig:
 
     @property
     def can_pool_by_mean(self) -> bool:
-        return self.architecture.can_store_pooling and not self.attention_class
+        return self.architecture.can_store_pooling
 
     def take_last_block_as_pooling(self) -> None:
         self.pooling, layers = "mean", self.network.layers - 1
@@ -217,7 +217,9 @@ class FolderConfig:
         if attention := self.attention_class:
             variant = {"variant_of": values["model_type"], "attention_class": attention.__name__}
             values |= variant | {"model_type": VARIANT}
-        if pooling == "mean":
+        if pooling == "mean" and attention:  # Transformers never opens a variant
+            values["nlm_pooling"] = pooling
+        elif pooling == "mean":
             values[self.architecture.keys["layers"]] = self.network.layers + 1
             values[pooling_layer.KEY] = True
         if labels:

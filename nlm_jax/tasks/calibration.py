@@ -79,7 +79,7 @@ def temperature_scaling(
         return total, np.array([(slopes * logits).sum(), amount + slopes.sum(0) @ direction])
 
     scale, amount = minimize(loss, [1, 0], jac=True, bounds=[SCALES, (None, None)]).x
-    return Calibration(float(scale), amount * direction)
+    return Calibration(float(scale), 0.0 if lean is None else amount * direction)
 
 
 def toward_macro_f1(line: Calibration, logits: Float[np.ndarray, "rows classes"]) -> Calibration:

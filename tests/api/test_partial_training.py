@@ -78,13 +78,15 @@ def test_lora_follows_a_side_branch_in_pytorch_step_for_step(trained, tmp_path):
     data = helpers.write_csv(tmp_path / "data.csv", [("text", "label"), *rows])
     settings = {"train.lora_rank": 2, "train.steps": 6, "model.dropout": 0, "data.eval_share": 0}
     settings |= {"optim.warmup": 0, "optim.weight_decay": 0, "optim.clip": 1e9}
+    settings |= {"train.class_weights": "none"}
     helpers.train(trained, data, tmp_path / "run", settings)
 
     theirs = their_model(trained / "model")[0]
     names = {f"{part}.kernel": np.zeros((2, 16, 16)) for part in ("query", "value")}
     start = Adaptation(trained=(), adapted=("kernel",), rank=2).split(names, seed=0)[0]
     sides = {name: torch.tensor(np.array(x), requires_grad=True) for name, x in start.items()}
-    for (at, layer), name in itertools.product(enumerate(theirs.bert.encoder.layer), names):
+    *blocks, _pooling_layer = theirs.bert.encoder.layer
+    for (at, layer), name in itertools.product(enumerate(blocks), names):
         getattr(layer.attention.self, name.partition(".")[0]).register_forward_hook(
             lambda _, x, y, at=at, n=name: y + x[0] @ sides[f"{n}.a"][at] @ sides[f"{n}.b"][at]
         )

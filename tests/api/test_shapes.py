@@ -147,4 +147,4 @@ def test_a_pre_trained_model_goes_on_and_then_fine_tunes(pre_trained, reviews, t
     assert continued.results["accuracy"] > 0.8
     assert "New, with random" not in capsys.readouterr().err
     assert helpers.train(tmp_path / "more", reviews, tmp_path / "tuned").results["accuracy"] > 0.9
-    assert "random weights: the head's output layer." in capsys.readouterr().err
+    assert "The new head starts from a linear model" in capsys.readouterr().err

@@ -142,14 +142,13 @@ def test_how_the_rows_are_divided(rows, settings, trained, folds, tiny_bert, tmp
 def test_texts_that_are_cut_get_a_warning_whose_advice_reads_them_whole(tiny_bert, tmp_path):
     generator = random.Random(0)
     rows = [
-        (" ".join(generator.choices(FILLER, k=30) + generator.choices(words, k=9)), label)
+        (" ".join(generator.choices(FILLER, k=30) + generator.choices(words, k=30)), label)
         for words, label in [(GOOD, "good"), (BAD, "bad")] * 40
     ]
     command = ["train", "classify", "--model", tiny_bert, "--set=mesh.data=1", "--json"]
     command += ["--data", written(tmp_path / "data.csv", rows), "--set=train.folds=2"]
-    command += [
-        "--set=optim.lr=3e-4"
-    ]  # this encoder is random, and the default is for a trained one
+    # This encoder is random, and the default rate is for a trained one.
+    command += ["--set=optim.lr=3e-4"]
     cut = helpers.nlm(*command, "--out", tmp_path / "cut")
     assert "Warning: 100% of the texts are cut at 32 tokens" in cut.stderr
     (advice,) = re.findall(r"Warning: .*worse than .* word counts.* add (--set \S+)\.", cut.stderr)

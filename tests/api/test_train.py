@@ -48,8 +48,12 @@ def test_the_plain_recipe_saves_the_best_checkpoint_as_it_is(tiny_bert, reviews,
     assert json.loads((tmp_path / "model/config.json").read_text())["num_hidden_layers"] == 2
 
 
-def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(tiny_bert, reviews):
-    settings = helpers.QUICK | {"train.class_weights": {"positive": 3}}
+@pytest.mark.parametrize(("recipe", "rtol"), [("plain", 1e-7), ("adaptive", 1e-5)])
+def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(
+    recipe, rtol, tiny_bert, reviews
+):
+    """A fitted head has gradients of 10 and more, whose last bits are beyond the `atol`."""
+    settings = helpers.QUICK | {"train.class_weights": {"positive": 3}, "train.recipe": recipe}
     config, prepared = resolved(tiny_bert, reviews, settings)
     model, job = prepared.set_up(config, make_mesh(1))
     graph, parameters = split_parameters(model)
@@ -69,7 +73,7 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(tiny_bert
         return job.loss(join_parameters(graph, parameters), batch, None)[0]
 
     both = [jax.jit(jax.value_and_grad(loss))(parameters) for loss in (packed, padded)]
-    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), *both)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol, atol=1e-5), *both)
 
 
 def test_devices_and_accumulation_do_not_change_the_run(tiny_bert, reviews, tmp_path):
@@ -99,7 +103,8 @@ def test_regression_learns_scores_of_any_size_and_continues_from_its_head(tiny_b
     first = helpers.train(tiny_bert, data, tmp_path / "first", task="regress")
     assert first.results["rmse"] < 5000 < first.results["baseline"]["rmse"]
     assert first("a great film")["value"] == pytest.approx(90_000, rel=0.1)
-    assert helpers.logged(tmp_path / "first")[0]["loss"] == pytest.approx(20_000**2, rel=0.1)
+    # The loss is in the labels' units, and the fitted head starts a little below their variance.
+    assert 0.5 < helpers.logged(tmp_path / "first")[0]["loss"] / 20_000**2 < 1
     assert "The largest errors" in (tmp_path / "first/report.html").read_text(encoding="utf-8")
 
     second = helpers.train(
@@ -112,7 +117,7 @@ def test_regression_learns_scores_of_any_size_and_continues_from_its_head(tiny_b
 def test_the_report_shows_the_mistakes_as_text_and_fetches_nothing(
     trained, reviews, tmp_path, capsys
 ):
-    hostile = "great <script>alert(1)</script> $x$ [/s]"
+    hostile = "great " * 8 + "<script>alert(1)</script> $x$ [/s]"
     rows = [(hostile, "negative"), ("great " * 40, "positive"), *helpers.reviews(3)]
     held_out = helpers.write_csv(tmp_path / "dev.csv", [("text", "label"), *rows])
     helpers.train(trained, reviews, tmp_path / "run", {"optim.lr": 1e-9}, eval_data=held_out)

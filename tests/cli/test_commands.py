@@ -24,7 +24,7 @@ def test_set_wins_over_flags_and_flags_over_the_experiment_file(tiny_bert, revie
     assert json.loads(result.stdout) == json.loads((tmp_path / "run/results.json").read_text())
     train = json.loads((tmp_path / "run/config.json").read_text())["train"]
     assert (train["steps"], train["patience"]) == (200, 9)
-    assert "New, with random weights: the head's output layer" in result.stderr
+    assert "The new head starts from a linear model" in result.stderr
     assert all(word in result.stderr for word in ("loss", "examples/s", "left"))
 
 

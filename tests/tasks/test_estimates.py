@@ -16,7 +16,13 @@ from nlm_jax.config.run import TrainConfig
 from nlm_jax.data.examples import Example
 from nlm_jax.tasks import Classify, Regress
 from nlm_jax.tasks.baselines import TERM
-from nlm_jax.tasks.calibration import Decisions, platt_scaling, temperature_scaling
+from nlm_jax.tasks.calibration import (
+    Calibration,
+    Decisions,
+    platt_scaling,
+    temperature_scaling,
+    toward_macro_f1,
+)
 from nlm_jax.tasks.intervals import interval, wilson
 from nlm_jax.tasks.linear import LinearProblem
 
@@ -116,6 +122,18 @@ def test_a_class_is_weighed_up_only_where_it_has_few_rows(counts, ratio):
     task = Classify.from_examples("", examples, TrainConfig(class_weights="rare"))
     assert task.class_weights["a"] / task.class_weights["b"] == pytest.approx(ratio, rel=0.03)
     assert task.usual_metric == "macro_f1"
+
+
+@pytest.mark.parametrize(("gap", "gain"), [(1.5, 0.05), (8, -0.002)])
+def test_the_shift_toward_rare_classes_nearly_reaches_the_best_macro_f1(gap, gain):
+    generator = np.random.default_rng(0)
+    targets = (generator.random(40_000) < 0.05).astype(int)
+    odds = gap * generator.normal(gap * (targets - 0.5)) + np.log(0.05 / 0.95)  # by Bayes' rule
+    logits = np.stack([np.zeros_like(odds), odds], axis=1)
+    line = toward_macro_f1(Calibration(), logits[:1000])
+    found = f1_score(targets, line(logits).argmax(1), average="macro")
+    by_threshold = [f1_score(targets, odds > -t, average="macro") for t in np.linspace(0, 3, 13)]
+    assert found > max(max(by_threshold) - 0.01, by_threshold[0] + gain)
 
 
 def test_word_counts_find_terms_in_any_script():
