@@ -32,7 +32,7 @@ def test_typed_values_become_their_keys_types():
         ("optim.lr", "nan", "a number above 0"),
         ("model.dropout", 1, "under 1"),
         ("train.precision", "half", "float32 or bfloat16, or auto"),
-        ("train.class_weights", "{a = -1}", "none or balanced, or a table"),
+        ("train.class_weights", "{a = -1}", "none, rare or balanced, or a table"),
     ],
 )
 def test_a_wrong_key_or_value_is_refused_with_what_would_do(key, value, message):

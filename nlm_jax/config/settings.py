@@ -202,7 +202,8 @@ def _wording(kind: Any) -> str:
     if origin is Annotated:
         return str(arguments[1].wording)
     if origin is Literal:
-        return " or ".join(arguments)
+        *others, last = arguments
+        return f"{', '.join(others)} or {last}" if others else last
     return {
         NoneType: "auto",
         bool: "true or false",

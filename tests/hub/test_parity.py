@@ -154,7 +154,8 @@ def test_transformers_gives_our_predictions_from_our_folder(random_classifier, t
     import torch
 
     rows = helpers.reviews(40)
-    labels = [label if task == "classify" else 100 + len(text) for text, label in rows]
+    # Pairs of four classes are pooled by the mean, and pairs with a score by the first token.
+    labels = ["abcd"[n % 4] if task == "classify" else 100 + n for n in range(len(rows))]
     pairs = [(text, rows[index - 1][0]) for index, (text, _) in enumerate(rows)]
     table = [(*pair, label) for pair, label in zip(pairs, labels, strict=True)]
     data = helpers.write_csv(tmp_path / "pairs.csv", [("text_a", "text_b", "label"), *table])
@@ -164,7 +165,8 @@ def test_transformers_gives_our_predictions_from_our_folder(random_classifier, t
 
     theirs, loading = their_model(tmp_path / "run/model")
     assert not any(loading.values())
-    assert (ours.encoder.config.layers, theirs.config.num_hidden_layers) == (3, 4)  # with pooling
+    assert ours.encoder.config.layers == 3
+    assert theirs.config.num_hidden_layers == {"classify": 4, "regress": 3}[task]
     inputs = their_inputs(tmp_path / "run/model", pairs, truncation=True)
     assert inputs["input_ids"].shape[1] == 16
     with torch.no_grad():
@@ -172,7 +174,7 @@ def test_transformers_gives_our_predictions_from_our_folder(random_classifier, t
     if task == "regress":
         assert_allclose([p["value"] for p in predictions], logits[:, 0], atol=1e-4, rtol=1e-6)
     else:
-        names = [theirs.config.id2label[index] for index in range(2)]
+        names = [theirs.config.id2label[index] for index in range(4)]
         scores = [[p["scores"][name] for name in names] for p in predictions]
         assert_allclose(scores, logits.softmax(-1), atol=1e-5)
 
