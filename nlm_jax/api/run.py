@@ -147,6 +147,8 @@ def _train(
         model = join_parameters(graph, jax.tree.map(hosts.on_first_host, parameters))
     if hosts.is_first():
         job.save(run.model, model, task)
+        if isinstance(job, FineTuningJob):
+            job.data.memory.save_with(job.train.examples, run.trained_on)
     run.share()
     return progress
 

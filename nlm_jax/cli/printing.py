@@ -46,7 +46,7 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
         print(to_json(metrics))
         return
     if headline := metrics.get("headline"):
-        sentence = "The {metric} is {value:.3g}, with a 95% interval of {low:.3g} to {high:.3g}."
+        sentence = "The {metric} is {value:.4g}, with a 95% interval of {low:.4g} to {high:.4g}."
         print(sentence.format_map(headline), headline["basis"], "", sep="\n")
     baselines = {"baseline": metrics.get("baseline", {})} | metrics.get("baselines", {})
     for name, value in metrics.items():

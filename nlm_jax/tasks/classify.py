@@ -36,6 +36,7 @@ class Classify(SequenceTask):
     class_weights: dict[str, float] | None = None
     favours_rare_classes: bool = False  # by the user's own choice of weights
     aims_at_macro_f1: bool = False
+    lone: tuple[str, ...] = ()  # the labels that only one training row has
 
     name: ClassVar = "classify"
     guess: ClassVar = "ignores the text, and always gives the training data's commonest class"
@@ -58,15 +59,17 @@ class Classify(SequenceTask):
                 "\nChoose the label's column with --label, or use the regress task for scores."
             )
         labels = sorted_labels(counts)
+        lone = tuple(name for name in labels if counts[name] == 1)
         if len(labels) > 10 and all(map(is_number, labels)) and not all(map(str.isdigit, labels)):
             console.warn("The labels look like scores. To predict a number, use the regress task.")
-        elif len(train) > 50 and (lone := [repr(name) for name in labels if counts[name] == 1]):
-            console.warn(f"Only one training row has the label {listing(lone)}. Is it mistyped?")
+        elif len(train) > 50 and lone:
+            names = listing(map(repr, lone))
+            console.warn(f"Only one training row has the label {names}. Is it mistyped?")
         is_chosen = config.class_weights not in (None, "none", "rare")
         is_lopsided = max(counts.values()) > LOPSIDED * len(train)
         aims_at_macro_f1 = config.metric == "macro_f1" if config.metric else is_lopsided
         weights = _class_weights(config, labels, counts)
-        return cls(tuple(labels), weights, is_chosen, aims_at_macro_f1)
+        return cls(tuple(labels), weights, is_chosen, aims_at_macro_f1, lone)
 
     def continuing(self, labels: Sequence[str]) -> Self | None:
         """This task with its classes in the order of a trained head's, if they are the same."""
@@ -141,11 +144,15 @@ class Classify(SequenceTask):
 
     def calibration(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Calibration:
         """To the classes' true frequencies, unless the user has chosen weights for them."""
+        # A fold that holds a class's only row has never seen that class, but the saved model has.
+        telling = ~np.isin(self.labels, self.lone)[targets]
+        outputs, targets = outputs[telling], targets[telling]
         lean = np.log(self.weights(np.arange(len(self.labels))))
         if self.favours_rare_classes:
             return temperature_scaling(outputs, targets, lean, self.weights(targets))
         line = temperature_scaling(outputs, targets, lean)
-        return toward_macro_f1(line, outputs) if self.aims_at_macro_f1 else line
+        is_shifted = self.aims_at_macro_f1 and self.class_weights
+        return toward_macro_f1(line, outputs) if is_shifted else line
 
     def decisions(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Decisions:
         return top_choices(outputs, targets)

@@ -42,6 +42,7 @@ class RunFolder:
         self.tokenizer = path / "tokenizer"  # only of a run from a preset
         self.model = path / "model"
         self.folds = path / "folds.npz"  # the outputs of each finished fold of cross-validation
+        self.trained_on = path / "trained_on.npy"  # a digest of each text that an encoder learned
         self.tensorboard = path / "tensorboard"
         self.report = path / "report.html"
         self.results = path / "results.json"  # written last, so it marks a finished run
@@ -74,6 +75,7 @@ class RunFolder:
             self.tokenizer,
             self.model,
             self.folds,
+            self.trained_on,
             self.report,
             self.results,
             self._config,

@@ -6,7 +6,9 @@ import os
 import random
 import re
 import shlex
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,6 +57,35 @@ def test_the_model_is_that_of_a_run_on_every_row_with_its_logits_scaled(small, t
     assert scale != 1
     for name, value in unscored.items():
         np.testing.assert_allclose(ours[name], value * scale ** ("classifier" in name), atol=1e-5)
+
+
+def test_training_on_is_scored_only_on_rows_that_no_earlier_run_learned(small, tmp_path, capsys):
+    again = train(small / "run", small / "data.csv", tmp_path / "again", {"train.steps": 2})
+    assert "headline" not in again.results
+    assert "has learned 60 of these rows" in capsys.readouterr().err
+
+    fresh = [(f"{text} {text}", label) for text, label in helpers.reviews(12)]
+    data = written(tmp_path / "more.csv", [(t.upper(), y) for t, y in helpers.reviews(60)] + fresh)
+    folds = job_for(tmp_path / "again/model", data).data.all_folds
+    assert sorted(example.texts[0] for example in folds.examples) == sorted(t for t, _ in fresh)
+
+    moved = shutil.copytree(small / "run/model", tmp_path / "moved")
+    results = train(moved, data, tmp_path / "run", {"train.steps": 2, "train.folds": 1}).results
+    assert "If the starting model was fine-tuned on those rows" in results["headline"]["basis"]
+
+
+def test_training_on_from_a_released_run_is_scored_on_the_rows_that_it_held_out():
+    stored = Path(__file__).parents[1] / "released/format-1"
+    model, data = stored / "encoder/model", stored / "reviews.csv"
+    held_out = job_for(model, data, {"train.recipe": "plain"}).data.held_out.examples
+    assert sorted(job_for(model, data).data.all_folds.examples) == sorted(held_out) != []
+
+
+def test_with_nothing_to_calibrate_on_rare_classes_are_not_weighed_up(tiny_bert, tmp_path):
+    rows = [(text, "rare" if n < 6 else "usual") for n, (text, _) in enumerate(helpers.reviews(60))]
+    data = written(tmp_path / "data.csv", rows)
+    assert job_for(tiny_bert, data).task.class_weights["rare"] > 4
+    assert job_for(tiny_bert, data, {"data.eval_share": 0}).train.task.class_weights is None
 
 
 def test_the_summary_and_the_report_open_with_the_estimate_and_its_basis(small, tiny_bert):
@@ -155,6 +186,7 @@ def test_texts_that_are_cut_get_a_warning_whose_advice_reads_them_whole(tiny_ber
     whole = helpers.nlm(*command, "--out", tmp_path / "whole", *shlex.split(advice))
     assert "are cut" not in whole.stderr
     assert json.loads(whole.stdout)["accuracy"] > 0.9 > 0.75 > json.loads(cut.stdout)["accuracy"]
+    assert not job_for(tmp_path / "whole/model", tmp_path / "data.csv").train.truncated.any()
     found = nlm_jax.load(tmp_path / "whole")([text for text, _ in rows[:10]])
     assert [one["label"] for one in found] == [label for _, label in rows[:10]]
 

@@ -136,5 +136,16 @@ def test_the_shift_toward_rare_classes_nearly_reaches_the_best_macro_f1(gap, gai
     assert found > max(max(by_threshold) - 0.01, by_threshold[0] + gain)
 
 
+def test_the_only_row_of_a_class_does_not_set_the_temperature():
+    examples = [Example((), label, "", 0) for label in "ab" * 20 + "c"]
+    task = Classify.from_examples("", examples, TrainConfig())
+    targets = task.targets(examples)
+    logits = np.eye(3)[targets] + np.random.default_rng(0).normal(0, 0.5, (41, 3)) - [0, 0, 9]
+    assert (
+        task.calibration(logits, targets).scale
+        == temperature_scaling(logits[:-1], targets[:-1]).scale
+    )
+
+
 def test_word_counts_find_terms_in_any_script():
     assert re.findall(TERM, "Größe, हिन्दी 很好!") == ["Größe", ",", "हिन्दी", "很", "好", "!"]

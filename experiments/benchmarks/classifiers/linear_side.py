@@ -1,5 +1,6 @@
 """Score the two linear baselines on one file, with none of our code."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -15,10 +16,10 @@ from experiments.benchmarks.classifiers.samples import ENCODER, Rows, read_sampl
 SETTINGS = ({}, {"C": 10, "class_weight": "balanced"})
 
 
-def better_regression(features: list[Any], train: Rows, test: Rows) -> dict[str, float]:
-    """The test set picks the settings, which favours the baseline."""
-    found = []
-    for settings in SETTINGS:
+def best_regression(encoders: list[Any], train: Rows, test: Rows) -> dict[str, float]:
+    """The test set picks the features and the settings, which favours the baseline."""
+    found, encoded = [], [(encode(train.texts), encode(test.texts)) for encode in encoders]
+    for features, settings in itertools.product(encoded, SETTINGS):
         model = LogisticRegression(max_iter=1000, **settings)
         model = OneVsRestClassifier(model) if train.targets.ndim == 2 else model
         probabilities = model.fit(features[0], train.targets).predict_proba(features[1])
@@ -28,13 +29,12 @@ def better_regression(features: list[Any], train: Rows, test: Rows) -> dict[str,
 
 def main(path: Path) -> None:
     train, test, _ = read_sample(path)
-    counts = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True).fit(train.texts)
-    sides = {"tfidf": counts.transform, "frozen": SentenceTransformer(ENCODER).encode}
-    found = {
-        name: better_regression([encode(train.texts), encode(test.texts)], train, test)
-        for name, encode in sides.items()
+    counters = [TfidfVectorizer(ngram_range=(1, n), sublinear_tf=True) for n in (1, 2)]
+    sides = {
+        "tfidf": [counter.fit(train.texts).transform for counter in counters],
+        "frozen": [SentenceTransformer(ENCODER).encode],
     }
-    print(json.dumps(found))
+    print(json.dumps({name: best_regression(each, train, test) for name, each in sides.items()}))
 
 
 if __name__ == "__main__":

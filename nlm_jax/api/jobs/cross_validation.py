@@ -6,7 +6,6 @@ the rows, and that model's outputs on the fold give the score and the calibratio
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -18,6 +17,7 @@ from nlm_jax.data.order import Leg
 from nlm_jax.data.split import stratified_folds
 from nlm_jax.files import atomically
 from nlm_jax.tasks.encoder_task import Split
+from nlm_jax.training.run_folder import RunFolder
 
 ENOUGH_ROWS = 200  # to score and calibrate on: their accuracy is within 7 points, 95% of the time
 TOKENS_FOR_FOLDS = 60_000  # in an epoch of all the folds together, so long texts run fewer
@@ -50,9 +50,11 @@ def schedule_steps(leg: Leg, steps: int) -> Int[np.ndarray, " leg"]:
     return np.arange(leg.steps) * steps // leg.steps
 
 
-def resumably(path: Path, count: int, outputs_of: Callable[[int], np.ndarray]) -> list[np.ndarray]:
-    """Each fold's outputs, which are kept at `path` so that a resumed run need not repeat it."""
-    finished = []
+def resumably(
+    run: RunFolder, count: int, outputs_of: Callable[[int], np.ndarray]
+) -> list[np.ndarray]:
+    """Each fold's outputs, which the folder keeps so that a resumed run need not repeat it."""
+    finished, path = [], run.folds
     if path.exists():
         with np.load(path) as stored:
             finished = [stored[name] for name in stored.files]
@@ -61,4 +63,5 @@ def resumably(path: Path, count: int, outputs_of: Callable[[int], np.ndarray]) -
         if hosts.is_first():
             with atomically(path) as draft, draft.open("wb") as file:
                 np.savez(file, *finished)
+            run.try_to_publish()
     return finished

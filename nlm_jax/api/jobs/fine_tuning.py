@@ -78,7 +78,8 @@ class FineTuningJob:
         if not self.data.is_plain:
             settings["train.metric"] = self.task.usual_metric
         # Each window of a text shows its label again, so an epoch of them counts for several.
-        epochs = max(1, round(3 * rows / len(self.train.sizes))) if config.data.windows else 3
+        in_windows = isinstance(self.train, Documents)
+        epochs = max(1, round(3 * rows / len(self.train.sizes))) if in_windows else 3
         # A random head needs many steps to settle. After a probe few will do, though a wide
         # encoder needs more of them, because its rate is lower.
         after_probe = 3.6 * math.sqrt(rows) * max(1, network.width / 384)
@@ -153,7 +154,7 @@ class FineTuningJob:
         data, metrics = self.data, {}
         if data.folds:
             parts = cross_validation.resumably(
-                run.folds, len(data.folds), lambda n: self._fold_outputs(n, config, task, step)
+                run, len(data.folds), lambda n: self._fold_outputs(n, config, task, step)
             )
             split, outputs = data.all_folds, data.all_folds.joined(parts)
             self._cross_validated = outputs if data.is_plain else split.cross_calibrated(outputs)

@@ -12,6 +12,7 @@ from jaxtyping import Bool
 
 from nlm_jax.api.jobs import cross_validation, reading_checks
 from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, announced
+from nlm_jax.api.jobs.memory import Memory
 from nlm_jax.api.jobs.start import open_start
 from nlm_jax.config.run import EVAL_SHARE, FOLDS, RunConfig
 from nlm_jax.config.settings import apply, as_settings
@@ -49,8 +50,7 @@ class FineTuningData:
         self._config = config = apply(asked, self.settings)
         share = config.data.held_out_share
         if share and self.is_plain:  # before a preset's tokenizer is trained, on the rest
-            texts = [example.texts[kind.kept_together] for example in train]
-            train, held_out = _divided(train, stratified_split(texts, kind.strata(train), share))
+            train, held_out = _plainly_divided(train, kind, share)
         # A label of several is not held out by itself, so the head knows the whole file's.
         known = dataset.examples if kind.multi_label else train
         task = kind.from_examples(dataset.source, known, config.train)
@@ -68,22 +68,40 @@ class FineTuningData:
         continued = is_same and task.continuing(start.config.labels)
         self.task, self.continues = continued or task, bool(continued)
 
-        usual = WINDOW_LENGTH if data.windows else task.usual_length
+        if self.continues and data.windows is None and start.details.get("windows"):
+            self.settings["data.windows"] = True
+            self._config = config = apply(asked, self.settings)
+        self.memory = Memory(
+            start,
+            str(self.fingerprints["data.train"]),
+            lambda share: _plainly_divided(dataset.examples, kind, share)[0],
+        )
+        is_fresh = ~self.memory.holds(train)
+        if not (self.is_plain or is_fresh.all()):  # the splits rest on it, so it must not change
+            self.fingerprints["model.name"] = f"{start.fingerprint()}-{is_fresh.sum()}"
+
+        usual = WINDOW_LENGTH if config.data.windows else task.usual_length
         positions = start.config.network.max_positions
         self.max_length = data.max_length or min(positions, usual or positions)
         if share and not self.is_plain:
             is_held_out = stratified_split(self.keys(train), kind.strata(train), share)
-            train, held_out = _divided(train, is_held_out)
+            train, held_out = _divided(train, is_held_out & is_fresh)
         self.train, self.held_out = self.split(train), self.split(held_out)
 
         self.folds: list[Bool[np.ndarray, " examples"]] = []
         if (count := config.train.folds) is None:
-            count = cross_validation.usual_folds(self.train, self.task.evidence(train))
+            evidence = round(self.task.evidence(train) * is_fresh.mean())
+            count = cross_validation.usual_folds(self.train, evidence)
             self.settings["train.folds"] = count
         if count:
-            self.folds = cross_validation.held_out_folds(
-                self.keys(train), kind.strata(train), count
-            )
+            folds = cross_validation.held_out_folds(self.keys(train), kind.strata(train), count)
+            is_fresh = ~self.memory.holds(train)
+            self.folds = [fold & is_fresh for fold in folds if (fold & is_fresh).any()]
+        # These weights distort the probabilities, unless there are rows to calibrate them on.
+        if self.settings.get("train.class_weights") == "rare" and not (self.folds or held_out):
+            self.settings["train.class_weights"] = "none"
+            self.task = dataclasses.replace(self.task, class_weights=None)
+            self.train, self.held_out = self.split(train), self.split([])
 
     def split(self, examples: Sequence[Example]) -> Split:
         return self.task.split(examples, self.start, self.max_length, self._config)
@@ -112,7 +130,8 @@ class FineTuningData:
         """The held-out examples that the model cannot tell from one that it trains on."""
         held_out, whole = self.held_out.examples, slice(None)
         seen = set(self.keys(self.train.examples, whole)) if held_out else set()
-        return list(compress(held_out, (key in seen for key in self.keys(held_out, whole))))
+        is_seen = np.array([key in seen for key in self.keys(held_out, whole)], bool)
+        return list(compress(held_out, is_seen | self.memory.holds(held_out)))
 
     def describe(self) -> list[str]:
         """Each split's labels and truncation, and how the model is to be scored."""
@@ -126,11 +145,17 @@ class FineTuningData:
                     f"  {cut.mean():.1%} truncated ({cut.sum():,}) at {self.max_length} tokens"
                     + covered,
                 ]
+        if not self.is_plain and (known := self.memory.holds(self.train.examples).sum()):
+            lines.append(
+                f"The starting model has learned {known:,} of these rows, so they cannot score it. "
+                "Fresh rows can, in this file or as --eval-data."
+            )
         if self.folds:
             keys = self.keys(self.train.examples)
+            purpose = "calibrate" if self.held_out.examples else "score and calibrate"
             lines += [
                 f"Every row trains the model. Then {len(self.folds)} of {FOLDS} folds are "
-                "cross-validated, to score and calibrate it.",
+                f"cross-validated, to {purpose} it.",
                 f"Rows that repeat another's text, and so share its fold: "
                 f"{len(keys) - len(set(keys)):,}",
             ]
@@ -161,6 +186,16 @@ def _usual_settings(config: RunConfig, kind: Any, rows: int, eval_rows: int) -> 
     }
     stated = as_settings(config)
     return {key: value for key, value in usual.items() if stated[key] is None}
+
+
+def _plainly_divided(
+    examples: list[Example], kind: Any, share: float
+) -> tuple[list[Example], list[Example]]:
+    """By the texts as they are written, which needs no tokenizer."""
+    if not share:
+        return examples, []
+    texts = [example.texts[kind.kept_together] for example in examples]
+    return _divided(examples, stratified_split(texts, kind.strata(examples), share))
 
 
 def _divided(

@@ -40,7 +40,7 @@ def findings(
         results["baselines"] = baselines
     metric, lower = headline["metric"], data.task.lower_is_better
     warnings = [
-        _lost_to(name, theirs[metric], headline) + _remedy(name, config, data)
+        _lost_to(name, theirs[metric], headline, _remedy(name, config, data))
         for name, theirs in baselines.items()
         if merit(metric, theirs, lower) > merit(metric, results, lower)
     ]
@@ -56,8 +56,11 @@ def _headline(
     metric = str(config.train.metric) if config.train.metric in scores else next(iter(scores))
     distinct = len(set(data.keys(scored.examples, slice(None))))
     low, high = interval(metric, scores[metric], scorer, rows, distinct)
+    basis = _basis(config, data, rows)
+    if not data.memory.is_complete:
+        basis += " If the starting model was fine-tuned on those rows, the score is too high."
     found = {"metric": metric, "value": scores[metric], "low": low, "high": high}
-    return found | {"rows": rows, "basis": _basis(config, data, rows)}
+    return found | {"rows": rows, "basis": basis}
 
 
 def _basis(config: RunConfig, data: FineTuningData, rows: int) -> str:
@@ -87,19 +90,21 @@ def _cross_validated_baseline(data: FineTuningData) -> dict[str, float]:
     return {name: float(np.mean([one[name] for one in found])) for name in found[0]}
 
 
-def _lost_to(name: str, theirs: float, headline: dict[str, Any]) -> str:
-    is_close = headline["low"] <= theirs <= headline["high"]
-    return (
-        f"The model's {headline['metric']}, {headline['value']:.3g}, is worse than the "
-        f"{theirs:.3g} of {RIVALS[name]}"
-        + ", though the gap is small enough to be chance" * is_close
-        + ". "
+def _lost_to(name: str, theirs: float, headline: dict[str, Any], remedy: str) -> str:
+    lost = (
+        f"The model's {headline['metric']}, {headline['value']:.4g}, is worse than the "
+        f"{theirs:.4g} of {RIVALS[name]}"
     )
+    if headline["low"] <= theirs <= headline["high"]:
+        return (
+            f"{lost}, though the gap may be chance. More labelled rows would help the model most."
+        )
+    return f"{lost}. {remedy} Other settings need a new --out."
 
 
 def _remedy(baseline: str, config: RunConfig, data: FineTuningData) -> str:
     if baseline == "frozen_encoder" and config.train.freeze:
-        return "Leave optim.lr to its default, or train the whole encoder."
+        return "To leave the head closer to that model, add --set optim.lr=1e-5."
     if baseline == "frozen_encoder":
         return "To train the head alone, add --set train.freeze=true; or label more rows."
     if reading_checks.needs_windows(data.train):
