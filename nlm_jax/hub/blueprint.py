@@ -167,7 +167,7 @@ class Blueprint:
         """The encoder under a task's head. Of a trained model, only the `new` layers are random."""
         kinds: Any = (SequenceClassifier, SequenceHead)
         kind, its_head = (TokenClassifier, TokenHead) if task in ON_TOKENS else kinds
-        drawn = _drawn("head", partial(its_head, config.width, head), new, seed)
+        drawn = _drawn("head", (its_head, config.width, head), new, seed)
         return self._build(
             lambda rngs: kind(config, head, rngs=rngs), mesh, seed, task=task, new=drawn
         )
@@ -190,8 +190,8 @@ class Blueprint:
         def make(rngs: nnx.Rngs) -> MaskedLanguageModel:
             return MaskedLanguageModel(config, next_sentence=next_sentence, rngs=rngs)
 
-        drawn = _drawn("word_head", partial(WordHead, config), new, seed)
-        drawn |= _drawn("head", partial(SequenceHead, config.width, NEXT_SENTENCE), new, seed + 1)
+        drawn = _drawn("word_head", (WordHead, config), new, seed)
+        drawn |= _drawn("head", (SequenceHead, config.width, NEXT_SENTENCE), new, seed + 1)
         return self._build(make, mesh, seed, task="mlm", new=drawn)
 
     def _build(
@@ -259,14 +259,16 @@ class Blueprint:
             self.tokenizer.save(draft, details.get("max_length") if cuts else None)
 
 
-def _drawn(name: str, make: Callable[..., nnx.Module], new: Sequence[str], seed: int) -> Parameters:
+def _drawn(name: str, head: tuple[Any, ...], new: Sequence[str], seed: int) -> Parameters:
     """Random weights for the `new` layers of the head that has this name in its model."""
     if not any(layer.partition(".")[0] == name for layer in new):
         return {}
+    named = {f"{name}.{own}": array for own, array in _draw(head, jax.random.key(seed)).items()}
+    return {own: array for own, array in named.items() if own.startswith(tuple(new))}
 
-    def draw(key: jax.Array) -> Parameters:
-        weights = split_parameters(make(rngs=nnx.Rngs(key)))[1]
-        named = {f"{name}.{own}": array for own, array in weights.items()}
-        return {own: array for own, array in named.items() if own.startswith(tuple(new))}
 
-    return jax.jit(draw)(jax.random.key(seed))
+@partial(jax.jit, static_argnums=0)
+def _draw(head: tuple[Any, ...], key: jax.Array) -> Parameters:
+    """`head` is a class and its arguments. Each fold draws one, and so shares this program."""
+    kind, *arguments = head
+    return split_parameters(kind(*arguments, rngs=nnx.Rngs(key)))[1]

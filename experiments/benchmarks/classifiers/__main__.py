@@ -22,15 +22,13 @@ from experiments.results import record, recorded
 NAME = "benchmark-classifiers"
 SIDES = ("linear", "setfit", "ours", "windows")
 SETFIT_STEPS = 300
-SETFIT_STEPS_ON_LONG_TEXTS = 60  # one of which takes about as long as ten on the other sets
 
 
 def command(side: str, sample: Path, peer_python: str) -> list[str] | None:
     is_long = sample.parent.name == "long_reviews"
-    steps = SETFIT_STEPS_ON_LONG_TEXTS if is_long else SETFIT_STEPS
     python, module, *rest = {
         "linear": (peer_python, "linear_side"),
-        "setfit": (peer_python, "setfit_side", str(steps)),
+        "setfit": (peer_python, "setfit_side", str(SETFIT_STEPS)),
         "ours": (sys.executable, "our_side", "{}"),
         "windows": (sys.executable, "our_side", '{"data.windows": true}'),
     }[side]

@@ -69,7 +69,9 @@ class FineTuningJob:
     def advice(self, config: RunConfig) -> Advice:
         network, rows = self.start.config.network, len(self.train.examples)
         # A power law through the rates that suit BERT-tiny, 3e-4, and BERT-large, 2e-5.
-        lr = 3e-4 * (128 / max(network.width, 32)) ** 1.3 * (1.4 if self.probes else 1)
+        lr = 3e-4 * (128 / max(network.width, 32)) ** 1.3
+        if self.probes and rows < SMALL_FILE:  # which has few steps to make its progress in
+            lr *= 1.4
         settings = self.data.settings | {
             "train.batch_size": 16 if rows < SMALL_FILE else 32,
             "optim.lr": lr if isinstance(network, TransformerConfig) else BEFORE_BERT_LR,
