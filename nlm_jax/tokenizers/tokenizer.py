@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import shutil
+import threading
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -22,6 +23,7 @@ from nlm_jax.tokenizers.loading import FILES, load_backend, token_named
 from nlm_jax.tokenizers.located import Located, as_written, compose, locate
 
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
+_CUTTING = threading.Lock()  # not on the tokenizer, which can so be pickled
 Framing = Literal["none", "start", "end", "both"]
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
@@ -198,11 +200,16 @@ class Tokenizer:
                 f"data.max_length is {max_length}, which leaves no room beside the special tokens."
                 f"\nSet it to at least {max_length - room + len(texts)}."
             )
-        self._backend.enable_truncation(max_length)
-        try:
-            return self._backend.encode(texts[0], texts[1] if len(texts) == 2 else None)
-        finally:
-            self._backend.no_truncation()
+        with _CUTTING:
+            self._cutter.enable_truncation(max_length)
+            return self._cutter.encode(texts[0], texts[1] if len(texts) == 2 else None)
+
+    @cached_property
+    def _cutter(self) -> tokenizers.Tokenizer:
+        """A copy, since truncation is a state of the backend and other threads may be using it."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = self._backend.encode_special_tokens
+        return backend
 
     def fingerprint(self) -> str:
         parts = self._backend.encode_special_tokens, self._config.get("chat_template")
