@@ -152,6 +152,7 @@ class EmbedConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     lowercase: bool = False
+    tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
 
 
 @dataclass(frozen=True)

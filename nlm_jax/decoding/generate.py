@@ -4,7 +4,7 @@ import secrets
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -34,13 +34,15 @@ STEPS_AT_ONCE = 16  # a compiled loop cannot be interrupted, so it returns now a
 NO_HOISTING: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Strategy:
     sampler: Sampler
-    beams: int
+    beams: int = field(metadata={"static": True})
     length_penalty: float
-    ends: tuple[int, ...]
-    vocab_size: int  # the tokenizer's: a model may have rows that stand for no token
+    ends: tuple[int, ...] = field(metadata={"static": True})
+    # The tokenizer's, since a model may have rows that stand for no token.
+    vocab_size: int = field(metadata={"static": True})
 
     @staticmethod
     def of(config: DecodeConfig, ends: Sequence[int], vocab_size: int) -> "Strategy":
@@ -51,8 +53,10 @@ class Strategy:
                 "Beam search does not sample.\nSet either decode.beams, or decode.temperature, "
                 "decode.top_k and decode.top_p."
             )
-        sampler = Sampler(temperature, config.top_k, config.top_p)
-        return Strategy(sampler, config.beams, config.length_penalty, tuple(ends), vocab_size)
+        sampler = Sampler.of(temperature, config.top_k, config.top_p)
+        return Strategy(
+            sampler, config.beams, float(config.length_penalty), tuple(ends), vocab_size
+        )
 
 
 def seeds_for(prompts: Sequence[Tokens], seed: int | None) -> list[int]:
@@ -131,7 +135,7 @@ def _begin(
     return beams.begin(first, cache, room, width), source
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3, compiler_options=NO_HOISTING)
+@partial(jax.jit, static_argnums=0, donate_argnums=3, compiler_options=NO_HOISTING)
 def _advance(
     graph: nnx.GraphDef,
     strategy: Strategy,

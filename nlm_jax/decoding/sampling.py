@@ -1,37 +1,54 @@
 """One token after another: the likeliest, or a random draw."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from nlm_jax.data.packing import power_of_two
 from nlm_jax.decoding.step import Step
 
+FEWEST_CANDIDATES = 128
 
-class Sampler(NamedTuple):
-    """A temperature of 0 is greedy decoding."""
 
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sampler:
+    """Its numbers are arguments of a compiled program, so new values compile nothing."""
+
+    temperature: float | None  # None is greedy decoding
+    top_k: int | None
+    top_p: float | None
+    candidates: int | None = field(metadata={"static": True})  # top_k, rounded up
+
+    @staticmethod
+    def of(temperature: float, top_k: int | None = None, top_p: float | None = None) -> "Sampler":
+        if not temperature:
+            return Sampler(None, None, None, None)
+        candidates = top_k and power_of_two(max(FEWEST_CANDIDATES, top_k))
+        return Sampler(float(temperature), top_k, top_p and float(top_p), candidates)
 
     def narrowed(self, logits: Float[Array, "rows vocabulary"]) -> Float[Array, "rows vocabulary"]:
         """logits / temperature, for the fewest of the k likeliest tokens that add up to p."""
         logits = logits / self.temperature
         if self.top_k is None and self.top_p is None:
             return logits
-        best = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))[0]
+        best = jax.lax.top_k(logits, min(self.candidates or logits.shape[-1], logits.shape[-1]))[0]
+        kept = jnp.ones(best.shape, bool)
+        if self.top_k is not None:
+            kept &= jnp.arange(best.shape[-1]) < self.top_k
         if self.top_p is not None:
-            probabilities = jax.nn.softmax(best)
-            needed = jnp.cumsum(probabilities, axis=-1) - probabilities < self.top_p
-            best = jnp.where(needed, best, jnp.inf)
-        return jnp.where(logits >= best.min(-1, keepdims=True), logits, -jnp.inf)
+            probabilities = jax.nn.softmax(best, where=kept)
+            kept &= jnp.cumsum(probabilities, axis=-1) - probabilities < self.top_p
+        least = best.min(-1, keepdims=True, where=kept, initial=jnp.inf)
+        return jnp.where(logits >= least, logits, -jnp.inf)
 
     def choose(
         self, logits: Float[Array, "rows vocabulary"], keys: Key[Array, " rows"]
     ) -> Int[Array, " rows"]:
-        if self.temperature == 0:
+        if self.temperature is None:
             return logits.argmax(-1)
         return jax.vmap(jax.random.categorical)(keys, self.narrowed(logits))
 

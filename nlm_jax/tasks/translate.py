@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import training_flops
 
+IDEOGRAPHS = "\u3400-\u9fff"
+# Thai, Lao, Tibetan, Myanmar, Khmer and kana.
+OTHER_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff"
 METRICS = ("bleu", "chrf", "loss")
 PAIRS_AT_ONCE = 512
 
@@ -78,11 +82,25 @@ def tokenised(pairs: Pairs, model: Blueprint, prefix: str, max_length: int) -> T
     return cached_tokens(key, runs(), tokenizer.vocab_size)
 
 
-def metrics(outputs: Sequence[str], references: Sequence[str], lowercase: bool) -> dict[str, Any]:
+def bleu_tokenizer(references: Sequence[str]) -> str:
+    """sacreBLEU's usual one splits at spaces, and would take a Chinese sentence for one word."""
+    text = "".join(references[:: 1 + len(references) // 1000])
+    letters = sum(map(str.isalpha, text))
+    ideographs, others = (len(re.findall(f"[{s}]", text)) for s in (IDEOGRAPHS, OTHER_UNSPACED))
+    if ideographs + others <= letters / 5:
+        return "13a"
+    # Its tokenizer for Japanese needs a dictionary to be installed, and Thai has none.
+    return "char" if others > ideographs / 10 else "zh"
+
+
+def metrics(
+    outputs: Sequence[str], references: Sequence[str], lowercase: bool, tokenize: str | None = None
+) -> dict[str, Any]:
     """Corpus BLEU and chrF (Post 2018), each with the signature that says how it was computed."""
     from sacrebleu.metrics import BLEU, CHRF  # slow to import
 
-    scorers = {"bleu": BLEU(lowercase=lowercase, force=True), "chrf": CHRF(lowercase=lowercase)}
+    bleu = BLEU(lowercase=lowercase, force=True, tokenize=tokenize or bleu_tokenizer(references))
+    scorers = {"bleu": bleu, "chrf": CHRF(lowercase=lowercase)}
     scores = {name: s.corpus_score(outputs, [references]).score for name, s in scorers.items()}
     return scores | {f"{name}_signature": str(s.get_signature()) for name, s in scorers.items()}
 

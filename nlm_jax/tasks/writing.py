@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Writer:
 
     def text(self, prompt: Tokens, new: Tokens) -> str:
         """The new text alone. It is decoded behind the prompt, or it would lose a leading space."""
-        decode = self.blueprint.tokenizer.decode
+        decode = partial(self.blueprint.tokenizer.generated_text, ends=self.blueprint.end_ids)
         new = new[:-1] if self.has_ended(new) else new
         context = prompt if isinstance(self.model, Decoder) else []
         before, whole = decode(context), decode(context + new)

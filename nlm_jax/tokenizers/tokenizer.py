@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 import shutil
 import threading
 from array import array
@@ -25,6 +26,7 @@ from nlm_jax.tokenizers.located import Located, as_written, compose, locate
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
 _CUTTING = threading.Lock()  # not on the tokenizer, which can so be pickled
 Framing = Literal["none", "start", "end", "both"]
+_BYTE = re.compile("<0x[0-9A-F]{2}>")  # SentencePiece's token for a byte
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
@@ -35,6 +37,18 @@ def _from_bytes(token: str) -> str:
     if not set(token) <= _BYTE_OF.keys():  # an added token is stored as it is written
         return token
     return bytes(_BYTE_OF[c] for c in token).decode(errors="backslashreplace")
+
+
+def _with_whole_characters(tokens: list[str]) -> list[str]:
+    """The library would replace a whole run of byte tokens for one broken character in it."""
+    mended = []
+    for are_bytes, run in itertools.groupby(tokens, lambda token: bool(_BYTE.fullmatch(token))):
+        if are_bytes:
+            text = bytes(int(token[1:-1], 16) for token in run).decode(errors="replace")
+            mended += [f"<0x{byte:02X}>" for byte in text.encode()]
+        else:
+            mended += run
+    return mended
 
 
 class Tokenizer:
@@ -67,6 +81,14 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids)))
+
+    def generated_text(self, ids: Sequence[int], ends: Sequence[int] = ()) -> str:
+        """Unlike `decode`, this drops only padding, start and end: T5 writes <extra_id_0>."""
+        padding = self._special_id("pad_token", usual=("<pad>", "[PAD]"))
+        silent = {padding, self.start_id, self.end_id, *ends} & {*self.special_ids}
+        tokens = _with_whole_characters(self.tokens([i for i in ids if i not in silent]))
+        decoder = self._backend.decoder
+        return str(decoder.decode(tokens)) if decoder else " ".join(tokens)
 
     def tokens(self, ids: Sequence[int]) -> list[str]:
         """The vocabulary's entry for each id."""

@@ -66,12 +66,12 @@ def test_a_beam_as_wide_as_the_search_space_finds_the_exhaustive_best(penalty):
 @pytest.mark.parametrize(
     ("sampler", "weights"),
     [
-        (Sampler(1.0), [0.1, 0.4, 0.2, 0.3]),
-        (Sampler(0.5), [0.01, 0.16, 0.04, 0.09]),
-        (Sampler(1.0, top_k=2), [0, 0.4, 0, 0.3]),
-        (Sampler(1.0, top_k=99, top_p=0.75), [0, 0.4, 0.2, 0.3]),
-        (Sampler(1.0, top_k=2, top_p=0.5), [0, 1, 0, 0]),
-        (Sampler(), [0, 1, 0, 0]),
+        (Sampler.of(1.0), [0.1, 0.4, 0.2, 0.3]),
+        (Sampler.of(0.5), [0.01, 0.16, 0.04, 0.09]),
+        (Sampler.of(1.0, top_k=2), [0, 0.4, 0, 0.3]),
+        (Sampler.of(1.0, top_k=99, top_p=0.75), [0, 0.4, 0.2, 0.3]),
+        (Sampler.of(1.0, top_k=2, top_p=0.5), [0, 1, 0, 0]),
+        (Sampler.of(0), [0, 1, 0, 0]),
     ],
 )
 def test_draws_have_the_stated_frequencies(sampler, weights):
@@ -119,3 +119,12 @@ def test_bfloat16_writes_what_float32_does_where_the_choice_is_clear(shape, widt
 def test_beams_do_not_sample():
     with pytest.raises(NlmError, match="does not sample"):
         Strategy.of(DecodeConfig(beams=2, top_p=0.9), [], 12)
+
+
+def test_new_sampling_settings_compile_nothing(caplog):
+    model = random_model("llama")
+    first = decoded(model, PROMPTS, 10, temperature=1, top_k=1, top_p=0.9)
+    with jax.log_compiles():
+        second = decoded(model, PROMPTS, 10, temperature=2.5, top_k=7, top_p=1)
+    assert "Compiling" not in caplog.text
+    assert first == decoded(model, PROMPTS, 10) != second

@@ -44,6 +44,7 @@ ONLY_FOR = {
     "train.subsample": ("word2vec",),
     **dict.fromkeys(NOT_OF_WORD2VEC + OF_ADAMW, tuple(task for task in JOBS if task != "word2vec")),
     "eval.lowercase": ("translate",),
+    "eval.tokenize": ("translate",),
 }
 
 

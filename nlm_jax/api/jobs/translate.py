@@ -99,7 +99,7 @@ class TranslationJob(GenerativeJob):
         )
         outputs = writer.texts(sources, writer.results(sources, decode))
         references = [target for _, target in self.references]
-        scores = translate.metrics(outputs, references, config.eval.lowercase)
+        scores = translate.metrics(outputs, references, **vars(config.eval))
         return scores | {"loss": mean_loss(model, self.held_out, mesh)}, outputs
 
     def save(self, path: Path, model: EncoderDecoder, task: Any) -> None:
@@ -120,7 +120,7 @@ class TranslationJob(GenerativeJob):
         if not results:
             return Findings(self.cost(saved, examples), {})
         sources, targets = zip(*self.references, strict=True)
-        copied = translate.metrics(sources, targets, config.eval.lowercase)
+        copied = translate.metrics(sources, targets, **vars(config.eval))
         results["baseline"] = {name: copied[name] for name in ("bleu", "chrf")}
         rows = list(zip(sources, targets, outputs, strict=True))
         return Findings(

@@ -169,7 +169,7 @@ class Translator(_Generative):
             console.warn(f"{cut:,} pair(s) reach {writer.positions} tokens, and are cut there.")
         outputs = self._texts(writer, examples.sources(), config)
         references = [target for _, target in pairs.read()]
-        scores = translate.metrics(outputs, references, config.eval.lowercase)
+        scores = translate.metrics(outputs, references, **vars(config.eval))
         return scores | {"loss": mean_loss(self.module, examples, self._mesh), "rows": pairs.rows}
 
     def target(self, source: Tokens, text: str | None, config: RunConfig) -> Tokens:
