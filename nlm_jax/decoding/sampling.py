@@ -32,6 +32,7 @@ class Sampler:
 
     def narrowed(self, logits: Float[Array, "rows vocabulary"]) -> Float[Array, "rows vocabulary"]:
         """logits / temperature, for the fewest of the k likeliest tokens that add up to p."""
+        assert self.temperature is not None
         logits = logits / self.temperature
         if self.top_k is None and self.top_p is None:
             return logits
