@@ -59,7 +59,7 @@ class FineTuningData:
 
         every_text = (text for example in train for text in example.texts)
         self.start = start = open_start(config, "encoder", every_text, "both", kept_tokenizer)
-        self.fingerprints["model.name"] = start.fingerprint()
+        self.fingerprints["model.name"] = of_start = start.fingerprint()
         self.unknown = reading_checks.unknown_characters(start, train)
         if not self.is_plain:
             reading_checks.check_readable(start, self.unknown)
@@ -78,7 +78,7 @@ class FineTuningData:
         )
         is_fresh = ~self.memory.holds(train)
         if not (self.is_plain or is_fresh.all()):  # the splits rest on it, so it must not change
-            self.fingerprints["model.name"] = f"{start.fingerprint()}-{is_fresh.sum()}"
+            self.fingerprints["model.name"] = f"{of_start}-{is_fresh.sum()}"
 
         usual = WINDOW_LENGTH if config.data.windows else task.usual_length
         positions = start.config.network.max_positions

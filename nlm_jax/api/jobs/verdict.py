@@ -33,9 +33,10 @@ def findings(
     results: dict[str, Any] = {"headline": headline} | scored.metrics(outputs)
     if decisions := scored.decisions(outputs):
         results["calibration_error"] = decisions.calibration_error()
-    results["baseline"] = scored.baseline(data.train)
     if not data.held_out.examples and data.task.baseline_reads_texts:
         results["baseline"] = _cross_validated_baseline(data)
+    else:
+        results["baseline"] = scored.baseline(data.train)
     if baselines:
         results["baselines"] = baselines
     metric, lower = headline["metric"], data.task.lower_is_better
