@@ -1,9 +1,11 @@
 """The errors that reach a user as a short message, and helpers that word them."""
 
 import difflib
+import errno
 import signal
 from collections.abc import Collection, Iterable
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 LESS_MEMORY = (
     "For smaller activations, raise train.accumulate, set train.rematerialize=true or lower "
     "data.max_length. For a smaller state, raise mesh.fsdp or set train.lora_rank."
@@ -72,3 +74,11 @@ def excerpt(text: str, width: int = 60) -> str:
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote in ours."""
     return str(error).strip().partition("\n")[0][:200].rstrip(".")
+
+
+def explained(error: OSError) -> str:
+    """The system's reason, where it arose, and what to do."""
+    where = f"{error.filename}: " if error.filename else ""
+    if error.errno in NO_ROOM:
+        return f"{where}{error.strerror}.\nFree some space, and run the same command again."
+    return f"{where}{error.strerror or first_line(error)}.\nCheck the path and its permissions."

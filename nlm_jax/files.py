@@ -4,16 +4,19 @@ import glob
 import json
 import math
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nlm_jax.errors import NlmError
+import filelock
 
-FORMAT_VERSION = 1  # of run folders and model folders
+from nlm_jax.errors import NO_ROOM, NlmError
+
+FORMAT_VERSION = 2  # of run folders and model folders
 UNFINISHED = ".unfinished"
 LOCK = ".lock"  # in a folder that a process is training in
 
@@ -27,6 +30,27 @@ def cache_folder() -> Path:
     """For what can be made or fetched again."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nlm_jax"
     return user_path(os.environ.get("NLM_CACHE") or usual)
+
+
+def cached_folder(
+    kind: str, name: str, is_whole: Callable[[Path], bool], write: Callable[[Path], None]
+) -> Path:
+    """A folder in the cache, which one process writes if it is not there."""
+    if is_whole(folder := cache_folder() / kind / name):
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if not is_whole(folder):
+                remove_drafts(folder)
+                with atomically(folder) as draft:
+                    write(draft)
+    except OSError as error:
+        raise NlmError(
+            f"The cache, {cache_folder()}, cannot be written: {error.strerror or error}.\n"
+            "Set NLM_CACHE to a folder that you may write to, on a disk with room."
+        ) from error
+    return folder
 
 
 @contextmanager
@@ -49,23 +73,23 @@ def atomically(path: Path) -> Iterator[Path]:
             shutil.copymode(path, draft)
         draft.replace(path)
     except OSError as error:
-        if UNFINISHED in str(error.filename):  # the user knows of no draft
+        if error.errno in NO_ROOM or UNFINISHED in str(error.filename):  # nobody knows of a draft
             error.filename, error.filename2 = str(path), None
         raise
     finally:
         if old.exists() and not path.exists():  # stopped between the two moves
             old.replace(path)
-        _remove(draft)
-        _remove(old)
+        remove(draft)
+        remove(old)
 
 
 def remove_drafts(path: Path) -> None:
     """Those that a killed process has left. The caller holds a lock that keeps writers out."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.*{UNFINISHED}"):
-        _remove(draft)
+        remove(draft)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -79,7 +103,9 @@ def write_text(path: Path, text: str) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a NaN or an infinity, which JSON cannot hold, becomes null."""
-    return json.dumps(_finite(value), indent=indent, ensure_ascii=False)
+    text = json.dumps(_finite(value), indent=indent, ensure_ascii=False)
+    # JSON lets these control characters stand, but a terminal would obey them.
+    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _finite(value: Any) -> Any:

@@ -13,7 +13,7 @@ from nlm_jax.data.columns import Columns
 from nlm_jax.data.inputs import Input, Inputs
 from nlm_jax.data.packing import EMPTY, cover, lay_out
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.writers import write_predictions
+from nlm_jax.outputs.predictions import write_predictions
 from nlm_jax.tokenizers import train_tokenizer
 from tests import helpers
 
@@ -78,15 +78,13 @@ def test_a_written_table_reads_back_and_holds_no_formula(suffix, seed, tmp_path)
     results = [(Input((), table, Row(1, row)), {"label": "yes"}) for row in rows]
     write_predictions(path, results, len(rows))
 
-    def as_stored(cell):
-        is_formula = cell.lstrip()[:1] in tuple("=+-@") and cell not in ("-007", "-1.0")
-        return (f"'{cell}" if is_formula and suffix != ".xlsx" else cell).strip()
-
     (read,) = Inputs("classify", str(path), DataConfig(), Columns()).parts()
-    assert [one.row.cells for one in read] == [(*map(as_stored, row), "yes") for row in rows]
+    assert [one.row.cells for one in read] == [(*map(str.strip, row), "yes") for row in rows]
     if suffix == ".xlsx":
         cells = openpyxl.load_workbook(path).active.iter_rows()
         assert "f" not in {cell.data_type for row in cells for cell in row}
     else:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            assert len(list(csv.reader(file, delimiter=",\t"[suffix == ".tsv"]))) == 31
+            stored = list(csv.reader(file, delimiter=",\t"[suffix == ".tsv"]))
+        risky = {cell for row in stored for cell in row if cell.lstrip()[:1] in tuple("=+-@")}
+        assert (len(stored), risky - {"-007", "-1.0"}) == (31, set())

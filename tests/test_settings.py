@@ -31,6 +31,7 @@ def test_typed_values_become_their_keys_types():
         ("train.steps", True, "a whole number"),
         ("optim.lr", "nan", "a number above 0"),
         ("model.dropout", 1, "under 1"),
+        ("data.encoding", "klingon", "an encoding, such as utf-8"),
         ("train.precision", "half", "float32 or bfloat16, or auto"),
         ("train.class_weights", "{a = -1}", "none, rare or balanced, or a table"),
     ],
@@ -48,10 +49,13 @@ def test_an_experiments_paths_start_at_the_data_root(tmp_path, monkeypatch):
     assert read_experiment(path, tmp_path).data.train == str(tmp_path / "a.csv")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_an_experiment_saved_on_windows_reads(tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_an_experiment_saved_on_windows_reads_once_it_is_in_utf_8(tmp_path, encoding):
     text = "task = 'lm'\r\n[data]\r\ntrain = 'mes données\\train.txt'\r\n"
     (path := tmp_path / "run.toml").write_bytes(text.encode(encoding))
+    with pytest.raises(NlmError, match="Save it as UTF-8"):
+        read_experiment(path)
+    path.write_bytes(text.encode("utf-8-sig"))
     assert read_experiment(path, tmp_path).data.train == str(tmp_path / "mes données/train.txt")
 
 

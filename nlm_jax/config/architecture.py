@@ -74,6 +74,7 @@ class TransformerConfig(NetworkConfig):
     feed_forward_width: int = 3072
     activation: Activation = "gelu"
     gated: bool = False
+    word_head_activation: Activation | None = None  # where that head's is not `activation`
 
     norm: NormKind = "layer"
     norm_first: bool = False  # before each sublayer, rather than after its residual sum
@@ -83,6 +84,7 @@ class TransformerConfig(NetworkConfig):
     positions: Positions = "learned"
     max_positions: int = 512
     position_offset: int = 0  # rows of the learned table before position 0; RoBERTa has two
+    padding_id: int | None = None  # a token that takes no learned position, as in RoBERTa
     rotary_base: float = 10_000.0
     rotary_scaling: RotaryScaling | None = None
     relative_buckets: int = 32

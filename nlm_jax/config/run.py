@@ -3,28 +3,35 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
+from pydantic import AfterValidator, Field
+
 from nlm_jax.config.architecture import Activation, Cell, Kernel, NormKind, Positions, Precision
 from nlm_jax.config.networks import Looking, Score
-
-
-@dataclass(frozen=True)
-class Between:
-    """The values that a number may take: low <= value < high."""
-
-    low: float
-    high: float
-    wording: str
-
 
 EVAL_SHARE = 0.1  # of the data, where some is held out
 FOLDS = 5  # of cross-validation
 Source = str | tuple[str, ...]  # a file or a glob, or two of them that are parallel
-Count = Annotated[int, Between(1, 2**31, "a whole number from 1 up")]
-Natural = Annotated[int, Between(0, 2**31, "a whole number from 0 up")]
-Share = Annotated[float, Between(0, 1, "a number from 0 to under 1")]
-Positive = Annotated[float, Between(1e-300, float("inf"), "a number above 0")]
-Probability = Annotated[float, Between(1e-300, 1 + 1e-12, "a number above 0, up to 1")]
-NonNegative = Annotated[float, Between(0, float("inf"), "a number from 0 up")]
+Count = Annotated[int, Field(ge=1, lt=2**31, description="a whole number from 1 up")]
+Natural = Annotated[int, Field(ge=0, lt=2**31, description="a whole number from 0 up")]
+Whole = Annotated[int, Field(ge=-(2**31), lt=2**31, description="a whole number")]
+Folds = Annotated[int, Field(ge=0, le=FOLDS, description=f"a whole number from 0 to {FOLDS}")]
+Share = Annotated[float, Field(ge=0, lt=1, description="a number from 0 to under 1")]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, description="a number above 0")]
+Probability = Annotated[float, Field(gt=0, le=1, description="a number above 0, up to 1")]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False, description="a number from 0 up")]
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        b"\0".decode(name, "ignore")
+    except LookupError:
+        raise ValueError(name) from None
+    return name
+
+
+Encoding = Annotated[
+    str, Field(description="an encoding, such as utf-8 or cp1250"), AfterValidator(_text_encoding)
+]
 
 
 @dataclass(frozen=True)
@@ -66,12 +73,13 @@ class DataConfig:
     label: str | None = None
     label_columns: tuple[str, ...] = ()
     label_separator: str | None = None
+    exact_labels: bool = False
     max_length: Count | None = None
     prefix: str | None = None
     windows: bool | None = None
     eval_share: Share | None = None
     skip_bad_rows: bool = False
-    encoding: str | None = None
+    encoding: Encoding | None = None
     sheet: str | None = None
     delimiter: str | None = None
     header: bool | None = None
@@ -110,7 +118,7 @@ class TrainConfig:
     metric: str | None = None
     keep_best: bool | None = None
     patience: Natural | None = None
-    folds: Annotated[int, Between(0, FOLDS + 1, f"a whole number from 0 to {FOLDS}")] | None = None
+    folds: Folds | None = None
     eval_every: Count | None = None
     log_every: Count | None = None
     checkpoint_every: Count = 500
@@ -144,7 +152,7 @@ class DecodeConfig:
 
 @dataclass(frozen=True)
 class EmbedConfig:
-    layer: Annotated[int, Between(-(2**31), 2**31, "a whole number")] = -1
+    layer: Whole = -1
     pooling: Literal["mean", "max", "first", "last", "none"] | None = None
     normalize: bool | None = None
 

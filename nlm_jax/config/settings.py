@@ -1,16 +1,17 @@
 """Dotted keys such as `optim.lr`, from TOML, flags or Python, checked and applied to a config."""
 
 import dataclasses
+import functools
 import os
-import re
 import reprlib
 import tomllib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import TypeAdapter
 
 from nlm_jax.config.run import NO_CODE, RunConfig, Source
 from nlm_jax.errors import NlmError, suggestion
@@ -34,7 +35,7 @@ def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
         if key not in KEYS:
             raise NlmError(f"{where}{key} is not a known key. {_nearest_key(key)}")
         try:
-            value = _convert(value, KEYS[key])
+            value = _converted(value, KEYS[key])
         except ValueError:
             message = f"{where}{key} is {reprlib.repr(value)}, but must be {_wording(KEYS[key])}."
             raise NlmError(message) from None
@@ -122,17 +123,12 @@ def _read_toml(path: Path, data_root: Path | None) -> tuple[RunConfig, dict[str,
 
 
 def _tables_in(path: Path) -> dict[str, Any]:
-    """TOML is UTF-8, but Notepad and PowerShell save it in other ways too."""
     try:
-        raw = path.read_bytes()
+        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         raise NlmError(f"{path} does not exist.\nCheck the experiment file's path.") from None
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
-        text = raw.decode("cp1252", "replace")
-    try:
-        return tomllib.loads(re.sub(r"\r+\n?", "\n", text))
+        raise NlmError(f"{path} is not in UTF-8, as TOML must be.\nSave it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         remedy = BACKSLASH if "\\" in text else "Mend it."
         raise NlmError(f"{path} is not valid TOML: {error}.\n{remedy}") from error
@@ -152,47 +148,32 @@ def _nearest_key(key: str) -> str:
     return f"Did you mean {same_name[0]}?" if same_name else suggestion(key, KEYS)
 
 
-def _convert(value: Any, kind: Any) -> Any:
-    """Return the value as the annotation `kind` asks, or raise ValueError."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        if NoneType in arguments and value in (None, "auto"):
-            return None
-        for option in arguments:
-            with suppress(ValueError):
-                return _convert(value, option)
-    elif origin is Annotated:
-        number = _convert(value, arguments[0])
-        if arguments[1].low <= number < arguments[1].high:
-            return number
-    elif origin is Literal:
-        if value in arguments:
-            return value
-    elif origin is tuple:
-        if isinstance(value, str) and value.startswith("["):
-            value = _toml_value(value)
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(item, arguments[0]) for item in items)
-    elif origin is dict:
-        table = _toml_value(value) if isinstance(value, str) else value
-        if isinstance(table, Mapping):
-            return {str(name): _convert(item, arguments[1]) for name, item in table.items()}
-    else:
-        return _convert_scalar(value, kind)
-    raise ValueError(value)
+def _converted(value: Any, kind: Any) -> Any:
+    """The value as the annotation `kind` asks, or a ValueError. --set gives a table as TOML."""
+    if isinstance(value, str) and value == "auto" and NoneType in get_args(kind):
+        return None
+    opener = "[" if get_origin(kind) is tuple else "{" if _takes_a_table(kind) else None
+    if opener and isinstance(value, str) and value.startswith(opener):
+        value = tomllib.loads(f"value = {value}")["value"]
+    if opener == "[" and not isinstance(value, list | tuple):
+        value = [value]
+    return validator(kind).validate_python(_as_typed(value))
 
 
-def _convert_scalar(value: Any, kind: type) -> Any:
-    accepted: dict[type, Any] = {int: Integral | str, float: Real | str, str: str | int | Path}
-    if kind is bool and str(value).lower() in ("true", "false"):
-        return str(value).lower() == "true"
-    if isinstance(value, accepted.get(kind, ())) and not isinstance(value, bool):
-        return kind(value)
-    raise ValueError(value)
+validator = functools.cache(TypeAdapter)
 
 
-def _toml_value(text: str) -> Any:
-    return tomllib.loads(f"value = {text}")["value"]
+def _takes_a_table(kind: Any) -> bool:
+    return any(get_origin(option) is dict for option in get_args(kind))
+
+
+def _as_typed(value: Any) -> Any:
+    """Numbers and paths as text, so that Python's values are read just as --set's are."""
+    if isinstance(value, Mapping):
+        return {str(name): _as_typed(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_typed, value))
+    return str(value) if isinstance(value, Real | Path) else value
 
 
 def _wording(kind: Any) -> str:
@@ -200,7 +181,7 @@ def _wording(kind: Any) -> str:
     if origin in (Union, UnionType):
         return ", or ".join(map(_wording, arguments))
     if origin is Annotated:
-        return str(arguments[1].wording)
+        return str(arguments[1].description)
     if origin is Literal:
         *others, last = arguments
         return f"{', '.join(others)} or {last}" if others else last

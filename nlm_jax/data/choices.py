@@ -11,10 +11,10 @@ from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.locations import only
 from nlm_jax.data.names import name_key
 from nlm_jax.data.reading import EMPTY_LABEL, EMPTY_TEXT, NO_SUCH_CHOICE, BadRow
-from nlm_jax.data.sources import read_tables
+from nlm_jax.data.sources import open_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import tidy
-from nlm_jax.data.values import label_key, parse_list
+from nlm_jax.data.values import loose_key, parse_list
 from nlm_jax.errors import NlmError, excerpt
 
 HEADINGS = set().union(*names.PROMPT, *names.CHOICE_LISTS, *names.RIGHT_CHOICE, {"ending0"})
@@ -74,7 +74,8 @@ class Layout(NamedTuple):
 def read_choices(source: Source, config: DataConfig) -> Dataset:
     """Each example's texts are the prompt and the choices, and its label counts them from 0."""
     dataset = Dataset(only(source))
-    for table in read_tables(dataset.source, config, labelled=True, headings=HEADINGS):
+    tables = open_tables(dataset.source, config, labelled=True, headings=HEADINGS)
+    for table in map(Table.whole, tables):
         layout = find_layout(table, config, labelled=True)
         assert layout.label is not None
         choices = [[] if row.problem else layout.choices_of(table, row) for row in table.rows]
@@ -108,8 +109,8 @@ def _right_choices(
     """The one spelling that fits most rows, and the choice that each row's label names in it."""
 
     def place(spell: Callable[[int, Choice], str], row: Row, own: list[Choice]) -> int | None:
-        keys = [label_key(spell(number, choice)) for number, choice in enumerate(own)]
-        key = label_key(row.cells[label]) if own else ""
+        keys = [loose_key(spell(number, choice)) for number, choice in enumerate(own)]
+        key = loose_key(row.cells[label]) if own else ""
         return keys.index(key) if key and key in keys else None
 
     readings = {
@@ -170,4 +171,4 @@ def find_layout(table: Table, config: DataConfig, labelled: bool) -> Layout:
 
 def _are_short(cells: list[str]) -> bool:
     """As the number or letter of a choice is."""
-    return sum(len(label_key(cell)) == 1 for cell in cells) > len(cells) / 2
+    return sum(len(loose_key(cell)) == 1 for cell in cells) > len(cells) / 2

@@ -31,15 +31,13 @@ def read_class_folders(folder: Path, encoding: str | None) -> Table:
             )
         name, label = str(path.relative_to(folder)), tidy(path.parent.name)
         try:
-            text = tidy(TextFile(path, encoding).read())
+            text = tidy("".join(TextFile(path, encoding).blocks()))
             problem = None if text else f"{name} is empty"
         except NlmError as error:  # such as a stray picture
             text, problem = "", first_line(error)
         rows.append(Row(len(rows) + 1, (text, label, name), problem))
     notes = ["a folder for each class"]
-    if beside := [
-        entry.name for entry in _entries(folder) if entry.is_file() or not _entries(entry)
-    ]:
+    if beside := [own.name for own in _entries(folder) if own.is_file() or not _entries(own)]:
         notes.append(f"passed over: {listing(beside, 3)}")
     return Table(str(folder), ("text", "label", "file"), rows, notes=notes)
 

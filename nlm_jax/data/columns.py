@@ -1,6 +1,9 @@
 """Which columns hold the text and the label: as the user says, by name, or by what they hold."""
 
 import dataclasses
+import json
+import re
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple, TypeVar
@@ -43,7 +46,14 @@ def choose_columns(
     keys = {i: name_key(name) for i, name in enumerate(table.columns) if table.named}
     if kind == "target":
         source, target = _source_and_target(table, keys, text, label, usual)
-        return [source], target
+        return _not_token_ids(table, [source]), target
+    if kind and len(table.columns) == 1:
+        raise NlmError(
+            f"{table.path} has one column, such as {excerpt(table.values(0)[0])}, and so no labels."
+            "\nName the character that stands between a text and its label with --delimiter."
+        )
+    if kind == "class" and label is None and not usual.label:
+        _refuse_flag_columns(table, keys)
     if kind and label is None:
         groups = names.CLASS if kind == "class" else names.SCORE
         free = {i: key for i, key in keys.items() if i not in text}
@@ -53,7 +63,29 @@ def choose_columns(
         text = _text_by_name(table, free, usual) or _text_by_content(table, label, kind, usual)
     if kind and label is None:
         label = _label_by_content(table, text, kind)
-    return text, label
+    return _not_token_ids(table, text), label
+
+
+def _not_token_ids(table: Table, text: list[int]) -> list[int]:
+    if all(re.fullmatch(r'\[[\d\s,"]+\]', cell) for cell in table.values(text[0])[:20] or [""]):
+        raise NlmError(
+            f"{table.path}: {table.columns[text[0]]!r} holds token ids, where text is needed.\n"
+            "Give the texts themselves, which the model's own tokenizer then reads."
+        )
+    return text
+
+
+def _refuse_flag_columns(table: Table, keys: dict[int, str]) -> None:
+    """Several columns of 0 and 1 may be the classes of a text, or one of them may be its label."""
+    flags = [i for i in keys if {"0", "1"} == set(map(label_key, set(table.values(i))))]
+    others = {key for index, key in keys.items() if index not in flags}
+    is_named = {*keys.values()} & {"label", "labels", "goldlabel", "class", "target"}
+    if len(flags) > 1 and not (is_named or others & set().union(*names.CLASS)):
+        columns = json.dumps([table.columns[index] for index in flags], ensure_ascii=False)
+        raise NlmError(
+            f"{table.path} has several columns of 0 and 1.\nIf each is a class, pass --set "
+            f"{shlex.quote(f'data.label_columns={columns}')}. If not, choose one with --label."
+        )
 
 
 def _source_and_target(
@@ -74,7 +106,8 @@ def _source_and_target(
     if len(found) == 1:
         raise NlmError(
             f"{table.path} has one column, and a source needs its target.\n"
-            "Give parallel files as --data SOURCES --data TARGETS, or name a --delimiter."
+            "Give parallel files as --data SOURCES --data TARGETS, or name a --delimiter. "
+            "Conversations are for the lm task."
         )
     if len(found) != 2 or not {*stated} <= {*found}:
         raise unclear(table, "it is not clear which columns are the source and the target", flags)
@@ -173,16 +206,13 @@ def _label_by_content(table: Table, text: list[int], kind: LabelKind) -> int:
     elif len(found) > 1:
         found = [i for i in found if 2 <= len(set(cells[i])) <= len(cells[i]) / 2]
         # Without names to go by, a column of 0, 1, ... beside other categories is the label (CoLA).
-        codes = [i for i in found if _counts_from_zero(set(map(label_key, cells[i])) - {""})]
+        values = {i: set(map(label_key, cells[i])) - {""} for i in found}
+        codes = [i for i in found if values[i] == set(map(str, range(len(values[i]))))]
         found = codes if codes and not table.named else found
     if len(found) != 1:
         what = "it is not clear which column holds" if found else "no column looks like"
         raise unclear(table, f"{what} the label", "--label")
     return found[0]
-
-
-def _counts_from_zero(values: set[str]) -> bool:
-    return values == {str(number) for number in range(len(values))}
 
 
 def _data_columns(table: Table) -> list[int]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import names
 from nlm_jax.data.columns import find_column, stated_column, unclear
-from nlm_jax.data.entities import marks_entities
+from nlm_jax.data.entities import OUTSIDE, marks_entities, usual_spelling
 from nlm_jax.data.names import name_key
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import TextFile, composed
@@ -27,6 +27,8 @@ class Sentence(NamedTuple):
     words: list[str]
     tags: list[str]
     problem: str | None = None
+    text: str = ""  # with each word's place in it, where the file has the text as it was written
+    places: tuple[tuple[int, int], ...] = ()
 
 
 class Sentences(NamedTuple):
@@ -149,8 +151,18 @@ def _tag_column(table: Table, config: DataConfig, word: int) -> int:
     found = [i for i in others if keys[i] in names.TAGS or _are_entity_tags(table.values(i))]
     if not found and len(others) != 1:
         raise unclear(table, "it is not clear which column holds the tags", "--label")
-    return (found or others)[-1]
+    return _outermost(table, found) if found else others[0]
+
+
+def _outermost(table: Table, columns: list[int]) -> int:
+    """The last, unless it holds the entities that are nested in an earlier one's."""
+    tags = {i: [t for t in map(usual_spelling, table.values(i)) if t != OUTSIDE] for i in columns}
+    last = {tag[2:] for tag in tags[columns[-1]]}
+    alike = [i for i in columns if not last or last & {tag[2:] for tag in tags[i]}]
+    not_chunks = [i for i in alike if not {"B-NP", "I-NP"} & {*tags[i]}] or alike
+    return max(reversed(not_chunks), key=lambda index: len(tags[index]))
 
 
 def _are_entity_tags(cells: Sequence[str]) -> bool:
-    return sum(n for cell, n in Counter(cells).items() if marks_entities(cell)) > len(cells) / 2
+    marks = sum(n for cell, n in Counter(cells).items() if marks_entities(cell))
+    return marks > len(cells) / 2 and not all(map(str.isdigit, cells))

@@ -1,7 +1,6 @@
 """Text for a language model. It is streamed, unless it is a table that must be read whole."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import tfds
 from nlm_jax.data.columns import Columns, choose_columns
+from nlm_jax.data.conversations import conversation, layout_of
 from nlm_jax.data.locations import find_files, only
 from nlm_jax.data.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
@@ -18,7 +18,7 @@ from nlm_jax.data.text import TextFile, composed
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.tokenizers.parts import PART, parts
 
-MESSAGES = "messages"
+NO_CONVERSATION = "a message lacks its role or its content"
 MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
 
 
@@ -78,38 +78,43 @@ class Corpus(Reading):
             yield from _stream(file)
 
     def _records(self) -> Iterator[Passage | BadRow]:
-        names: dict[str, str] = {}  # of the text's column in each file
+        chosen: dict[str, tuple[str, ...]] = {}  # the columns of each file
         for table in stream_tables(self.source, self.config):
-            if table.path not in names and not all(row.problem for row in table.rows):
-                names[table.path] = self._choose_column(table)
-            name = names.get(table.path, "")
+            if table.path not in chosen and not all(row.problem for row in table.rows):
+                chosen[table.path] = self._choose_columns(table)
+            names = chosen.get(table.path, ("",))
             for row in table.every_row():
-                text = dict(zip(table.columns, row.cells, strict=False)).get(name, "")
-                problem = row.problem or _problem(text, self.has_chats)
-                yield BadRow(table.path, row.line, problem) if problem else Passage(text)
+                record = table.record(row)
+                text = conversation(record, names) if self.has_chats else record.get(names[0], "")
+                if text and text.strip() and not row.problem:
+                    yield Passage(text)
+                else:
+                    problem = NO_CONVERSATION if self.has_chats else EMPTY_TEXT
+                    yield BadRow(table.path, row.line, row.problem or problem)
 
-    def _choose_column(self, table: Table) -> str:
+    def _choose_columns(self, table: Table) -> tuple[str, ...]:
         keys, stated = set(map(name_key, table.columns)), bool(self.config.text)
-        halves = any({*pair} <= keys for pair in SOURCE_AND_TARGET if "text" not in pair)
         usual = self.columns if self.columns.text else self.usual
-        if MESSAGES in table.columns and not stated:
-            found = [table.columns.index(MESSAGES)]
-        else:
-            found = choose_columns(table, self.config, None, usual)[0]
-        if len(found) > 1 or (halves and not stated and "text" not in keys):
-            raise NlmError(
-                f"{table.path}: a record is one text, but there are {listing(table.columns)}.\n"
-                f"Join them into a text or a {MESSAGES} list, choose one with --text, or translate."
-            )
-        name, is_chat = table.columns[found[0]], table.values(found[0])[0].startswith('[{"')
+        if not (names := None if stated else layout_of(table.columns)):
+            found, _ = choose_columns(table, self.config, None, usual)
+            names = tuple(table.columns[index] for index in found)
+            halves = any({*pair} <= keys for pair in SOURCE_AND_TARGET if "text" not in pair)
+            if len(names) > 1 or (halves and not stated and "text" not in keys):
+                raise NlmError(
+                    f"{table.path}: a record is one text, but there are {listing(table.columns)}.\n"
+                    "Choose one with --text, call two of them prompt and completion, or translate."
+                )
+        is_chat = len(names) > 1 or table.values(table.columns.index(names[0]))[0][:3] == '[{"'
         if self.columns.text and is_chat != self.has_chats:
             raise NlmError(f"{self.source} holds both texts and conversations.\nGive one kind.")
-        self.columns, self.has_chats = Columns((name,)), is_chat
-        self.notes += [", ".join(table.notes), f"text: column {name!r}"]
-        return name
+        self.columns, self.has_chats = Columns(names), is_chat
+        self.notes += [", ".join(table.notes), f"text: column {' and '.join(map(repr, names))}"]
+        return names
 
 
-def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None) -> Corpus:
+def read_corpus(
+    source: Source, config: DataConfig, usual: Columns | None = None, *, chats: bool = False
+) -> Corpus:
     """Check and count a corpus in one pass. A column called as in `usual` is tried first."""
     source = only(source)
     paths = [] if source.startswith(tfds.SCHEME) else find_files(source)
@@ -129,6 +134,8 @@ def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None
         corpus.characters += len(passage.text)
         digest.update(b"\xff" * passage.first + passage.text.encode())  # no UTF-8 has that byte
         blank &= passage.text.isspace()
+    if corpus.has_chats and not chats:
+        raise NlmError(f"{source} holds conversations, which are for lm.\nGive plain text here.")
     corpus.check_rows(config.skip_bad_rows)
     if blank:
         raise NlmError(f"{source} is empty.\nGive a file with text in it.")
@@ -145,14 +152,3 @@ def _stream(file: TextFile) -> Iterator[Passage]:
             first = False
     if rest:
         yield Passage(rest, first)
-
-
-def _problem(text: str, is_chat: bool) -> str | None:
-    if not text.strip():
-        return EMPTY_TEXT
-    try:
-        if is_chat and {type(m[k]) for m in json.loads(text) for k in ("role", "content")} != {str}:
-            raise ValueError
-    except (ValueError, TypeError, KeyError):
-        return "the messages are not a list of objects with a role and a content"
-    return None

@@ -1,24 +1,24 @@
-"""CSV and TSV files: finding the delimiter, and fitting the rows to the columns."""
+"""CSV and TSV files, and files with one text on each line."""
 
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass
-from pathlib import Path
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.header import MOST_TITLE_ROWS, expected_names, find_header, known_names
+from nlm_jax.data.names import NOT_OF_TEXT
 from nlm_jax.data.quoting import Splitter
 from nlm_jax.data.table import HEAD, Row, Table
-from nlm_jax.data.text import TextFile, suffix_of
+from nlm_jax.data.text import TextFile, suffix_of, tidy, verbatim
 from nlm_jax.errors import NlmError
 
-# On a tie the earlier wins: every row of a file is likelier to hold a comma by chance than a tab.
-DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "pipe", ",": "comma"}
+DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "pipe", ",": "comma", "@": "@"}
 NO_DELIMITER = "\0"  # which `TextFile` lets into no text
+TABLE_SUFFIXES = (".csv", ".tsv")
 SAMPLE_ROWS = 200
 TOO_MANY_CELLS = "the row has more cells than the table has columns"
+FORMULA = r"['\s]*[=+\-@]"  # A cell that begins so is written with an apostrophe before it.
 
 
 def open_delimited(
@@ -27,30 +27,26 @@ def open_delimited(
     """Unless a table is `labelled`, it may be just one text on each line."""
     path, names = str(file.path), expected_names(config) | headings
     lines = list(itertools.islice(file, HEAD))
-    excel_hint = re.fullmatch(r'"?sep=(.)"?[\s,;]*', lines[0], re.IGNORECASE)
-    if excel_hint:
-        lines[0] = ""
-    if config.delimiter is not None:
-        delimiter = _named_delimiter(config.delimiter)
+    hint = re.fullmatch(r'"?sep=(.)"?[\s,;]*', lines[0], re.IGNORECASE)  # Excel's
+    lines = [line for line in lines[bool(hint) :] if line.strip()]
+    is_table = suffix_of(file.path) in TABLE_SUFFIXES or bool(config.text)
+    if config.delimiter is not None or hint:
+        delimiter = _named_delimiter(config.delimiter or (hint[1] if hint else ""))
     else:
-        delimiter = excel_hint[1] if excel_hint else _guess_delimiter(path, lines, names, labelled)
-    quoted = config.quoted
-    if quoted is None and delimiter == NO_DELIMITER and not is_table_file(path):
-        quoted = False
-    whole = _WithFirstLine(lines[0], file)
-    splitter = Splitter(whole, delimiter, _usual_width(lines, delimiter)[0], quoted)
+        marks = "\t;|,@" if labelled and not is_table else "\t;|,"
+        delimiter = _sniffed(lines[:SAMPLE_ROWS], names, marks)
+        if not (labelled or _parts_columns(path, lines, delimiter, names, is_table)):
+            delimiter = NO_DELIMITER
+    quoted, header = config.quoted, config.header
+    if delimiter == NO_DELIMITER and not is_table:
+        quoted, header = bool(quoted), bool(header)
+    splitter = Splitter(file, delimiter, _usual_width(lines, delimiter)[0], quoted)
     notes = [file.encoding, describe_delimiter(delimiter)]
     notes += [] if splitter.quoted else ["quotes are part of the text"]
-    return fit_to_columns(path, splitter.rows(), splitter.width, config.header, names, notes)
-
-
-@dataclass
-class _WithFirstLine:
-    first: str
-    lines: Iterable[str]
-
-    def __iter__(self) -> Iterator[str]:
-        return itertools.chain([self.first], itertools.islice(self.lines, 1, None))
+    rows = itertools.islice(splitter.rows(), bool(hint), None)
+    table = fit_to_columns(path, rows, splitter.width, header, names, notes)
+    is_our_output = any(name.startswith("predicted_") for name in table.columns)
+    return table.mapped(_without_apostrophes) if is_our_output else table
 
 
 def fit_to_columns(
@@ -64,8 +60,7 @@ def fit_to_columns(
     """Find the header, and give each row one cell for each column. An empty row has no cells."""
     rows, ahead = itertools.tee(rows)
     head = list(itertools.islice((row for row in ahead if row.cells), HEAD))
-    at = None if has_header is False else find_header(head, names, has_header)
-    if at is None:
+    if (at := find_header(path, head, names, has_header)) is None:
         widths = (_filled_width(row) for row in head if usual_width in (None, len(row.cells)))
         columns = tuple(str(number + 1) for number in range(max(widths, default=1)))
     else:
@@ -77,7 +72,7 @@ def fit_to_columns(
 
 def _body(rows: Iterable[Row], header: Row | None, width: int, notes: list[str]) -> Iterator[Row]:
     """The rows of data. At their end, the notes say why there are fewer of them than lines."""
-    counts, firsts, last, gap = Counter[str](), dict[str, int](), 0, 0
+    counts, firsts, gap = Counter[str](), dict[str, int](), 0
 
     def note(what: str, line: int, count: int = 1) -> None:
         counts[what] += count
@@ -85,18 +80,20 @@ def _body(rows: Iterable[Row], header: Row | None, width: int, notes: list[str])
 
     for row in rows:
         if header and row.line <= header.line:
-            continue
-        if not row.cells:
+            if row.cells and row.line < header.line:
+                note("title row(s) passed over", row.line)
+        elif not row.cells:
             gap += 1
         elif header and width > 1 and row.cells == header.cells:
             note("repeat(s) of the header passed over", row.line)
         else:
-            if last and gap:
+            if gap:
                 note("empty row(s) passed over", row.line - gap, gap)
             if "\n" in "".join(row.cells):
                 note("row(s) with quoted line breaks", row.line)
-            last, gap = row.line, 0
-            yield _fit(row, width)
+            gap, cells = 0, (*row.cells[:width], *[""] * (width - len(row.cells)))
+            fits = _filled_width(row) <= width
+            yield row._replace(cells=cells) if fits else row._replace(problem=TOO_MANY_CELLS)
     notes += [f"{n:,} {what}, the first on line {firsts[what]}" for what, n in counts.items()]
 
 
@@ -117,61 +114,64 @@ def describe_delimiter(delimiter: str) -> str:
     return f"{DELIMITERS.get(delimiter, repr(delimiter))}-separated"
 
 
-def is_table_file(path: str) -> bool:
-    return suffix_of(Path(path)) in (".csv", ".tsv")
+def _sniffed(lines: Sequence[str], names: set[str], marks: str) -> str:
+    """Commas are common in prose, so a header or a tab or semicolon on every line settles it."""
+    sure = [mark for mark in DELIMITERS if lines and known_names(lines[0].split(mark), names) > 1]
+    if sure := sure or [mark for mark in "\t;" if all(mark in line for line in lines)]:
+        return sure[0]
+    import clevercsv  # slow to import
 
-
-def _sample(lines: Sequence[str], delimiter: str, quoted: bool) -> list[Row]:
-    rows = Splitter(lines, delimiter, 0, quoted).rows()
-    return list(itertools.islice((row for row in rows if any(row.cells)), SAMPLE_ROWS))
+    sample = "\n".join(line[:500] + line[500:][-500:] for line in lines)
+    dialect = clevercsv.Sniffer().sniff(sample, delimiters=list(marks))
+    return (dialect and dialect.delimiter) or NO_DELIMITER
 
 
 def _usual_width(lines: Sequence[str], delimiter: str) -> tuple[int, float]:
     """The commonest number of cells above one, and the share of the first rows that have it."""
-    best = (1, 0.0)
+    best = (0.0, 1)
     for quoted in (True, False) if delimiter == "\t" else (True,):
-        rows = _sample(lines, delimiter, quoted)
-        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-        for width, count in widths.most_common(1):
-            best = max(best, (width, count / len(rows)), key=lambda found: found[1])
-    return best
+        rows = Splitter(lines, delimiter, 0, quoted).rows()
+        widths = [len(row.cells) for row in itertools.islice(rows, SAMPLE_ROWS) if row.cells]
+        for width, count in Counter(width for width in widths if width > 1).most_common(1):
+            best = max(best, (count / len(widths), width))
+    return best[1], best[0]
 
 
-def _guess_delimiter(path: str, lines: Sequence[str], names: set[str], labelled: bool) -> str:
-    def evidence(delimiter: str) -> tuple[bool, float]:
-        share = _usual_width(lines, delimiter)[1]
-        # Only where most rows have the delimiter can those above a header be titles.
-        first = _sample(lines, delimiter, True)[: MOST_TITLE_ROWS if share > 0.5 else 1]
-        return any(known_names(row, names) > 1 for row in first), share
+def _parts_columns(
+    path: str, lines: Sequence[str], delimiter: str, names: set[str], is_table: bool
+) -> bool:
+    """In a file with no labels, the mark may as well be a part of each text."""
 
-    delimiter = max(DELIMITERS, key=evidence)
-    has_header, share = evidence(delimiter)
-    if has_header or (labelled and share):
-        return delimiter
-    first = _sample(lines, delimiter, True)[:1]
-    if not first or (len(first[0].cells) == 1 and known_names(first[0], names)):
-        return NO_DELIMITER
-    if known_names(first[0], names):
-        return delimiter
-    if not share or not (delimiter == "\t" or is_table_file(path)):
-        return NO_DELIMITER
-    # With no header and no label, a comma may be part of each text. Prose has a space after it.
-    sample = "\n".join(lines[:SAMPLE_ROWS])
+    def is_header(line: str) -> bool:
+        cells = line.split(delimiter)
+        is_prose = f"{delimiter} " in line and known_names(cells, names) < len(cells)
+        is_named = known_names(cells, names - NOT_OF_TEXT) or known_names(cells, names) > 1
+        return len(cells) > 1 and bool(is_named) and (is_table or not is_prose)
+
+    if not (share := _usual_width(lines, delimiter)[1]):
+        return False
+    # Only where most rows have the delimiter can those above a header be titles.
+    if any(map(is_header, lines[: MOST_TITLE_ROWS if share > 0.5 else int(is_table)])):
+        return True
+    if not is_table:
+        return delimiter == "\t" and share >= 0.95
+    if known_names(lines[0].split(delimiter), names):
+        return delimiter in lines[0]
+    sample = "\n".join(lines[:SAMPLE_ROWS])  # Prose has a space after its commas.
     if sample.count(delimiter + " ") > 0.9 * sample.count(delimiter) or share < 0.3:
-        return NO_DELIMITER
+        return False
     if share < 0.95:
         raise NlmError(
             f"{path}: only some rows have a {DELIMITERS[delimiter]}, and there is no header.\n"
             f"Pass --delimiter none for one text a line, or --delimiter {DELIMITERS[delimiter]}."
         )
-    return delimiter
+    return True
 
 
 def _filled_width(row: Row) -> int:
     return max(index + 1 for index, cell in enumerate(row.cells) if cell or not index)
 
 
-def _fit(row: Row, width: int) -> Row:
-    if _filled_width(row) > width:
-        return row._replace(problem=TOO_MANY_CELLS)
-    return row._replace(cells=(*row.cells[:width], *[""] * (width - len(row.cells))))
+def _without_apostrophes(row: Row) -> Row:
+    cells = (tidy(re.sub(f"^'(?={FORMULA})", "", verbatim(cell))) for cell in row.cells)
+    return row._replace(cells=tuple(cells))

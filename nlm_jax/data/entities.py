@@ -19,7 +19,9 @@ class Entity(NamedTuple):
 
 
 def usual_spelling(tag: str) -> str:
-    """`o` is O, and `b-PER` and `PER-B` are B-PER."""
+    """`o` and the digit 0 are O, and `b-PER` and `PER-B` are B-PER."""
+    if tag == "0":
+        return OUTSIDE
     if after := re.fullmatch(r"(.{2,})-([BIES])", tag):
         return f"{after[2]}-{after[1]}" if not PREFIXED.fullmatch(tag) else tag
     return tag[0].upper() + tag[1:] if re.fullmatch(r"o|[bieslu][-_].+", tag) else tag
@@ -30,7 +32,7 @@ def marks_entities(tag: str) -> bool:
 
 
 def with_prefixes(counts: Counter[str]) -> dict[str, str]:
-    """Each tag as a letter and a type. Where most have a prefix, one without is left out.
+    """Each tag as a letter and a type. Where some have a prefix, one without is left out.
 
     Otherwise a run of one bare name is an entity. With no O either, bare names are like parts of
     speech, and each word is an entity of its own.
@@ -38,7 +40,8 @@ def with_prefixes(counts: Counter[str]) -> dict[str, str]:
     usual = {tag: usual_spelling(tag) for tag in counts}
     inside = [tag for tag in counts if usual[tag] != OUTSIDE]
     spelled = {tag: OUTSIDE for tag in counts if usual[tag] == OUTSIDE}
-    if sum(counts[tag] if marks_entities(tag) else -counts[tag] for tag in inside) < 0:
+    are_bare = sum(counts[tag] if marks_entities(tag) else -counts[tag] for tag in inside) < 0
+    if are_bare and not any(usual[tag].startswith(("B-", "I-")) for tag in inside):
         return spelled | {tag: f"{'I' if spelled else 'S'}-{tag}" for tag in inside}
     return spelled | {
         tag: f"{SAME_AS.get(usual[tag][0], usual[tag][0])}-{usual[tag][2:] or UNNAMED}"

@@ -2,26 +2,19 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
 from nlm_jax.data.columns import Columns, LabelKind, choose_columns
+from nlm_jax.data.conversations import with_requests
 from nlm_jax.data.delimited import describe_delimiter
-from nlm_jax.data.label_sets import (
-    LISTED,
-    are_flags,
-    flag_count,
-    flagged,
-    holds_lists,
-    label_set,
-    likely_separator,
-    with_label_lists,
-)
-from nlm_jax.data.locations import last_given, only
+from nlm_jax.data.label_sets import LISTED, holds_lists, label_sets, separator_in, with_label_lists
+from nlm_jax.data.locations import only
 from nlm_jax.data.reading import (
+    A_LIST,
     EMPTY_LABEL,
     EMPTY_TARGET,
     EMPTY_TEXT,
@@ -29,10 +22,13 @@ from nlm_jax.data.reading import (
     BadRow,
     Reading,
 )
-from nlm_jax.data.sources import read_tables
-from nlm_jax.data.table import Row, Table
+from nlm_jax.data.screening import as_annotated, with_summaries_marked
+from nlm_jax.data.sources import open_tables
+from nlm_jax.data.table import Table
 from nlm_jax.data.values import NUMBER, is_number, parse_number, sorted_labels, usual_spellings
 from nlm_jax.errors import NlmError, excerpt, listing
+
+LARGEST_SCORE = 1e30
 
 
 class Example(NamedTuple):
@@ -70,19 +66,19 @@ def read_dataset(
     """Where the user names no columns, those called as in `usual` are tried first."""
     # A target is prose too, so a comma in a line does not show that the line has two columns.
     headings = names.OF_TRANSLATIONS if kind == "target" else set()
-    source = only(source) if kind == "target" else last_given(source)
-    tables = read_tables(source, config, labelled=kind in ("class", "score"), headings=headings)
+    dataset = Dataset(only(source))
+    opened = open_tables(dataset.source, config, labelled=kind != "target", headings=headings)
+    tables = [as_annotated(table.whole(), config) for table in opened]
+    if kind == "target":
+        tables = list(map(with_requests, tables))
     if kind == "class" and config.label_columns:
         tables = [with_label_lists(table, config.label_columns) for table in tables]
         config = dataclasses.replace(config, label=LISTED)
-    dataset = Dataset(source)
     for table in tables:
         _add_table(dataset, table, config, kind, usual or Columns())
     dataset.close(config.skip_bad_rows)
-    if dataset.multi_label:
-        _settle_label_sets(dataset)
-    elif kind == "class":
-        _merge_spellings(dataset)
+    if kind == "class":
+        _merge_spellings(dataset, config)
     elif kind == "score":
         _parse_scores(dataset, config.decimal)
     return dataset
@@ -121,76 +117,52 @@ def _add_table(
     separator = config.label_separator
     if kind == "class" and not dataset.examples and separator != "none":
         dataset.multi_label = bool(separator) or holds_lists(table.values(label))
-    if dataset.multi_label:
-        _add_label_sets(dataset, table, text, label, separator)
-        return
-    for row in table.rows:
-        if reason := _problem(row, text, label, kind, lists_are_text=separator == "none"):
-            shown = excerpt(row.cells[label]) if reason == NOT_A_NUMBER else ""
+    table = table if kind == "target" else with_summaries_marked(table, label)
+    cells = ["" if row.problem else row.cells[label] for row in table.rows]
+    labels = label_sets(cells, separator, dataset.notes) if dataset.multi_label else cells
+    for row, own in zip(table.rows, labels, strict=True):
+        texts = () if row.problem else tuple(row.cells[index] for index in text)
+        if reason := row.problem or _problem(texts, own, kind, separator == "none"):
+            shown = excerpt(str(own)) if reason == NOT_A_NUMBER else ""
             dataset.skipped.append(BadRow(table.path, row.line, reason, shown))
         else:
-            texts = tuple(row.cells[index] for index in text)
-            dataset.examples.append(Example(texts, row.cells[label], table.path, row.line))
+            dataset.examples.append(Example(texts, own, table.path, row.line))
 
 
-def _add_label_sets(
-    dataset: Dataset, table: Table, text: list[int], label: int, separator: str | None
-) -> None:
-    sets = [None if row.problem else label_set(row.cells[label], separator) for row in table.rows]
-    dataset.notes.append("a text may have several labels, or none")
-    if classes := flag_count(sets):
-        dataset.notes.append(
-            "each list has a 0 or 1 for every class, and these are numbered from 0"
-        )
-        sets = [flagged(s) if s and len(s) == classes and are_flags(s) else None for s in sets]
-    for row, labels in zip(table.rows, sets, strict=True):
-        texts = () if row.problem else tuple(row.cells[index] for index in text)
-        if labels is None or not all(texts):
-            why = "the labels are not a list like the others" if all(texts) else EMPTY_TEXT
-            dataset.skipped.append(BadRow(table.path, row.line, row.problem or why))
-        else:
-            dataset.examples.append(Example(texts, labels, table.path, row.line))
-
-
-def _problem(
-    row: Row, text: list[int], label: int, kind: LabelKind, lists_are_text: bool
-) -> str | None:
-    if row.problem:
-        return row.problem
-    if not row.cells[label]:
+def _problem(texts: Sequence[str], label: Any, kind: LabelKind, lists_are_text: bool) -> str | None:
+    if label == "":
         return EMPTY_TARGET if kind == "target" else EMPTY_LABEL
-    if not all(row.cells[index] for index in text):
+    if not all(texts):
         return EMPTY_TEXT
-    if kind == "score" and not is_number(row.cells[label]):
+    if not isinstance(label, str):
+        return "the labels are not a list like the others" if label is None else None
+    if kind == "score" and not is_number(label):
         return NOT_A_NUMBER
-    is_list = row.cells[label].startswith(('["', "['", "[]"))
-    if is_list and kind != "target" and not lists_are_text:
-        return "the label is a list, but other rows have one class"
-    return None
+    is_list = label.startswith(('["', "['", "[]"))
+    return A_LIST if is_list and kind != "target" and not lists_are_text else None
 
 
-def _merge_spellings(dataset: Dataset) -> None:
-    usual = _spellings(dataset, (example.label for example in dataset.examples))
-    dataset.examples = [e._replace(label=usual[e.label]) for e in dataset.examples]
-    if mark := likely_separator(set(usual.values())):
+def _merge_spellings(dataset: Dataset, config: DataConfig) -> None:
+    sets = [e.label if dataset.multi_label else [e.label] for e in dataset.examples]
+    usual = spellings(dataset, (label for labels in sets for label in labels), config)
+    for index, labels in enumerate(sets):
+        merged = tuple(sorted_labels(map(usual.__getitem__, labels)))
+        label = merged if dataset.multi_label else merged[0]
+        dataset.examples[index] = dataset.examples[index]._replace(label=label)
+    if not dataset.multi_label and (mark := separator_in(set(usual.values()))):
         dataset.notes.append(
             f"a label is one class; if {mark!r} parts several, --set 'data.label_separator={mark}'"
         )
 
 
-def _settle_label_sets(dataset: Dataset) -> None:
-    sets = [example.label for example in dataset.examples]
-    usual = _spellings(dataset, (label for labels in sets for label in labels))
-    dataset.examples = [
-        example._replace(label=tuple(sorted_labels(map(usual.__getitem__, labels))))
-        for example, labels in zip(dataset.examples, sets, strict=True)
-    ]
-
-
-def _spellings(dataset: Dataset, labels: Iterable[str]) -> dict[str, str]:
-    usual = usual_spellings(labels)
+def spellings(reading: Reading, labels: Iterable[str], config: DataConfig) -> dict[str, str]:
+    """Map each label to the spelling that stands for it, and note those that change."""
+    usual = {label: label for label in labels} if config.exact_labels else usual_spellings(labels)
     if merged := [f"{typed!r} as {label!r}" for typed, label in usual.items() if typed != label]:
-        dataset.notes.append(f"merged spellings of labels: {listing(merged)}")
+        reading.notes.append(
+            f"merged spellings of labels: {listing(merged)}; "
+            "--set data.exact_labels=true keeps them apart"
+        )
     return usual
 
 
@@ -202,10 +174,15 @@ def _parse_scores(dataset: Dataset, stated: str | None) -> None:
     }
     mark = min(readings, key=lambda mark: readings[mark].count(None))
     for index, example in enumerate(dataset.examples):
-        if readings[mark][index] is None:
+        if (score := readings[mark][index]) is None:
             raise NlmError(
                 f"{example.place}: {excerpt(example.label)} is not a number with a decimal {mark}."
                 "\nWrite every score in the same way."
+            )
+        if abs(score) > LARGEST_SCORE:
+            raise NlmError(
+                f"{example.place}: the score {score:g} is too large to compute with in float32.\n"
+                f"Mend it, or divide the scores so that none is over {LARGEST_SCORE:g}."
             )
     if not stated and not any(None in scores for scores in readings.values()):
         _doubt_the_mark(dataset)

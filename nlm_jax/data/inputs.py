@@ -17,6 +17,7 @@ from nlm_jax.data.conll import (
     read_conll,
     read_word_rows,
 )
+from nlm_jax.data.conversations import REQUEST, with_requests
 from nlm_jax.data.examples import settle_columns
 from nlm_jax.data.names import name_key
 from nlm_jax.data.reading import BadRow, Reading, refuse_bad_rows
@@ -33,7 +34,6 @@ HEADINGS = {
     "answer": questions.HEADINGS,
     "tag": names.WORDS,
 }
-OF_PROMPTS = ("lm", "translate", "mlm", "word2vec", "embed")
 ROWS_AT_ONCE = 4096
 Texts = tuple[str, ...]
 TextsOf = Callable[[Row], Texts | str]  # or what is wrong with the row
@@ -94,11 +94,9 @@ class Inputs:
             parts = open_tables_or_texts(source, config, headings, labelled=False)
             tables = (_sentences(part, config, headings) for part in parts)
         else:
-            prompts, labelled = task in OF_PROMPTS, task in ("choose", "answer")
-            tables = open_tables(
-                source, config, labelled=labelled, headings=headings, prompts=prompts
-            )
-        for table in tables:
+            labelled = task in ("choose", "answer")
+            tables = open_tables(source, config, labelled=labelled, headings=headings)
+        for table in map(with_requests, tables) if task in ("lm", "translate") else tables:
             if task not in ("choose", "tag", "answer"):
                 yield table, self._texts_of(reading, table, self._usual, config)
                 continue
@@ -139,6 +137,8 @@ def _text_columns(
         return tuple(table.columns[index] for index in questions.question_columns(table, config))
     if config.text:
         return ()
+    if REQUEST in table.columns:
+        return (REQUEST,)
     if task == "tag" and find_column(table, names.TEXT) is None:
         found = find_column(table, names.WORD_LISTS)
         return () if found is None else (table.columns[found],)
@@ -158,7 +158,7 @@ def _sentences(part: Table | TextFile, config: DataConfig, headings: set[str]) -
     elif looks_like_conll(part.head):
         sentences = read_conll(part, config, labelled=False).sentences
     else:
-        return text_table(part, config, False, headings, prompts=True)
+        return text_table(part, config, False, headings)
     if bad := [BadRow(s.path, s.line, s.problem) for s in sentences if s.problem]:
         refuse_bad_rows(bad, skippable=False)
     rows = [Row(sentence.line, (" ".join(sentence.words),)) for sentence in sentences]

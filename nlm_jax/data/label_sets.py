@@ -1,26 +1,36 @@
 """Several labels for one text: a list in a cell, or labels with a stated separator between."""
 
-import dataclasses
 import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from nlm_jax.data.columns import stated_column
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import tidy
 from nlm_jax.data.values import label_key, parse_list
 
+Labels = tuple[str, ...]
 LISTED = "data.label_columns"
+OF_LABEL_STUDIO = re.compile(r'\{"choices": ?\[(.*)\]\}')
+OTHER_LIST = re.compile(r"\((.*,.*|)\)|\{('.*')\}|([01](?:[, ]+[01]){2,})")
 
 
 def holds_lists(cells: Sequence[str]) -> bool:
-    return sum(parse_list(cell) is not None for cell in cells) > len(cells) / 2
+    lists = sum(_listed(cell) is not None for cell in cells)
+    return lists > len(cells) / 2 or any(map(OF_LABEL_STUDIO.fullmatch, cells))
 
 
-def label_set(cell: str, separator: str | None) -> tuple[str, ...] | None:
+def _listed(cell: str) -> list[Any] | None:
+    """A tuple or a set counts as a list, and so does a bare run of flags."""
+    found = OF_LABEL_STUDIO.fullmatch(cell) or OTHER_LIST.fullmatch(cell)
+    return parse_list(f"[{''.join(found.groups(''))}]" if found else cell)
+
+
+def _label_set(cell: str, separator: str | None) -> Labels | None:
     """None for a cell that is no list of names. Only beside a separator may a cell be empty."""
-    items = parse_list(cell)
+    items = _listed(cell)
     if items is None:
         if not separator and cell[:1] in ("", "["):
             return None
@@ -30,18 +40,23 @@ def label_set(cell: str, separator: str | None) -> tuple[str, ...] | None:
     return tuple(filter(None, (tidy(str(item)) for item in items)))
 
 
-def flag_count(sets: Sequence[tuple[str, ...] | None]) -> int | None:
-    """The number of classes, if most lists are rows such as [0, 1, 0], with a place for each."""
+def label_sets(cells: list[str], separator: str | None, notes: list[str]) -> list[Labels | None]:
+    """Where most lists are rows such as [0, 1, 0], each class is the number of its place."""
+    sets = [_label_set(cell, separator) for cell in cells]
+    notes.append("a text may have several labels, or none")
     counts = Counter(len(labels) for labels in sets if labels and are_flags(labels))
     classes, rows = max(counts.items(), key=lambda item: item[1], default=(0, 0))
-    return classes if classes > 1 and rows > len(sets) / 2 else None
+    if classes < 2 or rows <= len(sets) / 2:
+        return sets
+    notes.append("each list has a 0 or 1 for every class, and these are numbered from 0")
+    return [flagged(s) if s and len(s) == classes and are_flags(s) else None for s in sets]
 
 
-def are_flags(labels: tuple[str, ...]) -> bool:
+def are_flags(labels: Labels) -> bool:
     return {label_key(label) for label in labels} <= {"0", "1", "false", "true"}
 
 
-def flagged(flags: tuple[str, ...]) -> tuple[str, ...]:
+def flagged(flags: Labels) -> Labels:
     return tuple(str(at) for at, flag in enumerate(flags) if label_key(flag) in ("1", "true"))
 
 
@@ -51,16 +66,15 @@ def with_label_lists(table: Table, columns: Sequence[str]) -> Table:
     kept = [index for index in range(len(table.columns)) if index not in flags]
 
     def listed(row: Row) -> Row:
-        if row.problem or not are_flags(own := tuple(row.cells[index] for index in flags)):
-            return row._replace(problem=row.problem or "a class's cell is not 0 or 1")
+        if not are_flags(own := tuple(row.cells[index] for index in flags)):
+            return row._replace(problem="a class's cell is not 0 or 1")
         labels = json.dumps([table.columns[flags[int(at)]] for at in flagged(own)])
         return row._replace(cells=(*(row.cells[index] for index in kept), labels))
 
-    names = (*(table.columns[index] for index in kept), LISTED)
-    return dataclasses.replace(table, columns=names, rows=list(map(listed, table.rows)))
+    return table.mapped(listed, (*(table.columns[index] for index in kept), LISTED))
 
 
-def likely_separator(labels: set[str]) -> str | None:
+def separator_in(labels: set[str]) -> str | None:
     """A mark that joins other labels of the file into one, if there is such a mark."""
     joined = (re.split(r" *([|;,]) *", label) for label in sorted(labels))
     return next((parts[1] for parts in joined if parts[1:] and {*parts[::2]} <= labels), None)

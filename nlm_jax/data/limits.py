@@ -13,10 +13,6 @@ MOST_CELLS = 20_000_000  # in a workbook, with the empty ones up to each row's l
 TOO_LONG = f"the record is over the limit of {LONGEST_RECORD:,} characters"
 
 
-def too_long(path: Path, line: int) -> NlmError:
-    return NlmError(f"{path}, line {line}: {TOO_LONG}.\nSplit it, or check the file's line ends.")
-
-
 def too_deep(path: str) -> NlmError:
     return NlmError(
         f"{path} is nested too deeply: over {DEEPEST_NESTING} levels.\nGive one flat object a row."

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from nlm_jax import console
 from nlm_jax.config.run import Source
 from nlm_jax.errors import NlmError, did_you_mean, first_line
 from nlm_jax.files import user_path
@@ -24,15 +23,6 @@ def only(source: Source) -> str:
             "For several files, give a quoted glob such as 'data/*.txt'."
         )
     return sources[0]
-
-
-def last_given(source: Source) -> str:
-    """For classify and regress, a repeated --data overrides the earlier, as other flags do."""
-    if isinstance(source, str):
-        return source
-    if len(source) > 1:
-        console.warn(f"Only {source[-1]}, the last source, is read. For several, give a glob.")
-    return only(source[-1:])
 
 
 def find_files(source: str) -> list[Path]:
@@ -65,17 +55,12 @@ def _hub_files(source: str) -> list[Path]:
         raise NlmError(f"{source} names no file.\nWrite hf://datasets/OWNER/NAME/PATH.")
     name, revision, path = parts.groups()
     # The hub's * crosses folders. Its ** is the same, but must also match no folder at all.
-    pattern, revision = (
-        path.replace("**/", "*") + "*" * path.endswith("/"),
-        revision and unquote(revision),
-    )
+    pattern = path.replace("**/", "*") + "*" * path.endswith("/")
+    revision = revision and unquote(revision)
     try:
         with disable_progress_bars():
             folder = snapshot_download(
-                name,
-                repo_type="dataset",
-                revision=revision,
-                allow_patterns=pattern,
+                name, repo_type="dataset", revision=revision, allow_patterns=pattern
             )
     except errors.RepositoryNotFoundError as error:
         raise NlmError(

@@ -30,8 +30,10 @@ PAIRS = [
 ROW_NUMBER = {"", "id", "idx", "index", "unnamed0"}
 # These mark a header, but do not say what the column is for.
 OTHER = {"title", "subject", "description", "summary", "name", "type", "tag", "date", "author"}
+OTHER |= {"feedback", "headline", "texto", "texte", "kommentar", "kategorie", "categoria", "v1"}
 
 KNOWN = set().union(*TEXT, *CLASS, *SCORE, *PAIRS, ROW_NUMBER, OTHER) - {""}
+NOT_OF_TEXT = KNOWN.difference(*TEXT, *PAIRS)
 
 WORD = {"word", "token", "form"}  # over CoNLL columns
 SENTENCE_NUMBER = {"sentenceid", "sentid", "sentence", "sentenceidx", "sentencenumber"}
@@ -50,6 +52,7 @@ CHOICE_LISTS = [{"choices", "choicestext", "endings", "options"}]
 RIGHT_CHOICE = [{"label"}, {"answerkey", "answeridx", "correct", "gold"}, {"answer"}]
 
 SOURCE_AND_TARGET = [
+    *((a, b) for a in ("instructionandinput", "instruction") for b in ("output", "response")),
     ("source", "target"),
     ("src", "tgt"),
     ("src", "trg"),

@@ -10,7 +10,7 @@ from nlm_jax.data.columns import find_column, named_column
 from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.locations import only
 from nlm_jax.data.reading import EMPTY_TEXT, MISPLACED_ANSWER, NO_ANSWER, BadRow
-from nlm_jax.data.sources import read_tables
+from nlm_jax.data.sources import open_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import composed, tidy, verbatim
 from nlm_jax.data.values import parse_list
@@ -29,7 +29,8 @@ class Answer(NamedTuple):
 def read_questions(source: Source, config: DataConfig) -> Dataset:
     """Each example's texts are the question and the context, and its label all its answers."""
     dataset = Dataset(only(source))
-    for table in read_tables(dataset.source, config, labelled=True, headings=HEADINGS):
+    tables = open_tables(dataset.source, config, labelled=True, headings=HEADINGS)
+    for table in map(Table.whole, tables):
         question, context = question_columns(table, config)
         text = named_column(table, config.label, names.ANSWER, "--label")
         start = find_column(table, names.ANSWER_START)

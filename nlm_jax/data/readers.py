@@ -10,7 +10,7 @@ from nlm_jax.data.examples import Dataset, read_dataset
 from nlm_jax.data.questions import read_questions
 from nlm_jax.data.tagged import read_tagged
 
-OF_LABELS = ("label_columns", "label_separator")  # the data keys that a model remembers
+OF_LABELS = ("label_columns", "label_separator", "exact_labels")  # A model remembers these.
 # Each takes the columns that the training file had, which are tried first.
 Reader = Callable[[Source, DataConfig, Columns | None], Dataset]
 

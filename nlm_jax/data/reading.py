@@ -8,15 +8,15 @@ from typing import NamedTuple
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.delimited import TOO_MANY_CELLS
 from nlm_jax.data.quoting import ENDLESS_QUOTE, OPEN_QUOTE
+from nlm_jax.data.screening import A_SUMMARY
 from nlm_jax.data.workbook import STRAY_CELL
-from nlm_jax.errors import NlmError, listing, suggestion
+from nlm_jax.errors import NlmError, listing
 
-FINE_TUNED = ("classify", "regress", "choose", "tag", "answer")
-TASK_NAMES: tuple[str, ...] = (*FINE_TUNED, "mlm", "lm", "translate", "word2vec", "bilm")
 EMPTY_TEXT = "the text is empty"
 EMPTY_LABEL = "the label is empty"
 EMPTY_TARGET = "the target is empty"
 NOT_A_NUMBER = "the label is not a number"
+A_LIST = "the label is a list, but other rows have one class"
 NO_SUCH_CHOICE = "the label names no choice"
 NUMBERED_TAGS = "the tags are numbers"
 NO_ANSWER = "the question has no answer"
@@ -30,7 +30,9 @@ REMEDIES = {
     NO_MASK: "Write [MASK] for each token that is to be filled in",
     NOT_A_NUMBER: "Mend the scores, or use the classify task if the labels are classes",
     EMPTY_LABEL: "Fill the labels in",
-    TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter",
+    TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter, or name the --delimiter",
+    A_LIST: "If a text may have several labels, pass --set 'data.label_separator=|'",
+    A_SUMMARY: "Delete it",
     STRAY_CELL: "Clear that cell, or give its column a heading",
     OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
     ENDLESS_QUOTE: "Pass --no-quoted if quotes are part of the texts. If not, split the record",
@@ -76,12 +78,6 @@ class Reading:
     def check_rows(self, skip_bad_rows: bool, skippable: bool = True) -> None:
         if self.skipped and not (skip_bad_rows and self.rows):
             refuse_bad_rows(self.skipped, skippable and bool(self.rows))
-
-
-def check_task(task: str) -> None:
-    """This is apart from the tasks, so that reading a file needs no JAX."""
-    if task not in TASK_NAMES:
-        raise NlmError(f"{task} is not a task. {suggestion(task, TASK_NAMES)}")
 
 
 def refuse_bad_rows(rows: Sequence[BadRow], skippable: bool) -> None:

@@ -1,7 +1,7 @@
 """What every reader returns: rows of text cells that remember their lines."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -33,3 +33,15 @@ class Table:
     def values(self, column: int) -> list[str]:
         """A column's cells in the sound rows."""
         return [row.cells[column] for row in self.rows if not row.problem]
+
+    def mapped(self, change: Callable[[Row], Row], columns: Iterable[str] = ()) -> "Table":
+        """With each sound row changed, perhaps to fit other columns."""
+
+        def changed(rows: Iterable[Row]) -> Iterator[Row]:
+            return (row if row.problem else change(row) for row in rows)
+
+        rows, rest = list(changed(self.rows)), changed(self.rest)
+        return replace(self, columns=tuple(columns) or self.columns, rows=rows, rest=rest)
+
+    def record(self, row: Row) -> dict[str, str]:
+        return dict(zip(self.columns, row.cells, strict=False))

@@ -1,4 +1,4 @@
-"""Sentences with a tag on each word: CoNLL columns, or records that hold two lists."""
+"""Sentences with a tag on each word: CoNLL columns, or records with two lists or with spans."""
 
 import itertools
 from collections import Counter
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
-from nlm_jax.data.columns import named_column
+from nlm_jax.data.columns import Columns, choose_columns, named_column, stated_column
 from nlm_jax.data.conll import (
     Sentence,
     Sentences,
@@ -16,18 +16,20 @@ from nlm_jax.data.conll import (
     read_word_rows,
 )
 from nlm_jax.data.entities import OUTSIDE, Entity, entities_in, with_prefixes
-from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.examples import Dataset, Example, spellings
 from nlm_jax.data.locations import only
 from nlm_jax.data.reading import EMPTY_TEXT, NUMBERED_TAGS, BadRow
+from nlm_jax.data.screening import as_annotated
 from nlm_jax.data.sources import open_tables_or_texts
+from nlm_jax.data.spans import sentence_of, spans_in
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import TextFile, tidy
-from nlm_jax.data.values import parse_list, usual_spellings
-from nlm_jax.errors import NlmError, listing
+from nlm_jax.data.values import parse_list
+from nlm_jax.errors import NlmError
 
 
 class Tagging(NamedTuple):
-    """The label of a text that is its words with spaces between them. Both count characters."""
+    """The label of a text. Both fields count characters."""
 
     words: tuple[tuple[int, int], ...]
     entities: tuple[Entity, ...]
@@ -45,10 +47,9 @@ def read_tagged(source: Source, config: DataConfig) -> Dataset:
         raise NlmError(f"{dataset.source} has no sentences.\nGive a file of words and tags.")
 
     spelled = with_prefixes(Counter(tag for sentence in sentences for tag in sentence.tags))
-    types = usual_spellings(spelled.get(t, OUTSIDE)[2:] for s in sentences for t in s.tags)
-    if merged := [f"{typed!r} as {name!r}" for typed, name in types.items() if typed != name]:
-        dataset.notes.append(f"merged spellings of types: {listing(merged)}")
-        spelled = {tag: ours[:2] + types[ours[2:]] for tag, ours in spelled.items()}
+    found_types = (spelled.get(tag, OUTSIDE)[2:] for s in sentences for tag in s.tags)
+    types = spellings(dataset, found_types, config)
+    spelled = {tag: ours[:2] + types[ours[2:]] for tag, ours in spelled.items()}
     for sentence in sentences:
         if problem := sentence.problem or _problem(sentence, spelled):
             dataset.skipped.append(BadRow(sentence.path, sentence.line, problem))
@@ -62,9 +63,16 @@ def sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
     if isinstance(part, TextFile):
         found, notes = read_conll(part, config, labelled=True)
         return Sentences(found, [", ".join([part.encoding, *notes[:1]]), *notes[1:]])
-    if has_a_word_in_each_row(part := part.whole()):
+    if has_a_word_in_each_row(part := as_annotated(part.whole(), config)):
         found, notes = read_word_rows(part, config, labelled=True)
         return Sentences(found, [", ".join(part.notes), *notes[1:]])
+    every = range(len(part.columns))
+    asked = [stated_column(part, config.label, "--label")] if config.label else every
+    if (spans := next((i for i in asked if any(map(spans_in, part.values(i)))), None)) is not None:
+        text = choose_columns(part, config, None, Columns())[0][0]
+        chosen = f"text: column {part.columns[text]!r}; spans: {part.columns[spans]!r}"
+        found = [sentence_of(part.path, row, text, spans) for row in part.rows]
+        return Sentences(found, [", ".join(part.notes), chosen])
     words = named_column(part, next(iter(config.text), None), names.WORD_LISTS, "--text")
     tags = named_column(part, config.label, names.TAG_LISTS, "--label")
     found = list(_records(part, words, tags))
@@ -92,11 +100,11 @@ def items_in(cell: str) -> list[str]:
 def _problem(sentence: Sentence, spelled: dict[str, str]) -> str | None:
     if not any(sentence.words):
         return EMPTY_TEXT
-    if any(tag.startswith(("['", "{'")) for tag in sentence.tags):
-        return "the tags are spans, and not one name for each word"
+    if any(tag.startswith(("['", "{'", "[{", "[[", "[(")) for tag in sentence.tags):
+        return "the tags are neither a name for each word, nor spans"
     if len(sentence.tags) != len(sentence.words) or not all(sentence.tags):
         return "there is not one tag for each word"
-    if all(map(str.isdigit, sentence.tags)):
+    if all(map(str.isdigit, sentence.tags)) and ({*sentence.tags} != {"0"} or "1" in spelled):
         return NUMBERED_TAGS
     if stray := next((tag for tag in sentence.tags if tag not in spelled), None):
         return f"the tag {stray!r} is not O, and has no prefix such as B- or I-"
@@ -106,8 +114,9 @@ def _problem(sentence: Sentence, spelled: dict[str, str]) -> str | None:
 def _example(sentence: Sentence, tags: list[str]) -> Example:
     starts = itertools.accumulate((len(word) + 1 for word in sentence.words), initial=0)
     words = tuple((at, at + len(word)) for at, word in zip(starts, sentence.words, strict=False))
+    words, text = sentence.places or words, sentence.text or " ".join(sentence.words)
     label = Tagging(words, tuple(in_characters(entities_in(tags), words)))
-    return Example((" ".join(sentence.words),), label, sentence.path, sentence.line)
+    return Example((text,), label, sentence.path, sentence.line)
 
 
 def in_characters(entities: Iterable[Entity], words: Sequence[tuple[int, int]]) -> list[Entity]:

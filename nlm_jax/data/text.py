@@ -13,24 +13,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from nlm_jax.data.limits import LONGEST_RECORD, check_unpacked, too_long
-from nlm_jax.errors import NlmError, excerpt
+import chardet
+from chardet import EncodingEra
+
+from nlm_jax.data.limits import LONGEST_RECORD, TOO_LONG, check_unpacked
+from nlm_jax.errors import NlmError
 
 BLOCK = 1 << 20
 GZIP = b"\x1f\x8b"
-BYTE_ORDER_MARKS = {  # UTF-32's come first, because one begins with UTF-16's
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-    codecs.BOM_UTF8: "UTF-8",
-}
-NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an .xlsx workbook",
-    b"\xd0\xcf\x11\xe0": "an .xls workbook",
-    GZIP: "compressed twice",
-    b"PAR1\x15": "a Parquet file",
-}
+AS_NUL = "nlm-as-nul"  # No text holds a NUL, so one marks the first byte that does not decode.
+codecs.register_error(AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
+NOT_ASCII = re.compile(rb"[^\x01-\x7f]")
 
 
 class TextFile:
@@ -39,15 +32,15 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
         self._kept = list(_raw_blocks(path)) if is_pipe(path) else None
-        self.encoding = _encoding_of(path, self._raw(), encoding)
+        if begins_with(path, GZIP):
+            deque(self._raw(), 0)  # One that is too large is refused before any of it is kept.
+        self.encoding = encoding or _encoding_of(path, self._raw())
 
     @classmethod
     def to_stream(cls, path: Path, encoding: str | None = None) -> Self:
         """Of a file that may not fit in memory."""
         if is_pipe(path):
-            raise NlmError(
-                f"{path} is a pipe, but a corpus is read several times.\nSave it to a file."
-            )
+            raise NlmError(f"{path} is a pipe, but a corpus is read twice.\nSave it to a file.")
         return cls(path, encoding)
 
     @cached_property
@@ -55,11 +48,16 @@ class TextFile:
         """The first block that is not blank, if there is one."""
         return next((text for text in self.blocks() if text.strip()), "")
 
-    def read(self) -> str:
-        return "".join(self.blocks())
-
     def __iter__(self) -> Iterator[str]:
-        return _lines(self.path, self.blocks())
+        rest, number = "", 1
+        for block in self.blocks():
+            *lines, rest = (rest + block).split("\n")
+            if len(lines[0] if lines else rest) > LONGEST_RECORD:  # Others are within one block.
+                remedy = "Split it, or check the file's line ends."
+                raise NlmError(f"{self.path}, line {number}: {TOO_LONG}.\n{remedy}")
+            number += len(lines)
+            yield from lines
+        yield from [rest] * bool(rest)
 
     def blocks(self) -> Iterator[str]:
         return _decoded(self.path, self._raw(), self.encoding)
@@ -85,60 +83,31 @@ def begins_with(path: Path, signature: bytes) -> bool:
         return file.read(len(signature)) == signature
 
 
-def _encoding_of(path: Path, blocks: Iterable[bytes], stated: str | None) -> str:
-    head = next(rest := iter(blocks), b"")
-    for signature, kind in NOT_TEXT.items():
-        if head.startswith(signature):
-            raise NlmError(
-                f"{path} is {kind}.\nPlain text is needed here: unpack it, or save it as such."
-            )
-    try:
-        b"\0".decode(stated or "utf-8", "ignore")
-    except LookupError:
-        raise NlmError(f"{stated} is not an encoding.\nTry utf-8, utf-16 or cp1250.") from None
-    encoding = stated or _guess_encoding(head, rest)
-    if begins_with(path, GZIP):
-        deque(rest, 0)  # so that one which is too large is refused before any of it is kept
-    return encoding
+def _encoding_of(path: Path, blocks: Iterable[bytes]) -> str:
+    """ASCII is alike in every encoding, so the sample is taken where it ends."""
+    rest = itertools.dropwhile(lambda raw: raw.isascii() and b"\0" not in raw, blocks)
+    raw = b"".join(itertools.islice(rest, 2))
+    start = first.start() if (first := NOT_ASCII.search(raw)) else 0
+    sample = raw[max(0, start - 2000) : start + 14_000]
+    found = chardet.detect(sample, prefer_superset=True, encoding_era=EncodingEra.MODERN_WEB)
+    if found["encoding"] is None:
+        raise NlmError(f"{path} is {found['mime_type']}.\nUnpack it, or save it as plain text.")
+    return found["encoding"]
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
-    decoder, line, held = codecs.getincrementaldecoder(encoding)(), 1, ""
-    for number, raw in enumerate(itertools.chain(blocks, [b""])):
-        try:
-            text = held + decoder.decode(raw, final=not raw)
-        except UnicodeError as error:
-            before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
-            line += _unify_line_ends(before.decode(encoding, "replace")).count("\n")
-            raise NlmError(
-                f"{path}, line {line}: this is not valid {encoding}.\n"
-                "Save the file as UTF-8, or name its encoding with --encoding."
-            ) from error
-        whole = text.rstrip("\r") if raw else text  # the next block may hold the \n of a \r\n
-        text, held = (
-            _unify_line_ends(whole if number else whole.lstrip("\ufeff")),
-            text[len(whole) :],
-        )
+    line, held, texts = 1, "", codecs.iterdecode(blocks, encoding, AS_NUL)
+    for number, text in enumerate(itertools.chain(texts, [""])):
+        whole = (held + text).rstrip("\r") if text else held  # The \n of a \r\n may come next.
+        # Not splitlines: U+2028 and form feeds belong to the text that holds them.
+        text, held = re.sub(r"\r+\n|\r", "\n", whole), (held + text)[len(whole) :]
+        line += text.partition("\0")[0].count("\n")
         if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
             raise NlmError(
-                f"{path}, line {line}: there is a NUL byte, which text does not hold.\n"
-                "Remove it, or if the file is UTF-16, pass --encoding utf-16-le."
+                f"{path}, line {line}: this is not valid text in {encoding}.\n"
+                "Save the file as UTF-8, or name its encoding with --encoding."
             )
-        line += text.count("\n")
-        yield text
-
-
-def _lines(path: Path, blocks: Iterable[str]) -> Iterator[str]:
-    rest, number = "", 1
-    for block in blocks:
-        *lines, rest = (rest + block).split("\n")
-        if len(lines[0] if lines else rest) > LONGEST_RECORD:  # the others are within one block
-            raise too_long(path, number)
-        number += len(lines)
-        yield from lines
-    if rest:
-        yield rest
+        yield text if number else text.lstrip("\ufeff")
 
 
 class _Tidied(str):
@@ -164,11 +133,6 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _unify_line_ends(text: str) -> str:
-    # Not splitlines: U+2028 and form feeds belong to the text that holds them.
-    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
-
-
 def _raw_blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
@@ -178,46 +142,4 @@ def _raw_blocks(path: Path) -> Iterator[bytes]:
                     check_unpacked(path, os.fstat(file.fileno()).st_size, stream.tell())
                 yield raw
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise NlmError(
-                f"{path} is cut off or damaged ({error}).\nCopy or download it again."
-            ) from error
-
-
-def _guess_encoding(head: bytes, rest: Iterable[bytes]) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:4096:2], head[1:4096:2]
-    if odd.count(0) > len(odd) / 4 >= even.count(0):
-        return "UTF-16-LE"
-    if even.count(0) > len(even) / 4 >= odd.count(0):
-        return "UTF-16-BE"
-    decoder, only_ascii = codecs.getincrementaldecoder("utf-8")(), True
-    for raw in itertools.chain([head], rest, [b""]):
-        try:
-            only_ascii &= decoder.decode(raw, final=not raw).isascii()
-        except UnicodeDecodeError as error:
-            return "Windows-1252" if only_ascii and _looks_western(error.object) else "UTF-8"
-    return "UTF-8"
-
-
-def _looks_western(raw: bytes) -> bool:
-    """Whether bytes that are not UTF-8 are Western text, with an accent here and there.
-
-    Any bytes decode as Windows-1252, so damaged UTF-8 and other alphabets must be told apart.
-    """
-    text = raw.decode("utf-8", "replace")
-    invalid = text.count("\ufffd")
-    valid = len(re.findall(r"[^\x00-\x7f]", text)) - invalid
-    in_long_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", raw)))
-    return valid < invalid / 10 and in_long_runs < invalid / 3
-
-
-def checked_texts(texts: Iterable[str]) -> list[str]:
-    found = list(texts) if isinstance(texts, Iterable) else [texts]
-    for number, text in enumerate(found, start=1):
-        if not isinstance(text, str):
-            raise NlmError(f"Text {number} is {excerpt(repr(text))}, not a string.")
-        if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
-            raise NlmError(f"Text {number}, {excerpt(text)}, is not valid Unicode.\nUse UTF-8.")
-    return found
+            raise NlmError(f"{path} is cut off or damaged ({error}).\nCopy it again.") from error

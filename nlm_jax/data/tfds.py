@@ -34,7 +34,11 @@ def records(source: str) -> Iterator[dict[str, Any]]:
 
 
 def _prepared(name: str) -> Any:
-    tfds = _library()
+    import tensorflow_datasets as tfds  # slow to import
+
+    for collection in COLLECTIONS:
+        with suppress(ImportError):
+            importlib.import_module(f"tensorflow_datasets.{collection}")
     try:
         with redirect_stdout(sys.stderr):  # it prints its progress
             builder = tfds.builder(name, file_format="array_record", try_gcs=False)
@@ -57,17 +61,6 @@ def _prepared(name: str) -> Any:
             "their path."
         ) from error
     return builder
-
-
-def _library() -> Any:
-    try:
-        import tensorflow_datasets as tfds
-    except ImportError as error:
-        raise NlmError(f"{NAME} cannot be imported ({error}).\nInstall nlm-jax again.") from error
-    for collection in COLLECTIONS:
-        with suppress(ImportError):
-            importlib.import_module(f"tensorflow_datasets.{collection}")
-    return tfds
 
 
 def _with_names(value: Any, feature: Any) -> Any:

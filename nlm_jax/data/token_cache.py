@@ -4,16 +4,16 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import filelock
 import numpy as np
 from jaxtyping import Int
 
 from nlm_jax import console
-from nlm_jax.files import atomically, cache_folder, remove_drafts
+from nlm_jax.files import cached_folder
 
-VERSION = 1  # raise it whenever the same key would give other tokens
+VERSION = 2  # raise it whenever the same key would give other tokens
 Run = tuple[Sequence[int], bool]  # some ids, and whether they begin a document
 
 
@@ -44,29 +44,24 @@ class TokenFile:
 def cached_tokens(key: Sequence[object], runs: Iterable[Run], vocab_size: int) -> TokenFile:
     """`runs` is gone through only if there is nothing under `key`, which must determine it."""
     digest = hashlib.sha256(repr((VERSION, *key)).encode()).hexdigest()
-    folder = cache_folder() / "tokens" / digest[:32]
     dtype = np.uint16 if vocab_size <= 2**16 else np.uint32
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not _is_whole(folder, dtype):
-            remove_drafts(folder)
-            with atomically(folder) as draft, console.stderr.status("Tokenising"):
-                _write(draft, runs, dtype)
-        return TokenFile(folder / "ids", dtype, np.fromfile(folder / "lengths", np.int64))
+    is_whole, write = partial(_is_whole, dtype=dtype), partial(_write, runs=runs, dtype=dtype)
+    folder = cached_folder("tokens", digest[:32], is_whole, write)
+    return TokenFile(folder / "ids", dtype, np.fromfile(folder / "lengths", np.int64))
 
 
 def _is_whole(folder: Path, dtype: type) -> bool:
     try:
         tokens = np.fromfile(folder / "lengths", np.int64).sum()
         return bool((folder / "ids").stat().st_size == tokens * np.dtype(dtype).itemsize)
-    except FileNotFoundError:
+    except OSError:
         return False
 
 
 def _write(folder: Path, runs: Iterable[Run], dtype: type) -> None:
     folder.mkdir()
     lengths = array("q")
-    with (folder / "ids").open("wb") as file:
+    with (folder / "ids").open("wb") as file, console.stderr.status("Tokenising"):
         for ids, begins in runs:
             if begins:
                 lengths.append(0)

@@ -14,6 +14,7 @@ NUMBER = {
     "point": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
     "comma": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
 }
+SHORT_WORDS = {"no", "ok", "na", "n/a", "y", "n", "ja", "si", "sí"}
 LIST_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d*)?|True|False"""
 
 
@@ -34,10 +35,26 @@ def is_number(cell: str) -> bool:
     return any(parse_number(cell, decimal) is not None for decimal in NUMBER)
 
 
+def loose_key(label: str) -> str:
+    """A label without its letter case, spacing, final full stop and zero decimals."""
+    return _plain(unicodedata.normalize("NFKC", label)).casefold()
+
+
 def label_key(label: str) -> str:
-    """What spellings of one label share: `Good.` is `good` and `1.0` is `1`; `007` is not `7`."""
-    plain = _without_zero_decimals(unicodedata.normalize("NFKC", label).strip())
-    return " ".join((plain.rstrip(".") or plain).casefold().split())
+    """What plain respellings share: `Good.` is `good`, and `1.0` is `1`.
+
+    In a unit or a symbol, such as mW or Mb, the letter case is part of the meaning.
+    """
+    plain = _plain(label)
+    letters, folded = sum(map(str.isalpha, plain)), plain.casefold()
+    usual_cases = plain.lower(), plain.upper(), plain.capitalize(), plain.title()
+    is_word = letters > 2 and plain in usual_cases
+    return folded if letters > 4 or is_word or folded in SHORT_WORDS else plain
+
+
+def _plain(label: str) -> str:
+    plain = _without_zero_decimals(label.strip())
+    return " ".join((plain.rstrip(".") or plain).split())
 
 
 def _without_zero_decimals(label: str) -> str:
@@ -57,9 +74,9 @@ def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
 def sorted_labels(labels: Iterable[str]) -> list[str]:
     """The distinct labels: numbers by size, then words by alphabet."""
 
-    def order(label: str) -> tuple[float, str]:
+    def order(label: str) -> tuple[float, str, str]:
         number = parse_number(label)
-        return math.inf if number is None else number, label_key(label)
+        return math.inf if number is None else number, loose_key(label), label
 
     return sorted(set(labels), key=order)
 

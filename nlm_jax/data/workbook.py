@@ -1,4 +1,4 @@
-"""Excel's .xlsx workbooks, in and out."""
+"""Excel's .xlsx workbooks."""
 
 import dataclasses
 import datetime
@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,15 @@ from nlm_jax.data.limits import MOST_CELLS, check_unpacked
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import begins_with, tidy
 from nlm_jax.data.values import as_written
-from nlm_jax.errors import NlmError, excerpt, first_line, listing, suggestion
+from nlm_jax.errors import NlmError, first_line, listing, suggestion
 
 ERROR = "error cell(s) such as #N/A read as empty"
 NO_RESULT = "formula(s) with no result read as typed (to calculate them, save the file in Excel)"
-MOST_ROWS, LONGEST_CELL = 2**20, 2**15 - 1  # Excel's own limits
+MOST_ROWS = 2**20  # Excel's own limit
 STRAY_CELL = "a cell is to the right of the table's last column"
 
 
-class _Stored(str):
+class StoredCell(str):
     """A cell's text, with what it takes to write the same cell again."""
 
     __slots__ = ("data_type", "number_format", "value")
@@ -114,47 +114,16 @@ def _text(result: Any, typed: Any) -> str:
     # Excel writes a control character as its number. A line's end may have a carriage return.
     text = text.replace("_x000D_", "")
     text = re.sub(r"_x(00[01][0-9A-F])_", lambda found: chr(int(found[1], 16)), text)
-    if result.value is None or (result.data_type == "s" and _as_number(text) is None):
+    if result.value is None or (result.data_type == "s" and as_number(text) is None):
         return tidy(text)
-    stored = _Stored(text)
+    stored = StoredCell(text)
     stored.value, stored.data_type = result.value, result.data_type
     stored.number_format = result.number_format
     return stored
 
 
-def _as_number(text: str) -> float | None:
+def as_number(text: str) -> float | None:
     """Only one that reads back as it was written."""
     if re.fullmatch(r"0|-?[1-9][0-9]{0,9}|-?(0|[1-9][0-9]{0,6})\.[0-9]{0,3}[1-9]", text):
         return float(text) if "." in text else int(text)
     return None
-
-
-def write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    """A text is stored as one, so it is never run as a formula."""
-    import openpyxl  # slow to import
-
-    sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet("predictions")
-
-    def cell(value: Any) -> Any:
-        if isinstance(value, _Stored):
-            same = openpyxl.cell.WriteOnlyCell(sheet, value.value)
-            same.data_type, same.number_format = value.data_type, value.number_format
-            return same
-        if not isinstance(value, str) or not value:
-            return None if value == "" else value
-        if (number := _as_number(value)) is not None:
-            return number
-        escaped = re.sub(r"[\0-\x08\x0b-\x1f\ufffe\uffff]", lambda c: f"_x{ord(c[0]):04X}_", value)
-        if len(escaped) > LONGEST_CELL:
-            raise NlmError(
-                f"{excerpt(value)} is over the {LONGEST_CELL:,} characters that an .xlsx cell "
-                "holds.\nWrite .csv instead."
-            )
-        (text := openpyxl.cell.WriteOnlyCell(sheet, escaped)).data_type = "s"
-        return text
-
-    try:
-        for row in rows:
-            sheet.append(list(map(cell, row)))
-    finally:  # which also clears away the library's own temporary file
-        book.save(path)

@@ -194,13 +194,14 @@ def test_a_bad_row_is_named_and_dropped_only_on_request(read, name, contents, li
         (b"", "is empty"),
         (b"text,label\n", "no rows"),
         (b"PK\x03\x04rest", "xlsx"),
-        ("text,label\né é,a\n".encode() + b"caf\xe9,b\n", "line 3: this is not valid UTF-8"),
-        ("text,label\nфильм,a\n".encode("cp1251"), "--encoding"),
+        (b"%PDF-1.7\n\xe2\xe3\0", "is application/pdf"),
+        (("text,label\n" + "é é,a\n" * 3000).encode() + b"\xe9,b\n", "line 3002: .* in utf-8"),
         (b'[{"text": "a",\n "label" 1}]', "line 2: this is not valid JSON"),
         (b"text,category,sentiment\nfine film,a,b\n", "'category' or 'sentiment'"),
         (b"title,blurb,label\nthe one,some more words,a\n", "which column holds the text"),
         (b"index,sentence\n0,no label here\n", "no column looks like the label"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_trusted_is_refused(read, contents, message):
     with pytest.raises(NlmError, match=message):
@@ -301,3 +302,58 @@ def test_glue_reads_with_its_published_row_counts(glue, file, rows, columns):
 def test_a_pandas_index_with_no_header_is_not_taken_for_the_score(read):
     written = "0,a fine film,4.5\n1,a dull one,1\n2,not so bad,3\n"
     assert [example.label for example in read(written, kind="score").examples] == [4.5, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "rows"),
+    [
+        ("cp1254", [("Bu film çok güzeldi", "iyi"), ("Hiç beğenmedim, sıkıcı", "kötü")]),  # noqa: RUF001
+        ("cp1250", [("Dobrý film", "dobré"), ("Příliš dlouhý děj", "špatné")]),
+        ("cp1251", [("Очень хороший фильм", "да"), ("Слишком длинный", "нет")]),
+        ("cp932", [("とても良い映画でした", "良い"), ("つまらなかった", "悪い")]),
+    ],
+)
+@pytest.mark.parametrize("before", [0, 80_000])
+def test_other_encodings_are_found_however_much_ascii_comes_first(read, encoding, rows, before):
+    contents = table([("plain words only", "a")] * before + rows * 20)
+    assert rows_of(read(contents.encode(encoding)))[before:] == rows * 20
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["mW", "MW"], ["x²", "x2"], ["Mb", "MB"], ["m", "M"], ["mWh", "MWh"], ["Mbps", "MBps"]],
+)
+def test_units_and_symbols_stay_apart(read, labels):
+    assert [e.label for e in read(table([("a text", x) for x in labels])).examples] == labels
+
+
+def test_the_notice_of_a_merge_names_the_key_that_stops_it(read):
+    contents = table([("a text", label) for label in ("no", "no", "No", "SciFi", "scifi")])
+    assert [e.label for e in read(contents).examples] == ["no"] * 3 + ["SciFi"] * 2
+    assert "data.exact_labels=true" in read(contents).describe()
+    assert len({e.label for e in read(contents, exact_labels=True).examples}) == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "last"),
+    [
+        ("score", "TOTAL:,15"),
+        ("score", "Average,3.1"),
+        ("score", "Yhteensä,15"),
+        ("class", "Total,5"),
+    ],
+)
+def test_a_row_that_sums_up_the_others_is_named(read, kind, last):
+    contents = "text,label\n" + "".join(f"review no. {n},{n}\n" for n in (5, 2, 3, 4, 1)) + last
+    with pytest.raises(NlmError, match="line 7: the row looks like a total"):
+        read(contents, kind=kind)
+    assert read(contents, kind=kind, skip_bad_rows=True).rows == 5
+
+
+def test_a_review_that_says_average_is_a_review(read):
+    assert read("text,score\nTotal rubbish,1\nSo so,3\nAverage,3\n", kind="score").rows == 3
+
+
+def test_a_score_too_large_for_float32_is_named(read):
+    with pytest.raises(NlmError, match=r"line 3: the score 1e\+39 is too large"):
+        read("text,score\nfine,1\nhuge,1e39\n", kind="score")

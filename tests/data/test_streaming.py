@@ -14,7 +14,7 @@ import nlm_jax
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import delimited, inputs, json_tables, text
 from nlm_jax.data.columns import Columns
-from nlm_jax.data.writers import write_predictions
+from nlm_jax.outputs.predictions import write_predictions
 from tests import helpers
 
 

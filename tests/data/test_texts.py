@@ -33,9 +33,8 @@ def joined(corpus, span=None):
 def test_a_stream_reads_the_same_wherever_its_blocks_end(encoding, tmp_path, monkeypatch):
     monkeypatch.setattr(text, "BLOCK", 7)
     story = "plain at first, then café\n\n  señor\tend \n" * 400
-    corpus = read_corpus(
-        written(tmp_path / "a.txt", story.replace("\n", "\r\n"), encoding), DataConfig()
-    )
+    path = written(tmp_path / "a.txt", story.replace("\n", "\r\n"), encoding)
+    corpus = read_corpus(path, DataConfig(encoding=encoding))
     assert (joined(corpus), corpus.rows) == (story, 1)
     cut = int(0.9 * len(story))
     assert [joined(corpus, span) for span in corpus.split(0.1)] == [story[:cut], story[cut:]]
@@ -168,8 +167,8 @@ def test_one_side_of_a_parallel_corpus_is_not_split_at_its_commas(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"prompt": "Say a few kind words", "completion": "No"}, "Join them"),
-        ({"conversations": [{"from": "human", "value": "Hello there"}]}, "a role and a content"),
+        ({"question": "Say a few kind words", "answer": "No"}, "prompt and completion"),
+        ({"conversations": [{"from": "human", "value": "Hello there"}]}, "which are for lm"),
     ],
 )
 def test_a_record_is_not_trained_on_in_part_or_as_json(record, message, tmp_path):

@@ -3,36 +3,26 @@
 import csv
 import pickle
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 
+from nlm_jax.data.delimited import FORMULA
 from nlm_jax.data.inputs import Input
-from nlm_jax.data.table import Table
 from nlm_jax.data.text import verbatim
 from nlm_jax.data.values import is_number
-from nlm_jax.data.workbook import MOST_ROWS, write_workbook
-from nlm_jax.errors import NlmError, listing
+from nlm_jax.data.workbook import MOST_ROWS
+from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, to_json
+from nlm_jax.outputs.workbook import write_workbook
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = [*DELIMITERS, ".xlsx", ".jsonl", ".json"]
 Result = tuple[Input, dict[str, Any]]
-
-
-def check_output(path: Path, inputs: Sequence[str], suffixes: Sequence[str]) -> None:
-    """Refuse an output file before the work that would fill it."""
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise NlmError(
-            f"{path} is not a kind of file that can be written.\n"
-            f"Name a file that ends in {listing(suffixes)}."
-        )
-    if any(Path(name).resolve() == path.resolve() for name in inputs):
-        raise NlmError(f"{path} is also the input.\nGive --output another name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def write_predictions(path: Path, results: Iterable[Result], count: int) -> None:
@@ -42,7 +32,7 @@ def write_predictions(path: Path, results: Iterable[Result], count: int) -> None
         raise NlmError(f"{count:,} rows are more than {path} can hold.\nWrite .csv instead.")
     with atomically(path) as draft:
         if suffix == ".npy":
-            _write_matrix(draft, (prediction["embedding"] for _, prediction in results), count)
+            _write_matrix(draft, results)
         elif suffix == ".xlsx":
             write_workbook(draft, _table_rows(results, path.parent))
         elif suffix in DELIMITERS:
@@ -56,13 +46,17 @@ def write_predictions(path: Path, results: Iterable[Result], count: int) -> None
                 file.writelines(pieces(results))
 
 
-def _write_matrix(path: Path, vectors: Iterable[np.ndarray], count: int) -> None:
+def _write_matrix(path: Path, results: Iterable[Result]) -> None:
+    """A blank line gets a row of zeros. The header is written again once the rows are counted."""
+    header: dict[str, Any] = {"descr": "<f4", "fortran_order": False, "shape": (0, 0)}
     with path.open("wb") as file:
-        for vector in vectors:
-            if not file.tell():
-                header = {"descr": "<f4", "fortran_order": False, "shape": (count, len(vector))}
-                np.lib.format.write_array_header_1_0(file, header)
-            file.write(vector.astype("<f4").tobytes())
+        np.lib.format.write_array_header_1_0(file, header)
+        for blank, prediction in _after_blank_lines(results):
+            rows = np.pad(prediction["embedding"][None], ((blank, 0), (0, 0)))
+            header["shape"] = header["shape"][0] + len(rows), rows.shape[1]
+            file.write(rows.astype("<f4").tobytes())
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, header)
 
 
 def _json_list(results: Iterable[Result]) -> Iterator[str]:
@@ -76,13 +70,17 @@ def _json_lines(results: Iterable[Result]) -> Iterator[str]:
 
 
 def _lines(results: Iterable[Result]) -> Iterator[str]:
-    """A text on each line. Blank lines of a plain file stay, so that the two are parallel."""
+    for blank, prediction in _after_blank_lines(results):
+        yield "\n" * blank + prediction["text"].replace("\n", " ") + "\n"
+
+
+def _after_blank_lines(results: Iterable[Result]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each result, and the blank lines before it in a plain file, so the two can be parallel."""
     path, last = "", 0
     for (_, table, row), prediction in results:
         is_plain = not table.named and len(table.columns) == 1
-        blank = (row.line - last * (table.path == path) - 1) * is_plain
-        yield "\n" * blank + prediction["text"].replace("\n", " ") + "\n"
-        path, last = table.path, row.line
+        yield (row.line - last * (table.path == path) - 1) * is_plain, prediction
+        path, last = table.path, row.line + verbatim(row.cells[0]).count("\n")
 
 
 def _table_rows(results: Iterable[Result], scratch: Path) -> Iterator[list[Any]]:
@@ -90,7 +88,7 @@ def _table_rows(results: Iterable[Result], scratch: Path) -> Iterator[list[Any]]
     theirs, ours = dict[Any, None](), dict[Any, None]()
     with TemporaryFile(dir=scratch) as waiting:
         for (_, table, row), prediction in results:
-            given = dict(zip(_column_keys(table), map(verbatim, row.cells), strict=True))
+            given = dict(zip(_column_keys(table.columns), map(verbatim, row.cells), strict=True))
             halves = _in_places(given, theirs), _in_places(_cells(prediction), ours)
             pickle.dump(halves, waiting)  # which keeps the types of a workbook's cells
         waiting.seek(0)
@@ -107,9 +105,10 @@ def _in_places(cells: dict[Any, Any], columns: dict[Any, Any]) -> list[Any]:
     return [cells.get(column, "") for column in columns]
 
 
-def _column_keys(table: Table) -> list[tuple[str, int]]:
+@lru_cache(maxsize=1)
+def _column_keys(names: tuple[str, ...]) -> list[tuple[str, int]]:
     """Each column's name and how often it came before, which keeps namesakes apart."""
-    return [(name, table.columns[:index].count(name)) for index, name in enumerate(table.columns)]
+    return [(name, names[:index].count(name)) for index, name in enumerate(names)]
 
 
 def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +122,7 @@ def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
 
 def _as_text(cell: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running a text as a formula."""
-    if not isinstance(cell, str) or not cell.lstrip().startswith(tuple("=+-@")):
+    if not isinstance(cell, str) or not re.match(FORMULA, cell):
         return cell
     # With a plus or a space it may be a telephone number.
     is_negative = re.fullmatch(r"-[\d.,eE+-]+", cell) and is_number(cell)

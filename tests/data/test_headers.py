@@ -1,0 +1,75 @@
+"""No row is lost to a guess about the header, and the lines of a text file are texts."""
+
+import pytest
+
+from nlm_jax import NlmError
+from nlm_jax.config.run import DataConfig
+from nlm_jax.data.columns import Columns
+from nlm_jax.data.examples import read_dataset
+from nlm_jax.data.inputs import Inputs
+
+BODY = "".join(f"this is text no. {n},{('late', 'broken')[n % 2]}\n" for n in range(8))
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    def read(contents, **config):
+        (tmp_path / "a.csv").write_text(contents)
+        return read_dataset(str(tmp_path / "a.csv"), DataConfig(**config), "class")
+
+    return read
+
+
+def texts_in(path, contents, task="classify"):
+    path.write_text(contents)
+    parts = Inputs(task, str(path), DataConfig(), Columns()).parts()
+    return [one.texts[0] for part in parts for one in part]
+
+
+@pytest.mark.parametrize("header", ["", "text,aspect\n", "Eintrag,Grund\n"])
+def test_a_row_of_usual_names_further_down_is_data(labelled, header):
+    assert labelled(header + BODY + "Review,Quality\n" + BODY).rows == 17
+
+
+@pytest.mark.parametrize("header", ["Eintrag,Grund", "ticket_body,root_cause", "Sentence,Verdict"])
+def test_a_header_that_stands_out_needs_no_flag(labelled, header):
+    assert labelled(f"{header}\n{BODY}").rows == 8
+
+
+@pytest.mark.parametrize("first", ["thanks,gratitude", "eintrag,grund", "Review,late"])
+def test_a_first_row_that_could_be_either_is_settled_by_a_flag(labelled, first):
+    with pytest.raises(NlmError, match=r"(?s)line 1: .*--header or --no-header"):
+        labelled(f"{first}\n{BODY}")
+    assert [labelled(f"{first}\n{BODY}", header=h).rows for h in (True, False)] == [8, 9]
+
+
+def test_a_few_words_over_one_column_of_sentences_are_asked_about(tmp_path):
+    with pytest.raises(NlmError, match="--header or --no-header"):
+        texts_in(tmp_path / "a.csv", "Guest remarks\nThe room was clean\nI would come again\n")
+
+
+def test_title_rows_are_counted(labelled):
+    described = labelled(f"Survey\nAuthor,The team\ntext,label\n{BODY}").describe()
+    assert "2 title row(s) passed over, the first on line 1" in described
+
+
+@pytest.mark.parametrize("task", ["classify", "lm", "embed", "tag"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Review", "It was dull", "It was fine"],
+        ["Comment, like, and share", "Slow, long, and dull", "Fast, short, and fun"],
+        ["it cost 1,000", "it cost 2,500"],
+        ["One; two", "three; four"],
+        ["summary, text, " + "and so on, " * 50_000 + "the end"],
+    ],
+    ids=lambda lines: lines[0][:12],
+)
+def test_the_lines_of_a_text_file_are_texts(lines, task, tmp_path):
+    assert texts_in(tmp_path / "a.txt", "\n".join(lines), task) == lines
+
+
+@pytest.mark.parametrize("mark", ",;\t")
+def test_a_table_with_a_header_is_one_under_any_name(mark, tmp_path):
+    contents = f"id{mark}text\n1{mark}a film\n2{mark}a book\n"
+    assert texts_in(tmp_path / "a.txt", contents) == ["a film", "a book"]
