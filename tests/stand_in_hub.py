@@ -4,24 +4,32 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-COMMIT = "a" * 40
+
+def commit_of(files):
+    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, headers = self.path.partition("?")[0], {"X-Repo-Commit": COMMIT}
-        files, name = self.server.files, path.partition(f"{COMMIT}/")[2]
+        path, commits = self.path.partition("?")[0], self.server.commits
+        commits[newest := commit_of(self.server.files)] = dict(self.server.files)
+        asked = re.search(r"/(?:revision|tree|resolve)/([^/]+)/?(.*)", path) or ["", "main", ""]
+        commit, name = newest if asked[1] == "main" else asked[1], asked[2]
+        files, headers = commits.get(commit, {}), {"X-Repo-Commit": commit}
         digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if self.server.name not in path:
             body, headers = b"", {"X-Error-Code": "RepoNotFound"}
+        elif not files:
+            body, headers = b"", {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in path:
             tree = [{"path": n, "oid": digests[n], "size": len(files[n])} for n in files]
             body = json.dumps([entry | {"type": "file"} for entry in tree]).encode()
         elif path.startswith("/api/"):
-            about = {"id": self.server.name, "sha": COMMIT}
+            about = {"id": self.server.name, "sha": commit}
             body = json.dumps(about | {"siblings": [{"rfilename": n} for n in files]}).encode()
         else:
             body, headers["ETag"] = files[name], digests[name]
@@ -42,7 +50,7 @@ class Hub(BaseHTTPRequestHandler):
 def serving(name, files, cache, halfway=lambda name: None):
     """Yields the environment of a process that uses it. `halfway` is called within each file."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.name, server.files, server.halfway = name, files, halfway
+        server.name, server.files, server.halfway, server.commits = name, files, halfway, {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         kept = {k: v for k, v in os.environ.items() if k[:3] != "HF_" and "proxy" not in k.lower()}
         address = f"http://127.0.0.1:{server.server_port}"

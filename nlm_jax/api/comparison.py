@@ -9,10 +9,13 @@ from nlm_jax import console
 from nlm_jax.config.settings import CODE, KEYS, flatten
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json, user_path, write_text
+from nlm_jax.outputs.replacing import output_file
 from nlm_jax.training.run_folder import RunFolder
 
 
-def compare(paths: Sequence[Path], out: Path | None) -> list[dict[str, Any]]:
+def compare(
+    paths: Sequence[Path], out: Path | None, overwrite: bool = False
+) -> list[dict[str, Any]]:
     """For each run, finished or not: the `settings` that not all share, and its `results`."""
     given = [user_path(path) for path in paths]
     folders = [path for path in given if not path.is_file()] or given  # a glob finds sweep.json too
@@ -47,12 +50,10 @@ def compare(paths: Sequence[Path], out: Path | None) -> list[dict[str, Any]]:
     if out:
         from nlm_jax.figures.report import render_comparison  # Matplotlib is slow to import
 
-        if out.suffix.lower() != ".html" or out.is_dir():
-            raise NlmError(f"{out} is not the name of a page.\nGive one that ends in .html.")
-        out.parent.mkdir(parents=True, exist_ok=True)
         logs = {row["run"]: run.logged() for row, run in zip(rows, runs, strict=True)}
         metrics = dict.fromkeys(["loss", *(str(config["train.metric"]) for config in configs)])
-        write_text(out, render_comparison(rows, logs, list(metrics)))
+        with output_file(out, [".html"], overwrite):
+            write_text(out, render_comparison(rows, logs, list(metrics)))
     return rows
 
 

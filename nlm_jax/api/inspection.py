@@ -7,11 +7,12 @@ from typing import Any
 
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
+from nlm_jax.config.task_names import check_task
 from nlm_jax.data.corpus import read_corpus
 from nlm_jax.data.examples import Example
 from nlm_jax.data.pairs import read_pairs
 from nlm_jax.data.readers import READERS
-from nlm_jax.data.reading import Reading, check_task
+from nlm_jax.data.reading import Reading
 from nlm_jax.data.values import sorted_labels
 
 SAMPLE = 5
@@ -26,7 +27,7 @@ def inspect(
     config, counts = apply(RunConfig(task), settings).data, Counter[str]()
     reading: Reading
     if task in ("lm", "mlm", "word2vec", "bilm"):
-        reading = read_corpus(source, config)
+        reading = read_corpus(source, config, chats=task == "lm")
         documents = (p.text[:SHOWN_OF_A_DOCUMENT] for p in reading.passages() if p.first)
         sample: Any = ({"text": text, "label": None} for text in documents)
         more = {"characters": reading.characters}

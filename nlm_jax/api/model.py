@@ -11,9 +11,9 @@ from nlm_jax import console, hardware
 from nlm_jax.api.predictors import PREDICTORS, FineTuned
 from nlm_jax.api.predictors.embedder import embed
 from nlm_jax.api.tracing import Trace, trace
+from nlm_jax.arguments import checked_texts, refuse_table
 from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, flatten, given
-from nlm_jax.data.text import checked_texts
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.viewer import AttentionView
 from nlm_jax.files import read_json
@@ -192,6 +192,7 @@ def paired(texts: Iterable[str], pair: Any) -> list[tuple[str, ...]]:
 def with_choices(texts: Iterable[str], choices: Any) -> list[tuple[str, ...]]:
     """Each prompt, followed by the choices of them all, or by its own."""
     prompts = checked_texts(texts)
+    refuse_table(choices)
     lists = [choices] if isinstance(choices, str) else list(() if choices is None else choices)
     if all(isinstance(choice, str) for choice in lists):
         lists = [lists] * len(prompts)

@@ -21,7 +21,7 @@ from nlm_jax.api.kernel_choice import choose_kernel
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
-from nlm_jax.data.reading import check_task
+from nlm_jax.config.task_names import check_task
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import block_activation_bytes, training_flops

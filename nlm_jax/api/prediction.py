@@ -16,9 +16,10 @@ from nlm_jax.data.columns import Columns
 from nlm_jax.data.inputs import Input, Inputs, Texts
 from nlm_jax.data.reading import NO_MASK
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.writers import SUFFIXES, Result, check_output, write_predictions
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub.sentence_settings import SentenceSettings
+from nlm_jax.outputs.predictions import SUFFIXES, Result, write_predictions
+from nlm_jax.outputs.replacing import output_file
 
 Show = Callable[[Sequence[Texts], Sequence[Prediction]], None]
 
@@ -27,6 +28,11 @@ class Request(NamedTuple):
     parts: Iterable[list[Input]]
     rows: int
     paths: Sequence[str] = ()
+
+
+class Output(NamedTuple):
+    path: Path
+    overwrite: bool
 
 
 def writes_text(model: Model) -> bool:
@@ -75,7 +81,7 @@ def _request(inputs: Inputs) -> Request:
     return Request(inputs.parts(), inputs.reading.rows, inputs.paths)
 
 
-def predict(model: Model, request: Request, output: Path | None, show: Show | None) -> None:
+def predict(model: Model, request: Request, output: Output | None, show: Show | None) -> None:
     def run(number: int, examples: list[Texts]) -> list[Prediction]:
         config = model._config
         if config.decode.seed is not None:  # or a prompt's repeat in a later part would repeat
@@ -85,7 +91,7 @@ def predict(model: Model, request: Request, output: Path | None, show: Show | No
     _answer(run, request, output, [*SUFFIXES, *[".txt"] * writes_text(model)], show)
 
 
-def embed(model: Model, request: Request, output: Path | None, show: Show | None) -> None:
+def embed(model: Model, request: Request, output: Output | None, show: Show | None) -> None:
     """Each result has the `embedding` and, unpooled, the `tokens`."""
     folder, pooling = model._folder, model._config.embed.pooling
 
@@ -106,7 +112,7 @@ def embed(model: Model, request: Request, output: Path | None, show: Show | None
 def _answer(
     run: Callable[[int, list[Texts]], list[Prediction]],
     request: Request,
-    output: Path | None,
+    output: Output | None,
     suffixes: Sequence[str],
     show: Show | None,
 ) -> None:
@@ -128,8 +134,8 @@ def _answer(
 
     with console.adding_up():
         if output:
-            check_output(output, request.paths, suffixes)
-            write_predictions(output, results(), request.rows)
+            with output_file(output.path, suffixes, output.overwrite, request.paths):
+                write_predictions(output.path, results(), request.rows)
         else:
             for _ in results():
                 pass

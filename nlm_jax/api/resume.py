@@ -74,9 +74,12 @@ def settle(
     record = as_tables(config) | {
         "automatic": automatic,
         "fingerprints": job.fingerprints,
+        "revision": job.start.revision,
+        "history": job.start.history,
         "nlm_jax_version": __version__,
     }
-    return config, record
+    # A run keeps its format, which says how its starting model is read.
+    return config, record | ({"format_version": stored["format_version"]} if stored else {})
 
 
 def _refuse_changes(out: str, config: RunConfig, job: Job, before: dict[str, Any]) -> None:

@@ -89,7 +89,7 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
         with hosts.first_goes_first():  # since training a tokenizer twice may give other ids
             stored = migrated(run.fetched().stored_config())
             config = as_begun(config, stored)
-            job = prepare(config, run.tokenizer)
+            job = prepare(config, run.tokenizer, stored)
             config, record = settle(config, job, mesh, stored, run.name)
             has_finished, record = run.results.exists(), record | environment(mesh)
             if not (has_finished or job.start.is_trained or run.tokenizer.exists()):
@@ -115,7 +115,8 @@ def _about_the_data(job: Job) -> list[str]:
 
 
 def _loaded(path: Path, config: RunConfig) -> Model:
-    return load(path, settings={"mesh": vars(config.mesh)}, **config.code._asdict())
+    with console.quietly():  # Whatever is odd about the folder was said of the starting model.
+        return load(path, settings={"mesh": vars(config.mesh)}, **config.code._asdict())
 
 
 def _train(

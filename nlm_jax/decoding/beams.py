@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from nlm_jax.decoding.step import Step
+from nlm_jax.decoding.step import Adjust, Step
 
 CHUNK = 128  # candidates
 
@@ -51,6 +51,7 @@ def advance(
     budgets: Int[Array, " rows"],
     ends: Int[Array, " ends"],
     penalty: float,
+    adjust: Adjust = lambda scores, tokens, steps: scores,
 ) -> Searched:
     """Go on to step `until`, or until no beam of any row can beat that row's best text."""
     rows, width = state.last.shape
@@ -59,7 +60,9 @@ def advance(
     def one_token(state: Searched) -> Searched:
         logits, cache = step(state.last.ravel(), state.cache)
         vocabulary, length = logits.shape[-1], state.steps + 1
-        extended = state.log_probabilities.reshape(-1, 1) + jax.nn.log_softmax(logits)
+        so_far = state.beams.reshape(rows * width, -1)
+        own = adjust(jax.nn.log_softmax(logits), so_far, state.steps)
+        extended = state.log_probabilities.reshape(-1, 1) + own
         # Enough candidates that `width` go on, even if every beam's best tokens are end tokens.
         count = width * min(1 + len(ends), vocabulary)
         totals, choices = _largest(extended.reshape(rows, -1), count)

@@ -4,6 +4,7 @@ import secrets
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,19 +13,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
 from nlm_jax import heap
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.data.packing import power_of_two
 from nlm_jax.decoding import beams, sampling
+from nlm_jax.decoding.constraints import NO_CONSTRAINTS, NO_TOKEN, Constraints
 from nlm_jax.decoding.sampling import Sampler
 from nlm_jax.decoding.step import Generator
 from nlm_jax.decoding.weights import for_steps
 from nlm_jax.errors import NlmError
 from nlm_jax.hosts import of_the_first, on_host
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import rows_beside
+from nlm_jax.sharding import mesh_of, split_rows, tracing_on
 
 Tokens = list[int]
 MOST_ROWS = 64  # beams included
@@ -43,9 +46,15 @@ class Strategy:
     ends: tuple[int, ...] = field(metadata={"static": True})
     # The tokenizer's, since a model may have rows that stand for no token.
     vocab_size: int = field(metadata={"static": True})
+    constraints: Constraints = field(metadata={"static": True})
 
     @staticmethod
-    def of(config: DecodeConfig, ends: Sequence[int], vocab_size: int) -> "Strategy":
+    def of(
+        config: DecodeConfig,
+        ends: Sequence[int],
+        vocab_size: int,
+        constraints: Constraints = NO_CONSTRAINTS,
+    ) -> "Strategy":
         narrowed = config.top_k is not None or config.top_p is not None
         temperature = float(narrowed) if config.temperature is None else config.temperature
         if config.beams > 1 and temperature:
@@ -55,7 +64,12 @@ class Strategy:
             )
         sampler = Sampler.of(temperature, config.top_k, config.top_p)
         return Strategy(
-            sampler, config.beams, float(config.length_penalty), tuple(ends), vocab_size
+            sampler,
+            config.beams,
+            float(config.length_penalty),
+            tuple(ends),
+            vocab_size,
+            constraints,
         )
 
 
@@ -81,7 +95,7 @@ def generate(
     """A prompt's index and its new tokens: once at the end or, in a `stream`, as they grow."""
     assert isinstance(model, nnx.Module)
     graph, parameters = split_parameters(model)
-    weights = for_steps(parameters, model.config.precision)
+    weights, mesh = for_steps(parameters, model.config.precision), mesh_of(parameters)
     stream = stream and strategy.beams == 1  # the best beam is known only at the end
     for indices, rows, length, room in _batches(prompts, budgets, strategy.beams):
         ids, segments = np.zeros((2, rows, length), np.int32)
@@ -90,13 +104,17 @@ def generate(
             size = len(prompts[index])
             ids[row, -size:], segments[row, -size:] = prompts[index], 1
             limits[row], row_seeds[row] = budgets[index], seeds[index]
-        state, source = _begin(
-            graph, strategy.beams, room, parameters, *rows_beside(parameters, (ids, segments))
-        )
+        inputs = split_rows((ids, segments), mesh)
+        state, source = _begin(graph, mesh, strategy.beams, room, parameters, *inputs)
+        # What a translator writes follows its start token, and not its source.
+        is_decoder, start = getattr(model.config, "causal", False), model.config.start_id
+        before = np.where(segments, ids, NO_TOKEN) if is_decoder else np.full((rows, 1), start)
         steps, finished = 0, False
         while not finished:
             steps += 1 if stream else STEPS_AT_ONCE
-            state = _advance(graph, strategy, weights, state, source, steps, limits, row_seeds)
+            state = _advance(
+                graph, strategy, weights, state, source, steps, before, limits, row_seeds
+            )
             finished = bool(on_host(state.done).all())
             if stream or finished:
                 tokens, lengths = on_host(state.tokens), on_host(state.lengths)
@@ -120,16 +138,18 @@ def _batches(
         del waiting[:rows]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=NO_HOISTING)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=NO_HOISTING)
 def _begin(
     graph: nnx.GraphDef,
+    mesh: Mesh | None,
     width: int,
     room: int,
     parameters: Parameters,
     ids: Int[Array, "rows length"],
     segments: Int[Array, "rows length"],
 ) -> tuple[Any, Any]:
-    first, cache, source = join_parameters(graph, parameters).start(ids, segments, room)
+    with tracing_on(mesh) if mesh else nullcontext():  # A fused kernel must know its shards.
+        first, cache, source = join_parameters(graph, parameters).start(ids, segments, room)
     if width == 1:
         return sampling.begin(first, cache, room), source
     return beams.begin(first, cache, room, width), source
@@ -143,6 +163,7 @@ def _advance(
     state: Any,
     source: Any,
     until: Int[Array, ""],
+    prompts: Int[Array, "rows length"],
     budgets: Int[Array, " rows"],
     seeds: UInt32[Array, " rows"],
 ) -> Any:
@@ -151,7 +172,13 @@ def _advance(
         return logits[:, : strategy.vocab_size], cache
 
     ends = jnp.array(strategy.ends, jnp.int32)
+    adjust = partial(
+        strategy.constraints.applied,
+        prompts=prompts.repeat(strategy.beams, axis=0),
+        budgets=budgets.repeat(strategy.beams),
+        ends=strategy.ends,
+    )
     if strategy.beams > 1:
-        return beams.advance(step, state, until, budgets, ends, strategy.length_penalty)
+        return beams.advance(step, state, until, budgets, ends, strategy.length_penalty, adjust)
     keys = jax.vmap(jax.random.key)(seeds)
-    return sampling.advance(step, state, until, budgets, ends, strategy.sampler, keys)
+    return sampling.advance(step, state, until, budgets, ends, strategy.sampler, keys, adjust)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from nlm_jax.data.packing import power_of_two
-from nlm_jax.decoding.step import Step
+from nlm_jax.decoding.step import Adjust, Step
 
 FEWEST_CANDIDATES = 128
 
@@ -78,11 +78,13 @@ def advance(
     ends: Int[Array, " ends"],
     sampler: Sampler,
     keys: Key[Array, " rows"],
+    adjust: Adjust,
 ) -> Sampled:
     """Go on to step `until`, or until each row has given an end token or used up its budget."""
 
     def one_token(state: Sampled) -> Sampled:
         logits, cache = step(state.last, state.cache)
+        logits = adjust(logits, state.tokens, state.steps)
         # Each row has its own key, so its draws do not depend on the rest of the batch.
         now = jax.vmap(jax.random.fold_in, (0, None))(keys, state.steps)
         token = jnp.where(state.done, state.last, sampler.choose(logits, now))

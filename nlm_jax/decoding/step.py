@@ -10,6 +10,8 @@ from nlm_jax.config.architecture import NetworkConfig
 # The last token of each row and a cache, to logits for the next token and a new cache. In a cache,
 # every array but a scalar has the rows as its first axis.
 Step = Callable[[Int[Array, " rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
+# The next token's scores, each row's new tokens and how many those are, to the scores to choose by.
+Adjust = Callable[[Array, Int[Array, "rows room"], Int[Array, ""]], Array]
 
 
 class Generator(Protocol):

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ from nlm_jax import heap
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
 from nlm_jax.config.settings import given
+from nlm_jax.decoding.constraints import Constraints
 from nlm_jax.errors import NlmError
 from nlm_jax.files import FORMAT_VERSION, atomically, write_json
 from nlm_jax.hosts import on_host
 from nlm_jax.hub import pooling_layer
-from nlm_jax.hub.fetch import DETAILS, GENERATION
+from nlm_jax.hub.fetch import DETAILS
+from nlm_jax.hub.generation import GENERATION, constraints_in, report_unused
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.weights import write_weights
 from nlm_jax.hub.word_vectors import VECTORS, write_vectors
@@ -60,16 +62,29 @@ class Blueprint:
         self.name, self.config, self.tokenizer = name, config, tokenizer
         self.details: dict[str, Any] = {}  # of nlm.json
         self.generation: dict[str, Any] = {}  # of generation_config.json
+        self.revision: str | None = None  # the commit of a model on the hub
+        self.history: list[dict[str, Any]] = []  # of the runs that have trained it for this task
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.name.encode()).hexdigest()
 
     @property
     def end_ids(self) -> list[int]:
-        """The tokens that end a generated text. The first is the one that training teaches."""
+        """Every token that is said to end a text. The first is the one that training teaches."""
         stated = [values.get("eos_token_id") for values in (self.config.values, self.generation)]
         ids = [i for some in stated for i in (some if isinstance(some, list) else [some])]
         return list(dict.fromkeys(i for i in (self.tokenizer.end_id, *ids) if i is not None))
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Those at which generation stops."""
+        stated = self.generation.get("eos_token_id")
+        return self.end_ids if stated is None else stated if isinstance(stated, list) else [stated]
+
+    @cached_property
+    def constraints(self) -> Constraints:
+        report_unused(self.name, self.generation)
+        return constraints_in(self.name, self.generation)
 
     def prefix(self, stated: str | None, usual: str = "") -> str:
         """What goes before each text: as stated, else as the model was trained here."""
@@ -102,10 +117,10 @@ class Blueprint:
         self.check_id(self.tokenizer.vocab_size - 1)
         if self.tokenizer.mask_id is None:
             raise NlmError(f"{self.name}'s tokenizer has no mask token.\nChoose another model.")
-        if not self.config.values.get("tie_word_embeddings", True):
+        if not self.config.says_tied:
             raise NlmError(
-                f"{self.name}: tie_word_embeddings is false, which mlm does not support.\n"
-                "Choose another model."
+                f"{self.name}'s output layer is not tied to its embeddings (tie_word_embeddings), "
+                "which mlm does not support.\nChoose another model."
             )
 
     def encode(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Encoded:
@@ -125,7 +140,8 @@ class Blueprint:
 
     def checked(self, encoded: Encoded) -> Encoded:
         self.check_id(encoded.ids.max(initial=0))
-        if getattr(self.config.network, "token_types", 0) < 2:
+        has_types = getattr(self.config.network, "token_types", 0) > 1
+        if not (has_types and self.tokenizer.gives_token_types):
             encoded.types[:] = 0
         return encoded
 
@@ -257,6 +273,10 @@ class Blueprint:
             # A generator's prompts are never cut, so Transformers is not told to cut them.
             cuts = self.config.family == "encoder"
             self.tokenizer.save(draft, details.get("max_length") if cuts else None)
+            self._save_with(draft)
+
+    def _save_with(self, folder: Path) -> None:
+        """The files that only a trained model has."""
 
 
 def _drawn(name: str, head: tuple[Any, ...], new: Sequence[str], seed: int) -> Parameters:

@@ -3,29 +3,31 @@
 import re
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from nlm_jax import console
 from nlm_jax.buckets import on_disk
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.text import suffix_of
 from nlm_jax.errors import NlmError, Unavailable, did_you_mean, first_line
-from nlm_jax.files import check_format, read_json, user_path
-from nlm_jax.hub import sentence_settings
+from nlm_jax.files import FORMAT_VERSION, check_format, read_json, user_path
+from nlm_jax.hub import migration, sentence_settings
+from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.word_vectors import as_model_folder
 from nlm_jax.tokenizers import loading
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 ENOUGH = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-GENERATION = "generation_config.json"
+ADAPTER = "adapter_config.json"
 DETAILS = "nlm.json"  # our one file in a Transformers folder
 
 
-def find_model(name: str) -> Path:
+def find_model(name: str, begun_in: int = FORMAT_VERSION) -> Path:
     """The local folder of a MODEL, downloaded if need be."""
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
     name = _local(name)
-    folder = find_config(name).path.parent
+    folder = find_config(name, begun_in).path.parent
     if user_path(name).is_dir():
         return folder
     first_time = not any(folder.glob("*.safetensors"))
@@ -36,8 +38,8 @@ def find_model(name: str) -> Path:
     return _download(name, patterns, show_progress=first_time and console.stderr.is_terminal)
 
 
-def find_config(name: str) -> FolderConfig:
-    """A MODEL's config, and nothing more of it."""
+def find_config(name: str, begun_in: int = FORMAT_VERSION) -> FolderConfig:
+    """A MODEL's config, and nothing more of it. `begun_in` is the format of the run that asks."""
     path = user_path(_local(name))
     if not path.is_dir():
         if name in ALL_PRESETS:
@@ -45,8 +47,23 @@ def find_config(name: str) -> FolderConfig:
                 f"{name} is a preset, and has no weights.\nTrain it: nlm train TASK --model {name}"
             )
         _check_hub_name(name, "metrics.jsonl")
-        path = _download(name, ["config.json"])
-    return FolderConfig(_model_in(path) / "config.json")
+        path = _download(name, ["config.json", DETAILS, ADAPTER])
+    if (path / ADAPTER).exists() and begun_in > 1:
+        raise NlmError(
+            f"{name} has a PEFT adapter, in {ADAPTER}, which is not supported.\n"
+            "Merge it with PEFT's merge_and_unload, and save the model to a new folder."
+        )
+    values = read_json(file := _model_in(path) / "config.json")
+    is_old = min(begun_in, details_in(file.parent).get("format_version", begun_in)) == 1
+    return FolderConfig(file, migration.config(values) if is_old else values)
+
+
+def details_in(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that we did not write."""
+    if not (folder / DETAILS).exists():
+        return {}
+    check_format(folder / DETAILS, details := read_json(folder / DETAILS))
+    return dict(details)
 
 
 def find_tokenizer(name: str) -> Path:
@@ -69,7 +86,7 @@ def _local(name: str) -> str:
 
 def _check_hub_name(name: str, neighbour: str) -> None:
     path = user_path(name)
-    hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
+    hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", name, re.ASCII)
     # `runs/typo` is shaped like a hub name, but runs/ is here and holds what nlm has written.
     among_runs = len(path.parts) > 1 and any(path.parent.glob(f"*/{neighbour}"))
     if path.exists() or among_runs or not hub_name:
@@ -106,9 +123,17 @@ def _download(name: str, patterns: list[str], show_progress: bool = False) -> Pa
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     preset = f"{near} " if "/" not in name and (near := did_you_mean(name, ALL_PRESETS)) else ""
+    repository, _, revision = name.partition("@")
     try:
         with nullcontext() if show_progress else disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=patterns))
+            found = snapshot_download(
+                repository, revision=revision or None, allow_patterns=patterns
+            )
+            return Path(found)
+    except errors.RevisionNotFoundError as error:
+        raise Unavailable(
+            f"{repository} has no revision {revision}.\nGive one of its branches, tags or commits."
+        ) from error
     except errors.GatedRepoError as error:
         raise Unavailable(
             f"{name} is a gated model.\nAccept its terms on huggingface.co, and set HF_TOKEN."

@@ -1,25 +1,33 @@
 """A model folder: a blueprint with its weights, which are read when a module is built."""
 
+import dataclasses
 import hashlib
+import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax import console
 from nlm_jax.data.columns import Columns
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import check_format, read_json
-from nlm_jax.hub import pooling_layer
+from nlm_jax.files import FORMAT_VERSION, read_json, user_path
+from nlm_jax.hub import generation, migration, pooling_layer
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.fetch import DETAILS, GENERATION, find_model
-from nlm_jax.hub.model_config import FolderConfig
-from nlm_jax.hub.sentence_settings import SentenceSettings, read_sentence_settings
+from nlm_jax.hub.fetch import details_in, find_config, find_model
+from nlm_jax.hub.generation import GENERATION
+from nlm_jax.hub.model_config import TIED
+from nlm_jax.hub.sentence_settings import (
+    SentenceSettings,
+    copy_sentence_settings,
+    read_sentence_settings,
+)
 from nlm_jax.hub.weights import Weights
 from nlm_jax.parameters import Parameters
 from nlm_jax.sharding import put
-from nlm_jax.tokenizers import Tokenizer, loading
+from nlm_jax.tokenizers import Tokenizer
 
 ADDED_TO_ATTENTION = r"attention\.(?!(query|key|value|output)\.)"
 
@@ -27,12 +35,20 @@ ADDED_TO_ATTENTION = r"attention\.(?!(query|key|value|output)\.)"
 class ModelFolder(Blueprint):
     is_trained = True
 
-    def __init__(self, name: str, attention: type | None = None) -> None:
-        self.path = find_model(name)
-        details = read_json(own) if (own := self.path / DETAILS).exists() else {}
-        if details:  # first, since a later release may also have changed the other files
-            check_format(own, details)
-        config = FolderConfig(self.path / "config.json")
+    def __init__(
+        self,
+        name: str,
+        attention: type | None = None,
+        revision: str | None = None,
+        begun_in: int = FORMAT_VERSION,
+    ) -> None:
+        """A run that resumes gives the hub's `revision` and the format that it began with."""
+        source = f"{name.partition('@')[0]}@{revision}" if revision else name
+        self.path, self._begun_in = find_model(source, begun_in), begun_in
+        config, details = find_config(str(self.path), begun_in), details_in(self.path)
+        is_old = min(begun_in, details.get("format_version", begun_in)) == 1
+        if config.unknown_keys:
+            console.warn(f"{name}: config.json has unknown fields: {listing(config.unknown_keys)}.")
         if config.attention_name not in (None, attention and attention.__name__):
             raise NlmError(
                 f"{name} was trained with the attention {config.attention_name}, whose code is "
@@ -43,19 +59,36 @@ class ModelFolder(Blueprint):
         is_marked = config.values.get(pooling_layer.KEY) and config.can_pool_by_mean
         if is_marked and self.weights.ends_in_pooling_layer():
             config.take_last_block_as_pooling()
-        super().__init__(name, config, Tokenizer.load(self.path))
+        super().__init__(
+            name, config, (migration.tokenizer if is_old else Tokenizer.load)(self.path)
+        )
         self.details = details
-        if (self.path / GENERATION).exists():
-            self.generation = read_json(self.path / GENERATION)
-        # Transformers 5 says that every T5 is tied. Then only the weights tell whether it is.
-        is_untied = isinstance(config.network, TransformerConfig) and not config.network.tied_output
-        if is_untied and config.values.get("tie_word_embeddings"):
-            config.network = self.network_config(tied_output=not self.holds("logits.tokens"))
-        tied = config.values.get("tie_word_embeddings", True)
-        if config.task is None and tied and not self.lacks("mlm", ["word_head"]):
+        if self.path.parent.name == "snapshots" and not user_path(name).is_dir():
+            self.revision = self.path.name
+        if config.family != "encoder":
+            self._read_generation(is_old)
+        # Format 1 believed the config, unless it was of a T5 that does not scale its output.
+        asks_weights = not is_old or config.values.get("scale_decoder_outputs") is False
+        if config.says_tied and asks_weights and self.weights.has_own_output_table():
+            config.network = self.network_config(tied_output=False)
+            config.values |= {TIED: False} if config.family == "encoder" else {}
+        if config.values["model_type"] == "t5" and not self.weights.has_output_table:
+            config.network = self.network_config(tied_output=True)  # Transformers 5 ties every T5.
+        if config.task is None and config.says_tied and not self.lacks("mlm", ["word_head"]):
             config.task = "mlm"
         if self.own_task:  # whose outputs are not classes, and mean nothing without its code
             config.task = None
+
+    def _read_generation(self, is_old: bool) -> None:
+        """An older folder has these fields in config.json."""
+        path, values = self.path / GENERATION, self.config.values
+        older = {key: values[key] for key in sorted(generation.FIELDS & values.keys())}
+        self.generation = read_json(path) if path.exists() else older
+        if is_old:
+            self.generation = migration.generation(self.generation) | {"eos_token_id": self.end_ids}
+        if self.config.family == "encoder-decoder":
+            start_id = self.generation.get("decoder_start_token_id")
+            self.config.network = self.network_config(start_id=start_id)
 
     @property
     def own_task(self) -> str | None:
@@ -69,15 +102,23 @@ class ModelFolder(Blueprint):
 
     @cached_property
     def sentence_settings(self) -> SentenceSettings:
-        return read_sentence_settings(self.path)
+        return read_sentence_settings(self.path, self.tokenizer.max_length)
+
+    def _save_with(self, folder: Path) -> None:
+        copy_sentence_settings(self.path, folder, self.sentence_settings)
 
     def fingerprint(self) -> str:
-        """A digest of the weights, the config and the tokenizer."""
-        digest = hashlib.sha256(self.weights.fingerprint().encode())
-        for name in ("config.json", *loading.FILES):
-            if (self.path / name).exists():
-                digest.update((self.path / name).read_bytes())
-        return digest.hexdigest()
+        """A digest of what the model computes, which a harmless edit of its files leaves alone."""
+        of_weights, config = self.weights.fingerprint(), self.config
+        if self._begun_in == 1:
+            return migration.fingerprint(self.path, of_weights)
+        # A field that a later release adds has its default here, and so does not count.
+        usual = {field.name: field.default for field in dataclasses.fields(config.network)}
+        fields = dataclasses.asdict(config.network).items()
+        shape = {key: value for key, value in fields if value != usual[key]}
+        shape.pop("attention_class", None)
+        parts = [of_weights, shape, config.task, config.labels, self.tokenizer.behaviour()]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def holds(self, parameter: str) -> bool:
         return self.weights.holds(parameter)

@@ -16,16 +16,20 @@ from nlm_jax.config.architecture import (
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
 from nlm_jax.hub import pooling_layer
-from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
+from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED, known_keys
+from nlm_jax.hub.architectures.t5 import T5_ENCODER
 from nlm_jax.hub.architectures.table import ACTIVATIONS, HEAD_CLASSES, Architecture
+from nlm_jax.hub.generation import FIELDS as OF_GENERATION
 
 # What described the original model's head or storage, and not the fine-tuned one's.
 OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
 OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id", "nlm_pooling", pooling_layer.KEY}
+KINDS = {"architectures": list, "id2label": dict, "label2id": dict, "pad_token_id": int}
+TIED = "tie_word_embeddings"
 MULTI_LABEL = "multi_label_classification"
 VARIANT = "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
 MOST_LABELS = 2**20
-MAY_BE_ZERO = {"start_id", "token_types", "position_offset"}
+MAY_BE_ZERO = {"start_id", "token_types", "position_offset", "padding_id"}
 THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
 
 
@@ -71,6 +75,22 @@ class FolderConfig:
             raise NlmError(f"{attention.__name__} is for a Transformer.\nChoose such a model.")
 
     @property
+    def unknown_keys(self) -> list[str]:
+        own = self.architecture
+        known = {*own.keys.values(), *own.supported, *own.also_read, *known_keys.UNSUPPORTED}
+        known |= {*known_keys.COMMON.split(), *known_keys.NO_EFFECT.split(), *OF_GENERATION}
+        others = (
+            key for key, value in self.values.items() if key not in known and value is not None
+        )
+        return [key for key in others if not key.startswith(known_keys.NO_EFFECT_PREFIXES)]
+
+    @property
+    def says_tied(self) -> bool:
+        """Whether the output layer is the table of token embeddings."""
+        usual = getattr(self.network, "tied_output", True)
+        return bool(usual if self.family != "encoder" else self.values.get(TIED, True))
+
+    @property
     def attention_class(self) -> type | None:
         return getattr(self.network, "attention_class", None)
 
@@ -85,7 +105,7 @@ class FolderConfig:
 
     def _check_kinds(self) -> None:
         """Of the keys that are no field of a network."""
-        for key, kind in {"architectures": list, "id2label": dict, "pad_token_id": int}.items():
+        for key, kind in KINDS.items():
             if not isinstance(self.values.get(key) or kind(), kind):
                 self._refuse(key, f"of the type {kind.__name__}")
         labels = self.values.get("num_labels", 2)
@@ -101,13 +121,15 @@ class FolderConfig:
                 f"{self.path}: the architecture {model_type!r} is not supported.\n"
                 f"Choose a model whose model_type is one of {listing(PUBLISHED)}."
             )
-        architecture = ARCHITECTURES[str(model_type)]
-        for key, supported in {"pruned_heads": {}, **architecture.supported}.items():
-            if self.values.get(key) not in (None, supported):
-                self._refuse(key, repr(supported))
-        if self.values.get("quantization_config"):
-            self._refuse("quantization_config", "absent")
-        if architecture.family != "encoder" and self._is_for("classify"):
+        architecture, classes = ARCHITECTURES[str(model_type)], self.values.get("architectures")
+        if model_type == "t5" and classes == [T5_ENCODER.class_name]:
+            architecture = T5_ENCODER
+        for alias in architecture.aliases.keys() & self.values.keys():
+            self.values[architecture.aliases[alias]] = self.values.pop(alias)
+        for key, supported in {**known_keys.UNSUPPORTED, **architecture.supported}.items():
+            if self.values.get(key) not in (None, {}, supported):
+                self._refuse(key, "absent" if supported is None else repr(supported))
+        if not architecture.heads and any(map(self._is_for, HEAD_CLASSES)):
             self._refuse("architectures", architecture.class_name)
         return architecture
 
@@ -120,6 +142,7 @@ class FolderConfig:
                 fields[field] = None
         if self.architecture.positions_follow_padding_id:
             fields["position_offset"] = offset = (self.values.get("pad_token_id", 1) or 0) + 1
+            fields["padding_id"] = offset - 1
             fields["max_positions"] = fields.get("max_positions", 512) - offset
         try:
             return self.architecture.network(**fields | self.architecture.read(self.values))
@@ -173,6 +196,10 @@ class FolderConfig:
         if not (self._is_for("classify") or self._is_for("tag")):
             return ()
         names = self.values.get("id2label") or {}
+        inverse = {str(index): name for name, index in (self.values.get("label2id") or {}).items()}
+        is_unnamed = all(name == f"LABEL_{index}" for index, name in names.items())
+        if is_unnamed and inverse.keys() == set(map(str, range(len(names) or len(inverse)))):
+            names = inverse
         count = len(names) or self.values.get("num_labels", 2)
         return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
 

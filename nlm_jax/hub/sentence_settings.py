@@ -1,11 +1,12 @@
 """How a sentence-transformers folder turns its token vectors into one for the text."""
 
 import re
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nlm_jax.errors import NlmError
-from nlm_jax.files import read_json
+from nlm_jax.files import read_json, write_json
 
 FILES = ["modules.json", "*_Pooling/config.json", "*sentence*.json"]
 POOLINGS = {"mean": "mean", "max": "max", "cls": "first", "lasttoken": "last"}
@@ -22,7 +23,9 @@ class SentenceSettings(NamedTuple):
     unsupported: tuple[str, ...] = ()  # the steps that the folder has and we do not
 
 
-def read_sentence_settings(folder: Path) -> SentenceSettings:
+def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> SentenceSettings:
+    """Since version 6, a folder leaves its length to the tokenizer."""
+
     def read(name: str, kind: type = dict) -> Any:
         return read_json(folder / name, kind) if (folder / name).exists() else kind()
 
@@ -43,11 +46,21 @@ def read_sentence_settings(folder: Path) -> SentenceSettings:
     return SentenceSettings(
         pooling=POOLINGS.get(modes[0], "mean"),
         normalize="Normalize" in steps,
-        max_length=text.get("max_seq_length"),
+        max_length=text.get("max_seq_length") or (tokenizer_length if steps else None),
         lower_case=bool(text.get("do_lower_case")),
         prompt=(general.get("prompts") or {}).get(general.get("default_prompt_name"), ""),
         unsupported=tuple(unsupported),
     )
+
+
+def copy_sentence_settings(source: Path, folder: Path, settings: SentenceSettings) -> None:
+    """The length is written down, since the tokenizer's becomes that of the fine-tuning."""
+    for file in (file for pattern in FILES for file in source.glob(pattern)):
+        (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+    if settings.max_length:
+        stated = read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
+        write_json(path, stated | {"max_seq_length": settings.max_length})
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:

@@ -46,6 +46,27 @@ class Weights:
         }
         prefix = config.architecture.prefix
         self._base = prefix if any(name.startswith(prefix) for name in self._places) else ""
+        for name, others in config.architecture.stored_as.items():
+            if found := [self._places[other] for other in others if other in self._places]:
+                self._places[name] = found[0]
+        within = "encoder." if config.family == "encoder" else ""
+        self._tokens = _parts(config, None, f"{within}embeddings.tokens", np.empty(0), self._base)[
+            0
+        ]
+        self._output = self._places.get(config.architecture.output_table)
+        if self._output and config.says_tied:
+            self._places.setdefault(self._tokens.name, self._output)
+
+    @property
+    def has_output_table(self) -> bool:
+        return self._output is not None
+
+    def has_own_output_table(self) -> bool:
+        """Where the config says that it is tied, Transformers still keeps one that differs."""
+        if self._output is None or self._places.get(self._tokens.name) in (None, self._output):
+            return False
+        own = _Part(self._config.architecture.output_table, np.empty(0))
+        return not np.array_equal(self._tensor(own), self._tensor(self._tokens))
 
     @property
     def names(self) -> list[str]:

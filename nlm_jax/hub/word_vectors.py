@@ -4,9 +4,9 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import filelock
 import numpy as np
 from jaxtyping import Float
 
@@ -14,7 +14,7 @@ from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.data.text import TextFile, composed
 from nlm_jax.errors import NlmError, excerpt
-from nlm_jax.files import atomically, cache_folder, remove_drafts, write_json
+from nlm_jax.files import cached_folder, write_json
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.weights import write_weights
 from nlm_jax.tokenizers.training import SPECIALS
@@ -69,17 +69,13 @@ def _vector(cells: list[str], width: int) -> np.ndarray | None:
 def as_model_folder(path: Path) -> Path:
     """The file's vectors as a model in the cache, which is made just once."""
     with path.open("rb") as file:
-        folder = cache_folder() / "vectors" / hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            remove_drafts(folder)
-            with console.stderr.status(f"Reading {path}"), atomically(folder) as draft:
-                _convert(read_vectors(path), draft)
-    return folder
+        name = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    return cached_folder("vectors", name, Path.is_dir, partial(_convert, path))
 
 
-def _convert(vectors: dict[str, np.ndarray], folder: Path) -> None:
+def _convert(path: Path, folder: Path) -> None:
+    with console.stderr.status("Reading the word vectors"):
+        vectors = read_vectors(path)
     table = np.pad(np.array([*vectors.values()]), ((FIRST_WORD, 0), (0, 0)))
     shape = replace(Word2VecConfig(), vocab_size=len(table), width=table.shape[1])
     config = FolderConfig.describing(shape, "encoder")

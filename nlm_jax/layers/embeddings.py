@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.basic import Norm, initial_deviation, random_matrix
+from nlm_jax.ops.positions import without_padding
 
 
 class Embeddings(nnx.Module):
@@ -47,7 +48,9 @@ class Embeddings(nnx.Module):
         if self.config.positions == "sinusoidal":
             x += ops.sinusoidal_positions(positions, self.config.width)
         elif self.positions is not None:
-            offset = self.config.position_offset
+            offset, padding = self.config.position_offset, self.config.padding_id
+            if padding is not None:
+                positions = without_padding(jnp.broadcast_to(positions, ids.shape), ids == padding)
             x += ops.learned_positions(self.positions[...], positions, offset=offset)
         if self.norm is not None:
             x = self.norm(x)

@@ -26,7 +26,8 @@ class WordHead(nnx.Module):
     def __call__(
         self, x: Float[Array, "*batch width"], embeddings: Embeddings
     ) -> Float[Array, "*batch vocabulary"]:
-        x = self.norm(ACTIVATIONS[self.config.activation](self.transform(x)))
+        activation = ACTIVATIONS[self.config.word_head_activation or self.config.activation]
+        x = self.norm(activation(self.transform(x)))
         return unembed(x, embeddings.tokens[...], self.config.precision) + self.bias[...]
 
 

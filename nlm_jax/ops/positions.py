@@ -11,11 +11,24 @@ from nlm_jax.ops.masks import segment_mask
 
 
 def segment_positions(segments: Int[Array, "*batch length"]) -> Int[Array, "*batch length"]:
-    """Count from 0 in each segment: [1, 1, 1, 2, 2, 0] gives [0, 1, 2, 0, 1, 0]."""
-    index = jnp.arange(segments.shape[-1])
-    begins = segments != jnp.roll(segments, 1, axis=-1)
-    start = jax.lax.cummax(jnp.where(begins, index, 0), axis=segments.ndim - 1)
-    return jnp.where(segments != 0, index - start, 0)
+    """Count from 0 in each segment: [1, 1, 1, 2, 2, 0] gives [0, 1, 2, 0, 1, 0].
+
+    The count goes on through a hole in a segment: [1, 0, 1] gives [0, 0, 2].
+    """
+    index, last = jnp.arange(segments.shape[-1]), segments.ndim - 1
+    latest = jax.lax.cummax(jnp.where(segments != 0, index, 0), axis=last)
+    filled = jnp.take_along_axis(segments, latest, axis=last)
+    begins = filled != jnp.roll(filled, 1, axis=last)
+    return jnp.where(segments != 0, index - jax.lax.cummax(begins * index, axis=last), 0)
+
+
+def without_padding(
+    positions: Int[Array, "*batch length"], is_padding: Bool[Array, "*batch length"]
+) -> Int[Array, "*batch length"]:
+    """RoBERTa's count, which passes over each padding token and gives it the position -1."""
+    before, first = jnp.cumsum(is_padding, axis=-1), jnp.arange(positions.shape[-1]) - positions
+    skipped = before - jnp.take_along_axis(before - is_padding, first, axis=-1)
+    return jnp.where(is_padding, -1, positions - skipped)
 
 
 def segment_edges(

@@ -9,13 +9,10 @@ from jaxtyping import Bool, Float
 from nlm_jax.data.examples import Example
 from nlm_jax.tasks.linear import Features
 from nlm_jax.tasks.sequence import Sequences
+from nlm_jax.tokenizers.scripts import WORD
 
 BASELINE_C = 10.0
 MOST_WEIGHTS = 2_000_000  # of the word-count model, whose optimizer keeps some twenty copies
-# Thai, Lao, Myanmar, Khmer, kana and ideographs have no spaces, so each character is a term.
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-ASCII_PUNCTUATION = r"!-/:-@\[-`{-~"  # since \w would cut Hindi's words at their vowel signs
-TERM = rf"[^\s{ASCII_PUNCTUATION}{UNSPACED}]+|\S"
 
 
 class Trial(NamedTuple):
@@ -50,7 +47,7 @@ def _word_counts(train: Sequences, scored: Sequences, trial: Trial) -> tuple[Fea
     from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
 
     counter = TfidfVectorizer(
-        token_pattern=TERM,
+        token_pattern=WORD,
         ngram_range=(1, 2),
         sublinear_tf=True,
         max_features=MOST_WEIGHTS // train.task.outputs,

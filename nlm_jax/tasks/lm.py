@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.data.corpus import Corpus, Passage
 from nlm_jax.data.packing import Placement, lay_out
@@ -58,6 +59,15 @@ def tokenised(corpus: Corpus, span: range, model: Blueprint) -> TokenFile:
         passages = (Passage(tokenizer.chat(json.loads(p.text), reply=False)) for p in passages)
     key = "lm", corpus.fingerprint, corpus.has_chats, span, tokenizer.fingerprint(), before, after
     return cached_tokens(key, _runs(passages, tokenizer, before, after), tokenizer.vocab_size)
+
+
+def warn_of_cut_conversations(corpus: Corpus, tokens: TokenFile, length: int) -> None:
+    if corpus.has_chats and (cut := int((tokens.lengths > length + 1).sum())):
+        console.warn(
+            f"{cut:,} of {len(tokens.lengths):,} conversation(s) are cut into windows of {length} "
+            f"tokens, whose later ones lack the start. data.max_length={tokens.lengths.max() - 1} "
+            "keeps them all whole, if the model has so many positions."
+        )
 
 
 def _runs(

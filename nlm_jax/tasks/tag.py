@@ -161,15 +161,24 @@ class TaggedTexts(Split):
         return temperature_scaling(outputs[known], self._targets[known])
 
     def word_tags(self, outputs: Logits) -> Iterator[list[str]]:
-        """For the file's own words. One that gave no token is outside every entity."""
+        """For the file's own words. One that gave no token is outside every entity.
+
+        One that begins inside a token, as a Thai letter may, goes on with that token's entity.
+        """
+        tags = self.task.tags
         for number, tokens in enumerate(self._windowed.located):
             chosen = outputs[self._windowed.central(number)[tokens.begins_word]].argmax(-1)
-            starts, words = tokens.spans[tokens.begins_word, 0], self.examples[number].label.words
-            firsts = np.searchsorted(starts, [start for start, _ in words])
-            yield [
-                self.task.tags[chosen[at]] if at < len(starts) and starts[at] < end else OUTSIDE
-                for at, (_, end) in zip(firsts, words, strict=True)
-            ]
+            (starts, ends), own = _word_spans(tokens).T, list[str]()
+            for start, end in self.examples[number].label.words:
+                if (at := bisect_left(starts, start)) < len(starts) and starts[at] < end:
+                    own.append(tags[chosen[at]])
+                elif at and own and own[-1] != OUTSIDE and start < ends[at - 1]:
+                    letter, name = own[-1].split("-", 1)
+                    own[-1] = f"{'B' if letter in 'BS' else 'I'}-{name}"
+                    own.append(f"{'E' if letter in 'SE' else 'I'}-{name}")
+                else:
+                    own.append(OUTSIDE)
+            yield own
 
     def entities(self, tags: Iterable[list[str]]) -> list[list[Entity]]:
         return [
@@ -224,8 +233,7 @@ class TaggedTexts(Split):
         tokens, (text,) = self._windowed.located[number], self.examples[number].texts
         if not (firsts := np.flatnonzero(tokens.begins_word)).size:
             return []
-        ends = np.maximum.reduceat(tokens.spans[:, 1] * (np.diff(tokens.spans)[:, 0] > 0), firsts)
-        words = list(zip(tokens.spans[firsts, 0].tolist(), ends.tolist(), strict=True))
+        words = _word_spans(tokens).tolist()
         scores = scipy.special.softmax(outputs[self._windowed.central(number)[firsts]], axis=-1)
         by_words = entities_in([self.task.tags[place] for place in scores.argmax(-1)])
         return [
@@ -246,6 +254,13 @@ class TaggedTexts(Split):
         usual = {word: tags.most_common(1)[0][0] for word, tags in seen.items()}
         guesses = ([usual.get(word, OUTSIDE) for word in _words(e)] for e in self.examples)
         return self._scorer_of(self.entities(guesses))(np.arange(len(self.examples)))
+
+
+def _word_spans(tokens: Located) -> Int[np.ndarray, "words 2"]:
+    """The characters of each run of tokens that shares a tag."""
+    firsts = np.flatnonzero(tokens.begins_word)
+    ends = np.maximum.reduceat(tokens.spans[:, 1] * (np.diff(tokens.spans)[:, 0] > 0), firsts)
+    return np.stack([tokens.spans[firsts, 0], ends], axis=1)
 
 
 def _types_in(examples: Iterable[Example]) -> set[str]:

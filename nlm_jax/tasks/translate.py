@@ -15,10 +15,8 @@ from nlm_jax.data.pairs import Pairs
 from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import training_flops
+from nlm_jax.tokenizers.scripts import IDEOGRAPHS, OTHER_UNSPACED
 
-IDEOGRAPHS = "\u3400-\u9fff"
-# Thai, Lao, Tibetan, Myanmar, Khmer and kana.
-OTHER_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff"
 METRICS = ("bleu", "chrf", "loss")
 PAIRS_AT_ONCE = 512
 
@@ -74,7 +72,8 @@ def tokenised(pairs: Pairs, model: Blueprint, prefix: str, max_length: int) -> T
         texts = (text for source, target in pairs.read() for text in (prefix + source, target))
         while ids := tokenizer.encode_bare(itertools.islice(texts, 2 * PAIRS_AT_ONCE)):
             for source, target in zip(ids[::2], ids[1::2], strict=True):
-                yield before + source[:room] + after, True
+                kept = source[-room:] if tokenizer.truncation_side == "left" else source[:room]
+                yield before + kept + after, True
                 # A target that is cut gets no end token, which would teach the model to stop there.
                 yield [start, *(target + end)[:max_length]], True
 

@@ -31,7 +31,8 @@ class Writer:
         self, prompts: Sequence[Tokens], config: DecodeConfig, *, stream: bool = False
     ) -> Iterator[tuple[int, Tokens]]:
         """A prompt's index and all its new tokens so far. The last of an index is its result."""
-        strategy = Strategy.of(config, self.blueprint.end_ids, self.blueprint.tokenizer.vocab_size)
+        own = self.blueprint
+        strategy = Strategy.of(config, own.stop_ids, own.tokenizer.vocab_size, own.constraints)
         seeds = seeds_for(prompts, config.seed)
         if isinstance(self.model, Decoder):
             return self._continue(prompts, config.max_new_tokens, seeds, strategy, stream)
@@ -47,7 +48,7 @@ class Writer:
 
     def text(self, prompt: Tokens, new: Tokens) -> str:
         """The new text alone. It is decoded behind the prompt, or it would lose a leading space."""
-        decode = partial(self.blueprint.tokenizer.generated_text, ends=self.blueprint.end_ids)
+        decode = partial(self.blueprint.tokenizer.generated_text, ends=self.blueprint.stop_ids)
         new = new[:-1] if self.has_ended(new) else new
         context = prompt if isinstance(self.model, Decoder) else []
         before, whole = decode(context), decode(context + new)
@@ -66,7 +67,7 @@ class Writer:
         return {"source": named(source), "target": named(new), "weights": weights.tolist()}
 
     def has_ended(self, new: Tokens) -> bool:
-        return bool(new) and new[-1] in self.blueprint.end_ids
+        return bool(new) and new[-1] in self.blueprint.stop_ids
 
     def _budget(self, source: Tokens) -> int:
         twice = math.ceil(2 * max(1, self.length_ratio) * len(source))

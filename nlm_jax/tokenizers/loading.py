@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, implementations, normalizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from nlm_jax.errors import NlmError
+from nlm_jax import console
+from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
+from nlm_jax.tokenizers import classes
+from nlm_jax.tokenizers.classes import Config, token_named
 
 FILES = (
     "tokenizer.json",
@@ -18,18 +21,76 @@ FILES = (
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    # These are only passed on, for Transformers 4.
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
 )
+# Beside these, a key that ends in _token or _tokens is followed, and one in _file has no effect.
+FOLLOWED = """
+    add_prefix_space added_tokens_decoder chat_template clean_up_tokenization_spaces do_lower_case
+    legacy max_len model_input_names model_max_length strip_accents tokenize_chinese_chars
+    tokenizer_class truncation_side
+"""
+NO_EFFECT = """
+    backend do_basic_tokenize errors extra_ids is_local local_files_only max_length name_or_path
+    never_split pad_to_multiple_of pad_token_type_id padding_side processor_class sp_model_kwargs
+    stride trim_offsets truncation_strategy use_default_system_prompt use_fast
+"""
 
 
-def token_named(config: dict[str, Any], name: str) -> str | None:
-    """The text of a special token, such as `eos_token`, in tokenizer_config.json."""
-    token = config.get(name)
-    return token["content"] if isinstance(token, dict) else token
+def stated_config(folder: Path) -> Config:
+    config = _json_in(folder, "tokenizer_config.json")
+    if (template := folder / "chat_template.jinja").exists():
+        config["chat_template"] = template.read_text(encoding="utf-8")
+    return config
 
 
-def load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+def whole_config(folder: Path) -> Config:
+    """With what only the class, special_tokens_map.json or the model's config.json says."""
+    config, model = stated_config(folder), _json_in(folder, "config.json")
+    known = FOLLOWED.split() + NO_EFFECT.split()
+    unknown = [
+        k for k in config if k not in known and not k.endswith(("_token", "_tokens", "_file"))
+    ]
+    stated = config.get("tokenizer_class") or model.get("tokenizer_class")
+    config["tokenizer_class"] = stated or _usual_class(folder, str(model.get("model_type")))
+    if model.get("model_type") == "mistral" and str(stated).startswith("Llama"):
+        config["tokenizer_class"] = classes.GENERIC  # Transformers runs this one as it is stored.
+    if (kind := classes.class_of(config)) is None:
+        if not (folder / "tokenizer.json").exists():
+            raise NlmError(
+                f"{folder}: the tokenizer_class is {stated}, which is not supported.\n"
+                "Choose a model that has a tokenizer.json."
+            )
+        unknown.append(f"tokenizer_class={stated}")
+    if unknown:
+        console.warn(f"{folder}: tokenizer_config.json has unknown fields: {listing(unknown)}.")
+    if config.get("truncation_side", "right") not in ("left", "right"):
+        raise NlmError(f"{folder}: the tokenizer's truncation_side must be left or right.")
+    older = _json_in(folder, "special_tokens_map.json")
+    config = older | config if "added_tokens_decoder" in config else config | older
+    return (kind.defaults if kind else {}) | config
+
+
+def _usual_class(folder: Path, model_type: str) -> str:
+    if model_type in classes.BY_MODEL_TYPE:
+        return f"{classes.BY_MODEL_TYPE[model_type]}Tokenizer"
     if (folder / "tokenizer.json").exists():
-        name, load = "tokenizer.json", _from_json
+        return classes.GENERIC
+    words = _json_in(folder, "vocab.json")
+    is_roberta = "<s>" in words and "<|endoftext|>" not in words
+    return f"{'Roberta' if is_roberta else 'GPT2' if words else 'Bert'}Tokenizer"
+
+
+def _json_in(folder: Path, name: str) -> Config:
+    return read_json(folder / name) if (folder / name).exists() else {}
+
+
+def load_backend(folder: Path, config: Config, *, as_stored: bool = False) -> tokenizers.Tokenizer:
+    """With `as_stored`, the config changes nothing in a tokenizer.json."""
+    if (folder / "tokenizer.json").exists():
+        name, load = "tokenizer.json", lambda path: tokenizers.Tokenizer.from_file(str(path))
     elif (folder / "vocab.txt").exists():
         name, load = "vocab.txt", _from_wordpiece_vocabulary
     elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
@@ -40,61 +101,68 @@ def load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
             "Save the model's tokenizer there: Transformers' save_pretrained writes tokenizer.json."
         )
     try:
-        backend = load(folder / name, config)
+        backend = load(folder / name)
+        # A file may carry the padding and truncation of its last use.
+        config.setdefault("truncation_side", (backend.truncation or {}).get("direction", "right"))
+        backend.no_padding()
+        backend.no_truncation()
+        if name != "tokenizer.json":
+            _finish(backend, folder, config)
+        elif not as_stored:
+            _add_tokens(backend, folder, config)
+            classes.follow_class(backend, config)
     except Exception as error:  # the library raises no narrower class
         message = f"{folder / name} cannot be read: {error}.\nCopy or download it again."
         raise NlmError(message) from error
-    # A file may carry the padding and truncation of its last use.
-    backend.no_padding()
-    backend.no_truncation()
     return backend
 
 
-def _from_json(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_file(str(path))
-    # Where the two files disagree on letter case, Transformers follows the config.
-    if isinstance(backend.normalizer, normalizers.BertNormalizer) and "do_lower_case" in config:
-        backend.normalizer.lowercase = config["do_lower_case"]
+def _from_wordpiece_vocabulary(path: Path) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(path)))
+    backend.normalizer, backend.decoder = normalizers.BertNormalizer(), decoders.WordPiece()
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return backend
 
 
-def _from_wordpiece_vocabulary(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    specials: dict[str, Any] = {
-        name: token
-        for name in ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")
-        if (token := token_named(config, name))
-    }
-    built = implementations.BertWordPieceTokenizer(
-        str(path),
-        lowercase=config.get("do_lower_case", True),
-        strip_accents=config.get("strip_accents"),
-        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
-        **specials,
-    )
-    return _with_added_tokens(built, path.parent, config)
-
-
-def _from_bpe_merges(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    prefix_space = config.get("add_prefix_space", False)
+def _from_bpe_merges(path: Path) -> tokenizers.Tokenizer:
     merges = path.with_name("merges.txt")
-    built = implementations.ByteLevelBPETokenizer(str(path), str(merges), prefix_space)
-    if built.token_to_id("<s>") is None:  # GPT-2's, which puts nothing around a text
-        built.add_special_tokens(["<|endoftext|>"])
-    else:
-        built.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
-        end, begin = ((token, built.get_vocab()[token]) for token in ("</s>", "<s>"))
-        built.post_processor = processors.RobertaProcessing(
-            end, begin, add_prefix_space=prefix_space
-        )
-    return _with_added_tokens(built, path.parent, config)
-
-
-def _with_added_tokens(
-    built: implementations.BaseTokenizer, folder: Path, config: dict[str, Any]
-) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_str(built.to_str())
-    added = {int(i): AddedToken(**t) for i, t in config.get("added_tokens_decoder", {}).items()}
-    if not added and (folder / "added_tokens.json").exists():  # the older way to list them
-        added = {i: AddedToken(t) for t, i in read_json(folder / "added_tokens.json").items()}
-    backend.add_tokens([added[index] for index in sorted(added)])
+    backend = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(merges)))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     return backend
+
+
+def _finish(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> None:
+    """A bare vocabulary has only the config to say what goes around a text."""
+    if isinstance(backend.model, models.WordPiece):
+        backend.model.unk_token = token_named(config, "unk_token") or "[UNK]"
+    _add_tokens(backend, folder, config)
+    named = [(n, token_named(config, f"{n}_token") or "") for n in ("bos", "eos")]
+    frame = ([(t, backend.token_to_id(t))] * bool(config.get(f"add_{n}_token")) for n, t in named)
+    backend.post_processor = classes.template(*frame)
+    classes.follow_class(backend, config)
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> None:
+    def token_of(stated: str | dict[str, Any], **flags: bool) -> AddedToken:
+        fields: Any = {"content": stated} if isinstance(stated, str) else stated
+        return AddedToken(**{k: v for k, v in (fields | flags).items() if k != "__type"})
+
+    def is_new(token: AddedToken) -> bool:
+        return token.content not in {t.content for t in backend.get_added_tokens_decoder().values()}
+
+    if listed := config.get("added_tokens_decoder"):
+        backend.add_tokens([token_of(listed[index]) for index in sorted(listed, key=int)])
+    else:  # the older way to list them
+        older = _json_in(folder, "added_tokens.json")
+        backend.add_tokens([*filter(is_new, map(token_of, sorted(older, key=older.__getitem__)))])
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    named = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict)}
+    if config["tokenizer_class"] == classes.GENERIC:  # Ours is ordinary, so that decoding shows it.
+        named.pop("unk_token", None)
+    usual = (classes.class_of(config) or classes.TokenizerClass({})).defaults.values()
+    for stated in (*named.values(), *(extra.values() if isinstance(extra, dict) else extra)):
+        token = token_of(stated, special=True)
+        is_absent = stated in usual and backend.token_to_id(token.content) is None
+        if is_new(token) and not is_absent:
+            backend.add_special_tokens([token])

@@ -1,5 +1,6 @@
 """Tokens with their places in the text."""
 
+import re
 import unicodedata
 from functools import partial
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import tokenizers
 from jaxtyping import Bool, Int
+
+from nlm_jax.tokenizers.scripts import UNSPACED
 
 compose = partial(unicodedata.normalize, "NFC")
 
@@ -27,10 +30,12 @@ def locate(encoding: tokenizers.Encoding, texts: tuple[str, ...], closing: int) 
     end = len(ids) - closing
     first = end - encoding.sequence_ids.count(len(texts) - 1)
     spans, begins, last_stop, last_word = [], [], 0, None
-    for (start, stop), word in zip(
-        encoding.offsets[first:end], encoding.word_ids[first:end], strict=True
-    ):
-        piece = text[start:stop]
+    words, tokens = [*encoding.word_ids[first:end], None, None], encoding.tokens[first:end]
+    for at, (start, stop) in enumerate(encoding.offsets[first:end]):
+        # SentencePiece's lone space gets the next letter's place. It stands for a word, but not
+        # for the first of a run of words that has no spaces.
+        word, is_run = words[at], words[at + 2] == words[at] and _is_unspaced(text[start:stop])
+        piece = "" if tokens[at] == "\u2581" and is_run else text[start:stop]
         start += len(piece) - len(piece.lstrip())
         stop = start + len(piece.strip())
         while start < stop < len(text) and unicodedata.combining(text[stop]):
@@ -68,6 +73,10 @@ def _is_inside_word(text: str, at: int) -> bool:
 
 
 def _is_letter(character: str) -> bool:
-    category = unicodedata.category(character)
-    # Ideographs are written without spaces, so any of them may begin a word.
-    return category[0] in "LMN" and unicodedata.east_asian_width(character) != "W"
+    """In a script that is written without spaces, any token may begin a word."""
+    is_wide = unicodedata.east_asian_width(character) == "W"
+    return unicodedata.category(character)[0] in "LMN" and not (is_wide or _is_unspaced(character))
+
+
+def _is_unspaced(text: str) -> bool:
+    return bool(re.match(f"[{UNSPACED}]", text))

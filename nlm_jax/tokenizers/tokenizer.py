@@ -13,19 +13,23 @@ from typing import Any, Literal
 
 import numpy as np
 import tokenizers
-from tokenizers import processors
+from jaxtyping import Int
 
 from nlm_jax import console
+from nlm_jax.arguments import checked_texts
 from nlm_jax.errors import NlmError
-from nlm_jax.files import atomically, read_json, write_json, write_text
+from nlm_jax.files import atomically, write_json, write_text
 from nlm_jax.tokenizers.chat import render_chat
+from nlm_jax.tokenizers.classes import GENERIC, WITH_TYPES, template, token_named
 from nlm_jax.tokenizers.encoded import Encoded
-from nlm_jax.tokenizers.loading import FILES, load_backend, token_named
+from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
 from nlm_jax.tokenizers.located import Located, as_written, compose, locate
 
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
 _CUTTING = threading.Lock()  # not on the tokenizer, which can so be pickled
 Framing = Literal["none", "start", "end", "both"]
+# What clean_up_tokenization_spaces joins to the word before it.
+_LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _BYTE = re.compile("<0x[0-9A-F]{2}>")  # SentencePiece's token for a byte
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
@@ -65,10 +69,7 @@ class Tokenizer:
         folder = Path(folder)
         if not folder.is_dir():
             raise NlmError(f"{folder} is not a folder.\nGive the one that holds tokenizer.json.")
-        settings, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-        config = read_json(settings) if settings.exists() else {}
-        if template.exists():
-            config["chat_template"] = template.read_text(encoding="utf-8")
+        config = whole_config(folder)
         return Tokenizer(load_backend(folder, config), config, folder)
 
     @property
@@ -80,7 +81,51 @@ class Tokenizer:
         return list(self._backend.encode(text, pair).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode(list(ids)))
+        return self._cleaned(self._backend.decode(list(ids)))
+
+    def batch(
+        self,
+        texts: Iterable[str],
+        pairs: Iterable[str] | None = None,
+        max_length: int | None = None,
+    ) -> dict[str, Int[np.ndarray, "texts length"]]:
+        """A module's arguments, padded on the right: `ids`, `segments` and, for pairs, `types`."""
+        columns = [checked_texts(some) for some in (texts, pairs) if some is not None]
+        if len(columns[0]) != len(columns[-1]):
+            raise NlmError("There are not as many pairs as texts.\nGive one for each.")
+        examples = list(zip(*columns, strict=True))
+        encoded = self.encode_all(examples, max_length or self.max_length or 2**31)
+        is_token = np.arange(encoded.lengths.max(initial=0)) < encoded.lengths[:, None]
+        ids, types = np.zeros((2, *is_token.shape), np.int32)
+        ids[is_token], types[is_token] = encoded.ids, encoded.types * self.gives_token_types
+        arrays = {"ids": ids, "segments": is_token.astype(np.int32)}
+        return arrays if pairs is None else arrays | {"types": types}
+
+    @property
+    def max_length(self) -> int | None:
+        """The longest input that the folder's authors meant, if they state one."""
+        stated = self._config.get("model_max_length", self._config.get("max_len"))
+        return int(stated) if isinstance(stated, int | float) and 0 < stated < 2**31 else None
+
+    @property
+    def truncation_side(self) -> str:
+        return str(self._config.get("truncation_side", "right"))
+
+    @property
+    def gives_token_types(self) -> bool:
+        return "token_type_ids" in self._config.get("model_input_names", ())
+
+    @property
+    def unsettled_characters(self) -> int:
+        """How far back from the end of a decoded text a later token can change it."""
+        is_bpe = isinstance(self._backend.model, tokenizers.models.BPE)
+        cleans = self._config.get("clean_up_tokenization_spaces") and not is_bpe
+        return max(map(len, _LOOSE)) if cleans else 0
+
+    def _cleaned(self, text: str) -> str:
+        for loose in _LOOSE if self.unsettled_characters else ():
+            text = text.replace(loose, loose.strip())
+        return text
 
     def generated_text(self, ids: Sequence[int], ends: Sequence[int] = ()) -> str:
         """Unlike `decode`, this drops only padding, start and end: T5 writes <extra_id_0>."""
@@ -88,7 +133,7 @@ class Tokenizer:
         silent = {padding, self.start_id, self.end_id, *ends} & {*self.special_ids}
         tokens = _with_whole_characters(self.tokens([i for i in ids if i not in silent]))
         decoder = self._backend.decoder
-        return str(decoder.decode(tokens)) if decoder else " ".join(tokens)
+        return self._cleaned(decoder.decode(tokens) if decoder else " ".join(tokens))
 
     def tokens(self, ids: Sequence[int]) -> list[str]:
         """The vocabulary's entry for each id."""
@@ -164,23 +209,19 @@ class Tokenizer:
             raise NlmError("The tokenizer has no end token.\nName one as eos_token in its config.")
         ids = self.end_id if self.start_id is None else self.start_id, self.end_id
         start, end = self.tokens(ids)
-        before = [start] if framing in ("start", "both") else []
-        after = [end] if framing in ("end", "both") else []
-        single = [*before, "$A", *after]
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        backend.post_processor = processors.TemplateProcessing(
-            single=single,
-            pair=single + [f"{part}:1" for part in ("$B", *after)],
-            special_tokens=list({start: ids[0], end: ids[1]}.items()),
+        backend.post_processor = template(
+            [(start, ids[0])] * (framing in ("start", "both")),
+            [(end, ids[1])] * (framing in ("end", "both")),
         )
         # Transformers' class for a particular model would put that model's own frame back.
         config = {key: value for key, value in self._config.items() if not key.startswith("add_")}
         config |= {
-            "tokenizer_class": "PreTrainedTokenizerFast",
+            "tokenizer_class": GENERIC,
             "bos_token": start,
             "eos_token": end,
         }
-        inputs = ["input_ids", *["token_type_ids"] * (framing == "both"), "attention_mask"]
+        inputs = WITH_TYPES if framing == "both" else ["input_ids", "attention_mask"]
         return Tokenizer(backend, config | {"model_input_names": inputs})
 
     def encode_bare(self, texts: Iterable[str]) -> list[list[int]]:
@@ -189,7 +230,7 @@ class Tokenizer:
         return [encoding.ids for encoding in encodings]
 
     def encode_all(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Encoded:
-        """Encode texts or pairs, cutting the longer text's end where one exceeds `max_length`."""
+        """Encode texts or pairs, cutting the longer text where one exceeds `max_length`."""
         ids, types, lengths, truncated = array("i"), array("b"), array("i"), array("b")
         for start in range(0, len(examples), CHUNK):
             chunk = examples[start : start + CHUNK]
@@ -223,7 +264,7 @@ class Tokenizer:
                 f"\nSet it to at least {max_length - room + len(texts)}."
             )
         with _CUTTING:
-            self._cutter.enable_truncation(max_length)
+            self._cutter.enable_truncation(max_length, direction=self.truncation_side)
             return self._cutter.encode(texts[0], texts[1] if len(texts) == 2 else None)
 
     @cached_property
@@ -234,8 +275,17 @@ class Tokenizer:
         return backend
 
     def fingerprint(self) -> str:
-        parts = self._backend.encode_special_tokens, self._config.get("chat_template")
+        parts = self._backend.encode_special_tokens, self._config
         return hashlib.sha256(f"{self._backend.to_str()}{parts}".encode()).hexdigest()
+
+    def behaviour(self) -> list[Any]:
+        """What it does, which neither saving its files again nor a new library changes."""
+        pair = self._backend.encode("The Café's 12 naïve  ideas!\n大型", "ALL of it")
+        return [
+            sorted(self._backend.get_vocab().items()),
+            [pair.ids, pair.type_ids * self.gives_token_types, self.truncation_side],
+            [self._backend.encode_special_tokens, self._config.get("chat_template"), self.end_id],
+        ]
 
     def save(self, folder: str | Path, max_length: int | None = None) -> None:
         """Write the files with which Transformers tokenises, and truncates, as we do."""
@@ -246,5 +296,5 @@ class Tokenizer:
                 with atomically(folder / name) as draft:
                     shutil.copyfile(self._folder / name, draft)
         write_text(folder / "tokenizer.json", self._backend.to_str())
-        limit = {"model_max_length": max_length, "truncation_side": "right"} if max_length else {}
+        limit = {"model_max_length": max_length} if max_length else {}
         write_json(folder / "tokenizer_config.json", self._config | limit)

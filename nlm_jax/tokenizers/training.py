@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
 from nlm_jax import console
+from nlm_jax.arguments import refuse_table
 from nlm_jax.errors import NlmError, suggestion
 from nlm_jax.tokenizers import bpe, sentence_piece
 from nlm_jax.tokenizers.parts import parts
@@ -43,6 +44,7 @@ def train_tokenizer(
             f"{'--cross-spaces' if cross_spaces else 'A trace'} is for bpe, not {kind}.\n"
             "Leave it out."
         )
+    refuse_table(texts)
     vocab_size = min(max(vocab_size, 1), LARGEST)
     options = {"cross_spaces": cross_spaces, "trace": trace} if kind == "bpe" else {}
     try:

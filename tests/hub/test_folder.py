@@ -99,6 +99,6 @@ def test_a_tokenizer_larger_than_the_model_is_refused(folder):
 
 
 def test_a_folder_from_a_later_release_is_refused_by_name(folder):
-    (folder / "nlm.json").write_text('{"format_version": 2}')
-    with pytest.raises(NlmError, match="format_version 2"):
+    (folder / "nlm.json").write_text('{"format_version": 99}')
+    with pytest.raises(NlmError, match="format_version 99"):
         nlm_jax.load(folder)

@@ -12,6 +12,8 @@ from nlm_jax import NlmError, hardware, ops
 from nlm_jax.api import planning
 from nlm_jax.api.kernel_choice import choose_kernel
 from nlm_jax.api.run import configured
+from nlm_jax.config.run import DecodeConfig
+from nlm_jax.decoding import generate
 from nlm_jax.models import PRESETS
 from nlm_jax.ops import kernels
 from nlm_jax.ops.kernels import Sight
@@ -99,6 +101,25 @@ def test_the_training_step_lowers_with_the_fused_kernel_in_it(task, devices, pla
     with planning.as_if_cudnn_were_here():
         program = plan.step().trace(plan.batch).lower(lowering_platforms=(platform,)).as_text()
     assert [call for call in calls if call not in program] == []
+
+
+def test_a_translator_decodes_on_several_tpu_chips(monkeypatch):
+    settings = {"model.name": "transformer-small", "mesh.fsdp": 2, "mesh.tensor": 2}
+    plan = helpers.on_devices(
+        planning.plan(configured("translate", None, {}, settings), "4xtpu-v5e")
+    )
+    programs, begin = [], generate._begin
+
+    def lowered(*arguments):
+        programs.append(begin.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(generate, "_begin", lowered)
+    monkeypatch.setattr(generate, "for_steps", lambda parameters, precision: parameters)
+    strategy = generate.Strategy.of(DecodeConfig(), [1], 100)
+    with pytest.raises(KeyboardInterrupt):
+        next(generate.generate(plan.model, [[5, 6]] * 4, [8] * 4, [0] * 4, strategy))
+    assert "splash_mha_fwd" in programs[0]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import nlm_jax
 from nlm_jax.cli.commands import app
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.settings import KEYS
-from nlm_jax.data.reading import TASK_NAMES
+from nlm_jax.config.task_names import TASK_NAMES
 
 
 def commands(command, name="nlm"):

@@ -1,6 +1,6 @@
 """The tiny runs that are stored for each format. Those of a released format never change.
 
-python -m tests.released.runs    # writes those of a new format
+python -m tests.released.runs    # writes those of a new format, when it is released
 """
 
 import contextlib

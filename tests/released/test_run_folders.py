@@ -12,7 +12,9 @@ from tests import helpers
 from tests.released import runs
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(
+    params=sorted(path.name.removeprefix("format-") for path in runs.HERE.glob("format-*"))
+)
 def stored(request, tmp_path, monkeypatch):
     folder = runs.HERE / f"format-{request.param}"
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))

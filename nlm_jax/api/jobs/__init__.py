@@ -9,16 +9,16 @@ from nlm_jax.api.jobs.fine_tuning import FineTuningJob
 from nlm_jax.api.jobs.job import Job
 from nlm_jax.api.jobs.lm import LanguageModelJob
 from nlm_jax.api.jobs.mlm import PreTrainingJob
-from nlm_jax.api.jobs.start import FAMILIES, chosen_model
+from nlm_jax.api.jobs.start import FAMILIES, Begun, chosen_model
 from nlm_jax.api.jobs.translate import TranslationJob
 from nlm_jax.api.jobs.word2vec import Word2VecJob
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings
+from nlm_jax.config.task_names import check_task
 from nlm_jax.data.readers import READERS
-from nlm_jax.data.reading import check_task
 from nlm_jax.errors import NlmError, listing
 
-JOBS: dict[str, Callable[[RunConfig, Path], Job]] = {
+JOBS: dict[str, Callable[[RunConfig, Begun], Job]] = {
     **dict.fromkeys(READERS, FineTuningJob),
     "mlm": PreTrainingJob,
     "lm": LanguageModelJob,
@@ -32,6 +32,7 @@ OF_ADAMW = ("optim.beta2", "optim.weight_decay")
 ONLY_FOR = {
     "data.label": (*READERS, "translate"),
     **dict.fromkeys(OF_CLASSES, ("classify",)),
+    "data.exact_labels": ("classify", "tag"),
     "data.prefix": ("translate",),
     "data.windows": ("classify", "regress"),
     **dict.fromkeys(("train.recipe", "train.folds", "train.freeze"), tuple(READERS)),
@@ -48,10 +49,10 @@ ONLY_FOR = {
 }
 
 
-def prepare(config: RunConfig, kept_tokenizer: Path) -> Job:
-    """`kept_tokenizer` is where a run that has begun has the tokenizer that it trained."""
+def prepare(config: RunConfig, kept_tokenizer: Path, stored: dict[str, Any] | None = None) -> Job:
+    """A run that has begun has its `stored` config, and perhaps the tokenizer that it trained."""
     check_settings(config)
-    return JOBS[config.task](config, kept_tokenizer)
+    return JOBS[config.task](config, Begun(kept_tokenizer, stored))
 
 
 def applicable_settings(config: RunConfig) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nlm_jax.api.jobs.job import Advice, Part
 from nlm_jax.api.jobs.lm import LanguageModelJob
-from nlm_jax.api.jobs.start import open_start
+from nlm_jax.api.jobs.start import Begun, open_start
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.lines import tokenised_lines
 from nlm_jax.data.token_cache import TokenFile
@@ -14,8 +14,8 @@ from nlm_jax.hub.blueprint import Blueprint
 
 
 class BiLMJob(LanguageModelJob):
-    def open(self, config: RunConfig, texts: Iterable[str], kept_tokenizer: Path) -> Blueprint:
-        return open_start(config, "encoder", texts, "both", kept_tokenizer)
+    def open(self, config: RunConfig, texts: Iterable[str], begun: Begun) -> Blueprint:
+        return open_start(config, "encoder", texts, "both", begun)
 
     def tokenised(self, part: Part) -> TokenFile:
         return tokenised_lines(*part, self.start.tokenizer, framed=True)

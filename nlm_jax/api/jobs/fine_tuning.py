@@ -12,7 +12,9 @@ from jaxtyping import Bool, Int
 from nlm_jax import console
 from nlm_jax.api.jobs import cross_validation, reading_checks, verdict
 from nlm_jax.api.jobs.fine_tuning_data import SMALL_FILE, FineTuningData
-from nlm_jax.api.jobs.job import Advice, Findings, describe_new, order_for, training_config
+from nlm_jax.api.jobs.history import training_order
+from nlm_jax.api.jobs.job import Advice, Findings, describe_new, training_config
+from nlm_jax.api.jobs.start import Begun
 from nlm_jax.config.architecture import Pooling, TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.order import ChainedOrder, Leg, Order
@@ -38,8 +40,8 @@ MOST_LINEAR_ROWS = 20_000  # that the probe and the baselines learn from
 
 
 class FineTuningJob:
-    def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
-        self.data = data = FineTuningData(config, kept_tokenizer)
+    def __init__(self, config: RunConfig, begun: Begun) -> None:
+        self.data = data = FineTuningData(config, begun)
         start, task = data.start, data.task
         self.start, self.task, self.train = start, task, data.train
         self.fingerprints, self.max_length = data.fingerprints, data.max_length
@@ -89,7 +91,7 @@ class FineTuningJob:
         return Advice(settings, fewest_steps=fewest, epochs=(epochs, 20))
 
     def order(self, config: RunConfig) -> Order:
-        return order_for(self.train.sizes, config.train)
+        return training_order(self, self.train.sizes, config)
 
     def activation_bytes(self) -> float:
         config, lengths = self.start.config.network, self.train.sizes

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from jaxtyping import Bool
 from nlm_jax.api.jobs import cross_validation, reading_checks
 from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, announced
 from nlm_jax.api.jobs.memory import Memory
-from nlm_jax.api.jobs.start import open_start
+from nlm_jax.api.jobs.start import Begun, open_start
 from nlm_jax.config.run import EVAL_SHARE, FOLDS, RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.data.examples import Example
@@ -30,7 +29,7 @@ NEVER_CUT = 2**30
 
 
 class FineTuningData:
-    def __init__(self, asked: RunConfig, kept_tokenizer: Path) -> None:
+    def __init__(self, asked: RunConfig, begun: Begun) -> None:
         """The data is checked first, since a model may take minutes to download."""
         read, data = READERS[asked.task], asked.data
         if own := asked.code.task:  # which reads each label's text for itself
@@ -58,7 +57,7 @@ class FineTuningData:
         task.check(held_out)
 
         every_text = (text for example in train for text in example.texts)
-        self.start = start = open_start(config, "encoder", every_text, "both", kept_tokenizer)
+        self.start = start = open_start(config, "encoder", every_text, "both", begun)
         self.fingerprints["model.name"] = of_start = start.fingerprint()
         self.unknown = reading_checks.unknown_characters(start, train)
         if not self.is_plain:

@@ -7,7 +7,8 @@ from typing import Any
 from jax.sharding import Mesh
 
 from nlm_jax import console
-from nlm_jax.api.jobs.job import order_for, training_config
+from nlm_jax.api.jobs.history import training_order
+from nlm_jax.api.jobs.job import training_config
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.order import Order
@@ -26,6 +27,7 @@ FINE_TUNING_LENGTH = 256
 
 class GenerativeJob(ABC):
     train: Sequences
+    fingerprints: dict[str, str | None]
 
     def __init__(self, config: RunConfig, start: Blueprint) -> None:
         self.start, positions = start, start.config.network.max_positions
@@ -33,7 +35,9 @@ class GenerativeJob(ABC):
         self.max_length: int = config.data.max_length or (usual if start.is_trained else positions)
         start.check_length(self.max_length)
         start.check_id(start.tokenizer.vocab_size - 1)
-        Strategy.of(config.decode, [], 0)  # refused now, rather than after training
+        if start.end_ids[:1] and start.end_ids[0] not in start.stop_ids:  # which training teaches
+            start.generation["eos_token_id"] = [start.end_ids[0], *start.stop_ids]
+        Strategy.of(config.decode, [], 0, start.constraints)  # refused now, and not after training
 
     @abstractmethod
     def evaluate(self, config: RunConfig, mesh: Mesh, model: Any) -> dict[str, float]:
@@ -51,7 +55,7 @@ class GenerativeJob(ABC):
             )
 
     def order(self, config: RunConfig) -> Order:
-        return order_for(self.train.sizes, config.train)
+        return training_order(self, self.train.sizes, config)
 
     def activation_bytes(self) -> float:
         config, sizes = self.start.config.network, self.train.sizes

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.config.run import DataConfig, RunConfig, TrainConfig
+from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.corpus import Corpus, read_corpus
 from nlm_jax.data.order import EvenOrder, Order, TokenOrder
 from nlm_jax.data.packing import Lengths
@@ -71,14 +71,15 @@ def announced(reading: ReadingType) -> ReadingType:
     return reading
 
 
-def read_corpora(data: DataConfig) -> tuple[Part, Part, dict[str, str | None]]:
+def read_corpora(config: RunConfig) -> tuple[Part, Part, dict[str, str | None]]:
     """The text to train on, the text to score on, and their fingerprints."""
-    corpus = announced(read_corpus(data.train or "", data))
+    data, chats = config.data, config.task == "lm"
+    corpus = announced(read_corpus(data.train or "", data, chats=chats))
     trained_on, held_out = corpus.split(data.held_out_share)
     fingerprints = {"data.train": corpus.fingerprint, "data.eval": None}
     if data.eval is None:
         return Part(corpus, trained_on), Part(corpus, held_out), fingerprints
-    other = announced(read_corpus(data.eval, data, corpus.columns))
+    other = announced(read_corpus(data.eval, data, corpus.columns, chats=chats))
     fingerprints["data.eval"] = other.fingerprint
     return Part(corpus, trained_on), Part(other, range(other.characters)), fingerprints
 

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from nlm_jax.api.jobs.generative import GenerativeJob
 from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, Part, read_corpora
-from nlm_jax.api.jobs.start import open_start
+from nlm_jax.api.jobs.start import Begun, open_start
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.errors import NlmError
@@ -28,8 +28,8 @@ class LanguageModelJob(GenerativeJob):
     metric_names: Sequence[str] = lm.METRICS
     train: Windows
 
-    def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
-        trained_on, held_out, self.fingerprints = read_corpora(config.data)
+    def __init__(self, config: RunConfig, begun: Begun) -> None:
+        trained_on, held_out, self.fingerprints = read_corpora(config)
         self.corpus = corpus = trained_on.corpus
         if corpus.has_chats and config.model.name is None:
             raise NlmError(
@@ -37,20 +37,22 @@ class LanguageModelJob(GenerativeJob):
                 "Give one, as in --model HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         texts = (passage.text for passage in corpus.passages(trained_on.span))
-        super().__init__(config, self.open(config, texts, kept_tokenizer))
+        super().__init__(config, self.open(config, texts, begun))
         self.fingerprints["model.name"] = self.start.fingerprint()
         self.train = Windows(self.tokenised(trained_on), self.max_length)
         self.held_out = Windows(self.tokenised(held_out), self.max_length)
         self.warn_of_unknowns(self.train.tokens)
+        for windows in (self.train, self.held_out):
+            lm.warn_of_cut_conversations(corpus, windows.tokens, self.max_length)
         if not self.train.sizes.size:
             raise NlmError(
                 f"{corpus.source} has no two tokens in a row to learn from.\nGive more text."
             )
 
-    def open(self, config: RunConfig, texts: Iterable[str], kept_tokenizer: Path) -> Blueprint:
+    def open(self, config: RunConfig, texts: Iterable[str], begun: Begun) -> Blueprint:
         # A stream has one start, so a start token would be all but unknown to the model.
         framing: Framing = "start" if self.corpus.has_records else "none"
-        return open_start(config, "decoder", texts, framing, kept_tokenizer)
+        return open_start(config, "decoder", texts, framing, begun)
 
     def tokenised(self, part: Part) -> TokenFile:
         return lm.tokenised(*part, self.start)

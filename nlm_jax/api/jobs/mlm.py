@@ -6,16 +6,16 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from nlm_jax.api.jobs.history import training_order
 from nlm_jax.api.jobs.job import (
     NOTHING_HELD_OUT,
     Advice,
     Findings,
     describe_new,
-    order_for,
     read_corpora,
     training_config,
 )
-from nlm_jax.api.jobs.start import open_start
+from nlm_jax.api.jobs.start import Begun, open_start
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.order import Order
 from nlm_jax.errors import NlmError
@@ -33,12 +33,12 @@ SMALLEST_VOCABULARY = 1000
 
 
 class PreTrainingJob:
-    def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
-        trained_on, held_out, self.fingerprints = read_corpora(config.data)
+    def __init__(self, config: RunConfig, begun: Begun) -> None:
+        trained_on, held_out, self.fingerprints = read_corpora(config)
         self.corpus = corpus = trained_on.corpus
         texts = (passage.text for passage in corpus.passages(trained_on.span))
         most = max(SMALLEST_VOCABULARY, len(trained_on.span) // CHARACTERS_FOR_A_TOKEN)
-        self.start = start = open_start(config, "encoder", texts, "both", kept_tokenizer, most)
+        self.start = start = open_start(config, "encoder", texts, "both", begun, most)
         self.fingerprints["model.name"] = start.fingerprint()
         positions = start.config.network.max_positions
         self.max_length = config.data.max_length or min(positions, mlm.USUAL_LENGTH)
@@ -98,7 +98,7 @@ class PreTrainingJob:
         return Advice(settings, fewest_steps=5000, epochs=(1, 100))
 
     def order(self, config: RunConfig) -> Order:
-        return order_for(self.train.spans.sizes, config.train)
+        return training_order(self, self.train.spans.sizes, config)
 
     def activation_bytes(self) -> float:
         config, sizes = self.start.config.network, self.train.spans.sizes

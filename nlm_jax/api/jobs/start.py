@@ -3,15 +3,16 @@
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 from nlm_jax import console
+from nlm_jax.api.jobs.history import history_of
 from nlm_jax.config.architecture import Family, NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
 from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings, given
-from nlm_jax.data.reading import TASK_NAMES
+from nlm_jax.config.task_names import TASK_NAMES
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.fetch import find_config, find_tokenizer
@@ -44,22 +45,27 @@ MIN_COUNT = 5  # of a word that gets a vector
 MOST_POSITIONS = 1024  # of a preset, unless data.max_length asks for more
 
 
+class Begun(NamedTuple):
+    """What a run has kept since it began. A new one has only a place for its tokenizer."""
+
+    tokenizer: Path
+    stored: dict[str, Any] | None
+
+
 def open_start(
     config: RunConfig,
     family: Family,
     texts: Iterable[str],
     framing: Framing,
-    kept_tokenizer: Path,
+    begun: Begun,
     most_tokens: int | None = None,
 ) -> Blueprint:
     """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer."""
     name, network = chosen_model(config, family)
     if network is None:
-        folder = ModelFolder(name, config.code.attention)
-        _check_kind(config, name, folder.config.family, folder.config.network)
-        return folder
-    if kept_tokenizer.exists():
-        tokenizer = Tokenizer.load(kept_tokenizer)
+        return _open_folder(config, name, begun.stored)
+    if begun.tokenizer.exists():
+        tokenizer = Tokenizer.load(begun.tokenizer)
     elif isinstance(network, Word2VecConfig):
         asked = config.tokenizer
         most, lowercase = asked.vocab_size or network.vocab_size, asked.lowercase is not False
@@ -73,6 +79,21 @@ def open_start(
     start = _blueprint(name, network, family, tokenizer)
     start.config.use_attention(config.code.attention)
     return start
+
+
+def _open_folder(config: RunConfig, name: str, stored: dict[str, Any] | None) -> ModelFolder:
+    """A run that resumes gets the model that it began with, whatever the hub has now."""
+    if stored is None:
+        folder = ModelFolder(name, config.code.attention)
+        folder.history = history_of(folder, config.task)
+    else:
+        revision = stored.get("revision") if stored["model"]["name"] == name else None
+        folder = ModelFolder(name, config.code.attention, revision, stored["format_version"])
+        folder.history = stored.get("history", [])
+    _check_kind(config, name, folder.config.family, folder.config.network)
+    if folder.config.family == "encoder" and not folder.config.architecture.heads:
+        raise NlmError(f"{name} only gives vectors, and takes no head.\nChoose another model.")
+    return folder
 
 
 def open_outline(config: RunConfig) -> Blueprint:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from nlm_jax.api.jobs.generative import GenerativeJob
 from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, announced
-from nlm_jax.api.jobs.start import open_start
+from nlm_jax.api.jobs.start import Begun, open_start
 from nlm_jax.config.networks import Seq2SeqConfig
 from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.data.pairs import read_pairs
@@ -27,7 +27,7 @@ class TranslationJob(GenerativeJob):
     metric_names: Sequence[str] = translate.METRICS
     train: Translations
 
-    def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
+    def __init__(self, config: RunConfig, begun: Begun) -> None:
         data = config.data
         pairs = other = announced(read_pairs(data.train or "", data))
         self.fingerprints = {"data.train": pairs.fingerprint, "data.eval": None}
@@ -42,9 +42,7 @@ class TranslationJob(GenerativeJob):
         )
 
         texts = itertools.chain.from_iterable(itertools.compress(pairs.read(), trained_on))
-        super().__init__(
-            config, open_start(config, "encoder-decoder", texts, "end", kept_tokenizer)
-        )
+        super().__init__(config, open_start(config, "encoder-decoder", texts, "end", begun))
         self.fingerprints["model.name"] = self.start.fingerprint()
         self.prefix = self.start.prefix(data.prefix)
         train = test = translate.tokenised(pairs, self.start, self.prefix, self.max_length)

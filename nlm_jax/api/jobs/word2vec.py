@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, order_for, read_corpora
-from nlm_jax.api.jobs.start import open_start
+from nlm_jax.api.jobs.history import training_order
+from nlm_jax.api.jobs.job import NOTHING_HELD_OUT, Advice, Findings, read_corpora
+from nlm_jax.api.jobs.start import Begun, open_start
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.lines import tokenised_lines
@@ -28,13 +29,13 @@ class Word2VecJob:
     metric_names: Sequence[str] = word2vec.METRICS
     max_length = word2vec.LONGEST_LINE
 
-    def __init__(self, config: RunConfig, kept_tokenizer: Path) -> None:
+    def __init__(self, config: RunConfig, begun: Begun) -> None:
         if config.train.precision == "bfloat16":
             raise NlmError("word2vec trains in float32.\nLeave out train.precision.")
-        trained_on, held_out, self.fingerprints = read_corpora(config.data)
+        trained_on, held_out, self.fingerprints = read_corpora(config)
         self.corpus = corpus = trained_on.corpus
         texts = (passage.text for passage in corpus.passages(trained_on.span))
-        self.start = start = open_start(config, "encoder", texts, "start", kept_tokenizer)
+        self.start = start = open_start(config, "encoder", texts, "start", begun)
         self.fingerprints["model.name"] = start.fingerprint()
         if start.is_trained and not start.holds("predicted"):
             raise NlmError(
@@ -73,7 +74,7 @@ class Word2VecJob:
         return Advice(settings, fewest_steps=1500, epochs=(5, 100))
 
     def order(self, config: RunConfig) -> Order:
-        return order_for(self.train.sizes, config.train)
+        return training_order(self, self.train.sizes, config)
 
     def activation_bytes(self) -> float:
         return 32 * (self.objective.config.width + ROW) * self.train.sizes.mean()

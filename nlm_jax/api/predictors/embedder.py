@@ -46,7 +46,8 @@ def embed(
 
 def _encoded(folder: ModelFolder, texts: Sequence[str], config: RunConfig) -> Encoded:
     usual, positions = folder.sentence_settings, folder.config.network.max_positions
-    stated = usual.max_length or folder.details.get("max_length", LONGEST)
+    longest = min(LONGEST, folder.tokenizer.max_length or LONGEST)
+    stated = usual.max_length or folder.details.get("max_length", longest)
     max_length = config.data.max_length or min(stated, positions)
     prefix = folder.prefix(config.data.prefix, usual.prompt)
     texts = [(prefix + text).lower() if usual.lower_case else prefix + text for text in texts]

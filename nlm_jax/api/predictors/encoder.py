@@ -47,14 +47,19 @@ class BareEncoder:
                 f"{self._folder.name} was trained for the task {own}, whose code is not stored.\n"
                 f"In Python, pass it as load(..., task={own}())."
             )
+        if not self._folder.config.architecture.heads:
+            raise NlmError(f"{self._folder.name} has no head to predict with.\nUse nlm embed.")
+        if not self._folder.lacks("mlm", ["word_head"]):  # It has one that we cannot run.
+            self._folder.check_masking(1)
         raise NlmError(
             f"{self._folder.name} has no head to predict with.\n"
             f"Train one: nlm train classify --model {self._folder.name} --data FILE"
         )
 
     def _max_length(self, config: RunConfig, usual: int | None = None) -> int:
-        positions = self._folder.config.network.max_positions
-        stored = self._folder.details.get("max_length", min(positions, usual or positions))
+        folder = self._folder
+        limits = folder.config.network.max_positions, folder.tokenizer.max_length, usual
+        stored = folder.details.get("max_length", min(filter(None, limits)))
         return int(config.data.max_length or stored)
 
 

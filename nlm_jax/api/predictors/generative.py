@@ -55,7 +55,8 @@ class _Generative(ABC):
         shown, so_far, new = 0, "", list[int]()
         for _, new in writer.write([prompt], config.decode, stream=True):
             so_far = writer.text(prompt, new)
-            whole = len(so_far.rstrip("\ufffd"))  # a character may take several tokens
+            # A character may take several tokens, and the next may take back a space.
+            whole = len(so_far.rstrip("\ufffd")) - self._folder.tokenizer.unsettled_characters
             if whole > shown:
                 yield so_far[shown:whole]
                 shown = whole
@@ -118,7 +119,7 @@ class _Generative(ABC):
 class Continuer(_Generative):
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
         folder = self._folder
-        corpus = read_corpus(source, config.data, folder.columns)
+        corpus = read_corpus(source, config.data, folder.columns, chats=True)
         console.say(corpus.describe())
         usual = min(folder.config.network.max_positions, LONGEST_SCORING_WINDOW)
         folder.check_length(
@@ -129,6 +130,7 @@ class Continuer(_Generative):
         if not windows.sizes.size:
             raise NlmError(f"{corpus.source} has no two tokens in a row to score.\nGive more text.")
         console.say(f"  scored in windows of {length} tokens")
+        lm.warn_of_cut_conversations(corpus, windows.tokens, length)
         loss = mean_loss(self.module, windows, self._mesh)
         return lm.metrics(loss) | {"tokens": int(windows.sizes.sum())}
 

@@ -9,6 +9,8 @@ from nlm_jax.config.presets import PRESETS
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.architectures.table import Architecture
 
+SUPPORTED = {"is_causal": True, "is_encoder_decoder": False, "attention_chunk_size": None}
+ROTARY_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
 SCALING_KEYS = {
     "factor": "factor",
     "first_positions": "original_max_position_embeddings",
@@ -27,12 +29,33 @@ def _read_rotary(values: Mapping[str, Any]) -> dict[str, Any]:
     kind = rope.get("rope_type", rope.get("type", "default"))
     share = rope.get("partial_rotary_factor", values.get("partial_rotary_factor", 1))
     if kind not in ("default", "llama3") or share != 1:
-        raise NlmError(f"rotary positions with {rope} are not supported.")
+        stated = {key: values[key] for key in ROTARY_KEYS if values.get(key)}
+        raise NlmError(f"rotary positions with {stated} are not supported.")
     fields = {field: rope[key] for field, key in SCALING_KEYS.items() if kind == "llama3"}
     return {
         "rotary_base": float(rope.get("rope_theta", values.get("rope_theta", 10_000))),
         "rotary_scaling": RotaryScaling(**fields) if fields else None,
     }
+
+
+def _read_layer_types(values: Mapping[str, Any], supported: set[str]) -> dict[str, Any]:
+    kinds = set(values.get("layer_types") or ())
+    if len(kinds) > 1 or not kinds <= supported:
+        raise NlmError(f"layer_types has {' and '.join(sorted(kinds))}, which is not supported.")
+    return {"window": None} if kinds == {"full_attention"} else {}
+
+
+def _read_gpt2(values: Mapping[str, Any]) -> dict[str, Any]:
+    wide = values.get("n_inner") or 4 * values.get("n_embd", 768)
+    return {"feed_forward_width": wide} | _read_layer_types(values, {"full_attention"})
+
+
+def _read_llama(values: Mapping[str, Any]) -> dict[str, Any]:
+    return _read_rotary(values) | _read_layer_types(values, {"full_attention"})
+
+
+def _read_mistral(values: Mapping[str, Any]) -> dict[str, Any]:
+    return _read_rotary(values) | _read_layer_types(values, {"full_attention", "sliding_attention"})
 
 
 def _write_rotary(config: TransformerConfig) -> dict[str, Any]:
@@ -60,11 +83,15 @@ GPT2 = Architecture(
         "attention_dropout": "attn_pdrop",
     },
     defaults=vars(PRESETS["gpt2-124m"]) | {"attention_dropout": 0.1},
-    read=lambda values: {
-        "feed_forward_width": values.get("n_inner") or 4 * values.get("n_embd", 768)
-    },
+    aliases={"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
+    | {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
+    also_read=("layer_types",),
+    output_table="lm_head.weight",
+    read=_read_gpt2,
     write=lambda config: {"embd_pdrop": config.dropout},
     supported={
+        **SUPPORTED,
+        "sliding_window": None,
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
@@ -113,9 +140,11 @@ LLAMA = Architecture(
     defaults=vars(PRESETS["llama-3.1-8b"])
     | {"vocab_size": 32_000, "key_value_heads": None, "feed_forward_width": 11_008}
     | {"norm_epsilon": 1e-6, "max_positions": 2048},
-    read=_read_rotary,
+    also_read=(*ROTARY_KEYS, "layer_types"),
+    output_table="lm_head.weight",
+    read=_read_llama,
     write=_write_rotary,
-    supported={"mlp_bias": False},
+    supported=SUPPORTED | {"mlp_bias": False, "sliding_window": None},
     modules={
         "embeddings.tokens": "{base}embed_tokens",
         "stack.final_norm": "{base}norm",
@@ -140,6 +169,8 @@ LLAMA = Architecture(
 MISTRAL = dataclasses.replace(
     LLAMA,
     class_name="MistralForCausalLM",
+    read=_read_mistral,
+    supported=SUPPORTED | {"mlp_bias": False, "attention_bias": False},
     keys={field: key for field, key in LLAMA.keys.items() if field != "biases"}
     | {"window": "sliding_window"},
     defaults={**LLAMA.defaults, "key_value_heads": 8, "feed_forward_width": 14_336}

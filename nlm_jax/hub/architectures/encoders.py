@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from nlm_jax.hub.architectures.table import Architecture, Head
 
-SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False}
+SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False}
+SUPPORTED |= {"add_cross_attention": False, "is_encoder_decoder": False}
 
 
 def _encoder_modules(layer: str, blocks: Mapping[str, str]) -> dict[str, str]:
@@ -51,6 +52,9 @@ BERT = Architecture(
     },
     defaults={},
     supported=SUPPORTED,
+    also_read=("classifier_dropout",),
+    stored_as={"cls.predictions.bias": ("cls.predictions.decoder.bias",)},
+    output_table="cls.predictions.decoder.weight",
     modules=_encoder_modules(
         "{base}encoder.layer.{layer}",
         {
@@ -89,6 +93,13 @@ DISTILBERT = Architecture(
     },
     defaults={"layers": 6, "token_types": 0},
     supported=SUPPORTED,
+    aliases={
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    },
+    also_read=("seq_classif_dropout", "qa_dropout"),
+    output_table="vocab_projector.weight",
     modules=_encoder_modules(
         "{base}transformer.layer.{layer}",
         {
@@ -114,7 +125,9 @@ ROBERTA = dataclasses.replace(
     BERT,
     class_name="Roberta",
     prefix="roberta.",
-    defaults={"vocab_size": 50_265},
+    defaults={"vocab_size": 50_265, "word_head_activation": "gelu"},
+    stored_as={"lm_head.bias": ("lm_head.decoder.bias",)},
+    output_table="lm_head.decoder.weight",
     heads={
         **BERT.heads,
         "classify": _ROBERTA_HEAD,
@@ -124,4 +137,6 @@ ROBERTA = dataclasses.replace(
     positions_follow_padding_id=True,
 )
 
-XLM_ROBERTA = dataclasses.replace(ROBERTA, class_name="XLMRoberta", defaults={})
+XLM_ROBERTA = dataclasses.replace(
+    ROBERTA, class_name="XLMRoberta", defaults={"word_head_activation": "gelu"}
+)

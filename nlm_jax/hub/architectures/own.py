@@ -34,6 +34,7 @@ def own(
 def own_transformer(family: Family, class_name: str) -> Architecture:
     return dataclasses.replace(
         own(family, class_name, TransformerConfig),
+        also_read=("rotary_scaling",),
         read=_read,
         write=lambda config: {"rotary_scaling": dataclasses.asdict(config)["rotary_scaling"]},
     )

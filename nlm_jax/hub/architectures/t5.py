@@ -1,35 +1,39 @@
 """T5 (Raffel et al. 2020), and its version 1.1, which Flan-T5 is."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.architectures.table import ACTIVATIONS, Architecture
 
+SELF = {"attention": "SelfAttention"}
+
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:
     kind = values.get("feed_forward_proj", "relu")
     activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    if activation not in ACTIVATIONS:
-        raise NlmError(f"feed_forward_proj is {kind!r}, which is not supported.")
+    if (activation := values.get("dense_act_fn", activation)) not in ACTIVATIONS:
+        key = "dense_act_fn" if "dense_act_fn" in values else "feed_forward_proj"
+        raise NlmError(f"{key} is {values[key]!r}, which is not supported.")
     # Version 1.1 neither ties nor scales. Transformers 5 writes only the latter down.
     first_version = values.get("tie_word_embeddings", True)
     scaled = values.get("scale_decoder_outputs", first_version)
     return {
         "activation": ACTIVATIONS[activation],
-        "gated": kind.startswith("gated-"),
+        "gated": values.get("is_gated_act", kind.startswith("gated-")),
         "scale_output": scaled,
-        "tied_output": first_version and scaled,
+        "tied_output": first_version,
         "attention_dropout": values.get("dropout_rate", 0.1),
     }
 
 
-def _stack(side: str, attentions: Mapping[str, str]) -> dict[str, str]:
+def _stack(own: str, side: str, attentions: Mapping[str, str]) -> dict[str, str]:
     """A block numbers its sublayers: each kind of attention, and then the feed-forward network."""
-    ours, theirs = f"{side}.blocks", f"{side}.block.{{layer}}.layer"
+    ours, theirs = f"{own}.blocks", f"{side}.block.{{layer}}.layer"
     modules = {
-        f"{side}.distances": f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
-        f"{side}.final_norm": f"{side}.final_layer_norm",
+        f"{own}.distances": f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
+        f"{own}.final_norm": f"{side}.final_layer_norm",
     }
     for number, (attention, name) in enumerate(attentions.items()):
         modules[f"{ours}.{attention}_norm"] = f"{theirs}.{number}.layer_norm"
@@ -66,8 +70,23 @@ T5 = Architecture(
     | {"heads": 8, "head_width": 64, "scale_scores": False, "biases": False}
     | {"norm": "rms", "norm_first": True, "norm_epsilon": 1e-6, "embedding_norm": False}
     | {"positions": "relative", "token_types": 0},
+    aliases={"hidden_size": "d_model", "num_attention_heads": "num_heads"}
+    | {"num_hidden_layers": "num_layers", "head_dim": "d_kv"},
+    supported={"is_encoder_decoder": True, "is_decoder": False, "is_causal": None}
+    | {"sliding_window": None, "layer_types": None},
+    also_read=("feed_forward_proj", "dense_act_fn", "is_gated_act", "scale_decoder_outputs"),
+    stored_as={"shared.weight": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")},
+    output_table="lm_head.weight",
     read=_read,
     modules={"embeddings.tokens": "shared", "logits.tokens": "lm_head"}
-    | _stack("encoder", {"attention": "SelfAttention"})
-    | _stack("decoder", {"attention": "SelfAttention", "cross_attention": "EncDecAttention"}),
+    | _stack("encoder", "encoder", SELF)
+    | _stack("decoder", "decoder", SELF | {"cross_attention": "EncDecAttention"}),
+)
+
+T5_ENCODER = dataclasses.replace(
+    T5,
+    family="encoder",
+    class_name="T5EncoderModel",
+    supported={"is_decoder": False, "is_causal": None},
+    modules={"encoder.embeddings.tokens": "shared"} | _stack("encoder.stack", "encoder", SELF),
 )

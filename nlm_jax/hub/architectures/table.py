@@ -54,6 +54,11 @@ class Architecture:
     kernels_transposed: bool = True  # PyTorch's Linear stores (outputs, inputs)
     # Options that change what the model computes, each with the value that we implement.
     supported: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # for keys; these win
+    also_read: tuple[str, ...] = ()  # the keys that `read` or a head follows
+    # A tensor that is tied to others may be stored under their names. The first one found is read.
+    stored_as: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    output_table: str = ""  # the tensor that is tied to the token embeddings
     # For what no single key says: from config.json to fields, and from a config to config.json.
     read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda values: {}
     write: Callable[[Any], dict[str, Any]] = lambda config: {}
