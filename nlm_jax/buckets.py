@@ -1,18 +1,21 @@
 """Folders in Google Cloud Storage, as local copies that are fetched and published."""
 
 import hashlib
+import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
+from etils import epath
+from etils.epath.backend import fsspec_backend
 
 from nlm_jax.errors import NlmError, first_line
-from nlm_jax.files import LOCK, atomically, cache_folder, read_json, write_json, write_text
+from nlm_jax.files import LOCK, atomically, cache_folder, remove, write_text
 
-NEVER_READ = ("checkpoints/", "tensorboard/")  # from the copy
+NEVER_READ = ("checkpoints", "tensorboard")  # from the copy
 
 
 def as_url(place: str | Path) -> str | None:
@@ -38,90 +41,83 @@ def on_disk(name: str) -> str:
 
 def write_anywhere(path: Path, text: str) -> None:
     if url := as_url(path):
-        with _storage(url) as storage:
-            storage.pipe_file(url, text.encode())
+        with _reaching(url) as file:
+            file.write_text(text)
     else:
         write_text(path, text)
 
 
 class Mirror:
-    """One host's copy of a run folder or a model folder."""
+    """One host's copy of a run folder or a model folder, since an object cannot be appended to.
+
+    A file that has been copied either way gets the object's time, and is not copied again.
+    """
 
     def __init__(self, url: str, host: int = 0) -> None:
         self.url, digest = url, hashlib.sha256(url.encode()).hexdigest()[:16]
         self.path = cache_folder() / "buckets" / f"{Path(url).name}-{digest}-{host}"
-        # For each file, its versions here and there when they were last the same.
-        self._record = self.path.with_name(f"{self.path.name}.json")
 
     def fetch(self, skip: tuple[str, ...] = ()) -> None:
         """A copy that a run is training in is newer than the bucket, and is left alone."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / LOCK, timeout=0)
-        turn = filelock.FileLock(self._record.with_suffix(".lock"))  # readers wait for each other
-        with turn, suppress(filelock.Timeout), lock, _storage(self.url) as storage:
-            there, here, same = self._there(storage), self._here(), self._same()
-            if there and "config.json" not in there:
+        turn = filelock.FileLock(f"{self.path}.lock")  # Readers wait for each other.
+        with turn, suppress(filelock.Timeout), lock, _reaching(self.url) as folder:
+            if (names := _names_in(folder)) and "config.json" not in names:
                 raise NlmError(
                     f"{self.url} has files, but is neither a run folder nor a model folder.\n"
                     "Give one that is or, to train, a new one."
                 )
-            for name in here.keys() - there.keys():
-                (self.path / name).unlink()
-            for folder in sorted(self.path.rglob("*"), reverse=True):
-                with suppress(OSError):
-                    folder.rmdir()  # only if it is empty
-            for name, version in there.items():
-                is_current = same.get(name) == [here.get(name), version]
-                if not (is_current or name.startswith(skip + NEVER_READ)):
-                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                    with atomically(self.path / name) as draft:
-                        storage.get_file(f"{self.url}/{name}", str(draft))
-                    same[name] = [_version(self.path / name), version]
-            write_json(self._record, same)
+            _download(folder, self.path, skip + NEVER_READ)
 
     def publish(self, first: str, last: str) -> None:
-        """Upload what has changed, each file whole or not at all."""
-        here, same = self._here(), self._same()
-        with _storage(self.url) as storage:
-            for name in sorted(here, key=lambda name: (name == last) - (name == first)):
-                if same.get(name, [None])[0] != here[name]:
-                    storage.put_file(str(self.path / name), url := f"{self.url}/{name}")
-                    same[name] = [here[name], _stored_version(storage.info(url))]
-        write_json(self._record, same)
-
-    def _same(self) -> dict[str, list[str]]:
-        return read_json(self._record) if self._record.exists() else {}
-
-    def _here(self) -> dict[str, str]:
-        files = (path for path in self.path.rglob("[!.]*") if path.is_file())
-        return {file.relative_to(self.path).as_posix(): _version(file) for file in files}
-
-    def _there(self, storage: Any) -> dict[str, str]:
-        storage.invalidate_cache()
-        root = self.url.removeprefix("gs://") + "/"
-        return {
-            path.removeprefix(root): _stored_version(info)
-            for path, info in storage.find(self.url, detail=True).items()
-            # An object's name is any text, and must not lead out of the copy.
-            if not path.endswith("/") and {"", ".."}.isdisjoint(path.split("/"))
-        }
+        """Upload what has changed, with the files of these names first and last."""
+        files = (file for file in self.path.rglob("[!.]*") if file.is_file())
+        names = [file.relative_to(self.path).as_posix() for file in files]
+        with _reaching(self.url) as folder:
+            for name in sorted(names, key=lambda name: (name == last) - (name == first)):
+                if not _are_alike(here := self.path / name, there := folder / name):
+                    _copy(here, there)
+                    os.utime(here, (there.stat().mtime,) * 2)
 
 
-def _version(file: Path) -> str:
-    status = file.stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
+def _download(there: epath.Path, here: Path, skip: tuple[str, ...] = ()) -> None:
+    names = _names_in(there)
+    here.mkdir(exist_ok=True)
+    for gone in (path for path in here.glob("[!.]*") if path.name not in names):
+        remove(gone)
+    for name in names.difference(skip):
+        if (there / name).is_dir():
+            _download(there / name, here / name)
+        elif not _are_alike(here / name, there / name):
+            with atomically(here / name) as draft:
+                _copy(there / name, draft)
+                os.utime(draft, ((there / name).stat().mtime,) * 2)
 
 
-def _stored_version(info: dict[str, Any]) -> str:
-    return f"{info['size']} {info.get('generation') or info.get('mtime')}"
+def _copy(source: Path | epath.Path, target: Path | epath.Path) -> None:
+    with source.open("rb") as read, target.open("wb") as written:
+        shutil.copyfileobj(read, written, 2**24)
+
+
+def _names_in(folder: epath.Path) -> set[str]:
+    """An object's name is any text, and must not lead out of the copy."""
+    entries = folder.iterdir() if folder.exists() else ()
+    return {entry.name for entry in entries if entry != folder and entry.name != ".."}
+
+
+def _are_alike(here: Path, there: epath.Path) -> bool:
+    if not (here.exists() and there.exists()):
+        return False
+    ours, theirs = here.stat(), there.stat()
+    return (ours.st_size, ours.st_mtime) == (theirs.length, theirs.mtime)
 
 
 @contextmanager
-def _storage(url: str) -> Iterator[Any]:
-    import fsspec
-
+def _reaching(url: str) -> Iterator[epath.Path]:
     try:
-        yield fsspec.filesystem("gcs")
+        fsspec_backend.fs(url).invalidate_cache()  # Another host may have written since.
+        yield epath.Path(url)
     except NlmError:
         raise
     except Exception as error:  # of gcsfs, Google's authentication and the HTTP client

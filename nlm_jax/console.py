@@ -1,22 +1,42 @@
 """Messages for a person. They go to stderr, which leaves stdout to results."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import IO
 
 from rich.console import Console
 
+
+class _Messages(Console):
+    def on_broken_pipe(self) -> None:
+        """Work goes on when nobody reads the messages, where Rich would end the process."""
+        discard_output(self.file)
+
+
 # Markup and emoji codes are off because messages quote the user's own texts.
-stderr = Console(stderr=True, markup=False, emoji=False, highlight=False)
+stderr = _Messages(stderr=True, markup=False, emoji=False, highlight=False)
 _counts: ContextVar[dict[str, int] | None] = ContextVar("counts", default=None)
 
 
+def inert(text: str) -> str:
+    """With each control character spelled out, so that a terminal shows it and does not obey it."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def discard_output(stream: IO[str]) -> None:
+    """From now on, and with what it has buffered."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(message: str) -> None:
-    stderr.print(message, soft_wrap=True)
+    stderr.print(inert(message), soft_wrap=True)
 
 
 def warn(message: str) -> None:
-    stderr.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+    stderr.print(f"Warning: {inert(message)}", style="yellow", soft_wrap=True)
 
 
 def warn_of(count: int, what: str) -> None:
@@ -47,6 +67,15 @@ def visible(token: str) -> str:
 def keep_quiet() -> None:
     """The first host says how the run goes. This one says only why it stops."""
     stderr.quiet = True
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    before, stderr.quiet = stderr.quiet, True
+    try:
+        yield
+    finally:
+        stderr.quiet = before
 
 
 def is_quiet() -> bool:

@@ -1,5 +1,6 @@
 """Several hosts in one run. Each runs the same command, and the first writes for them all."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from nlm_jax import console
 from nlm_jax.errors import NlmError
 
 PATIENCE = 30  # seconds without a word from a host, after which the others give up
+LONGEST_WAIT = 7 * 24 * 3600 * 1000  # milliseconds, for a host that is alive and preparing data
+_barriers = itertools.count()
 
 
 def join() -> None:
@@ -55,8 +58,11 @@ def are_several() -> bool:
 
 
 def wait_for_all() -> None:
+    """For as long as they live. A collective operation would give up within 30 seconds."""
     if are_several():
-        multihost_utils.sync_global_devices("nlm")
+        from orbax.checkpoint import multihost  # slow to import
+
+        multihost.get_barrier_sync_fn()(key=f"nlm-{next(_barriers)}", timeout_ms=LONGEST_WAIT)
 
 
 @contextmanager
@@ -67,7 +73,7 @@ def first_goes_first() -> Iterator[None]:
     yield
     if is_first():
         wait_for_all()
-    wait_for_all()  # a collective operation gives up long before a corpus is tokenised
+    wait_for_all()
 
 
 def of_the_first(number: int) -> int:

@@ -1,13 +1,14 @@
 """The device mesh, and where arrays live on it. Models name their axes, and know no more."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from nlm_jax.errors import NlmError, listing
@@ -27,7 +28,20 @@ def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
     """`data` takes the devices that the other two axes leave."""
     devices = jax.devices()
     shape = mesh_shape(data, fsdp, tensor, len(devices), "JAX sees")
-    return jax.make_mesh(shape, AXES, axis_types=AUTO, devices=devices[: math.prod(shape)])
+    return Mesh(device_grid(shape, devices[: math.prod(shape)]), AXES, axis_types=AUTO)
+
+
+def device_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
+    """The last axes get the fastest links, so only the first ones cross nodes or TPU slices."""
+    slices, across = len({getattr(device, "slice_index", 0) for device in devices}), list[int]()
+    if slices == 1 or devices[0].platform != "tpu":
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    for size in shape:
+        across.append(math.gcd(size, slices // math.prod(across)))
+    within = [size // parts for size, parts in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
 
 
 def imagined_mesh(devices: int, data: int | None, fsdp: int, tensor: int) -> AbstractMesh:
@@ -114,10 +128,14 @@ def own_rows(placement: np.ndarray, mesh: AnyMesh, others: int) -> np.ndarray:
     return own
 
 
-def rows_beside(parameters: dict[str, jax.Array], arrays: tuple[np.ndarray, ...]) -> Any:
-    """A batch split over the parameters' mesh, if they have one and its devices divide the rows."""
+def mesh_of(parameters: dict[str, jax.Array]) -> Mesh | None:
     mesh = getattr(next(iter(parameters.values())).sharding, "mesh", None)
-    if mesh is None or mesh.axis_names != AXES or len(arrays[0]) % row_devices(mesh):
+    return mesh if mesh is not None and mesh.axis_names == AXES else None
+
+
+def split_rows(arrays: tuple[np.ndarray, ...], mesh: Mesh | None) -> Any:
+    """A batch split over the mesh, if there is one and its devices divide the rows."""
+    if mesh is None or len(arrays[0]) % row_devices(mesh):
         return arrays
     return put(arrays, by_rows(mesh))
 

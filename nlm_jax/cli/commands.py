@@ -175,6 +175,7 @@ def predict(
         Path | None,
         typer.Option(metavar="FILE", help="Write .csv, .tsv, .xlsx, .jsonl, .json or .txt."),
     ] = None,
+    overwrite: options.Overwrite = False,
     precision: options.Precision = "float32",
     text: options.Text = None,
     encoding: options.Encoding = None,
@@ -202,7 +203,8 @@ def predict(
             request = prediction.to_predict_for(loaded, source)
         else:
             request = prediction.typed(loaded.task, texts or [], pair or [])
-        prediction.predict(loaded, request, output, printing.printer(as_json, output))
+        file = prediction.Output(output, overwrite) if output else None
+        prediction.predict(loaded, request, file, printing.printer(as_json, output))
         if output:
             console.say(f"Wrote {request.rows:,} prediction(s) to {output}")
 
@@ -216,6 +218,7 @@ def embed(
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write .npy, .jsonl or .json.")
     ] = None,
+    overwrite: options.Overwrite = False,
     precision: options.Precision = "float32",
     text: options.Text = None,
     encoding: options.Encoding = None,
@@ -237,6 +240,7 @@ def embed(
         request = (
             prediction.to_embed(loaded, source) if source else prediction.typed(None, texts or [])
         )
-        prediction.embed(loaded, request, output, printing.printer(as_json, output))
+        file = prediction.Output(output, overwrite) if output else None
+        prediction.embed(loaded, request, file, printing.printer(as_json, output))
         if output:
             console.say(f"Wrote the vectors of {request.rows:,} text(s) to {output}")

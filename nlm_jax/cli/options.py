@@ -42,6 +42,9 @@ Set = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Set a key, such as train.epochs=2."),
 ]
 Precision = Annotated[str, typer.Option(metavar="KIND", help="float32, bfloat16 or auto.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a file that is not an earlier output.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON, one object a line.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 

@@ -1,17 +1,21 @@
 """Results on stdout, and errors as short messages on stderr."""
 
-import errno
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import typer
 
 from nlm_jax import console
-from nlm_jax.errors import Interrupted, NlmError, excerpt, listing
+from nlm_jax.errors import NO_ROOM, Interrupted, NlmError, excerpt, explained, listing
 from nlm_jax.files import to_json
+
+
+def show(text: str = "", end: str = "\n") -> None:
+    """Print what may hold a user's labels, or a model's words."""
+    print(console.inert(text), end=end, flush=not end)
 
 
 @contextmanager
@@ -31,8 +35,7 @@ def short_errors(debug: bool) -> Iterator[None]:
         if isinstance(error, MemoryError):
             _fail("There is too little memory.\nGive a smaller file or model, or free some.", 1)
         if isinstance(error, OSError):
-            full = error.errno == errno.ENOSPC
-            _fail(f"{error}\nCheck the path, its permissions and the free space.", 1 if full else 2)
+            _fail(explained(error), 1 if error.errno in NO_ROOM else 2)
         _fail(f"{type(error).__name__}: {error}\nRun again with --debug to see where.", 1)
 
 
@@ -43,11 +46,11 @@ def _fail(message: str, exit_code: int) -> NoReturn:
 
 def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(to_json(metrics))
+        show(to_json(metrics))
         return
     if headline := metrics.get("headline"):
         sentence = "The {metric} is {value:.4g}, with a 95% interval of {low:.4g} to {high:.4g}."
-        print(sentence.format_map(headline), headline["basis"], "", sep="\n")
+        show(f"{sentence.format_map(headline)}\n{headline['basis']}\n")
     baselines = {"baseline": metrics.get("baseline", {})} | metrics.get("baselines", {})
     for name, value in metrics.items():
         if not isinstance(value, dict):
@@ -57,12 +60,22 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
                 for rival, scores in baselines.items()
                 if name in scores
             )
-            print(f"{name:<22} {shown:<10} {beside and f'({beside})'}".rstrip())
+            show(f"{name:<22} {shown:<10} {beside and f'({beside})'}".rstrip())
 
 
 def printer(as_json: bool, output: Path | None) -> Callable[..., None] | None:
     """Results that go to a file are printed too only as JSON."""
-    return partial(print_predictions, as_json=as_json) if as_json or not output else None
+
+    def printed(examples: Sequence[Sequence[str]], predictions: Sequence[dict[str, Any]]) -> None:
+        try:
+            print_predictions(examples, predictions, as_json)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            if not output:
+                raise
+            console.discard_output(sys.stdout)  # The file is still wanted.
+
+    return printed if as_json or not output else None
 
 
 def print_predictions(
@@ -71,51 +84,51 @@ def print_predictions(
     headed = any("\n" in prediction.get("text", "") for prediction in predictions)
     for texts, prediction in zip(examples, predictions, strict=True):
         if as_json:
-            print(to_json(prediction))
+            show(to_json(prediction))
         elif "text" in prediction:
-            print(f"==> {_shown(texts)}\n" * headed + prediction["text"])
+            show(f"==> {_shown(texts)}\n" * headed + prediction["text"])
             if alignment := prediction.get("alignment"):
-                print(_strongest_links(**alignment))
+                show(_strongest_links(**alignment))
         elif "neighbours" in prediction:
             near = "  ".join(f"{n['word']} {n['score']:.2f}" for n in prediction["neighbours"])
-            print(f"{_shown(texts)}: {near}")
+            show(f"{_shown(texts)}: {near}")
         elif (vectors := prediction.get("embedding")) is not None:
             first = " ".join(f"{value:7.4f}" for value in vectors.ravel()[:4])
-            print(f"{first} ... ({' x '.join(map(str, vectors.shape))})  {_shown(texts)}")
+            show(f"{first} ... ({' x '.join(map(str, vectors.shape))})  {_shown(texts)}")
         elif "value" in prediction:
-            print(f"{prediction['value']:.6g}  {_shown(texts)}")
+            show(f"{prediction['value']:.6g}  {_shown(texts)}")
         elif "entities" in prediction:
-            print(f"{_entities(prediction['entities'])}  {_shown(texts)}")
+            show(f"{_entities(prediction['entities'])}  {_shown(texts)}")
         elif "answer" in prediction:
-            print(f"{prediction['answer']!r}  {prediction['score']:.1%}  {_shown(texts)}")
+            show(f"{prediction['answer']!r}  {prediction['score']:.1%}  {_shown(texts)}")
         elif "fills" in prediction:
-            print(_shown(texts))
+            show(_shown(texts))
             for fills in prediction["fills"]:
-                print("  " + "  ".join(f"{fill['token']} {fill['score']:.1%}" for fill in fills))
+                show("  " + "  ".join(f"{fill['token']} {fill['score']:.1%}" for fill in fills))
         elif "labels" in prediction:
             labels = [f"{name} {prediction['scores'][name]:.0%}" for name in prediction["labels"]]
-            print(f"{', '.join(labels) or '(none)'}  {_shown(texts)}")
+            show(f"{', '.join(labels) or '(none)'}  {_shown(texts)}")
         else:
             texts = (texts[0], prediction["choice"]) if "choice" in prediction else texts
             label, width = prediction["label"], max(map(len, prediction["scores"]))
-            print(f"{label:<{width}}  {prediction['scores'][label]:6.1%}  {_shown(texts)}")
+            show(f"{label:<{width}}  {prediction['scores'][label]:6.1%}  {_shown(texts)}")
 
 
 def print_stream(pieces: Iterable[str]) -> None:
     for piece in pieces:
-        print(piece, end="", flush=True)
-    print()
+        show(piece, end="")
+    show()
 
 
 def print_summary(description: str, summary: dict[str, Any], as_json: bool) -> None:
     if as_json:
         console.say(description)
-        print(to_json(summary))
+        show(to_json(summary))
         return
-    print(description)
+    show(description)
     if summary["labels"]:
-        print("Labels:", listing((f"{label} {n:,}" for label, n in summary["labels"].items()), 50))
-    print("First rows:")
+        show("Labels: " + listing((f"{label} {n:,}" for label, n in summary["labels"].items()), 50))
+    show("First rows:")
     for row in summary["sample"]:
         texts = _shown([row[key] for key in ("text", "pair") if key in row])
         label = row["label"]
@@ -124,7 +137,7 @@ def print_summary(description: str, summary: dict[str, Any], as_json: bool) -> N
         elif isinstance(label, list | tuple):
             is_tagged = any(isinstance(item, dict) for item in label)
             label = _entities(label) if is_tagged else ", ".join(label) or "(none)"
-        print(f"  {texts}" if label is None else f"  {texts}  ->  {label}")
+        show(f"  {texts}" if label is None else f"  {texts}  ->  {label}")
 
 
 def _strongest_links(source: list[str], target: list[str], weights: list[list[float]]) -> str:

@@ -84,6 +84,7 @@ def compare(
     out: Annotated[
         Path, typer.Option(metavar="FILE.html", help="The page with the overlaid curves.")
     ] = Path("compare.html"),
+    overwrite: options.Overwrite = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
@@ -91,7 +92,7 @@ def compare(
     with printing.short_errors(debug):
         from nlm_jax.api import comparison
 
-        rows = comparison.compare(runs, out)
+        rows = comparison.compare(runs, out, overwrite)
         columns = {row["run"]: row["settings"] | row["results"] for row in rows}
         names = dict.fromkeys(name for column in columns.values() for name in column)
         shown = [
@@ -107,7 +108,7 @@ def _mean_and_deviation(mean: float, deviation: float | None) -> str:
 
 def _table(rows: list[dict[str, Any]]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, *([_cell(row.get(name, "")) for name in names] for row in rows)]
+    lines = [[*map(_cell, names)], *([_cell(row.get(name, "")) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -117,7 +118,7 @@ def _cell(value: Any) -> str:
         return " x ".join("-" if item is None else str(item) for item in value)
     if isinstance(value, float):
         return f"{value:.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
-    return "auto" if value is None else str(value)
+    return "auto" if value is None else console.inert(str(value))
 
 
 def _plan_in_words(plan: dict[str, Any]) -> str:

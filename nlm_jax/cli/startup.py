@@ -2,12 +2,17 @@
 
 import gc
 import hashlib
+import logging
 import os
 import platform
 import re
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import absl.logging
 
 from nlm_jax.files import cache_folder
 
@@ -27,8 +32,24 @@ def restart_in_utf8() -> None:
 def prepare() -> None:
     """To be called before JAX is imported."""
     _keep_compiled_programs()
+    if "--debug" not in sys.argv:
+        _hide_tracebacks_of_a_failed_save()
     # Importing and tracing make millions of objects that last, and each collection visits them.
     gc.set_threshold(50_000)
+
+
+def _hide_tracebacks_of_a_failed_save() -> None:
+    """Orbax prints one for each array that it was writing. Our own message gives the cause."""
+    usual = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if str(error) != "Event loop is closed":
+            usual(kind, error, trace)
+
+    sys.excepthook = hook
+    warnings.filterwarnings("ignore", "coroutine 'async_serialize")
+    for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
+        logger.addFilter(lambda record: record.levelno < logging.ERROR)
 
 
 def _keep_compiled_programs() -> None:
@@ -43,6 +64,22 @@ def _keep_compiled_programs() -> None:
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
             os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MOST_COMPILED))
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+            _empty_on_faults(folder)
+
+
+def _empty_on_faults(folder: Path) -> None:
+    """JAX would warn of a damaged program at every run. Emptying also makes room on a full disk."""
+    show = warnings.showwarning
+
+    def handle(message: Warning | str, *where: Any, **more: Any) -> None:
+        if "persistent compilation cache" not in str(message):
+            show(message, *where, **more)
+            return
+        for program in folder.glob("[!.]*"):
+            with suppress(OSError):
+                program.unlink()
+
+    warnings.showwarning = handle
 
 
 def _processor() -> str:

@@ -8,8 +8,8 @@ import typer
 from nlm_jax import console
 from nlm_jax.cli import options, printing
 from nlm_jax.config.settings import given, parse_assignments
-from nlm_jax.errors import NlmError
 from nlm_jax.files import to_json
+from nlm_jax.outputs.replacing import output_file
 
 Pair = Annotated[
     str | None, typer.Option(metavar="TEXT", help="A second text, or a translator's target.")
@@ -71,16 +71,17 @@ def attention(
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")] = Path(
         "attention.html"
     ),
+    overwrite: options.Overwrite = False,
     assignments: options.Set = None,
     debug: options.Debug = False,
 ) -> None:
     """Write a page that shows where each token looks, in every layer and head."""
     with printing.short_errors(debug):
-        if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-            raise NlmError(f"--out is {out}.\nGive a file whose name ends in .html.")
         from nlm_jax.api.model import load
 
-        load(model, settings=parse_assignments(assignments or ())).attention(text, pair).save(out)
+        with output_file(out, (".html", ".htm"), overwrite):
+            loaded = load(model, settings=parse_assignments(assignments or ()))
+            loaded.attention(text, pair).save(out)
         console.say(f"Open {out} in a browser.")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nlm_jax import console
-from nlm_jax.data.text import checked_texts
+from nlm_jax.arguments import checked_texts
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing, suggestion
 from nlm_jax.figures.drawing import Drawing, Sheet, on_a_page, styled
 from nlm_jax.figures.lectures import TOPICS

@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from nlm_jax.console import inert
 from nlm_jax.figures.style import BLUE, COLOURS, GREY, ORANGE
 from nlm_jax.tasks.calibration import Decisions
 from nlm_jax.tasks.intervals import wilson
@@ -37,11 +39,14 @@ def metric_curve(log: Log, metric: str, baseline: float, best_step: int) -> str:
 def overlaid(logs: Mapping[str, Log], key: str, title: str) -> str:
     axes = _axes(title, "step", key.removeprefix("eval_"))
     axes.figure.figure.set_figheight(3.4 + 0.2 * len(logs))  # for the legend
-    for number, (name, log) in enumerate(logs.items()):
+    for number, log in enumerate(logs.values()):
         turn, colour = divmod(number, len(COLOURS))
         style, marker = ("-", "--", ":", "-.")[turn % 4], "" if key == "loss" else "."
-        axes.plot(*_series(log, key), ls=style, marker=marker, color=COLOURS[colour], label=name)
-    axes.figure.figure.legend(loc="outside lower left", frameon=False, fontsize="small")
+        axes.plot(*_series(log, key), ls=style, marker=marker, color=COLOURS[colour], label=".")
+    legend = axes.figure.figure.legend(loc="outside lower left", frameon=False, fontsize="small")
+    # Given as a label, a name that starts with _ would be left out.
+    for text, name in zip(legend.get_texts(), logs, strict=True):
+        text.set_text(inert(name))
     return _svg(axes)
 
 
@@ -107,6 +112,8 @@ def _with_best_step(axes: Axes, step: int) -> str:
 
 
 def _svg(axes: Axes) -> str:
+    for text in axes.figure.figure.findobj(Text):
+        text.set_parse_math(False)  # A $ in a name is a $.
     buffer = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     with matplotlib.rc_context({"svg.fonttype": "none", "font.family": "sans-serif"}):

@@ -1,5 +1,6 @@
 """Orbax checkpoints: the latest two, to resume from, and the best, to export."""
 
+import os
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -136,9 +137,15 @@ class Checkpoints:
             yield
         except Exception as error:
             raise TrainingError(
-                f"A checkpoint could not be saved in {self._folder}: {first_line(error)}\n"
+                f"A checkpoint could not be saved in {self._folder}: {_cause(error)}.\n"
                 "Check the free space there, and run the same command to resume."
             ) from error
+
+
+def _cause(error: BaseException) -> str:
+    """TensorStore gives the system's reason deep in a long message."""
+    code = re.search(r"(?:OS error |os_error_code='|Errno )(\d+)", str(error))
+    return os.strerror(int(code[1])) if code else first_line(error)
 
 
 def _may_pass(error: BaseException | None) -> bool:

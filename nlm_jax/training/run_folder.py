@@ -89,7 +89,7 @@ class RunFolder:
     def fetched(self, with_model: bool = True) -> Self:
         """With its local copy as the bucket has it, if it is in one."""
         if self._mirror:
-            self._mirror.fetch(skip=() if with_model else ("model/",))
+            self._mirror.fetch(skip=() if with_model else ("model",))
         return self
 
     def share(self) -> None:

@@ -99,9 +99,8 @@ def test_bad_input_exits_2_before_anything_is_written(
     (tmp_path / "empty-label.csv").write_text("text,label\nx,a\ny,\nz,b\n")
     (tmp_path / "one-class.csv").write_text("text,label\nx,a\ny,a\n")
     (tmp_path / "pairs.csv").write_text("text_a,text_b,label\nx,y,positive\n")
-    result = nlm(
-        "train", "classify", "--model", tiny_bert, "--data", reviews, "--out", "run", *arguments
-    )
+    data = [] if "--data" in arguments else ["--data", reviews]
+    result = nlm("train", "classify", "--model", tiny_bert, *data, "--out", "run", *arguments)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
     assert not (tmp_path / "run").exists()

@@ -15,19 +15,19 @@ from numpy.testing import assert_allclose
 
 from tests import helpers
 
-pytestmark = [pytest.mark.slow, pytest.mark.on_request]
+pytestmark = pytest.mark.slow
 SETTINGS = helpers.SMALL | {"optim.lr": 1e-3, "train.steps": 60, "train.batch_size": 16}
 SETTINGS |= {"train.log_every": 1, "train.eval_every": 60, "train.checkpoint_every": 10}
 SETTINGS |= {"tokenizer.name": "character", "decode.max_new_tokens": 4, "mesh.data": "auto"}
 
 
 @contextmanager
-def two_hosts(arguments):
+def two_hosts(arguments, program=("-m", "nlm_jax")):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     shared = {"NLM_HOSTS": "2", "NLM_COORDINATOR": address, "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-m", "nlm_jax", *arguments, "--set=mesh.fsdp=2", "--json"]
+    command = [sys.executable, *program, *arguments, "--set=mesh.fsdp=2", "--json"]
     with ExitStack() as stack:
         processes = []
         for host in "01":
@@ -59,6 +59,7 @@ def alone(tmp_path_factory):
     return arguments, folder / "run"
 
 
+@pytest.mark.on_request
 def test_two_hosts_stop_together_on_ones_signal_and_end_as_one_device_does(alone, tmp_path):
     arguments, expected = [*alone[0], "--out", tmp_path], alone[1]
     with two_hosts(arguments) as processes:
@@ -80,6 +81,7 @@ def test_two_hosts_stop_together_on_ones_signal_and_end_as_one_device_does(alone
     assert np.abs(ours - theirs).max() < 1e-4
 
 
+@pytest.mark.on_request
 def test_when_a_host_is_killed_the_other_fails_and_other_devices_resume(alone, tmp_path):
     arguments = [*alone[0], "--out", tmp_path]
     with two_hosts(arguments) as processes:
@@ -89,3 +91,22 @@ def test_when_a_host_is_killed_the_other_fails_and_other_devices_resume(alone, t
     resumed = helpers.nlm(*arguments, "--set=mesh.data=1")
     assert (resumed.exit_code, "Resuming from step" in resumed.stderr) == (0, True)
     assert_allclose(losses(tmp_path), losses(alone[1]), atol=1e-4, rtol=0)
+
+
+LATE = """
+import os, time
+from nlm_jax.api import run
+from nlm_jax.cli import main
+prepare = run.prepare
+run.prepare = lambda *given: time.sleep(45 * (os.environ["NLM_HOST"] == "0")) or prepare(*given)
+main()
+"""
+
+
+def test_a_host_waits_for_the_first_to_prepare_its_data(tmp_path):
+    (tmp_path / "story.txt").write_text(helpers.story(60))
+    flags = helpers.as_flags(SETTINGS | {"train.steps": 2, "data.eval_share": 0})
+    arguments = ["train", "lm", "--data", tmp_path / "story.txt", "--out", tmp_path / "run", *flags]
+    with two_hosts(arguments, ("-c", LATE)) as processes:
+        assert [process.wait(400) for process in processes] == [0, 0]
+    assert len(losses(tmp_path / "run")) == 2
