@@ -53,7 +53,10 @@ def as_begun(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfig:
         return asked
     before, now = flatten(stored), as_settings(asked)
     chosen = (key for key in DIVIDING if key in stored["automatic"] and now[key] is None)
-    return apply(asked, {key: before[key] for key in chosen})
+    settings = {key: before[key] for key in chosen}
+    if stored["format_version"] == 1:  # which took every row for an example
+        settings["data.keep_totals"] = True
+    return apply(asked, settings)
 
 
 def settle(

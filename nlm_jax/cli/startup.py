@@ -40,13 +40,13 @@ def prepare() -> None:
 
 def _hide_tracebacks_of_a_failed_save() -> None:
     """Orbax prints one for each array that it was writing. Our own message gives the cause."""
-    usual = sys.excepthook
+    usual = sys.unraisablehook
 
-    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        if str(error) != "Event loop is closed":
-            usual(kind, error, trace)
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            usual(unraisable)
 
-    sys.excepthook = hook
+    sys.unraisablehook = hook
     warnings.filterwarnings("ignore", "coroutine 'async_serialize")
     for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
         logger.addFilter(lambda record: record.levelno < logging.ERROR)

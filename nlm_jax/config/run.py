@@ -74,6 +74,7 @@ class DataConfig:
     label_columns: tuple[str, ...] = ()
     label_separator: str | None = None
     exact_labels: bool = False
+    keep_totals: bool = False
     max_length: Count | None = None
     prefix: str | None = None
     windows: bool | None = None

@@ -18,6 +18,7 @@ from nlm_jax.errors import NlmError, excerpt, listing
 LabelKind = Literal["class", "score", "target"]
 Read = TypeVar("Read")
 SAMPLE_ROWS = 2000
+FLAGS = {"0", "1"}, {"false", "true"}
 
 
 class NoSuchColumn(NlmError):
@@ -77,7 +78,7 @@ def _not_token_ids(table: Table, text: list[int]) -> list[int]:
 
 def _refuse_flag_columns(table: Table, keys: dict[int, str]) -> None:
     """Several columns of 0 and 1 may be the classes of a text, or one of them may be its label."""
-    flags = [i for i in keys if {"0", "1"} == set(map(label_key, set(table.values(i))))]
+    flags = [i for i in keys if {*map(label_key, {*table.values(i)})} in FLAGS]
     others = {key for index, key in keys.items() if index not in flags}
     is_named = {*keys.values()} & {"label", "labels", "goldlabel", "class", "target"}
     if len(flags) > 1 and not (is_named or others & set().union(*names.CLASS)):

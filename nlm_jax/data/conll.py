@@ -60,7 +60,8 @@ def read_conll(file: TextFile, config: DataConfig, *, labelled: bool) -> Sentenc
     columns = blocks[0][0].cells if named else tuple(str(number + 1) for number in range(width))
     if named:
         blocks, width = [block for block in (blocks[0][1:], *blocks[1:]) if block], len(columns)
-    return _sentences(Table(str(file.path), columns, [], named), blocks, config, labelled)
+    table = Table(str(file.path), columns, [], named)
+    return read_word_rows(table, config, labelled=labelled, blocks=blocks)
 
 
 def has_a_word_in_each_row(table: Table) -> bool:
@@ -69,13 +70,12 @@ def has_a_word_in_each_row(table: Table) -> bool:
     return bool(keys & names.WORD and keys & names.SENTENCE_NUMBER)
 
 
-def read_word_rows(table: Table, config: DataConfig, *, labelled: bool) -> Sentences:
-    return _sentences(table, [table.rows], config, labelled)
-
-
-def _sentences(
-    table: Table, blocks: list[list[Row]], config: DataConfig, labelled: bool
+def read_word_rows(
+    table: Table, config: DataConfig, *, labelled: bool, blocks: Sequence[list[Row]] = ()
 ) -> Sentences:
+    """`blocks` are the rows between blank lines, in a file that parts its sentences so."""
+    blocks = blocks or [table.rows]
+
     def is_sound(row: Row) -> bool:
         return len(row.cells) == len(table.columns) and not row.problem
 

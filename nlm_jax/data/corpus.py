@@ -12,6 +12,7 @@ from nlm_jax.data.conversations import conversation, layout_of
 from nlm_jax.data.locations import find_files, only
 from nlm_jax.data.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
+from nlm_jax.data.screening import UNUSED
 from nlm_jax.data.sources import holds_records, stream_tables
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import TextFile, composed
@@ -86,7 +87,9 @@ class Corpus(Reading):
             for row in table.every_row():
                 record = table.record(row)
                 text = conversation(record, names) if self.has_chats else record.get(names[0], "")
-                if text and text.strip() and not row.problem:
+                if self.has_chats and record.get("answer") in UNUSED:
+                    yield BadRow(table.path, row.line, "the answer is not accept")
+                elif text and text.strip() and not row.problem:
                     yield Passage(text)
                 else:
                     problem = NO_CONVERSATION if self.has_chats else EMPTY_TEXT

@@ -46,7 +46,9 @@ def open_delimited(
     rows = itertools.islice(splitter.rows(), bool(hint), None)
     table = fit_to_columns(path, rows, splitter.width, header, names, notes)
     is_our_output = any(name.startswith("predicted_") for name in table.columns)
-    return table.mapped(_without_apostrophes) if is_our_output else table
+    return (
+        table.mapped(_as_typed, _as_typed(Row(0, table.columns)).cells) if is_our_output else table
+    )
 
 
 def fit_to_columns(
@@ -172,6 +174,6 @@ def _filled_width(row: Row) -> int:
     return max(index + 1 for index, cell in enumerate(row.cells) if cell or not index)
 
 
-def _without_apostrophes(row: Row) -> Row:
+def _as_typed(row: Row) -> Row:
     cells = (tidy(re.sub(f"^'(?={FORMULA})", "", verbatim(cell))) for cell in row.cells)
     return row._replace(cells=tuple(cells))

@@ -117,7 +117,7 @@ def _add_table(
     separator = config.label_separator
     if kind == "class" and not dataset.examples and separator != "none":
         dataset.multi_label = bool(separator) or holds_lists(table.values(label))
-    table = table if kind == "target" else with_summaries_marked(table, label)
+    table = table if kind == "target" or config.keep_totals else with_summaries_marked(table, label)
     cells = ["" if row.problem else row.cells[label] for row in table.rows]
     labels = label_sets(cells, separator, dataset.notes) if dataset.multi_label else cells
     for row, own in zip(table.rows, labels, strict=True):

@@ -10,7 +10,10 @@ LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*(?:, )?")
 
 
 def is_fasttext(file: TextFile) -> bool:
-    return bool(re.match(r"\s*([^\n\t]* )?__label__[^\s,;|]+( [^\n\t]*)?(\n|$)", file.head))
+    """With one label and then a tab, it is a TSV file."""
+    lines = [line for line in file.head.split("\n")[:100] if line.strip()]
+    found = sum(bool(re.fullmatch(r"([^\t]* )?__label__[^\s,;|]+( [^\t]*)?", s)) for s in lines)
+    return found > len(lines) / 2 or any(re.match(r"__label__\S+ __label__", s) for s in lines)
 
 
 def read_fasttext(file: TextFile) -> Table:

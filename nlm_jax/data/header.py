@@ -30,7 +30,8 @@ def find_header(path: str, rows: Sequence[Row], names: set[str], stated: bool | 
     top = [row.cells for row in rows[:MOST_TITLE_ROWS]]
     enough = min(2, statistics.mode(sum(map(bool, row.cells)) for row in rows))
     full = (sum(map(bool, c)) >= enough or (len(c) > 1 and known_names(c, names)) for c in top)
-    first = next((at for at, is_full in enumerate(full) if is_full), 0)
+    captions = [c[0].endswith(":") and not c[-1].endswith(":") for c in top]  # as "Date:, May" is
+    first = next((at for at, is_full in enumerate(full) if is_full and not captions[at]), 0)
     if stated:
         return first
     # A title may be shaped like a header, as "Author, me" is, but it names no column of text.
@@ -90,9 +91,10 @@ def _is_header(cells: tuple[str, ...], columns: list[list[str]], names: set[str]
         return None if is_brief else False
     # Over a column of classes stands either its name, or a class that no other row has.
     rare = [(cell, column) for cell, column in both if _repeats(column)]
-    if not rare or _most_words(cells) > 5:
-        return False
     in_its_case = (statistics.mean(c[0].isupper() == v[0].isupper() for v in vs) for c, vs in rare)
-    words = re.split(r"[\W_]+", " ".join(cells))
-    stands_out = min(in_its_case) < 0.1 or known_names(words, names)
+    is_odd = min(in_its_case, default=1) < 0.1
+    is_wordy = any(len(cell.split()) > _most_words(column) + 1 for cell, column in rare)
+    if not rare or (_most_words(cells) > 5 and not (is_odd or is_wordy)):
+        return False
+    stands_out = is_odd or known_names(re.split(r"[\W_]+", " ".join(cells)), names)
     return True if _most_words(cells) <= 2 and stands_out else None

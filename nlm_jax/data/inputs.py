@@ -8,15 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data import choices, names, questions
+from nlm_jax.data import choices, conll, names, questions
 from nlm_jax.data.columns import Columns, as_trained, choose_columns, find_column
-from nlm_jax.data.conll import (
-    CONLL,
-    has_a_word_in_each_row,
-    looks_like_conll,
-    read_conll,
-    read_word_rows,
-)
 from nlm_jax.data.conversations import REQUEST, with_requests
 from nlm_jax.data.examples import settle_columns
 from nlm_jax.data.names import name_key
@@ -114,7 +107,7 @@ class Inputs:
             layout = choices.find_layout(table, config, labelled=False)
             reading.notes.append(layout.describe(table))
             return partial(_with_choices, table, layout)
-        if CONLL in table.notes:
+        if conll.CONLL in table.notes:
             config = DataConfig()  # --text has chosen among the file's columns already
         elif stated := _text_columns(self._task, table, config, usual):
             config = dataclasses.replace(config, text=stated)
@@ -152,17 +145,17 @@ def _text_columns(
 def _sentences(part: Table | TextFile, config: DataConfig, headings: set[str]) -> Table:
     """A row for each sentence, where the file has one for each word."""
     if isinstance(part, Table):
-        if not has_a_word_in_each_row(part):
+        if not conll.has_a_word_in_each_row(part):
             return part
-        sentences = read_word_rows(part.whole(), config, labelled=False).sentences
-    elif looks_like_conll(part.head):
-        sentences = read_conll(part, config, labelled=False).sentences
+        sentences = conll.read_word_rows(part.whole(), config, labelled=False).sentences
+    elif conll.looks_like_conll(part.head):
+        sentences = conll.read_conll(part, config, labelled=False).sentences
     else:
         return text_table(part, config, False, headings)
     if bad := [BadRow(s.path, s.line, s.problem) for s in sentences if s.problem]:
         refuse_bad_rows(bad, skippable=False)
     rows = [Row(sentence.line, (" ".join(sentence.words),)) for sentence in sentences]
-    return Table(str(part.path), ("text",), rows, notes=[CONLL])
+    return Table(str(part.path), ("text",), rows, notes=[conll.CONLL])
 
 
 def _sentence(cell: str) -> str:

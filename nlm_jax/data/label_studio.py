@@ -10,7 +10,8 @@ def as_records(tasks: list[Any]) -> list[dict[str, Any]]:
     """Empty for a document of any other layout. A project's only question becomes `label`."""
     try:
         answers = [_distinct_answers(task["annotations"]) for task in tasks]
-        records = [{**task["data"]} for task in tasks]
+        # A label in the data was imported with it, and the annotation is to replace that.
+        records = [{k: v for k, v in task["data"].items() if k != "label"} for task in tasks]
     except (KeyError, TypeError, AttributeError):
         return []
     questions = dict.fromkeys(name for own in answers for one in own for name in one)

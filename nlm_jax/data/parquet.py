@@ -20,6 +20,7 @@ def is_parquet(path: Path) -> bool:
 
 def records(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet  # slow to import
+    from pyarrow.types import is_temporal
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
@@ -32,23 +33,15 @@ def records(path: Path) -> Iterator[dict[str, Any]]:
             for batch in file.iter_batches(64, columns=columns):
                 # A repeated value is stored once, so the sizes that the file states leave it out.
                 check_unpacked(path, packed, unpacked := unpacked + batch.nbytes)
-                for record in _with_times_as_text(batch).to_pylist():
-                    named = {
-                        key: class_name(record[key], names[key]) for key in names.keys() & record
-                    }
+                # Python's own types cannot hold nanoseconds, or distant years.
+                cells = [c.cast("string") if is_temporal(c.type) else c for c in batch.columns]
+                for record in pyarrow.record_batch(cells, names=batch.schema.names).to_pylist():
+                    named = {k: class_name(record[k], names[k]) for k in names.keys() & record}
                     yield as_written(record | named)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise NlmError(
             f"{path} is cut off or unreadable ({first_line(error)}).\nCopy or download it again."
         ) from error
-
-
-def _with_times_as_text(batch: Any) -> Any:
-    """Python's own types cannot hold nanoseconds, or distant years."""
-    import pyarrow
-
-    columns = [c.cast("string") if pyarrow.types.is_temporal(c.type) else c for c in batch.columns]
-    return pyarrow.record_batch(columns, names=batch.schema.names)
 
 
 def _label_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

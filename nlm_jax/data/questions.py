@@ -17,6 +17,7 @@ from nlm_jax.data.values import parse_list
 from nlm_jax.errors import NlmError
 
 HEADINGS = set().union(*names.QUESTION, *names.CONTEXT, *names.ANSWER, *names.ANSWER_START)
+NOT_IN_CONTEXT = "the answer is not in the context"
 # The hub's `answers`, as pandas writes them into a table's cell.
 PRINTED = re.compile(r"{'text': [^[]*(\[.*\])[^]]*, 'answer_start': [^[]*(\[.*\])[^]]*}", re.DOTALL)
 
@@ -75,9 +76,7 @@ def _answers(
         return NO_ANSWER
     answers = [_placed(row.cells[context], answer, at) for answer, at in stated if answer.strip()]
     if None in answers:
-        return (
-            MISPLACED_ANSWER if any(at for _, at in stated) else "the answer is not in the context"
-        )
+        return MISPLACED_ANSWER if any(at for _, at in stated) else NOT_IN_CONTEXT
     return tuple(filter(None, answers))
 
 

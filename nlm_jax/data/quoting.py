@@ -45,7 +45,8 @@ class Splitter:
         """The cells of the record that `lines` begin with, how many it takes, and any doubt."""
         plain = first.split(self.mark)
         try:
-            cells, span = self._by_csv_rules(lines) if self.quoted and '"' in first else (plain, 1)
+            is_quoted = self.quoted and '"' in first
+            cells, span = self._by_csv_rules(first, lines) if is_quoted else (plain, 1)
         except (csv.Error, OverflowError) as error:
             return plain, 1, ENDLESS_QUOTE if isinstance(error, OverflowError) else None
         if span == 1 or not self.guessing:
@@ -56,9 +57,11 @@ class Splitter:
             return cells, span, None
         return (cells, span, OPEN_QUOTE) if self._quotes_elsewhere else (plain, 1, None)
 
-    def _by_csv_rules(self, lines: Iterator[str]) -> tuple[list[str], int]:
+    def _by_csv_rules(self, first: str, lines: Iterator[str]) -> tuple[list[str], int]:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_RECORD))
-        options: Any = {"delimiter": self.mark, "strict": True, "skipinitialspace": True}
+        # Spaces are skipped only for a quote's sake, since the offsets of spans count them.
+        skips = '"' in re.sub(f'(^|{re.escape(self.mark)})"(?:[^"]++|"")*+"', "", first)
+        options: Any = {"delimiter": self.mark, "strict": True, "skipinitialspace": skips}
         try:
             return next(reader := csv.reader(_limited(copy(lines)), **options)), reader.line_num
         except csv.Error:  # The csv module does not forgive spaces after a closing quote.

@@ -21,18 +21,20 @@ NO_SUCH_CHOICE = "the label names no choice"
 NUMBERED_TAGS = "the tags are numbers"
 NO_ANSWER = "the question has no answer"
 MISPLACED_ANSWER = "the answer is not at its offset"
+MISPLACED_SPAN = "a span is not at its offsets"
 NO_MASK = "the text has no mask"
 REMEDIES = {
     NO_SUCH_CHOICE: "Give the right choice's number, letter or text, alike in every row",
     NUMBERED_TAGS: "Write their names, such as B-PER and O, or give a Parquet file that has them",
     NO_ANSWER: "Give it one, since a model here always answers with a part of the context",
     MISPLACED_ANSWER: "Count the offset in characters of the context, from 0",
+    MISPLACED_SPAN: "Count characters from 0, an emoji as one, and end a span after its last",
     NO_MASK: "Write [MASK] for each token that is to be filled in",
     NOT_A_NUMBER: "Mend the scores, or use the classify task if the labels are classes",
     EMPTY_LABEL: "Fill the labels in",
     TOO_MANY_CELLS: "Put quotes around any text that holds the delimiter, or name the --delimiter",
     A_LIST: "If a text may have several labels, pass --set 'data.label_separator=|'",
-    A_SUMMARY: "Delete it",
+    A_SUMMARY: "If it is an example, pass --set data.keep_totals=true. If not, delete it",
     STRAY_CELL: "Clear that cell, or give its column a heading",
     OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
     ENDLESS_QUOTE: "Pass --no-quoted if quotes are part of the texts. If not, split the record",

@@ -21,6 +21,7 @@ from nlm_jax.files import user_path
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
+OF_CONVERSATIONS = {"prompt", "completion", "instruction", "output", "response"}
 RECORDS_AT_ONCE = 200
 
 
@@ -83,13 +84,13 @@ def stream_tables(source: str, config: DataConfig) -> Iterator[Table]:
         if parquet.is_parquet(path):
             yield from _in_batches(str(path), enumerate(parquet.records(path), 1), parquet.NAME)
         elif workbook.is_workbook(path):
-            yield workbook.read_workbook(path, config, frozenset())
+            yield workbook.read_workbook(path, config, OF_CONVERSATIONS)
         else:
             file = TextFile.to_stream(path, config.encoding)
             if suffix_of(path) in JSON_LINES_SUFFIXES or _has_object_lines(file):
                 yield from _in_batches(str(path), json_lines(file), f"{file.encoding}, JSON Lines")
             else:
-                yield text_table(file, config, False, frozenset())
+                yield text_table(file, config, False, OF_CONVERSATIONS)
 
 
 def _in_batches(name: str, records: Iterator[Record], layout: str) -> Iterator[Table]:

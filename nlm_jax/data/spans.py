@@ -7,6 +7,7 @@ from typing import Any
 
 from nlm_jax.data.conll import Sentence
 from nlm_jax.data.entities import OUTSIDE, Entity
+from nlm_jax.data.reading import MISPLACED_SPAN
 from nlm_jax.data.table import Row
 from nlm_jax.data.text import composed, tidy, verbatim
 from nlm_jax.data.values import parse_list
@@ -37,8 +38,14 @@ def sentence_of(path: str, row: Row, text_column: int, span_column: int) -> Sent
         return Sentence(path, row.line, [], [], row.problem or "the spans are not a list of spans")
     written = verbatim(text := row.cells[text_column])
     edges = [0, *(edge for span in spans for edge in span[:2]), len(written)]
-    if edges != sorted(edges) or not all(written[s.start : s.end].strip() for s in spans):
+    marked = {written[span.start : span.end].strip() for span in spans}
+    if edges != sorted(edges) or not all(marked):
         return Sentence(path, row.line, [], [], "a span overlaps another, or is not in the text")
+    items = [item for item in parse_list(row.cells[span_column]) or [] if isinstance(item, dict)]
+    # Ends that were counted inclusively leave each span one letter short of its word.
+    are_short = all(re.match(r"[a-z]{2}\b", written[span.end - 1 :]) for span in spans)
+    if {str(i["text"]).strip() for i in items if "text" in i} - marked or (spans[1:] and are_short):
+        return Sentence(path, row.line, [], [], MISPLACED_SPAN)
     edges = [min(len(composed(written[:edge].lstrip())), len(text)) for edge in edges]
     places, tags = [], []
     for number, (start, end) in enumerate(itertools.pairwise(edges)):

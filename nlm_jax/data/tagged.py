@@ -6,15 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
-from nlm_jax.data import names
+from nlm_jax.data import conll, names
 from nlm_jax.data.columns import Columns, choose_columns, named_column, stated_column
-from nlm_jax.data.conll import (
-    Sentence,
-    Sentences,
-    has_a_word_in_each_row,
-    read_conll,
-    read_word_rows,
-)
+from nlm_jax.data.conll import Sentence, Sentences
 from nlm_jax.data.entities import OUTSIDE, Entity, entities_in, with_prefixes
 from nlm_jax.data.examples import Dataset, Example, spellings
 from nlm_jax.data.locations import only
@@ -61,10 +55,10 @@ def read_tagged(source: Source, config: DataConfig) -> Dataset:
 
 def sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
     if isinstance(part, TextFile):
-        found, notes = read_conll(part, config, labelled=True)
+        found, notes = conll.read_conll(part, config, labelled=True)
         return Sentences(found, [", ".join([part.encoding, *notes[:1]]), *notes[1:]])
-    if has_a_word_in_each_row(part := as_annotated(part.whole(), config)):
-        found, notes = read_word_rows(part, config, labelled=True)
+    if conll.has_a_word_in_each_row(part := as_annotated(part.whole(), config)):
+        found, notes = conll.read_word_rows(part, config, labelled=True)
         return Sentences(found, [", ".join(part.notes), *notes[1:]])
     every = range(len(part.columns))
     asked = [stated_column(part, config.label, "--label")] if config.label else every

@@ -29,7 +29,7 @@ def read_word_set(source: Source, config: DataConfig) -> WordSet:
         lines = enumerate(map(composed, TextFile(path, config.encoding)), start=1)
         rows = [(n, _cells(line)) for n, line in lines if not line.startswith(("#", ":", "sep="))]
         for place, (line, cells) in enumerate(row for row in rows if row[1]):
-            scores = [_score(cell) for cell in cells]
+            scores = [parse_number(cell, "comma" if "," in cell else "point") for cell in cells]
             if len(cells) == 3 and all(cells) and scores[2] is not None:
                 found.pairs.append((cells[0], cells[1], scores[2]))
             elif len(cells) == 4 and all(cells) and scores[2:] == [None, None]:
@@ -49,7 +49,3 @@ def _cells(line: str) -> list[str]:
     while cells and not cells[-1]:  # a spreadsheet's empty columns
         cells.pop()
     return cells
-
-
-def _score(cell: str) -> float | None:
-    return parse_number(cell, "comma" if "," in cell else "point")

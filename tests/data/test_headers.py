@@ -36,7 +36,15 @@ def test_a_header_that_stands_out_needs_no_flag(labelled, header):
     assert labelled(f"{header}\n{BODY}").rows == 8
 
 
-@pytest.mark.parametrize("first", ["thanks,gratitude", "eintrag,grund", "Review,late"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "thanks,gratitude",
+        "eintrag,grund",
+        "Review,late",
+        "what did you make of it?,what went wrong?",
+    ],
+)
 def test_a_first_row_that_could_be_either_is_settled_by_a_flag(labelled, first):
     with pytest.raises(NlmError, match=r"(?s)line 1: .*--header or --no-header"):
         labelled(f"{first}\n{BODY}")
@@ -53,6 +61,11 @@ def test_title_rows_are_counted(labelled):
     assert "2 title row(s) passed over, the first on line 1" in described
 
 
+def test_a_caption_with_its_value_is_a_title(labelled):
+    for header in (None, True):
+        assert labelled(f"Generated:,2024-03-01\nEintrag,Grund\n{BODY}", header=header).rows == 8
+
+
 @pytest.mark.parametrize("task", ["classify", "lm", "embed", "tag"])
 @pytest.mark.parametrize(
     "lines",
@@ -61,6 +74,7 @@ def test_title_rows_are_counted(labelled):
         ["Comment, like, and share", "Slow, long, and dull", "Fast, short, and fun"],
         ["it cost 1,000", "it cost 2,500"],
         ["One; two", "three; four"],
+        ["fastText writes __label__x first", "and a text next"],
         ["summary, text, " + "and so on, " * 50_000 + "the end"],
     ],
     ids=lambda lines: lines[0][:12],

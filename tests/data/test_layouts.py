@@ -47,6 +47,7 @@ SPANS = [(2, 10, "PER"), (16, 24, "LOC")]
 MARKED = [{"start": start, "end": end, "labels": [name]} for start, end, name in SPANS]
 OF_DOCCANO = [{"start_offset": a, "end_offset": b, "label": name} for a, b, name in SPANS]
 OF_PRODIGY = [{"start": a, "end": b, "label": name, "token_start": 0} for a, b, name in SPANS]
+IN_A_CELL = json.dumps(MARKED).replace('"', '""')
 TOKENS = [{"text": "No", "start": 0, "end": 2, "id": 0}]
 TAGGED = {
     "doccano.jsonl": [{"id": 1, "text": TEXT, "label": SPANS}, {"text": "No one", "label": []}],
@@ -59,6 +60,7 @@ TAGGED = {
     "studio.json": [task(TEXT, [("labels", span) for span in MARKED]), task("No one", [])],
     "studio-min.json": [{"text": TEXT, "label": MARKED, "annotator": 1}, {"text": "No one"}],
     "pandas.csv": f'text,entities\n"{TEXT}","{SPANS}"\nNo one,[]\n',
+    "unquoted.csv": f'entities,text\n"{IN_A_CELL}",{TEXT}\n[],No one\n',
 }
 
 
@@ -73,6 +75,19 @@ def test_spans_that_cannot_be_tags_are_named(read, spans):
     records = [{"text": "one two", "label": some} for some in ([[0, 3, "A"]], spans)]
     with pytest.raises(NlmError, match="line 2: a span overlaps another, or is not in the text"):
         read("tag", records)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "😀 Cara left", "label": [{"start": 3, "end": 7, "text": "Cara", "label": "A"}]},
+        {"text": "Cara left Rome", "label": [[0, 3, "A"], [10, 13, "B"]]},
+    ],
+    ids=["in UTF-16", "with inclusive ends"],
+)
+def test_offsets_that_are_counted_otherwise_are_named(read, record):
+    with pytest.raises(NlmError, match="line 1: a span is not at its offsets"):
+        read("tag", [record])
 
 
 def test_a_stand_in_for_o_is_named_and_not_made_an_entity(read):
@@ -109,7 +124,7 @@ def test_a_task_with_no_clear_annotation_is_a_bad_row(read):
 
 def test_prodigys_rejected_rows_are_never_taken_as_true(read):
     answers = [("a", "accept"), ("b", "accept"), ("a", "reject"), ("b", "ignore")]
-    for field in (lambda name: {"label": name}, lambda name: {"accept": [name]}):
+    for field in (lambda n: {"label": n}, lambda n: {"accept": [n]}, lambda n: {"topic": n}):
         dataset = read("classify", [{"text": "x", "answer": a} | field(n) for n, a in answers])
         assert labels(dataset) == ["a", "b"]
         assert "2 row(s) whose answer is ignore or reject left out" in dataset.describe()
@@ -154,6 +169,8 @@ SHARED = [
         {"system": "Be brief.", "conversations": SHARED[1:]},
         {"system": "Be brief.", "instruction": "Add them.", "input": "1 and 2", "output": "3"},
         {"system": "Be brief.", "prompt": TURNS[1][1], "completion": "3"},
+        {"System": "Be brief.", "Instruction": "Add them.", "Input": "1 and 2", "Output": "3"},
+        {"system_prompt": "Be brief.", "prompt": "Add them.", "input": "1 and 2", "response": "3"},
         {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]},
     ],
 )
@@ -164,3 +181,19 @@ def test_a_conversation_is_the_same_in_every_layout(read, record):
 def test_a_prompt_with_no_completion_is_a_bad_row(read):
     with pytest.raises(NlmError, match="line 2: a message lacks"):
         read("lm", [{"prompt": "Hi", "completion": text} for text in ("Hello", "")])
+
+
+def test_a_rejected_completion_is_a_bad_row(read):
+    records = [{"prompt": "Hi", "completion": "Go", "answer": a} for a in ("accept", "reject")]
+    with pytest.raises(NlmError, match="line 2: the answer is not accept"):
+        read("lm", records)
+
+
+def test_a_table_of_prompts_needs_no_flag(read):
+    corpus = read("lm", "Prompt,Completion\nAdd one and two,It is three\n", "a.csv")
+    assert (corpus.has_chats, corpus.rows) == (True, 1)
+
+
+def test_several_fasttext_labels_before_a_tab(read):
+    contents = "__label__a __label__b\tone text\n__label__a\tanother text\n"
+    assert labels(read("classify", contents, "a.txt")) == [("a", "b"), ("a",)]

@@ -339,7 +339,8 @@ def test_the_notice_of_a_merge_names_the_key_that_stops_it(read):
     [
         ("score", "TOTAL:,15"),
         ("score", "Average,3.1"),
-        ("score", "Yhteensä,15"),
+        ("score", "Kaikki rivit yhteensä,15"),
+        ("score", "Total (5 reviews),15"),
         ("class", "Total,5"),
     ],
 )
@@ -348,10 +349,27 @@ def test_a_row_that_sums_up_the_others_is_named(read, kind, last):
     with pytest.raises(NlmError, match="line 7: the row looks like a total"):
         read(contents, kind=kind)
     assert read(contents, kind=kind, skip_bad_rows=True).rows == 5
+    assert read(contents, kind=kind, keep_totals=True).rows == 6
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "Alle,30\n{0}{0}",
+        "{0}North Total,15\n{0}South Total,15\nGrand Total,30\n",
+        "{0}{0}Gesamtergebnis,30\nMittelwert,3.05\n",
+    ],
+)
+def test_totals_are_found_wherever_a_spreadsheet_puts_them(read, layout):
+    body = "".join(f"review no. {n},{n}\n" for n in (5, 2, 3, 4, 1))
+    dataset = read("text,score\n" + layout.format(body), kind="score", skip_bad_rows=True)
+    assert [example.label for example in dataset.examples] == [5, 2, 3, 4, 1] * 2
 
 
 def test_a_review_that_says_average_is_a_review(read):
     assert read("text,score\nTotal rubbish,1\nSo so,3\nAverage,3\n", kind="score").rows == 3
+    assert read("text,label\ntotal,0\nsub total,1\ntax,2\nnet,1\nsum,0\n").rows == 5
+    assert read("text,score\n" + "dull,0\n" * 4 + "good,1\n" * 2 + "best,2", kind="score").rows == 7
 
 
 def test_a_score_too_large_for_float32_is_named(read):
