@@ -53,8 +53,7 @@ class TextFile:
         for block in self.blocks():
             *lines, rest = (rest + block).split("\n")
             if len(lines[0] if lines else rest) > LONGEST_RECORD:  # Others are within one block.
-                remedy = "Split it, or check the file's line ends."
-                raise NlmError(f"{self.path}, line {number}: {TOO_LONG}.\n{remedy}")
+                raise NlmError(f"{self.path}, line {number}: {TOO_LONG}.\nSplit it.")
             number += len(lines)
             yield from lines
         yield from [rest] * bool(rest)

@@ -14,6 +14,7 @@ NUMBER = {
     "point": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?"),
     "comma": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
 }
+FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 SHORT_WORDS = {"no", "ok", "na", "n/a", "y", "n", "ja", "si", "sí"}
 LIST_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d*)?|True|False"""
 
@@ -53,7 +54,7 @@ def label_key(label: str) -> str:
 
 
 def _plain(label: str) -> str:
-    plain = _without_zero_decimals(label.strip())
+    plain = _without_zero_decimals(label.translate(FULL_WIDTH).strip())
     return " ".join((plain.rstrip(".") or plain).split())
 
 

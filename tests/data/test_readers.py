@@ -375,3 +375,9 @@ def test_a_review_that_says_average_is_a_review(read):
 def test_a_score_too_large_for_float32_is_named(read):
     with pytest.raises(NlmError, match=r"line 3: the score 1e\+39 is too large"):
         read("text,score\nfine,1\nhuge,1e39\n", kind="score")
+
+
+def test_full_width_letters_are_a_respelling(read):
+    wide = "".join(chr(ord(letter) + 0xFEE0) for letter in "good")
+    dataset = read(f"text,label\na b,good\nc d,good\ne f,{wide}\ng h,bad\n")
+    assert [example.label for example in dataset.examples] == ["good", "good", "good", "bad"]

@@ -15,7 +15,6 @@ from nlm_jax import ops
 from nlm_jax.config.run import TrainConfig
 from nlm_jax.data.examples import Example
 from nlm_jax.tasks import Classify, Regress
-from nlm_jax.tasks.baselines import TERM
 from nlm_jax.tasks.calibration import (
     Calibration,
     Decisions,
@@ -25,6 +24,7 @@ from nlm_jax.tasks.calibration import (
 )
 from nlm_jax.tasks.intervals import interval, wilson
 from nlm_jax.tasks.linear import LinearProblem
+from nlm_jax.tokenizers.scripts import WORD
 
 
 def drawn_from(logits, generator):
@@ -148,4 +148,4 @@ def test_the_only_row_of_a_class_does_not_set_the_temperature():
 
 
 def test_word_counts_find_terms_in_any_script():
-    assert re.findall(TERM, "Größe, हिन्दी 很好!") == ["Größe", ",", "हिन्दी", "很", "好", "!"]
+    assert re.findall(WORD, "Größe, हिन्दी 很好!") == ["Größe", ",", "हिन्दी", "很", "好", "!"]
