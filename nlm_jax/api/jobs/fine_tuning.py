@@ -72,8 +72,11 @@ class FineTuningJob:
         network, rows = self.start.config.network, len(self.train.examples)
         # A power law through the rates that suit BERT-tiny, 3e-4, and BERT-large, 2e-5.
         lr = 3e-4 * (128 / max(network.width, 32)) ** 1.3
-        if self.probes and rows < SMALL_FILE:  # which has few steps to make its progress in
-            lr *= 1.4
+        # A small file has few steps to make its progress in, so each step goes further. Still
+        # longer steps help a few rows of many classes, but they overfit two classes.
+        if self.probes and rows < SMALL_FILE:
+            classes = self.task.outputs if isinstance(self.task, SequenceTask) else 1
+            lr *= 1.4 * np.clip(min(math.sqrt(384 / rows), classes / 3), 1, 2)
         settings = self.data.settings | {
             "train.batch_size": 16 if rows < SMALL_FILE else 32,
             "optim.lr": lr if isinstance(network, TransformerConfig) else BEFORE_BERT_LR,
