@@ -4,12 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nlm_jax import layers, models, ops, tokenizers
+    from nlm_jax import heap, layers, models, ops, tokenizers
     from nlm_jax.api.model import Model, load
     from nlm_jax.api.run import train
     from nlm_jax.errors import NlmError
     from nlm_jax.figures.gallery import figure
     from nlm_jax.tasks.own import TextTask
+    from nlm_jax.training.fit import fit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "NlmError",
     "TextTask",
     "figure",
+    "fit",
+    "heap",
     "layers",
     "load",
     "models",
@@ -29,6 +32,7 @@ _HOMES = {
     "Model": "api.model",
     "load": "api.model",
     "train": "api.run",
+    "fit": "training.fit",
     "figure": "figures.gallery",
     "NlmError": "errors",
     "TextTask": "tasks.own",

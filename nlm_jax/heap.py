@@ -5,27 +5,37 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import jax
+__all__ = ["tune_for_training"]
 
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # of mallopt
 KEEPING = {TRIM_THRESHOLD: -1, MMAP_MAX: 0}
 USUAL = {TRIM_THRESHOLD: 64 << 20, MMAP_THRESHOLD: 32 << 20, MMAP_MAX: 65536}
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_may_tune = False
 
 
-def run_in_the_calling_thread() -> None:
-    """Only the main thread's heap can keep a large block. This acts if JAX has not started yet."""
+def tune_for_training() -> None:
+    """Let the trainer change glibc's settings. Only a program that owns its process calls this.
+
+    Only the main thread's heap can keep a large block, so JAX is to compute in the calling thread.
+    That takes effect if JAX has not started yet.
+    """
+    import jax  # The commands import this module, and `nlm --help` loads no JAX.
+
+    global _may_tune
+    _may_tune = True
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keeping_freed_memory(platform_name: str) -> Iterator[None]:
     """A step on a CPU would otherwise fetch and zero its activations' pages afresh every time."""
-    _set(KEEPING if jax.default_backend() == "cpu" else {})
+    tunes = _may_tune and platform_name == "cpu"
+    _set(KEEPING if tunes else {})
     try:
         yield
     finally:
-        _set(USUAL if jax.default_backend() == "cpu" else {})
+        _set(USUAL if tunes else {})
 
 
 def _set(options: dict[int, int]) -> None:

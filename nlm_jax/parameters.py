@@ -1,7 +1,8 @@
 """A module as its structure and a flat dict of arrays, which is what `jax.jit` and files take."""
 
 import math
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import jax
 from flax import nnx, traverse_util
@@ -10,27 +11,46 @@ from nlm_jax.errors import NlmError
 
 Parameters = dict[str, Any]  # by dotted path, such as "head.output.kernel"
 Axes = tuple[str | None, ...]  # of an array, by the names that sharding.RULES knows
+AttributePath = tuple[str | int, ...]
 ModuleType = TypeVar("ModuleType", bound=nnx.Module)
 
 
+@dataclass(frozen=True)
+class Graph(Generic[ModuleType]):
+    """A module without its arrays. It keeps their paths, in which a list's index is a number."""
+
+    definition: nnx.GraphDef[ModuleType]
+    paths: tuple[AttributePath, ...]
+
+
+def dotted(path: AttributePath) -> str:
+    return ".".join(map(str, path))
+
+
+def split_parameters(module: ModuleType) -> tuple[Graph[ModuleType], Parameters]:
+    definition, state = nnx.split(module)
+    arrays = traverse_util.flatten_dict(nnx.to_pure_dict(state))
+    return Graph(definition, tuple(arrays)), {dotted(path): arrays[path] for path in arrays}
+
+
+def join_parameters(graph: Graph[ModuleType], parameters: Parameters) -> ModuleType:
+    arrays = {path: parameters[dotted(path)] for path in graph.paths}
+    return nnx.merge(graph.definition, traverse_util.unflatten_dict(arrays))
+
+
+def buffer_names(module: nnx.Module) -> list[str]:
+    """Name the state that is not trained, such as batch statistics and random streams."""
+    state = nnx.to_flat_state(nnx.state(module))
+    return [dotted(path) for path, variable in state if not isinstance(variable, nnx.Param)]
+
+
 def check_all_are_parameters(module: nnx.Module) -> None:
-    """All of a module's state is trained and stored by its name, and a user's may not suit that."""
-    for path, state in nnx.to_flat_state(nnx.state(module)):
-        if not isinstance(state, nnx.Param) or not all(isinstance(key, str) for key in path):
-            raise NlmError(
-                f"{'.'.join(map(str, path))} is not an nnx.Param that has a name.\n"
-                "Hold layers in attributes, not lists. Compute constants where they are used, "
-                "and use ops.dropout with the key that is passed in."
-            )
-
-
-def split_parameters(module: ModuleType) -> tuple[nnx.GraphDef[ModuleType], Parameters]:
-    graph, state = nnx.split(module)
-    return graph, traverse_util.flatten_dict(nnx.to_pure_dict(state), sep=".")
-
-
-def join_parameters(graph: nnx.GraphDef[ModuleType], parameters: Parameters) -> ModuleType:
-    return nnx.merge(graph, traverse_util.unflatten_dict(parameters, sep="."))
+    """A model folder stores only parameters, and a user's layer may have other state."""
+    for name in buffer_names(module):
+        raise NlmError(
+            f"{name} is not an nnx.Param.\nCompute constants where they are used, "
+            "and use ops.dropout with the key that is passed in."
+        )
 
 
 def of_layer(layers: Any, index: Any) -> Any:
@@ -41,10 +61,10 @@ def of_layer(layers: Any, index: Any) -> Any:
 def parameter_axes(module: nnx.Module) -> dict[str, Axes]:
     """A name, or None, for each axis of each parameter. A stack's first axis has none."""
     found = {}
-    for path, parameter in nnx.to_flat_state(nnx.state(module)):
+    for path, parameter in nnx.to_flat_state(nnx.state(module, nnx.Param)):
         named = parameter.get_metadata().get("axes", ())
         unnamed = len(parameter.get_value().shape) - len(named)
-        found[".".join(map(str, path))] = (None,) * unnamed + named
+        found[dotted(path)] = (None,) * unnamed + named
     return found
 
 

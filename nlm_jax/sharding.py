@@ -12,7 +12,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.parameters import parameter_axes, split_parameters
+from nlm_jax.parameters import Axes, parameter_axes, split_parameters
 
 AXES = ("data", "fsdp", "tensor")
 ROWS = ("data", "fsdp")  # the mesh axes that split a batch
@@ -86,16 +86,42 @@ def by_rows(mesh: AnyMesh) -> NamedSharding:
 
 def shardings_of(module: nnx.Module, mesh: AnyMesh) -> Shardings:
     """For each parameter. An axis that the mesh's does not divide is left whole."""
-    axes = parameter_axes(module)
+    axes, arrays = parameter_axes(module), split_parameters(module)[1]
+    return {name: _sharding(array.shape, axes[name], mesh) for name, array in arrays.items()}
 
+
+def shardings_of_any(module: nnx.Module, mesh: AnyMesh) -> Shardings:
+    """As `shardings_of`, but a matrix with no named axis is split along its longest for FSDP."""
+    axes, fsdp = parameter_axes(module), mesh.shape["fsdp"]
+
+    def sharding(shape: tuple[int, ...], named: Axes | None) -> NamedSharding:
+        if named is None:  # It is not a parameter.
+            return replicated(mesh)
+        if len(shape) > 1 and not any(named):
+            longest = np.argmax([size * (size % fsdp == 0) for size in shape])
+            named = tuple("width" if axis == longest else None for axis in range(len(shape)))
+        return _sharding(shape, named, mesh)
+
+    arrays = split_parameters(module)[1]
+    return {name: sharding(np.shape(array), axes.get(name)) for name, array in arrays.items()}
+
+
+def _sharding(shape: tuple[int, ...], axes: Axes, mesh: AnyMesh) -> NamedSharding:
     def split(size: int, axis: str | None) -> str | None:
         over = RULES.get(axis or "")
         return over if over and mesh.shape[over] > 1 and size % mesh.shape[over] == 0 else None
 
-    return {
-        name: NamedSharding(mesh, PartitionSpec(*map(split, array.shape, axes[name])))
-        for name, array in split_parameters(module)[1].items()
-    }
+    return NamedSharding(mesh, PartitionSpec(*map(split, shape, axes)))
+
+
+def batch_shardings(batch: Any, mesh: AnyMesh) -> Any:
+    """Split each array by its rows, unless it has none or the devices do not divide them."""
+
+    def sharding(array: Any) -> NamedSharding:
+        divides = array.shape and array.shape[0] % row_devices(mesh) == 0
+        return by_rows(mesh) if divides else replicated(mesh)
+
+    return jax.tree.map(sharding, batch)
 
 
 def from_layers(
@@ -114,10 +140,14 @@ def from_layers(
 
 
 def put(arrays: Any, sharding: NamedSharding) -> Any:
-    """NumPy arrays that every host has, on the devices."""
-    return jax.tree.map(
-        lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), arrays
-    )
+    """Place arrays that every host has on the devices."""
+
+    def placed(array: Any) -> jax.Array:
+        if isinstance(array, jax.Array):
+            return jax.device_put(array, sharding)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return jax.tree.map(placed, arrays)
 
 
 def own_rows(placement: np.ndarray, mesh: AnyMesh, others: int) -> np.ndarray:

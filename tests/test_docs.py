@@ -4,13 +4,18 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import nlm_jax
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.settings import KEYS, read_experiment
+from nlm_jax.parameters import split_parameters
 from tests import helpers
 
 ROOT = Path(__file__).parent.parent
@@ -88,6 +93,31 @@ def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
                 brief = NARROW + BRIEF
             result = helpers.nlm(*shlex.split(line)[1:], *brief)
             assert result.exit_code == 0, result.stderr
+
+
+KILLED_AT_150 = """
+import os, numpy as np
+draws = np.random.default_rng
+np.random.default_rng = lambda step: os.kill(os.getpid(), 9) if step == 150 else draws(step)
+"""
+
+
+@pytest.mark.slow
+def test_the_guide_to_fit_is_killed_and_resumes_to_identical_weights(tmp_path, monkeypatch, capsys):
+    def run(folder):
+        monkeypatch.chdir(folder)
+        exec(code, names := {})
+        return split_parameters(names["trained"])[1]
+
+    (code,) = re.findall(r"```python\n(.*?)```", page("docs/fit.md"), re.DOTALL)
+    (cut := tmp_path / "cut").mkdir()
+    assert subprocess.run([sys.executable, "-c", KILLED_AT_150 + code], cwd=cut).returncode == -9
+    whole, resumed = run(tmp_path), run(cut)
+    assert "Resuming from step 100" in capsys.readouterr().err
+    jax.tree.map(np.testing.assert_array_equal, resumed, whole)
+    assert whole["layers.0.kernel"].addressable_shards[0].data.shape == (8, 16)
+    first, *_, last = helpers.logged(cut / "runs/muon")
+    assert last["loss"] < first["loss"] / 2
 
 
 def test_every_key_and_public_name_is_documented():

@@ -7,14 +7,15 @@ from nlm_jax import console
 from nlm_jax.api.jobs.job import Job, training_config
 from nlm_jax.api.kernel_choice import Choice, choose_kernel
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
-from nlm_jax.config.run import EVAL_SHARE, RunConfig, TrainConfig
+from nlm_jax.config.run import EVAL_SHARE, RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import training_flops
 from nlm_jax.sharding import AnyMesh, row_devices
-from nlm_jax.training.adaptation import Adaptation
+from nlm_jax.training.optimizers import usual_settings
+from nlm_jax.training.schedule import usual_log_interval
 
 PARTIAL_LR = 1e-3  # a head alone, or LoRA, has few parameters and all of them new
 PATIENCE = 5
@@ -30,12 +31,14 @@ def resolve(
     if config.train.metric not in (None, *metrics):
         metric = str(config.train.metric)
         raise NlmError(f"train.metric is {metric}. {suggestion(metric, metrics)}")
-    advised = {key: value for key, value in advice.settings.items() if asked[key] is None}
+    is_partial = config.train.freeze or config.train.lora_rank
+    lr = PARTIAL_LR if is_partial else advice.settings["optim.lr"]
+    advised = advice.settings | usual_settings(config.optim, lr, advice.settings["optim.beta2"])
+    if config.code.optimizer:
+        advised = {key: v for key, v in advised.items() if not key.startswith("optim.")}
+    advised = {key: value for key, value in advised.items() if asked[key] is None}
     if config.train.batch_size or config.train.batch_tokens:
         advised = {key: v for key, v in advised.items() if not key.startswith("train.batch_")}
-    if "optim.lr" in advised:
-        lr = PARTIAL_LR if config.train.freeze or config.train.lora_rank else advised["optim.lr"]
-        advised["optim.lr"] = float(f"{lr:.1e}")
     config = apply(config, advised)
     check_mesh(config, job.start.config.network, mesh)
 
@@ -55,7 +58,7 @@ def resolve(
         "train.precision": train.precision or devices.precision,
         "train.metric": train.metric or metrics[0],
         "train.eval_every": train.eval_every or _eval_interval(per_epoch, steps),
-        "train.log_every": train.log_every or min(max(1, steps // 50), 50),
+        "train.log_every": train.log_every or usual_log_interval(steps),
         "mesh.data": mesh.shape["data"],
     }
     parts = fitting(
@@ -127,10 +130,3 @@ def check_mesh(config: RunConfig, model: NetworkConfig, mesh: AnyMesh) -> None:
             f"mesh.tensor is {tensor}, which does not divide the model's {model.heads} heads.\n"
             f"Set it to one of {listing(fitting)}."
         )
-
-
-def adaptation(train: TrainConfig) -> Adaptation:
-    if train.lora_rank:  # queries and values, as in the paper
-        adapted = "attention.query.kernel", "attention.value.kernel"
-        return Adaptation(trained=("head.", "word_head."), adapted=adapted, rank=train.lora_rank)
-    return Adaptation(trained=("head.", "encoder.mix.")) if train.freeze else Adaptation()

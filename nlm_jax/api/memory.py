@@ -33,7 +33,8 @@ def bytes_on_a_device(arrays: Iterable[Any]) -> int:
 def estimate(
     step: TrainStep, batch: Batch, accumulate: int, config: NetworkConfig, mesh: AnyMesh
 ) -> Memory:
-    trained, frozen = step.outlines
+    state, frozen = step.abstract_state, step.abstract_frozen
+    trained = state.parameters
     own, everything = bytes_on_a_device(trained.values()), trained | frozen
     parts = accumulate * row_devices(mesh)
     micro = jax.tree.map(lambda a: a[: max(1, len(a) // parts)], batch)
@@ -65,7 +66,7 @@ def estimate(
     return Memory(
         parameters=bytes_on_a_device(everything.values()),
         gradients=own * (2 if accumulate > 1 else 1),
-        optimizer=2 * own,
+        optimizer=bytes_on_a_device(jax.tree.leaves((state.optimizer, state.average))),
         activations=round(activations + max(logits, block)),  # the logits are freed first
         working=round(copies + gathered),
     )
@@ -85,7 +86,8 @@ def _kept_for_backward(step: TrainStep, batch: Batch) -> list[Any]:
         key = jax.random.key(0)
         return jax.vjp(lambda p: step.loss(p, frozen, batch, key), trained, has_aux=True)[1]
 
-    whole = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype), step.outlines)
+    abstract = step.abstract_state.parameters, step.abstract_frozen
+    whole = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype), abstract)
     program = jax.make_jaxpr(forward)(*whole, batch).jaxpr
     given = set(map(id, program.invars))
     return list({id(v): v.aval for v in program.outvars if id(v) not in given}.values())

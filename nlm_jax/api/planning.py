@@ -28,6 +28,7 @@ from nlm_jax.models.cost import block_activation_bytes, training_flops
 from nlm_jax.parameters import count_parameters, parameter_axes, split_parameters
 from nlm_jax.sharding import RULES, AnyMesh, imagined_mesh, row_devices
 from nlm_jax.tasks.next_token import summed_loss
+from nlm_jax.training.adaptation import Adaptation
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.step import TrainStep
 from nlm_jax.training.task import Batch, SparseTask
@@ -49,17 +50,17 @@ class Planned:
 
     def step(self) -> TrainStep:
         graph, parameters = split_parameters(self.model)
-        adaptation = defaults.adaptation(self.config.train)
+        adaptation = Adaptation.of(self.config.train)
         trained, frozen = jax.eval_shape(lambda p: adaptation.split(p, 0), parameters)
         trained, frozen = (
             {n: parameters.get(n, a) for n, a in d.items()} for d in (trained, frozen)
         )
-        # Only the last two of these settings change the program of the gradients.
         schedule = Schedule(
-            steps=1, lr=1, warmup_steps=0, weight_decay=0, clip=1, seed=0, patience=0, eval_every=1,
-            log_every=1, checkpoint_every=1,
-            accumulate=self.config.train.accumulate or 1, adaptation=adaptation,
-        )  # fmt: skip
+            steps=1,
+            optim=dataclasses.replace(self.config.optim, beta2=0.0),  # which changes no shape
+            accumulate=self.config.train.accumulate or 1,
+            adaptation=adaptation,
+        )
         return TrainStep(graph, self.task, schedule, self.mesh, trained, frozen)
 
     def summary(self) -> dict[str, Any]:

@@ -8,23 +8,12 @@ from jax.sharding import Mesh
 from nlm_jax import __version__
 from nlm_jax.api.defaults import resolve, with_kernel
 from nlm_jax.api.jobs.job import Job
-from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import CODE, KEYS, apply, as_settings, as_tables, flatten
+from nlm_jax.config.run import OptimConfig, RunConfig
+from nlm_jax.config.settings import KEYS, apply, as_settings, as_tables, flatten
 from nlm_jax.data.readers import READERS
-from nlm_jax.errors import NlmError
 from nlm_jax.hardware import present_devices
+from nlm_jax.training.changes import MAY_CHANGE, changed_settings, refuse_changes
 
-MAY_CHANGE = {key for key in KEYS if key.startswith("mesh.")} | {
-    f"train.{name}"
-    for name in (
-        "accumulate",
-        "rematerialize",
-        "attention_kernel",
-        "profile",
-        "log_every",
-        "checkpoint_every",
-    )
-}
 # These say where and how to read. What they lead to is compared instead, by its fingerprint.
 READING = {key for key in KEYS if key.startswith("data.")} - {
     "data.max_length",
@@ -37,8 +26,11 @@ DIVIDING = ("train.recipe", "train.folds", "train.class_weights", "data.eval_sha
 
 
 def migrated(stored: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A fine-tuning run whose config names no recipe was begun when there was only `plain`."""
-    if stored is None or stored["task"] not in READERS or "recipe" in stored["train"]:
+    """Fill in what format 1 left unsaid: its optimizer was AdamW, and its only recipe `plain`."""
+    if stored is None:
+        return None
+    stored = stored | {"optim": vars(OptimConfig()) | stored["optim"]}
+    if stored["task"] not in READERS or "recipe" in stored["train"]:
         return stored
     return stored | {
         "train": stored["train"] | {"recipe": "plain", "folds": 0, "keep_best": True},
@@ -86,26 +78,12 @@ def settle(
 
 
 def _refuse_changes(out: str, config: RunConfig, job: Job, before: dict[str, Any]) -> None:
-    no_code = dict.fromkeys(CODE, "none")
-    now, before = no_code | json.loads(json.dumps(as_settings(config))), no_code | before
+    now = json.loads(json.dumps(as_settings(config)))
     changes = [
         f"{key} was {before[key]}, and is now {now[key]}"
         if before[key] != now[key]
         else f"what is read from {now[key]} ({key}) has changed"
         for key, fingerprint in job.fingerprints.items()
-        if before[f"fingerprints.{key}"] != fingerprint
-    ] + [
-        f"{key} was {_shown(before[key])}, and is now {_shown(value)}"
-        for key, value in now.items()
-        if key not in MAY_CHANGE | READING | {"model.name"} and before.get(key, value) != value
+        if before.get(f"fingerprints.{key}") != fingerprint
     ]
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise NlmError(
-            f"{out} holds a different run, which is left as it is:{listed}\n"
-            "Undo the change to resume it, or give a new --out."
-        )
-
-
-def _shown(value: Any) -> str:
-    return "auto" if value is None else str(value)
+    refuse_changes(out, changes + changed_settings(config, before, READING | {"model.name"}))

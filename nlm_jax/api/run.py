@@ -1,7 +1,6 @@
 """`train`: from a task and a file to a finished run folder."""
 
 import gc
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,8 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from nlm_jax import console, hardware, heap, hosts
-from nlm_jax.api.defaults import adaptation, kernel_for
-from nlm_jax.api.environment import environment
+from nlm_jax.api.defaults import kernel_for
 from nlm_jax.api.jobs import applicable_settings, prepare
 from nlm_jax.api.jobs.fine_tuning import FineTuningJob
 from nlm_jax.api.jobs.job import Job
@@ -29,10 +27,12 @@ from nlm_jax.parameters import count_parameters, join_parameters, split_paramete
 from nlm_jax.sharding import make_mesh
 from nlm_jax.tasks.metrics import merit
 from nlm_jax.tasks.own import Plugged, TextTask
+from nlm_jax.training.environment import environment
+from nlm_jax.training.optimizers import Optimizer
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.tracking import Meter, Tracker
-from nlm_jax.training.trainer import Progress, fit
+from nlm_jax.training.trainer import Progress, run_training
 
 
 def train(
@@ -47,6 +47,7 @@ def train(
     settings: Mapping[str, Any] | None = None,
     data_root: str | Path | None = None,
     trackers: Sequence[Tracker] = (),
+    optimizer: Optimizer | None = None,
     attention: type[Attention] | None = None,
 ) -> Model:
     """Train a model as `nlm train` does, or resume the run in `out`, and return it.
@@ -54,11 +55,11 @@ def train(
     `task` is a name, such as "classify" or "lm", a TOML file, or a `TextTask` of your own.
     `settings` takes the keys of `--set`, such as {"train.epochs": 2}.
 
-    Each of the `trackers` is called with each line of the log. `attention` takes the place of
-    `layers.Attention` in every block.
+    Each of the `trackers` is called with each line of the log. An optax `optimizer` takes the
+    place of the `optim` keys, and `attention` that of `layers.Attention` in every block.
     """
     own, task = (None, task) if isinstance(task, str | Path) else (task, Plugged.name)
-    code = checked_code(own, attention)
+    code = checked_code(own, attention)._replace(optimizer=optimizer)
     arguments: dict[str, Any] = {"model.name": model, "data.train": data, "data.eval": eval_data}
     arguments |= {"data.text": text, "data.label": label}
     config = replace(configured(task, data_root, arguments, settings or {}), code=code)
@@ -82,7 +83,6 @@ def configured(
 
 
 def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ()) -> Model:
-    heap.run_in_the_calling_thread()
     hosts.join()
     mesh = make_mesh(**vars(config.mesh))
     with RunFolder(out) as run, hardware.advice_on_memory():
@@ -116,7 +116,7 @@ def _about_the_data(job: Job) -> list[str]:
 
 def _loaded(path: Path, config: RunConfig) -> Model:
     with console.quietly():  # Whatever is odd about the folder was said of the starting model.
-        return load(path, settings={"mesh": vars(config.mesh)}, **config.code._asdict())
+        return load(path, settings={"mesh": vars(config.mesh)}, **config.code.of_the_model())
 
 
 def _train(
@@ -128,13 +128,14 @@ def _train(
     trackers: Sequence[Tracker],
 ) -> Progress:
     """Train, and save the model that is kept."""
-    (model, task), schedule, train = job.set_up(config, mesh), _schedule(config), config.train
+    (model, task), schedule, train = job.set_up(config, mesh), Schedule.of(config), config.train
     batch = f"{train.batch_size} examples" if train.batch_size else f"{train.batch_tokens:,} tokens"
+    rate = f"at a learning rate of {config.optim.lr:g}" if config.optim.lr else "by your optimizer"
     console.say(
         f"{'Fine-tuning' if job.start.is_trained else 'Training'} {config.model.name} "
         f"({count_parameters(model):,} parameters, a vocabulary of "
         f"{job.start.tokenizer.vocab_size:,}) for "
-        f"{schedule.steps:,} steps of {batch}, at a learning rate of {schedule.lr:g}, "
+        f"{schedule.steps:,} steps of {batch}, {rate}, "
         f"in {train.precision} on {hardware.describe_devices(mesh)}"
     )
     console.say(kernel_for(config, job.start, hardware.present_devices()).describe())
@@ -142,7 +143,7 @@ def _train(
     run.publish()
     finish = partial(job.calibrated, config, task, run) if isinstance(job, FineTuningJob) else None
     meter = _meter(config, job, mesh)
-    model, progress = fit(model, task, schedule, mesh, run, meter, trackers, finish)
+    model, progress = run_training(model, task, schedule, mesh, run, meter, trackers, finish)
     graph, parameters = split_parameters(model)
     if hosts.are_several():
         model = join_parameters(graph, jax.tree.map(hosts.on_first_host, parameters))
@@ -172,30 +173,6 @@ def _keep_tokenizer(job: Job, run: RunFolder) -> None:
         )
     with atomically(run.tokenizer) as draft:
         job.start.tokenizer.save(draft)
-
-
-def _schedule(config: RunConfig) -> Schedule:
-    train, optim = config.train, config.optim
-    assert train.steps and train.accumulate and train.eval_every and train.log_every
-    assert optim.lr and optim.beta2 is not None and train.patience is not None
-    return Schedule(
-        steps=train.steps,
-        lr=optim.lr,
-        decay=optim.schedule,
-        warmup_steps=math.floor(optim.warmup * train.steps),
-        beta2=optim.beta2,
-        weight_decay=optim.weight_decay,
-        clip=optim.clip,
-        seed=train.seed,
-        accumulate=train.accumulate,
-        patience=train.patience,
-        eval_every=train.eval_every,
-        log_every=train.log_every,
-        checkpoint_every=train.checkpoint_every,
-        keep_best=bool(train.keep_best),
-        profile=train.profile,
-        adaptation=adaptation(train),
-    )
 
 
 def _score_and_report(

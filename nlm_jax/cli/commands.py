@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nlm_jax import __version__, console
+from nlm_jax import __version__, console, heap
 from nlm_jax.cli import options, printing, research, startup, teaching, tokenizer
 from nlm_jax.errors import NlmError
 
@@ -60,6 +60,7 @@ def demo(
     with printing.short_errors(debug):
         from nlm_jax.api.demo import SENTENCES, train_demo
 
+        heap.tune_for_training()
         predictions = train_demo(out, model)(SENTENCES)
         printing.print_predictions([[text] for text in SENTENCES], predictions, as_json)
         console.say(f'Try your own: nlm predict {out} "A slow start, but what an ending"')
@@ -94,6 +95,7 @@ def train(
     with printing.short_errors(debug):
         from nlm_jax.api import run
 
+        heap.tune_for_training()
         trained = run.train(
             task,
             model=model,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nlm_jax import console
+from nlm_jax import console, heap
 from nlm_jax.cli import options, printing
 from nlm_jax.errors import LESS_MEMORY
 from nlm_jax.files import to_json
@@ -67,6 +67,7 @@ def sweep(
     with printing.short_errors(debug):
         from nlm_jax.api import sweeping
 
+        heap.tune_for_training()
         rows = sweeping.sweep(experiment, out, options.settings_from(context), data_root)
         shown = [
             row["settings"]

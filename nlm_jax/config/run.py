@@ -128,12 +128,17 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
+    name: Literal["adamw", "muon", "lion", "adafactor", "sgd"] = "adamw"
     lr: Positive | None = None
-    schedule: Literal["linear", "inverse_sqrt"] = "linear"
+    schedule: Literal["linear", "cosine", "constant", "wsd", "inverse_sqrt"] = "linear"
     warmup: Share = 0.1
+    warmup_steps: Natural | None = None
+    beta1: Share = 0.9
     beta2: Share | None = None
+    eps: Positive = 1e-8
     weight_decay: NonNegative = 0.01
     clip: Positive = 1.0
+    ema: Share | None = None
 
 
 @dataclass(frozen=True)
@@ -176,11 +181,17 @@ class Code(NamedTuple):
 
     task: Any = None
     attention: type | None = None
+    optimizer: Any = None
+
+    def of_the_model(self) -> dict[str, Any]:
+        """The parts that `load` needs again."""
+        return {"task": self.task, "attention": self.attention}
 
     def names(self) -> dict[str, str | None]:
         return {
             "task": None if self.task is None else type(self.task).__name__,
             "attention": self.attention.__name__ if self.attention else None,
+            "optimizer": None if self.optimizer is None else "optax",
         }
 
 

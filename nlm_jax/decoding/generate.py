@@ -26,7 +26,7 @@ from nlm_jax.decoding.step import Generator
 from nlm_jax.decoding.weights import for_steps
 from nlm_jax.errors import NlmError
 from nlm_jax.hosts import of_the_first, on_host
-from nlm_jax.parameters import Parameters, join_parameters, split_parameters
+from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
 from nlm_jax.sharding import mesh_of, split_rows, tracing_on
 
 Tokens = list[int]
@@ -140,7 +140,7 @@ def _batches(
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=NO_HOISTING)
 def _begin(
-    graph: nnx.GraphDef,
+    graph: Graph,
     mesh: Mesh | None,
     width: int,
     room: int,
@@ -157,7 +157,7 @@ def _begin(
 
 @partial(jax.jit, static_argnums=0, donate_argnums=3, compiler_options=NO_HOISTING)
 def _advance(
-    graph: nnx.GraphDef,
+    graph: Graph,
     strategy: Strategy,
     parameters: Parameters,
     state: Any,

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from nlm_jax.data.packing import EMPTY, cover, fill, fill_tokens, token_places
 from nlm_jax.models import SequenceClassifier, TokenClassifier
-from nlm_jax.parameters import Parameters, join_parameters, split_parameters
+from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
 from nlm_jax.sharding import by_rows, put, replicated, row_devices, tracing_on
 from nlm_jax.tokenizers.encoded import Encoded
 
@@ -85,7 +85,7 @@ def runner(
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _forward(
-    function: Callable, graph: nnx.GraphDef, mesh: Mesh, parameters: Parameters, batch: dict
+    function: Callable, graph: Graph, mesh: Mesh, parameters: Parameters, batch: dict
 ) -> Any:
     with tracing_on(mesh):
         outputs = function(join_parameters(graph, parameters), batch)

@@ -1,1 +1,1 @@
-"""The one trainer. It knows the Task protocol, and no model."""
+"""The one trainer. It knows no model, and `fit` is its public form."""

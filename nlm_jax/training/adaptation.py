@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
+from nlm_jax.config.run import TrainConfig
 from nlm_jax.parameters import Parameters
 
 
@@ -16,6 +18,13 @@ class Adaptation:
     trained: tuple[str, ...] = ("",)  # the beginnings of the names of those trained as they are
     adapted: tuple[str, ...] = ()  # the endings of the names of those that get an A and a B
     rank: int = 0
+
+    @classmethod
+    def of(cls, train: TrainConfig) -> Self:
+        if train.lora_rank:  # The paper adapts the queries and values.
+            adapted = "attention.query.kernel", "attention.value.kernel"
+            return cls(trained=("head.", "word_head."), adapted=adapted, rank=train.lora_rank)
+        return cls(trained=("head.", "encoder.mix.")) if train.freeze else cls()
 
     def split(self, parameters: Parameters, seed: int) -> tuple[Parameters, Parameters]:
         """What is trained, and what is frozen. B is zero, so the model starts as it was."""

@@ -17,7 +17,7 @@ from orbax.checkpoint import checkpoint_managers as policies
 from nlm_jax import console, hosts
 from nlm_jax.errors import TrainingError, first_line
 from nlm_jax.parameters import Parameters
-from nlm_jax.training.step import State
+from nlm_jax.training.state import State
 
 SUMS = "checksums"  # in `progress`. Orbax would not notice a changed byte in an array
 PASSING = "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
@@ -33,7 +33,7 @@ class _Manager(ocp.CheckpointManager):
 
 
 class Checkpoints:
-    """A checkpoint has three items: `parameters`, `optimizer` and `progress`."""
+    """A checkpoint has `progress`, and an item for each field of the state that is not empty."""
 
     def __init__(self, folder: epath.Path, *, in_background: bool) -> None:
         """The path must be absolute: Orbax takes a relative one, and fails on it later."""
@@ -47,7 +47,7 @@ class Checkpoints:
         )
         registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
         arrays = ocp.PyTreeCheckpointHandler(use_compression=False)  # weights barely compress
-        for item in ("parameters", "optimizer"):
+        for item in State._fields:
             registry.add(item, ocp.args.PyTreeSave, arrays)
             registry.add(item, ocp.args.PyTreeRestore, arrays)
         self._manager = _Manager(self._folder, options=options, handler_registry=registry)
@@ -56,7 +56,7 @@ class Checkpoints:
         return self._manager.all_steps()
 
     def save(self, step: int, state: State, progress: dict[str, Any], *, best: bool) -> None:
-        arrays = {"parameters": state.parameters, "optimizer": dict(_named_leaves(state.optimizer))}
+        arrays = jax.tree.map(_storable, _items(state))
         sums = {item: _checksum(own) for item, own in arrays.items()}
         items = ocp.args.Composite(
             **{item: ocp.args.PyTreeSave(own) for item, own in arrays.items()},
@@ -79,7 +79,7 @@ class Checkpoints:
         damaged: dict[int, TrainingError] = {}
         for step in sorted(self.steps(), reverse=True):
             try:
-                restored = self._restore(step, like)
+                restored = self.restore(step, like)
             except TrainingError as error:
                 # Hosts read different shards, and so might each fall back to another step.
                 if hosts.are_several() or _may_pass(error.__cause__):
@@ -94,26 +94,27 @@ class Checkpoints:
             return restored
         raise damaged[max(damaged)]
 
-    def restore_parameters(self, step: int, like: Parameters) -> Parameters:
-        with self._reading(step):
-            return self._arrays(step, "parameters", like)
-
-    def _restore(self, step: int, like: State) -> tuple[State, dict[str, Any]]:
+    def restore(self, step: int, like: State) -> tuple[State, dict[str, Any]]:
         """The state and progress at a step, with the shapes and shardings of `like`."""
-        leaves, tree = _named_leaves(like.optimizer), jax.tree.structure(like.optimizer)
         with self._reading(step):
             progress = self._progress(step)
-            stored = self._arrays(step, "optimizer", dict(leaves))
-            optimizer = jax.tree.unflatten(tree, [stored[name] for name, _ in leaves])
-            state = State(self._arrays(step, "parameters", like.parameters), optimizer)
-            return state, {name: value for name, value in progress.items() if name != SUMS}
+            sums = progress.pop(SUMS, {})
+            items = (self._arrays(step, *item, sums) for item in _items(like).items())
+            arrays = [array for item in items for array in item]
+            return jax.tree.unflatten(jax.tree.structure(like), arrays), progress
 
-    def _arrays(self, step: int, item: str, like: Parameters) -> Parameters:
-        how = ocp.args.PyTreeRestore(like, ocp.checkpoint_utils.construct_restore_args(like))
-        arrays, sums = self._item(step, item, how), self._progress(step).get(SUMS)
+    def _arrays(self, step: int, item: str, like: Parameters, sums: dict[str, int]) -> list[Array]:
+        wanted = jax.tree.map(_storable, like)
+        how = ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
+        arrays = self._item(step, item, how)
         if sums and sums[item] != _checksum(arrays):
             raise ValueError(f"the checksum of its {item} is wrong")
-        return arrays
+        return [
+            jax.random.wrap_key_data(arrays[name], dtype=own.dtype)
+            if _is_key(own)
+            else arrays[name]
+            for name, own in like.items()
+        ]
 
     def _progress(self, step: int) -> dict[str, Any]:
         return dict(self._item(step, "progress", ocp.args.JsonRestore()))
@@ -159,16 +160,34 @@ def _rank(metrics: dict[str, int]) -> int:
     return metrics["best_at"]
 
 
-def _named_leaves(optimizer: Any) -> list[tuple[str, Any]]:
+def _items(state: State) -> dict[str, Parameters]:
+    named = {item: _named_leaves(tree) for item, tree in state._asdict().items()}
+    return {item: arrays for item, arrays in named.items() if arrays}
+
+
+def _named_leaves(tree: Any) -> Parameters:
     """Names such as `mu.head.output.bias`, which do not depend on how optax nests its states."""
-    return [
-        (jax.tree_util.keystr(_without_indices(path), simple=True, separator="."), leaf)
-        for path, leaf in jax.tree.leaves_with_path(optimizer)
-    ]
+    named: Parameters = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
+        name = jax.tree_util.keystr(keys, simple=True, separator=".") or "state"
+        while name in named:  # Each link of a chain may have its own `count`.
+            name += "_"
+        named[name] = leaf
+    return named
 
 
-def _without_indices(path: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _storable(array: Any) -> Any:
+    """A random key is stored as its integers."""
+    if not _is_key(array):
+        return array
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.eval_shape(jax.random.key_data, array).update(sharding=array.sharding)
+    return jax.random.key_data(array)
 
 
 def _checksum(arrays: Parameters) -> int:
@@ -179,4 +198,6 @@ def _checksum(arrays: Parameters) -> int:
 
 @jax.jit
 def _sum_of_words(array: Array) -> UInt32[Array, ""]:
-    return array.view(jnp.uint32).sum()
+    array = array.astype(jnp.uint8) if array.dtype == bool else array
+    words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.itemsize, 4)}")
+    return words.sum(dtype=jnp.uint32)

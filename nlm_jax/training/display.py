@@ -9,6 +9,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from nlm_jax import console
 
 SECONDS_BETWEEN_LINES = 30
+SHOWN = {
+    "examples_per_second": "{:,.1f} examples/s",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.0%}",
+}
 
 
 class Display:
@@ -43,11 +48,8 @@ class Display:
 
     def advance(self, step: int, loss: float, speeds: dict[str, float], left: float) -> None:
         self._loss = loss if self._loss is None else 0.9 * self._loss + 0.1 * loss
-        figures = (
-            f"loss {self._loss:.4g}  {speeds['examples_per_second']:,.1f} examples/s  "
-            f"{speeds['tokens_per_second']:,.0f} tokens/s  MFU {speeds['mfu']:.0%}  "
-            f"{timedelta(seconds=round(left))} left"
-        )
+        rates = "  ".join(SHOWN[name].format(value) for name, value in speeds.items())
+        figures = f"loss {self._loss:.4g}  {rates}  {timedelta(seconds=round(left))} left"
         self._bar.update(self._task, description="training", completed=step, figures=figures)
         due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or step == self._steps
         if due and not self._live:

@@ -19,7 +19,7 @@ def rehearse(
 ) -> nnx.Module:
     """Each batch comes with the step whose learning rate and dropout it is to have."""
     state = train_step.initial_state(train_step.trainable(parameters))
-    with StopRequest() as stop, heap.keeping_freed_memory():
+    with StopRequest() as stop, heap.keeping_freed_memory(jax.default_backend()):
         agreement, running = Agreement(stop, mesh), None
         for step, batch in batches:
             if not train_step.is_compiled(batch):
@@ -36,4 +36,4 @@ def rehearse(
             cause,
         )
     train_step.release_memory()
-    return train_step.model(state.parameters)
+    return train_step.model(state.weights)

@@ -1,35 +1,79 @@
 """The numbers that govern a run, once every automatic setting has its value."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Self
 
+import optax
+from jaxtyping import ArrayLike
+
+from nlm_jax.config.run import OptimConfig, RunConfig
+from nlm_jax.training import optimizers
 from nlm_jax.training.adaptation import Adaptation
+
+COOL_DOWN = 0.2  # the share of the steps over which warmup-stable-decay falls
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
     steps: int
-    lr: float
-    decay: Literal["linear", "inverse_sqrt"] = "linear"
-    warmup_steps: int
-    beta2: float = 0.999
-    weight_decay: float
-    clip: float
-    seed: int
-    accumulate: int
-    patience: int  # evaluations without a new best before stopping; 0 never stops
-    eval_every: int
-    log_every: int
-    checkpoint_every: int
+    optim: OptimConfig
+    own_optimizer: optimizers.Optimizer | None = None  # which is used as it is, without clipping
+    seed: int = 0
+    accumulate: int = 1
+    patience: int = 0  # evaluations without a new best before stopping; 0 never stops
+    eval_every: int = 1
+    log_every: int = 1
+    checkpoint_every: int = 1
     keep_best: bool = True  # rather than the last model, in which case evaluations choose nothing
     profile: bool = False
     adaptation: Adaptation = field(default_factory=Adaptation)
 
-    def learning_rate(self, step: int) -> float:
-        """A line up to `lr` over the warm-up, and then down.
+    @classmethod
+    def of(cls, config: RunConfig) -> Self:
+        train = config.train
+        assert train.steps and train.accumulate and train.eval_every and train.log_every
+        return cls(
+            steps=train.steps,
+            optim=config.optim,
+            own_optimizer=config.code.optimizer,
+            seed=train.seed,
+            accumulate=train.accumulate,
+            patience=train.patience or 0,
+            eval_every=train.eval_every,
+            log_every=train.log_every,
+            checkpoint_every=train.checkpoint_every,
+            keep_best=bool(train.keep_best),
+            profile=train.profile,
+            adaptation=Adaptation.of(train),
+        )
 
-        Down is a line that would reach 0 after the end, or 1 / sqrt(step) (Vaswani et al. 2017).
-        """
+    @property
+    def warmup_steps(self) -> int:
+        stated = self.optim.warmup_steps
+        return math.floor(self.optim.warmup * self.steps) if stated is None else stated
+
+    def learning_rate(self, step: int) -> float:
+        """Rise in a line over the warm-up, and then follow `optim.schedule`."""
         up = (step + 1) / (self.warmup_steps + 1)
-        line = (self.steps - step) / (self.steps - self.warmup_steps)
-        return self.lr * min(up, line if self.decay == "linear" else up**-0.5)
+        left = min(1, (self.steps - step) / max(1, self.steps - self.warmup_steps))
+        after_warmup = {
+            "linear": left,
+            "cosine": (1 - math.cos(math.pi * left)) / 2,
+            "constant": 1,
+            "wsd": min(1, (self.steps - step) / (COOL_DOWN * self.steps)),
+            "inverse_sqrt": up**-0.5,  # Vaswani et al. 2017
+        }
+        return (self.optim.lr or 0) * min(up, after_warmup[self.optim.schedule])
+
+    def optimizer(self, lr: ArrayLike = 0.0) -> optax.GradientTransformationExtraArgs:
+        return optax.with_extra_args_support(self.own_optimizer or optimizers.build(self.optim, lr))
+
+    def average_share(self, step: int) -> float:
+        """How much a step's weights count in their moving average, which is debiased as in Adam."""
+        decay = self.optim.ema or 0
+        return (1 - decay) / (1 - decay ** (step + 1))
+
+
+def usual_log_interval(steps: int) -> int:
+    return min(max(1, steps // 50), 50)

@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from nlm_jax.parameters import Parameters, join_parameters
+from nlm_jax.parameters import Graph, Parameters, join_parameters
 from nlm_jax.sharding import AnyMesh, by_rows, put, replicated
 from nlm_jax.training.schedule import Schedule
-from nlm_jax.training.step import Outcome, State, shapes_in
+from nlm_jax.training.state import Outcome, State, signature
 from nlm_jax.training.task import Batch, SparseTask
 
 
@@ -24,7 +24,7 @@ class SparseStep:
 
     def __init__(
         self,
-        graph: nnx.GraphDef,
+        graph: Graph,
         task: SparseTask,
         schedule: Schedule,
         mesh: AnyMesh,
@@ -32,7 +32,7 @@ class SparseStep:
     ) -> None:
         self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
         whole, own = replicated(mesh), {name: p.sharding for name, p in parameters.items()}
-        self._state = State(own, dict.fromkeys(own, whole))
+        self._state = State(own, dict.fromkeys(own, whole), {}, {})
         self._like = jax.eval_shape(_first_state, parameters)
         self._step = jax.jit(
             self._updated,
@@ -46,17 +46,17 @@ class SparseStep:
         return jax.jit(_first_state, out_shardings=self._state, donate_argnums=0)(parameters)
 
     def is_compiled(self, batch: Batch) -> bool:
-        return shapes_in(batch) in self._step_for
+        return signature(batch) in self._step_for
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         return self._step.trace(self._like, batch, np.float32(0))
 
     def compile(self, batch: Batch) -> None:
-        self._step_for[shapes_in(batch)] = self.trace(batch).lower().compile()
+        self._step_for[signature(batch)] = self.trace(batch).lower().compile()
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
         lr = np.float32(self._schedule.learning_rate(step))
-        return self._step_for[shapes_in(batch)](state, put(batch, by_rows(self._mesh)), lr)
+        return self._step_for[signature(batch)](state, put(batch, by_rows(self._mesh)), lr)
 
     def model(self, parameters: Parameters) -> nnx.Module:
         return join_parameters(self._graph, parameters)
@@ -69,18 +69,18 @@ class SparseStep:
         rows = {name: tables[name][ids[name]] for name in tables}
         loss = jax.value_and_grad(self._task.loss_of_rows, has_aux=True)
         (loss_sum, weight), gradients = loss(rows, batch)
-        new, squares = State({}, {}), jnp.zeros(())
+        new, squares = State({}, {}, {}, {}), jnp.zeros(())
         for name, gradient in gradients.items():
             norms = jnp.linalg.norm(gradient, axis=-1)
             totals = state.optimizer[name].at[ids[name]].add(norms)
-            rates = jnp.minimum(lr, self._schedule.clip / totals[ids[name]])
+            rates = jnp.minimum(lr, self._schedule.optim.clip / totals[ids[name]])
             new.parameters[name] = tables[name].at[ids[name]].add(-rates[..., None] * gradient)
             # The tally goes back to zeros only after it is read, so that it is never copied.
             new.optimizer[name] = totals.at[ids[name]].set(0 * rates)
             squares += (norms**2).sum()
-        return new, Outcome(loss_sum, weight, jnp.sqrt(squares) / jnp.maximum(weight, 1))
+        return new, Outcome(loss_sum, weight, jnp.sqrt(squares) / jnp.maximum(weight, 1), {})
 
 
 def _first_state(parameters: Parameters) -> State:
     """The optimizer has only a tally for each row, which is zero between steps."""
-    return State(parameters, {name: jnp.zeros(len(p)) for name, p in parameters.items()})
+    return State(parameters, {name: jnp.zeros(len(p)) for name, p in parameters.items()}, {}, {})

@@ -1,7 +1,7 @@
-"""One AdamW step, compiled once for each shape of batch."""
+"""One optimizer step, compiled once for each shape of batch."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,69 +12,45 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import heap
 from nlm_jax.ops.noise import split_key
-from nlm_jax.parameters import Parameters, join_parameters
-from nlm_jax.sharding import AnyMesh, Shardings, by_rows, put, replicated, tracing_on
+from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
+from nlm_jax.sharding import AnyMesh, Shardings, batch_shardings, put, replicated, tracing_on
 from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.state import Outcome, State, signature
 from nlm_jax.training.task import Batch, Task
 
-
-class State(NamedTuple):
-    parameters: Parameters
-    optimizer: Any
-
-
-class Outcome(NamedTuple):
-    loss_sum: Float[Array, ""]
-    weight: Float[Array, ""]
-    gradient_norm: Float[Array, ""]
-
-
-def adamw(schedule: Schedule, lr: Float[Array, ""] | float) -> optax.GradientTransformation:
-    def decays(parameters: Parameters) -> dict[str, bool]:
-        # By name, since a stack of biases or norms has as many axes as one matrix.
-        return {name: not name.endswith(("bias", "scale")) for name in parameters}
-
-    return optax.adamw(lr, b2=schedule.beta2, weight_decay=schedule.weight_decay, mask=decays)
+Scalar = Float[Array, ""]
 
 
 class TrainStep:
-    """Maps a state and a batch to the next state, reusing the old state's buffers.
+    """Maps a state and a batch to the next state, reusing the old state's memory.
 
     It is two programs, so that each new shape of batch compiles the gradients but not the update.
     """
 
     def __init__(
         self,
-        graph: nnx.GraphDef,
+        graph: Graph,
         task: Task,
         schedule: Schedule,
         mesh: AnyMesh,
         parameters: Parameters,
         frozen: Parameters | None = None,
+        buffers: Parameters | None = None,
     ) -> None:
         """A parameter stays in its shards, and so do its gradient and its optimizer state."""
         self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
-        self._like, self._frozen = _outlines(parameters, mesh), frozen or {}
-        whole, own = replicated(mesh), _shardings(self._like)
-        adam = jax.eval_shape(adamw(schedule, 0.0).init, self._like)
-        # A moment has its parameter's name. The count of steps has none.
-        moments = jax.tree.map_with_path(
-            lambda path, _: own.get(getattr(path[-1], "key", ""), whole), adam
-        )
-        self._state, self._state_like = State(own, moments), State(self._like, adam)
-        self._backward = jax.jit(
-            self._summed_gradients,
-            in_shardings=(
-                own,
-                own,
-                _shardings(_outlines(self._frozen, mesh)),
-                by_rows(mesh),
-                whole,
-            ),
-            out_shardings=(whole, own),
-            donate_argnums=1,
-            keep_unused=True,
-        )
+        self._frozen, self._buffers = frozen or {}, buffers or {}
+        like, like_buffers = _abstract(parameters, mesh), _abstract(self._buffers, mesh)
+        optimizer = jax.eval_shape(schedule.optimizer().init, like)
+        self._like = State(like, optimizer, like_buffers, like if schedule.optim.ema else {})
+
+        def sharding(path: Any, array: Any) -> jax.NamedSharding:
+            # A moment has its parameter's name and shape. A count or a factored moment has not.
+            own = like.get(getattr(path[-1], "key", ""))
+            is_alike = own is not None and own.shape == array.shape
+            return like[path[-1].key].sharding if is_alike else replicated(mesh)
+
+        self._shardings: State = jax.tree.map_with_path(sharding, self._like)
         self._backward_for: dict[Any, jax.stages.Compiled] = {}
         self._update: jax.stages.Compiled | None = None
         # Each step writes its gradients over the last step's. A CPU would otherwise fetch and
@@ -86,63 +62,102 @@ class TrainStep:
         return self._schedule.adaptation.split(parameters, self._schedule.seed)[0]
 
     def initial_state(self, parameters: Parameters) -> State:
-        parameters = jax.device_put(parameters, self._state.parameters)
-        start = jax.jit(adamw(self._schedule, 0.0).init, out_shardings=self._state.optimizer)
-        return State(parameters, start(parameters))
+        def start(parameters: Parameters, buffers: Parameters) -> tuple[Any, ...]:
+            average = parameters if self._schedule.optim.ema else {}
+            # A step donates each array, so no two may be the same one.
+            return jax.tree.map(
+                jnp.copy, (self._schedule.optimizer().init(parameters), buffers, average)
+            )
+
+        parameters = jax.device_put(parameters, self._shardings.parameters)
+        rest = jax.jit(start, out_shardings=self._shardings[1:])(parameters, self._buffers)
+        return State(parameters, *rest)
 
     def is_compiled(self, batch: Batch) -> bool:
-        return shapes_in(batch) in self._backward_for
+        return signature(batch) in self._backward_for
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """The program of the gradients. This needs no devices."""
+        mesh, like = self._mesh, self._like
+        own, whole = self._shardings.parameters, replicated(mesh)
+        frozen = _shardings(_abstract(self._frozen, mesh))
+        backward = jax.jit(
+            self._summed_gradients,
+            in_shardings=(own, own, frozen, batch_shardings(batch, mesh), whole, whole),
+            out_shardings=(whole, own, whole),
+            donate_argnums=1,
+            keep_unused=True,
+        )
         rows = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), batch)
-        return self._backward.trace(self._like, self._like, self._frozen, rows, np.int32(0))
+        step = np.int32(0)
+        return backward.trace(
+            like.parameters, like.parameters, self._frozen, rows, step, like.buffers
+        )
 
     def compile(self, batch: Batch) -> None:
         if self._update is not None:
-            (self._backward_for[shapes_in(batch)],) = _compile(self.trace(batch))
+            (self._backward_for[signature(batch)],) = _compile(self.trace(batch))
             return
-        whole, state, number = replicated(self._mesh), self._state, np.float32(0)
+        whole, state, like = replicated(self._mesh), self._shardings, self._like
         update = jax.jit(
             self._updated,
-            in_shardings=(state, state.parameters, whole, whole),
+            in_shardings=(state, state.parameters, *[whole] * 4),
             out_shardings=(state, whole),
             donate_argnums=0,
-        ).trace(self._state_like, self._like, number, number)
-        zeros = jax.jit(lambda: _zeros(self._like), out_shardings=state.parameters).trace()
+        ).trace(like, like.parameters, *np.zeros(4, np.float32))
+        zeros = jax.jit(lambda: _zeros(like.parameters), out_shardings=state.parameters).trace()
         programs = _compile(self.trace(batch), update, zeros)
-        self._backward_for[shapes_in(batch)], self._update, self._zeros = programs
+        self._backward_for[signature(batch)], self._update, self._zeros = programs
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
         assert self._update is not None
-        spare = self._gradients or self._zeros()
-        backward = self._backward_for[shapes_in(batch)]
-        (loss_sum, weight), self._gradients = backward(
-            state.parameters, spare, self._frozen, put(batch, by_rows(self._mesh)), np.int32(step)
+        spare, backward = self._gradients or self._zeros(), self._backward_for[signature(batch)]
+        rows = jax.tree.map(put, batch, batch_shardings(batch, self._mesh))
+        (loss_sum, weight, metrics), self._gradients, buffers = backward(
+            state.parameters, spare, self._frozen, rows, np.int32(step), state.buffers
         )
-        lr = np.float32(self._schedule.learning_rate(step))
-        state, gradient_norm = self._update(state, self._gradients, weight, lr)
-        return state, Outcome(loss_sum, weight, gradient_norm)
+        rates = self._schedule.learning_rate(step), self._schedule.average_share(step)
+        state, gradient_norm = self._update(
+            state._replace(buffers=buffers),
+            self._gradients,
+            loss_sum,
+            weight,
+            *map(np.float32, rates),
+        )
+        return state, Outcome(loss_sum, weight, gradient_norm, metrics)
 
     @property
-    def outlines(self) -> tuple[Parameters, Parameters]:
-        """The shapes and shardings of what is trained, and of what is frozen."""
-        return self._like, _outlines(self._frozen, self._mesh)
+    def abstract_state(self) -> State:
+        """The shapes and shardings of the state."""
+
+        def placed(array: Any, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        return jax.tree.map(placed, self._like, self._shardings)
+
+    @property
+    def abstract_frozen(self) -> Parameters:
+        return _abstract(self._frozen, self._mesh)
 
     def loss(
-        self, trained: Parameters, frozen: Parameters, batch: Batch, key: PRNGKeyArray
-    ) -> tuple[Array, Array]:
-        return self._task.loss(self._joined(trained, frozen), batch, key)
+        self, trained: Parameters, others: Parameters, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Scalar, tuple[Scalar, dict[str, Scalar], Parameters]]:
+        """The summed loss; and its weight, any further metrics, and the buffers as it left them."""
+        model = self._joined(trained, others)
+        loss_sum, weight, *metrics = self._task.loss(model, batch, key)
+        after = split_parameters(model)[1] if self._buffers else {}
+        buffers = {name: after[name] for name in self._buffers}
+        return loss_sum, (weight, dict(*metrics), _with_dtypes(buffers, self._like.buffers))
 
-    def model(self, trained: Parameters) -> nnx.Module:
+    def model(self, weights: Parameters) -> nnx.Module:
         """The whole model, its frozen parameters included."""
-        return self._joined(trained, self._frozen)
+        return self._joined(weights, self._frozen)
 
-    def _joined(self, trained: Parameters, frozen: Parameters) -> nnx.Module:
-        return join_parameters(self._graph, self._schedule.adaptation.merged(trained, frozen))
+    def _joined(self, trained: Parameters, others: Parameters) -> nnx.Module:
+        return join_parameters(self._graph, self._schedule.adaptation.merged(trained, others))
 
     def release_memory(self) -> None:
-        """Give up the gradients' buffers until the next step, to make room for other work."""
+        """Give up the gradients' memory until the next step, to make room for other work."""
         self._gradients = None
         heap.return_freed_memory()
 
@@ -153,64 +168,86 @@ class TrainStep:
         frozen: Parameters,
         batch: Batch,
         step: Int[Array, ""],
-    ) -> tuple[tuple[Array, Array], Parameters]:
-        def sums(parameters: Parameters, batch: Batch, key: PRNGKeyArray) -> Any:
+        buffers: Parameters,
+    ) -> tuple[tuple[Scalar, Scalar, dict[str, Scalar]], Parameters, Parameters]:
+        def sums(buffers: Parameters, batch: Batch, key: PRNGKeyArray) -> Any:
             with tracing_on(self._mesh):
-                return jax.value_and_grad(self.loss, has_aux=True)(parameters, frozen, batch, key)
+                (loss_sum, (weight, metrics, buffers)), gradients = jax.value_and_grad(
+                    self.loss, has_aux=True
+                )(parameters, frozen | buffers, batch, key)
+            return (loss_sum, weight, metrics), gradients, buffers
 
         key = jax.random.fold_in(jax.random.key(self._schedule.seed), step)
         parts = self._schedule.accumulate
         if parts == 1:
-            return sums(parameters, batch, key)
+            return sums(buffers, batch, key)
 
-        def add(total: Any, part: Any) -> tuple[Any, None]:
-            return optax.tree.add(total, sums(parameters, *part)), None
+        def add(so_far: tuple[Parameters, Parameters], part: Any) -> tuple[Any, Any]:
+            numbers, gradients, buffers = sums(so_far[1], *part)
+            return (optax.tree.add(so_far[0], gradients), buffers), numbers
 
         # Rows are dealt out in turn, so each micro-batch has rows on every device.
         micro = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
-        zero = (jnp.zeros(()), jnp.zeros(())), _zeros(parameters)
-        return jax.lax.scan(add, zero, (micro, split_key(key, parts)))[0]
+        (gradients, buffers), (losses, weights, metrics) = jax.lax.scan(
+            add, (_zeros(parameters), buffers), (micro, split_key(key, parts))
+        )
+        return (losses.sum(), weights.sum(), jax.tree.map(jnp.mean, metrics)), gradients, buffers
 
     def _updated(
-        self, state: State, summed: Parameters, weight: Float[Array, ""], lr: Float[Array, ""]
-    ) -> tuple[State, Float[Array, ""]]:
+        self,
+        state: State,
+        summed: Parameters,
+        loss_sum: Scalar,
+        weight: Scalar,
+        lr: Scalar,
+        average_share: Scalar,
+    ) -> tuple[State, Scalar]:
         """The next state, and the norm of the mean gradient."""
-        weight = jnp.where(weight > 0, weight, 1)
+        schedule, weight = self._schedule, jnp.where(weight > 0, weight, 1)
         norm = optax.tree.norm(summed) / weight
         # Averaging and clipping are one factor, so the gradients are read once more, not copied.
-        factor = jnp.minimum(1, self._schedule.clip / norm) / weight
-        updates, optimizer = adamw(self._schedule, lr).update(
-            optax.tree.scale(factor, summed), state.optimizer, state.parameters
+        clipping = 1 if schedule.own_optimizer else jnp.minimum(1, schedule.optim.clip / norm)
+        gradients = optax.tree.scale(clipping / weight, summed)
+        updates, optimizer = schedule.optimizer(lr).update(
+            gradients, state.optimizer, state.parameters, value=loss_sum / weight
         )
-        return State(optax.apply_updates(state.parameters, updates), optimizer), norm
+        parameters = optax.apply_updates(state.parameters, updates)
+        average = {
+            name: old + average_share * (parameters[name] - old)
+            for name, old in state.average.items()
+        }
+        return _with_dtypes(State(parameters, optimizer, state.buffers, average), state), norm
 
 
 def _compile(*programs: jax.stages.Traced) -> list[jax.stages.Compiled]:
-    """Side by side, since much of a compilation uses only one core."""
+    """Compile side by side, since much of a compilation uses only one core."""
     with ThreadPoolExecutor(2) as pool:
         pending = [pool.submit(program.lower().compile) for program in programs]
     heap.return_freed_memory()
     return [program.result() for program in pending]
 
 
-def _outlines(parameters: Parameters, mesh: AnyMesh) -> Parameters:
+def _abstract(parameters: Parameters, mesh: AnyMesh) -> Parameters:
     """One that is not on the mesh yet, as LoRA's are not, is to be whole on every device."""
 
-    def outline(array: Any) -> jax.ShapeDtypeStruct:
+    def abstract(array: Any) -> jax.ShapeDtypeStruct:
         on_mesh = getattr(array.sharding, "mesh", None) == mesh
         sharding = array.sharding if on_mesh else replicated(mesh)
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    return jax.tree.map(outline, parameters)
+    return jax.tree.map(abstract, parameters)
 
 
-def _shardings(outlines: Parameters) -> Shardings:
-    return {name: outline.sharding for name, outline in outlines.items()}
+def _shardings(arrays: Parameters) -> Shardings:
+    return {name: array.sharding for name, array in arrays.items()}
 
 
 def _zeros(parameters: Parameters) -> Parameters:
     return jax.tree.map(jnp.zeros_like, parameters)
 
 
-def shapes_in(batch: Batch) -> tuple[tuple[int, ...], ...]:
-    return tuple(array.shape for array in jax.tree.leaves(batch))
+def _with_dtypes(arrays: Any, like: Any) -> Any:
+    """The compiled step takes its own results, so arithmetic must not widen a 16-bit array."""
+    return jax.tree.map(
+        lambda a, old: a if a.dtype == old.dtype else a.astype(old.dtype), arrays, like
+    )

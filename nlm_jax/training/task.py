@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-Batch = dict[str, Any]  # arrays whose first axis is the rows, split over devices and micro-batches
+Batch = Any  # arrays whose first axis is the rows, split over devices and micro-batches
 
 
 class _AnyTask(Protocol):
@@ -28,10 +28,8 @@ class _AnyTask(Protocol):
 
 
 class Task(_AnyTask, Protocol):
-    def loss(
-        self, model: Any, batch: Batch, key: PRNGKeyArray | None
-    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        """The weighted sum of the losses, and the sum of the weights.
+    def loss(self, model: Any, batch: Batch, key: PRNGKeyArray | None) -> tuple[Any, ...]:
+        """The weighted sum of the losses, the sum of the weights, and perhaps a dict of metrics.
 
         The trainer divides once, so it does not matter how a batch is split up.
         """

@@ -14,11 +14,13 @@ class Work(NamedTuple):
 
 
 class Meter(NamedTuple):
-    work: Work
-    peak_flops: float  # of all the devices
+    work: Work | None = None  # which is not known of a user's module
+    peak_flops: float = 0.0  # of all the devices
 
     def speeds(self, examples_per_second: float) -> dict[str, float]:
         """`mfu` is the model FLOPs utilisation (Chowdhery et al. 2022)."""
+        if self.work is None:
+            return {"examples_per_second": examples_per_second}
         return {
             "examples_per_second": examples_per_second,
             "tokens_per_second": examples_per_second * self.work.tokens,

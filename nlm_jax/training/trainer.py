@@ -6,7 +6,8 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -15,7 +16,7 @@ from jax.sharding import Mesh
 
 from nlm_jax import console, heap, hosts
 from nlm_jax.errors import Diverged, Interrupted
-from nlm_jax.parameters import Parameters, split_parameters
+from nlm_jax.parameters import Parameters, buffer_names, split_parameters
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.display import Display
 from nlm_jax.training.event_files import tensorboard
@@ -23,7 +24,8 @@ from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.signals import Agreement, StopRequest
 from nlm_jax.training.sparse_step import SparseStep
-from nlm_jax.training.step import Outcome, State, TrainStep
+from nlm_jax.training.state import Outcome, State
+from nlm_jax.training.step import TrainStep
 from nlm_jax.training.task import SparseTask, Task
 from nlm_jax.training.tracking import Meter, Tracker
 
@@ -40,6 +42,7 @@ class Progress:
     evaluations_since_best: int = 0
     unlogged_loss: float = 0.0
     unlogged_weight: float = 0.0
+    unlogged_metrics: dict[str, list[float]] = field(default_factory=dict)
     examples: int = 0
     seconds: float = 0.0  # in steps alone: not compiling, evaluating or saving
 
@@ -55,7 +58,7 @@ class _Running(NamedTuple):
     examples: int
 
 
-def fit(
+def run_training(
     model: nnx.Module,
     task: Task | SparseTask,
     schedule: Schedule,
@@ -65,7 +68,7 @@ def fit(
     trackers: Sequence[Tracker] = (),
     afterwards: Callable[[Any, TrainStep], tuple[Any, dict[str, float]]] | None = None,
 ) -> tuple[Any, Progress]:
-    """Train, or resume, and return the model to keep. This uses up the buffers of `model`.
+    """Train, or resume, and return the model to keep. This uses up the arrays of `model`.
 
     `afterwards` gets that model and the compiled step, with which it may train others. It
     returns the model to keep, and any metrics that are to close the log.
@@ -98,13 +101,14 @@ class _Trainer:
         self.mesh, self.meter, self.trackers = mesh, meter, list[Tracker]()
         self.task, self.schedule, self.run, self.checkpoints = task, schedule, run, checkpoints
         graph, parameters = split_parameters(model)
+        buffers = {name: parameters.pop(name) for name in buffer_names(model)}
         parameters, frozen = schedule.adaptation.split(parameters, schedule.seed)
         if frozen:
             console.say(f"{sum(p.size for p in parameters.values()):,} parameters are trained.")
         self.train_step = (
             SparseStep(graph, task, schedule, mesh, parameters)
             if isinstance(task, SparseTask)
-            else TrainStep(graph, task, schedule, mesh, parameters, frozen)
+            else TrainStep(graph, task, schedule, mesh, parameters, frozen, buffers)
         )
         # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
         with console.stderr.status("Compiling the training step"):
@@ -132,7 +136,7 @@ class _Trainer:
             StopRequest() as stop,
             self.display,
             ExitStack() as profile,
-            heap.keeping_freed_memory(),
+            heap.keeping_freed_memory(jax.default_backend()),
         ):
             agreement = Agreement(stop, self.mesh)
             self.clock = time.perf_counter()
@@ -153,13 +157,13 @@ class _Trainer:
             self._interrupted(cause)
         self.train_step.release_memory()
         _discard(self.state.optimizer)
-        parameters, best = self.state.parameters, self.progress.best_step
+        state, best = self.state._replace(optimizer=()), self.progress.best_step
         if best is not None and best not in self.checkpoints.steps():
             console.warn(f"The best checkpoint, of step {best}, is gone. The last model is kept.")
             self.progress.best_step = None
         elif best is not None and best != self.progress.step:
-            parameters = self.checkpoints.restore_parameters(best, like=_discard(parameters))
-        return self.train_step.model(parameters), self.progress
+            state, _ = self.checkpoints.restore(best, like=_discard(state))
+        return self.train_step.model(state.weights), self.progress
 
     def _out_of_patience(self) -> bool:
         return 0 < self.schedule.patience <= self.progress.evaluations_since_best
@@ -178,7 +182,7 @@ class _Trainer:
         if self.running is None:
             return
         running, self.running = self.running, None
-        loss_sum, weight, gradient_norm = map(float, running.outcome)
+        loss_sum, weight, gradient_norm = map(float, running.outcome[:3])
         progress, now = self.progress, time.perf_counter()
         progress.step += 1
         if not math.isfinite(loss_sum + gradient_norm):
@@ -188,6 +192,8 @@ class _Trainer:
         progress.examples += running.examples
         progress.unlogged_loss += loss_sum * self.task.loss_unit
         progress.unlogged_weight += weight
+        for name, value in running.outcome.metrics.items():
+            progress.unlogged_metrics.setdefault(name, []).append(float(value))
         if self._due(progress.step, self.schedule.log_every):
             self._log_training(gradient_norm)
         left = (self.schedule.steps - progress.step) * progress.seconds / progress.step
@@ -198,16 +204,18 @@ class _Trainer:
 
     def _log_training(self, gradient_norm: float) -> None:
         progress = self.progress
-        self._log(
-            {
-                "step": progress.step,
-                "loss": progress.unlogged_loss / (progress.unlogged_weight or 1),
-                "lr": self.schedule.learning_rate(progress.step - 1),
-                "gradient_norm": gradient_norm,
-            },
-            self.meter.speeds(progress.examples_per_second),
-        )
+        line = {
+            "step": progress.step,
+            "loss": progress.unlogged_loss / (progress.unlogged_weight or 1),
+            "lr": self.schedule.learning_rate(progress.step - 1),
+            "gradient_norm": gradient_norm,
+        }
+        if self.schedule.own_optimizer:  # which keeps its rate to itself
+            del line["lr"]
+        line |= {name: fmean(values) for name, values in progress.unlogged_metrics.items()}
+        self._log(line, self.meter.speeds(progress.examples_per_second))
         progress.unlogged_loss = progress.unlogged_weight = 0.0
+        progress.unlogged_metrics = {}
 
     def log_evaluation(self, metrics: dict[str, float]) -> None:
         self._log({"step": self.progress.step} | {f"eval_{k}": v for k, v in metrics.items()}, {})
@@ -244,14 +252,14 @@ class _Trainer:
     def _evaluate(self) -> bool:
         """Log the metrics, and say whether they are the best so far."""
         progress = self.progress
-        metrics = self.task.evaluate(self.train_step.model(self.state.parameters))
+        metrics = self.task.evaluate(self.train_step.model(self.state.weights))
         if not metrics:
             return False
-        if not math.isfinite(metrics["loss"]):
+        if not math.isfinite(metrics.get("loss", 0)):
             self._diverged()
         self.log_evaluation(metrics)
-        merit = self.task.merit(metrics)
         chooses = self.schedule.keep_best
+        merit = self.task.merit(metrics) if chooses else []
         best = chooses and (progress.best_merit is None or merit > progress.best_merit)
         if best:
             progress.best_step, progress.best_merit = progress.step, merit
@@ -259,7 +267,7 @@ class _Trainer:
         elif chooses and progress.step > self.schedule.warmup_steps:
             progress.evaluations_since_best += 1
         shown = dict.fromkeys([*list(metrics)[:2], "loss"])  # what fits on a line
-        figures = "  ".join(f"{name} {metrics[name]:.4g}" for name in shown)
+        figures = "  ".join(f"{name} {metrics[name]:.4g}" for name in shown if name in metrics)
         console.say(f"eval at step {progress.step}: {figures}{'  (best)' if best else ''}")
         return best
 
@@ -277,10 +285,12 @@ class _Trainer:
 
     def _diverged(self) -> NoReturn:
         self.run.try_to_publish()
+        lr, lower = self.schedule.optim.lr, ""
+        if lr and not self.schedule.own_optimizer:
+            lower = f", such as --set optim.lr={min(lr / 10, 1e-4):.2g} (it was {lr:.2g})"
         raise Diverged(
             f"The loss is not finite at step {self.progress.step}, so training stopped.\n"
-            f"Start again in a new --out with a lower learning rate, such as --set "
-            f"optim.lr={min(self.schedule.lr / 10, 1e-4):.2g} (it was {self.schedule.lr:.2g}). "
+            f"Start again in a new --out with a lower learning rate{lower}. "
             "If the run was in bfloat16, --set train.precision=float32 may help too."
         )
 

@@ -12,6 +12,7 @@ import nlm_jax
 from nlm_jax import NlmError
 from nlm_jax.api import planning
 from nlm_jax.api.run import configured
+from nlm_jax.config.run import OptimConfig
 from nlm_jax.data.token_cache import cached_tokens
 from nlm_jax.models import Word2VecConfig
 from nlm_jax.parameters import split_parameters
@@ -27,10 +28,7 @@ TOPICS = [
     ["one", "two", "six", "ten"],
 ]
 SETTINGS = {"model.width": 16, "train.subsample": 0, "train.steps": 150, "mesh.data": 1}
-ONE_STEP = Schedule(
-    steps=1, lr=1, warmup_steps=0, weight_decay=0, clip=1, seed=0, patience=0, eval_every=1,
-    log_every=1, checkpoint_every=1, accumulate=1,
-)  # fmt: skip
+ONE_STEP = Schedule(steps=1, optim=OptimConfig(lr=1))
 ROYALS = "king 1 1 0\nqueen 1 -1 0\nman 0 1 0.1\nwoman 0 -1 0.1\nwell-known 0 0 1\n"
 
 

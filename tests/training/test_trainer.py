@@ -12,21 +12,26 @@ import pytest
 from flax import nnx
 
 from nlm_jax import hardware, layers, ops
+from nlm_jax.config.run import OptimConfig
 from nlm_jax.errors import Interrupted, TrainingError
 from nlm_jax.parameters import split_parameters
 from nlm_jax.sharding import make_mesh
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
-from nlm_jax.training.step import State, TrainStep
+from nlm_jax.training.state import State
+from nlm_jax.training.step import TrainStep
 from nlm_jax.training.tracking import Meter, Work
-from nlm_jax.training.trainer import fit
+from nlm_jax.training.trainer import run_training
 from tests import helpers
 
 SCHEDULE = Schedule(
-    steps=20, lr=0.1, warmup_steps=2, weight_decay=0.01, clip=1.0, seed=0, accumulate=1,
-    patience=0, eval_every=2, log_every=3, checkpoint_every=5,
-)  # fmt: skip
+    steps=20,
+    optim=OptimConfig(lr=0.1, beta2=0.999, warmup_steps=2),
+    eval_every=2,
+    log_every=3,
+    checkpoint_every=5,
+)
 
 
 class Line:
@@ -66,7 +71,7 @@ def run(task, path, devices=1, **changes):
             layers.Dense(3, 1, rngs=nnx.Rngs(0)),
             dataclasses.replace(SCHEDULE, **changes),
         )
-        return fit(model, task, schedule, make_mesh(devices), folder, Meter(Work(1, 1), 1))
+        return run_training(model, task, schedule, make_mesh(devices), folder, Meter(Work(1, 1), 1))
 
 
 def saved_steps(path):
@@ -182,10 +187,10 @@ def test_a_checkpoint_is_not_given_up_for_a_fault_of_the_network(tmp_path, monke
 def test_one_changed_bit_of_a_weight_is_noticed(tmp_path):
     parameters = {"table": jnp.asarray(np.random.default_rng(0).random(2**18, np.float32))}
     with closing(Checkpoints(tmp_path, in_background=False)) as checkpoints:
-        checkpoints.save(1, State(parameters, {"count": jnp.zeros(1)}), {}, best=False)
+        checkpoints.save(1, State(parameters, {"count": jnp.zeros(1)}, {}, {}), {}, best=False)
         flip_a_weight(tmp_path / "1", np.asarray(parameters["table"])[1000:1004].tobytes())
         with pytest.raises(TrainingError, match="cannot be read"):
-            checkpoints.restore_parameters(1, parameters)
+            checkpoints.restore(1, State(parameters, (), {}, {}))
 
 
 def test_where_no_checkpoint_can_be_read_none_is_touched(tmp_path):

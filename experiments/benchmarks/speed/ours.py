@@ -11,6 +11,7 @@ import jax
 
 import nlm_jax
 from experiments.benchmarks.speed.timing import timed
+from nlm_jax import heap
 
 Job = dict[str, Any]
 PLAIN = {"train.recipe": "plain"}  # the same work as the peer does
@@ -46,6 +47,7 @@ def _train(task: str, model: str, job: Job, settings: Job, score: str) -> Job:
     settings |= {"optim.lr": job["lr"], "train.eval_every": job["steps"]}
     settings |= {} if task == "classify" else {"decode.max_new_tokens": 1}  # the peer writes none
     files = {"data": job["files"]["train"], "eval_data": job["files"]["held_out"]}
+    heap.tune_for_training()  # as the command does
     results = nlm_jax.train(task, model=model, out=job["out"], settings=settings, **files).results
     assert results
     return {

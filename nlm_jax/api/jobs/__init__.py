@@ -17,6 +17,7 @@ from nlm_jax.config.settings import as_settings
 from nlm_jax.config.task_names import check_task
 from nlm_jax.data.readers import READERS
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.training.optimizers import OPTIMIZERS, TUNED, check_optimizer
 
 JOBS: dict[str, Callable[[RunConfig, Begun], Job]] = {
     **dict.fromkeys(READERS, FineTuningJob),
@@ -28,7 +29,9 @@ JOBS: dict[str, Callable[[RunConfig, Begun], Job]] = {
 }
 OF_CLASSES = ("data.label_columns", "data.label_separator", "train.class_weights")
 NOT_OF_WORD2VEC = ("data.max_length", "model.dropout", "train.accumulate")
-OF_ADAMW = ("optim.beta2", "optim.weight_decay")
+OF_ADAMW = tuple(
+    f"optim.{name}" for name in ("name", "beta1", "beta2", "eps", "weight_decay", "ema")
+)
 ONLY_FOR = {
     "data.label": (*READERS, "translate"),
     **dict.fromkeys(OF_CLASSES, ("classify",)),
@@ -60,6 +63,9 @@ def applicable_settings(config: RunConfig) -> dict[str, Any]:
     idle = ["embed.", *(key for key, tasks in ONLY_FOR.items() if config.task not in tasks)]
     if config.task not in ("lm", "translate"):
         idle.append("decode.")
+    idle += [f"optim.{key}" for key in TUNED if key not in OPTIMIZERS[config.optim.name].reads]
+    if config.code.optimizer:
+        idle += [f"optim.{key}" for key in vars(config.optim) if key != "ema"]
     if not config.train.keep_best:
         idle.append("train.patience")
     if config.data.eval is not None:
@@ -87,6 +93,9 @@ def check_settings(config: RunConfig) -> None:
             raise NlmError(f"{key} is for {listing(tasks)}, not {config.task}.\nLeave it out.")
     if config.code.task and (of_classes := [key for key in OF_CLASSES if key in stated]):
         raise NlmError(f"{of_classes[0]} is not for a task of your own.\nLeave it out.")
+    check_optimizer(config.optim, config.code.optimizer)
+    if config.code.optimizer and config.task == "word2vec":
+        raise NlmError("word2vec updates only the rows that it reads.\nLeave out the optimizer.")
     if config.train.batch_size and config.train.batch_tokens:
         raise NlmError(
             "Both train.batch_size and train.batch_tokens are set.\nSet one of them to auto."

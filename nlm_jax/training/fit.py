@@ -1,0 +1,138 @@
+"""`fit`: the trainer, for any NNX module, loss, batches and optax optimizer."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from nlm_jax import __version__, hardware, hosts
+from nlm_jax.config.run import Code, RunConfig
+from nlm_jax.config.settings import apply, as_settings, as_tables, flatten
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.files import user_path, write_json
+from nlm_jax.parameters import ModuleType, buffer_names, join_parameters, split_parameters
+from nlm_jax.sharding import make_mesh, shardings_of_any
+from nlm_jax.training.changes import changed_settings, refuse_changes
+from nlm_jax.training.environment import environment
+from nlm_jax.training.functions import Evaluate, Functions, Loss
+from nlm_jax.training.optimizers import Optimizer, check_optimizer, usual_settings
+from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.training.schedule import Schedule, usual_log_interval
+from nlm_jax.training.task import Batch
+from nlm_jax.training.tracking import Meter, Tracker
+from nlm_jax.training.trainer import run_training
+
+OF_TRAINING = ("seed", "accumulate", "eval_every", "log_every", "checkpoint_every", "profile")
+KEYS = ("mesh.", "optim.", *(f"train.{name}" for name in (*OF_TRAINING, "keep_best", "patience")))
+
+
+def fit(
+    module: ModuleType,
+    loss: Loss,
+    batches: Callable[[int], Batch] | Iterable[Batch],
+    *,
+    steps: int,
+    optimizer: Optimizer | None = None,
+    out: str | Path | None = None,
+    evaluate: Evaluate | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trackers: Sequence[Tracker] = (),
+) -> ModuleType:
+    """Train a copy of a module, or resume the run in `out`, and return that copy.
+
+    `loss(module, batch, key)` gives a mean or (sum, weight), optionally with a dict of further
+    numbers to log. `batches` is a function of the step, or an iterable. `evaluate(module)` gives a
+    dict of numbers. `settings` takes the `mesh` and `optim` keys, and some of `train`.
+    """
+    config = _resolved(steps, optimizer, settings or {})
+    if config.train.keep_best and evaluate is None:
+        raise NlmError("There is nothing to tell the best module by.\nGive fit an evaluate.")
+    schedule = Schedule.of(config)
+    hosts.join()
+    if out is None and hosts.are_several():
+        raise NlmError("Several hosts need a folder that they share.\nGive fit an out.")
+    mesh = make_mesh(**vars(config.mesh))
+    task = Functions(loss, batches, evaluate, schedule.accumulate)
+    with ExitStack() as stack, hardware.advice_on_memory():
+        place = out or stack.enter_context(TemporaryDirectory())
+        run = stack.enter_context(RunFolder(user_path(place)))
+        module = _sharded_copy(module, mesh)
+        with hosts.first_goes_first():
+            _claim(run, config, _fingerprint(module, schedule), mesh)
+        trained, progress = run_training(module, task, schedule, mesh, run, Meter(), trackers)
+        if hosts.is_first():
+            kept = progress.best_step or progress.step
+            scores = {
+                name.removeprefix("eval_"): value
+                for line in run.logged()
+                for name, value in line.items()
+                if line["step"] == kept and name.startswith("eval_")
+            }
+            speeds = Meter().speeds(progress.examples_per_second)
+            write_json(run.results, scores | speeds | {"steps": progress.step, "best_step": kept})
+        run.share()
+    return trained
+
+
+def _resolved(steps: int, optimizer: Optimizer | None, settings: Mapping[str, Any]) -> RunConfig:
+    asked = apply(RunConfig("fit", code=Code(optimizer=optimizer)), settings)
+    if foreign := [key for key in flatten(settings) if not key.startswith(KEYS)]:
+        raise NlmError(f"fit has no use for {listing(foreign)}.\nLeave that out.")
+    check_optimizer(asked.optim, optimizer)
+    asked = apply(asked, {"train.steps": steps})
+    usual = {
+        "train.accumulate": 1,
+        "train.eval_every": math.ceil(steps / 10),
+        "train.log_every": usual_log_interval(steps),
+        "train.keep_best": bool(asked.train.patience),
+        "train.metric": "loss",
+        **({} if optimizer else usual_settings(asked.optim, lr=1e-3, beta2=0.999)),
+    }
+    stated = as_settings(asked)
+    return apply(asked, {key: value for key, value in usual.items() if stated[key] is None})
+
+
+def _sharded_copy(module: ModuleType, mesh: Mesh) -> ModuleType:
+    """The trainer uses up the arrays that it is given, and these are the caller's."""
+    if not (isinstance(module, nnx.Module) and jax.tree.leaves(nnx.state(module, nnx.Param))):
+        raise NlmError(
+            f"{type(module).__name__} has nothing to train.\nGive an nnx.Module that has."
+        )
+    graph, arrays = split_parameters(module)
+    copies = {
+        name: jax.device_put(jnp.array(arrays[name]), sharding)
+        for name, sharding in shardings_of_any(module, mesh).items()
+    }
+    return join_parameters(graph, copies)
+
+
+def _fingerprint(module: nnx.Module, schedule: Schedule) -> str:
+    """A digest of the shapes of the module's arrays and of the optimizer's."""
+    arrays, buffers = split_parameters(module)[1], buffer_names(module)
+    parameters = {name: array for name, array in arrays.items() if name not in buffers}
+    optimizer = jax.tree.leaves(jax.eval_shape(schedule.optimizer().init, parameters))
+    shapes = [(name, a.shape) for name, a in sorted(arrays.items())], [a.shape for a in optimizer]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()
+
+
+def _claim(run: RunFolder, config: RunConfig, fingerprint: str, mesh: Mesh) -> None:
+    """Record the run. Until one has saved a checkpoint, a mended script may start it afresh."""
+    stored = run.fetched().stored_config()
+    if stored and (stored["task"] != config.task or run.has_checkpoints() or run.results.exists()):
+        changes = changed_settings(config, flatten(stored))
+        if stored["fingerprints"].get("shapes") != fingerprint:
+            changes.append("the module or the optimizer has other arrays")
+        refuse_changes(run.name, changes)
+    record = {"automatic": [], "fingerprints": {"shapes": fingerprint}}
+    run.write_config(
+        as_tables(config) | record | {"nlm_jax_version": __version__} | environment(mesh)
+    )
+    run.publish()

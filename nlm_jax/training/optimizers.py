@@ -1,0 +1,106 @@
+"""The optimizers that `optim.name` chooses among. Each is built anew for a step's learning rate."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import optax
+from jaxtyping import ArrayLike
+
+from nlm_jax.config.run import OptimConfig
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.parameters import Parameters
+
+Optimizer = optax.GradientTransformation
+
+
+def _decays(parameters: Parameters) -> dict[str, bool]:
+    # The choice is by name, since a stack of biases or norms has as many axes as one matrix.
+    return {name: not name.endswith(("bias", "scale")) for name in parameters}
+
+
+def _adamw(config: OptimConfig) -> Optimizer:
+    assert config.beta2 is not None
+    return optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+
+
+def _muon(config: OptimConfig) -> Optimizer:
+    """Orthogonalise the updates of the kernels (Jordan et al. 2024), and use Adam for the rest."""
+
+    def matrices(parameters: Parameters) -> dict[str, Any]:
+        # The layers of a stack are a batch of matrices.
+        return {
+            name: optax.contrib.MuonDimensionNumbers(-2, -1)
+            if name.endswith("kernel") and not name.startswith("head.output.")
+            else None
+            for name in parameters
+        }
+
+    assert config.beta2 is not None
+    # At this RMS an update is as large as AdamW's, so that one rate suits both (Liu et al. 2025).
+    return optax.contrib.muon(
+        learning_rate=-1.0,  # This undoes its change of sign, which `build` makes for them all.
+        eps=config.eps,
+        adam_b1=config.beta1,
+        adam_b2=config.beta2,
+        muon_weight_dimension_numbers=matrices,
+        consistent_rms=0.2,
+    )
+
+
+def _lion(config: OptimConfig) -> Optimizer:
+    assert config.beta2 is not None
+    return optax.scale_by_lion(config.beta1, config.beta2)
+
+
+def _adafactor(config: OptimConfig) -> Optimizer:
+    return optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0))
+
+
+def _sgd(config: OptimConfig) -> Optimizer:
+    return optax.trace(config.beta1)
+
+
+class NamedOptimizer(NamedTuple):
+    direction: Callable[[OptimConfig], Optimizer]  # of an update, before weight decay and the rate
+    reads: tuple[str, ...]  # which of TUNED
+    lr_factor: float = 1.0  # on a default rate, which is AdamW's
+    beta2: float | None = None  # where it does not take the task's default
+
+
+TUNED = ("beta1", "beta2", "eps")
+OPTIMIZERS = {
+    "adamw": NamedOptimizer(_adamw, TUNED),
+    "muon": NamedOptimizer(_muon, TUNED),
+    "lion": NamedOptimizer(_lion, ("beta1", "beta2"), lr_factor=0.2, beta2=0.99),
+    "adafactor": NamedOptimizer(_adafactor, ()),
+    "sgd": NamedOptimizer(_sgd, ("beta1",), lr_factor=100.0),
+}
+
+
+def build(config: OptimConfig, lr: ArrayLike) -> Optimizer:
+    """Every one of them has decoupled weight decay (Loshchilov and Hutter 2019)."""
+    return optax.chain(
+        OPTIMIZERS[config.name].direction(config),
+        optax.add_decayed_weights(config.weight_decay, _decays),
+        optax.scale_by_learning_rate(lr),
+    )
+
+
+def usual_settings(config: OptimConfig, lr: float, beta2: float) -> dict[str, float]:
+    """Turn the values that would suit AdamW into this optimizer's."""
+    named = OPTIMIZERS[config.name]
+    return {"optim.lr": float(f"{lr * named.lr_factor:.1e}"), "optim.beta2": named.beta2 or beta2}
+
+
+def check_optimizer(config: OptimConfig, own: Any) -> None:
+    """Refuse settings that would have no effect on the named optimizer, or on the user's `own`."""
+    stated = [key for key, usual in vars(OptimConfig()).items() if getattr(config, key) != usual]
+    if own is None:
+        unused = [key for key in TUNED if key not in OPTIMIZERS[config.name].reads]
+    elif isinstance(own, optax.GradientTransformation):
+        unused = [key for key in stated if key != "ema"]
+    else:
+        raise NlmError(f"The optimizer is {own!r}.\nGive one of optax's, as in optax.adam(1e-3).")
+    if idle := [f"optim.{key}" for key in stated if key in unused]:
+        user = config.name if own is None else "An optimizer of your own"
+        raise NlmError(f"{user} has no use for {listing(idle)}.\nLeave that out.")
