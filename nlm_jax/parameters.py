@@ -23,12 +23,20 @@ class Graph(Generic[ModuleType]):
     paths: tuple[AttributePath, ...]
 
 
+class AuxiliaryLoss(nnx.Intermediate):
+    """The trainer adds whatever a module sows as this to the mean loss."""
+
+
 def dotted(path: AttributePath) -> str:
     return ".".join(map(str, path))
 
 
 def split_parameters(module: ModuleType) -> tuple[Graph[ModuleType], Parameters]:
+    """Anything that was sown is left out."""
     definition, state = nnx.split(module)
+    if any(isinstance(variable, nnx.Intermediate) for _, variable in nnx.to_flat_state(state)):
+        nnx.pop(module := nnx.clone(module), nnx.Intermediate)
+        definition, state = nnx.split(module)
     arrays = traverse_util.flatten_dict(nnx.to_pure_dict(state))
     return Graph(definition, tuple(arrays)), {dotted(path): arrays[path] for path in arrays}
 
@@ -41,7 +49,11 @@ def join_parameters(graph: Graph[ModuleType], parameters: Parameters) -> ModuleT
 def buffer_names(module: nnx.Module) -> list[str]:
     """Name the state that is not trained, such as batch statistics and random streams."""
     state = nnx.to_flat_state(nnx.state(module))
-    return [dotted(path) for path, variable in state if not isinstance(variable, nnx.Param)]
+    return [
+        dotted(path)
+        for path, variable in state
+        if not isinstance(variable, (nnx.Param, nnx.Intermediate))
+    ]
 
 
 def check_all_are_parameters(module: nnx.Module) -> None:

@@ -129,7 +129,7 @@ def test_every_key_and_public_name_is_documented():
 
 
 def test_a_users_attention_and_task_take_under_fifty_lines():
-    (code,) = re.findall(r"```python\n(.*?)```", page("docs/extending.md"), re.DOTALL)
+    code, *_ = re.findall(r"```python\n(.*?)```", page("docs/extending.md"), re.DOTALL)
     assert code.count("\n") < 50
 
 

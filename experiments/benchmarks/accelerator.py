@@ -55,19 +55,20 @@ def kernel_errors(platform: str) -> dict[str, float]:
     import jax
 
     from nlm_jax import ops
-    from nlm_jax.ops.kernels import Sight, fused_attention
+    from nlm_jax.kernels.fused import fused_attention
+    from nlm_jax.kernels.masks import MaskSpec
 
     kernel = "cudnn" if platform == "cuda" else "splash"
     segments = np.array([[1] * 70 + [2] * 150 + [0] * 35, [1] * 255])
-    sights = {
-        "full": Sight(segments, segments),
-        "causal": Sight(segments, segments, causal=True),
-        "window": Sight(segments, segments, causal=True, window=40),
-        "cross": Sight(segments, segments[:, 30:131]),
+    masks = {
+        "full": MaskSpec(segments, segments),
+        "causal": MaskSpec(segments, segments, causal=True),
+        "window": MaskSpec(segments, segments, causal=True, window=40),
+        "cross": MaskSpec(segments, segments[:, 30:131]),
     }
 
-    def error(sight: Sight) -> float:
-        keys = (2, sight.key_segments.shape[1], 128)  # two heads of them, for four of queries
+    def error(mask: MaskSpec) -> float:
+        keys = (2, mask.key_segments.shape[1], 128)  # two heads of them, for four of queries
         shapes, draws = ((2, 255, 256), keys, keys, (2, 255, 256)), np.random.default_rng(0)
         *inputs, direction = (draws.standard_normal(shape, np.float32) for shape in shapes)
 
@@ -75,16 +76,16 @@ def kernel_errors(platform: str) -> dict[str, float]:
             output, backward = jax.vjp(jax.jit(attend), *inputs)
             return jax.device_get([output, *backward(direction)])
 
-        plain = with_gradients(lambda *x: ops.multi_head_attention(*x, sight.mask(), heads=4))
+        plain = with_gradients(lambda *x: ops.multi_head_attention(*x, mask.dense(), heads=4))
         fused = with_gradients(
-            lambda *x: fused_attention(kernel, *x, sight, heads=4, interpret=platform == "cpu")
+            lambda *x: fused_attention(kernel, *x, mask, heads=4, interpret=platform == "cpu")
         )
         pairs = zip(fused, plain, strict=True)
         return float(
             np.max([np.abs(ours - true).max() / np.abs(true).max() for ours, true in pairs])
         )
 
-    return {f"{kernel}, {name}": error(sight) for name, sight in sights.items()}
+    return {f"{kernel}, {name}": error(mask) for name, mask in masks.items()}
 
 
 def ours(case: Case) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from flax import nnx
 
 from experiments.results import record
 from nlm_jax import layers, ops
-from nlm_jax.ops.windows import chunks, neighbourhoods
+from nlm_jax.kernels.windowed import chunks, neighbourhoods
 
 WIDTH, KERNEL, WINDOW = 128, 3, 16
 LENGTHS, PATH_LENGTHS = (256, 512, 1024, 2048, 4096), (32, 64, 128, 256)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from nlm_jax.config.architecture import Kernel, NetworkConfig, TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.hardware import Devices
+from nlm_jax.layers.attention import can_use_kernels
 
 FUSED: dict[str, Kernel] = {"cuda": "cudnn", "tpu": "splash"}
 
@@ -29,7 +30,7 @@ def choose_kernel(model: NetworkConfig, devices: Devices, asked: Kernel | None) 
         )
     if fused and not obstacle and asked != "blockwise":
         return Choice(fused)
-    is_used = isinstance(model, TransformerConfig) and not model.attention_class
+    is_used = isinstance(model, TransformerConfig) and can_use_kernels(model)
     return Choice("blockwise", obstacle or "train.attention_kernel says so", is_used)
 
 
@@ -37,8 +38,8 @@ def _obstacle(model: NetworkConfig, devices: Devices) -> str | None:
     if not isinstance(model, TransformerConfig):
         return "the model is not a Transformer"
     head_width = model.query_width // model.heads
-    if model.attention_class:
-        return f"{model.attention_class.__name__} is your own"
+    if model.attention_class and not can_use_kernels(model):
+        return f"{model.attention_class.__name__} changes more than the queries and keys"
     if devices.platform not in FUSED or devices.precision != "bfloat16":
         return f"there is no fused kernel for this hardware ({devices.kind})"
     if model.positions == "relative":

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+from flax import nnx
 
 from nlm_jax import console, hardware
 from nlm_jax.api.predictors import PREDICTORS, FineTuned
@@ -36,34 +37,39 @@ def load(
     settings: Mapping[str, Any] | None = None,
     task: TextTask | None = None,
     attention: type[Attention] | None = None,
+    feed_forward: type[nnx.Module] | None = None,
+    norm: type[nnx.Module] | None = None,
 ) -> "Model":
     """Open a Hugging Face name, a model folder or a run folder.
 
     `precision` is "float32", "bfloat16" or "auto". `settings` takes the `mesh`, `decode`,
     `embed` and `eval` keys, and the `data` keys that say how to read a file. A model that
-    was trained with your own `task` or `attention` needs the same again.
+    was trained with your own `task`, `attention`, `feed_forward` or `norm` needs the same again.
     """
-    config = _applied(RunConfig(task="", code=checked_code(task, attention)), settings)
+    code = checked(Code(task, attention, feed_forward, norm))
+    config = _applied(RunConfig(task="", code=code), settings)
     if precision not in ("float32", "bfloat16", "auto"):
         raise NlmError(f"The precision is {precision!r}, but must be float32, bfloat16 or auto.")
     precision = hardware.fastest_precision() if precision == "auto" else precision
-    folder = ModelFolder(str(model), attention)
-    stored = {"task": folder.own_task, "attention": folder.config.attention_name}
+    folder = ModelFolder(str(model), code.replacements)
+    stored = {"task": folder.own_task} | folder.config.replaced
     for part, name in given(config.code.names()).items():
-        if name != stored[part]:
-            remedy = f"Pass {stored[part]}" if stored[part] else "Leave that out"
+        if name != stored.get(part):
+            remedy = f"Pass {stored[part]}" if stored.get(part) else "Leave that out"
             raise NlmError(f"{model} was not trained with the {part} {name}.\n{remedy}.")
     return Model(folder, config, precision)
 
 
-def checked_code(task: Any, attention: Any) -> Code:
-    if not (task is None or isinstance(task, TextTask)):
-        raise NlmError(f"The task is {task!r}.\nGive an instance of a subclass of TextTask.")
-    if not (
-        attention is None or (isinstance(attention, type) and issubclass(attention, Attention))
-    ):
-        raise NlmError(f"The attention is {attention!r}.\nGive a subclass of layers.Attention.")
-    return Code(task, attention)
+def checked(code: Code) -> Code:
+    if not (code.task is None or isinstance(code.task, TextTask)):
+        raise NlmError(f"The task is {code.task!r}.\nGive an instance of a subclass of TextTask.")
+    for part, kind in code.replacements.items():
+        base, name = (
+            (Attention, "layers.Attention") if part == "attention" else (nnx.Module, "nnx.Module")
+        )
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise NlmError(f"The {part} is {kind!r}.\nGive a subclass of {name}.")
+    return code
 
 
 class Model:

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from nlm_jax import __version__
 from nlm_jax.api.defaults import resolve, with_kernel
 from nlm_jax.api.jobs.job import Job
-from nlm_jax.config.run import OptimConfig, RunConfig
+from nlm_jax.config.run import ModelConfig, OptimConfig, RunConfig
 from nlm_jax.config.settings import KEYS, apply, as_settings, as_tables, flatten
 from nlm_jax.data.readers import READERS
 from nlm_jax.hardware import present_devices
@@ -29,7 +29,10 @@ def migrated(stored: dict[str, Any] | None) -> dict[str, Any] | None:
     """Fill in what format 1 left unsaid: its optimizer was AdamW, and its only recipe `plain`."""
     if stored is None:
         return None
-    stored = stored | {"optim": vars(OptimConfig()) | stored["optim"]}
+    stored = stored | {
+        "optim": vars(OptimConfig()) | stored["optim"],
+        "model": vars(ModelConfig()) | stored["model"],
+    }
     if stored["task"] not in READERS or "recipe" in stored["train"]:
         return stored
     return stored | {

@@ -3,12 +3,13 @@
 import gc
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 
 from nlm_jax import console, hardware, heap, hosts
@@ -16,11 +17,12 @@ from nlm_jax.api.defaults import kernel_for
 from nlm_jax.api.jobs import applicable_settings, prepare
 from nlm_jax.api.jobs.fine_tuning import FineTuningJob
 from nlm_jax.api.jobs.job import Job
-from nlm_jax.api.model import Data, Model, checked_code, load
+from nlm_jax.api.model import Data, Model, checked, load
 from nlm_jax.api.resume import as_begun, migrated, settle
-from nlm_jax.config.run import RunConfig
+from nlm_jax.config.architecture import NetworkConfig
+from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, given, read_experiment
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import atomically, user_path, write_json, write_text
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
@@ -38,7 +40,7 @@ from nlm_jax.training.trainer import Progress, run_training
 def train(
     task: str | Path | TextTask,
     *,
-    model: str | Path | None = None,
+    model: str | Path | NetworkConfig | None = None,
     data: Data | None = None,
     eval_data: Data | None = None,
     out: str | Path | None = None,
@@ -49,6 +51,8 @@ def train(
     trackers: Sequence[Tracker] = (),
     optimizer: Optimizer | None = None,
     attention: type[Attention] | None = None,
+    feed_forward: type[nnx.Module] | None = None,
+    norm: type[nnx.Module] | None = None,
 ) -> Model:
     """Train a model as `nlm train` does, or resume the run in `out`, and return it.
 
@@ -56,11 +60,15 @@ def train(
     `settings` takes the keys of `--set`, such as {"train.epochs": 2}.
 
     Each of the `trackers` is called with each line of the log. An optax `optimizer` takes the
-    place of the `optim` keys, and `attention` that of `layers.Attention` in every block.
+    place of the `optim` keys, and `attention`, `feed_forward` and `norm` that of those layers.
     """
     own, task = (None, task) if isinstance(task, str | Path) else (task, Plugged.name)
-    code = checked_code(own, attention)._replace(optimizer=optimizer)
-    arguments: dict[str, Any] = {"model.name": model, "data.train": data, "data.eval": eval_data}
+    code = Code(own, attention, feed_forward, norm, optimizer)
+    arguments: dict[str, Any] = {"model.name": model}
+    if isinstance(model, NetworkConfig):
+        code, arguments = _with_network(code, model)
+    code = checked(code)
+    arguments |= {"data.train": data, "data.eval": eval_data}
     arguments |= {"data.text": text, "data.label": label}
     config = replace(configured(task, data_root, arguments, settings or {}), code=code)
     source = config.data.train or ""
@@ -68,6 +76,16 @@ def train(
     stem = re.sub(r":.*", "", stem).replace("*", "")  # without a TFDS split, or a glob's star
     name = Path(task).stem if _is_experiment(task) else f"{code.names()['task'] or task}-{stem}"
     return train_config(config, user_path(out or Path("runs", name)), trackers)
+
+
+def _with_network(code: Code, network: NetworkConfig) -> tuple[Code, dict[str, Any]]:
+    """Move a config's classes into the code, and its fields of training into settings."""
+    usual = {field.name: field.default for field in fields(network)}
+    of_training = usual.keys() & {"precision", "rematerialize", "attention_kernel"}
+    settings = {f"train.{n}": v for n in of_training if (v := getattr(network, n)) != usual[n]}
+    classes: Any = network.replacements | code.replacements
+    plain: Any = {n: usual[n] for n in usual if n in of_training or n.endswith("_class")}
+    return code._replace(network=replace(network, **plain), **classes), settings
 
 
 def _is_experiment(task: str | Path) -> bool:
@@ -128,7 +146,10 @@ def _train(
     trackers: Sequence[Tracker],
 ) -> Progress:
     """Train, and save the model that is kept."""
-    (model, task), schedule, train = job.set_up(config, mesh), Schedule.of(config), config.train
+    (model, task), train = job.set_up(config, mesh), config.train
+    schedule = Schedule.of(config, job.start.new_parameters)
+    if new := sorted(job.start.new_parameters):
+        console.say(f"New parameters of your classes: {listing(new)}.")
     batch = f"{train.batch_size} examples" if train.batch_size else f"{train.batch_tokens:,} tokens"
     rate = f"at a learning rate of {config.optim.lr:g}" if config.optim.lr else "by your optimizer"
     console.say(

@@ -17,7 +17,7 @@ from nlm_jax.data.packing import power_of_two
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.viewer import AttentionMap
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.layers.watching import Look
+from nlm_jax.layers.attention import AttentionTrace
 from nlm_jax.models import Seq2Seq
 
 MOST_TOKENS = 256  # at which BERT-base's page is 38 MB
@@ -53,8 +53,10 @@ def trace(
         ids = predictor.prompt(texts[0], config)
         types = [0] * len(ids)
     model = encoder or predictor.module
-    stream, (look,) = _through(model, "stack", *_padded(folder, ids), _padded(folder, types)[0])
-    maps = {str(folder.config.family): _cropped(look, labels(ids), labels(ids))}
+    stream, (attention,) = _through(
+        model, "stack", *_padded(folder, ids), _padded(folder, types)[0]
+    )
+    maps = {str(folder.config.family): _cropped(attention, labels(ids), labels(ids))}
     return Trace(maps, ids, [], [], np.asarray(stream)[:, 0, : len(ids)])
 
 
@@ -94,10 +96,10 @@ def _through(
     segments: Ids,
     types: Ids | None = None,
     source: tuple[Ids, Ids] | None = None,
-) -> tuple[Float[Array, "layers+1 1 length width"], list[Look]]:
+) -> tuple[Float[Array, "layers+1 1 length width"], list[AttentionTrace]]:
     x = model.embeddings(ids, ops.segment_positions(segments), types)
-    outputs, looks = getattr(model, stack).trace(x, segments, source and model.encode(*source))
-    return jnp.concatenate([x[None], outputs]), looks
+    outputs, traces = getattr(model, stack).trace(x, segments, source and model.encode(*source))
+    return jnp.concatenate([x[None], outputs]), traces
 
 
 def _padded(folder: ModelFolder, values: list[int]) -> tuple[Ids, Ids]:
@@ -116,8 +118,8 @@ def _padded(folder: ModelFolder, values: list[int]) -> tuple[Ids, Ids]:
     return jnp.asarray(rows[0]), jnp.asarray(rows[1])
 
 
-def _cropped(look: Look, looking: list[str], seen: list[str]) -> AttentionMap:
-    queries, keys, weights = (part[:, 0] for part in jax.device_get(look))
+def _cropped(attention: AttentionTrace, looking: list[str], seen: list[str]) -> AttentionMap:
+    queries, keys, weights = (part[:, 0] for part in jax.device_get(attention))
     rows, columns = len(looking), len(seen)
     return AttentionMap(
         looking, seen, weights[..., :rows, :columns], queries[:, :, :rows], keys[:, :, :columns]

@@ -11,8 +11,9 @@ Family = Literal["encoder", "decoder", "encoder-decoder"]
 Pooling = Literal["first", "mean"]
 Kernel = Literal["blockwise", "cudnn", "splash"]
 NormKind = Literal["layer", "rms"]
-Positions = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
+PositionKind = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
 Precision = Literal["float32", "bfloat16"]
+REPLACEABLE = ("attention", "feed_forward", "norm")
 # Far above any published model's. Even an outline of a larger one could fill the memory.
 LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}
 LARGEST |= dict.fromkeys(("width", "head_width", "feed_forward_width"), 2**20)
@@ -52,6 +53,12 @@ class NetworkConfig:
         """Whether it has parameters for each position, and so cannot read a longer text."""
         return False
 
+    @property
+    def replacements(self) -> dict[str, type]:
+        """The user's class for each part that has one."""
+        classes = {part: getattr(self, f"{part}_class", None) for part in REPLACEABLE}
+        return {part: kind for part, kind in classes.items() if kind}
+
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig(NetworkConfig):
@@ -69,7 +76,6 @@ class TransformerConfig(NetworkConfig):
     window: int | None = None  # a token sees only those fewer than this many positions away
     causal: bool = False  # a token sees none after it
     cross_attention: bool = False
-    attention_class: type | None = None  # a subclass of layers.Attention, to take its place
 
     feed_forward_width: int = 3072
     activation: Activation = "gelu"
@@ -81,7 +87,7 @@ class TransformerConfig(NetworkConfig):
     norm_epsilon: float = 1e-12
     embedding_norm: bool = True
 
-    positions: Positions = "learned"
+    positions: PositionKind = "learned"
     max_positions: int = 512
     position_offset: int = 0  # rows of the learned table before position 0; RoBERTa has two
     padding_id: int | None = None  # a token that takes no learned position, as in RoBERTa
@@ -95,6 +101,11 @@ class TransformerConfig(NetworkConfig):
     tied_output: bool = True  # logits come from the token embeddings, not a matrix of their own
     scale_output: bool = False  # by 1 / sqrt(width), before the logits
     decoder_layers: int | None = None  # of an encoder-decoder, where they are not `layers`
+
+    # Subclasses of layers.Attention, FeedForward and Norm, to take their places.
+    attention_class: type | None = None
+    feed_forward_class: type | None = None
+    norm_class: type | None = None
 
     attention_dropout: float = 0.1
     attention_kernel: Kernel = "blockwise"

@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
-from nlm_jax.config.architecture import Activation, Cell, Kernel, NormKind, Positions, Precision
+from nlm_jax.config.architecture import (
+    REPLACEABLE,
+    Activation,
+    Cell,
+    Kernel,
+    NetworkConfig,
+    NormKind,
+    PositionKind,
+    Precision,
+)
 from nlm_jax.config.networks import Looking, Score
 
 EVAL_SHARE = 0.1  # of the data, where some is held out
@@ -50,7 +59,21 @@ class ModelConfig:
     gated: bool | None = None
     norm: NormKind | None = None
     norm_first: bool | None = None
-    positions: Positions | None = None
+    positions: PositionKind | None = None
+    max_positions: Count | None = None
+    rotary_base: Positive | None = None
+    relative_buckets: Count | None = None
+    relative_distance: Count | None = None
+    head_width: Count | None = None
+    biases: bool | None = None
+    scale_scores: bool | None = None
+    norm_epsilon: Share | None = None
+    embedding_norm: bool | None = None
+    token_types: Natural | None = None
+    scale_embeddings: bool | None = None
+    tied_output: bool | None = None
+    scale_output: bool | None = None
+    decoder_layers: Count | None = None
     cell: Cell | None = None
     bidirectional: bool | None = None
     attention: Looking | None = None
@@ -181,18 +204,24 @@ class Code(NamedTuple):
 
     task: Any = None
     attention: type | None = None
+    feed_forward: type | None = None
+    norm: type | None = None
     optimizer: Any = None
+    network: NetworkConfig | None = None  # in place of a preset
+
+    @property
+    def replacements(self) -> dict[str, type]:
+        return {part: kind for part in REPLACEABLE if (kind := getattr(self, part))}
 
     def of_the_model(self) -> dict[str, Any]:
         """The parts that `load` needs again."""
-        return {"task": self.task, "attention": self.attention}
+        return {"task": self.task} | self.replacements
 
     def names(self) -> dict[str, str | None]:
         return {
             "task": None if self.task is None else type(self.task).__name__,
-            "attention": self.attention.__name__ if self.attention else None,
             "optimizer": None if self.optimizer is None else "optax",
-        }
+        } | {part: kind.__name__ for part, kind in self.replacements.items()}
 
 
 NO_CODE = Code()

@@ -64,6 +64,7 @@ class Blueprint:
         self.generation: dict[str, Any] = {}  # of generation_config.json
         self.revision: str | None = None  # the commit of a model on the hub
         self.history: list[dict[str, Any]] = []  # of the runs that have trained it for this task
+        self.new_parameters = frozenset[str]()  # that a user's class has added to a trained model
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.name.encode()).hexdigest()

@@ -3,8 +3,7 @@
 import dataclasses
 import hashlib
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -29,8 +28,6 @@ from nlm_jax.parameters import Parameters
 from nlm_jax.sharding import put
 from nlm_jax.tokenizers import Tokenizer
 
-ADDED_TO_ATTENTION = r"attention\.(?!(query|key|value|output)\.)"
-
 
 class ModelFolder(Blueprint):
     is_trained = True
@@ -38,7 +35,7 @@ class ModelFolder(Blueprint):
     def __init__(
         self,
         name: str,
-        attention: type | None = None,
+        replacements: Mapping[str, type] | None = None,
         revision: str | None = None,
         begun_in: int = FORMAT_VERSION,
     ) -> None:
@@ -49,12 +46,14 @@ class ModelFolder(Blueprint):
         is_old = min(begun_in, details.get("format_version", begun_in)) == 1
         if config.unknown_keys:
             console.warn(f"{name}: config.json has unknown fields: {listing(config.unknown_keys)}.")
-        if config.attention_name not in (None, attention and attention.__name__):
-            raise NlmError(
-                f"{name} was trained with the attention {config.attention_name}, whose code is "
-                f"not stored.\nIn Python, pass that class as attention={config.attention_name}."
-            )
-        config.use_attention(attention)
+        replacements = replacements or {}
+        for part, stored in config.replaced.items():
+            if part not in replacements or replacements[part].__name__ != stored:
+                raise NlmError(
+                    f"{name} was trained with the {part} {stored}, whose code is not stored.\n"
+                    f"In Python, pass that class as {part}={stored}."
+                )
+        config.use_classes(replacements)
         self.weights = Weights(self.path, config)
         is_marked = config.values.get(pooling_layer.KEY) and config.can_pool_by_mean
         if is_marked and self.weights.ends_in_pooling_layer():
@@ -116,7 +115,7 @@ class ModelFolder(Blueprint):
         usual = {field.name: field.default for field in dataclasses.fields(config.network)}
         fields = dataclasses.asdict(config.network).items()
         shape = {key: value for key, value in fields if value != usual[key]}
-        shape.pop("attention_class", None)
+        shape = {key: value for key, value in shape.items() if not key.endswith("_class")}
         parts = [of_weights, shape, config.task, config.labels, self.tokenizer.behaviour()]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -134,20 +133,28 @@ class ModelFolder(Blueprint):
     def _trained_values(
         self, like: Parameters, within: str, task: str | None, new: Parameters
     ) -> Parameters:
-        added = (
-            n for n in self.weights.names if ".blocks." in n and re.search(ADDED_TO_ATTENTION, n)
-        )
-        if unused := [name for name in added if name.removeprefix(within) not in like]:
+        def is_of(parts: Iterable[str], name: str) -> bool:
+            return any(f"{part}." in name for part in parts)
+
+        stored, weights = self.config.replaced, self.weights
+        ours = (name for name in weights.names if ".blocks." in name and is_of(stored, name))
+        if unused := [name for name in ours if name.removeprefix(within) not in like]:
             raise NlmError(
-                f"{self.name} has weights for {listing(unused)}, which its attention class now "
-                "lacks.\nPass the code that it was trained with."
+                f"{self.name} has weights for {listing(unused)}, which your class now lacks.\n"
+                "Pass the code that it was trained with."
             )
-        is_new_variant = self.config.attention_class and not self.config.attention_name
+        # A class that is new to the model keeps each trained array that has its name and shape.
+        replaced = self.config.network.replacements.keys() - stored.keys()
+        self.new_parameters = frozenset(
+            name
+            for name, array in like.items()
+            if is_of(replaced, name) and not weights.fits(within + name, array.shape, task)
+        )
         return {
             name: put(np.asarray(new[name]), array.sharding)
             if name in new
-            else self.weights.read(within + name, array.shape, array.sharding, task)
+            else weights.read(within + name, array.shape, array.sharding, task)
             # The largest first, since reading one takes its size again for a moment.
             for name, array in sorted(like.items(), key=lambda item: -item[1].size)
-            if not (is_new_variant and re.search(ADDED_TO_ATTENTION, name))
+            if name in new or name not in self.new_parameters
         }

@@ -2,11 +2,13 @@
 
 import dataclasses
 import reprlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from nlm_jax.config.architecture import (
+    REPLACEABLE,
     Family,
     HeadConfig,
     NetworkConfig,
@@ -39,10 +41,11 @@ class FolderConfig:
     def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
         self.path = path
         self.values = read_json(path) if values is None else values
-        self.attention_name: str | None = None  # of the user's class that the weights are for
+        self.replaced: dict[str, str] = {}  # the name of the user's class for each such part
         if self.values.get("model_type") == VARIANT:
             self.values["model_type"] = self.values.pop("variant_of", None)
-            self.attention_name = str(self.values.pop("attention_class", None))
+            names = {part: self.values.pop(f"{part}_class", None) for part in REPLACEABLE}
+            self.replaced = {part: str(name) for part, name in names.items() if name}
         self._check_kinds()
         self.architecture = self._find_architecture()
         self.family = self.architecture.family
@@ -68,11 +71,13 @@ class FolderConfig:
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
 
-    def use_attention(self, attention: type | None) -> None:
+    def use_classes(self, replacements: Mapping[str, type]) -> None:
         if isinstance(self.network, TransformerConfig):
-            self.network = dataclasses.replace(self.network, attention_class=attention)
-        elif attention:
-            raise NlmError(f"{attention.__name__} is for a Transformer.\nChoose such a model.")
+            fields: Any = {f"{part}_class": kind for part, kind in replacements.items()}
+            self.network = dataclasses.replace(self.network, **fields)
+        elif replacements:
+            names = listing(kind.__name__ for kind in replacements.values())
+            raise NlmError(f"{names} is for a Transformer.\nChoose such a model.")
 
     @property
     def unknown_keys(self) -> list[str]:
@@ -89,10 +94,6 @@ class FolderConfig:
         """Whether the output layer is the table of token embeddings."""
         usual = getattr(self.network, "tied_output", True)
         return bool(usual if self.family != "encoder" else self.values.get(TIED, True))
-
-    @property
-    def attention_class(self) -> type | None:
-        return getattr(self.network, "attention_class", None)
 
     @property
     def can_pool_by_mean(self) -> bool:
@@ -241,10 +242,10 @@ class FolderConfig:
         values = {key: value for key, value in self.values.items() if key not in OUTDATED}
         class_name = self.architecture.class_name + HEAD_CLASSES.get(task, "")
         values |= {"architectures": [class_name], "dtype": "float32"}
-        if attention := self.attention_class:
-            variant = {"variant_of": values["model_type"], "attention_class": attention.__name__}
-            values |= variant | {"model_type": VARIANT}
-        if pooling == "mean" and attention:  # Transformers never opens a variant
+        if replacements := self.network.replacements:
+            values |= {f"{part}_class": kind.__name__ for part, kind in replacements.items()}
+            values |= {"variant_of": values["model_type"], "model_type": VARIANT}
+        if pooling == "mean" and replacements:  # Transformers never opens a variant
             values["nlm_pooling"] = pooling
         elif pooling == "mean":
             values[self.architecture.keys["layers"]] = self.network.layers + 1

@@ -90,6 +90,17 @@ class Weights:
             return from_layers(tensors, shape, sharding)
         return put(np.asarray(next(tensors), np.float32, order="C"), sharding)
 
+    def fits(self, parameter: str, shape: tuple[int, ...], task: str | None) -> bool:
+        """Whether it is there, in this shape."""
+        try:
+            for part in _parts(
+                self._config, task, parameter, np.broadcast_to(0, shape), self._base
+            ):
+                self._check(part)
+        except NlmError:
+            return False
+        return True
+
     def ends_in_pooling_layer(self) -> bool:
         """Training it on in Transformers makes that layer an ordinary block."""
         layers = np.empty((self._config.network.layers, 0))
@@ -164,7 +175,8 @@ def _parts(
     module, _, leaf = parameter.rpartition(".")
     if parameter in modules:  # an embedding table is a module of theirs
         module = parameter
-    if module not in modules:  # what Transformers does not have keeps our name
+    # What Transformers does not have keeps our name.
+    if module not in modules or (module != parameter and leaf not in ("kernel", "scale", "bias")):
         return [_Part(parameter, value)]
     pattern = f"{modules[module]}.{'bias' if leaf == 'bias' else 'weight'}"
     sharing = [ours for ours, theirs in modules.items() if theirs == modules[module]]

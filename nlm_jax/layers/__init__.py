@@ -7,9 +7,11 @@ from nlm_jax.layers.convolution import Convolution
 from nlm_jax.layers.embeddings import Embeddings
 from nlm_jax.layers.recurrent import Recurrent
 from nlm_jax.layers.stack import Stack
+from nlm_jax.parameters import AuxiliaryLoss
 
 __all__ = [
     "Attention",
+    "AuxiliaryLoss",
     "Block",
     "Convolution",
     "Dense",

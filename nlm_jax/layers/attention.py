@@ -4,13 +4,17 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.kernels.blockwise import blockwise_attention
+from nlm_jax.kernels.fused import fused_attention
+from nlm_jax.kernels.masks import MaskSpec
+from nlm_jax.kernels.windowed import windowed_attention
 from nlm_jax.layers.basic import Dense, initial_deviation
-from nlm_jax.ops.kernels import Sight, blockwise_attention, fused_attention
 
 
 class KeysValues(NamedTuple):
@@ -20,8 +24,17 @@ class KeysValues(NamedTuple):
     values: Float[Array, "*batch key key_width"]
 
 
+class AttentionTrace(NamedTuple):
+    queries: Float[Array, "*batch heads query head_width"]
+    keys: Float[Array, "*batch key_heads key head_width"]
+    weights: Float[Array, "*batch heads query key"]
+
+
 class Attention(nnx.Module):
-    """Queries come from `x`, keys and values from `context`. In self-attention they are one."""
+    """Queries come from `x`, keys and values from `context`. In self-attention they are one.
+
+    A variant overrides `transform_queries`, `transform_keys`, `score_bias` or `attend`.
+    """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -41,33 +54,53 @@ class Attention(nnx.Module):
         self,
         x: Float[Array, "*batch query width"],
         context: Float[Array, "*batch key width"] | KeysValues,
-        visible: Bool[Array, "*#batch #query key"] | Sight | None = None,
+        mask: Bool[Array, "*#batch #query key"] | MaskSpec | None = None,
         *,
         positions: Int[Array, "*batch query"] | None = None,
+        key_positions: Int[Array, "*batch key"] | None = None,
         bias: Float[Array, "*#batch heads query key"] | None = None,
+        traces: list[AttentionTrace] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query width"]:
-        """A rotary model needs `positions`, unless `context` is another text than `x`.
+        """Self-attention has `positions`, which are also the keys' unless those are given.
 
-        Given a `Sight` in place of a mask, and so no `bias`, it uses the config's kernel.
+        Given a list of `traces`, it adds its queries, keys and weights to that.
         """
-        config = self.config
+        key_positions = positions if key_positions is None else key_positions
         if not isinstance(context, KeysValues):
-            context = self.keys_values(context, positions)
-        queries = self._turned(self.query(x), positions)
-        if not config.scale_scores:
-            queries *= math.sqrt(config.query_width // config.heads)  # which the op divides by
-        if (
-            isinstance(visible, Sight) and config.attention_class
-        ):  # a kernel would pass its `attend` by
-            visible = visible.mask()
-        if not isinstance(visible, Sight):
-            mixed = self.attend(queries, *context, visible, bias=bias, key=key)
-        elif (kernel := config.attention_kernel) == "blockwise":
-            mixed = blockwise_attention(queries, *context, visible, key=key, **self._options())
-        else:
-            mixed = fused_attention(kernel, queries, *context, visible, heads=config.heads)
-        return self.output(mixed)
+            context = self.keys_values(context, key_positions)
+        queries = self.transform_queries(self.query(x), positions)
+        if not self.config.scale_scores:
+            queries *= math.sqrt(queries.shape[-1] // self.config.heads)  # The op divides by this.
+        if positions is not None and key_positions is not None:
+            added = self.score_bias(positions, key_positions)
+            bias = bias if added is None else added if bias is None else bias + added
+        if traces is not None:
+            traces.append(self._trace(queries, context.keys, _dense(mask), bias))
+        return self.output(self._by_best_kernel(queries, *context, mask, bias, key))
+
+    def keys_values(
+        self,
+        context: Float[Array, "*batch key width"],
+        positions: Int[Array, "*batch key"] | None = None,
+    ) -> KeysValues:
+        return KeysValues(self.transform_keys(self.key(context), positions), self.value(context))
+
+    def transform_queries(
+        self, queries: Float[Array, "*batch width"], positions: Int[Array, "*batch"] | None
+    ) -> Float[Array, "*batch width"]:
+        return self.apply_rope(queries, positions)
+
+    def transform_keys(
+        self, keys: Float[Array, "*batch key_width"], positions: Int[Array, "*batch"] | None
+    ) -> Float[Array, "*batch key_width"]:
+        return self.apply_rope(keys, positions)
+
+    def score_bias(
+        self, positions: Int[Array, "*batch query"], key_positions: Int[Array, "*batch key"]
+    ) -> Float[Array, "*batch heads query key"] | None:
+        """What self-attention adds to each score, by where its query and key stand."""
+        return None
 
     def attend(
         self,
@@ -79,26 +112,17 @@ class Attention(nnx.Module):
         bias: Float[Array, "*#batch heads query key"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query width"]:
-        """All that happens between the projections. A variant overrides this."""
+        """softmax(Q K^T / sqrt(d_k) + bias) V in each head."""
+        config = self.config
+        options: Any = {"dropout_rate": config.attention_dropout, "precision": config.precision}
         return ops.multi_head_attention(
-            queries, keys, values, visible, bias=bias, key=key, **self._options()
+            queries, keys, values, visible, heads=config.heads, bias=bias, key=key, **options
         )
 
-    def _options(self) -> dict[str, Any]:
-        config = self.config
-        rate = config.attention_dropout
-        return {"heads": config.heads, "dropout_rate": rate, "precision": config.precision}
-
-    def keys_values(
-        self,
-        context: Float[Array, "*batch key width"],
-        positions: Int[Array, "*batch key"] | None = None,
-    ) -> KeysValues:
-        return KeysValues(self._turned(self.key(context), positions), self.value(context))
-
-    def _turned(
+    def apply_rope(
         self, x: Float[Array, "*batch heads_wide"], positions: Int[Array, "*batch"] | None
     ) -> Float[Array, "*batch heads_wide"]:
+        """Rotate each head by its position, in a model with rotary positions."""
         config = self.config
         if config.positions != "rotary" or positions is None:
             return x
@@ -106,3 +130,48 @@ class Attention(nnx.Module):
         return ops.rotary_positions(
             heads, positions, base=config.rotary_base, scaling=config.rotary_scaling
         ).reshape(x.shape)
+
+    def _by_best_kernel(
+        self,
+        queries: Float[Array, "*batch query width"],
+        keys: Float[Array, "*batch key key_width"],
+        values: Float[Array, "*batch key key_width"],
+        mask: Bool[Array, "*#batch #query key"] | MaskSpec | None,
+        bias: Float[Array, "*#batch heads query key"] | None,
+        key: PRNGKeyArray | None,
+    ) -> Float[Array, "*batch query width"]:
+        config, arrays = self.config, (queries, keys, values)
+        if isinstance(mask, MaskSpec) and mask.is_whole_row and bias is None:
+            attend = partial(self.attend, bias=None)
+            if config.attention_kernel != "blockwise" and can_use_kernels(config):
+                return fused_attention(config.attention_kernel, *arrays, mask, heads=config.heads)
+            if mask.window and queries.shape[1] > 3 * mask.window:
+                return windowed_attention(attend, *arrays, mask, key=key)
+            if can_use_kernels(config):
+                return blockwise_attention(attend, *arrays, mask, key=key)
+        return self.attend(*arrays, _dense(mask), bias=bias, key=key)
+
+    def _trace(
+        self,
+        queries: Float[Array, "*batch query width"],
+        keys: Float[Array, "*batch key key_width"],
+        visible: Bool[Array, "*#batch #query key"] | None,
+        bias: Float[Array, "*#batch heads query key"] | None,
+    ) -> AttentionTrace:
+        heads, key_heads = self.config.heads, self.config.key_heads
+        # A mix of one-hot values is the weights themselves, however a variant arrives at them.
+        one_hot = jnp.tile(jnp.eye(keys.shape[-2]), (*keys.shape[:-2], 1, key_heads))
+        weights = self.attend(queries, keys, one_hot, visible, bias=bias, key=None)
+        return AttentionTrace(
+            *map(ops.split_heads, (queries, keys, weights), (heads, key_heads, heads))
+        )
+
+
+def can_use_kernels(config: TransformerConfig) -> bool:
+    """A kernel can stand in for a variant that changes only the queries and keys."""
+    kind: Any = config.attention_class or Attention
+    return kind.attend is Attention.attend and kind.score_bias is Attention.score_bias
+
+
+def _dense(mask: Array | MaskSpec | None) -> Bool[Array, "*#batch #query key"] | None:
+    return mask.dense() if isinstance(mask, MaskSpec) else mask

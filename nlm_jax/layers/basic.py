@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import Precision, TransformerConfig
+from nlm_jax.layers.positions import Positions
 from nlm_jax.ops.feed_forward import ACTIVATIONS
 from nlm_jax.parameters import Axes
 
@@ -70,6 +71,10 @@ class Norm(nnx.Module):
         return ops.layer_norm(x, self.scale[...], self.bias[...], epsilon=self.epsilon)
 
 
+def norm_for(config: TransformerConfig) -> Norm:
+    return (config.norm_class or Norm)(config)
+
+
 class FeedForward(nnx.Module):
     """Up to the feed-forward width, through the activation, and down again."""
 
@@ -83,7 +88,10 @@ class FeedForward(nnx.Module):
         deviation = initial_deviation(config, residual=True)
         self.down = dense(hidden, width, deviation=deviation, axes=("hidden", "width"))
 
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    def __call__(
+        self, x: Float[Array, "*batch width"], positions: Positions | None = None
+    ) -> Float[Array, "*batch width"]:
+        """`positions` is for a variant, which may need to tell the tokens from the padding."""
         f, precision = ACTIVATIONS[self.config.activation], self.config.precision
         (w1, b1), (w2, b2) = self.up.arrays(), self.down.arrays()
         if self.gate is None:

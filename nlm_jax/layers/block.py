@@ -4,25 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.layers.attention import Attention, KeysValues
-from nlm_jax.layers.basic import FeedForward, Norm
-from nlm_jax.ops.kernels import Sight
-from nlm_jax.ops.noise import split_key
-from nlm_jax.ops.windows import chunks, neighbourhoods
-
-
-class Places(NamedTuple):
-    """Which text of its row each token is in, and where in that text."""
-
-    segments: Int[Array, "batch length"]
-    positions: Int[Array, "batch length"]
+from nlm_jax.kernels.masks import MaskSpec
+from nlm_jax.kernels.random_bits import split_key
+from nlm_jax.layers.attention import Attention, AttentionTrace, KeysValues
+from nlm_jax.layers.basic import FeedForward, Norm, norm_for
+from nlm_jax.layers.positions import Positions, tokens_at
 
 
 class Source(NamedTuple):
@@ -30,6 +21,13 @@ class Source(NamedTuple):
 
     context: Float[Array, "batch source width"] | KeysValues
     segments: Int[Array, "batch source"]
+
+
+class Past(NamedTuple):
+    """What self-attention reads in a decoding step: a layer's KV cache, with the new token."""
+
+    keys_values: KeysValues
+    positions: Positions
 
 
 class Block(nnx.Module):
@@ -40,122 +38,104 @@ class Block(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        kind = config.attention_class or Attention
-        self.attention: Attention = kind(config, rngs=rngs)
-        self.attention_norm = Norm(config)
+        attention = config.attention_class or Attention
+        self.attention: Attention = attention(config, rngs=rngs)
+        self.attention_norm = norm_for(config)
         if config.cross_attention:
-            self.cross_attention: Attention = kind(config, rngs=rngs)
-            self.cross_attention_norm = Norm(config)
-        self.feed_forward = FeedForward(config, rngs=rngs)
-        self.feed_forward_norm = Norm(config)
+            self.cross_attention: Attention = attention(config, rngs=rngs)
+            self.cross_attention_norm = norm_for(config)
+        self.feed_forward: FeedForward = (config.feed_forward_class or FeedForward)(
+            config, rngs=rngs
+        )
+        self.feed_forward_norm = norm_for(config)
 
     def __call__(
         self,
         x: Float[Array, "batch length width"],
         segments: Int[Array, "batch length"],
         *,
+        positions: Int[Array, "#batch length"] | None = None,
         source: Source | None = None,
-        bias: Float[Array, "heads length length"] | None = None,
+        past: Past | None = None,
+        bias: Float[Array, "heads length key"] | None = None,
         read: Int[Array, "batch out"] | None = None,
+        traces: list[AttentionTrace] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
         """The new vector of each token, or only of those at the indices `read`."""
-        places, own = Places(segments, ops.segment_positions(segments)), None
-        seen = self.keys_values(x, places)
-        if read is not None:
-            x = jnp.take_along_axis(x, read[..., None], axis=1)
-            own = Places(*(jnp.take_along_axis(part, read, axis=1) for part in places))
-            bias = None if bias is None else bias[:, read].swapaxes(0, 1)
-        return self.update(x, seen, places, own=own, source=source, bias=bias, key=key)
+        tokens, keys = Positions.of(segments, positions), split_key(key, 5)
+        attend = partial(self._attend_to_self, tokens, past, bias, read, traces, keys[0])
+        attend_across = partial(self._attend_to_source, tokens, past, source, read, traces, keys[3])
+        feed_forward = partial(self.feed_forward, positions=tokens.at(read))
 
-    def keys_values(self, x: Float[Array, "batch length width"], places: Places) -> KeysValues:
-        """What these tokens offer to self-attention."""
-        context = self.attention_norm(x) if self.config.norm_first else x
-        return self.attention.keys_values(context, places.positions)
-
-    def update(
-        self,
-        x: Float[Array, "batch out width"],
-        seen: KeysValues,
-        places: Places,
-        *,
-        own: Places | None = None,
-        source: Source | None = None,
-        bias: Float[Array, "*#batch heads out key"] | None = None,
-        key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "batch out width"]:
-        """New vectors for `x`: the `seen` tokens themselves, or others at their `own` places."""
-        keys, window = split_key(key, 5), self.config.window
-        whole, own, fused = own is None, own or places, self.config.attention_kernel != "blockwise"
-        if whole and window and x.shape[1] > 3 * window and not fused:
-            attend = partial(
-                self._attend_by_chunks, size=window, seen=seen, places=places, key=keys[0]
-            )
-        elif whole and bias is None:
-            sight = Sight(own.segments, places.segments, self.config.causal, window)
-            attend = partial(
-                self.attention, context=seen, visible=sight, positions=own.positions, key=keys[0]
-            )
-        else:
-            attend = partial(
-                self._attend, own=own, seen=seen, places=places, bias=bias, key=keys[0]
-            )
-        x = self._residual(attend, self.attention_norm, x, keys[1])
+        x = self.residual(x, self.attention_norm, attend, keys[1], read)
         if source is not None:
-            look = partial(self._attend_across, own=own, source=source, whole=whole, key=keys[3])
-            x = self._residual(look, self.cross_attention_norm, x, keys[4])
-        return self._residual(self.feed_forward, self.feed_forward_norm, x, keys[2])
+            x = self.residual(x, self.cross_attention_norm, attend_across, keys[4])
+        return self.residual(x, self.feed_forward_norm, feed_forward, keys[2])
 
-    def _attend(
-        self,
-        x: Float[Array, "*batch out width"],
-        own: Places,
-        seen: KeysValues,
-        places: Places,
-        bias: Float[Array, "*#batch heads out key"] | None,
-        key: PRNGKeyArray | None,
-    ) -> Float[Array, "*batch out width"]:
-        visible = ops.segment_mask(own.segments, places.segments) & ops.distance_mask(
-            own.positions, places.positions, causal=self.config.causal, window=self.config.window
-        )
-        return self.attention(x, seen, visible, positions=own.positions, bias=bias, key=key)
-
-    def _attend_across(
-        self,
-        x: Float[Array, "batch out width"],
-        own: Places,
-        source: Source,
-        whole: bool,
-        key: PRNGKeyArray | None,
-    ) -> Float[Array, "batch out width"]:
-        """Rows that share a source, as beams do, look at it as one row."""
-        sources = len(source.segments)
-        sight = Sight(own.segments.reshape(sources, -1), source.segments)
-        queries, visible = x.reshape(sources, -1, x.shape[-1]), sight if whole else sight.mask()
-        return self.cross_attention(queries, source.context, visible, key=key).reshape(x.shape)
-
-    def _attend_by_chunks(
+    def residual(
         self,
         x: Float[Array, "batch length width"],
-        size: int,
-        seen: KeysValues,
-        places: Places,
-        key: PRNGKeyArray | None,
-    ) -> Float[Array, "batch length width"]:
-        cut = partial(chunks, size=size)
-        near = partial(neighbourhoods, size=size, causal=self.config.causal)
-        queries, own = jax.tree.map(cut, (x, places))
-        seen, places = jax.tree.map(near, (seen, places))
-        mixed = self._attend(queries, own, seen, places, None, key)
-        return mixed.reshape(len(x), -1, x.shape[-1])[:, : x.shape[1]]
-
-    def _residual(
-        self,
-        sublayer: Callable[[Array], Array],
         norm: Norm,
-        x: Float[Array, "batch out width"],
+        sublayer: Callable[[Array], Array],
         key: PRNGKeyArray | None,
+        read: Int[Array, "batch out"] | None = None,
     ) -> Float[Array, "batch out width"]:
+        """x + Sublayer(Norm(x)) with norms first, and otherwise Norm(x + Sublayer(x))."""
+        dropout = partial(ops.dropout, rate=self.config.dropout, key=key)
         if self.config.norm_first:
-            return x + ops.dropout(sublayer(norm(x)), self.config.dropout, key)
-        return norm(x + ops.dropout(sublayer(x), self.config.dropout, key))
+            return tokens_at(x, read) + dropout(sublayer(norm(x)))
+        return norm(tokens_at(x, read) + dropout(sublayer(x)))
+
+    def keys_values(
+        self, x: Float[Array, "batch length width"], positions: Int[Array, "batch length"]
+    ) -> KeysValues:
+        """What a KV cache keeps of these tokens."""
+        context = self.attention_norm(x) if self.config.norm_first else x
+        return self.attention.keys_values(context, positions)
+
+    def _attend_to_self(
+        self,
+        tokens: Positions,
+        past: Past | None,
+        bias: Float[Array, "heads length key"] | None,
+        read: Int[Array, "batch out"] | None,
+        traces: list[AttentionTrace] | None,
+        key: PRNGKeyArray | None,
+        x: Float[Array, "batch length width"],
+    ) -> Float[Array, "batch out width"]:
+        queries, (context, keys) = tokens.at(read), past or (x, tokens)
+        # A cache's slots are in no order, so there the distances come from the positions.
+        indices = (queries.ids, keys.ids) if past else (read, None)
+        mask = MaskSpec(
+            queries.segments, keys.segments, self.config.causal, self.config.window, *indices
+        )
+        return self.attention(
+            tokens_at(x, read),
+            context,
+            mask,
+            positions=queries.ids,
+            key_positions=keys.ids,
+            bias=bias if bias is None or read is None else bias[:, read].swapaxes(0, 1),
+            traces=traces,
+            key=key,
+        )
+
+    def _attend_to_source(
+        self,
+        tokens: Positions,
+        past: Past | None,
+        source: Source | None,
+        read: Int[Array, "batch out"] | None,
+        traces: list[AttentionTrace] | None,
+        key: PRNGKeyArray | None,
+        x: Float[Array, "batch out width"],
+    ) -> Float[Array, "batch out width"]:
+        """The beams of one prompt are adjacent rows, and attend to its source as one row."""
+        assert source is not None
+        sources = len(source.segments)
+        spec = MaskSpec(tokens.at(read).segments.reshape(sources, -1), source.segments)
+        mask = spec if past is None and read is None else spec.dense()
+        queries = x.reshape(sources, -1, x.shape[-1])
+        mixed = self.cross_attention(queries, source.context, mask, traces=traces, key=key)
+        return mixed.reshape(x.shape)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.layers.basic import Norm, initial_deviation, random_matrix
+from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
 from nlm_jax.ops.positions import without_padding
 
 
@@ -30,7 +30,7 @@ class Embeddings(nnx.Module):
             matrix(positions, axes=(None, "width")) if config.positions == "learned" else None
         )
         self.types = matrix(config.token_types) if config.token_types else None
-        self.norm = Norm(config) if config.embedding_norm else None
+        self.norm = norm_for(config) if config.embedding_norm else None
 
     def __call__(
         self,

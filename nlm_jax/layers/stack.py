@@ -1,5 +1,6 @@
 """Blocks one after another, as a loop that compiles once whatever the depth."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,16 +10,19 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.layers.attention import KeysValues
-from nlm_jax.layers.basic import Norm, initial_deviation, random_matrix
-from nlm_jax.layers.block import Block, Places, Source
-from nlm_jax.layers.cache import Cache, Sources, by_layer
-from nlm_jax.layers.watching import Look, watch
-from nlm_jax.ops.kernels import LONGEST_PLAIN
-from nlm_jax.ops.noise import split_key
+from nlm_jax.errors import NlmError
+from nlm_jax.kernels.blockwise import LONGEST_PLAIN
+from nlm_jax.kernels.random_bits import split_key
+from nlm_jax.layers.attention import AttentionTrace, KeysValues
+from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
+from nlm_jax.layers.block import Block, Past, Source
+from nlm_jax.layers.cache import KVCache, Sources, by_layer
+from nlm_jax.layers.positions import Positions, tokens_at
 from nlm_jax.parameters import of_layer
 from nlm_jax.sharding import rows_stay_split
 
+# From a block, its input and its dropout key, to its output and anything else to keep of it.
+Layer = Callable[[Block, Array, Any], tuple[Array, Any]]
 # Taking the last block out of the loop copies its weights, and in training those of them all. On a
 # CPU, one block's copy costs about as much as running this many tokens through it.
 TOKENS_WORTH_A_COPY = 128
@@ -32,7 +36,7 @@ class Stack(nnx.Module):
         keys = jax.random.split(rngs.params(), config.layers)
         self.blocks = nnx.vmap(lambda key: Block(config, rngs=nnx.Rngs(key)))(keys)
         # With norms first, nothing else would normalise the last residual sum.
-        self.final_norm = Norm(config) if config.norm_first else None
+        self.final_norm = norm_for(config) if config.norm_first else None
         if config.positions == "relative":  # one table for all the layers
             shape = config.relative_buckets, config.heads
             self.distances = random_matrix(*shape, initial_deviation(config), rngs)
@@ -42,76 +46,105 @@ class Stack(nnx.Module):
         x: Float[Array, "batch length width"],
         segments: Int[Array, "batch length"],
         *,
+        positions: Int[Array, "#batch length"] | None = None,
         source: Source | None = None,
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
-        """The last layer's vector of each token, or only of those at the indices `read`."""
-        graph, parameters = nnx.split(self.blocks)
-        keys = None if key is None else split_key(key, self.config.layers)
-        bias = self._bias(x.shape[1])
+        """The last layer's vector of each token, or only of those at the indices `read`.
 
-        def run(x: Array, layer: Any, read: Array | None = None) -> tuple[Array, None]:
-            parameters, key = layer
-            block = nnx.merge(graph, parameters)
-            x = block(rows_stay_split(x), segments, source=source, bias=bias, read=read, key=key)
-            return rows_stay_split(x), None
+        What the blocks `sow` is sown on the stack, with a leading axis of layers.
+        """
+        config, bias, kinds = self.config, self._bias(x.shape[1]), dict[str, Any]()
+        if positions is not None and bias is not None:
+            raise NlmError("Relative positions come from the tokens' order.\nLeave out positions.")
 
-        if self.config.rematerialize:
-            run = jax.checkpoint(run)
-        elif self.config.attention_kernel == "blockwise" and x.shape[1] <= LONGEST_PLAIN:
+        def layer(block: Block, x: Array, key: Any, read: Array | None = None) -> tuple[Array, Any]:
+            x = rows_stay_split(x)
+            x = block(
+                x, segments, positions=positions, source=source, bias=bias, read=read, key=key
+            )
+            return rows_stay_split(x), _sown_in(block, kinds)
+
+        keys = None if key is None else split_key(key, config.layers)
+        # No later block reads the last one's output, so it can skip the tokens that nobody wants.
+        # A user's part might count the tokens, as a router does, and so is given them all.
+        is_long = segments.size > TOKENS_WORTH_A_COPY * (1 if key is None else config.layers)
+        if read is not None and is_long and not config.replacements:
+            x = self._with_last_apart(layer, lambda *given: layer(*given, read=read), x, keys)
+        else:
+            x, sown = self._scan(layer, x, keys)
+            x = tokens_at(x, read)
+            for name, values in sown.items():
+                for value in values if isinstance(values, tuple) else [values]:
+                    self.sow(kinds[name], name, value)
+        return x if self.final_norm is None else self.final_norm(x)
+
+    def _scan(
+        self, layer: Layer, x: Array, keys: Any = None, layers: int | None = None
+    ) -> tuple[Array, Any]:
+        """Run the blocks in order, or only the first so many."""
+        run, stacked = self._pure(layer), (nnx.state(self.blocks), keys)
+        return jax.lax.scan(
+            run, x, stacked if layers is None else jax.tree.map(lambda a: a[:layers], stacked)
+        )
+
+    def _with_last_apart(self, layer: Layer, last_layer: Layer, x: Array, keys: Any) -> Array:
+        run, stacked = self._pure(layer), (nnx.state(self.blocks), keys)
+        count = self.config.layers - 1
+        if keys is None:  # Indexing copies no stack, though its gradient would.
+            x, _ = jax.lax.scan(
+                lambda x, at: run(x, (of_layer(stacked[0], at), None)), x, jnp.arange(count)
+            )
+            last = of_layer(stacked[0], count), None
+        else:
+            early, last = _split_off_last(stacked)
+            x, _ = jax.lax.scan(run, x, early)
+        return self._pure(last_layer)(x, last)[0]
+
+    def _pure(self, layer: Layer) -> Callable[[Array, Any], tuple[Array, Any]]:
+        """Make a layer a function of arrays, and choose what its backward pass keeps."""
+        graph = nnx.graphdef(self.blocks)
+
+        def run(x: Array, parameters_and_key: Any) -> tuple[Array, Any]:
+            parameters, key = parameters_and_key
+            return layer(nnx.merge(graph, parameters), x, key)
+
+        def checkpointed(x: Array, parameters_and_key: Any) -> tuple[Array, Any]:
+            if self.config.rematerialize:
+                return jax.checkpoint(run)(x, parameters_and_key)
+            if self.config.attention_kernel != "blockwise" or x.shape[1] > LONGEST_PLAIN:
+                return run(x, parameters_and_key)
             # All but the projections is cheaper to compute again than to store and fetch.
             policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-            run = jax.checkpoint(run, prevent_cse=False, policy=policy)
+            return jax.checkpoint(run, prevent_cse=False, policy=policy)(x, parameters_and_key)
 
-        # No later block looks at the last one's output, so it can skip the tokens nobody reads.
-        layers = self.config.layers
-        if read is None or segments.size <= TOKENS_WORTH_A_COPY * (1 if key is None else layers):
-            x, _ = jax.lax.scan(run, x, (parameters, keys))
-            x = x if read is None else jnp.take_along_axis(x, read[..., None], axis=1)
-        elif key is None:  # indexing copies no stack, though its gradient would
-
-            def layer(index: Array | int) -> tuple[Any, None]:
-                return of_layer(parameters, index), None
-
-            x, _ = jax.lax.scan(lambda x, index: run(x, layer(index)), x, jnp.arange(layers - 1))
-            x, _ = run(x, layer(layers - 1), read)
-        else:
-            early, last = _split_off_last((parameters, keys))
-            x, _ = jax.lax.scan(run, x, early)
-            x, _ = run(x, last, read)
-        return x if self.final_norm is None else self.final_norm(x)
+        return checkpointed
 
     def up_to(
         self,
-        layer: int,
+        layers: int,
         x: Float[Array, "batch length width"],
         segments: Int[Array, "batch length"],
     ) -> Float[Array, "batch length width"]:
         """Each token's vector after so many blocks. Only the last is followed by the final norm."""
-        if layer == self.config.layers:
+        if layers == self.config.layers:
             return self(x, segments)
-        graph, parameters = nnx.split(self.blocks)
         bias = self._bias(x.shape[1])
+        return self._scan(
+            lambda block, x, _: (block(x, segments, bias=bias), None), x, None, layers
+        )[0]
 
-        def run(x: Array, parameters: Any) -> tuple[Array, None]:
-            return nnx.merge(graph, parameters)(x, segments, bias=bias), None
-
-        return jax.lax.scan(run, x, jax.tree.map(lambda stacked: stacked[:layer], parameters))[0]
-
-    def read_prompt(
-        self, x: Float[Array, "batch length width"], places: Places, cache: Cache
-    ) -> Cache:
+    def prefill(
+        self, x: Float[Array, "batch length width"], positions: Positions, cache: KVCache
+    ) -> KVCache:
         """Fill an empty cache with all the tokens of a prompt at once."""
-        graph, parameters = nnx.split(self.blocks)
         bias = self._bias(x.shape[1])
 
-        def run(x: Array, parameters: Any) -> tuple[Array, KeysValues]:
-            block = nnx.merge(graph, parameters)
-            seen = block.keys_values(x, places)
-            return block.update(x, seen, places, bias=bias), seen
+        def layer(block: Block, x: Array, _: None) -> tuple[Array, KeysValues]:
+            return block(x, positions.segments, bias=bias), block.keys_values(x, positions.ids)
 
-        return cache.with_prompt(jax.lax.scan(run, x, parameters)[1], places)
+        return cache.with_prompt(self._scan(layer, x)[1], positions)
 
     def read_source(self, source: Source) -> Sources:
         """The source as each layer's cross-attention keys and values, for `step`."""
@@ -120,41 +153,38 @@ class Stack(nnx.Module):
         return Sources(by_layer(seen, self.config.key_heads), source.segments)
 
     def step(
-        self, x: Float[Array, "batch 1 width"], cache: Cache, sources: Sources | None = None
-    ) -> tuple[Float[Array, "batch 1 width"], Cache]:
+        self, x: Float[Array, "batch 1 width"], cache: KVCache, sources: Sources | None = None
+    ) -> tuple[Float[Array, "batch 1 width"], KVCache]:
         """The last layer's vector of one more token in each row, and the cache with it added.
 
         This loop is unrolled, since `scan` would copy each layer's weights for every token.
         """
-        own, bias = cache.next_place(), self._bias(cache.slots, cache.slot[None])
-        places, layers = cache.places_with(own), []
+        new, bias = cache.next_positions(), self._bias(cache.slots, cache.slot[None])
+        positions, layers = cache.positions_with(new), []
         for index, before in enumerate(cache.layers):
             block = self.block(index)
-            layers.append(before.with_token(block.keys_values(x, own), cache.slot))
+            layers.append(before.with_token(block.keys_values(x, new.ids), cache.slot))
+            past = Past(layers[-1].joined(), positions)
             source = sources and Source(sources.layers[index].joined(), sources.segments)
-            x = block.update(x, layers[-1].joined(), places, own=own, source=source, bias=bias)
+            x = block(x, new.segments, positions=new.ids, past=past, source=source, bias=bias)
         x = x if self.final_norm is None else self.final_norm(x)
-        return x, Cache(tuple(layers), places, cache.tokens + 1)
+        return x, KVCache(tuple(layers), positions, cache.tokens + 1)
 
     def trace(
         self,
         x: Float[Array, "batch length width"],
         segments: Int[Array, "batch length"],
         source: Source | None = None,
-    ) -> tuple[Float[Array, "layers batch length width"], list[Look]]:
+    ) -> tuple[Float[Array, "layers batch length width"], list[AttentionTrace]]:
         """Each block's output; and its self-attention, then any cross-attention, by layer."""
-        graph, parameters = nnx.split(self.blocks)
-        places, bias = Places(segments, ops.segment_positions(segments)), self._bias(x.shape[1])
+        bias = self._bias(x.shape[1])
 
-        def run(x: Array, parameters: Any) -> tuple[Array, Any]:
-            block, looks = nnx.merge(graph, parameters), list[Look]()
-            for attention in (block.attention, *([block.cross_attention] if source else [])):
-                watch(attention, looks.append)
-            seen = block.keys_values(x, places)
-            x = block.update(x, seen, places, own=places, source=source, bias=bias)
-            return x, (x, looks)
+        def layer(block: Block, x: Array, _: None) -> tuple[Array, Any]:
+            traces = list[AttentionTrace]()
+            x = block(x, segments, source=source, bias=bias, traces=traces)
+            return x, (x, traces)
 
-        return jax.lax.scan(run, x, parameters)[1]
+        return self._scan(layer, x)[1]
 
     def block(self, index: int) -> Block:
         """A copy of one layer's block, to call or inspect on its own."""
@@ -177,6 +207,14 @@ class Stack(nnx.Module):
             causal=config.causal,
             max_distance=config.relative_distance,
         )
+
+
+def _sown_in(block: Block, kinds: dict[str, Any]) -> dict[str, Any]:
+    """Give the values by name. Their types cannot leave a `scan`, and so are noted in `kinds`."""
+    state = nnx.to_flat_state(nnx.state(block, nnx.Intermediate))
+    sown = {"_".join(map(str, path)): variable for path, variable in state}
+    kinds |= {name: type(variable) for name, variable in sown.items()}
+    return {name: variable.get_value() for name, variable in sown.items()}
 
 
 def _split_off_last(layers: Any) -> tuple[Any, Any]:

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.networks import BiLMConfig
+from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense, Recurrent
 from nlm_jax.layers.vocabulary import Vocabulary
-from nlm_jax.ops.noise import split_key
 from nlm_jax.ops.positions import segment_means
 
 Ids = Int[Array, "batch length"]
@@ -48,9 +48,11 @@ class Elmo(nnx.Module):
         segments: Ids | None = None,
         types: Ids | None = None,
         *,
+        positions: Ids | None = None,
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
+        assert positions is None, "Only a Transformer takes positions."
         segments = jnp.ones_like(ids) if segments is None else segments
         x = self.mix(jnp.stack(self.layers(ids, segments, key), axis=-1))
         return x if read is None else segment_means(x, segments, read)

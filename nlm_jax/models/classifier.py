@@ -6,10 +6,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig
+from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense
 from nlm_jax.models.encoder import Encoder, encoder_for
 from nlm_jax.ops.feed_forward import ACTIVATIONS
-from nlm_jax.ops.noise import split_key
 from nlm_jax.ops.positions import segment_means
 
 MEAN_WEIGHT = 32.0  # enough to drown the first token, and too little to overflow float16
@@ -60,13 +60,15 @@ class SequenceClassifier(nnx.Module):
         segments: Int[Array, "batch length"] | None = None,
         types: Int[Array, "batch length"] | None = None,
         *,
+        positions: Int[Array, "#batch length"] | None = None,
         starts: Int[Array, "batch slots"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch *slots outputs"]:
         """Logits for each row or, in packed rows, for each example that begins at `starts`."""
         encoder_key, head_key = split_key(key, 2)
         read = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
-        logits = self.head(self.features(ids, segments, types, read, key=encoder_key), key=head_key)
+        x = self.features(ids, segments, types, read, positions=positions, key=encoder_key)
+        logits = self.head(x, key=head_key)
         return logits[:, 0] if starts is None else logits
 
     def features(
@@ -76,12 +78,13 @@ class SequenceClassifier(nnx.Module):
         types: Int[Array, "batch length"] | None,
         starts: Int[Array, "batch slots"],
         *,
+        positions: Int[Array, "#batch length"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch slots width"]:
         """The vector that the head reads for each example."""
         if self.head.config.pooling == "first":
-            return self.encoder(ids, segments, types, read=starts, key=key)
+            return self.encoder(ids, segments, types, positions=positions, read=starts, key=key)
         assert isinstance(self.encoder, Encoder)
         segments = jnp.ones_like(ids) if segments is None else segments
-        tokens = self.encoder(ids, segments, types, key=key)
+        tokens = self.encoder(ids, segments, types, positions=positions, key=key)
         return mean_pooled(tokens, segments, starts, self.encoder.config.norm_epsilon)

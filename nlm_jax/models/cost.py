@@ -2,8 +2,9 @@
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
+from nlm_jax.kernels.blockwise import BLOCK, LONGEST_PLAIN
+from nlm_jax.layers.attention import can_use_kernels
 from nlm_jax.layers.recurrent import GATES
-from nlm_jax.ops.kernels import BLOCK, LONGEST_PLAIN
 
 
 def training_flops(
@@ -58,7 +59,7 @@ def block_activation_bytes(config: NetworkConfig, length: int) -> int:
     if (
         seen == length > LONGEST_PLAIN
         and config.positions != "relative"
-        and not config.attention_class
+        and can_use_kernels(config)
     ):
         seen = BLOCK  # the weights of one block of queries, spread over the row's tokens
     wide = (2 + config.gated) * config.feed_forward_width

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Embeddings, Stack
-from nlm_jax.layers.block import Places
-from nlm_jax.layers.cache import Cache
+from nlm_jax.layers.cache import KVCache
 from nlm_jax.layers.logits import Logits
-from nlm_jax.ops.noise import split_key
+from nlm_jax.layers.positions import Positions
 
 
 class Decoder(nnx.Module):
@@ -29,42 +28,47 @@ class Decoder(nnx.Module):
         ids: Int[Array, "batch length"],
         segments: Int[Array, "batch length"] | None = None,
         *,
+        positions: Int[Array, "#batch length"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length vocabulary"]:
-        """For each token, logits for the one after it. `segments` and `key` are as in Encoder."""
-        return self.logits(self.vectors(ids, segments, key=key), self.embeddings)
+        """For each token, logits for the one after it. The arguments are as in Encoder."""
+        return self.logits(
+            self.vectors(ids, segments, positions=positions, key=key), self.embeddings
+        )
 
     def vectors(
         self,
         ids: Int[Array, "batch length"],
         segments: Int[Array, "batch length"] | None = None,
         *,
+        positions: Int[Array, "#batch length"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
         """What the logits are read from."""
         segments = jnp.ones_like(ids) if segments is None else segments
         embedding_key, stack_key = split_key(key, 2)
-        x = self.embeddings(ids, ops.segment_positions(segments), key=embedding_key)
-        return self.stack(x, segments, key=stack_key)
+        x = self.embeddings(ids, Positions.of(segments, positions).ids, key=embedding_key)
+        return self.stack(x, segments, positions=positions, key=stack_key)
 
     def start(
         self, ids: Int[Array, "batch length"], segments: Int[Array, "batch length"], room: int
-    ) -> tuple[Int[Array, " batch"], Cache, None]:
+    ) -> tuple[Int[Array, " batch"], KVCache, None]:
         """The arguments of the first `step` after prompts that are padded on the left.
 
         The cache has `room` for that many steps.
         """
-        cache = Cache.empty(self.config, len(ids), ids.shape[1] - 1 + room)
+        cache = KVCache.empty(self.config, len(ids), ids.shape[1] - 1 + room)
         if ids.shape[1] > 1:
-            places = Places(segments[:, :-1], ops.segment_positions(segments[:, :-1]))
-            x = self.embeddings(ids[:, :-1], places.positions)
-            cache = self.stack.read_prompt(x, places, cache)
+            positions = Positions.of(segments[:, :-1])
+            cache = self.stack.prefill(
+                self.embeddings(ids[:, :-1], positions.ids), positions, cache
+            )
         return ids[:, -1], cache, None
 
     def step(
-        self, tokens: Int[Array, " batch"], cache: Cache, source: None = None
-    ) -> tuple[Float[Array, "batch vocabulary"], Cache]:
+        self, tokens: Int[Array, " batch"], cache: KVCache, source: None = None
+    ) -> tuple[Float[Array, "batch vocabulary"], KVCache]:
         """Read one more token in each row, and give logits for the next."""
-        x = self.embeddings(tokens[:, None], cache.next_place().positions)
+        x = self.embeddings(tokens[:, None], cache.next_positions().ids)
         x, cache = self.stack.step(x, cache)
         return self.logits(x[:, 0], self.embeddings), cache

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nlm_jax import ops
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
+from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Embeddings, Stack
+from nlm_jax.layers.positions import Positions
 from nlm_jax.models.bilm import Elmo
 from nlm_jax.models.word2vec import WordVectors
-from nlm_jax.ops.noise import split_key
 
 
 class Encoder(nnx.Module):
@@ -29,19 +29,20 @@ class Encoder(nnx.Module):
         segments: Int[Array, "batch length"] | None = None,
         types: Int[Array, "batch length"] | None = None,
         *,
+        positions: Int[Array, "#batch length"] | None = None,
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
         """A contextual vector for each token, or only for those at the indices `read`.
 
         `segments` numbers the examples in a row from 1, with 0 for padding, so an attention mask
-        of ones and zeros will do. `types` is 1 in the second text of a pair. Dropout is on only
-        with a `key`.
+        of ones and zeros will do. `types` is 1 in the second text of a pair. `positions` count
+        from 0 in each example, unless they are given. Dropout is on only with a `key`.
         """
         segments = jnp.ones_like(ids) if segments is None else segments
         embedding_key, stack_key = split_key(key, 2)
-        x = self.embeddings(ids, ops.segment_positions(segments), types, key=embedding_key)
-        return self.stack(x, segments, read=read, key=stack_key)
+        x = self.embeddings(ids, Positions.of(segments, positions).ids, types, key=embedding_key)
+        return self.stack(x, segments, positions=positions, read=read, key=stack_key)
 
 
 AnyEncoder = Encoder | Elmo | WordVectors

@@ -8,11 +8,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Embeddings, Stack
 from nlm_jax.layers.block import Source
-from nlm_jax.layers.cache import Cache, Sources
+from nlm_jax.layers.cache import KVCache, Sources
 from nlm_jax.layers.logits import Logits
-from nlm_jax.ops.noise import split_key
 
 
 class EncoderDecoder(nnx.Module):
@@ -74,18 +74,18 @@ class EncoderDecoder(nnx.Module):
 
     def start(
         self, ids: Int[Array, "batch source"], segments: Int[Array, "batch source"], room: int
-    ) -> tuple[Int[Array, " batch"], Cache, Sources]:
+    ) -> tuple[Int[Array, " batch"], KVCache, Sources]:
         """The arguments of the first `step` for these sources, with `room` for that many steps."""
         return (
             jnp.full(len(ids), self.config.start_id, jnp.int32),
-            Cache.empty(self.decoder.config, len(ids), room),
+            KVCache.empty(self.decoder.config, len(ids), room),
             self.decoder.read_source(self.encode(ids, segments)),
         )
 
     def step(
-        self, tokens: Int[Array, " batch"], cache: Cache, source: Sources
-    ) -> tuple[Float[Array, "batch vocabulary"], Cache]:
+        self, tokens: Int[Array, " batch"], cache: KVCache, source: Sources
+    ) -> tuple[Float[Array, "batch vocabulary"], KVCache]:
         """Read one more token of each target, and give logits for the next."""
-        x = self.embeddings(tokens[:, None], cache.next_place().positions)
+        x = self.embeddings(tokens[:, None], cache.next_positions().ids)
         x, cache = self.decoder.step(x, cache, source)
         return self.logits(x[:, 0], self.embeddings), cache

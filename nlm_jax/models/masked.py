@@ -5,7 +5,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax.config.architecture import HeadConfig, TransformerConfig
-from nlm_jax.layers import Dense, Embeddings, Norm
+from nlm_jax.layers import Dense, Embeddings
+from nlm_jax.layers.basic import norm_for
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.models.encoder import Encoder
 from nlm_jax.ops.feed_forward import ACTIVATIONS
@@ -20,7 +21,7 @@ class WordHead(nnx.Module):
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.transform = Dense(config.width, config.width, precision=config.precision, rngs=rngs)
-        self.norm = Norm(config)
+        self.norm = norm_for(config)
         self.bias = nnx.Param(jnp.zeros(config.vocab_size), axes=("vocabulary",))
 
     def __call__(
@@ -48,6 +49,7 @@ class MaskedLanguageModel(nnx.Module):
         types: Int[Array, "batch length"] | None = None,
         *,
         masked: Int[Array, "batch masks"],
+        positions: Int[Array, "#batch length"] | None = None,
         starts: Int[Array, "batch slots"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "batch masks vocabulary"], Float[Array, "batch *slots 2"] | None]:
@@ -57,7 +59,7 @@ class MaskedLanguageModel(nnx.Module):
         """
         first = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
         read = jnp.concatenate([masked, first], axis=1)
-        x = self.encoder(ids, segments, types, read=read, key=key)
+        x = self.encoder(ids, segments, types, positions=positions, read=read, key=key)
         x_masked, x_first = jnp.split(x, [masked.shape[1]], axis=1)
         words = self.word_head(x_masked, self.encoder.embeddings)
         if self.head is None:

@@ -9,12 +9,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.networks import Seq2SeqConfig
+from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense, Recurrent
 from nlm_jax.layers.recurrent import GATES, CellState
 from nlm_jax.layers.scorer import Scorer
 from nlm_jax.layers.vocabulary import Vocabulary
 from nlm_jax.ops.linear import matmul
-from nlm_jax.ops.noise import split_key
 from nlm_jax.ops.positions import segment_edges
 
 Ids = Int[Array, "batch length"]

@@ -5,9 +5,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig
+from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense
 from nlm_jax.models.encoder import encoder_for
-from nlm_jax.ops.noise import split_key
 
 
 class TokenHead(nnx.Module):
@@ -36,7 +36,9 @@ class TokenClassifier(nnx.Module):
         segments: Int[Array, "batch length"] | None = None,
         types: Int[Array, "batch length"] | None = None,
         *,
+        positions: Int[Array, "#batch length"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length outputs"]:
         encoder_key, head_key = split_key(key, 2)
-        return self.head(self.encoder(ids, segments, types, key=encoder_key), key=head_key)
+        x = self.encoder(ids, segments, types, positions=positions, key=encoder_key)
+        return self.head(x, key=head_key)

@@ -27,9 +27,11 @@ class WordVectors(nnx.Module):
         segments: Ids | None = None,
         types: Ids | None = None,
         *,
+        positions: Ids | None = None,
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
+        assert positions is None, "Only a Transformer takes positions."
         segments = jnp.ones_like(ids) if segments is None else segments
         x = ops.dropout(ops.embed(self.words[...], ids), self.config.dropout, key)
         if read is None:

@@ -12,7 +12,6 @@ from nlm_jax.ops.feed_forward import feed_forward, gated_feed_forward, gelu, gel
 from nlm_jax.ops.linear import embed, linear
 from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss
 from nlm_jax.ops.masks import causal_mask, distance_mask, segment_mask
-from nlm_jax.ops.noise import dropout
 from nlm_jax.ops.norms import layer_norm, rms_norm
 from nlm_jax.ops.positions import (
     learned_positions,
@@ -22,6 +21,7 @@ from nlm_jax.ops.positions import (
     sinusoidal_positions,
 )
 from nlm_jax.ops.recurrent import gru_cell, lstm_cell, recur, rnn_cell
+from nlm_jax.ops.regularisation import dropout
 from nlm_jax.ops.scores import (
     additive_scores,
     cosine_scores,

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.ops.linear import matmul
-from nlm_jax.ops.noise import dropout
+from nlm_jax.ops.regularisation import dropout
 
 
 def scaled_dot_scores(

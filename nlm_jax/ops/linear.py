@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.errors import NlmError
-from nlm_jax.ops.bfloat16 import bfloat16_product
+from nlm_jax.kernels.bfloat16 import bfloat16_product
 
 
 def linear(

@@ -27,7 +27,7 @@ def without_padding(
 ) -> Int[Array, "*batch length"]:
     """RoBERTa's count, which passes over each padding token and gives it the position -1."""
     before, first = jnp.cumsum(is_padding, axis=-1), jnp.arange(positions.shape[-1]) - positions
-    skipped = before - jnp.take_along_axis(before - is_padding, first, axis=-1)
+    skipped = before - jnp.take_along_axis(before - is_padding, first.clip(0), axis=-1)
     return jnp.where(is_padding, -1, positions - skipped)
 
 

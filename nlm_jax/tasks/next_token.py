@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.data.packing import EMPTY, Lengths, Placement, cover
+from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.models import Seq2Seq
 from nlm_jax.models.bilm import BiLM
-from nlm_jax.ops.noise import split_key
 from nlm_jax.sharding import own_rows, row_devices
 from nlm_jax.tasks.inference import runner
 from nlm_jax.tasks.metrics import merit

@@ -18,17 +18,24 @@ class Adaptation:
     trained: tuple[str, ...] = ("",)  # the beginnings of the names of those trained as they are
     adapted: tuple[str, ...] = ()  # the endings of the names of those that get an A and a B
     rank: int = 0
+    new: frozenset[str] = frozenset()  # The parameters that a user's class adds are always trained.
 
     @classmethod
-    def of(cls, train: TrainConfig) -> Self:
+    def of(cls, train: TrainConfig, new: frozenset[str] = frozenset()) -> Self:
         if train.lora_rank:  # The paper adapts the queries and values.
             adapted = "attention.query.kernel", "attention.value.kernel"
-            return cls(trained=("head.", "word_head."), adapted=adapted, rank=train.lora_rank)
-        return cls(trained=("head.", "encoder.mix.")) if train.freeze else cls()
+            return cls(
+                trained=("head.", "word_head."), adapted=adapted, rank=train.lora_rank, new=new
+            )
+        return cls(trained=("head.", "encoder.mix."), new=new) if train.freeze else cls()
 
     def split(self, parameters: Parameters, seed: int) -> tuple[Parameters, Parameters]:
         """What is trained, and what is frozen. B is zero, so the model starts as it was."""
-        trained = {name: p for name, p in parameters.items() if name.startswith(self.trained)}
+        trained = {
+            name: p
+            for name, p in parameters.items()
+            if name.startswith(self.trained) or name in self.new
+        }
         frozen = {name: p for name, p in parameters.items() if name not in trained}
         for number, name in enumerate(sorted(n for n in frozen if n.endswith(self.adapted))):
             *layers, inputs, outputs = frozen[name].shape

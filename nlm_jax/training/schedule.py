@@ -30,7 +30,7 @@ class Schedule:
     adaptation: Adaptation = field(default_factory=Adaptation)
 
     @classmethod
-    def of(cls, config: RunConfig) -> Self:
+    def of(cls, config: RunConfig, new_parameters: frozenset[str] = frozenset()) -> Self:
         train = config.train
         assert train.steps and train.accumulate and train.eval_every and train.log_every
         return cls(
@@ -45,7 +45,7 @@ class Schedule:
             checkpoint_every=train.checkpoint_every,
             keep_best=bool(train.keep_best),
             profile=train.profile,
-            adaptation=Adaptation.of(train),
+            adaptation=Adaptation.of(train, new_parameters),
         )
 
     @property

@@ -11,8 +11,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import heap
-from nlm_jax.ops.noise import split_key
-from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
+from nlm_jax.kernels.random_bits import split_key
+from nlm_jax.parameters import AuxiliaryLoss, Graph, Parameters, join_parameters, split_parameters
 from nlm_jax.sharding import AnyMesh, Shardings, batch_shardings, put, replicated, tracing_on
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.state import Outcome, State, signature
@@ -144,10 +144,15 @@ class TrainStep:
     ) -> tuple[Scalar, tuple[Scalar, dict[str, Scalar], Parameters]]:
         """The summed loss; and its weight, any further metrics, and the buffers as it left them."""
         model = self._joined(trained, others)
-        loss_sum, weight, *metrics = self._task.loss(model, batch, key)
+        loss_sum, weight, *more = self._task.loss(model, batch, key)
+        metrics = dict(*more)
+        if sown := jax.tree.leaves(nnx.state(model, AuxiliaryLoss)):
+            metrics["auxiliary_loss"] = auxiliary = sum(map(jnp.sum, sown))
+            # Only its gradient is added, so that the logged loss stays the task's own.
+            loss_sum += weight * (auxiliary - jax.lax.stop_gradient(auxiliary))
         after = split_parameters(model)[1] if self._buffers else {}
         buffers = {name: after[name] for name in self._buffers}
-        return loss_sum, (weight, dict(*metrics), _with_dtypes(buffers, self._like.buffers))
+        return loss_sum, (weight, metrics, _with_dtypes(buffers, self._like.buffers))
 
     def model(self, weights: Parameters) -> nnx.Module:
         """The whole model, its frozen parameters included."""

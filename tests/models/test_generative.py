@@ -110,7 +110,9 @@ def test_a_window_gives_what_a_band_mask_gives(causal):
 
 
 def test_a_windows_arithmetic_and_cache_are_linear_in_length(monkeypatch):
-    monkeypatch.setattr("nlm_jax.ops.kernels.LONGEST_PLAIN", 8192)  # XLA counts a loop only once
+    monkeypatch.setattr(
+        "nlm_jax.kernels.blockwise.LONGEST_PLAIN", 8192
+    )  # XLA counts a loop only once
 
     def growth(window):
         config = dataclasses.replace(SHAPES["window"], window=window, layers=1)

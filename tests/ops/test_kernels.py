@@ -14,54 +14,55 @@ from nlm_jax.api.kernel_choice import choose_kernel
 from nlm_jax.api.run import configured
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding import generate
+from nlm_jax.kernels import blockwise, fused
+from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.models import PRESETS
-from nlm_jax.ops import kernels
-from nlm_jax.ops.kernels import Sight
 from tests import helpers
 
+PLAIN = partial(ops.multi_head_attention, heads=4)
 SEGMENTS = np.array([[1] * 9 + [2] * 20 + [0] * 4, [1] * 33])
-SIGHTS = {
-    "full": Sight(SEGMENTS, SEGMENTS),
-    "causal": Sight(SEGMENTS, SEGMENTS, causal=True),
-    "window": Sight(SEGMENTS, SEGMENTS, causal=True, window=5),
-    "cross": Sight(SEGMENTS, SEGMENTS[:, 4:15]),
+MASKS = {
+    "full": MaskSpec(SEGMENTS, SEGMENTS),
+    "causal": MaskSpec(SEGMENTS, SEGMENTS, causal=True),
+    "window": MaskSpec(SEGMENTS, SEGMENTS, causal=True, window=5),
+    "cross": MaskSpec(SEGMENTS, SEGMENTS[:, 4:15]),
 }
 
 
-def plain(queries, keys, values, sight):
+def plain(queries, keys, values, mask):
     """With its mask from positions, as a cached step has it."""
-    own, seen = map(ops.segment_positions, sight[:2])
-    near = ops.distance_mask(own, seen, causal=sight.causal, window=sight.window)
+    own, seen = map(ops.segment_positions, mask[:2])
+    near = ops.distance_mask(own, seen, causal=mask.causal, window=mask.window)
     return ops.multi_head_attention(
-        queries, keys, values, ops.segment_mask(*sight[:2]) & near, heads=4
+        queries, keys, values, ops.segment_mask(*mask[:2]) & near, heads=4
     )
 
 
-def with_gradients(attend, sight):
-    generator, seen = np.random.default_rng(0), sight.key_segments.shape[1]
+def with_gradients(attend, mask):
+    generator, seen = np.random.default_rng(0), mask.key_segments.shape[1]
     shapes = (2, 33, 32), (2, seen, 16), (2, seen, 16), (2, 33, 32)
     *inputs, direction = (generator.normal(size=shape).astype(np.float32) for shape in shapes)
 
     def both(*inputs):
-        output, backward = jax.vjp(lambda *arrays: attend(*arrays, sight), *inputs)
+        output, backward = jax.vjp(lambda *arrays: attend(*arrays, mask), *inputs)
         return output, *backward(direction)
 
     return jax.jit(both)(*inputs)
 
 
-@pytest.mark.parametrize("sight", SIGHTS.values(), ids=SIGHTS)
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
 @pytest.mark.parametrize("kernel", ["blockwise", "splash", "cudnn"])
-def test_a_kernel_gives_the_plain_ops_outputs_and_gradients(kernel, sight, monkeypatch):
+def test_a_kernel_gives_the_plain_ops_outputs_and_gradients(kernel, mask, monkeypatch):
     """Splash is interpreted. Of cuDNN, only what we hand it is checked, through XLA's stand-in."""
-    monkeypatch.setattr(kernels, "LONGEST_PLAIN", 8)
-    monkeypatch.setattr(kernels, "BLOCK", 8)
+    monkeypatch.setattr(blockwise, "LONGEST_PLAIN", 8)
+    monkeypatch.setattr(blockwise, "BLOCK", 8)
     library = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, library.__name__, lambda *a, implementation, **k: library(*a, **k))
-    attend, tolerance = partial(kernels.fused_attention, kernel, heads=4, interpret=True), 0.02
+    attend, tolerance = partial(fused.fused_attention, kernel, heads=4, interpret=True), 0.02
     if kernel == "blockwise":
-        attend, tolerance = partial(kernels.blockwise_attention, heads=4), 1e-6
+        attend, tolerance = partial(blockwise.blockwise_attention, PLAIN), 1e-6
     for found, expected in zip(
-        with_gradients(attend, sight), with_gradients(plain, sight), strict=True
+        with_gradients(attend, mask), with_gradients(plain, mask), strict=True
     ):
         assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
 
@@ -71,8 +72,8 @@ def test_blockwise_memory_grows_in_line_with_the_length():
         x, segments = np.ones((1, length, 16), np.float32), np.ones((1, length), np.int32)
 
         def loss(x, segments):
-            return kernels.blockwise_attention(
-                x, x, x, Sight(segments, segments, True), heads=2
+            return blockwise.blockwise_attention(
+                PLAIN, x, x, x, MaskSpec(segments, segments, True)
             ).sum()
 
         return (

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from nlm_jax import NlmError, ops
-from nlm_jax.ops.noise import split_key
+from nlm_jax.kernels.random_bits import split_key
 
 
 def normal(*shape, seed=0):

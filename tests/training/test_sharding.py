@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax import NlmError, ops
+from nlm_jax.kernels import chunked_loss
 from nlm_jax.ops import losses
 from nlm_jax.parameters import split_parameters
 from nlm_jax.training.trainer import _Trainer
@@ -128,7 +129,7 @@ def test_a_loss_in_chunks_has_the_plain_gradients_and_never_holds_all_the_logits
     def chunked(x, table):
         return 3 * losses.vocabulary_loss(x, table, labels, weights, smoothing=0.1)
 
-    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 4000)
+    monkeypatch.setattr(chunked_loss, "LOGITS_AT_ONCE", 4000)
     expected, found = (
         jax.jit(jax.value_and_grad(loss, (0, 1))).lower(x, table).compile()
         for loss in (plain, chunked)

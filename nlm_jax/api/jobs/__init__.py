@@ -102,10 +102,6 @@ def check_settings(config: RunConfig) -> None:
         )
     if config.train.freeze and config.train.lora_rank:
         raise NlmError("train.freeze trains the head alone, and LoRA more.\nSet only one of them.")
-    if config.code.attention and (config.train.freeze or config.train.lora_rank):
-        raise NlmError(
-            "train.freeze and train.lora_rank would not train your attention.\nLeave them out."
-        )
     if config.data.train is None:
         raise NlmError("There is nothing to train on.\nName a file with --data.")
     chosen_model(config, FAMILIES[config.task])

@@ -1,6 +1,7 @@
 """The model that a run starts from: a folder, or a preset with a tokenizer trained for it."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -77,18 +78,18 @@ def open_start(
         tokenizer = _tokenizer(config, family, texts, size).framed(framing)
         tokenizer = tokenizer.with_mask() if config.task == "mlm" else tokenizer
     start = _blueprint(name, network, family, tokenizer)
-    start.config.use_attention(config.code.attention)
+    start.config.use_classes(config.code.replacements)
     return start
 
 
 def _open_folder(config: RunConfig, name: str, stored: dict[str, Any] | None) -> ModelFolder:
     """A run that resumes gets the model that it began with, whatever the hub has now."""
     if stored is None:
-        folder = ModelFolder(name, config.code.attention)
+        folder = ModelFolder(name, config.code.replacements)
         folder.history = history_of(folder, config.task)
     else:
         revision = stored.get("revision") if stored["model"]["name"] == name else None
-        folder = ModelFolder(name, config.code.attention, revision, stored["format_version"])
+        folder = ModelFolder(name, config.code.replacements, revision, stored["format_version"])
         folder.history = stored.get("history", [])
     _check_kind(config, name, folder.config.family, folder.config.network)
     if folder.config.family == "encoder" and not folder.config.architecture.heads:
@@ -115,13 +116,27 @@ def chosen_model(config: RunConfig, family: Family) -> tuple[str, NetworkConfig 
     """The model's name and, for a preset, its shape."""
     name = config.model.name or DEFAULT_MODELS.get(config.task) or DEFAULT_MODELS[family]
     shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
-    if name in ALL_PRESETS:
+    if own := config.code.network:  # Its name has a digest, by which resuming notices a change.
+        changed = [
+            (f.name, v) for f in dataclasses.fields(own) if (v := getattr(own, f.name)) != f.default
+        ]
+        name = f"{type(own).__name__}-{hashlib.sha256(repr(changed).encode()).hexdigest()[:8]}"
+    if own or name in ALL_PRESETS:
         if config.train.lora_rank:
             raise NlmError(
                 f"{name} has random weights, which LoRA would keep.\nGive a trained --model."
             )
-        preset = ALL_PRESETS[name]
-        _check_kind(config, name, next(f for f in BY_FAMILY if name in BY_FAMILY[f]), preset)
+        preset = own or ALL_PRESETS[name]
+        if isinstance(own, TransformerConfig):  # which can be of any family
+            preset = dataclasses.replace(own, causal=family == "decoder")
+        else:
+            like = (
+                name
+                if own is None
+                else next(n for n, p in ALL_PRESETS.items() if type(p) is type(own))
+            )
+            family = next(f for f in BY_FAMILY if like in BY_FAMILY[f])
+        _check_kind(config, name, family, preset)
         return name, _reshaped(preset, shape, config)
     fixed = [f"model.{key}" for key in shape]
     fixed += [f"tokenizer.{key}" for key in given(vars(config.tokenizer))]
@@ -165,8 +180,9 @@ def _reshaped(preset: NetworkConfig, shape: dict, config: RunConfig) -> NetworkC
     if isinstance(preset, TransformerConfig):
         wide = preset.feed_forward_width * (config.model.width or preset.width) // preset.width
         shape = {"feed_forward_width": wide} | shape
+    positions = config.data.max_length or min(preset.max_positions, MOST_POSITIONS)
     changes = {
-        "max_positions": config.data.max_length or min(preset.max_positions, MOST_POSITIONS),
+        "max_positions": None if config.code.network else positions,
         "dropout": config.model.dropout,
         "attention_dropout": config.model.attention_dropout,
     }

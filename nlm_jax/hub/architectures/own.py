@@ -4,11 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from nlm_jax.config.architecture import Family, NetworkConfig, RotaryScaling, TransformerConfig
+from nlm_jax.config.architecture import (
+    REPLACEABLE,
+    Family,
+    NetworkConfig,
+    RotaryScaling,
+    TransformerConfig,
+)
 from nlm_jax.hub.architectures.table import HEAD_CLASSES, Architecture, Head
 
-# The first is a table of its own, the second is code, and the rest are of a run.
-NO_KEY = ("rotary_scaling", "attention_class", "precision", "attention_kernel", "rematerialize")
+# The first is a table of its own, the next three are of a run, and the classes are code.
+NO_KEY: tuple[str, ...] = ("rotary_scaling", "precision", "attention_kernel", "rematerialize")
+NO_KEY += tuple(f"{part}_class" for part in REPLACEABLE)
 
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:

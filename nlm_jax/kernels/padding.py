@@ -1,0 +1,11 @@
+"""Rows made up to a kernel's block size."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Shaped
+
+
+def padded(
+    x: Shaped[Array, "batch length *rest"], multiple: int
+) -> Shaped[Array, "batch padded *rest"]:
+    """Zeros are added, which as segments mean padding."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple), *[(0, 0)] * (x.ndim - 2)])

@@ -1,0 +1,33 @@
+"""Where each token of a row stands."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Shaped
+
+from nlm_jax import ops
+
+
+class Positions(NamedTuple):
+    segments: Int[Array, "batch length"]  # which text of its row a token is in; 0 is padding
+    ids: Int[Array, "batch length"]  # its position in that text
+
+    @staticmethod
+    def of(
+        segments: Int[Array, "batch length"], ids: Int[Array, "#batch length"] | None = None
+    ) -> "Positions":
+        """Without `ids`, each text counts from 0."""
+        ids = ops.segment_positions(segments) if ids is None else ids
+        return Positions(segments, jnp.broadcast_to(ids, segments.shape))
+
+    def at(self, indices: Int[Array, "batch out"] | None) -> "Positions":
+        return Positions(tokens_at(self.segments, indices), tokens_at(self.ids, indices))
+
+
+def tokens_at(
+    x: Shaped[Array, "batch length *width"], indices: Int[Array, "batch out"] | None
+) -> Shaped[Array, "batch out *width"]:
+    """Take some tokens of each row, or with no indices all of them."""
+    if indices is None:
+        return x
+    return jnp.take_along_axis(x, indices if x.ndim == 2 else indices[..., None], axis=1)
