@@ -1,13 +1,15 @@
 """Checking the texts that a Python program passes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from typing import Any
 
 from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.in_memory import is_table
 
 
 def refuse_table(texts: object) -> None:
     """Iterating over a table or a dict gives its column names, which would pass for texts."""
-    if isinstance(texts, Mapping) or hasattr(texts, "columns") or hasattr(texts, "column_names"):
+    if is_table(texts):
         raise NlmError(
             f"A {type(texts).__name__} is given where texts are needed.\n"
             'Give one of its columns, as in table["text"].'
@@ -23,3 +25,29 @@ def checked_texts(texts: Iterable[str]) -> list[str]:
         if not text.isascii() and any("\ud800" <= character <= "\udfff" for character in text):
             raise NlmError(f"Text {number}, {excerpt(text)}, is not valid Unicode.\nUse UTF-8.")
     return found
+
+
+def paired(texts: Iterable[str], pair: Any) -> list[tuple[str, ...]]:
+    """Each text as an example: alone, with the one `pair`, or with its own."""
+    first = checked_texts(texts)
+    if pair is None:
+        return [(text,) for text in first]
+    second = checked_texts([pair] * len(first) if isinstance(pair, str) else pair)
+    if len(first) != len(second):
+        raise NlmError(
+            f"There are {len(first)} texts and {len(second)} pairs.\n"
+            "Give one pair for all the texts, or one for each."
+        )
+    return list(zip(first, second, strict=True))
+
+
+def with_choices(texts: Iterable[str], choices: Any) -> list[tuple[str, ...]]:
+    """Each prompt, followed by the choices of them all, or by its own."""
+    prompts = checked_texts(texts)
+    refuse_table(choices)
+    lists = [choices] if isinstance(choices, str) else list(() if choices is None else choices)
+    if all(isinstance(choice, str) for choice in lists):
+        lists = [lists] * len(prompts)
+    if len(lists) != len(prompts) or any(isinstance(some, str) for some in lists):
+        raise NlmError("Give one list of choices for all the texts, or a list for each.")
+    return [(prompt, *checked_texts(some)) for prompt, some in zip(prompts, lists, strict=True)]

@@ -1,38 +1,48 @@
 """`load`, and the model that it returns."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
+import jax
 import numpy as np
 from flax import nnx
 
-from nlm_jax import console, hardware
+from nlm_jax import console, hardware, in_memory
+from nlm_jax.api.heads import put_head
 from nlm_jax.api.predictors import PREDICTORS, FineTuned
 from nlm_jax.api.predictors.embedder import embed
 from nlm_jax.api.tracing import Trace, trace
-from nlm_jax.arguments import checked_texts, refuse_table
+from nlm_jax.arguments import checked_texts, paired, with_choices
+from nlm_jax.buckets import as_url
 from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, flatten, given
-from nlm_jax.errors import NlmError
+from nlm_jax.data.columns import Columns
+from nlm_jax.data.inputs import Inputs
+from nlm_jax.errors import NlmError, listing
 from nlm_jax.figures.viewer import AttentionView
-from nlm_jax.files import read_json
+from nlm_jax.files import read_json, user_path
+from nlm_jax.hub.fetch import DETAILS
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
-from nlm_jax.sharding import make_mesh
+from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.sharding import make_mesh, shardings_of
 from nlm_jax.tasks.own import Plugged, TextTask
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
 Prediction = dict[str, Any]
 Pair = str | Iterable[str] | Iterable[Sequence[str]] | None
-Data = str | Path | Sequence[str | Path]  # a file or a glob, or two that are parallel
+Data = Any  # a file or a glob, two that are parallel, or a table in memory
 
 
 def load(
     model: str | Path,
     *,
+    head: str | None = None,
+    labels: Iterable[object] | None = None,
     precision: str = "float32",
     settings: Mapping[str, Any] | None = None,
     task: TextTask | None = None,
@@ -42,6 +52,7 @@ def load(
 ) -> "Model":
     """Open a Hugging Face name, a model folder or a run folder.
 
+    `head`, such as "classify", puts a new head with these `labels` on an encoder.
     `precision` is "float32", "bfloat16" or "auto". `settings` takes the `mesh`, `decode`,
     `embed` and `eval` keys, and the `data` keys that say how to read a file. A model that
     was trained with your own `task`, `attention`, `feed_forward` or `norm` needs the same again.
@@ -57,6 +68,10 @@ def load(
         if name != stored.get(part):
             remedy = f"Pass {stored[part]}" if stored.get(part) else "Leave that out"
             raise NlmError(f"{model} was not trained with the {part} {name}.\n{remedy}.")
+    if head is not None and task is None:
+        put_head(folder, head, labels)
+    elif head is not None or labels is not None:
+        raise NlmError("labels go with a head, and a task has its own.\nGive a head, or neither.")
     return Model(folder, config, precision)
 
 
@@ -80,22 +95,62 @@ class Model:
 
     def __init__(self, folder: ModelFolder, config: RunConfig, precision: str) -> None:
         self._folder, self._config = folder, config
-        family = folder.config.family
         self._mesh = make_mesh(**vars(config.mesh))
         own = config.code.task
         kind = partial(FineTuned, task=Plugged(own)) if own else PREDICTORS[folder.config.task]
         self._predictor = kind(folder, precision, self._mesh)
         self.task: str | None = folder.own_task if own else folder.config.task
-        self.module: Any = self._predictor.module
-        self.encoder: Any = None
-        if family == "encoder":
-            self.encoder = getattr(self.module, "encoder", self.module)
         self.tokenizer: Tokenizer = folder.tokenizer
         has_labels = self.task != "regress" and not folder.own_task
         self.labels: tuple[str, ...] = folder.config.labels if has_labels else ()
         results = folder.path.parent / "results.json"
         in_run = folder.details and folder.path.name == "model" and results.exists()
         self.results: dict[str, Any] | None = read_json(results) if in_run else None
+
+    @property
+    def module(self) -> Any:
+        return self._predictor.module
+
+    @property
+    def encoder(self) -> Any:
+        is_encoder = self._folder.config.family == "encoder"
+        return getattr(self.module, "encoder", self.module) if is_encoder else None
+
+    def with_module(self, module: nnx.Module) -> "Model":
+        """The same tokenizer and labels around a module of this one's shape, as after training."""
+        if type(module) is not type(self.module):
+            kinds = type(module).__name__, type(self.module).__name__
+            raise NlmError(
+                "The module is a {}, not a {}.\nGive one like model.module.".format(*kinds)
+            )
+        (graph, own), arrays = split_parameters(self.module), split_parameters(module)[1]
+        shapes = ({(name, array.shape) for name, array in some.items()} for some in (own, arrays))
+        if differing := sorted({name for name, _ in set.symmetric_difference(*shapes)}):
+            raise NlmError(f"The module differs in {listing(differing, 4)}.\nKeep their shapes.")
+        placed = jax.device_put(arrays, shardings_of(self.module, self._mesh))
+        other = copy.copy(self)
+        other._predictor, other.results = copy.copy(self._predictor), None
+        other._predictor.module = join_parameters(graph, placed)
+        return other
+
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write a model folder, which `load` and Transformers open."""
+        folder, path = self._folder, user_path(path)
+        if as_url(path):
+            raise NlmError(
+                f"{as_url(path)} is in a bucket.\nSave to a local folder, and copy that."
+            )
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            is_ours = (path / DETAILS).exists()
+            if not (overwrite and is_ours):
+                remedy = ", or pass overwrite=True to replace all of it" * is_ours
+                raise NlmError(f"{path} exists already.\nGive a new or empty folder{remedy}.")
+        task = folder.details["task"] if self._config.code.task else folder.config.task
+        details = {k: v for k, v in folder.details.items() if task and k != "format_version"}
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        labels = folder.config.labels if task else ()
+        details |= {"task": task} if task else {}
+        folder.save(path, self.module, details, labels, folder.config.multi_label)
 
     def __repr__(self) -> str:
         return f"Model({self._folder.name!r}, task={self.task!r})"
@@ -125,8 +180,12 @@ class Model:
         """
         if isinstance(text, str):
             return self([text], pair, settings=settings)[0]
-        examples = with_choices(text, pair) if self.task == "choose" else paired(text, pair)
-        return self._predictor.predict(examples, _applied(self._config, settings))
+        config = _applied(self._config, settings)
+        if in_memory.is_table(text) and pair is None:
+            examples = _rows_of(text, self.task, config, self._folder.columns)
+        else:
+            examples = with_choices(text, pair) if self.task == "choose" else paired(text, pair)
+        return self._predictor.predict(examples, config)
 
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
         """The new text of a language model or a translator, piece by piece as it is generated."""
@@ -140,6 +199,11 @@ class Model:
         if isinstance(text, str):
             return self.embed([text], settings=settings)[0]
         config = _applied(self._config, settings)
+        if in_memory.is_table(text):
+            rows = _rows_of(text, "embed", config, Columns())
+            if len(rows[0]) > 1:
+                raise NlmError("Each row has a pair of texts.\nGive one of the table's columns.")
+            text = [row[0] for row in rows]
         vectors, _ = self._embed(checked_texts(text), config)
         if config.embed.pooling == "none":
             return vectors
@@ -167,10 +231,20 @@ class Model:
         label: str | int | None = None,
         settings: Settings | None = None,
     ) -> dict[str, Any]:
-        """The metrics on a file, as `nlm eval` prints them."""
-        arguments = given({"data.eval": data, "data.text": text, "data.label": label})
-        config = _applied(apply(self._config, arguments), settings)
-        return self._predictor.evaluate(config.data.eval or "", config)
+        """The metrics on a file or a table, as `nlm eval` prints them."""
+        with in_memory.as_sources(data=data) as (source,):
+            arguments = given({"data.eval": source, "data.text": text, "data.label": label})
+            config = _applied(apply(self._config, arguments), settings)
+            return self._predictor.evaluate(config.data.eval or "", config)
+
+
+def _rows_of(
+    table: Any, task: str | None, config: RunConfig, usual: Columns
+) -> list[tuple[str, ...]]:
+    """The texts of each row, from the columns that a file's would be taken from."""
+    with in_memory.as_sources(table=table) as (source,):
+        parts = Inputs(task, source, config.data, usual).parts()
+        return [row.texts for part in parts for row in part]
 
 
 def _applied(config: RunConfig, settings: Settings | None) -> RunConfig:
@@ -179,29 +253,3 @@ def _applied(config: RunConfig, settings: Settings | None) -> RunConfig:
         if not key.startswith(("data.", "mesh.", "decode.", "embed.", "eval.")):
             console.warn(f"{key} is a setting of training, and has no effect here.")
     return config
-
-
-def paired(texts: Iterable[str], pair: Any) -> list[tuple[str, ...]]:
-    """Each text as an example: alone, with the one `pair`, or with its own."""
-    first = checked_texts(texts)
-    if pair is None:
-        return [(text,) for text in first]
-    second = checked_texts([pair] * len(first) if isinstance(pair, str) else pair)
-    if len(first) != len(second):
-        raise NlmError(
-            f"There are {len(first)} texts and {len(second)} pairs.\n"
-            "Give one pair for all the texts, or one for each."
-        )
-    return list(zip(first, second, strict=True))
-
-
-def with_choices(texts: Iterable[str], choices: Any) -> list[tuple[str, ...]]:
-    """Each prompt, followed by the choices of them all, or by its own."""
-    prompts = checked_texts(texts)
-    refuse_table(choices)
-    lists = [choices] if isinstance(choices, str) else list(() if choices is None else choices)
-    if all(isinstance(choice, str) for choice in lists):
-        lists = [lists] * len(prompts)
-    if len(lists) != len(prompts) or any(isinstance(some, str) for some in lists):
-        raise NlmError("Give one list of choices for all the texts, or a list for each.")
-    return [(prompt, *checked_texts(some)) for prompt, some in zip(prompts, lists, strict=True)]

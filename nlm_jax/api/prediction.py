@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nlm_jax import console
-from nlm_jax.api.model import Model, Prediction, paired, with_choices
+from nlm_jax.api.model import Model, Prediction
 from nlm_jax.api.predictors import MaskFiller
+from nlm_jax.arguments import paired, with_choices
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data.columns import Columns

@@ -12,7 +12,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nlm_jax import console, hardware, heap, hosts
+from nlm_jax import console, hardware, heap, hosts, in_memory
 from nlm_jax.api.defaults import kernel_for
 from nlm_jax.api.jobs import applicable_settings, prepare
 from nlm_jax.api.jobs.fine_tuning import FineTuningJob
@@ -68,14 +68,20 @@ def train(
     if isinstance(model, NetworkConfig):
         code, arguments = _with_network(code, model)
     code = checked(code)
-    arguments |= {"data.train": data, "data.eval": eval_data}
-    arguments |= {"data.text": text, "data.label": label}
-    config = replace(configured(task, data_root, arguments, settings or {}), code=code)
+    with in_memory.as_sources(data=data, eval_data=eval_data) as (source, eval_source):
+        arguments |= {"data.train": source, "data.eval": eval_source}
+        arguments |= {"data.text": text, "data.label": label}
+        config = replace(configured(task, data_root, arguments, settings or {}), code=code)
+        return train_config(config, user_path(out or _usual_folder(task, config)), trackers)
+
+
+def _usual_folder(task: str | Path, config: RunConfig) -> Path:
+    if _is_experiment(task):
+        return Path("runs", Path(task).stem)
     source = config.data.train or ""
     stem = Path(source if isinstance(source, str) else source[-1]).stem
     stem = re.sub(r":.*", "", stem).replace("*", "")  # without a TFDS split, or a glob's star
-    name = Path(task).stem if _is_experiment(task) else f"{code.names()['task'] or task}-{stem}"
-    return train_config(config, user_path(out or Path("runs", name)), trackers)
+    return Path("runs", f"{config.code.names()['task'] or task}-{stem}")
 
 
 def _with_network(code: Code, network: NetworkConfig) -> tuple[Code, dict[str, Any]]:

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
-from nlm_jax.data import tfds
 from nlm_jax.data.columns import Columns, choose_columns
 from nlm_jax.data.conversations import conversation, layout_of
 from nlm_jax.data.locations import find_files, only
 from nlm_jax.data.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
 from nlm_jax.data.screening import UNUSED
-from nlm_jax.data.sources import holds_records, stream_tables
+from nlm_jax.data.sources import NOT_FILES, holds_records, stream_tables
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import TextFile, composed
 from nlm_jax.errors import NlmError, listing
@@ -120,7 +119,7 @@ def read_corpus(
 ) -> Corpus:
     """Check and count a corpus in one pass. A column called as in `usual` is tried first."""
     source = only(source)
-    paths = [] if source.startswith(tfds.SCHEME) else find_files(source)
+    paths = [] if source.startswith(NOT_FILES) else find_files(source)
     plain = [path for path in paths if not holds_records(path, config)]
     if 0 < len(plain) < len(paths):
         raise NlmError(f"{source} holds both plain text and records.\nGive files of one kind.")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Set
 from pathlib import Path
 
+from nlm_jax import in_memory
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import parquet, tfds, workbook
 from nlm_jax.data.class_folders import read_class_folders
@@ -16,6 +17,7 @@ from nlm_jax.data.names import name_key
 from nlm_jax.data.reading import BadRow, refuse_bad_rows
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import TextFile, composed, is_pipe, suffix_of
+from nlm_jax.data.values import as_written
 from nlm_jax.errors import NlmError
 from nlm_jax.files import user_path
 
@@ -23,20 +25,27 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
 OF_CONVERSATIONS = {"prompt", "completion", "instruction", "output", "response"}
 RECORDS_AT_ONCE = 200
+NOT_FILES = (tfds.SCHEME, in_memory.SCHEME)
 
 
 def open_tables(
     source: str, config: DataConfig, *, labelled: bool, headings: Set[str] = frozenset()
 ) -> Iterator[Table]:
     """One table for each file, in the order of their names. `headings` also mark a header."""
-    if source.startswith(tfds.SCHEME):
-        records = list(enumerate(tfds.records(source), 1))
-        yield _with_rows(open_records(source, lambda: records, tfds.NAME))
+    if source.startswith(NOT_FILES):
+        records, layout = _records(source)
+        yield _with_rows(open_records(source, list(records).copy, layout))
     elif user_path(source).is_dir():
         yield _with_rows(read_class_folders(user_path(source), config.encoding))
     else:
         for path in find_files(source):
             yield _with_rows(_open_file(path, config, labelled, headings))
+
+
+def _records(source: str) -> tuple[Iterator[Record], str]:
+    if source.startswith(tfds.SCHEME):
+        return enumerate(tfds.records(source), 1), tfds.NAME
+    return enumerate(map(as_written, in_memory.records(source)), 1), in_memory.NAME
 
 
 def _with_rows(table: Table) -> Table:
@@ -51,7 +60,7 @@ def open_tables_or_texts(
     source: str, config: DataConfig, headings: Set[str], *, labelled: bool
 ) -> Iterator[Table | TextFile]:
     """A text file is left as it is, unless it is CSV, JSON, or has sentences under `headings`."""
-    if source.startswith(tfds.SCHEME) or user_path(source).is_dir():
+    if source.startswith(NOT_FILES) or user_path(source).is_dir():
         return open_tables(source, config, labelled=labelled)
 
     def opened(path: Path) -> Table | TextFile:
@@ -77,8 +86,8 @@ def holds_records(path: Path, config: DataConfig) -> bool:
 
 def stream_tables(source: str, config: DataConfig) -> Iterator[Table]:
     """Tables of documents: a few records at a time, where the format allows it."""
-    if source.startswith(tfds.SCHEME):
-        yield from _in_batches(source, enumerate(tfds.records(source), 1), tfds.NAME)
+    if source.startswith(NOT_FILES):
+        yield from _in_batches(source, *_records(source))
         return
     for path in find_files(source):
         if parquet.is_parquet(path):

@@ -258,6 +258,8 @@ class Blueprint:
     ) -> None:
         """Write a folder of this architecture, with `details` in a file of ours."""
         task, parameters = details.get("task", ""), split_parameters(model)[1]
+        if isinstance(model, AnyEncoder):  # which is stored as it would be under a head
+            parameters = {f"encoder.{name}": array for name, array in parameters.items()}
         pooling = model.head.config.pooling if isinstance(model, SequenceClassifier) else "first"
         stated = self.config.as_saved(task, labels, multi_label, pooling)
         if pooling_layer.KEY in stated:

@@ -14,7 +14,7 @@ from nlm_jax.data.columns import Columns
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import FORMAT_VERSION, read_json, user_path
 from nlm_jax.hub import generation, migration, pooling_layer
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.blueprint import ON_TOKENS, Blueprint
 from nlm_jax.hub.fetch import details_in, find_config, find_model
 from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import TIED
@@ -61,7 +61,7 @@ class ModelFolder(Blueprint):
         super().__init__(
             name, config, (migration.tokenizer if is_old else Tokenizer.load)(self.path)
         )
-        self.details = details
+        self.details, self.new_layers = details, list[str]()
         if self.path.parent.name == "snapshots" and not user_path(name).is_dir():
             self.revision = self.path.name
         if config.family != "encoder":
@@ -88,6 +88,12 @@ class ModelFolder(Blueprint):
         if self.config.family == "encoder-decoder":
             start_id = self.generation.get("decoder_start_token_id")
             self.config.network = self.network_config(start_id=start_id)
+
+    def use_new_head(self, task: str, labels: tuple[str, ...]) -> None:
+        """From now on it is loaded with this head, whose output layer is random."""
+        hidden = [] if task in ON_TOKENS else self.lacks(task, ["head.hidden"])
+        self.new_layers, self.details = [*hidden, "head.output"], {}
+        self.config.use_head(task, labels)
 
     @property
     def own_task(self) -> str | None:

@@ -99,6 +99,14 @@ class FolderConfig:
     def can_pool_by_mean(self) -> bool:
         return self.architecture.can_store_pooling
 
+    def use_head(self, task: str, labels: tuple[str, ...]) -> None:
+        """Describe the same body under a task's head."""
+        saved = self.as_saved(task, labels, multi_label=False)
+        of_head = ("architectures", "id2label", "label2id", "problem_type")
+        self.values = {key: v for key, v in self.values.items() if key not in of_head}
+        self.values |= {key: saved[key] for key in of_head if key in saved}
+        self.task = task
+
     def take_last_block_as_pooling(self) -> None:
         self.pooling, layers = "mean", self.network.layers - 1
         self.values[self.architecture.keys["layers"]] = layers
@@ -240,7 +248,8 @@ class FolderConfig:
     ) -> dict[str, Any]:
         """The config of the model once it is trained for a task."""
         values = {key: value for key, value in self.values.items() if key not in OUTDATED}
-        class_name = self.architecture.class_name + HEAD_CLASSES.get(task, "")
+        bare = "Model" if self.architecture.heads and self.architecture.prefix else ""
+        class_name = self.architecture.class_name + HEAD_CLASSES.get(task, bare)
         values |= {"architectures": [class_name], "dtype": "float32"}
         if replacements := self.network.replacements:
             values |= {f"{part}_class": kind.__name__ for part, kind in replacements.items()}

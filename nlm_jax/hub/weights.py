@@ -151,6 +151,7 @@ def write_weights(
 ) -> None:
     shares: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
     for parameter, value in jax.device_get(parameters).items():
+        value = np.asarray(value, np.float32)
         for part in _parts(config, task, parameter, value, config.architecture.prefix):
             shares[part.name][part.share] = part.view
     tensors = {

@@ -2,7 +2,6 @@ import json
 import shutil
 
 import numpy as np
-import pyarrow
 import pytest
 from numpy.testing import assert_allclose
 
@@ -115,14 +114,6 @@ def test_minilm_gives_the_vectors_of_its_published_recipe():
     expected = torch.nn.functional.normalize((states * inputs["attention_mask"][..., None]).sum(1))
     ours = nlm_jax.load(helpers.MINILM, settings={"mesh.data": 1})
     assert_allclose(ours.embed(texts), expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("table", [{"text": ["a film"]}, pyarrow.table({"text": ["a film"]})])
-def test_a_table_is_not_taken_for_its_column_names(table, trained):
-    model = nlm_jax.load(trained)
-    for use in (model, model.embed, model.tokenizer.batch):
-        with pytest.raises(nlm_jax.NlmError, match="Give one of its columns"):
-            use(table)
 
 
 def test_a_length_that_only_the_tokenizer_states_and_the_pooling_outlast_fine_tuning(

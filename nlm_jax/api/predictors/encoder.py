@@ -75,9 +75,8 @@ class FineTuned(BareEncoder):
 
     def _load(self, config: NetworkConfig) -> Any:
         stated, task = self._folder.config, self._task
-        return self._folder.classifier(
-            task.name, config, stated.head(task.name, task.outputs), self._mesh
-        )
+        head, new = stated.head(task.name, task.outputs), self._folder.new_layers
+        return self._folder.classifier(task.name, config, head, self._mesh, new)
 
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
         if not examples:

@@ -1,7 +1,7 @@
 """word2vec and ELMo at work."""
 
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from nlm_jax import console
 from nlm_jax.api.predictors.encoder import BareEncoder, Examples
@@ -24,6 +24,12 @@ class WordFinder(BareEncoder):
         if self._folder.holds("predicted"):
             return self._folder.whole(Word2Vec, config, self._mesh)
         return super()._load(config)
+
+    def __copy__(self) -> Self:
+        """A copy is to get other vectors, and so leaves the cached ones behind."""
+        other = object.__new__(type(self))
+        vars(other).update({name: v for name, v in vars(self).items() if name != "_space"})
+        return other
 
     @cached_property
     def _space(self) -> WordSpace:
