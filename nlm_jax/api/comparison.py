@@ -48,7 +48,7 @@ def compare(
                 f"{row['run']} is unfinished, with no results yet. It logged step {step:,}."
             )
     if out:
-        from nlm_jax.figures.report import render_comparison  # Matplotlib is slow to import
+        from nlm_jax.report.runs import render_comparison  # Matplotlib is slow to import
 
         logs = {row["run"]: run.logged() for row, run in zip(rows, runs, strict=True)}
         metrics = dict.fromkeys(["loss", *(str(config["train.metric"]) for config in configs)])

@@ -22,12 +22,12 @@ from nlm_jax.config.settings import Settings, apply, flatten, given
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.inputs import Inputs
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.figures.viewer import AttentionView
 from nlm_jax.files import read_json, user_path
 from nlm_jax.hub.fetch import DETAILS
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.report.viewer import AttentionView
 from nlm_jax.sharding import make_mesh, shardings_of
 from nlm_jax.tasks.own import Plugged, TextTask
 from nlm_jax.tokenizers import Tokenizer

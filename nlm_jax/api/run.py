@@ -206,7 +206,7 @@ def _score_and_report(
     config: RunConfig, job: Job, progress: Progress, mesh: Mesh, run: RunFolder
 ) -> None:
     """Score the model as it was saved, in float32, so that `nlm eval` gives the same figures."""
-    from nlm_jax.figures.report import render_report  # Matplotlib is slow to import
+    from nlm_jax.report.runs import render_report  # Matplotlib is slow to import
 
     saved = _loaded(run.model, config).module
     results, details, found = job.score(config, saved, mesh, progress.examples)

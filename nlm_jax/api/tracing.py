@@ -15,10 +15,10 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.data.packing import power_of_two
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.viewer import AttentionMap
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers.attention import AttentionTrace
 from nlm_jax.models import Seq2Seq
+from nlm_jax.report.viewer import AttentionMap
 
 MOST_TOKENS = 256  # at which BERT-base's page is 38 MB
 MOST_WEIGHTS = 2**24  # in a map, which a model with more heads reaches sooner

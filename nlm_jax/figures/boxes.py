@@ -14,7 +14,7 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from matplotlib.path import Path
 from matplotlib.textpath import text_to_path
 
-from nlm_jax.figures.style import GREY, INK, families, legible, tint
+from nlm_jax.report.style import GREY, INK, families, legible, tint
 
 START, CENTRE, END = 0.0, 0.5, 1.0
 LEADING = 1.35

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from nlm_jax.figures import style
 from nlm_jax.figures.boxes import START, Box, column, paragraph
 from nlm_jax.files import atomically, to_json, write_json
+from nlm_jax.report import style
 
 MARGIN, NARROWEST = 16, 540  # points
 UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}

@@ -13,8 +13,8 @@ from nlm_jax.arguments import checked_texts
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing, suggestion
 from nlm_jax.figures.drawing import Drawing, Sheet, on_a_page, styled
 from nlm_jax.figures.lectures import TOPICS
-from nlm_jax.figures.pages import render
 from nlm_jax.files import write_text
+from nlm_jax.report.pages import render
 
 FIGURES: dict[str, Callable[..., Sheet]] = {
     draw.__name__.replace("_", "-"): draw for topic in TOPICS.values() for draw in topic

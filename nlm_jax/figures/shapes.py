@@ -21,7 +21,7 @@ from nlm_jax.figures.boxes import (
     label,
     width_of,
 )
-from nlm_jax.figures.style import BLUE, GREEN, GREY, INK, PINK, SHADES, SKY, YELLOW, legible
+from nlm_jax.report.style import BLUE, GREEN, GREY, INK, PINK, SHADES, SKY, YELLOW, legible
 
 CELL = 25  # high, with a number in it
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nlm_jax
-from nlm_jax.figures.viewer import AttentionMap, AttentionView
+from nlm_jax.report.viewer import AttentionMap, AttentionView
 from tests import helpers
 
 pytestmark = pytest.mark.browser

@@ -27,7 +27,7 @@ def findings(
     outputs: Float[np.ndarray, "some outputs"],
     baselines: dict[str, dict[str, float]],
 ) -> Findings:
-    from nlm_jax.figures.mistakes import mistakes_in  # Matplotlib is slow to import
+    from nlm_jax.report.mistakes import mistakes_in  # Matplotlib is slow to import
 
     headline = _headline(config, data, scored, outputs)
     results: dict[str, Any] = {"headline": headline} | scored.metrics(outputs)

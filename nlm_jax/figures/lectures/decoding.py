@@ -35,8 +35,8 @@ from nlm_jax.figures.lectures.small_translator import QUESTION, translator
 from nlm_jax.figures.lectures.subjects import name_of, traced
 from nlm_jax.figures.lectures.translation import SPECIALS, logits_for
 from nlm_jax.figures.shapes import bars, chip, chips, legend, logarithmic, matrix, shown, sign
-from nlm_jax.figures.style import GREEN, GREY
 from nlm_jax.models import EncoderDecoder
+from nlm_jax.report.style import GREEN, GREY
 
 TIMED_LENGTHS, WIDEST_BEAM, SHOWN_STEPS = (16, 64, 256), 8, 6
 

@@ -14,7 +14,7 @@ from nlm_jax.figures.boxes import START, aside, chart, column, grid, label, row,
 from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.subjects import UNTRAINED, embedded, words_of
 from nlm_jax.figures.shapes import matrix, shown, sign
-from nlm_jax.figures.style import BLUE, ORANGE, SHADES
+from nlm_jax.report.style import BLUE, ORANGE, SHADES
 
 SMALL = 6  # a width at which the numbers can be shown
 

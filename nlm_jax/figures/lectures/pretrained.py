@@ -29,8 +29,8 @@ from nlm_jax.figures.boxes import (
 from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.subjects import BERT, name_of, opened, traced
 from nlm_jax.figures.shapes import bar, chip, legend, matrix, shown
-from nlm_jax.figures.style import BLUE, ORANGE, tint
-from nlm_jax.figures.viewer import AttentionMap
+from nlm_jax.report.style import BLUE, ORANGE, tint
+from nlm_jax.report.viewer import AttentionMap
 
 TIRED = "The animal didn't cross the street because it was too tired."
 WIDE = "The animal didn't cross the street because it was too wide."

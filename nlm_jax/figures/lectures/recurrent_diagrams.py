@@ -22,7 +22,7 @@ from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.blocks import config_of, part
 from nlm_jax.figures.lectures.subjects import name_of, words_of
 from nlm_jax.figures.shapes import chip
-from nlm_jax.figures.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, YELLOW
+from nlm_jax.report.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, YELLOW
 
 SOURCE, TARGET = "Where is the library", "Dónde está la biblioteca"
 

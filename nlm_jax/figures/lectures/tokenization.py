@@ -14,8 +14,8 @@ from nlm_jax.figures.boxes import END, START, aside, column, grid, label, paragr
 from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.subjects import BERT, name_of
 from nlm_jax.figures.shapes import chip, chips, matrix
-from nlm_jax.figures.style import GREY
 from nlm_jax.hub.fetch import find_tokenizer
+from nlm_jax.report.style import GREY
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.bpe import Merge, learn_merges, merged
 

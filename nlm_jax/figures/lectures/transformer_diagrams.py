@@ -22,7 +22,7 @@ from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.blocks import config_of, part, upwards
 from nlm_jax.figures.lectures.subjects import name_of
 from nlm_jax.figures.shapes import chip
-from nlm_jax.figures.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, YELLOW
+from nlm_jax.report.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, YELLOW
 
 WIDE = 216  # every part of a stack, so that the residuals pass them all
 ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU", "tanh": "tanh"}

@@ -15,7 +15,7 @@ from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.small_translator import QUESTION, translator
 from nlm_jax.figures.lectures.subjects import name_of, traced
 from nlm_jax.figures.shapes import chip, chips, matrix, shown, sign, vector, weight_map
-from nlm_jax.figures.style import BLUE, GREEN
+from nlm_jax.report.style import BLUE, GREEN
 
 REORDERED = "I want to see the old library today"
 SPECIALS = "The decoder's first token and </s> are the slides' <SOS> and <EOS>."

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from nlm_jax.console import inert
-from nlm_jax.figures.style import BLUE, COLOURS, GREY, ORANGE
+from nlm_jax.report.style import BLUE, COLOURS, GREY, ORANGE
 from nlm_jax.tasks.calibration import Decisions
 from nlm_jax.tasks.intervals import wilson
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from nlm_jax.data.entities import Entity
 from nlm_jax.data.examples import Example
-from nlm_jax.figures import plots
+from nlm_jax.report import plots
 from nlm_jax.tasks import Classify, MultiLabel, metrics
 from nlm_jax.tasks.answer import Questions, answer_scores
 from nlm_jax.tasks.calibration import Decisions

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nlm_jax.config.run import RunConfig
-from nlm_jax.figures import plots
-from nlm_jax.figures.pages import render
+from nlm_jax.report import plots
+from nlm_jax.report.pages import render
 
 
 def render_report(

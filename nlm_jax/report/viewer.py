@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from nlm_jax.figures.pages import render
 from nlm_jax.files import write_text
+from nlm_jax.report.pages import render
 
 
 class AttentionMap(NamedTuple):
