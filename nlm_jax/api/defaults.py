@@ -109,9 +109,10 @@ def fitting(
     too_large = for_one * max(1, on_a_device / (train.accumulate or parts)) > 2 * budget
     gathered = 2 * training_flops(model, 1, with_logits=0) / 6 / mesh.shape["tensor"]  # in bfloat16
     too_large |= mesh.shape["fsdp"] > 1 and gathered > budget
+    usual = True if too_large else "cheap"
     return {
         "train.accumulate": train.accumulate or parts,
-        "train.rematerialize": too_large if train.rematerialize is None else train.rematerialize,
+        "train.rematerialize": usual if train.rematerialize is None else train.rematerialize,
     }
 
 

@@ -56,7 +56,7 @@ def estimate(
             activations += size * split
 
     block = 0.0
-    if isinstance(config, TransformerConfig) and config.rematerialize:
+    if isinstance(config, TransformerConfig) and config.rematerialize is True:
         rows, length = max(a.shape[:2] for a in jax.tree.leaves(micro["inputs"]))
         block = rows * length * block_activation_bytes(config, length) * split
     gathered = 0.0

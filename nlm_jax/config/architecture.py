@@ -13,6 +13,7 @@ Kernel = Literal["blockwise", "cudnn", "splash"]
 NormKind = Literal["layer", "rms"]
 PositionKind = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
 Precision = Literal["float32", "bfloat16"]
+Rematerialize = bool | Literal["cheap"]
 REPLACEABLE = ("attention", "feed_forward", "norm")
 # Far above any published model's. Even an outline of a larger one could fill the memory.
 LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}
@@ -109,7 +110,8 @@ class TransformerConfig(NetworkConfig):
 
     attention_dropout: float = 0.1
     attention_kernel: Kernel = "blockwise"
-    rematerialize: bool = False  # keep only each block's input, and run it again going backward
+    # What a block computes again in the backward pass: all of it, nothing, or all but its matmuls.
+    rematerialize: Rematerialize = "cheap"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,6 +14,7 @@ from nlm_jax.config.architecture import (
     NormKind,
     PositionKind,
     Precision,
+    Rematerialize,
 )
 from nlm_jax.config.networks import Looking, Score
 
@@ -129,7 +130,7 @@ class TrainConfig:
     precision: Precision | None = None
     accumulate: Count | None = None
     attention_kernel: Kernel | None = None
-    rematerialize: bool | None = None
+    rematerialize: Rematerialize | None = None
     class_weights: Literal["none", "rare", "balanced"] | dict[str, Positive] | None = None
     freeze: bool = False
     lora_rank: Count | None = None

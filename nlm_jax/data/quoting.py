@@ -7,6 +7,7 @@ record spans lines here only where those lines do not look like rows of their ow
 import csv
 import itertools
 import re
+import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from copy import copy
@@ -21,6 +22,7 @@ from nlm_jax.data.values import is_number
 OPEN_QUOTE = "a quote opens here and closes on a later line, which looks like a row of its own"
 ENDLESS_QUOTE = f"a quote opens here, and does not close within {LONGEST_RECORD:,} characters"
 QUOTED = r' *"([^"]|"")*" *'
+_LIMIT_LOCK = threading.Lock()
 
 
 class Splitter:
@@ -58,16 +60,15 @@ class Splitter:
         return (cells, span, OPEN_QUOTE) if self._quotes_elsewhere else (plain, 1, None)
 
     def _by_csv_rules(self, first: str, lines: Iterator[str]) -> tuple[list[str], int]:
-        csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_RECORD))
         # Spaces are skipped only for a quote's sake, since the offsets of spans count them.
         skips = '"' in re.sub(f'(^|{re.escape(self.mark)})"(?:[^"]++|"")*+"', "", first)
         options: Any = {"delimiter": self.mark, "strict": True, "skipinitialspace": skips}
         try:
-            return next(reader := csv.reader(_limited(copy(lines)), **options)), reader.line_num
+            return _first_record(copy(lines), options)
         except csv.Error:  # The csv module does not forgive spaces after a closing quote.
             padding = re.compile(rf'" +(?={re.escape(self.mark)}|$)')
             mended = (padding.sub('"', line) for line in copy(lines))
-            return next(reader := csv.reader(_limited(mended), **options)), reader.line_num
+            return _first_record(mended, options)
 
     def _has_bare_quotes(self) -> bool:
         """A spreadsheet quotes every cell that has a quote in it. GLUE's TSV files quote none."""
@@ -99,6 +100,16 @@ class Splitter:
         """Whether some cell of one line is properly quoted, as a program would have written it."""
         mark = re.escape(self.mark)
         return any(map(re.compile(f"(^|{mark}){QUOTED}({mark}|$)").search, self.lines))
+
+
+def _first_record(lines: Iterable[str], options: dict[str, Any]) -> tuple[list[str], int]:
+    """The csv module has one limit on a cell's size for the whole process, so that is put back."""
+    with _LIMIT_LOCK:
+        usual = csv.field_size_limit(2 * LONGEST_RECORD)
+        try:
+            return next(reader := csv.reader(_limited(lines), **options)), reader.line_num
+        finally:
+            csv.field_size_limit(usual)
 
 
 def _limited(lines: Iterable[str]) -> Iterator[str]:

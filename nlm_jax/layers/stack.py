@@ -111,9 +111,11 @@ class Stack(nnx.Module):
             return layer(nnx.merge(graph, parameters), x, key)
 
         def checkpointed(x: Array, parameters_and_key: Any) -> tuple[Array, Any]:
-            if self.config.rematerialize:
+            config = self.config
+            if config.rematerialize is True:
                 return jax.checkpoint(run)(x, parameters_and_key)
-            if self.config.attention_kernel != "blockwise" or x.shape[1] > LONGEST_PLAIN:
+            is_plain = config.attention_kernel == "blockwise" and x.shape[1] <= LONGEST_PLAIN
+            if not (config.rematerialize and is_plain):
                 return run(x, parameters_and_key)
             # All but the projections is cheaper to compute again than to store and fetch.
             policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable

@@ -381,3 +381,9 @@ def test_full_width_letters_are_a_respelling(read):
     wide = "".join(chr(ord(letter) + 0xFEE0) for letter in "good")
     dataset = read(f"text,label\na b,good\nc d,good\ne f,{wide}\ng h,bad\n")
     assert [example.label for example in dataset.examples] == ["good", "good", "good", "bad"]
+
+
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(read):
+    limit = csv.field_size_limit()
+    dataset = read(f'text,label\n"{"word, " * limit}",good\n"a, b",bad\n')
+    assert (len(dataset.examples[0].texts[0]), csv.field_size_limit()) == (6 * limit - 1, limit)

@@ -91,3 +91,12 @@ def test_the_program_does_not_grow_with_depth():
         return run.lower(state).as_text().count("\n")
 
     assert size(3) == size(24)
+
+
+def test_each_value_of_rematerialize_stores_less_than_the_last():
+    def stored(value):
+        encoder, ids = make(dataclasses.replace(BERT, rematerialize=value)), jnp.ones((64, 8), int)
+        backward = jax.eval_shape(lambda encoder: jax.vjp(lambda e: e(ids), encoder)[1], encoder)
+        return sum(array.size for array in jax.tree.leaves(backward))
+
+    assert stored(False) > stored("cheap") > stored(True)
