@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import typer
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
@@ -173,6 +174,13 @@ def as_flags(settings):
 
 def nlm(*arguments, env=None):
     return CliRunner().invoke(app, [str(argument) for argument in arguments], env=env)
+
+
+def commands(command=None, name="nlm"):
+    command = command or typer.main.get_command(app)
+    yield name, command
+    for own, below in getattr(command, "commands", {}).items():
+        yield from commands(below, f"{name} {own}")
 
 
 def json_lines(text):

@@ -1,9 +1,6 @@
 """The docs' examples run, and their tables cover what there is."""
 
-import json
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,17 +13,10 @@ import nlm_jax
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.settings import KEYS, read_experiment
 from nlm_jax.parameters import split_parameters
-from tests import helpers
+from tests import examples, helpers
 
 ROOT = Path(__file__).parent.parent
 NOT_AT_HAND = ("tatoeba", "mnli", "qqp", "qnli", "squad", "swag")  # made by a script, or large
-BRIEF = ["--set=train.steps=2", "--set=mesh.data=1"]
-NARROW = ["--set=model.layers=1", "--set=model.width=32", "--set=model.heads=2"]
-WRITERS = {
-    "openai-community/gpt2": "decoder",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "decoder",
-    "google-t5/t5-small": "encoder-decoder",
-}
 
 
 def page(name):
@@ -52,47 +42,9 @@ def page(name):
     ],
 )
 def test_a_guides_examples_run(name, tiny_bert, reviews, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("NLM_DATA", raising=False)
-    for model in ("google-bert/bert-base-uncased", helpers.MINILM):  # folders win over hub names
-        shutil.copytree(tiny_bert, model)
-    for model, family in WRITERS.items():
-        shutil.copytree(ROOT / f"tests/released/format-1/{family}/model", model)
-    for data in ("reviews.csv", "test.csv"):
-        shutil.copy(reviews, data)
-    stars = [(text, 5 if label == "positive" else 1) for text, label in helpers.reviews(40)]
-    helpers.write_csv(Path("stars.csv"), [("text", "stars"), *stars])
-    for data in ("pairs.tsv", "test.tsv"):
-        Path(data).write_text("".join(f"{t}\t{t[::-1]}\n" for t, _ in helpers.reviews(40)))
-    Path("similar.tsv").write_text("film\tbook\t8\nfilm\tvery\t1\n")
-    for data, lines in {"book.txt": 100, "other.txt": 10, "sources.txt": 2}.items():
-        Path(data).write_text(helpers.story(lines))
-    Path("exercise.txt").write_text("aab baac aab baac caaba aac\n")
-    Path("names.conll").write_text("a O\nfilm B-THING\n\nthe O\nbook B-THING\n\n" * 4)
-    records = {
-        "questions": {"question": "it", "context": "a film", "answer": "film"},
-        "endings": {"prompt": "it", "choices": ["is", "was"], "label": 1},
-    }
-    for stem, record in records.items():
-        Path(f"{stem}.jsonl").write_text(f"{json.dumps(record)}\n" * 4)
-    blocks = re.findall(r"```(sh|python|toml)\n(.*?)```", page(f"docs/{name}.md"), re.DOTALL)
+    blocks = examples.blocks_in(page(f"docs/{name}.md"))
     assert blocks
-    for language, code in blocks:
-        if language == "toml":
-            Path("rates.toml").write_text(code)
-            continue
-        if language == "python":
-            exec(code, {})
-            continue
-        for line in re.split(r"\n+| && ", code.strip()):
-            # CI runs the set-up and the demo from a wheel, and tests/figures draws them all.
-            if line.startswith(("python3 ", ".venv/", "nlm figure all")):
-                continue
-            brief = BRIEF if line.startswith(("nlm train ", "nlm sweep ")) else []
-            if line.startswith(("nlm train lm --data", "nlm train translate --data")):
-                brief = NARROW + BRIEF
-            result = helpers.nlm(*shlex.split(line)[1:], *brief)
-            assert result.exit_code == 0, result.stderr
+    examples.run(blocks, tiny_bert, reviews, tmp_path, monkeypatch)
 
 
 KILLED_AT_150 = """

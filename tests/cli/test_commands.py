@@ -1,5 +1,6 @@
 import csv
 import json
+from importlib import resources
 
 import openpyxl
 import pytest
@@ -143,3 +144,15 @@ def test_a_mistyped_run_folder_is_not_looked_for_on_the_hub(trained, monkeypatch
     monkeypatch.chdir(trained.parent.parent)
     name = f"{trained.parent.name}/reviews"
     assert f"Did you mean {name}?" in nlm("predict", name[:-1], "a film").stderr
+
+
+def test_each_commands_help_has_an_example_of_it_with_flags_that_it_takes():
+    for name, command in helpers.commands():
+        assert f"Example: {name}" in helpers.nlm(*name.split()[1:], "--help").stdout
+        flags = {word for word in command.epilog.split() if word.startswith("--")}
+        assert flags <= {flag for own in command.params for flag in own.opts}
+
+
+def test_the_package_has_its_version_and_says_that_it_is_typed():
+    assert helpers.nlm("--version").stdout == f"nlm-jax {nlm_jax.__version__}\n"
+    assert (resources.files("nlm_jax") / "py.typed").is_file()

@@ -18,10 +18,18 @@ SETTINGS |= {"train.batch_size": 4, "train.precision": "float32", "mesh.data": 1
 NETWORK = {"model.layers": 1, "model.dropout": 0.1, "tokenizer.name": "word"}
 NETWORK |= {"data.max_length": 16, "optim.lr": 0.01, "decode.max_new_tokens": 4}
 TRANSFORMER = NETWORK | {"model.heads": 2}
+DEEP = TRANSFORMER | {"model.layers": 3, "model.attention_dropout": 0.1}
 RUNS = {  # the task, the preset, the data and the settings
     "encoder": ("classify", "bert-tiny", "reviews.csv", TRANSFORMER),
     "decoder": ("lm", "llama-tiny", "story.txt", TRANSFORMER),
     "encoder-decoder": ("translate", "transformer-tiny", "pairs.tsv", TRANSFORMER),
+    "deep-encoder": ("classify", "bert-tiny", "reviews.csv", DEEP),
+    "deep-encoder-decoder": (
+        "translate",
+        "transformer-tiny",
+        "pairs.tsv",
+        DEEP | {"model.window": 2},
+    ),
     "rnn": ("translate", "rnn-bahdanau", "pairs.tsv", NETWORK),
     "bilm": ("bilm", "elmo-tiny", "story.txt", NETWORK),
     "word2vec": ("word2vec", "skip-gram", "story.txt", {}),
