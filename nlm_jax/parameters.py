@@ -11,7 +11,7 @@ from nlm_jax.errors import NlmError
 
 Parameters = dict[str, Any]  # by dotted path, such as "head.output.kernel"
 Axes = tuple[str | None, ...]  # of an array, by the names that sharding.RULES knows
-AttributePath = tuple[str | int, ...]
+AttributePath = tuple[Any, ...]  # of names and indices
 ModuleType = TypeVar("ModuleType", bound=nnx.Module)
 
 

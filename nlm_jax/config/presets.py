@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nlm_jax.config.architecture import NetworkConfig, RotaryScaling, TransformerConfig
+from nlm_jax.config.architecture import Family, NetworkConfig, RotaryScaling, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 
 
@@ -93,7 +93,7 @@ BEFORE_BERT = {
 }
 _CAUSAL = {name: replace(config, causal=True) for name, config in DECODERS.items()}
 PRESETS = ENCODERS | _CAUSAL | ENCODER_DECODERS  # the Transformers
-BY_FAMILY: dict[str, dict[str, NetworkConfig]] = {
+BY_FAMILY: dict[Family, dict[str, NetworkConfig]] = {
     "encoder": {**ENCODERS, **BEFORE_BERT},
     "decoder": {**_CAUSAL},
     "encoder-decoder": {**ENCODER_DECODERS, **RECURRENT},

@@ -105,7 +105,7 @@ def as_written(value: Any) -> Any:
         return {str(key): as_written(item) for key, item in value.items()}
     if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
         return [as_written(item) for item in value]
-    if getattr(value, "shape", None) == ():
+    if getattr(value, "shape", None) == () and not isinstance(value, str | bytes):
         value = value[()]
     if value is None or value != value:  # NaN is how pandas stores an empty cell
         return None

@@ -1,6 +1,7 @@
 """Blocks one after another, as a loop that compiles once whatever the depth."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,29 +56,28 @@ class Stack(nnx.Module):
 
         What the blocks `sow` is sown on the stack, with a leading axis of layers.
         """
-        config, bias, kinds = self.config, self._bias(x.shape[1]), dict[str, Any]()
+        config, bias = self.config, self._bias(x.shape[1])
         if positions is not None and bias is not None:
             raise NlmError("Relative positions come from the tokens' order.\nLeave out positions.")
 
         def layer(block: Block, x: Array, key: Any, read: Array | None = None) -> tuple[Array, Any]:
-            x = rows_stay_split(x)
-            x = block(
-                x, segments, positions=positions, source=source, bias=bias, read=read, key=key
-            )
-            return rows_stay_split(x), _sown_in(block, kinds)
+            inputs = {"positions": positions, "source": source, "bias": bias, "read": read}
+            x, sown = _captured(block, rows_stay_split(x), segments, key=key, **inputs)
+            return rows_stay_split(x), sown
 
         keys = None if key is None else split_key(key, config.layers)
         # No later block reads the last one's output, so it can skip the tokens that nobody wants.
         # A user's part might count the tokens, as a router does, and so is given them all.
         is_long = segments.size > TOKENS_WORTH_A_COPY * (1 if key is None else config.layers)
         if read is not None and is_long and not config.replacements:
-            x = self._with_last_apart(layer, lambda *given: layer(*given, read=read), x, keys)
+            x = self._with_last_apart(layer, partial(layer, read=read), x, keys)
         else:
             x, sown = self._scan(layer, x, keys)
             x = tokens_at(x, read)
-            for name, values in sown.items():
+            for name, variable in sown.items():
+                values = variable.get_value()
                 for value in values if isinstance(values, tuple) else [values]:
-                    self.sow(kinds[name], name, value)
+                    self.sow(type(variable), name, value)
         return x if self.final_norm is None else self.final_norm(x)
 
     def _scan(
@@ -134,7 +134,7 @@ class Stack(nnx.Module):
             return self(x, segments)
         bias = self._bias(x.shape[1])
         return self._scan(
-            lambda block, x, _: (block(x, segments, bias=bias), None), x, None, layers
+            lambda block, x, _: (_captured(block, x, segments, bias=bias)[0], None), x, None, layers
         )[0]
 
     def prefill(
@@ -144,7 +144,8 @@ class Stack(nnx.Module):
         bias = self._bias(x.shape[1])
 
         def layer(block: Block, x: Array, _: None) -> tuple[Array, KeysValues]:
-            return block(x, positions.segments, bias=bias), block.keys_values(x, positions.ids)
+            kept = block.keys_values(x, positions.ids)
+            return _captured(block, x, positions.segments, bias=bias)[0], kept
 
         return cache.with_prompt(self._scan(layer, x)[1], positions)
 
@@ -168,7 +169,9 @@ class Stack(nnx.Module):
             layers.append(before.with_token(block.keys_values(x, new.ids), cache.slot))
             past = Past(layers[-1].joined(), positions)
             source = sources and Source(sources.layers[index].joined(), sources.segments)
-            x = block(x, new.segments, positions=new.ids, past=past, source=source, bias=bias)
+            x, _ = _captured(
+                block, x, new.segments, positions=new.ids, past=past, source=source, bias=bias
+            )
         x = x if self.final_norm is None else self.final_norm(x)
         return x, KVCache(tuple(layers), positions, cache.tokens + 1)
 
@@ -181,9 +184,9 @@ class Stack(nnx.Module):
         """Each block's output; and its self-attention, then any cross-attention, by layer."""
         bias = self._bias(x.shape[1])
 
-        def layer(block: Block, x: Array, _: None) -> tuple[Array, Any]:
+        def layer(block: Block, x: Array, _key: None) -> tuple[Array, Any]:
             traces = list[AttentionTrace]()
-            x = block(x, segments, source=source, bias=bias, traces=traces)
+            x, _ = _captured(block, x, segments, source=source, bias=bias, traces=traces)
             return x, (x, traces)
 
         return self._scan(layer, x)[1]
@@ -211,12 +214,12 @@ class Stack(nnx.Module):
         )
 
 
-def _sown_in(block: Block, kinds: dict[str, Any]) -> dict[str, Any]:
-    """Give the values by name. Their types cannot leave a `scan`, and so are noted in `kinds`."""
-    state = nnx.to_flat_state(nnx.state(block, nnx.Intermediate))
-    sown = {"_".join(map(str, path)): variable for path, variable in state}
-    kinds |= {name: type(variable) for name, variable in sown.items()}
-    return {name: variable.get_value() for name, variable in sown.items()}
+def _captured(block: Block, *arguments: Any, **options: Any) -> tuple[Array, dict[str, Any]]:
+    """Call a block, and give its output with the variables that it has sown, by name."""
+    kinds: Any = (*nnx.Intermediate.__subclasses__(), nnx.Intermediate)
+    x, *states = nnx.capture(block, *kinds)(*arguments, **options)
+    sown = (item for state in states for item in nnx.to_flat_state(state))
+    return x, {"_".join(map(str, path)): variable for path, variable in sown}
 
 
 def _split_off_last(layers: Any) -> tuple[Any, Any]:

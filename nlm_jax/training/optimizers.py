@@ -1,7 +1,7 @@
 """The optimizers that `optim.name` chooses among. Each is built anew for a step's learning rate."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import optax
 from jaxtyping import ArrayLike
@@ -10,7 +10,7 @@ from nlm_jax.config.run import OptimConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.parameters import Parameters
 
-Optimizer = optax.GradientTransformation
+Optimizer: TypeAlias = optax.GradientTransformation
 
 
 def _decays(parameters: Parameters) -> dict[str, bool]:

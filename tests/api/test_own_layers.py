@@ -44,6 +44,16 @@ class Tanh(layers.Norm):
         return jnp.tanh(self.alpha[...] * x) * self.scale[...] + self.bias[...]
 
 
+class Summed(nnx.Module):
+    def __init__(self, config, *, rngs):
+        self.experts = nnx.List([layers.FeedForward(config, rngs=rngs) for _ in range(2)])
+
+    def __call__(self, x, positions):
+        first, second = (expert(x) for expert in self.experts)
+        self.sow(layers.AuxiliaryLoss, "gap", 0.01 * jnp.mean((first - second) ** 2))
+        return first + second
+
+
 def test_alibi_is_its_formula_and_is_the_same_packed_and_cached():
     model = decoder(attention_class=documented("ALiBi"), positions="none")
     x, ones = np.random.default_rng(0).normal(size=(1, 6, 16)), jnp.ones_like(IDS)
@@ -65,9 +75,8 @@ def test_what_a_block_sows_comes_out_by_layer_and_fit_descends_its_gradient(tmp_
 
     @nnx.jit
     def balance(model, ids, segments):
-        model = nnx.clone(model)
-        model(ids, segments)
-        return model.stack.feed_forward_balance.get_value()[0]
+        _, sown = nnx.capture(model, layers.AuxiliaryLoss)(ids, segments)
+        return sown["stack"]["feed_forward_balance"].get_value()[0]
 
     by_layer = balance(model, IDS, segments)
     assert by_layer.shape == (2,)
@@ -91,11 +100,11 @@ def test_what_a_block_sows_comes_out_by_layer_and_fit_descends_its_gradient(tmp_
     assert np.abs(slope).max() > 1e-5
     assert_allclose(before - after, slope, atol=1e-6)
     (line,) = helpers.logged(tmp_path)
-    assert (line["loss"], line["auxiliary_loss"]) == pytest.approx((0, by_layer.sum()))
+    assert (line["loss"], line["auxiliary_loss"]) == pytest.approx((0, float(by_layer.sum())))
 
 
 def test_under_lora_new_parameters_learn_and_trained_ones_stay(tiny_bert, reviews, tmp_path):
-    classes = {"feed_forward": documented("TwoExperts"), "norm": Tanh}
+    classes = {"feed_forward": Summed, "norm": Tanh}
     settings = {"train.lora_rank": 2, "train.steps": 4, "train.recipe": "plain"}
     model = helpers.train(tiny_bert, reviews, tmp_path, settings, **classes)
     start, saved = load_file(tiny_bert / "model.safetensors"), helpers.saved_weights(tmp_path)

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from nlm_jax.config.architecture import NetworkConfig
+from nlm_jax.config.architecture import Family, NetworkConfig
 from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.figures.boxes import Box, Wire, column, framed, label, wired
@@ -13,7 +13,7 @@ from nlm_jax.hub.fetch import find_config
 Config = TypeVar("Config", bound=NetworkConfig)
 
 
-def config_of(model: Any, kind: type[Config], family: str) -> Config:
+def config_of(model: Any, kind: type[Config], family: Family) -> Config:
     """Of a preset or of any model, whose weights are not needed."""
     presets = {name: own for name, own in BY_FAMILY[family].items() if isinstance(own, kind)}
     if (name := name_of(model)) in presets:
