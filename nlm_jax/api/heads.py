@@ -1,9 +1,8 @@
 """`load(head=...)`: a task's head on any encoder, to train in a loop of one's own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 
 from nlm_jax import console
-from nlm_jax.arguments import refuse_table
 from nlm_jax.config.task_names import FINE_TUNED
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hub.folder import ModelFolder
@@ -16,7 +15,10 @@ def put_head(folder: ModelFolder, task: str, labels: Iterable[object] | None) ->
         raise NlmError(f"{task} is not a head. {suggestion(task, FINE_TUNED)}")
     if not folder.config.architecture.heads:
         raise NlmError(f"{folder.name} takes no head.\nChoose an encoder, such as BERT.")
-    refuse_table(labels)
+    if isinstance(labels, Set | Mapping):
+        raise NlmError(
+            f"The labels are a {type(labels).__name__}.\nList them in the logits' order."
+        )
     names = None if labels is None else tuple(map(str, labels))
     if folder.config.task == task and names in (None, folder.config.labels):
         return

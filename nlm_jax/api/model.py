@@ -33,6 +33,7 @@ from nlm_jax.tasks.own import Plugged, TextTask
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
+OF_TRAINING = ("dropout", "precision", "rematerialize", "attention_kernel")
 Prediction = dict[str, Any]
 Pair = str | Iterable[str] | Iterable[Sequence[str]] | None
 Data = Any  # a file or a glob, two that are parallel, or a table in memory
@@ -65,7 +66,8 @@ def load(
     folder = ModelFolder(str(model), code.replacements)
     stored = {"task": folder.own_task} | folder.config.replaced
     for part, name in given(config.code.names()).items():
-        if name != stored.get(part):
+        is_new_layer = head is not None and part != "task" and part not in stored
+        if name != stored.get(part) and not is_new_layer:
             remedy = f"Pass {stored[part]}" if stored.get(part) else "Leave that out"
             raise NlmError(f"{model} was not trained with the {part} {name}.\n{remedy}.")
     if head is not None and task is None:
@@ -118,15 +120,15 @@ class Model:
 
     def with_module(self, module: nnx.Module) -> "Model":
         """The same tokenizer and labels around a module of this one's shape, as after training."""
-        if type(module) is not type(self.module):
-            kinds = type(module).__name__, type(self.module).__name__
-            raise NlmError(
-                "The module is a {}, not a {}.\nGive one like model.module.".format(*kinds)
-            )
         (graph, own), arrays = split_parameters(self.module), split_parameters(module)[1]
         shapes = ({(name, array.shape) for name, array in some.items()} for some in (own, arrays))
         if differing := sorted({name for name, _ in set.symmetric_difference(*shapes)}):
             raise NlmError(f"The module differs in {listing(differing, 4)}.\nKeep their shapes.")
+        if _layers_of(module) != _layers_of(self.module):
+            raise NlmError(
+                "The module has other layers or another config, which a saved folder would not say."
+                "\nGive one that has only other weights, or pass your classes to load."
+            )
         placed = jax.device_put(arrays, shardings_of(self.module, self._mesh))
         other = copy.copy(self)
         other._predictor, other.results = copy.copy(self._predictor), None
@@ -141,7 +143,8 @@ class Model:
                 f"{as_url(path)} is in a bucket.\nSave to a local folder, and copy that."
             )
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
-            is_ours = (path / DETAILS).exists()
+            # A run's own model must stay the one that its scores are of.
+            is_ours = (path / DETAILS).exists() and not (path.parent / "results.json").exists()
             if not (overwrite and is_ours):
                 remedy = ", or pass overwrite=True to replace all of it" * is_ours
                 raise NlmError(f"{path} exists already.\nGive a new or empty folder{remedy}.")
@@ -238,13 +241,27 @@ class Model:
             return self._predictor.evaluate(config.data.eval or "", config)
 
 
+def _layers_of(module: nnx.Module) -> dict[Any, Any]:
+    """Each layer's class, and the fields of its config that bear on what a trained one computes."""
+
+    def fields(layer: nnx.Module) -> dict[str, Any]:
+        config = vars(layer.config) if hasattr(layer, "config") else {}
+        return {name: value for name, value in config.items() if not name.endswith(OF_TRAINING)}
+
+    return {path: (type(layer), fields(layer)) for path, layer in nnx.iter_modules(module)}
+
+
 def _rows_of(
     table: Any, task: str | None, config: RunConfig, usual: Columns
 ) -> list[tuple[str, ...]]:
     """The texts of each row, from the columns that a file's would be taken from."""
     with in_memory.as_sources(table=table) as (source,):
         parts = Inputs(task, source, config.data, usual).parts()
-        return [row.texts for part in parts for row in part]
+        rows = [row.texts for part in parts for row in part]
+    console.warn_of(
+        sum(not any(texts) for texts in rows), "row(s) have no text, but each got a result."
+    )
+    return rows
 
 
 def _applied(config: RunConfig, settings: Settings | None) -> RunConfig:

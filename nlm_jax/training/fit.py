@@ -115,11 +115,12 @@ def _sharded_copy(module: ModuleType, mesh: Mesh) -> ModuleType:
 
 
 def _fingerprint(module: nnx.Module, schedule: Schedule) -> str:
-    """A digest of the shapes of the module's arrays and of the optimizer's."""
+    """A digest of the shapes and dtypes of the module's arrays and of the optimizer's."""
     arrays, buffers = split_parameters(module)[1], buffer_names(module)
     parameters = {name: array for name, array in arrays.items() if name not in buffers}
     optimizer = jax.tree.leaves(jax.eval_shape(schedule.optimizer().init, parameters))
-    shapes = [(name, a.shape) for name, a in sorted(arrays.items())], [a.shape for a in optimizer]
+    named = [*sorted(arrays.items()), *enumerate(optimizer)]
+    shapes = [(name, array.shape, str(array.dtype)) for name, array in named]
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
 

@@ -39,10 +39,10 @@ class Functions:
     def batch(self, step: int) -> tuple[Batch, int]:
         batch = jax.tree.map(_as_array, self._batch_of(step))
         rows = [array.shape[0] if array.shape else 1 for array in jax.tree.leaves(batch)]
-        if any(count % self._accumulate for count in rows):
+        if self._accumulate > 1 and (len(set(rows)) != 1 or rows[0] % self._accumulate):
             raise NlmError(
                 f"train.accumulate is {self._accumulate}, but the arrays of batch {step} have "
-                f"{listing(rows)} rows.\nGive each array a multiple of that."
+                f"{listing(rows)} rows.\nGive them all one number of rows, a multiple of that."
             )
         return batch, max(rows[:1], default=1)
 
@@ -108,7 +108,8 @@ def _as_array(values: Any) -> Any:
     array = np.asarray(values)
     if array.dtype.kind in "OSU":
         raise NlmError("A batch holds texts or objects.\nGive only numbers, such as token ids.")
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    # It is copied, since a loader may write the next batch over it while the step still runs.
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=True)
 
 
 def _float(number: Any) -> Array:

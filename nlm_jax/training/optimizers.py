@@ -97,7 +97,7 @@ def check_optimizer(config: OptimConfig, own: Any) -> None:
     stated = [key for key, usual in vars(OptimConfig()).items() if getattr(config, key) != usual]
     if own is None:
         unused = [key for key in TUNED if key not in OPTIMIZERS[config.name].reads]
-    elif isinstance(own, optax.GradientTransformation):
+    elif hasattr(own, "init") and hasattr(own, "update"):
         unused = [key for key in stated if key != "ema"]
     else:
         raise NlmError(f"The optimizer is {own!r}.\nGive one of optax's, as in optax.adam(1e-3).")

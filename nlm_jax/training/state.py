@@ -18,7 +18,8 @@ class State(NamedTuple):
     @property
     def weights(self) -> Parameters:
         """Those that are evaluated and kept."""
-        return (self.average or self.parameters) | self.buffers
+        average = {n: a.astype(self.parameters[n].dtype) for n, a in self.average.items()}
+        return (average or self.parameters) | self.buffers
 
 
 class Outcome(NamedTuple):

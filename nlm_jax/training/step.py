@@ -42,7 +42,7 @@ class TrainStep:
         self._frozen, self._buffers = frozen or {}, buffers or {}
         like, like_buffers = _abstract(parameters, mesh), _abstract(self._buffers, mesh)
         optimizer = jax.eval_shape(schedule.optimizer().init, like)
-        self._like = State(like, optimizer, like_buffers, like if schedule.optim.ema else {})
+        self._like = State(like, optimizer, like_buffers, jax.eval_shape(self._first_average, like))
 
         def sharding(path: Any, array: Any) -> jax.NamedSharding:
             # A moment has its parameter's name and shape. A count or a factored moment has not.
@@ -63,7 +63,7 @@ class TrainStep:
 
     def initial_state(self, parameters: Parameters) -> State:
         def start(parameters: Parameters, buffers: Parameters) -> tuple[Any, ...]:
-            average = parameters if self._schedule.optim.ema else {}
+            average = self._first_average(parameters)
             # A step donates each array, so no two may be the same one.
             return jax.tree.map(
                 jnp.copy, (self._schedule.optimizer().init(parameters), buffers, average)
@@ -72,6 +72,10 @@ class TrainStep:
         parameters = jax.device_put(parameters, self._shardings.parameters)
         rest = jax.jit(start, out_shardings=self._shardings[1:])(parameters, self._buffers)
         return State(parameters, *rest)
+
+    def _first_average(self, parameters: Parameters) -> Parameters:
+        """It is in float32, since 16 bits would round its small steps away."""
+        return optax.tree.cast(parameters, jnp.float32) if self._schedule.optim.ema else {}
 
     def is_compiled(self, batch: Batch) -> bool:
         return signature(batch) in self._backward_for

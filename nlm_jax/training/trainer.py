@@ -291,7 +291,7 @@ class _Trainer:
         raise Diverged(
             f"The loss is not finite at step {self.progress.step}, so training stopped.\n"
             f"Start again in a new --out with a lower learning rate{lower}. "
-            "If the run was in bfloat16, --set train.precision=float32 may help too."
+            "If the run was in bfloat16, float32 may help: a task's key is train.precision."
         )
 
 

@@ -93,6 +93,8 @@ def test_saving_replaces_only_a_saved_model_and_only_when_asked(trained, tmp_pat
     with pytest.raises(NlmError, match=r"new or empty folder\.$"):
         model.save(tmp_path, overwrite=True)
     assert notes.read_text() == "mine"
+    with pytest.raises(NlmError, match="exists already"):
+        model.save(trained / "model", overwrite=True)
     assert helpers.saved_weights(trained).keys() == {
         *nlm_jax.load(tmp_path / "saved")._folder.weights.names
     }
@@ -104,6 +106,7 @@ def test_saving_replaces_only_a_saved_model_and_only_when_asked(trained, tmp_pat
         ({"head": "clasify"}, "Did you mean classify"),
         ({"head": "classify"}, "needs two or more"),
         ({"head": "classify", "labels": ["a", "a"]}, "each once"),
+        ({"head": "classify", "labels": {"a", "b"}}, "The labels are a set"),
         ({"head": "regress", "labels": ["a", "b"]}, "has no classes"),
         ({"labels": ["a", "b"]}, "labels go with a head"),
     ],
@@ -117,3 +120,15 @@ def test_a_module_of_another_shape_is_refused(tiny_bert):
     two, three = (nlm_jax.load(tiny_bert, head="classify", labels=range(n)) for n in (2, 3))
     with pytest.raises(NlmError, match=r"differs in head\.output\.bias"):
         two.with_module(three.module)
+
+
+def test_other_layers_are_refused_unless_load_was_given_them(tiny_bert, tmp_path):
+    class Halved(nlm_jax.layers.Norm):
+        def __call__(self, x):
+            return super().__call__(x) / 2
+
+    usual, own = (nlm_jax.load(tiny_bert, head="regress", norm=norm) for norm in (None, Halved))
+    with pytest.raises(NlmError, match="other layers or another config"):
+        usual.with_module(own.module)
+    own.save(tmp_path)
+    assert nlm_jax.load(tmp_path, norm=Halved)(TEXTS) == own(TEXTS) != usual(TEXTS)

@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nlm_jax
 from nlm_jax import NlmError
 from nlm_jax.parameters import split_parameters
+from nlm_jax.training.functions import Functions
 from tests import helpers
 
 ONE = {"mesh.data": 1}
@@ -169,6 +170,7 @@ def test_another_run_is_refused_and_the_folder_is_left_as_it_is(tmp_path, traine
         ({"batches": batch_at(0)}, "The batches are a dict"),
         ({"batches": lambda step: {"x": ["a text"]}}, "holds texts"),
         ({"settings": {"train.accumulate": 3}}, "a multiple of that"),
+        ({"settings": {"train.accumulate": 2}, "batches": [(np.ones(4), np.ones(2))]}, "4, 2 rows"),
         ({"settings": {"train.epochs": 3}}, r"no use for train\.epochs"),
         ({"settings": {"optim.lr": 1}, "optimizer": optax.sgd(1)}, r"no use for optim\.lr"),
         ({"settings": {"optim.name": "sgd", "optim.eps": 1}}, r"sgd has no use for optim\.eps"),
@@ -179,3 +181,25 @@ def test_a_mistake_is_named(changes, message):
     arguments = {"loss": squared_error, "batches": batch_at, "steps": 2} | changes
     with pytest.raises(NlmError, match=message):
         nlm_jax.fit(line(), **arguments)
+
+
+def test_the_average_of_16_bit_weights_does_not_stall():
+    module = nnx.Linear(1, 1, use_bias=False, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+
+    def loss(module, target, key):
+        return ((module.kernel[...] - target) ** 2).sum() / 2
+
+    # With a rate of 1 each step lands on its target. MultiSteps is no GradientTransformation.
+    options = {"optimizer": optax.MultiSteps(optax.sgd(1.0), 1), "steps": 400}
+    settings = ONE | {"optim.ema": 0.999}
+    trained = nlm_jax.fit(
+        module, loss, lambda step: 2.0 + (step >= 200), settings=settings, **options
+    )
+    expected = np.average([2] * 200 + [3] * 200, weights=0.999 ** np.arange(400)[::-1])
+    assert float(trained.kernel[0, 0]) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_loader_may_reuse_its_memory():
+    reused = np.zeros(4, np.float32)
+    batch, _ = Functions(squared_error, lambda step: reused, None, 1).batch(0)
+    assert not np.shares_memory(batch, reused)
