@@ -45,4 +45,4 @@ def test_no_documented_name_has_gone(release):
     assert names["flags"] <= {
         flag for own in parameters for flag in (*own.opts, *own.secondary_opts)
     }
-    assert all(operator.attrgetter(name)(nlm_jax) for name in names["python"])
+    operator.attrgetter(*names["python"])(nlm_jax)  # This raises on a name that has gone.
