@@ -14,7 +14,7 @@ from nlm_jax.files import read_json, write_json
 def record(name: str, result: dict[str, Any], peers: Sequence[str] = ()) -> None:
     """Write a result with the hardware and the versions that gave it."""
     versions = {package: version(package) for package in ("nlm-jax", "jax", "flax", *peers)}
-    machine = {"cpu": _cpu(), "cores": os.cpu_count(), "python": platform.python_version()}
+    machine = {"cpu": cpu(), "cores": os.cpu_count(), "python": platform.python_version()}
     path = Path(__file__).with_name(f"{name}.json")
     write_json(path, result | {"machine": machine, "versions": versions})
     print(f"Recorded in {path}")
@@ -26,7 +26,7 @@ def recorded(name: str) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _cpu() -> str:
+def cpu() -> str:
     info = Path("/proc/cpuinfo")
     text = info.read_text(encoding="utf-8") if info.exists() else ""
     name = re.search(r"model name\s*: (.*)", text)

@@ -3,7 +3,7 @@
 NLM_DATA=... python -m experiments.benchmarks.classifiers --peer-python PYTHON_WITH_SETFIT
 
 Nothing else may run meanwhile. What is recorded already is not run again, so delete the result
-to start afresh.
+to start afresh. Times compare only between sides that ran on the same `cpu`.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import Any
 
 from experiments.benchmarks.classifiers.samples import SETS
 from experiments.benchmarks.classifiers.table import print_table
-from experiments.results import record, recorded
+from experiments.results import cpu, record, recorded
 
 NAME = "benchmark-classifiers"
 SIDES = ("linear", "setfit", "ours", "windows")
@@ -42,7 +42,8 @@ def measure(arguments: list[str]) -> dict[str, Any]:
     environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     start = time.perf_counter()
     printed = subprocess.run(arguments, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    return json.loads(printed.splitlines()[-1]) | {"seconds": time.perf_counter() - start}
+    seconds = time.perf_counter() - start
+    return json.loads(printed.splitlines()[-1]) | {"seconds": seconds, "cpu": cpu()}
 
 
 def peer_versions(python: str) -> dict[str, str]:

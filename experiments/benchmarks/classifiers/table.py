@@ -19,7 +19,12 @@ def print_table(samples: Samples) -> None:
         linear = [[sides["linear"][kind] for sides in found] for kind in ("tfidf", "frozen")]
         metric = "macro_f1" if ours[0]["headline"]["metric"] == "macro_f1" else "score"
         cells = [f"{100 * mean(r[metric] for r in runs):.1f}" for runs in (ours, *linear, setfit)]
-        cells += [f"{mean(run['seconds'] for run in runs):.0f}" for runs in (ours, setfit)]
+        timed = all(
+            a["cpu"] == b["cpu"] and b["seconds"] for a, b in zip(ours, setfit, strict=True)
+        )
+        cells += [
+            f"{mean(r['seconds'] for r in runs):.0f}" if timed else "" for runs in (ours, setfit)
+        ]
         cells.append(f"{mean(run['calibration_error'] for run in ours):.3f}")
         held = sum(r["headline"]["low"] <= r[metric] <= r["headline"]["high"] for r in ours)
         print(f"| {name} | {' | '.join(cells)} | {held} of {len(ours)} |")
