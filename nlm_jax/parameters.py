@@ -58,9 +58,9 @@ def buffer_names(module: nnx.Module) -> list[str]:
 
 def check_all_are_parameters(module: nnx.Module) -> None:
     """A model folder stores only parameters, and a user's layer may have other state."""
-    for name in buffer_names(module):
+    if others := buffer_names(module):
         raise NlmError(
-            f"{name} is not an nnx.Param.\nCompute constants where they are used, "
+            f"{others[0]} is not an nnx.Param.\nCompute constants where they are used, "
             "and use ops.dropout with the key that is passed in."
         )
 

@@ -258,10 +258,13 @@ def _rows_of(
     with in_memory.as_sources(table=table) as (source,):
         parts = Inputs(task, source, config.data, usual).parts()
         rows = [row.texts for part in parts for row in part]
-    console.warn_of(
-        sum(not any(texts) for texts in rows), "row(s) have no text, but each got a result."
-    )
+    warn_of_empty_rows(rows)
     return rows
+
+
+def warn_of_empty_rows(rows: Iterable[tuple[str, ...]]) -> None:
+    empty = sum(not any(texts) for texts in rows)
+    console.warn_of(empty, "row(s) have no text, but each got a result.")
 
 
 def _applied(config: RunConfig, settings: Settings | None) -> RunConfig:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nlm_jax import console
-from nlm_jax.api.model import Model, Prediction
+from nlm_jax.api.model import Model, Prediction, warn_of_empty_rows
 from nlm_jax.api.predictors import MaskFiller
 from nlm_jax.arguments import paired, with_choices
 from nlm_jax.config.architecture import TransformerConfig
@@ -127,8 +127,7 @@ def _answer(
                     raise
                 raise NlmError(f"{part[error.index].place}: {error.problem}") from None
             if request.paths:
-                empty = sum(not any(texts) for texts in examples)
-                console.warn_of(empty, "row(s) have no text, but each got a result.")
+                warn_of_empty_rows(examples)
             if show:
                 show(examples, predictions)
             yield from zip(part, predictions, strict=True)

@@ -13,16 +13,9 @@ import nlm_jax
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.examples import read_dataset
 from tests import helpers
+from tests.data.test_readers import ROWS as CLEAN
 
 INPUTS = Path(__file__).with_name("inputs")
-CLEAN = [
-    ("A naïve, charming film", "positive"),
-    ("Dull; I left early", "negative"),
-    ('She said "wow" twice', "positive"),
-    ("NA", "negative"),
-    ("=best thing this year", "positive"),
-    ("Not worth €5", "negative"),
-]
 
 
 def data(task, name, *flags):

@@ -17,7 +17,7 @@ from nlm_jax.config.settings import as_settings
 from nlm_jax.config.task_names import check_task
 from nlm_jax.data.readers import READERS
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.training.optimizers import OPTIMIZERS, TUNED, check_optimizer
+from nlm_jax.training.optimizers import check_optimizer, unused_settings
 
 JOBS: dict[str, Callable[[RunConfig, Begun], Job]] = {
     **dict.fromkeys(READERS, FineTuningJob),
@@ -63,9 +63,7 @@ def applicable_settings(config: RunConfig) -> dict[str, Any]:
     idle = ["embed.", *(key for key, tasks in ONLY_FOR.items() if config.task not in tasks)]
     if config.task not in ("lm", "translate"):
         idle.append("decode.")
-    idle += [f"optim.{key}" for key in TUNED if key not in OPTIMIZERS[config.optim.name].reads]
-    if config.code.optimizer:
-        idle += [f"optim.{key}" for key in vars(config.optim) if key != "ema"]
+    idle += unused_settings(config.optim, config.code.optimizer)
     if not config.train.keep_best:
         idle.append("train.patience")
     if config.data.eval is not None:

@@ -129,13 +129,10 @@ def chosen_model(config: RunConfig, family: Family) -> tuple[str, NetworkConfig 
         preset = own or ALL_PRESETS[name]
         if isinstance(own, TransformerConfig):  # which can be of any family
             preset = dataclasses.replace(own, causal=family == "decoder")
+        elif own:
+            family = next(f for f in BY_FAMILY if type(own) in map(type, BY_FAMILY[f].values()))
         else:
-            like = (
-                name
-                if own is None
-                else next(n for n, p in ALL_PRESETS.items() if type(p) is type(own))
-            )
-            family = next(f for f in BY_FAMILY if like in BY_FAMILY[f])
+            family = next(f for f in BY_FAMILY if name in BY_FAMILY[f])
         _check_kind(config, name, family, preset)
         return name, _reshaped(preset, shape, config)
     fixed = [f"model.{key}" for key in shape]
