@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from nlm_jax.api.run import train
     from nlm_jax.errors import NlmError
     from nlm_jax.figures.gallery import figure
-    from nlm_jax.tasks.own import TextTask
+    from nlm_jax.tasks.custom import TextTask
     from nlm_jax.training.fit import fit
 
 __version__ = "0.1.0"
@@ -35,7 +35,7 @@ _HOMES = {
     "fit": "training.fit",
     "figure": "figures.gallery",
     "NlmError": "errors",
-    "TextTask": "tasks.own",
+    "TextTask": "tasks.custom",
 }
 
 

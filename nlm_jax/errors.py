@@ -3,7 +3,7 @@
 import difflib
 import errno
 import signal
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 LESS_MEMORY = (
@@ -82,3 +82,8 @@ def explained(error: OSError) -> str:
     if error.errno in NO_ROOM:
         return f"{where}{error.strerror}.\nFree some space, and run the same command again."
     return f"{where}{error.strerror or first_line(error)}.\nCheck the path and its permissions."
+
+
+def excerpts(texts: Sequence[str]) -> str:
+    """The texts of one example, cut to share a line."""
+    return "  ".join(excerpt(text, 80 // len(texts)) for text in texts)

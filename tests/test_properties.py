@@ -14,6 +14,7 @@ from nlm_jax.data.inputs import Input, Inputs
 from nlm_jax.data.packing import EMPTY, cover, lay_out
 from nlm_jax.data.table import Row, Table
 from nlm_jax.outputs.predictions import write_predictions
+from nlm_jax.tasks import task_named
 from nlm_jax.tokenizers import train_tokenizer
 from tests import helpers
 
@@ -78,7 +79,9 @@ def test_a_written_table_reads_back_and_holds_no_formula(suffix, seed, tmp_path)
     results = [(Input((), table, Row(1, row)), {"label": "yes"}) for row in rows]
     write_predictions(path, results, len(rows))
 
-    (read,) = Inputs("classify", str(path), DataConfig(), Columns()).parts()
+    (read,) = Inputs(
+        task_named("classify").input_layout, str(path), DataConfig(), Columns()
+    ).parts()
     assert [one.row.cells for one in read] == [(*map(str.strip, row), "yes") for row in rows]
     if suffix == ".xlsx":
         cells = openpyxl.load_workbook(path).active.iter_rows()

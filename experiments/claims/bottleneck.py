@@ -6,7 +6,7 @@ from typing import Any
 from experiments.claims import runs_folder
 from experiments.claims.translation import files, translator
 from experiments.results import record
-from nlm_jax.tasks.translate import bleu_by_length, metrics
+from nlm_jax.tasks.translate.translations import bleu_by_length, metrics
 from nlm_jax.training.run_folder import RunFolder
 
 RECIPE = {"train.epochs": 3, "tokenizer.vocab_size": 4000, "train.seed": 0, "decode.beams": 5}

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from nlm_jax import console
-from nlm_jax.api.jobs.job import Job, training_config
 from nlm_jax.api.kernel_choice import Choice, choose_kernel
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, RunConfig
@@ -14,6 +13,7 @@ from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import training_flops
 from nlm_jax.sharding import AnyMesh, row_devices
+from nlm_jax.tasks.base.job import Job, training_config
 from nlm_jax.training.optimizers import usual_settings
 from nlm_jax.training.schedule import usual_log_interval
 

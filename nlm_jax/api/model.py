@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -11,16 +10,14 @@ import numpy as np
 from flax import nnx
 
 from nlm_jax import console, hardware, in_memory
-from nlm_jax.api.heads import put_head
-from nlm_jax.api.predictors import PREDICTORS, FineTuned
-from nlm_jax.api.predictors.embedder import embed
 from nlm_jax.api.tracing import Trace, trace
-from nlm_jax.arguments import checked_texts, paired, with_choices
+from nlm_jax.arguments import checked_texts, paired
 from nlm_jax.buckets import as_url
+from nlm_jax.config.architecture import OF_A_RUN
 from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, flatten, given
 from nlm_jax.data.columns import Columns
-from nlm_jax.data.inputs import Inputs
+from nlm_jax.data.inputs import InputLayout, Inputs
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json, user_path
 from nlm_jax.hub.fetch import DETAILS
@@ -29,12 +26,16 @@ from nlm_jax.layers import Attention
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.report.viewer import AttentionView
 from nlm_jax.sharding import make_mesh, shardings_of
-from nlm_jax.tasks.own import Plugged, TextTask
+from nlm_jax.tasks import task_named
+from nlm_jax.tasks.base.embedder import embed
+from nlm_jax.tasks.base.predictor import Prediction
+from nlm_jax.tasks.base.task import Task
+from nlm_jax.tasks.custom import CustomTask, TextTask
+from nlm_jax.tasks.fine_tuning.new_head import put_head
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
-OF_TRAINING = ("dropout", "precision", "rematerialize", "attention_kernel")
-Prediction = dict[str, Any]
+OF_TRAINING = ("dropout", *OF_A_RUN)
 Pair = str | Iterable[str] | Iterable[Sequence[str]] | None
 Data = Any  # a file or a glob, two that are parallel, or a table in memory
 
@@ -98,13 +99,13 @@ class Model:
     def __init__(self, folder: ModelFolder, config: RunConfig, precision: str) -> None:
         self._folder, self._config = folder, config
         self._mesh = make_mesh(**vars(config.mesh))
-        own = config.code.task
-        kind = partial(FineTuned, task=Plugged(own)) if own else PREDICTORS[folder.config.task]
-        self._predictor = kind(folder, precision, self._mesh)
-        self.task: str | None = folder.own_task if own else folder.config.task
+        custom, name = config.code.task, folder.config.task
+        task = CustomTask(custom) if custom else task_named(name) if name else Task()
+        self._task = task.for_model(folder)
+        self._predictor = self._task.predictor(folder, precision, self._mesh)
+        self.task: str | None = folder.own_task if custom else name
         self.tokenizer: Tokenizer = folder.tokenizer
-        has_labels = self.task != "regress" and not folder.own_task
-        self.labels: tuple[str, ...] = folder.config.labels if has_labels else ()
+        self.labels: tuple[str, ...] = folder.config.labels if task.has_classes else ()
         results = folder.path.parent / "results.json"
         in_run = folder.details and folder.path.name == "model" and results.exists()
         self.results: dict[str, Any] | None = read_json(results) if in_run else None
@@ -120,8 +121,8 @@ class Model:
 
     def with_module(self, module: nnx.Module) -> "Model":
         """The same tokenizer and labels around a module of this one's shape, as after training."""
-        (graph, own), arrays = split_parameters(self.module), split_parameters(module)[1]
-        shapes = ({(name, array.shape) for name, array in some.items()} for some in (own, arrays))
+        (graph, ours), arrays = split_parameters(self.module), split_parameters(module)[1]
+        shapes = ({(name, array.shape) for name, array in some.items()} for some in (ours, arrays))
         if differing := sorted({name for name, _ in set.symmetric_difference(*shapes)}):
             raise NlmError(f"The module differs in {listing(differing, 4)}.\nKeep their shapes.")
         if _layers_of(module) != _layers_of(self.module):
@@ -185,9 +186,9 @@ class Model:
             return self([text], pair, settings=settings)[0]
         config = _applied(self._config, settings)
         if in_memory.is_table(text) and pair is None:
-            examples = _rows_of(text, self.task, config, self._folder.columns)
+            examples = _rows_of(text, self._task.input_layout, config, self._folder.columns)
         else:
-            examples = with_choices(text, pair) if self.task == "choose" else paired(text, pair)
+            examples = self._task.examples(text, pair)
         return self._predictor.predict(examples, config)
 
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
@@ -203,7 +204,7 @@ class Model:
             return self.embed([text], settings=settings)[0]
         config = _applied(self._config, settings)
         if in_memory.is_table(text):
-            rows = _rows_of(text, "embed", config, Columns())
+            rows = _rows_of(text, InputLayout(), config, Columns())
             if len(rows[0]) > 1:
                 raise NlmError("Each row has a pair of texts.\nGive one of the table's columns.")
             text = [row[0] for row in rows]
@@ -252,11 +253,11 @@ def _layers_of(module: nnx.Module) -> dict[Any, Any]:
 
 
 def _rows_of(
-    table: Any, task: str | None, config: RunConfig, usual: Columns
+    table: Any, layout: InputLayout, config: RunConfig, usual: Columns
 ) -> list[tuple[str, ...]]:
     """The texts of each row, from the columns that a file's would be taken from."""
     with in_memory.as_sources(table=table) as (source,):
-        parts = Inputs(task, source, config.data, usual).parts()
+        parts = Inputs(layout, source, config.data, usual).parts()
         rows = [row.texts for part in parts for row in part]
     warn_of_empty_rows(rows)
     return rows

@@ -10,30 +10,27 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from nlm_jax import hardware
 from nlm_jax.api import defaults, memory
-from nlm_jax.api.jobs import prepare
-from nlm_jax.api.jobs.job import training_config
-from nlm_jax.api.jobs.start import FAMILIES, open_outline
 from nlm_jax.api.kernel_choice import choose_kernel
+from nlm_jax.api.preparation import prepare
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
-from nlm_jax.config.task_names import check_task
-from nlm_jax.errors import NlmError
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.data.packing import round_up
 from nlm_jax.models.cost import block_activation_bytes, training_flops
 from nlm_jax.parameters import count_parameters, parameter_axes, split_parameters
 from nlm_jax.sharding import RULES, AnyMesh, imagined_mesh, row_devices
-from nlm_jax.tasks.next_token import summed_loss
+from nlm_jax.tasks import task_of
+from nlm_jax.tasks.base.job import training_config
+from nlm_jax.tasks.base.start import open_without_weights
+from nlm_jax.tasks.base.task import Task
 from nlm_jax.training.adaptation import Adaptation
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.step import TrainStep
 from nlm_jax.training.task import Batch, SparseTask
 
-NEXT_TOKEN = ("lm", "translate", "bilm")
 LONGEST = 2048  # tokens in a row, with no data to go by, unless data.max_length says otherwise
 
 
@@ -41,9 +38,10 @@ LONGEST = 2048  # tokens in a row, with no data to go by, unless data.max_length
 class Planned:
     config: RunConfig
     network: NetworkConfig
-    model: Any  # of outlines
+    model: Any  # of abstract arrays
     task: Any
     batch: Batch  # the largest
+    accumulate: int  # the parts into which the trainer divides it
     flops: float  # of a step
     mesh: AnyMesh
     devices: hardware.Devices
@@ -58,7 +56,7 @@ class Planned:
         schedule = Schedule(
             steps=1,
             optim=dataclasses.replace(self.config.optim, beta2=0.0),  # which changes no shape
-            accumulate=self.config.train.accumulate or 1,
+            accumulate=self.accumulate,
             adaptation=adaptation,
         )
         return TrainStep(graph, self.task, schedule, self.mesh, trained, frozen)
@@ -114,25 +112,25 @@ def as_if_cudnn_were_here() -> AbstractContextManager[Any]:
 
 def plan(config: RunConfig, devices: str | None = None) -> Planned:
     """Without data, every example is taken to be as long as it may be."""
-    check_task(config.task)
+    task = task_of(config)
     machine = hardware.named_devices(devices) if devices else hardware.present_devices()
     mesh = imagined_mesh(machine.count, **vars(config.mesh))
-    if config.data.train is None and config.task == "word2vec":
-        raise NlmError("The size of word2vec's tables depends on the text.\nName it with --data.")
     if config.data.train is None:
-        return _without_data(config, mesh, machine)
+        return _without_data(task, config, mesh, machine)
     with TemporaryDirectory() as scratch:
         job = prepare(config, Path(scratch, "tokenizer"))
     config = defaults.resolve(config, job, mesh, machine)
-    model, task = job.set_up(config, mesh)
-    batch = max(task.batch_outlines(), key=lambda b: sum(a.size for a in jax.tree.leaves(b)))
+    model = job.set_up(config, mesh)
+    batch = max(job.example_batches(), key=lambda b: sum(a.size for a in jax.tree.leaves(b)))
     flops = job.work().flops * job.order(config).batch_size
-    network = training_config(job.start, config)
-    return Planned(config, network, model, task, batch, flops, mesh, machine)
+    parts = job.schedule().accumulate
+    return Planned(config, job.network, model, job, batch, parts, flops, mesh, machine)
 
 
-def _without_data(config: RunConfig, mesh: AnyMesh, machine: hardware.Devices) -> Planned:
-    start, train, family = open_outline(config), config.train, FAMILIES[config.task]
+def _without_data(
+    task: Task, config: RunConfig, mesh: AnyMesh, machine: hardware.Devices
+) -> Planned:
+    start, train, family = open_without_weights(task, config), config.train, task.family
     shape, devices = start.config.network, row_devices(mesh)
     defaults.check_mesh(config, shape, mesh)
     start.check_length(length := config.data.max_length or min(shape.max_positions, LONGEST))
@@ -149,36 +147,10 @@ def _without_data(config: RunConfig, mesh: AnyMesh, machine: hardware.Devices) -
     config = apply(config, known | defaults.fitting(config, shape, for_one, size, mesh, machine))
     config = defaults.with_kernel(config, start, machine)
 
-    parts = devices * (config.train.accumulate or 1)
-    ids = np.ones((math.ceil(size / parts) * parts, length), np.int32)
-    names = ["ids", "segments", *["source_ids", "source_segments"] * (family == "encoder-decoder")]
-    batch: Batch = {"inputs": dict.fromkeys(names, ids), "targets": ids}
-    if config.task == "mlm":
-        batch["inputs"]["masked"] = ids[:, : math.ceil(train.mask_share * length)]
+    parts = config.train.accumulate or 1
+    ids = np.ones((round_up(size, devices * parts), length), np.int32)
     network = training_config(start, config)
-    read = train.mask_share if config.task == "mlm" else config.task in NEXT_TOKEN
-    flops = size * training_flops(shape, length, length * (family == "encoder-decoder"), read)
-    model = _outline(start, config.task, network, mesh)
-    return Planned(config, network, model, _StandIn(config.task), batch, flops, mesh, machine)
-
-
-def _outline(start: Blueprint, task: str, config: NetworkConfig, mesh: AnyMesh) -> Any:
-    if task in NEXT_TOKEN:
-        return start.generator(config, mesh)
-    if task == "mlm":
-        return start.masked_model(config, start.config.can_tell_next_sentences, mesh)
-    outputs = 1 if task in ("regress", "choose") else 2
-    return start.classifier(task, config, start.config.head(task, outputs), mesh)
-
-
-@dataclasses.dataclass
-class _StandIn:
-    """A loss that costs what the task's does. An encoder's own needs labels, and costs little."""
-
-    task: str
-
-    def loss(self, model: Any, batch: Batch, key: PRNGKeyArray | None) -> tuple[Any, Any]:
-        if self.task in NEXT_TOKEN:
-            return summed_loss(model, batch, key)
-        outputs = jax.tree.leaves(model(**batch["inputs"], key=key))
-        return sum(jax.nn.logsumexp(logits, -1).sum() for logits in outputs), 1.0
+    sketch = task.sketch(start, network, mesh, ids, train)
+    source_length = length * (family == "encoder-decoder")
+    flops = size * training_flops(shape, length, source_length, sketch.logit_share)
+    return Planned(config, network, sketch.model, sketch, sketch.batch, parts, flops, mesh, machine)

@@ -8,19 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from nlm_jax import console
-from nlm_jax.api.model import Model, Prediction, warn_of_empty_rows
-from nlm_jax.api.predictors import MaskFiller
-from nlm_jax.arguments import paired, with_choices
+from nlm_jax.api.model import Model, warn_of_empty_rows
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data.columns import Columns
-from nlm_jax.data.inputs import Input, Inputs, Texts
-from nlm_jax.data.reading import NO_MASK
+from nlm_jax.data.inputs import Input, InputLayout, Inputs, Texts
 from nlm_jax.data.table import Row, Table
-from nlm_jax.errors import BadText, NlmError
+from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.outputs.predictions import SUFFIXES, Result, write_predictions
 from nlm_jax.outputs.replacing import output_file
+from nlm_jax.tasks.base.predictor import Prediction
+from nlm_jax.tasks.base.task import Task
 
 Show = Callable[[Sequence[Texts], Sequence[Prediction]], None]
 
@@ -36,12 +35,8 @@ class Output(NamedTuple):
     overwrite: bool
 
 
-def writes_text(model: Model) -> bool:
-    return model.task in ("lm", "translate")
-
-
 def can_stream(model: Model) -> bool:
-    return writes_text(model) and not model._config.decode.alignments
+    return model._task.writes_text and not model._config.decode.alignments
 
 
 def warn_of_file_names(texts: Sequence[str]) -> None:
@@ -50,28 +45,21 @@ def warn_of_file_names(texts: Sequence[str]) -> None:
         console.warn(f"{files[0]} is taken as a text. To read that file, pass it with --input.")
 
 
-def typed(task: str | None, texts: Sequence[str], pairs: Sequence[str] = ()) -> Request:
+def typed(texts: Sequence[str], pairs: Sequence[str] = (), task: Task | None = None) -> Request:
     warn_of_file_names(texts)
-    if task == "choose":
-        examples, names = with_choices(texts, pairs), [f"choice{n}" for n in range(len(pairs))]
-    else:
-        examples = paired(texts, pairs[0] if len(pairs) == 1 else pairs or None)
-        names = ["pair"] * bool(pairs)
+    examples, names = (task or Task()).typed(texts, pairs)
     table = Table("", ("text", *names), [])
-    part = [Input(own, table, Row(line, own)) for line, own in enumerate(examples, start=1)]
+    part = [Input(row, table, Row(line, row)) for line, row in enumerate(examples, start=1)]
     return Request([part], len(part))
 
 
 def to_predict_for(model: Model, source: str) -> Request:
-    def problem(texts: Texts) -> str | None:
-        filler = model._predictor
-        return NO_MASK if isinstance(filler, MaskFiller) and not filler.has_mask(texts) else None
-
-    return _request(Inputs(model.task, source, model._config.data, model._folder.columns, problem))
+    layout, columns = model._task.input_layout, model._folder.columns
+    return _request(Inputs(layout, source, model._config.data, columns, model._predictor.problem))
 
 
 def to_embed(model: Model, source: str) -> Request:
-    inputs = Inputs("embed", source, model._config.data, Columns())
+    inputs = Inputs(InputLayout(), source, model._config.data, Columns())
     if len(inputs.reading.columns.text) > 1:
         raise NlmError(f"{source} has a pair of texts in each row.\nChoose one column with --text.")
     return _request(inputs)
@@ -89,7 +77,7 @@ def predict(model: Model, request: Request, output: Output | None, show: Show | 
             config = apply(config, {"decode.seed": (config.decode.seed + number) % 2**31})
         return model._predictor.predict(examples, config)
 
-    _answer(run, request, output, [*SUFFIXES, *[".txt"] * writes_text(model)], show)
+    _answer(run, request, output, [*SUFFIXES, *[".txt"] * model._task.writes_text], show)
 
 
 def embed(model: Model, request: Request, output: Output | None, show: Show | None) -> None:
@@ -101,8 +89,8 @@ def embed(model: Model, request: Request, output: Output | None, show: Show | No
         if pooling != "none":
             return [{"embedding": vector} for vector in vectors]
         ids = np.split(encoded.ids, encoded.offsets[1:])
-        tokens = (model.tokenizer.tokens(own.tolist()) for own in ids)
-        return [{"embedding": v, "tokens": own} for v, own in zip(vectors, tokens, strict=True)]
+        tokens = (model.tokenizer.tokens(some.tolist()) for some in ids)
+        return [{"embedding": v, "tokens": t} for v, t in zip(vectors, tokens, strict=True)]
 
     _answer(run, request, output, [".jsonl", ".json", *[".npy"] * (pooling != "none")], show)
     is_stated = folder.sentence_settings != SentenceSettings() or pooling
@@ -139,3 +127,10 @@ def _answer(
         else:
             for _ in results():
                 pass
+
+
+def format_vectors(examples: Sequence[Texts], results: Sequence[Prediction]) -> Iterator[str]:
+    for texts, result in zip(examples, results, strict=True):
+        vectors = result["embedding"]
+        first = " ".join(f"{value:7.4f}" for value in vectors.ravel()[:4])
+        yield f"{first} ... ({' x '.join(map(str, vectors.shape))})  {excerpts(texts)}"

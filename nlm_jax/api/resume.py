@@ -7,11 +7,11 @@ from jax.sharding import Mesh
 
 from nlm_jax import __version__
 from nlm_jax.api.defaults import resolve, with_kernel
-from nlm_jax.api.jobs.job import Job
 from nlm_jax.config.run import ModelConfig, OptimConfig, RunConfig
 from nlm_jax.config.settings import KEYS, apply, as_settings, as_tables, flatten
-from nlm_jax.data.readers import READERS
 from nlm_jax.hardware import present_devices
+from nlm_jax.tasks import task_named
+from nlm_jax.tasks.base.job import Job
 from nlm_jax.training.changes import MAY_CHANGE, changed_settings, refuse_changes
 
 # These say where and how to read. What they lead to is compared instead, by its fingerprint.
@@ -33,7 +33,7 @@ def migrated(stored: dict[str, Any] | None) -> dict[str, Any] | None:
         "optim": vars(OptimConfig()) | stored["optim"],
         "model": vars(ModelConfig()) | stored["model"],
     }
-    if stored["task"] not in READERS or "recipe" in stored["train"]:
+    if "recipe" in stored["train"] or "train.recipe" not in task_named(stored["task"]).settings:
         return stored
     return stored | {
         "train": stored["train"] | {"recipe": "plain", "folds": 0, "keep_best": True},

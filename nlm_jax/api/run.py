@@ -14,12 +14,10 @@ from jax.sharding import Mesh
 
 from nlm_jax import console, hardware, heap, hosts, in_memory
 from nlm_jax.api.defaults import kernel_for
-from nlm_jax.api.jobs import applicable_settings, prepare
-from nlm_jax.api.jobs.fine_tuning import FineTuningJob
-from nlm_jax.api.jobs.job import Job
 from nlm_jax.api.model import Data, Model, checked, load
+from nlm_jax.api.preparation import applicable_settings, prepare
 from nlm_jax.api.resume import as_begun, migrated, settle
-from nlm_jax.config.architecture import NetworkConfig
+from nlm_jax.config.architecture import OF_A_RUN, NetworkConfig
 from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, given, read_experiment
 from nlm_jax.errors import NlmError, listing
@@ -27,12 +25,12 @@ from nlm_jax.files import atomically, user_path, write_json, write_text
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh
-from nlm_jax.tasks.metrics import merit
-from nlm_jax.tasks.own import Plugged, TextTask
+from nlm_jax.tasks.base.job import Job
+from nlm_jax.tasks.base.metrics import merit
+from nlm_jax.tasks.custom import CustomTask, TextTask
 from nlm_jax.training.environment import environment
 from nlm_jax.training.optimizers import Optimizer
 from nlm_jax.training.run_folder import RunFolder
-from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.tracking import Meter, Tracker
 from nlm_jax.training.trainer import Progress, run_training
 
@@ -62,8 +60,8 @@ def train(
     Each of the `trackers` is called with each line of the log. An optax `optimizer` takes the
     place of the `optim` keys, and `attention`, `feed_forward` and `norm` that of those layers.
     """
-    own, task = (None, task) if isinstance(task, str | Path) else (task, Plugged.name)
-    code = Code(own, attention, feed_forward, norm, optimizer)
+    custom, task = (None, task) if isinstance(task, str | Path) else (task, CustomTask.name)
+    code = Code(custom, attention, feed_forward, norm, optimizer)
     arguments: dict[str, Any] = {"model.name": model}
     if isinstance(model, NetworkConfig):
         code, arguments = _with_network(code, model)
@@ -87,7 +85,7 @@ def _usual_folder(task: str | Path, config: RunConfig) -> Path:
 def _with_network(code: Code, network: NetworkConfig) -> tuple[Code, dict[str, Any]]:
     """Move a config's classes into the code, and its fields of training into settings."""
     usual = {field.name: field.default for field in fields(network)}
-    of_training = usual.keys() & {"precision", "rematerialize", "attention_kernel"}
+    of_training = usual.keys() & OF_A_RUN
     settings = {f"train.{n}": v for n in of_training if (v := getattr(network, n)) != usual[n]}
     classes: Any = network.replacements | code.replacements
     plain: Any = {n: usual[n] for n in usual if n in of_training or n.endswith("_class")}
@@ -124,7 +122,7 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             console.say(f"{run.name} has finished already, and is left as it is.")
         else:
             console.say("\n".join(job.describe()))
-            for warning in _about_the_data(job):
+            for warning in job.warnings():
                 console.warn(warning)
             progress = _train(config, record, job, mesh, run, trackers)
             gc.collect()  # the trainer's arrays, before the model is loaded again
@@ -132,10 +130,6 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             _score_and_report(config, job, progress, mesh, run)
     console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
     return _loaded(run.path, config)
-
-
-def _about_the_data(job: Job) -> list[str]:
-    return job.warnings() if isinstance(job, FineTuningJob) else []
 
 
 def _loaded(path: Path, config: RunConfig) -> Model:
@@ -152,8 +146,8 @@ def _train(
     trackers: Sequence[Tracker],
 ) -> Progress:
     """Train, and save the model that is kept."""
-    (model, task), train = job.set_up(config, mesh), config.train
-    schedule = Schedule.of(config, job.start.new_parameters)
+    model, train = job.set_up(config, mesh), config.train
+    schedule = job.schedule()
     if new := sorted(job.start.new_parameters):
         console.say(f"New parameters of your classes: {listing(new)}.")
     batch = f"{train.batch_size} examples" if train.batch_size else f"{train.batch_tokens:,} tokens"
@@ -168,16 +162,13 @@ def _train(
     console.say(kernel_for(config, job.start, hardware.present_devices()).describe())
     run.write_config(record)
     run.publish()
-    finish = partial(job.calibrated, config, task, run) if isinstance(job, FineTuningJob) else None
-    meter = _meter(config, job, mesh)
-    model, progress = run_training(model, task, schedule, mesh, run, meter, trackers, finish)
+    meter, finish = _meter(config, job, mesh), partial(job.finish, run)
+    model, progress = run_training(model, job, schedule, mesh, run, meter, trackers, finish)
     graph, parameters = split_parameters(model)
     if hosts.are_several():
         model = join_parameters(graph, jax.tree.map(hosts.on_first_host, parameters))
     if hosts.is_first():
-        job.save(run.model, model, task)
-        if isinstance(job, FineTuningJob):
-            job.data.memory.save_with(job.train.examples, run.trained_on)
+        job.save(run, model)
     run.share()
     return progress
 
@@ -209,10 +200,10 @@ def _score_and_report(
     from nlm_jax.report.runs import render_report  # Matplotlib is slow to import
 
     saved = _loaded(run.model, config).module
-    results, details, found = job.score(config, saved, mesh, progress.examples)
+    results, details, found = job.score(saved, progress.examples)
     warnings = list(found)
     metric, baseline = str(config.train.metric), results.get("baseline", {})
-    lower = config.code.task.lower_is_better if config.code.task else ()
+    lower = job.task.lower_is_better
     if metric in baseline and merit(metric, results, lower) <= merit(metric, baseline, lower):
         warnings.append(
             f"The model's {metric} is no better than a baseline that {details['baseline']}. "
@@ -225,7 +216,8 @@ def _score_and_report(
         "best_step": progress.best_step or progress.step,
     }
     if hosts.is_first():
-        details |= {"about_data": job.describe(), "warnings": warnings + _about_the_data(job)}
+        details |= {"about_data": job.describe(), "warnings": warnings + job.warnings()}
+        details["purpose"] = job.task.purpose or job.task.name
         settings = applicable_settings(config)
         write_text(run.report, render_report(config, settings, results, run.logged(), details))
         write_json(run.results, results)

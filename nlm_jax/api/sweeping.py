@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax import console, hosts
-from nlm_jax.api.jobs import check_settings
+from nlm_jax.api.preparation import check_settings
 from nlm_jax.api.run import train_config
 from nlm_jax.buckets import write_anywhere
 from nlm_jax.config.run import RunConfig

@@ -31,7 +31,7 @@ def train_on_files(
     """The saved tokenizer and, for the lecture's BPE, each of its merges."""
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise NlmError(f"{out} exists already.\nGive --out a new or empty folder.")
-    config, merges = apply(RunConfig("lm"), settings).data, list[Merge]()
+    config, merges = apply(RunConfig(task=""), settings).data, list[Merge]()
 
     def texts() -> Iterator[str]:
         columns: list[tuple[str, ...]] = [(column,) for column in config.text] or [()]

@@ -10,7 +10,6 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.api.predictors.generative import Translator
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.data.packing import power_of_two
@@ -42,7 +41,7 @@ def trace(
         and getattr(network, "attention", "none") == "none"
     ):
         raise NlmError(f"{folder.name} has no attention.\nGive a Transformer, or an RNN with it.")
-    if isinstance(predictor, Translator):
+    if folder.config.family == "encoder-decoder":
         return _translation(folder, predictor, texts, config)
     if encoder is not None:
         encoded = folder.checked(folder.tokenizer.encode_all([texts], max_length=2**30))
@@ -61,7 +60,7 @@ def trace(
 
 
 def _translation(
-    folder: ModelFolder, predictor: Translator, texts: tuple[str, ...], config: RunConfig
+    folder: ModelFolder, predictor: Any, texts: tuple[str, ...], config: RunConfig
 ) -> Trace:
     model, labels = predictor.module, folder.tokenizer.labels
     ids = predictor.prompt(texts[0], config)
@@ -118,9 +117,15 @@ def _padded(folder: ModelFolder, values: list[int]) -> tuple[Ids, Ids]:
     return jnp.asarray(rows[0]), jnp.asarray(rows[1])
 
 
-def _cropped(attention: AttentionTrace, looking: list[str], seen: list[str]) -> AttentionMap:
+def _cropped(
+    attention: AttentionTrace, query_tokens: list[str], key_tokens: list[str]
+) -> AttentionMap:
     queries, keys, weights = (part[:, 0] for part in jax.device_get(attention))
-    rows, columns = len(looking), len(seen)
+    rows, columns = len(query_tokens), len(key_tokens)
     return AttentionMap(
-        looking, seen, weights[..., :rows, :columns], queries[:, :, :rows], keys[:, :, :columns]
+        query_tokens,
+        key_tokens,
+        weights[..., :rows, :columns],
+        queries[:, :, :rows],
+        keys[:, :, :columns],
     )

@@ -10,6 +10,7 @@ import typer
 from nlm_jax import __version__, console, heap
 from nlm_jax.cli import options, printing, research, startup, teaching, tokenizer
 from nlm_jax.errors import NlmError
+from nlm_jax.tasks import task_named
 
 app = typer.Typer(
     help="Train and run Transformer models on JAX.",
@@ -58,11 +59,13 @@ def demo(
 ) -> None:
     """Fine-tune a small encoder on bundled, model-labelled reviews, and classify two sentences."""
     with printing.short_errors(debug):
+        from nlm_jax.api import prediction
         from nlm_jax.api.demo import SENTENCES, train_demo
 
         heap.tune_for_training()
-        predictions = train_demo(out, model)(SENTENCES)
-        printing.print_predictions([[text] for text in SENTENCES], predictions, as_json)
+        trained = train_demo(out, model)
+        show = printing.printer(trained._task.format_predictions, as_json)
+        prediction.predict(trained, prediction.typed(SENTENCES), None, show)
         console.say(f'Try your own: nlm predict {out} "A slow start, but what an ending"')
 
 
@@ -130,8 +133,10 @@ def data(
     with printing.short_errors(debug):
         from nlm_jax.api.inspection import inspect
 
-        reading, summary = inspect(task, tuple(source), options.settings_from(context))
-        printing.print_summary(reading.describe(), summary, as_json)
+        reading, summary = inspect(
+            named := task_named(task), tuple(source), options.settings_from(context)
+        )
+        printing.print_summary(reading.describe(), summary, named.format_label, as_json)
 
 
 @app.command("eval", epilog="Example: nlm eval runs/reviews --data test.csv")
@@ -204,9 +209,10 @@ def predict(
         if source:
             request = prediction.to_predict_for(loaded, source)
         else:
-            request = prediction.typed(loaded.task, texts or [], pair or [])
+            request = prediction.typed(texts or [], pair or [], loaded._task)
         file = prediction.Output(output, overwrite) if output else None
-        prediction.predict(loaded, request, file, printing.printer(as_json, output))
+        show = printing.printer(loaded._task.format_predictions, as_json, output)
+        prediction.predict(loaded, request, file, show)
         if output:
             console.say(f"Wrote {request.rows:,} prediction(s) to {output}")
 
@@ -239,10 +245,9 @@ def embed(
         from nlm_jax.api.model import load
 
         loaded = load(model, precision=precision, settings=options.settings_from(context))
-        request = (
-            prediction.to_embed(loaded, source) if source else prediction.typed(None, texts or [])
-        )
+        request = prediction.to_embed(loaded, source) if source else prediction.typed(texts or [])
         file = prediction.Output(output, overwrite) if output else None
-        prediction.embed(loaded, request, file, printing.printer(as_json, output))
+        show = printing.printer(prediction.format_vectors, as_json, output)
+        prediction.embed(loaded, request, file, show)
         if output:
             console.say(f"Wrote the vectors of {request.rows:,} text(s) to {output}")

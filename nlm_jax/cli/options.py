@@ -7,6 +7,7 @@ import typer
 
 from nlm_jax import console
 from nlm_jax.config.settings import given, parse_assignments
+from nlm_jax.tasks import TASK_NAMES
 
 
 def _reading(flag: str, metavar: str | None, about: str) -> Any:
@@ -17,7 +18,7 @@ SOURCE = (
     "A file, a glob, a folder, tfds:... or hf://... For translate, it may be two parallel ones."
 )
 
-TASKS = "classify, regress, choose, tag, answer, mlm, lm, translate, word2vec or bilm"
+TASKS = f"{', '.join(TASK_NAMES[:-1])} or {TASK_NAMES[-1]}"
 
 Task = Annotated[str, typer.Argument(metavar="TASK|FILE.toml", help=f"{TASKS}, or an experiment.")]
 Start = Annotated[

@@ -14,6 +14,8 @@ NormKind = Literal["layer", "rms"]
 PositionKind = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
 Precision = Literal["float32", "bfloat16"]
 Rematerialize = bool | Literal["cheap"]
+# The fields that say how a run computes, and not what a model is.
+OF_A_RUN = ("precision", "rematerialize", "attention_kernel")
 REPLACEABLE = ("attention", "feed_forward", "norm")
 # Far above any published model's. Even an outline of a larger one could fill the memory.
 LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}

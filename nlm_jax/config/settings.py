@@ -70,6 +70,14 @@ def as_settings(config: RunConfig) -> dict[str, Any]:
     return flatten(as_tables(config))
 
 
+def stated_settings(config: RunConfig) -> set[str]:
+    """The keys that ask for something other than the default."""
+    unset = as_settings(RunConfig(config.task))
+    stated = {key for key, value in as_settings(config).items() if value != unset.get(key)}
+    # Having no class weights suits every task.
+    return stated - {"train.class_weights"} if config.train.class_weights == "none" else stated
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     """Split each KEY=VALUE. Values stay text here: a key's own type says how to read it."""
     settings = {}

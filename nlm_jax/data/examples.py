@@ -29,6 +29,7 @@ from nlm_jax.data.values import NUMBER, is_number, parse_number, sorted_labels, 
 from nlm_jax.errors import NlmError, excerpt, listing
 
 LARGEST_SCORE = 1e30
+OF_LABELS = ("label_columns", "label_separator", "exact_labels")  # A model remembers these.
 
 
 class Example(NamedTuple):
@@ -66,8 +67,14 @@ def read_dataset(
     """Where the user names no columns, those called as in `usual` are tried first."""
     # A target is prose too, so a comma in a line does not show that the line has two columns.
     headings = names.OF_TRANSLATIONS if kind == "target" else set()
-    dataset = Dataset(only(source))
-    opened = open_tables(dataset.source, config, labelled=kind != "target", headings=headings)
+    opened = open_tables(only(source), config, labelled=kind != "target", headings=headings)
+    return dataset_of(only(source), opened, config, kind, usual)
+
+
+def dataset_of(
+    source: str, opened: Iterable[Table], config: DataConfig, kind: LabelKind, usual: Columns | None
+) -> Dataset:
+    dataset = Dataset(source)
     tables = [as_annotated(table.whole(), config) for table in opened]
     if kind == "target":
         tables = list(map(with_requests, tables))

@@ -14,16 +14,18 @@ from jax.sharding import AbstractMesh
 
 from nlm_jax import heap
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
-from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
+from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.config.settings import given
 from nlm_jax.decoding.constraints import Constraints
 from nlm_jax.errors import NlmError
 from nlm_jax.files import FORMAT_VERSION, atomically, write_json
 from nlm_jax.hosts import on_host
 from nlm_jax.hub import pooling_layer
+from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.fetch import DETAILS
 from nlm_jax.hub.generation import GENERATION, constraints_in, report_unused
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.sentence_settings import SentenceSettings, write_sentence_settings
 from nlm_jax.hub.weights import write_weights
 from nlm_jax.hub.word_vectors import VECTORS, write_vectors
 from nlm_jax.models import (
@@ -51,8 +53,6 @@ from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.windows import OVERLAP, Windowed, in_windows
 from nlm_jax.tokenizers.words import FIRST_WORD
-
-ON_TOKENS = ("tag", "answer")  # the tasks whose head reads every token
 
 
 class Blueprint:
@@ -86,6 +86,10 @@ class Blueprint:
     def constraints(self) -> Constraints:
         report_unused(self.name, self.generation)
         return constraints_in(self.name, self.generation)
+
+    @cached_property
+    def sentence_settings(self) -> SentenceSettings:
+        return SentenceSettings()
 
     def prefix(self, stated: str | None, usual: str = "") -> str:
         """What goes before each text: as stated, else as the model was trained here."""
@@ -146,8 +150,8 @@ class Blueprint:
             encoded.types[:] = 0
         return encoded
 
-    def encoder(self, config: NetworkConfig, mesh: AnyMesh) -> AnyEncoder:
-        return self._build(lambda rngs: encoder_for(config, rngs=rngs), mesh, 0, within="encoder.")
+    def encoder(self, config: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> AnyEncoder:
+        return self._build(lambda r: encoder_for(config, rngs=r), mesh, seed, within="encoder.")
 
     def generator(self, config: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
         """The model that predicts each next token."""
@@ -172,6 +176,10 @@ class Blueprint:
         """Which layers of a task's head would have random weights while the rest does not."""
         return []
 
+    def missing_hidden_layer(self, task: str) -> list[str]:
+        """The first layer of a task's head, if it has two and that one is not trained."""
+        return [] if HEADS[task].reads_tokens else self.lacks(task, ["head.hidden"])
+
     def classifier(
         self,
         task: str,
@@ -183,7 +191,7 @@ class Blueprint:
     ) -> SequenceClassifier | TokenClassifier:
         """The encoder under a task's head. Of a trained model, only the `new` layers are random."""
         kinds: Any = (SequenceClassifier, SequenceHead)
-        kind, its_head = (TokenClassifier, TokenHead) if task in ON_TOKENS else kinds
+        kind, its_head = (TokenClassifier, TokenHead) if HEADS[task].reads_tokens else kinds
         drawn = _drawn("head", (its_head, config.width, head), new, seed)
         return self._build(
             lambda rngs: kind(config, head, rngs=rngs), mesh, seed, task=task, new=drawn
@@ -255,6 +263,7 @@ class Blueprint:
         details: dict[str, Any],
         labels: tuple[str, ...] = (),
         multi_label: bool = False,
+        sentence_settings: SentenceSettings | None = None,
     ) -> None:
         """Write a folder of this architecture, with `details` in a file of ours."""
         task, parameters = details.get("task", ""), split_parameters(model)[1]
@@ -271,12 +280,14 @@ class Blueprint:
             if self.generation:
                 write_json(draft / GENERATION, self.generation)
             write_weights(draft, self.config, task, parameters)
-            if task == "word2vec":
+            if isinstance(self.config.network, Word2VecConfig) and task not in HEADS:
                 write_vectors(draft / VECTORS, *self.word_vectors(parameters["encoder.words"]))
             # A generator's prompts are never cut, so Transformers is not told to cut them.
             cuts = self.config.family == "encoder"
             self.tokenizer.save(draft, details.get("max_length") if cuts else None)
             self._save_with(draft)
+            if sentence_settings:
+                write_sentence_settings(draft, sentence_settings, self.config.network.width)
 
     def _save_with(self, folder: Path) -> None:
         """The files that only a trained model has."""

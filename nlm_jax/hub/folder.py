@@ -14,7 +14,8 @@ from nlm_jax.data.columns import Columns
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import FORMAT_VERSION, read_json, user_path
 from nlm_jax.hub import generation, migration, pooling_layer
-from nlm_jax.hub.blueprint import ON_TOKENS, Blueprint
+from nlm_jax.hub.architectures.heads import HEADS
+from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.fetch import details_in, find_config, find_model
 from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import TIED
@@ -73,8 +74,12 @@ class ModelFolder(Blueprint):
             config.values |= {TIED: False} if config.family == "encoder" else {}
         if config.values["model_type"] == "t5" and not self.weights.has_output_table:
             config.network = self.network_config(tied_output=True)  # Transformers 5 ties every T5.
-        if config.task is None and config.says_tied and not self.lacks("mlm", ["word_head"]):
+        is_bare = config.task is None and config.says_tied
+        self._fills_masks = is_bare and not self.lacks("mlm", ["word_head"])
+        if self._fills_masks:
             config.task = "mlm"
+        elif config.task is None and details.get("task") not in HEADS:
+            config.task = details.get("task")  # Only our own file names a task that has no head.
         if self.own_task:  # whose outputs are not classes, and mean nothing without its code
             config.task = None
 
@@ -91,8 +96,7 @@ class ModelFolder(Blueprint):
 
     def use_new_head(self, task: str, labels: tuple[str, ...]) -> None:
         """From now on it is loaded with this head, whose output layer is random."""
-        hidden = [] if task in ON_TOKENS else self.lacks(task, ["head.hidden"])
-        self.new_layers, self.details = [*hidden, "head.output"], {}
+        self.new_layers, self.details = [*self.missing_hidden_layer(task), "head.output"], {}
         self.config.use_head(task, labels)
 
     @property
@@ -133,7 +137,7 @@ class ModelFolder(Blueprint):
 
     @property
     def tells_next_sentences(self) -> bool:
-        could = self.config.task == "mlm" and self.config.can_tell_next_sentences
+        could = self._fills_masks and self.config.can_tell_next_sentences
         return could and not self.lacks("mlm", ["head.hidden", "head.output"])
 
     def _trained_values(

@@ -15,12 +15,14 @@ from nlm_jax.config.architecture import (
     Pooling,
     TransformerConfig,
 )
+from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
 from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED, known_keys
+from nlm_jax.hub.architectures.heads import ENCODER_HEADS, FAMILY_HEADS, HEADS, HeadKind
 from nlm_jax.hub.architectures.t5 import T5_ENCODER
-from nlm_jax.hub.architectures.table import ACTIVATIONS, HEAD_CLASSES, Architecture
+from nlm_jax.hub.architectures.table import ACTIVATIONS, Architecture
 from nlm_jax.hub.generation import FIELDS as OF_GENERATION
 
 # What described the original model's head or storage, and not the fine-tuned one's.
@@ -138,7 +140,7 @@ class FolderConfig:
         for key, supported in {**known_keys.UNSUPPORTED, **architecture.supported}.items():
             if self.values.get(key) not in (None, {}, supported):
                 self._refuse(key, "absent" if supported is None else repr(supported))
-        if not architecture.heads and any(map(self._is_for, HEAD_CLASSES)):
+        if not architecture.heads and any(map(self._has_class_of, HEADS.values())):
             self._refuse("architectures", architecture.class_name)
         return architecture
 
@@ -161,7 +163,7 @@ class FolderConfig:
             ) from error
 
     def _checked(self, field: str, key: str, kind: Any) -> Any:
-        has_no_layers = field == "layers" and self.architecture.task == "word2vec"
+        has_no_layers = field == "layers" and self.architecture.network is Word2VecConfig
         value, least = self.values[key], int(field not in MAY_BE_ZERO and not has_no_layers)
         if field == "activation":
             if str(value) not in ACTIVATIONS:
@@ -185,24 +187,20 @@ class FolderConfig:
             f"Choose a model where it is {wanted}."
         )
 
-    def _is_for(self, task: str) -> bool:
+    def _has_class_of(self, head: HeadKind) -> bool:
         classes = self.values.get("architectures") or []
-        return any(str(name).endswith(HEAD_CLASSES[task]) for name in classes)
+        return any(str(name).endswith(head.class_suffix) for name in classes)
 
     def _find_task(self) -> str | None:
         """What the model's head does. Only its weights show that it has the head for mlm."""
-        if self.family != "encoder":
-            return "lm" if self.family == "decoder" else "translate"
-        if self._is_for("classify"):
-            if len(self.labels) == 1:
-                return "regress"
-            return None if self.values.get("problem_type") == "regression" else "classify"
-        return next(filter(self._is_for, ("choose", "tag", "answer")), self.architecture.task)
+        stated = len(self.labels), self.values.get("problem_type")
+        found = (n for n, h in ENCODER_HEADS.items() if self._has_class_of(h) and h.fits(*stated))
+        return FAMILY_HEADS.get(self.family) or next(found, self.architecture.task)
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of a classifier's or a tagger's outputs. Empty for any other model."""
-        if not (self._is_for("classify") or self._is_for("tag")):
+        if not any(head.has_labels and self._has_class_of(head) for head in HEADS.values()):
             return ()
         names = self.values.get("id2label") or {}
         inverse = {str(index): name for name, index in (self.values.get("label2id") or {}).items()}
@@ -249,7 +247,8 @@ class FolderConfig:
         """The config of the model once it is trained for a task."""
         values = {key: value for key, value in self.values.items() if key not in OUTDATED}
         bare = "Model" if self.architecture.heads and self.architecture.prefix else ""
-        class_name = self.architecture.class_name + HEAD_CLASSES.get(task, bare)
+        head = HEADS.get(task, HeadKind(bare))
+        class_name = self.architecture.class_name + head.class_suffix
         values |= {"architectures": [class_name], "dtype": "float32"}
         if replacements := self.network.replacements:
             values |= {f"{part}_class": kind.__name__ for part, kind in replacements.items()}
@@ -262,6 +261,6 @@ class FolderConfig:
         if labels:
             values["id2label"] = {str(index): label for index, label in enumerate(labels)}
             values["label2id"] = {label: index for index, label in enumerate(labels)}
-        if task == "classify":
-            values["problem_type"] = MULTI_LABEL if multi_label else "single_label_classification"
-        return values | ({"problem_type": "regression"} if task == "regress" else {})
+        if head.problem_type:
+            values["problem_type"] = MULTI_LABEL if multi_label else head.problem_type
+        return values

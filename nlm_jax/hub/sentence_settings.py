@@ -10,6 +10,7 @@ from nlm_jax.files import read_json, write_json
 
 FILES = ["modules.json", "*_Pooling/config.json", "*sentence*.json"]
 POOLINGS = {"mean": "mean", "max": "max", "cls": "first", "lasttoken": "last"}
+SWITCHES = {"mean": "mean_tokens", "max": "max_tokens", "first": "cls_token", "last": "lasttoken"}
 
 
 class SentenceSettings(NamedTuple):
@@ -61,6 +62,27 @@ def copy_sentence_settings(source: Path, folder: Path, settings: SentenceSetting
     if settings.max_length:
         stated = read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
         write_json(path, stated | {"max_seq_length": settings.max_length})
+
+
+def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int) -> None:
+    """In the older form, which every version of sentence-transformers reads."""
+    steps = {"Transformer": "", "Pooling": "1_Pooling"}
+    steps |= {"Normalize": "2_Normalize"} if settings.normalize else {}
+    modules = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{step}"}
+        for n, (step, path) in enumerate(steps.items())
+    ]
+    write_json(folder / "modules.json", modules)
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    switches = {f"pooling_mode_{key}": ours == settings.pooling for ours, key in SWITCHES.items()}
+    write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width} | switches)
+    text = {"max_seq_length": settings.max_length, "do_lower_case": settings.lower_case}
+    write_json(folder / "sentence_bert_config.json", text)
+    path = folder / "config_sentence_transformers.json"
+    general = read_json(path) if path.exists() else {}
+    prompts = (general.get("prompts") or {}) | {"default": settings.prompt}
+    chosen = {"prompts": prompts, "default_prompt_name": "default"}
+    write_json(path, general | (chosen if settings.prompt else {"default_prompt_name": None}))
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:

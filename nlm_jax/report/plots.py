@@ -14,8 +14,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from nlm_jax.console import inert
 from nlm_jax.report.style import BLUE, COLOURS, GREY, ORANGE
-from nlm_jax.tasks.calibration import Decisions
-from nlm_jax.tasks.intervals import wilson
+from nlm_jax.tasks.base.intervals import wilson
+from nlm_jax.tasks.fine_tuning.calibration import Decisions
 
 MOST_POINTS = 1500
 Log = Sequence[dict[str, Any]]

@@ -18,16 +18,25 @@ def render_report(
     """`details` are the `warnings`, the lines `about_data`, and the task's own findings."""
     best, metric = results["best_step"], str(config.train.metric)
     figures = [plots.loss_curves(log, best)]
-    if metric in results.get("baseline", {}) and sum("eval_loss" in line for line in log) > 1:
+    if metric in results.get("baseline", {}) and sum(f"eval_{metric}" in line for line in log) > 1:
         figures.append(plots.metric_curve(log, metric, results["baseline"][metric], best))
     return render(
         "report",
+        plots=_about_predictions(details),
         config=config,
         settings=settings,
         results=results,
         curves=figures,
         **details,
     )
+
+
+def _about_predictions(details: dict[str, Any]) -> list[str]:
+    found = [plots.scatter(*details["scatter"])] if "scatter" in details else []
+    if decisions := details.get("decisions"):
+        by_row = details["decisions_by_row"]
+        found += [plots.reliability(decisions), plots.accuracy_by_coverage(by_row)]
+    return found
 
 
 def render_comparison(

@@ -1,16 +1,44 @@
-"""One file a task: its targets, loss, metrics and predictions."""
+"""The registry of tasks. Each is a module or package here, whose `TASK` says all about it.
 
-from nlm_jax.tasks.answer import Answer
-from nlm_jax.tasks.choose import Choose
-from nlm_jax.tasks.classify import Classify
-from nlm_jax.tasks.encoder_task import EncoderTask
-from nlm_jax.tasks.multi_label import MultiLabel
-from nlm_jax.tasks.regress import Regress
-from nlm_jax.tasks.tag import Tag
+`base` has what every task builds on. `fine_tuning` and `generative` have what several share.
+"""
 
-FINE_TUNING: tuple[type[EncoderTask], ...] = (Classify, MultiLabel, Regress, Choose, Tag, Answer)
+import importlib
+from typing import TYPE_CHECKING
+
+from nlm_jax.config.run import RunConfig
+from nlm_jax.errors import NlmError, suggestion
+
+if TYPE_CHECKING:
+    from nlm_jax.tasks.base.task import Task
+
+# They are imported on first use, so that `nlm --help` can list them without loading JAX.
+TASK_NAMES = (
+    "classify",
+    "regress",
+    "choose",
+    "tag",
+    "answer",
+    "mlm",
+    "lm",
+    "translate",
+    "word2vec",
+    "bilm",
+)
 
 
-def encoder_task(name: str, multi_label: bool) -> type[EncoderTask]:
-    wanted = name, multi_label and name == MultiLabel.name
-    return next(task for task in FINE_TUNING if (task.name, task.multi_label) == wanted)
+def task_named(name: str) -> "Task":
+    if name not in TASK_NAMES:
+        raise NlmError(f"{name} is not a task. {suggestion(name, TASK_NAMES)}")
+    return importlib.import_module(f"{__name__}.{name}").TASK
+
+
+def all_tasks() -> "list[Task]":
+    return list(map(task_named, TASK_NAMES))
+
+
+def task_of(config: RunConfig) -> "Task":
+    """The user's own task, or else the one that the config names."""
+    from nlm_jax.tasks.custom import CustomTask
+
+    return CustomTask(config.code.task) if config.code.task else task_named(config.task)

@@ -5,7 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -15,18 +15,53 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.config.run import RunConfig, TrainConfig
-from nlm_jax.data.examples import Example
+from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
+from nlm_jax.data import questions
+from nlm_jax.data.columns import Columns, as_trained
+from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.inputs import InputLayout, Texts, TextsOf
 from nlm_jax.data.packing import EMPTY, Placement, fill
+from nlm_jax.data.reading import Reading
+from nlm_jax.data.table import Table
+from nlm_jax.data.text import verbatim
+from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.models import TokenClassifier
-from nlm_jax.tasks.encoder_task import EncoderTask, Split
-from nlm_jax.tasks.inference import token_outputs_for
-from nlm_jax.tasks.intervals import Scorer
+from nlm_jax.tasks.base.inference import token_outputs_for
+from nlm_jax.tasks.base.intervals import Scorer
+from nlm_jax.tasks.base.predictor import Prediction
+from nlm_jax.tasks.fine_tuning.mistakes import (
+    Mistake,
+    most_confident,
+)
+from nlm_jax.tasks.fine_tuning.split import Split
+from nlm_jax.tasks.fine_tuning.task import (
+    EncoderTask,
+    read_as_trained,
+)
 from nlm_jax.tokenizers.windows import Windowed
 
 Logits = Float[np.ndarray, "tokens 2"]
 ELSEWHERE = -1e9  # the logit of a token of another example in the row
+
+
+class QuestionRows(InputLayout):
+    headings: ClassVar = questions.HEADINGS
+    needs_columns: ClassVar = True
+
+    def texts_of(
+        self, reading: Reading, table: Table, config: DataConfig, usual: Columns
+    ) -> TextsOf:
+        texts_of = partial(super().texts_of, reading, table, usual=Columns())
+        return as_trained(texts_of, config, Columns(usual.text))
+
+    def text_columns(self, table: Table, config: DataConfig, usual: Columns) -> tuple[str, ...]:
+        return tuple(table.columns[index] for index in questions.question_columns(table, config))
+
+    def text(self, cell: str) -> str:
+        """Offsets count in the text as it was written."""
+        return verbatim(cell)
 
 
 @dataclass(frozen=True)
@@ -38,6 +73,15 @@ class Answer(EncoderTask):
     reads_in_windows: ClassVar = True
     usual_length: ClassVar = 384
     kept_together: ClassVar = slice(1, None)
+    what_is_cut: ClassVar = "question"
+    inference_settings: ClassVar = ("decode.max_answer_tokens",)
+    input_layout: ClassVar = QuestionRows()
+
+    def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Dataset:
+        return read_as_trained(questions.read_questions, source, config, usual)
+
+    def summary_row(self, example: Example) -> dict[str, Any]:
+        return super().summary_row(example) | {"label": example.label[0].text}
 
     @classmethod
     def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
@@ -56,6 +100,13 @@ class Answer(EncoderTask):
     ) -> "Questions":
         windowed = model.windows([example.texts for example in examples], max_length)
         return Questions(examples, windowed, config.decode.max_answer_tokens)
+
+    def check_texts(self, folder: ModelFolder, count: int) -> None:
+        if count < 2:
+            raise NlmError(f"{folder.name} finds the answer in a context.\nGive that with --pair.")
+
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return f"{prediction['answer']!r}  {prediction['score']:.1%}  {excerpts(texts)}"
 
 
 class Questions(Split):
@@ -112,8 +163,8 @@ class Questions(Split):
         self, outputs: Float[Array, "rows length 2"], batch: dict
     ) -> Float[Array, "rows slots"]:
         slots = jnp.arange(batch["targets"].shape[1]) + 1
-        own = batch["inputs"]["segments"][:, None, None] == slots[:, None, None]
-        logits = jnp.where(own, outputs.mT[:, None], ELSEWHERE)  # (rows, slots, 2, length)
+        in_slot = batch["inputs"]["segments"][:, None, None] == slots[:, None, None]
+        logits = jnp.where(in_slot, outputs.mT[:, None], ELSEWHERE)  # (rows, slots, 2, length)
         return ops.cross_entropy(logits, batch["targets"]).mean(-1)
 
     def outputs(self, model: TokenClassifier, mesh: Mesh) -> Logits:
@@ -164,6 +215,14 @@ class Questions(Split):
         answer = self.examples[number].texts[1][start:end]
         return {"answer": answer, "start": start, "end": end, "score": score}
 
+    def mistakes(self, outputs: Logits) -> dict[str, Any]:
+        """Only answers that share no word with a true one."""
+        return most_confident(
+            Mistake(example, example.label[0].text, guess["answer"], guess["score"])
+            for example, guess in zip(self.examples, self.predictions(outputs), strict=True)
+            if not any(answer_scores(guess["answer"], [true.text for true in example.label]))
+        )
+
     def baseline(self, train: Self) -> dict[str, float]:
         guesses = [" ".join(e.texts[1].split(maxsplit=3)[:3]) for e in self.examples]
         return self._scorer_of(guesses)(np.arange(len(guesses)))
@@ -183,3 +242,6 @@ def _plain_words(text: str) -> list[str]:
     """Without letter case, ASCII punctuation or English articles (Rajpurkar et al. 2016)."""
     bare = text.lower().translate(str.maketrans("", "", string.punctuation))
     return re.sub(r"\b(?:a|an|the)\b", " ", bare).split()
+
+
+TASK = Answer()

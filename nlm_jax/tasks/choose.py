@@ -1,8 +1,8 @@
 """One of several choices: each is scored as a pair with the prompt, and a softmax compares them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -12,19 +12,59 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.config.run import RunConfig, TrainConfig
-from nlm_jax.data.examples import Example
+from nlm_jax.arguments import with_choices
+from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
+from nlm_jax.data import choices
+from nlm_jax.data.columns import Columns, as_trained
+from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.inputs import InputLayout, Texts, TextsOf
 from nlm_jax.data.packing import EMPTY, Placement, fill
-from nlm_jax.errors import listing
+from nlm_jax.data.reading import Reading
+from nlm_jax.data.table import Row, Table
+from nlm_jax.errors import NlmError, excerpt, listing
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.models import SequenceClassifier
-from nlm_jax.tasks.calibration import Calibration, Decisions, temperature_scaling, top_choices
-from nlm_jax.tasks.encoder_task import EncoderTask, Split
-from nlm_jax.tasks.inference import outputs_for
-from nlm_jax.tasks.intervals import Scorer
+from nlm_jax.tasks.base.inference import outputs_for
+from nlm_jax.tasks.base.intervals import Scorer
+from nlm_jax.tasks.base.predictor import Prediction
+from nlm_jax.tasks.fine_tuning.calibration import (
+    Calibration,
+    Decisions,
+    temperature_scaling,
+    top_choices,
+)
+from nlm_jax.tasks.fine_tuning.mistakes import (
+    Mistake,
+    most_confident,
+)
+from nlm_jax.tasks.fine_tuning.split import Split
+from nlm_jax.tasks.fine_tuning.task import (
+    EncoderTask,
+    format_top_label,
+    read_as_trained,
+)
 
 Logits = Float[np.ndarray, "examples choices"]
 ABSENT = -1e9  # the logit of a choice that an example does not have
+
+
+class ChoiceRows(InputLayout):
+    headings: ClassVar = choices.HEADINGS
+    needs_columns: ClassVar = True
+
+    def texts_of(
+        self, reading: Reading, table: Table, config: DataConfig, usual: Columns
+    ) -> TextsOf:
+        find = partial(choices.find_layout, table, labelled=False)
+        layout = as_trained(find, config, Columns(usual.text))
+        reading.notes.append(layout.describe(table))
+
+        def texts_of(row: Row) -> Texts | str:
+            found = layout.choices_of(table, row)
+            return layout.texts(row, found) if len(found) > 1 else choices.TOO_FEW
+
+        return texts_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +74,20 @@ class Choose(EncoderTask):
     name: ClassVar = "choose"
     guess: ClassVar = "ignores the text, and picks the place that is most often right in training"
     kept_together: ClassVar = slice(1)
+    input_layout: ClassVar = ChoiceRows()
+
+    def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Dataset:
+        return read_as_trained(choices.read_choices, source, config, usual)
+
+    def classes_in(self, example: Example) -> Sequence[str]:
+        return [str(example.label)]
+
+    def summary_row(self, example: Example) -> dict[str, Any]:
+        text, *options = example.texts
+        return {"text": text, "choices": options, "label": str(example.label)}
+
+    def format_label(self, row: dict[str, Any]) -> str:
+        return f"{row['label']}, {excerpt(row['choices'][int(row['label'])])}"
 
     @classmethod
     def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
@@ -51,6 +105,21 @@ class Choose(EncoderTask):
         self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
     ) -> "Choices":
         return Choices(examples, model, max_length)
+
+    def examples(self, texts: Iterable[str], pair: Any) -> list[Texts]:
+        return with_choices(texts, pair)
+
+    def typed(self, texts: Sequence[str], pairs: Sequence[str]) -> tuple[list[Texts], list[str]]:
+        return with_choices(texts, pairs), [f"choice{number}" for number in range(len(pairs))]
+
+    def check_texts(self, folder: ModelFolder, count: int) -> None:
+        if count < 3:
+            raise NlmError(
+                f"{folder.name} picks one of several choices.\nGive --pair for each of them."
+            )
+
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return format_top_label((texts[0], prediction["choice"]), prediction)
 
 
 class Choices(Split):
@@ -116,17 +185,32 @@ class Choices(Split):
         return top_choices(outputs, self.targets)
 
     def predictions(self, outputs: Logits) -> list[dict[str, Any]]:
-        def prediction(choices: Sequence[str], logits: np.ndarray) -> dict[str, Any]:
-            scores = scipy.special.softmax(logits[: len(choices)]).tolist()
+        def prediction(options: Sequence[str], logits: np.ndarray) -> dict[str, Any]:
+            scores = scipy.special.softmax(logits[: len(options)]).tolist()
             return {
                 "label": str(logits.argmax()),
-                "choice": choices[int(logits.argmax())],
+                "choice": options[int(logits.argmax())],
                 "scores": {str(number): score for number, score in enumerate(scores)},
             }
 
         return [prediction(e.texts[1:], row) for e, row in zip(self.examples, outputs, strict=True)]
 
+    def mistakes(self, outputs: Logits) -> dict[str, Any]:
+        return most_confident(
+            Mistake(
+                example._replace(texts=example.texts[:1]),
+                example.texts[1 + example.label],
+                guess["choice"],
+                guess["scores"][guess["label"]],
+            )
+            for example, guess in zip(self.examples, self.predictions(outputs), strict=True)
+            if guess["label"] != str(example.label)
+        )
+
     def baseline(self, train: Self) -> dict[str, float]:
         most = self._present.shape[1]
         counts = np.bincount(train.targets, minlength=most)[:most] + 1
         return self.metrics(np.where(self._present, np.log(counts), ABSENT))
+
+
+TASK = Choose()

@@ -9,9 +9,13 @@ from jaxtyping import Array, Float
 
 from nlm_jax.config.run import TrainConfig
 from nlm_jax.data.examples import Example
-from nlm_jax.errors import NlmError
-from nlm_jax.tasks import metrics
-from nlm_jax.tasks.sequence import SequenceTask
+from nlm_jax.data.inputs import Texts
+from nlm_jax.errors import NlmError, excerpts
+from nlm_jax.tasks.base import metrics
+from nlm_jax.tasks.base.predictor import Prediction
+from nlm_jax.tasks.fine_tuning.mistakes import Mistake, worst
+from nlm_jax.tasks.fine_tuning.sequence import Outputs
+from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
 
 Scores = Float[np.ndarray, " examples"]
 
@@ -25,6 +29,7 @@ class Regress(SequenceTask):
     scale: float = 1.0
 
     name: ClassVar = "regress"
+    label_kind: ClassVar = "score"
     guess: ClassVar = "ignores the text, and always gives the training data's mean score"
 
     @property
@@ -81,5 +86,21 @@ class Regress(SequenceTask):
     def prediction(self, output: Float[np.ndarray, " 1"]) -> dict[str, Any]:
         return {"value": float(output[0])}
 
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return f"{prediction['value']:.6g}  {excerpts(texts)}"
+
+    def mistakes(
+        self, examples: Sequence[Example], outputs: Outputs, targets: Scores
+    ) -> dict[str, Any]:
+        errors = (
+            Mistake(example, f"{true:g}", f"{value:.4g}", value - true)
+            for example, true, (value,) in zip(examples, targets, outputs, strict=True)
+        )
+        found = worst("The largest errors", "error", "{:+.4g}", errors)
+        return found | {"scatter": (targets, outputs[:, 0])}
+
     def describe(self, targets: Scores) -> str:
         return f"scores from {targets.min():.4g} to {targets.max():.4g}, mean {targets.mean():.4g}"
+
+
+TASK = Regress()

@@ -56,7 +56,7 @@ class Functions:
         self._rest = self._rest or itertools.islice(_epochs(batches), step, None)
         return next(self._rest)
 
-    def batch_outlines(self) -> list[Batch]:
+    def example_batches(self) -> list[Batch]:
         return []
 
     def loss(self, model: Any, batch: Batch, key: PRNGKeyArray | None) -> tuple[Any, ...]:

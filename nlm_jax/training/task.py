@@ -17,7 +17,7 @@ class _AnyTask(Protocol):
         It must depend on the step alone, which is what makes resuming exact.
         """
 
-    def batch_outlines(self) -> Iterable[Batch]:
+    def example_batches(self) -> Iterable[Batch]:
         """A batch of each shape that is expected, to compile ahead. Others compile when met."""
 
     def evaluate(self, model: Any) -> dict[str, float]:

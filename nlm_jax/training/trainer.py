@@ -112,7 +112,7 @@ class _Trainer:
         )
         # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
         with console.stderr.status("Compiling the training step"):
-            for batch in task.batch_outlines():
+            for batch in task.example_batches():
                 self.train_step.compile(batch)
         self.state, self.progress = self._start_or_resume(parameters)
         self.display = Display(self.progress.step, schedule.steps)

@@ -12,7 +12,7 @@ from flax import nnx
 import nlm_jax
 from nlm_jax import NlmError
 from nlm_jax.api.defaults import resolve
-from nlm_jax.api.jobs import prepare
+from nlm_jax.api.preparation import prepare
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data import corpus
@@ -115,7 +115,7 @@ def test_a_stopped_run_resumes_with_its_own_tokenizer(author, book, tmp_path, mo
     with pytest.raises(NlmError, match="tokenizer is gone"):
         nlm_jax.train("lm", data=book, out=tmp_path / "run", settings=LM)
     shutil.move(tmp_path / "aside", tmp_path / "run/tokenizer")
-    monkeypatch.setattr("nlm_jax.api.jobs.start.train_tokenizer", None)
+    monkeypatch.setattr("nlm_jax.tasks.base.start.train_tokenizer", None)
     nlm_jax.train("lm", data=book, out=tmp_path / "run", settings=LM)
     helpers.assert_same_weights(tmp_path / "run", book.with_name("run"))
 
@@ -135,8 +135,8 @@ def test_a_packed_batch_has_the_loss_of_its_examples_alone_with_their_end_tokens
     path.write_text("".join(json.dumps({"text": a, "target": b}) + "\n" for a, b in pairs))
     settings = {"tokenizer.name": "word", "data.eval_share": 0, "train.batch_size": 12}
     config, job = job_for(task, path, settings | {"train.label_smoothing": 0.2})
-    model, training = job.set_up(config, make_mesh(1))
-    batch, count = training.batch(0)
+    model = job.set_up(config, make_mesh(1))
+    batch, count = job.batch(0)
     assert len(batch["targets"]) < count == 12
 
     tokenizer, losses = job.start.tokenizer, []
@@ -149,7 +149,7 @@ def test_a_packed_batch_has_the_loss_of_its_examples_alone_with_their_end_tokens
             scipy.special.log_softmax(logits[0], -1), [*text, tokenizer.end_id], strict=False
         ):
             losses.append(-0.8 * row[token] - 0.2 * row.mean())
-    total, weight = nnx.jit(lambda model: training.loss(model, batch, None))(model)
+    total, weight = nnx.jit(lambda model: job.loss(model, batch, None))(model)
     assert (total, weight) == (pytest.approx(sum(losses), rel=1e-5), len(losses))
 
 

@@ -15,11 +15,12 @@ import pytest
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.jobs import fine_tuning, prepare
-from nlm_jax.api.jobs.reading_checks import MULTILINGUAL
+from nlm_jax.api.preparation import prepare
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.errors import Interrupted
+from nlm_jax.tasks.fine_tuning import job as fine_tuning
+from nlm_jax.tasks.fine_tuning.reading_checks import MULTILINGUAL
 from tests import helpers
 from tests.helpers import BAD, FILLER, GOOD
 

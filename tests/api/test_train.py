@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 import nlm_jax
 from nlm_jax import NlmError, hardware, ops
 from nlm_jax.api.defaults import resolve
-from nlm_jax.api.jobs import prepare
+from nlm_jax.api.preparation import prepare
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.parameters import join_parameters, split_parameters
@@ -55,7 +55,7 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(
     """A fitted head has gradients of 10 and more, whose last bits are beyond the `atol`."""
     settings = helpers.QUICK | {"train.class_weights": {"positive": 3}, "train.recipe": recipe}
     config, prepared = resolved(tiny_bert, reviews, settings)
-    model, job = prepared.set_up(config, make_mesh(1))
+    model, job = prepared.set_up(config, make_mesh(1)), prepared
     graph, parameters = split_parameters(model)
     batch, count = job.batch(0)
     assert len(batch["weights"]) < count == 16

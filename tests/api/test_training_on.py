@@ -10,7 +10,7 @@ import pytest
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.jobs import prepare
+from nlm_jax.api.preparation import prepare
 from nlm_jax.api.run import configured
 from nlm_jax.data.batches import BatchPlan
 from nlm_jax.files import read_json

@@ -17,7 +17,7 @@ from nlm_jax.data.token_cache import cached_tokens
 from nlm_jax.models import Word2VecConfig
 from nlm_jax.parameters import split_parameters
 from nlm_jax.sharding import make_mesh, replicated
-from nlm_jax.tasks.word2vec import Lines, Objective, Sampling
+from nlm_jax.tasks.word2vec.objective import Lines, Objective, Sampling
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.sparse_step import SparseStep
 from tests import helpers

@@ -7,6 +7,7 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.examples import read_dataset
 from nlm_jax.data.inputs import Inputs
+from nlm_jax.tasks import task_named
 
 BODY = "".join(f"this is text no. {n},{('late', 'broken')[n % 2]}\n" for n in range(8))
 
@@ -22,7 +23,7 @@ def labelled(tmp_path):
 
 def texts_in(path, contents, task="classify"):
     path.write_text(contents)
-    parts = Inputs(task, str(path), DataConfig(), Columns()).parts()
+    parts = Inputs(task_named(task).input_layout, str(path), DataConfig(), Columns()).parts()
     return [one.texts[0] for part in parts for one in part]
 
 
@@ -66,7 +67,7 @@ def test_a_caption_with_its_value_is_a_title(labelled):
         assert labelled(f"Generated:,2024-03-01\nEintrag,Grund\n{BODY}", header=header).rows == 8
 
 
-@pytest.mark.parametrize("task", ["classify", "lm", "embed", "tag"])
+@pytest.mark.parametrize("task", ["classify", "lm", "tag"])
 @pytest.mark.parametrize(
     "lines",
     [

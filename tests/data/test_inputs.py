@@ -126,7 +126,7 @@ def test_a_table_that_we_wrote_reads_back(trained, tmp_path):
 
 
 def test_near_copies_stay_on_one_side(tiny_bert, tmp_path):
-    from nlm_jax.api.jobs import prepare
+    from nlm_jax.api.preparation import prepare
     from nlm_jax.api.run import configured
     from nlm_jax.tokenizers import Tokenizer
 
@@ -173,7 +173,7 @@ def test_token_ids_are_never_read_as_text():
 
 
 def test_exact_chinese_translations_score_100():
-    from nlm_jax.tasks import translate
+    from nlm_jax.tasks.translate import translations as translate
 
     targets = [target for _, target in rows("english-chinese.tsv", "target")]
     assert translate.metrics(targets, targets, False)["bleu"] == pytest.approx(100)

@@ -7,7 +7,7 @@ import pytest
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.corpus import read_corpus
-from nlm_jax.data.readers import READERS
+from nlm_jax.tasks import task_named
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def read(tmp_path):
         (tmp_path / name).write_text(contents, encoding="utf-8")
         if task == "lm":
             return read_corpus(str(tmp_path / name), DataConfig(**config), chats=True)
-        return READERS[task](str(tmp_path / name), DataConfig(**config), None)
+        return task_named(task).read(str(tmp_path / name), DataConfig(**config), None)
 
     return read
 

@@ -6,7 +6,7 @@ from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
 from nlm_jax.config.settings import read_experiment
 from nlm_jax.data.columns import Columns
-from nlm_jax.data.inputs import Inputs
+from nlm_jax.data.inputs import InputLayout, Inputs
 from nlm_jax.hub.word_vectors import read_vectors
 from tests import helpers
 
@@ -51,6 +51,6 @@ def test_an_experiment_may_name_any_path(name, tmp_path):
 def test_each_file_of_a_glob_is_predicted_from_the_column_that_was_announced(tmp_path):
     (tmp_path / "a.csv").write_text("text,title\nthe first text,A title\n")
     (tmp_path / "b.csv").write_text("title\nAnother title\n")
-    inputs = Inputs("embed", f"{tmp_path}/*.csv", DataConfig(), Columns())
+    inputs = Inputs(InputLayout(), f"{tmp_path}/*.csv", DataConfig(), Columns())
     texts = [one.texts for part in inputs.parts() for one in part]
     assert texts == [("the first text",), ("Another title",)]

@@ -11,6 +11,7 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.examples import read_dataset
 from nlm_jax.data.inputs import Inputs
+from nlm_jax.tasks import task_named
 
 ROWS = [
     ("A naïve, charming film", "positive"),
@@ -38,7 +39,9 @@ def read(tmp_path):
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
         if kind:
             return read_dataset(str(path), DataConfig(**config), kind)
-        (part,) = Inputs("classify", str(path), DataConfig(**config), Columns()).parts()
+        (part,) = Inputs(
+            task_named("classify").input_layout, str(path), DataConfig(**config), Columns()
+        ).parts()
         return [one.texts for one in part]
 
     return read

@@ -11,7 +11,7 @@ from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.inputs import Inputs
-from nlm_jax.data.readers import READERS
+from nlm_jax.tasks import task_named
 from tests import helpers
 
 
@@ -19,7 +19,7 @@ from tests import helpers
 def read(tmp_path):
     def read(task, text, name="data.txt", **config):
         (tmp_path / name).write_text(text, encoding="utf-8", newline="")
-        return READERS[task](str(tmp_path / name), DataConfig(**config), None)
+        return task_named(task).read(str(tmp_path / name), DataConfig(**config), None)
 
     return read
 
@@ -89,20 +89,27 @@ TAGGED = {
 @pytest.mark.parametrize("name", TAGGED)
 def test_entities_are_the_same_in_every_scheme_and_layout(read, name, tmp_path):
     assert names(read("tag", TAGGED[name], name)) == NAMES
-    (inputs,) = Inputs("tag", str(tmp_path / name), DataConfig(), Columns()).parts()
+    (inputs,) = Inputs(
+        task_named("tag").input_layout, str(tmp_path / name), DataConfig(), Columns()
+    ).parts()
     assert [e.texts for e in inputs] == [(" ".join(words),) for words in WORDS]
 
 
 @pytest.mark.parametrize("line", ["{word}", "{word} NN", "{n}\t{word}" + "\t_" * 8])
 def test_conll_columns_need_no_entity_tags_to_be_predicted_for(line, tmp_path):
     (tmp_path / "a").write_text(conll(line=line), "utf-8")
-    (inputs,) = Inputs("tag", str(tmp_path / "a"), DataConfig(), Columns()).parts()
+    (inputs,) = Inputs(
+        task_named("tag").input_layout, str(tmp_path / "a"), DataConfig(), Columns()
+    ).parts()
     assert [e.texts for e in inputs] == [(" ".join(words),) for words in WORDS]
 
 
 def test_a_column_that_was_named_in_training_is_read_again(read, tmp_path):
     trained = read("tag", conll(line="{word} {tag} B-NP"), label="2")
-    assert names(READERS["tag"](str(tmp_path / "data.txt"), DataConfig(), trained.columns)) == NAMES
+    assert (
+        names(task_named("tag").read(str(tmp_path / "data.txt"), DataConfig(), trained.columns))
+        == NAMES
+    )
 
 
 def test_bare_names_are_runs_beside_an_o_and_single_words_without(read):
@@ -137,7 +144,7 @@ def test_parquet_gives_its_numbered_tags_their_names(tmp_path):
     info = {"info": {"features": {"ner_tags": {"feature": {"names": known}}}}}
     table = table.replace_schema_metadata({"huggingface": json.dumps(info)})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    assert names(READERS["tag"](str(tmp_path / "a.parquet"), DataConfig(), None)) == NAMES
+    assert names(task_named("tag").read(str(tmp_path / "a.parquet"), DataConfig(), None)) == NAMES
 
 
 CONTEXT = "  Zoe\u0308 met Bo, and Bo met Al. "  # spaces and a loose accent shift the offsets
@@ -167,7 +174,9 @@ def test_an_answers_offset_follows_the_tidying_of_its_context(read, name, tmp_pa
     example = read("answer", QUESTIONS[name], name).examples[0]
     assert example.texts == ("Who?", "Zoë met Bo, and Bo met Al.")
     assert example.label == (("Bo", 16),)
-    (inputs,) = Inputs("answer", str(tmp_path / name), DataConfig(), Columns()).parts()
+    (inputs,) = Inputs(
+        task_named("answer").input_layout, str(tmp_path / name), DataConfig(), Columns()
+    ).parts()
     assert inputs[0].texts[1] == CONTEXT
 
 
@@ -217,7 +226,9 @@ CHOICES = {
 @pytest.mark.parametrize("name", CHOICES)
 def test_choices_are_the_same_in_every_layout(read, name, tmp_path):
     assert [e[:2] for e in read("choose", CHOICES[name], name).examples] == CHOSEN
-    (inputs,) = Inputs("choose", str(tmp_path / name), DataConfig(), Columns()).parts()
+    (inputs,) = Inputs(
+        task_named("choose").input_layout, str(tmp_path / name), DataConfig(), Columns()
+    ).parts()
     assert [e.texts for e in inputs] == [texts for texts, _ in CHOSEN]
 
 
@@ -293,7 +304,7 @@ def test_tfds_gives_tags_answers_and_choices_through_its_own_builders(tmp_path, 
         monkeypatch.setattr(tfds.download.DownloadManager, method, download)
 
     def prepared(task, name):
-        return READERS[task](f"tfds:{name}:train", DataConfig(), None)
+        return task_named(task).read(f"tfds:{name}:train", DataConfig(), None)
 
     assert sorted(names(prepared("tag", "conll2003"))) == sorted(NAMES)
     assert prepared("answer", "squad").examples[0].label == (("Bo", 16),)

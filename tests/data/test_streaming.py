@@ -15,6 +15,7 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data import delimited, inputs, json_tables, text
 from nlm_jax.data.columns import Columns
 from nlm_jax.outputs.predictions import write_predictions
+from nlm_jax.tasks import task_named
 from tests import helpers
 
 
@@ -38,7 +39,7 @@ def write(path, count):
 
 
 def copy(source, output):
-    read = inputs.Inputs("classify", str(source), DataConfig(), Columns())
+    read = inputs.Inputs(task_named("classify").input_layout, str(source), DataConfig(), Columns())
     results = ((one, {"text": one.texts[0]}) for part in read.parts() for one in part)
     write_predictions(output, results, read.reading.rows)
 

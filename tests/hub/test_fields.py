@@ -17,7 +17,7 @@ from nlm_jax import NlmError
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.hub import generation
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks.writing import Writer
+from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tokenizers import Tokenizer
 from tests import helpers
 from tests.hub import peers
@@ -228,7 +228,7 @@ def our_new_tokens(folder, prompts, beams):
     opened.tokenizer._backend.add_tokens(
         [f"<{n}>" for n in range(320 - opened.tokenizer.vocab_size)]
     )
-    writer = Writer(opened, model.module, 40)
+    writer = TextGenerator(opened, model.module, 40)
     return writer.results(prompts, DecodeConfig(max_new_tokens=10, beams=beams))
 
 

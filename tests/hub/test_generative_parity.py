@@ -8,7 +8,7 @@ import pytest
 import nlm_jax
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks.writing import Writer
+from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tokenizers import train_tokenizer
 from tests import helpers
 from tests.helpers import run
@@ -102,7 +102,7 @@ def test_random_models_give_the_same_logits_greedy_tokens_and_saved_folder(name,
     )
     ids = np.random.default_rng(0).integers(4, 280, 50).tolist()
     assert_same_logits(ours, theirs, ids)
-    prompts, writer = [ids[:15], ids[20:23]], Writer(folder, ours.module, 64)
+    prompts, writer = [ids[:15], ids[20:23]], TextGenerator(folder, ours.module, 64)
     expected = [their_new_tokens(theirs, prompt, 12) for prompt in prompts]
     assert writer.results(prompts, DecodeConfig(max_new_tokens=12)) == expected
 

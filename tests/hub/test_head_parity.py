@@ -10,11 +10,9 @@ from numpy.testing import assert_allclose
 import nlm_jax
 from nlm_jax.config.run import DataConfig, RunConfig
 from nlm_jax.data.packing import EMPTY
-from nlm_jax.data.readers import READERS
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks import encoder_task
-from nlm_jax.tasks.fine_tuning import FineTuning
-from nlm_jax.tasks.mlm import PreTraining
+from nlm_jax.tasks import task_named
+from nlm_jax.tasks.mlm.masked_text import pre_training_loss
 from tests import helpers
 
 pytestmark = pytest.mark.peer
@@ -140,12 +138,11 @@ def test_a_packed_batch_has_the_loss_of_transformers_padded_one(case, tmp_path):
     expected, ours = theirs(**inputs).loss.item(), nlm_jax.load(tmp_path, settings={"mesh.data": 1})
     assert ours.evaluate(data)["loss"] == pytest.approx(expected, abs=1e-5)
 
-    task = encoder_task(name, multi_label=True).with_labels(ours.labels)
-    examples = READERS[name](str(data), DataConfig(), None).examples
+    task = task_named(name).for_model(ModelFolder(str(tmp_path)))
+    examples = task_named(name).read(str(data), DataConfig(), None).examples
     split = task.split(examples, ModelFolder(str(tmp_path)), 32, RunConfig(name))
     batch = split.fill(np.array([[1, 0, EMPTY], [EMPTY] * 3]), 32)
-    training = FineTuning(task, split, split, None, "loss", None)
-    total, weight = jax.jit(lambda: training.loss(ours.module, batch, None))()
+    total, weight = jax.jit(lambda: split.loss(ours.module, batch, None))()
     assert total / weight == pytest.approx(expected, abs=1e-5)
 
 
@@ -169,8 +166,8 @@ def test_the_pre_training_loss_is_transformers_sum_of_two_means(tmp_path):
     import torch
 
     from nlm_jax.data.corpus import read_corpus
-    from nlm_jax.tasks.mlm import MaskedText
-    from nlm_jax.tasks.spans import Spans, tokenised
+    from nlm_jax.tasks.mlm.masked_text import MaskedText
+    from nlm_jax.tasks.mlm.spans import Spans, tokenised
 
     theirs, folder = (
         random_model("bert", "AutoModelForPreTraining", tmp_path),
@@ -191,8 +188,7 @@ def test_the_pre_training_loss_is_transformers_sum_of_two_means(tmp_path):
     ).loss
 
     packed, model = masked.fill(np.arange(6).reshape(2, 3), 96, [0]), nlm_jax.load(tmp_path).module
-    training = PreTraining(masked, masked, None, 0, "loss", None)
-    total, weight = jax.jit(lambda: training.loss(model, packed, None))()
+    total, weight = jax.jit(lambda: pre_training_loss(model, packed, None))()
     assert total / weight == pytest.approx(expected.item(), abs=1e-5)
 
 

@@ -13,7 +13,7 @@ from nlm_jax.hub.fetch import find_model
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.ops import segment_positions
 from nlm_jax.sharding import make_mesh
-from nlm_jax.tasks.inference import outputs_for
+from nlm_jax.tasks.base.inference import outputs_for
 from nlm_jax.tokenizers import Tokenizer
 from tests import helpers
 from tests.helpers import run

@@ -8,8 +8,10 @@ from sklearn.utils.class_weight import compute_class_weight
 from nlm_jax import NlmError
 from nlm_jax.config.run import TrainConfig
 from nlm_jax.data.examples import Dataset, Example
-from nlm_jax.tasks import Classify, MultiLabel, Regress, metrics
 from nlm_jax.tasks.answer import answer_scores
+from nlm_jax.tasks.base import metrics
+from nlm_jax.tasks.classify import Classify, MultiLabel
+from nlm_jax.tasks.regress import Regress
 
 GENERATOR = np.random.default_rng(0)
 

@@ -10,10 +10,10 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data.corpus import Passage, read_corpus
 from nlm_jax.data.packing import EMPTY
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks.masking import Masking
-from nlm_jax.tasks.mlm import MaskedText
-from nlm_jax.tasks.sentences import sentences
-from nlm_jax.tasks.spans import ALONE, FOLLOWS, Spans, tokenised
+from nlm_jax.tasks.mlm.masked_text import MaskedText
+from nlm_jax.tasks.mlm.masking import Masking
+from nlm_jax.tasks.mlm.sentences import sentences
+from nlm_jax.tasks.mlm.spans import ALONE, FOLLOWS, Spans, tokenised
 from nlm_jax.tokenizers import train_tokenizer
 from tests import helpers
 

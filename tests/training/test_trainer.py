@@ -48,7 +48,7 @@ class Line:
             {"x": x, "y": x.sum(-1), "weight": x[:, 0] ** 2}
         ), 8
 
-    def batch_outlines(self):
+    def example_batches(self):
         return []
 
     def loss(self, model, batch, key):

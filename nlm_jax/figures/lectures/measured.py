@@ -18,7 +18,7 @@ from nlm_jax.figures.lectures.small_translator import translator
 from nlm_jax.figures.lectures.subjects import name_of
 from nlm_jax.figures.shapes import bar, legend, logarithmic, shown
 from nlm_jax.report.style import legible
-from nlm_jax.tasks.translate import bleu_by_length as scored_by_length
+from nlm_jax.tasks.translate.translations import bleu_by_length as scored_by_length
 
 STYLES = ("o-", "s--", "^-.", "D:", "v-", "P--")
 Curves = Mapping[str, tuple[Sequence[Any], Sequence[float]]]

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from nlm_jax.api.model import Model
+from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.data.text import composed
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.figures.boxes import (
@@ -178,7 +179,7 @@ def _place(model: Model, text: str, word: str) -> int:
         pattern = rf"(?<!\w){pattern}(?!\w)"
     if len(word.split()) != 1 or not (found := re.search(pattern, text, re.IGNORECASE)):
         raise NlmError(f"{excerpt(text)} has no word {word!r}.\nName one with --set word=WORD.")
-    if model.task == "word2vec":
+    if isinstance(model._folder.config.network, Word2VecConfig):
         raise NlmError(f"{name_of(model)} has one vector for a word.\nGive a contextual model.")
     prefix = composed(model._folder.prefix(model._config.data.prefix))
     (located,) = model.tokenizer.locate_all([(prefix + text,)])

@@ -61,7 +61,7 @@ def translator(model: Any, preset: str = "transformer-tiny") -> tuple[Model, str
     """The user's model, or else the small one; and a sentence that says which."""
     if model is None:
         return _small(preset, cache_folder()), ABOUT
-    if (loaded := opened(model)).task != "translate":
+    if (loaded := opened(model))._folder.config.family != "encoder-decoder":
         raise NlmError(f"{name_of(model)} is not a translator.\nGive one, such as a translate run.")
     return loaded, f"The model is {name_of(model)}."
 

@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from nlm_jax.config.architecture import (
+    OF_A_RUN,
     REPLACEABLE,
     Family,
     NetworkConfig,
     RotaryScaling,
     TransformerConfig,
 )
-from nlm_jax.hub.architectures.table import HEAD_CLASSES, Architecture, Head
+from nlm_jax.hub.architectures.heads import HEADS
+from nlm_jax.hub.architectures.table import Architecture, Head
 
-# The first is a table of its own, the next three are of a run, and the classes are code.
-NO_KEY: tuple[str, ...] = ("rotary_scaling", "precision", "attention_kernel", "rematerialize")
-NO_KEY += tuple(f"{part}_class" for part in REPLACEABLE)
+# The first is a table of its own, and the classes are code.
+NO_KEY = ("rotary_scaling", *OF_A_RUN, *(f"{part}_class" for part in REPLACEABLE))
 
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def own(
         keys={f.name: f.name for f in dataclasses.fields(network) if f.name not in NO_KEY},
         defaults={},
         modules={},
-        heads=dict.fromkeys(HEAD_CLASSES, Head({})) if family == "encoder" else {},
+        heads=dict.fromkeys(HEADS, Head({})) if family == "encoder" else {},
     )
 
 

@@ -20,17 +20,6 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-# How Transformers' class names end for an encoder under each task's head.
-HEAD_CLASSES = {
-    "classify": "ForSequenceClassification",
-    "regress": "ForSequenceClassification",
-    "choose": "ForMultipleChoice",
-    "tag": "ForTokenClassification",
-    "answer": "ForQuestionAnswering",
-    "mlm": "ForMaskedLM",
-}
-
-
 @dataclass(frozen=True)
 class Head:
     modules: Mapping[str, str]  # as in Architecture

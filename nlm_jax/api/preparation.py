@@ -1,0 +1,61 @@
+"""From settings to a task's job, and which settings bear on which task."""
+
+from pathlib import Path
+from typing import Any
+
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.settings import as_settings, stated_settings
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.tasks import all_tasks, task_of
+from nlm_jax.tasks.base.job import Job
+from nlm_jax.tasks.base.start import Begun, chosen_model
+from nlm_jax.tasks.base.task import Task
+from nlm_jax.training.optimizers import check_optimizer, unused_settings
+
+
+def prepare(config: RunConfig, kept_tokenizer: Path, stored: dict[str, Any] | None = None) -> Job:
+    """A run that has begun has its `stored` config, and perhaps the tokenizer that it trained."""
+    check_settings(config)
+    return task_of(config).job(config, Begun(kept_tokenizer, stored))
+
+
+def applicable_settings(config: RunConfig) -> dict[str, Any]:
+    """Those that had a bearing on a run."""
+    task = task_of(config)
+    idle = ["embed.", "decode.", *_for_other_tasks(task)]
+    idle += unused_settings(config.optim, config.code.optimizer)
+    if not config.train.keep_best:
+        idle.append("train.patience")
+    if config.data.eval is not None:
+        idle.append("data.eval_share")
+    elif not config.data.eval_share:
+        idle += ["train.eval_every", "train.keep_best"]
+    return {
+        key: value
+        for key, value in as_settings(config).items()
+        if value not in (None, ())
+        and (key.startswith(task.inference_settings) or not key.startswith(tuple(idle)))
+    }
+
+
+def check_settings(config: RunConfig) -> None:
+    """Refuse what cannot work, whatever the data."""
+    task = task_of(config)
+    for key in sorted(stated_settings(config) & _for_other_tasks(task)):
+        takers = (other.name for other in all_tasks() if key in other.settings)
+        raise NlmError(f"{key} is for {listing(takers, 20)}, not {task.name}.\nLeave it out.")
+    task.check_settings(config)
+    check_optimizer(config.optim, config.code.optimizer)
+    if config.train.batch_size and config.train.batch_tokens:
+        raise NlmError(
+            "Both train.batch_size and train.batch_tokens are set.\nSet one of them to auto."
+        )
+    if config.train.freeze and config.train.lora_rank:
+        raise NlmError("train.freeze trains the head alone, and LoRA more.\nSet only one of them.")
+    if config.data.train is None:
+        raise NlmError("There is nothing to train on.\nName a file with --data.")
+    chosen_model(task, config)
+
+
+def _for_other_tasks(task: Task) -> set[str]:
+    return {key for other in all_tasks() for key in other.settings} - set(task.settings)

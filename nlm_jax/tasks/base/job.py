@@ -1,0 +1,190 @@
+"""What `train` needs of a task for one run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from nlm_jax import console
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
+from nlm_jax.config.run import RunConfig
+from nlm_jax.data.batches import BatchPlan
+from nlm_jax.data.order import Order
+from nlm_jax.data.packing import EMPTY, Lengths, Placement, Shape
+from nlm_jax.data.reading import Reading
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.models.cost import block_activation_bytes, training_flops
+from nlm_jax.sharding import own_rows, row_devices
+from nlm_jax.tasks.base.history import training_order
+from nlm_jax.tasks.base.metrics import merit
+from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.step import TrainStep
+from nlm_jax.training.task import Batch
+from nlm_jax.training.tracking import Work
+
+if TYPE_CHECKING:
+    from nlm_jax.tasks.base.task import Task
+
+NOTHING_HELD_OUT = "Nothing is held out, so the last model is kept, without a score."
+ReadingType = TypeVar("ReadingType", bound=Reading)
+
+
+class Advice(NamedTuple):
+    """What suits a task, its model and its data, where the user has not said."""
+
+    settings: dict[str, Any]
+    fewest_steps: int
+    epochs: tuple[int, int]  # the usual number, and the most that are spent on reaching those steps
+
+
+class Findings(NamedTuple):
+    results: dict[str, Any]
+    for_report: dict[str, Any]
+    warnings: Sequence[str] = ()
+
+
+class Job(ABC):
+    """One run of a task: its data and its starting model. Making one checks them.
+
+    After `set_up` it has the methods of `training.task.Task`, and is handed to the trainer.
+    """
+
+    task: "Task"
+    start: Blueprint
+    max_length: int
+    sizes: Lengths  # of the training examples, in tokens
+    metric_names: Sequence[str]
+    fingerprints: dict[str, str | None]  # of what each of these settings pointed to
+    loss_unit = 1.0
+
+    @abstractmethod
+    def describe(self) -> list[str]: ...
+
+    def warnings(self) -> list[str]:
+        """About the data."""
+        return []
+
+    @abstractmethod
+    def advice(self, config: RunConfig) -> Advice: ...
+
+    def order(self, config: RunConfig) -> Order:
+        examples = [self.fingerprints["data.train"], self.max_length, config.data.held_out_share]
+        return training_order(self.sizes, config.train, examples, self.start.history)
+
+    def activation_bytes(self) -> float:
+        """Roughly what an average example leaves for the backward pass."""
+        config = self.start.config.network
+        layers = config.layers or 1  # Word vectors have none.
+        return layers * block_activation_bytes(config, int(self.sizes.max())) * self.sizes.mean()
+
+    def work(self) -> Work:
+        tokens = float(self.sizes.mean())
+        return Work(tokens, training_flops(self.start.config.network, tokens, with_logits=0))
+
+    def set_up(self, config: RunConfig, mesh: Any) -> Any:
+        """Plan the batches of a resolved config, and build the model that training starts from."""
+        self.config, self.mesh = config, mesh
+        self.network = training_config(self.start, config)
+        self.plan_batches()
+        return self.initial_model()
+
+    def schedule(self) -> Schedule:
+        return Schedule.of(self.config, self.start.new_parameters)
+
+    @abstractmethod
+    def plan_batches(self) -> None: ...
+
+    @abstractmethod
+    def initial_model(self) -> Any: ...
+
+    @abstractmethod
+    def batch(self, step: int) -> tuple[Batch, int]: ...
+
+    @abstractmethod
+    def example_batches(self) -> list[Batch]: ...
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Batch, key: PRNGKeyArray | None) -> tuple[Any, ...]: ...
+
+    @abstractmethod
+    def evaluate(self, model: Any) -> dict[str, float]: ...
+
+    def merit(self, metrics: dict[str, float]) -> list[float]:
+        metric = str(self.config.train.metric)
+        return [merit(metric, metrics, self.task.lower_is_better), merit("loss", metrics)]
+
+    def finish(self, run: RunFolder, model: Any, step: TrainStep) -> tuple[Any, dict[str, float]]:
+        """The model to keep, and any metrics that are to close the log. It may train others."""
+        return model, {}
+
+    @abstractmethod
+    def save(self, run: RunFolder, model: Any) -> None: ...
+
+    @abstractmethod
+    def score(self, saved: Any, examples: int) -> Findings:
+        """Of the saved model, which has been trained on so many examples."""
+
+
+class PackedJob(Job):
+    """A job whose examples are packed into rows."""
+
+    @abstractmethod
+    def fill(self, placement: Placement, length: int) -> Batch:
+        """The batch that has these training examples in its rows."""
+
+    def plan_batches(self) -> None:
+        self.plan = self.plan_for(self.order(self.config), self.config.train.steps or 0)
+
+    def plan_for(self, order: Order, steps: int) -> BatchPlan:
+        multiple = row_devices(self.mesh) * (self.config.train.accumulate or 1)
+        return BatchPlan(self.sizes, order, steps, multiple, self.step_flops)
+
+    def step_flops(self, shape: Shape) -> float:
+        """Roughly. Attention counts double, for its softmax and its small matmuls."""
+        config = self.network
+        if not isinstance(config, TransformerConfig):
+            return shape.rows * training_flops(config, shape.length, with_logits=0)
+        per_token = 4 * config.width + 2 * config.feed_forward_width + 4 * shape.length
+        return 6.0 * config.layers * config.width * per_token * shape.rows * shape.length
+
+    def batch(self, step: int) -> tuple[Batch, int]:
+        placement, shape = self.plan.placement(step)
+        of_this_host = own_rows(placement, self.mesh, EMPTY)
+        return self.fill(of_this_host, shape.length), int((placement != EMPTY).sum())
+
+    def example_batches(self) -> list[Batch]:
+        return [self.fill(np.full((s.rows, s.slots), EMPTY), s.length) for s in self.plan.shapes]
+
+
+def announced(reading: ReadingType) -> ReadingType:
+    console.say(reading.describe())
+    return reading
+
+
+def fine_tuning_rate(width: int) -> float:
+    """A power law through the learning rates that suit BERT-tiny, 3e-4, and BERT-large, 2e-5."""
+    return 3e-4 * (128 / max(width, 32)) ** 1.3
+
+
+def describe_new(layers: Sequence[str]) -> list[str]:
+    parts = ["the masked-token head"] if "word_head" in layers else []
+    if own := [name.removeprefix("head.") for name in layers if name != "word_head"]:
+        parts.append(f"the head's {' and '.join(own)} layer")
+    return [f"New, with random weights: {', and '.join(parts)}."] if parts else []
+
+
+def training_config(start: Blueprint, config: RunConfig) -> NetworkConfig:
+    dropout, attention_dropout = config.model.dropout, config.model.attention_dropout
+    # A preset has no dropout of attention weights, unless that is asked for by name.
+    if attention_dropout is None and start.is_trained:
+        attention_dropout = dropout
+    return start.network_config(
+        dropout=dropout,
+        attention_dropout=attention_dropout,
+        precision=config.train.precision,
+        rematerialize=config.train.rematerialize,
+        attention_kernel=config.train.attention_kernel,
+    )

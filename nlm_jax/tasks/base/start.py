@@ -1,0 +1,211 @@
+"""The model that a run starts from: a folder, or a preset with a tokenizer trained for it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from nlm_jax import console
+from nlm_jax.config.architecture import Family, NetworkConfig, TransformerConfig
+from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.settings import as_settings, given
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.fetch import find_config, find_tokenizer
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.tasks.base.history import history_of
+from nlm_jax.tokenizers import Tokenizer, train_tokenizer
+from nlm_jax.tokenizers.tokenizer import Framing
+from nlm_jax.tokenizers.training import KINDS
+from nlm_jax.tokenizers.words import common_words, tokenizer_of
+
+if TYPE_CHECKING:
+    from nlm_jax.tasks.base.task import Task
+
+DEFAULT_TOKENIZERS = {
+    "encoder": "wordpiece",
+    "decoder": "byte-bpe",
+    "encoder-decoder": "sentencepiece-bpe",
+}
+WORDS_ONLY = ["tokenizer.min_count", "tokenizer.lowercase"]
+NOT_SHAPE = ("name", "dropout", "attention_dropout")
+MIN_COUNT = 5  # of a word that gets a vector
+MOST_POSITIONS = 1024  # of a preset, unless data.max_length asks for more
+
+
+class Begun(NamedTuple):
+    """What a run has kept since it began. A new one has only a place for its tokenizer."""
+
+    tokenizer: Path
+    stored: dict[str, Any] | None
+
+
+def open_start(
+    task: "Task",
+    config: RunConfig,
+    texts: Iterable[str],
+    framing: Framing,
+    begun: Begun,
+    most_tokens: int | None = None,
+) -> Blueprint:
+    """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer."""
+    name, network = chosen_model(task, config)
+    if network is None:
+        return _open_folder(task, config, name, begun.stored)
+    if begun.tokenizer.exists():
+        tokenizer = Tokenizer.load(begun.tokenizer)
+    elif isinstance(network, Word2VecConfig):
+        asked = config.tokenizer
+        most, lowercase = asked.vocab_size or network.vocab_size, asked.lowercase is not False
+        with console.stderr.status("Counting the words"):
+            words = common_words(texts, most, asked.min_count or MIN_COUNT, lowercase)
+        tokenizer = tokenizer_of(words)
+    else:
+        size = min(network.vocab_size, most_tokens or network.vocab_size)
+        tokenizer = _tokenizer(config, task.family, texts, size).framed(framing)
+        tokenizer = tokenizer.with_mask() if task.needs_mask_token else tokenizer
+    start = _blueprint(name, network, task.family, tokenizer)
+    start.config.use_classes(config.code.replacements)
+    return start
+
+
+def _open_folder(
+    task: "Task", config: RunConfig, name: str, stored: dict[str, Any] | None
+) -> ModelFolder:
+    """A run that resumes gets the model that it began with, whatever the hub has now."""
+    if stored is None:
+        folder = ModelFolder(name, config.code.replacements)
+        folder.history = history_of(folder, config.task)
+    else:
+        revision = stored.get("revision") if stored["model"]["name"] == name else None
+        folder = ModelFolder(name, config.code.replacements, revision, stored["format_version"])
+        folder.history = stored.get("history", [])
+    _check_kind(task, config, name, folder.config.family, folder.config.network)
+    if folder.config.family == "encoder" and not folder.config.architecture.heads:
+        raise NlmError(f"{name} only gives vectors, and takes no head.\nChoose another model.")
+    return folder
+
+
+def open_without_weights(task: "Task", config: RunConfig) -> Blueprint:
+    """The starting model with no tokenizer or weights, which is enough to plan with."""
+    name, network = chosen_model(task, config)
+    if network is None:
+        stated = find_config(name)
+        _check_kind(task, config, name, stated.family, stated.network)
+    else:
+        size = config.tokenizer.vocab_size or network.vocab_size
+        stated = FolderConfig.describing(dataclasses.replace(network, vocab_size=size), task.family)
+    start = Blueprint(name, stated, cast(Tokenizer, None))
+    start.is_trained = network is None
+    return start
+
+
+def chosen_model(task: "Task", config: RunConfig) -> tuple[str, NetworkConfig | None]:
+    """The model's name and, for a preset, its shape."""
+    name, family = config.model.name or task.default_model, task.family
+    shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
+    if custom := config.code.network:  # Its name has a digest, by which resuming notices a change.
+        changed = [
+            (f.name, v)
+            for f in dataclasses.fields(custom)
+            if (v := getattr(custom, f.name)) != f.default
+        ]
+        name = f"{type(custom).__name__}-{hashlib.sha256(repr(changed).encode()).hexdigest()[:8]}"
+    if custom or name in ALL_PRESETS:
+        if config.train.lora_rank:
+            raise NlmError(
+                f"{name} has random weights, which LoRA would keep.\nGive a trained --model."
+            )
+        preset = custom or ALL_PRESETS[name]
+        if isinstance(custom, TransformerConfig):  # which can be of any family
+            preset = dataclasses.replace(custom, causal=family == "decoder")
+        elif custom:
+            family = next(f for f in BY_FAMILY if type(custom) in map(type, BY_FAMILY[f].values()))
+        else:
+            family = next(f for f in BY_FAMILY if name in BY_FAMILY[f])
+        _check_kind(task, config, name, family, preset)
+        return name, _reshaped(preset, shape, config)
+    fixed = [f"model.{key}" for key in shape]
+    fixed += [f"tokenizer.{key}" for key in given(vars(config.tokenizer))]
+    if fixed:
+        raise NlmError(
+            f"{name} is not a preset, so {listing(fixed)} cannot change.\n"
+            f"Leave that out, or start from one of {listing(_presets_for(task))}."
+        )
+    return name, None
+
+
+def _presets_for(task: "Task") -> list[str]:
+    presets = BY_FAMILY[task.family]
+    return [name for name in presets if isinstance(presets[name], task.network)]
+
+
+def _check_kind(
+    task: "Task", config: RunConfig, name: str, family: str, network: NetworkConfig
+) -> None:
+    """Whether the model suits the task, and has what the settings are about."""
+    wanted, trainer = task.family, config.code.names()["task"] or task.name
+    remedy = f"Give such a model, or one of the presets {listing(_presets_for(task))}."
+    if family != wanted:
+        raise NlmError(
+            f"{name} is of the {family} family, but {trainer} trains the {wanted} family.\n{remedy}"
+        )
+    if not isinstance(network, task.network):
+        raise NlmError(f"{name} is not the kind of encoder that {trainer} trains.\n{remedy}")
+    is_words, asked = isinstance(network, Word2VecConfig), as_settings(config)
+    foreign = [f"model.{key}" for key in vars(config.model) if not hasattr(network, key)]
+    foreign += ["tokenizer.name", "model.layers"] if is_words else WORDS_ONLY
+    foreign += (
+        [] if isinstance(network, TransformerConfig) else ["train.lora_rank", "train.rematerialize"]
+    )
+    if (config.model.attention or getattr(network, "attention", None)) == "none":
+        foreign.append("model.score")
+    if stated := [key for key in foreign if asked.get(key) is not None and key != "model.name"]:
+        raise NlmError(f"{name} has no use for {listing(stated)}.\nLeave that out.")
+
+
+def _reshaped(preset: NetworkConfig, shape: dict, config: RunConfig) -> NetworkConfig:
+    if isinstance(preset, TransformerConfig):
+        wide = preset.feed_forward_width * (config.model.width or preset.width) // preset.width
+        shape = {"feed_forward_width": wide} | shape
+    positions = config.data.max_length or min(preset.max_positions, MOST_POSITIONS)
+    changes = {
+        "max_positions": None if config.code.network else positions,
+        "dropout": config.model.dropout,
+        "attention_dropout": config.model.attention_dropout,
+    }
+    try:
+        return dataclasses.replace(preset, **given(changes) | shape)
+    except NlmError as error:
+        raise NlmError(f"{error}\nChange the model keys so that they fit.") from None
+
+
+def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: int) -> Tokenizer:
+    name, asked = config.tokenizer.name or DEFAULT_TOKENIZERS[family], config.tokenizer.vocab_size
+    if name in KINDS and Path(name, "tokenizer.json").exists():
+        raise NlmError(
+            f"{name} is both a kind of tokenizer and a folder here.\n"
+            f"Write ./{name} for the folder, or rename it to train a new one."
+        )
+    if name in KINDS or not ("/" in name or Path(name).is_dir()):
+        # A preset's size suits subwords. An alphabet is taken whole, however large.
+        size = asked or (2**16 if name == "character" else size)
+        with console.stderr.status("Training the tokenizer"):
+            return train_tokenizer(name, texts, size)
+    if asked:
+        raise NlmError(f"{name} has its vocabulary already.\nLeave out tokenizer.vocab_size.")
+    return Tokenizer.load(find_tokenizer(name))
+
+
+def _blueprint(
+    name: str, network: NetworkConfig, family: Family, tokenizer: Tokenizer
+) -> Blueprint:
+    start_id = (tokenizer.start_id or 0) if family == "encoder-decoder" else 0
+    sized = dataclasses.replace(network, vocab_size=tokenizer.vocab_size, start_id=start_id)
+    config = FolderConfig.describing(sized, family)
+    config.values |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    return Blueprint(name, config, tokenizer)

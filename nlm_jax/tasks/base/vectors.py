@@ -1,0 +1,67 @@
+"""A model as a feature extractor: the vectors of any layer, for each token or pooled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from nlm_jax import ops
+from nlm_jax.data.packing import EMPTY, cover, fill
+from nlm_jax.models import Elmo, EncoderDecoder, Seq2Seq, WordVectors
+from nlm_jax.sharding import row_devices
+from nlm_jax.tasks.base.inference import runner
+from nlm_jax.tokenizers.encoded import Encoded
+
+POOLINGS: dict[str, Callable[[Float[np.ndarray, "tokens width"]], np.ndarray]] = {
+    "mean": lambda vectors: vectors.mean(0),
+    "max": lambda vectors: vectors.max(0),
+    "first": lambda vectors: vectors[0],
+    "last": lambda vectors: vectors[-1],
+    "none": lambda vectors: vectors,
+}
+
+
+def vectors_for(
+    model: nnx.Module,
+    encoded: Encoded,
+    layer: int,
+    pooling: str,
+    mesh: Mesh,
+) -> list[Float[np.ndarray, "*tokens width"]]:
+    """For each example, in order. Layer 0 is the embeddings."""
+    run, found = runner(model, mesh, _UpTo(layer)), {}
+    for placement, length in cover(encoded.lengths, row_devices(mesh)):
+        inputs = fill(encoded, placement, length)
+        rows = run(inputs)
+        for row, slot in np.argwhere(placement != EMPTY):
+            example, start = placement[row, slot], inputs["starts"][row, slot]
+            own = rows[row, start : start + encoded.lengths[example]]
+            found[example] = POOLINGS[pooling](own).copy()  # a view would keep the whole batch
+    return [found[example] for example in range(len(encoded))]
+
+
+def normalized(vectors: Float[np.ndarray, "*tokens width"]) -> Float[np.ndarray, "*tokens width"]:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+@dataclass(frozen=True)
+class _UpTo:
+    """Unlike a closure, one is equal to another for the same layer, and so is compiled once."""
+
+    layer: int
+
+    def __call__(self, model: Any, inputs: dict[str, Array]) -> Float[Array, "rows length width"]:
+        ids, segments = inputs["ids"], inputs["segments"]
+        if isinstance(model, WordVectors):
+            return model(ids)
+        if isinstance(model, Elmo):
+            return model.layers(ids, segments)[self.layer]
+        if isinstance(model, Seq2Seq):
+            return model.encoder.up_to(self.layer, model.embeddings(ids), segments)
+        stack = model.encoder if isinstance(model, EncoderDecoder) else model.stack
+        x = model.embeddings(ids, ops.segment_positions(segments), inputs["types"])
+        return stack.up_to(self.layer, x, segments)

@@ -1,0 +1,98 @@
+"""ELMo's forward and backward language models."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Int
+
+from nlm_jax import console
+from nlm_jax.config.architecture import NetworkConfig
+from nlm_jax.config.networks import BiLMConfig
+from nlm_jax.config.run import RunConfig, Source, TrainConfig
+from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.lines import tokenised_lines
+from nlm_jax.data.token_cache import TokenFile
+from nlm_jax.errors import NlmError
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.models.bilm import BiLM
+from nlm_jax.sharding import AnyMesh
+from nlm_jax.tasks.base.job import Advice
+from nlm_jax.tasks.base.plain_text import Part, PlainTextTask
+from nlm_jax.tasks.base.predictor import Predictor
+from nlm_jax.tasks.base.start import Begun, open_start
+from nlm_jax.tasks.base.task import Sketch
+from nlm_jax.tasks.generative.job import NEXT_TOKEN_SETTINGS, next_token_sketch
+from nlm_jax.tasks.generative.next_token import mean_loss
+from nlm_jax.tasks.lm.job import LanguageModelJob
+from nlm_jax.tasks.lm.windows import Windows, metrics
+from nlm_jax.training.run_folder import RunFolder
+
+
+class BidirectionalLM(PlainTextTask):
+    name: ClassVar = "bilm"
+    network: ClassVar = BiLMConfig
+    default_model: ClassVar = "elmo-tiny"
+    settings: ClassVar = NEXT_TOKEN_SETTINGS
+
+    def job(self, config: RunConfig, begun: Begun) -> "BiLMJob":
+        return BiLMJob(self, config, begun)
+
+    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> "BiLMPredictor":
+        return BiLMPredictor(folder, precision, mesh)
+
+    def sketch(
+        self,
+        start: Blueprint,
+        network: NetworkConfig,
+        mesh: AnyMesh,
+        ids: Int[np.ndarray, "rows length"],
+        train: TrainConfig,
+    ) -> Sketch:
+        return next_token_sketch(start, network, mesh, ids)
+
+
+class BiLMJob(LanguageModelJob):
+    def open(self, config: RunConfig, texts: Iterable[str], begun: Begun) -> Blueprint:
+        return open_start(self.task, config, texts, "both", begun)
+
+    def tokenised(self, part: Part) -> TokenFile:
+        return tokenised_lines(*part, self.start.tokenizer, framed=True)
+
+    def advice(self, config: RunConfig) -> Advice:
+        usual = super().advice(config)
+        lr = (0.5 if self.start.is_trained else 2.0) / max(self.start.config.network.width, 256)
+        return usual._replace(settings=usual.settings | {"optim.lr": lr})
+
+    def save(self, run: RunFolder, model: Any) -> None:
+        details = {"task": "bilm", "text": self.corpus.columns.text, "max_length": self.max_length}
+        self.start.save(run.model, model, details)
+
+    def samples(self, saved: Any) -> dict[str, Any]:
+        return {}
+
+
+class BiLMPredictor(Predictor):
+    def _load(self, config: NetworkConfig) -> Any:
+        return self._folder.whole(BiLM, config, self._mesh)
+
+    def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
+        folder = self._folder
+        corpus = read_corpus(source, config.data, folder.columns)
+        console.say(corpus.describe())
+        tokens = tokenised_lines(corpus, range(corpus.characters), folder.tokenizer, framed=True)
+        windows = Windows(tokens, self._max_length(config))
+        loss = mean_loss(self.module, windows, self._mesh)
+        return metrics(loss) | {"tokens": int(windows.sizes.sum())}
+
+    def _refuse(self) -> NoReturn:
+        name = self._folder.name
+        raise NlmError(
+            f"{name} gives vectors, and has no head to predict with.\n"
+            f"Use nlm embed, or train a head: nlm train classify --model {name} --data FILE"
+        )
+
+
+TASK = BidirectionalLM()

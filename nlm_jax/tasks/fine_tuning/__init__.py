@@ -1,0 +1,1 @@
+"""What the tasks that put a head on an encoder share."""

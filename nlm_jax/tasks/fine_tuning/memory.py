@@ -1,0 +1,64 @@
+"""Which rows a fine-tuned model has learned from, so that a run that goes on never scores on them.
+
+The record lies beside `model/` and not in it, since that folder is the one that people share.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, UInt64
+
+from nlm_jax.data.examples import Example
+from nlm_jax.files import atomically
+from nlm_jax.hub.architectures.heads import ENCODER_HEADS
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.training.run_folder import RunFolder
+
+Digests = UInt64[np.ndarray, " rows"]
+
+
+def digests(examples: Sequence[Example]) -> Digests:
+    texts = ("\0".join(example.texts).casefold().encode(errors="replace") for example in examples)
+    found = (hashlib.blake2b(b" ".join(text.split()), digest_size=8).digest() for text in texts)
+    return np.frombuffer(b"".join(found), "<u8")
+
+
+class Memory:
+    def __init__(
+        self, start: Blueprint, fingerprint: str, kept_by_plain: Callable[[float], list[Example]]
+    ) -> None:
+        """`kept_by_plain` gives the rows that train when the plain recipe holds out a share."""
+        self._digests, self.is_complete = digests([]), True
+        if not isinstance(start, ModelFolder) or start.details.get("task") not in ENCODER_HEADS:
+            return
+        run = RunFolder(start.path.parent)
+        if start.path != run.model:
+            self.is_complete = False
+        elif run.trained_on.exists():
+            self._digests = np.load(run.trained_on)
+        elif (share := _share_held_out(run, fingerprint)) is not None:
+            self._digests = digests(kept_by_plain(share))
+        else:
+            self.is_complete = False
+
+    def holds(self, examples: Sequence[Example]) -> Bool[np.ndarray, " examples"]:
+        if not len(self._digests):
+            return np.zeros(len(examples), bool)
+        return np.isin(digests(examples), self._digests)
+
+    def save_with(self, examples: Sequence[Example], path: Path) -> None:
+        with atomically(path) as draft, draft.open("wb") as file:
+            np.save(file, np.union1d(self._digests, digests(examples)))
+
+
+def _share_held_out(run: RunFolder, fingerprint: str) -> float | None:
+    """A run from before the recipes kept no record. If it read this very file, its split tells."""
+    stored = run.stored_config()
+    if not stored or "recipe" in stored.get("train", {"recipe"}):
+        return None
+    if stored["fingerprints"]["data.train"] != fingerprint:
+        return None
+    return 0 if stored["data"]["eval"] else stored["data"]["eval_share"]

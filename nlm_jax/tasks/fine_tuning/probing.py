@@ -1,0 +1,46 @@
+"""Starting a new head from a linear probe of the frozen encoder (LP-FT, Kumar et al. 2022).
+
+A random head sends noise into the encoder, and a small file has too few steps to recover from it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from nlm_jax.models import SequenceClassifier
+from nlm_jax.ops.feed_forward import ACTIVATIONS
+from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.sharding import put
+from nlm_jax.tasks.fine_tuning.linear import LinearProblem
+
+# A probe with a weaker penalty fits the rows outright, and leaves the encoder nothing to learn.
+# The more classes there are, the larger the logits that it takes to tell them apart.
+C_FOR_EACH_CLASS = 0.1
+HIDDEN_DEVIATION = 0.5  # of the hidden layer's inputs, at which tanh is still nearly a line
+
+
+@dataclass(frozen=True)
+class Probe:
+    features: Float[np.ndarray, "items width"]  # what the head reads from the frozen encoder
+    problem: LinearProblem
+
+    def started(self, model: Any, examples: Bool[np.ndarray, " examples"]) -> Any:
+        """The model with a head that is fitted to those examples alone."""
+        used, features, head = examples[self.problem.owners], self.features, {}
+        if not used.any():
+            return model
+        if isinstance(model, SequenceClassifier):  # whose hidden layer starts by only centring
+            gain = HIDDEN_DEVIATION / max(float(features[used].std(0).mean()), 1e-3)
+            shift = -gain * features[used].mean(0)
+            head = {"head.hidden.kernel": gain * np.eye(len(shift)), "head.hidden.bias": shift}
+            activation = ACTIVATIONS[model.head.config.activation]
+            features = np.asarray(activation(gain * features + shift))
+        c = C_FOR_EACH_CLASS * max(2, self.problem.outputs)
+        kernel, bias = self.problem.fit(features, used, c)
+        head |= {"head.output.kernel": kernel, "head.output.bias": bias}
+        graph, parameters = split_parameters(model)
+        for name, values in head.items():
+            parameters[name] = put(values.astype(np.float32), parameters[name].sharding)
+        return join_parameters(graph, parameters)

@@ -1,0 +1,120 @@
+"""The results of a fine-tuning run: its headline, and what to do where a baseline beats it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from nlm_jax.config.run import FOLDS, RunConfig
+from nlm_jax.tasks.base.intervals import interval
+from nlm_jax.tasks.base.job import Findings
+from nlm_jax.tasks.base.metrics import merit
+from nlm_jax.tasks.fine_tuning import reading_checks
+from nlm_jax.tasks.fine_tuning.data import FineTuningData
+from nlm_jax.tasks.fine_tuning.split import Split
+
+RIVALS = {
+    "word_counts": "a linear model of word counts",
+    "frozen_encoder": "a linear model over the frozen encoder",
+}
+
+
+def findings(
+    config: RunConfig,
+    data: FineTuningData,
+    scored: Split,
+    outputs: Float[np.ndarray, "some outputs"],
+    baselines: dict[str, dict[str, float]],
+) -> Findings:
+    headline = _headline(config, data, scored, outputs)
+    results: dict[str, Any] = {"headline": headline} | scored.metrics(outputs)
+    if decisions := scored.decisions(outputs):
+        results["calibration_error"] = decisions.calibration_error()
+    if not data.held_out.examples and data.task.baseline_reads_texts:
+        results["baseline"] = _cross_validated_baseline(data)
+    else:
+        results["baseline"] = scored.baseline(data.train)
+    if baselines:
+        results["baselines"] = baselines
+    metric, lower = headline["metric"], data.task.lower_is_better
+    warnings = [
+        _lost_to(name, theirs[metric], headline, _remedy(name, config, data))
+        for name, theirs in baselines.items()
+        if merit(metric, theirs, lower) > merit(metric, results, lower)
+    ]
+    details = scored.mistakes(outputs) | {"baseline": data.task.guess}
+    if decisions:
+        details |= {"decisions": decisions, "decisions_by_row": decisions.by_row(len(outputs))}
+    return Findings(results, details, warnings)
+
+
+def _headline(
+    config: RunConfig, data: FineTuningData, scored: Split, outputs: np.ndarray
+) -> dict[str, Any]:
+    scorer, rows = scored.scorer(outputs), len(scored.examples)
+    scores = scorer(np.arange(rows))
+    metric = str(config.train.metric) if config.train.metric in scores else next(iter(scores))
+    distinct = len(set(data.keys(scored.examples, slice(None))))
+    low, high = interval(metric, scores[metric], scorer, rows, distinct)
+    basis = _basis(config, data, rows)
+    if not data.memory.is_complete:
+        basis += " If the starting model was fine-tuned on those rows, the score is too high."
+    found = {"metric": metric, "value": scores[metric], "low": low, "high": high}
+    return found | {"rows": rows, "basis": basis}
+
+
+def _basis(config: RunConfig, data: FineTuningData, rows: int) -> str:
+    """What the headline rests on, and anything that flatters it."""
+    if not data.held_out.examples:
+        return (
+            f"It is cross-validated on {rows:,} rows ({len(data.folds)} of {FOLDS} folds), each "
+            "judged by a model that was trained without it. The saved model learned from every "
+            "row, so it may do a little better."
+        )
+    train = config.train
+    source = "that were held out" if config.data.eval is None else "of the evaluation file"
+    basis = f"It is measured on {rows:,} rows {source}"
+    if train.keep_best and (train.eval_every or 0) < (train.steps or 0):
+        basis += ". They also chose the checkpoint, so fresh rows may score lower."
+    else:
+        basis += ", which had no part in choosing the model."
+    if config.data.eval and data.task.is_calibrated_on_rows and not (data.is_plain or data.folds):
+        basis += " They did set the two numbers of its calibration."
+    if copies := len(data.seen_in_both):
+        basis += f" But {copies:,} of them repeat a training text, which flatters the score."
+    return basis
+
+
+def _cross_validated_baseline(data: FineTuningData) -> dict[str, float]:
+    found = [data.fold(n).baseline(data.without_fold(n)) for n in range(len(data.folds))]
+    return {name: float(np.mean([one[name] for one in found])) for name in found[0]}
+
+
+def _lost_to(name: str, theirs: float, headline: dict[str, Any], remedy: str) -> str:
+    lost = (
+        f"The model's {headline['metric']}, {headline['value']:.4g}, is worse than the "
+        f"{theirs:.4g} of {RIVALS[name]}"
+    )
+    if headline["low"] <= theirs <= headline["high"]:
+        return (
+            f"{lost}, though the gap may be chance. More labelled rows would help the model most."
+        )
+    return f"{lost}. {remedy} Other settings need a new --out."
+
+
+def _remedy(baseline: str, config: RunConfig, data: FineTuningData) -> str:
+    if baseline == "frozen_encoder" and config.train.freeze:
+        return "To leave the head closer to that model, add --set optim.lr=1e-5."
+    if baseline == "frozen_encoder":
+        return "To train the head alone, add --set train.freeze=true; or label more rows."
+    if reading_checks.needs_windows(data.train):
+        return "That model reads the whole of each text. To do so too, add --set data.windows=true."
+    if data.unknown.beyond_ascii >= reading_checks.NOTABLE:
+        return f"{reading_checks.other_model(data.start)}."
+    longer = f"train.epochs={math.ceil(2 * epochs)}" if (epochs := config.train.epochs) else None
+    return (
+        "Particular words may decide these labels, and the encoder needs longer to learn them. "
+        f"Add --set {longer or f'train.steps={2 * (config.train.steps or 0)}'}, or give a --model "
+        "that knows the texts' language and field."
+    )

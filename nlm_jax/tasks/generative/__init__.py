@@ -1,0 +1,1 @@
+"""What the tasks that predict each next token share."""

@@ -1,0 +1,111 @@
+"""A decoder or an encoder-decoder at work: new text for each prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nlm_jax import console
+from nlm_jax.config.architecture import NetworkConfig
+from nlm_jax.config.run import RunConfig
+from nlm_jax.decoding.generate import Tokens
+from nlm_jax.decoding.weights import rounded
+from nlm_jax.errors import BadText, NlmError
+from nlm_jax.models import Seq2Seq
+from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.tasks.base.predictor import Predictor
+from nlm_jax.tasks.generative.text_generator import TextGenerator
+
+
+class GenerativePredictor(Predictor, ABC):
+    def _load(self, config: NetworkConfig) -> Any:
+        graph, parameters = split_parameters(self._folder.generator(config, self._mesh))
+        return join_parameters(graph, rounded(parameters, config.precision))
+
+    def predict(
+        self, examples: Sequence[tuple[str, ...]], config: RunConfig
+    ) -> list[dict[str, Any]]:
+        self._refuse_pairs(examples)
+        writer = self._writer(config)
+        prompts = self._prompts([texts[0] for texts in examples], config, writer.positions)
+        if not config.decode.alignments:
+            return [{"text": text} for text in self._texts(writer, prompts, config)]
+        if not isinstance(self.module, Seq2Seq) or self.module.config.attention == "none":
+            raise NlmError("decode.alignments is for an RNN with attention.\nLeave it out.")
+        results = writer.results(prompts, config.decode)
+        self._warn_of_cuts(writer, results, config)
+        return [
+            {"text": writer.text(source, new), "alignment": writer.alignment(source, new)}
+            for source, new in zip(prompts, results, strict=True)
+        ]
+
+    def stream(self, text: str, config: RunConfig) -> Iterator[str]:
+        writer = self._writer(config)
+        (prompt,) = self._prompts([text], config, writer.positions)
+        shown, so_far, new = 0, "", list[int]()
+        for _, new in writer.write([prompt], config.decode, stream=True):
+            so_far = writer.text(prompt, new)
+            # A character may take several tokens, and the next may take back a space.
+            whole = len(so_far.rstrip("\ufffd")) - self._folder.tokenizer.unsettled_characters
+            if whole > shown:
+                yield so_far[shown:whole]
+                shown = whole
+        if so_far[shown:]:
+            yield so_far[shown:]
+        self._warn_of_cuts(writer, [new], config)
+
+    def prompt(self, text: str, config: RunConfig) -> Tokens:
+        return self._prompts([text], config, self._writer(config).positions)[0]
+
+    @abstractmethod
+    def _encode(self, text: str, config: RunConfig) -> Tokens: ...
+
+    @abstractmethod
+    def _should_end(self, config: RunConfig) -> bool:
+        """Whether a text that just stops has been cut short."""
+
+    def _writer(self, config: RunConfig) -> TextGenerator:
+        folder = self._folder
+        trained = max(folder.details.get("max_length", 0), folder.config.network.max_positions)
+        folder.check_length(positions := config.data.max_length or trained)
+        return TextGenerator(
+            folder, self.module, positions, folder.details.get("length_ratio", 1.0)
+        )
+
+    def _prompts(self, texts: Sequence[str], config: RunConfig, positions: int) -> list[Tokens]:
+        folder, prompts = self._folder, [self._encode(text, config) for text in texts]
+        for index, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
+            if not prompt:
+                raise BadText(index, text, "is empty.\nGive the model something to go on from.")
+            if len(prompt) > positions:
+                learned = folder.config.network.has_last_position
+                raise BadText(
+                    index,
+                    text,
+                    f"has {len(prompt):,} tokens, but {folder.name} reads {positions:,} positions."
+                    "\nShorten it"
+                    + ("." if learned else ", or go beyond its training with data.max_length."),
+                )
+            folder.check_id(max(prompt))
+        unknown = folder.tokenizer.unknown_id
+        if unknown not in folder.end_ids:
+            count = sum(unknown in prompt for prompt in prompts)
+            console.warn_of(count, "text(s) hold something that is not in the vocabulary.")
+        return prompts
+
+    def _texts(
+        self, writer: TextGenerator, prompts: Sequence[Tokens], config: RunConfig
+    ) -> list[str]:
+        results = writer.results(prompts, config.decode)
+        self._warn_of_cuts(writer, results, config)
+        return writer.texts(prompts, results)
+
+    def _warn_of_cuts(
+        self, writer: TextGenerator, results: Sequence[Tokens], config: RunConfig
+    ) -> None:
+        cut = [len(new) for new in results if not writer.has_ended(new)]
+        if not (cut and self._should_end(config)):
+            return
+        if self._folder.config.family == "encoder-decoder" and max(cut) == writer.positions:
+            console.warn_of(len(cut), f"text(s) had not ended within the {max(cut)} positions.")
+        elif not config.decode.max_new_tokens:
+            console.warn_of(len(cut), "text(s) had not ended. For more, set decode.max_new_tokens.")

@@ -1,0 +1,103 @@
+"""Generating text: how much to write, what to do when the positions run out, and the words."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from nlm_jax.config.run import DecodeConfig
+from nlm_jax.data.packing import power_of_two
+from nlm_jax.decoding.generate import Strategy, Tokens, generate, seeds_for
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.models import Decoder, EncoderDecoder, Seq2Seq
+
+CONTINUATION = 128  # tokens
+SHORTEST_TRANSLATION_BUDGET = 32
+_alignments = nnx.jit(Seq2Seq.alignments)
+
+
+@dataclass(frozen=True)
+class TextGenerator:
+    blueprint: Blueprint
+    model: Decoder | EncoderDecoder | Seq2Seq
+    positions: int
+    length_ratio: float = 1.0  # of a translator's targets to its sources, in training
+
+    def write(
+        self, prompts: Sequence[Tokens], config: DecodeConfig, *, stream: bool = False
+    ) -> Iterator[tuple[int, Tokens]]:
+        """A prompt's index and all its new tokens so far. The last of an index is its result."""
+        own = self.blueprint
+        strategy = Strategy.of(config, own.stop_ids, own.tokenizer.vocab_size, own.constraints)
+        seeds = seeds_for(prompts, config.seed)
+        if isinstance(self.model, Decoder):
+            return self._continue(prompts, config.max_new_tokens, seeds, strategy, stream)
+        budgets = [min(config.max_new_tokens or self._budget(p), self.positions) for p in prompts]
+        return generate(self.model, prompts, budgets, seeds, strategy, stream=stream)
+
+    def results(self, prompts: Sequence[Tokens], config: DecodeConfig) -> list[Tokens]:
+        last = dict(self.write(prompts, config))
+        return [last[index] for index in range(len(prompts))]
+
+    def texts(self, prompts: Sequence[Tokens], results: Iterable[Tokens]) -> list[str]:
+        return [self.text(prompt, new) for prompt, new in zip(prompts, results, strict=True)]
+
+    def text(self, prompt: Tokens, new: Tokens) -> str:
+        """The new text alone. It is decoded behind the prompt, or it would lose a leading space."""
+        decode = partial(self.blueprint.tokenizer.generated_text, ends=self.blueprint.stop_ids)
+        new = new[:-1] if self.has_ended(new) else new
+        context = prompt if isinstance(self.model, Decoder) else []
+        before, whole = decode(context), decode(context + new)
+        return whole[len(before) :] if whole.startswith(before) else decode(new)
+
+    def alignment(self, source: Tokens, new: Tokens) -> dict[str, Any]:
+        """Where an RNN looked in the source, for each token that it wrote."""
+        assert isinstance(self.model, Seq2Seq)
+        read = [self.model.config.start_id, *new[:-1]]
+        length = power_of_two(max(len(source), len(read), 16))  # to compile few shapes
+        ids, segments = np.zeros((2, 2, 1, length), np.int32)
+        for side, tokens in enumerate((source, read)):
+            ids[side, 0, : len(tokens)], segments[side, 0, : len(tokens)] = tokens, 1
+        weights = np.asarray(_alignments(self.model, *ids, *segments))[0, : len(new), : len(source)]
+        named = self.blueprint.tokenizer.tokens
+        return {"source": named(source), "target": named(new), "weights": weights.tolist()}
+
+    def has_ended(self, new: Tokens) -> bool:
+        return bool(new) and new[-1] in self.blueprint.stop_ids
+
+    def _budget(self, source: Tokens) -> int:
+        twice = math.ceil(2 * max(1, self.length_ratio) * len(source))
+        return max(SHORTEST_TRANSLATION_BUDGET, twice)
+
+    def _continue(
+        self,
+        prompts: Sequence[Tokens],
+        wanted: int | None,
+        seeds: Sequence[int],
+        strategy: Strategy,
+        stream: bool,
+    ) -> Iterator[tuple[int, Tokens]]:
+        """A text that fills the model's positions goes on from its last half."""
+        wanted, start = wanted or CONTINUATION, self.blueprint.tokenizer.frame[0]
+        new: dict[int, Tokens] = {index: [] for index in range(len(prompts))}
+        while waiting := [
+            (i, n) for i, n in new.items() if len(n) < wanted and not self.has_ended(n)
+        ]:
+            half = max(1, self.positions // 2)
+            contexts = [start + (prompts[i] + n)[-half:] if n else prompts[i] for i, n in waiting]
+            contexts = [context[-self.positions :] for context in contexts]
+            budgets = [
+                min(wanted - len(so_far), self.positions - len(context) + 1)
+                for (_, so_far), context in zip(waiting, contexts, strict=True)
+            ]
+            fresh = [(seeds[index] + len(so_far)) % 2**32 for index, so_far in waiting]
+            for at, tokens in generate(
+                self.model, contexts, budgets, fresh, strategy, stream=stream
+            ):
+                index, so_far = waiting[at]
+                new[index] = so_far + tokens
+                yield index, new[index]

@@ -1,0 +1,140 @@
+"""What BERT is pre-trained on: spans of whole sentences, alone or each with one that may follow."""
+
+import itertools
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from nlm_jax.data.corpus import Corpus
+from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
+from nlm_jax.errors import NlmError
+from nlm_jax.tasks.mlm.sentences import END_OF_DOCUMENT, sentences
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.windows import no_room
+
+FOLLOWS, IS_RANDOM, ALONE = 0, 1, -1  # the first two as BERT's head numbers them
+SENTENCES_AT_ONCE = 512
+FEWEST_STAND_INS = 16  # that a random second span is drawn from
+TRIES = 4  # to find one in another document
+
+
+class Text(NamedTuple):
+    """Sentences end to end. An empty one follows each document."""
+
+    tokens: TokenFile
+    word_starts: TokenFile | None  # 1 at each token that begins a word
+
+
+class Drawn(NamedTuple):
+    ids: Int[np.ndarray, " tokens"]
+    types: Int[np.ndarray, " tokens"]
+    begins_word: Bool[np.ndarray, " tokens"]
+    order: int  # FOLLOWS, IS_RANDOM or ALONE
+
+
+def tokenised(corpus: Corpus, span: range, tokenizer: Tokenizer, whole_words: bool) -> Text:
+    if corpus.has_chats:
+        raise NlmError(f"{corpus.source} holds conversations.\nGive plain text, or use lm.")
+
+    def runs(flags: bool) -> Iterator[Run]:
+        rest = sentences(corpus.passages(span), corpus.has_records)
+        while some := list(itertools.islice(rest, SENTENCES_AT_ONCE)):
+            found: Iterable = tokenizer.encode_bare(some)
+            if flags:
+                found = (tokens.begins_word for tokens in tokenizer.locate_all(zip(some)))
+            for text, values in zip(some, found, strict=True):
+                if len(values) or text == END_OF_DOCUMENT:
+                    yield values, True
+
+    key = "mlm", corpus.fingerprint, span, tokenizer.fingerprint()
+    tokens = cached_tokens(key, runs(False), tokenizer.vocab_size)
+    return Text(tokens, cached_tokens((*key, "words"), runs(True), 2) if whole_words else None)
+
+
+class Spans:
+    """Example i begins with span i. With `pairs`, a span that has a next one gets a second.
+
+    Half of the time that is a random span instead. It is as long as the true one, so that length
+    gives nothing away, and so that a batch's shape does not depend on the draw.
+    """
+
+    def __init__(self, text: Text, tokenizer: Tokenizer, max_length: int, pairs: bool) -> None:
+        self.text = text
+        (self._before, self._after), self._between = tokenizer.frame, tokenizer.separators
+        frame = len(self._before) + len(self._after)
+        room = (max_length - frame - len(self._between)) // 2 if pairs else max_length - frame
+        if room < 2:
+            raise no_room(max_length)
+        self._lengths, self._documents = _cut(text.tokens.lengths, room, pairs)
+        self._starts = self._lengths.cumsum() - self._lengths
+        self.is_pair = (np.roll(self._documents, -1) == self._documents) & pairs
+        self.is_pair[-1:] = False
+        second = np.roll(self._lengths, -1) + len(self._between)
+        self.sizes = frame + self._lengths + second * self.is_pair
+        self._by_length = np.argsort(self._lengths, kind="stable")
+        self._sorted_lengths = self._lengths[self._by_length]
+
+    @property
+    def tokens(self) -> int:
+        return int(self._lengths.sum())
+
+    def draw(self, examples: Iterable[int], generator: np.random.RandomState) -> Iterator[Drawn]:
+        ids, starts = self.text.tokens.ids, self.text.word_starts
+        flags = None if starts is None else starts.ids
+        for example in examples:
+            pieces, order = [self._tokens_of(example, example)], ALONE
+            if self.is_pair[example]:
+                second = example + 1 if generator.rand() < 0.5 else self._other(example, generator)
+                pieces.append(self._tokens_of(second, example + 1))
+                order = FOLLOWS if second == example + 1 else IS_RANDOM
+            framed = self._framed([ids[piece] for piece in pieces])
+            types, begins = np.zeros(len(framed), np.int8), np.ones(len(framed), bool)
+            at = len(self._before)
+            for number, piece in enumerate(pieces):
+                types[at:] = number
+                if flags is not None:
+                    begins[at + 1 : at + piece.stop - piece.start] = flags[piece][1:]
+                at += piece.stop - piece.start + len(self._between)
+            yield Drawn(framed, types, begins, order)
+
+    def _tokens_of(self, span: int, at_most_as_long_as: int) -> slice:
+        length = min(self._lengths[span], self._lengths[at_most_as_long_as])
+        return slice(self._starts[span], self._starts[span] + length)
+
+    def _framed(self, pieces: list[np.ndarray]) -> np.ndarray:
+        second = [self._between, pieces[1]] if len(pieces) > 1 else []
+        return np.concatenate([self._before, pieces[0], *second, self._after]).astype(np.int32)
+
+    def _other(self, example: int, generator: np.random.RandomState) -> int:
+        """A span of the next one's length, or near it: from another document, if one is found."""
+        length = self._lengths[example + 1]
+        low, high = np.searchsorted(self._sorted_lengths, [length, length + 1])
+        more = max(0, FEWEST_STAND_INS - (high - low) + 1) // 2
+        places = generator.randint(max(0, low - more), min(len(self.sizes), high + more), TRIES)
+        found = [span for span in self._by_length[places] if span not in (example, example + 1)]
+        elsewhere = [span for span in found if self._documents[span] != self._documents[example]]
+        return int((*elsewhere, *found, example + 1)[0])
+
+
+def _cut(
+    lengths: Int[np.ndarray, " sentences"], room: int, pairs: bool
+) -> tuple[Int[np.ndarray, " spans"], Int[np.ndarray, " spans"]]:
+    """The length and the document of each span. A sentence longer than `room` gives several."""
+    spans, documents, start = array("i"), array("i"), 0
+    for document, end in enumerate(np.flatnonzero(lengths == 0).tolist()):
+        own, start, used = lengths[start:end].tolist(), end + 1, 0
+        # A short document is halved, or it would have no pair.
+        most = min(room, -(-sum(own) // 2)) if pairs else room
+        for length in own:
+            if used and used + length > most:
+                spans.append(used)
+                used = 0
+            count = -(-length // room)
+            spans.extend(length * (n + 1) // count - length * n // count for n in range(count - 1))
+            used += length - length * (count - 1) // count
+        spans.extend([used] * bool(used))
+        documents.extend([document] * (len(spans) - len(documents)))
+    return np.array(spans, np.int64), np.array(documents, np.int64)
