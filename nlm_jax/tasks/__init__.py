@@ -19,6 +19,7 @@ TASK_NAMES = (
     "choose",
     "tag",
     "answer",
+    "embed",
     "mlm",
     "lm",
     "translate",

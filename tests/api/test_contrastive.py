@@ -1,0 +1,140 @@
+"""`train embed`: its loss against sentence-transformers' and a loop, and the folder it saves."""
+
+import json
+import random
+
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+from numpy.testing import assert_allclose
+
+import nlm_jax
+from nlm_jax.api.defaults import resolve
+from nlm_jax.api.preparation import prepare
+from nlm_jax.api.run import configured
+from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.sharding import make_mesh
+from nlm_jax.tasks.embed import contrastive_loss
+from tests import helpers
+
+TOPICS = [*helpers.GOOD, *helpers.BAD]
+
+
+def pairs(count, seed=0):
+    """Two texts match if they have the same two topic words among their filler."""
+    generator = random.Random(seed)
+
+    def text(topics):
+        words = [*generator.choices(helpers.FILLER, k=generator.randint(1, 6)), *topics]
+        return " ".join(generator.sample(words, len(words)))
+
+    return [(text(t), text(t)) for t in (generator.sample(TOPICS, 2) for _ in range(count))]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pairs") / "pairs.csv"
+    return helpers.write_csv(path, [("anchor", "positive"), *pairs(300)])
+
+
+@pytest.fixture(scope="module")
+def run(tiny_bert, data):
+    settings = {"train.steps": 120, "train.eval_every": 120, "data.prefix": "the "}
+    helpers.train(tiny_bert, data, data.with_name("run"), settings, task="embed")
+    return data.with_name("run")
+
+
+def first_step(model, data, settings, devices=1):
+    """The first batch's texts, its mean loss, and the gradients."""
+    sources = {"model.name": model, "data.train": data}
+    config = configured("embed", None, sources, helpers.QUICK | {"mesh.data": devices} | settings)
+    job, mesh = prepare(config, data.with_name("tokenizer")), make_mesh(devices)
+    graph, parameters = split_parameters(job.set_up(config := resolve(config, job, mesh), mesh))
+    assert job.schedule().accumulate == 1
+
+    def loss(parameters):
+        total, weight = job.loss(join_parameters(graph, parameters), job.batch(0)[0], None)
+        return total / weight
+
+    texts = [job.train.examples[index].texts for index in job.order(config).batch(0)]
+    return texts, *jax.jit(jax.value_and_grad(loss))(parameters)
+
+
+def test_a_pair_that_shares_a_text_is_no_negative_and_an_empty_slot_is_nothing():
+    first, second = np.random.default_rng(0).normal(size=(2, 5, 3))
+    texts = np.array([[0, 1], [0, 2], [3, 2], [4, 5], [-1, -1]])
+    expected = 0
+    for row, rivals in enumerate([[2, 3], [3], [0, 3], [0, 1, 2]]):
+        chosen = second[[row, *rivals]]
+        cosines = chosen @ first[row] / np.linalg.norm(chosen, axis=1) / np.linalg.norm(first[row])
+        expected += np.log(np.exp(20 * cosines).sum()) - 20 * cosines[0]
+    assert_allclose(contrastive_loss(first, second, texts), (expected, 4), rtol=1e-5)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("mean", "mean"), ("first", "cls"), ("max", "max"), ("last", "lasttoken")]
+)
+def test_the_loss_is_sentence_transformers(ours, theirs, tiny_bert, data):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    texts, loss, _ = first_step(tiny_bert, data, {"embed.pooling": ours})
+    assert len({text for pair in texts for text in pair}) == 32
+    steps = [modules.Transformer(str(tiny_bert)), modules.Pooling(16, theirs)]
+    peer = SentenceTransformer(modules=steps, device="cpu").eval()
+    sides = [peer.preprocess(list(side)) for side in zip(*texts, strict=True)]
+    expected = losses.MultipleNegativesRankingLoss(peer)(sides, None).item()
+    assert loss == pytest.approx(expected, abs=1e-4)
+
+
+def test_negatives_are_of_the_whole_batch_however_it_is_divided(tiny_bert, data):
+    _, loss, gradients = first_step(tiny_bert, data, {})
+    _, divided, theirs = first_step(tiny_bert, data, {"train.accumulate": 2}, devices=2)
+    assert divided == pytest.approx(float(loss), abs=1e-5)
+    for name in gradients:
+        assert_allclose(theirs[name], gradients[name], atol=1e-5, err_msg=name)
+
+
+def test_training_brings_matching_texts_together(run):
+    model = nlm_jax.load(run)
+    assert model.task == "embed"
+    assert model.results["mrr"] > model.results["baseline"]["mrr"] + 0.2
+    near, far = model(["great dull"] * 2, ["the film was dull and great", "fine poor"])
+    assert near["similarity"] > far["similarity"] + 0.3
+    vectors = model.embed(["great dull", "fine poor"])
+    assert vectors[0] @ vectors[1] == pytest.approx(far["similarity"], abs=1e-5)
+
+
+def test_graded_pairs_are_scored_by_correlation_and_others_by_rank(run):
+    model, (firsts, seconds) = nlm_jax.load(run), zip(*pairs(12, seed=1), strict=True)
+    cosines = model.embed(firsts) @ model.embed(seconds).T
+    ranks = (cosines >= cosines.diagonal()[:, None]).sum(1)
+    table = {"query": firsts, "passage": seconds}
+    assert model.evaluate(table)["mrr"] == pytest.approx((1 / ranks).mean())
+    expected = scipy.stats.spearmanr(cosines.diagonal(), range(12)).statistic
+    assert model.evaluate(table | {"score": range(12)})["spearman"] == pytest.approx(expected)
+
+
+@pytest.mark.peer
+def test_sentence_transformers_gives_our_vectors_from_the_saved_folder(run, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    model, texts = nlm_jax.load(run), ["a great film", "dull " * 40]
+    model.save(tmp_path / "copy")
+    for folder in (run / "model", tmp_path / "copy"):
+        theirs = SentenceTransformer(str(folder), device="cpu").encode(texts)
+        assert_allclose(model.embed(texts), theirs, atol=1e-5)
+
+
+def test_pairs_that_may_not_match_are_not_learned_unasked(tiny_bert, tmp_path):
+    rows = [(*pair, number % 5) for number, pair in enumerate(pairs(20))]
+    path = helpers.write_csv(tmp_path / "a.csv", [("sentence1", "sentence2", "score"), *rows])
+    result = helpers.nlm(
+        "train", "embed", "--model", tiny_bert, "--data", path, "--out", tmp_path / "run"
+    )
+    assert result.exit_code == 2
+    assert "grades its pairs in 'score'" in result.stderr
+    shown = json.loads(helpers.nlm("data", "embed", path, "--json").stdout)
+    assert shown["sample"][1] == {"text": rows[1][0], "pair": rows[1][1], "label": 1.0}
