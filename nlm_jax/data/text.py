@@ -88,6 +88,10 @@ def _encoding_of(path: Path, blocks: Iterable[bytes]) -> str:
     raw = b"".join(itertools.islice(rest, 2))
     start = first.start() if (first := NOT_ASCII.search(raw)) else 0
     sample = raw[max(0, start - 2000) : start + 14_000]
+    # chardet takes UTF-8 with one stray byte for a code page, which would garble all the rest.
+    as_utf8 = re.sub("[\0-\x7f]", "", sample.decode("utf-8", "replace"))
+    if 0 < as_utf8.count("\ufffd") <= len(as_utf8) / 2:
+        return "utf-8"  # So the reading stops at that byte, and names its line.
     found = chardet.detect(sample, prefer_superset=True, encoding_era=EncodingEra.MODERN_WEB)
     if found["encoding"] is None:
         raise NlmError(f"{path} is {found['mime_type']}.\nUnpack it, or save it as plain text.")

@@ -322,6 +322,13 @@ def test_other_encodings_are_found_however_much_ascii_comes_first(read, encoding
     assert rows_of(read(contents.encode(encoding)))[before:] == rows * 20
 
 
+@pytest.mark.parametrize("text", ["A naïve film", "Очень хороший фильм", "良い映画"])
+def test_utf8_with_a_stray_byte_is_refused_and_not_read_as_a_code_page(read, text):
+    contents = table([(text, "a"), ("a caf? scene", "b")]).encode().replace(b"?", b"\xe9")
+    with pytest.raises(NlmError, match="line 3: this is not valid text in utf-8"):
+        read(contents)
+
+
 @pytest.mark.parametrize(
     "labels",
     [["mW", "MW"], ["x²", "x2"], ["Mb", "MB"], ["m", "M"], ["mWh", "MWh"], ["Mbps", "MBps"]],
