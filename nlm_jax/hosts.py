@@ -33,10 +33,12 @@ def join() -> None:
 
 
 def _stated(count: str) -> dict[str, Any]:
-    own, address = os.environ.get("NLM_HOST", ""), os.environ.get("NLM_COORDINATOR", "")
-    if not (count.isdecimal() and own.isdecimal() and int(own) < int(count) and ":" in address):
+    number, address = os.environ.get("NLM_HOST", ""), os.environ.get("NLM_COORDINATOR", "")
+    if not (
+        count.isdecimal() and number.isdecimal() and int(number) < int(count) and ":" in address
+    ):
         raise NlmError(
-            f"NLM_HOSTS is {count!r}, NLM_HOST {own!r} and NLM_COORDINATOR {address!r}.\n"
+            f"NLM_HOSTS is {count!r}, NLM_HOST {number!r} and NLM_COORDINATOR {address!r}.\n"
             "Give the number of hosts, this one's from 0, and host 0's ADDRESS:PORT. "
             "Under Slurm or on a TPU, NLM_HOSTS=auto is enough."
         )
@@ -44,7 +46,7 @@ def _stated(count: str) -> dict[str, Any]:
         "coordinator_address": address,
         "coordinator_bind_address": address,
         "num_processes": int(count),
-        "process_id": int(own),
+        "process_id": int(number),
         "cluster_detection_method": "deactivate",
     }
 

@@ -81,5 +81,5 @@ def parameter_axes(module: nnx.Module) -> dict[str, Axes]:
 
 
 def count_parameters(module: nnx.Module) -> int:
-    """Of a real module, or of the outline that `nnx.eval_shape` gives."""
+    """Of a real module, or of the abstract one that `nnx.eval_shape` gives."""
     return sum(math.prod(array.shape) for array in split_parameters(module)[1].values())

@@ -44,7 +44,7 @@ def device_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
     )
 
 
-def imagined_mesh(devices: int, data: int | None, fsdp: int, tensor: int) -> AbstractMesh:
+def abstract_mesh_for(devices: int, data: int | None, fsdp: int, tensor: int) -> AbstractMesh:
     """Of devices that need not be here. Nothing can be allocated on it."""
     remedy = " Or plan for others, as in --devices 64xh100."
     shape = mesh_shape(data, fsdp, tensor, devices, "the plan is for", remedy)
@@ -150,12 +150,12 @@ def put(arrays: Any, sharding: NamedSharding) -> Any:
     return jax.tree.map(placed, arrays)
 
 
-def own_rows(placement: np.ndarray, mesh: AnyMesh, others: int) -> np.ndarray:
+def local_rows(placement: np.ndarray, mesh: AnyMesh, others: int) -> np.ndarray:
     """With `others` in the rows of other hosts' devices, so that this one need not read them."""
-    own = np.full_like(placement, others)
+    local = np.full_like(placement, others)
     for index in by_rows(mesh).addressable_devices_indices_map(placement.shape).values():
-        own[index] = placement[index]
-    return own
+        local[index] = placement[index]
+    return local
 
 
 def mesh_of(parameters: dict[str, jax.Array]) -> Mesh | None:

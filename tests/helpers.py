@@ -58,6 +58,9 @@ SHAPES = {
     "gpt2": _tiny("nanogpt"),
     "llama": _tiny("llama-tiny", key_value_heads=2, tied_output=False),
     "window": _tiny("llama-tiny", window=3),
+    "local and global": _tiny(
+        "llama-tiny", window=3, layer_types=("local", "global"), local_rotary_base=50.0
+    ),
     "original": _tiny("transformer-tiny", start_id=1),
     "t5": _tiny(
         "transformer-tiny", positions="relative", norm_first=True, head_width=6, decoder_layers=3

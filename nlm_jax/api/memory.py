@@ -35,7 +35,7 @@ def estimate(
 ) -> Memory:
     state, frozen = step.abstract_state, step.abstract_frozen
     trained = state.parameters
-    own, everything = bytes_on_a_device(trained.values()), trained | frozen
+    trained_bytes, everything = bytes_on_a_device(trained.values()), trained | frozen
     parts = accumulate * row_devices(mesh)
     micro = jax.tree.map(lambda a: a[: max(1, len(a) // parts)], batch)
     fsdp, tensor = mesh.shape["fsdp"], mesh.shape["tensor"]
@@ -65,7 +65,7 @@ def estimate(
         gathered = (gathered + 4 * config.vocab_size * config.width * has_logits) / tensor
     return Memory(
         parameters=bytes_on_a_device(everything.values()),
-        gradients=own * (2 if accumulate > 1 else 1),
+        gradients=trained_bytes * (2 if accumulate > 1 else 1),
         optimizer=bytes_on_a_device(jax.tree.leaves((state.optimizer, state.average))),
         activations=round(activations + max(logits, block)),  # the logits are freed first
         working=round(copies + gathered),
@@ -98,4 +98,4 @@ def _shapes_of(name: str, shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     layers = [shape[:1], (shape[0] - 1,), ()] if ".blocks." in name else [()]
     matrix = shape[len(layers[0]) :]
     if len(matrix) == 2:
-        yield from (some + own for some in layers for own in (matrix, matrix[::-1]))
+        yield from (some + either for some in layers for either in (matrix, matrix[::-1]))

@@ -55,8 +55,8 @@ def load(
     """Open a Hugging Face name, a model folder or a run folder.
 
     `head`, such as "classify", puts a new head with these `labels` on an encoder.
-    `precision` is "float32", "bfloat16" or "auto". `settings` takes the `mesh`, `decode`,
-    `embed` and `eval` keys, and the `data` keys that say how to read a file. A model that
+    `precision` is "float32", "bfloat16" or "auto". `settings` takes those of `mesh`, `decode`,
+    `embed` and `eval`, and those of `data` that say how to read a file. A model that
     was trained with your own `task`, `attention`, `feed_forward` or `norm` needs the same again.
     """
     code = checked(Code(task, attention, feed_forward, norm))
@@ -217,7 +217,7 @@ class Model:
         return embed(self._folder, self.encoder or self.module, self._mesh, texts, config)
 
     def attention(self, text: str, pair: str | None = None) -> AttentionView:
-        """Where each token looks, as arrays and as a page that a notebook displays.
+        """The attention weights, as arrays and as a page that a notebook displays.
 
         For a translator, `pair` is the translation to read, which is otherwise the model's own.
         """

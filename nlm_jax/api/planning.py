@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
+from flax import nnx
 
 from nlm_jax import hardware
 from nlm_jax.api import defaults, memory
@@ -19,9 +18,10 @@ from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.data.packing import round_up
+from nlm_jax.layers.stack import configured
 from nlm_jax.models.cost import block_activation_bytes, training_flops
 from nlm_jax.parameters import count_parameters, parameter_axes, split_parameters
-from nlm_jax.sharding import RULES, AnyMesh, imagined_mesh, row_devices
+from nlm_jax.sharding import RULES, AnyMesh, abstract_mesh_for, row_devices
 from nlm_jax.tasks import task_of
 from nlm_jax.tasks.base.job import training_config
 from nlm_jax.tasks.base.start import open_without_weights
@@ -81,10 +81,12 @@ class Planned:
             return memory.of_tables(
                 split_parameters(self.model)[1], self.task, self.batch, self.mesh
             )
-        is_cudnn = self.config.train.attention_kernel == "cudnn"
-        with as_if_cudnn_were_here() if is_cudnn else nullcontext():
-            accumulate = self.config.train.accumulate or 1
-            return memory.estimate(self.step(), self.batch, accumulate, self.network, self.mesh)
+        step, accumulate = self.step(), self.config.train.accumulate or 1
+        if getattr(self.network, "attention_kernel", None) == "cudnn":
+            # Only a machine with cuDNN can trace that kernel. Splash keeps the same arrays.
+            model = configured(nnx.clone(self.model), attention_kernel="splash")
+            step = dataclasses.replace(self, model=model).step()
+        return memory.estimate(step, self.batch, accumulate, self.network, self.mesh)
 
     def _sharding(self) -> dict[str, Any]:
         axes, found = parameter_axes(self.model), {}
@@ -104,17 +106,11 @@ class Planned:
         return found
 
 
-def as_if_cudnn_were_here() -> AbstractContextManager[Any]:
-    """JAX asks for cuDNN's version even to trace its kernel, which would need a GPU."""
-    check = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
-    return mock.patch(check, return_value=91100)
-
-
 def plan(config: RunConfig, devices: str | None = None) -> Planned:
     """Without data, every example is taken to be as long as it may be."""
     task = task_of(config)
     machine = hardware.named_devices(devices) if devices else hardware.present_devices()
-    mesh = imagined_mesh(machine.count, **vars(config.mesh))
+    mesh = abstract_mesh_for(machine.count, **vars(config.mesh))
     if config.data.train is None:
         return _without_data(task, config, mesh, machine)
     with TemporaryDirectory() as scratch:

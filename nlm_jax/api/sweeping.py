@@ -1,4 +1,4 @@
-"""`nlm sweep`: a run for each combination of some keys' values, and their means over seeds."""
+"""`nlm sweep`: a run for each combination of some settings' values, and means over seeds."""
 
 import itertools
 import re

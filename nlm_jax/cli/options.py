@@ -40,7 +40,7 @@ Input = Annotated[
 ]
 Set = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Set a key, such as train.epochs=2."),
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=2."),
 ]
 Precision = Annotated[str, typer.Option(metavar="KIND", help="float32, bfloat16 or auto.")]
 Overwrite = Annotated[

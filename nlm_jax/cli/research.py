@@ -39,7 +39,7 @@ def plan(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Show a run's settings, sharding, memory and arithmetic, without allocating its model."""
+    """Show a run's settings, sharding, memory and FLOPs, without allocating its model."""
     with printing.short_errors(debug):
         from nlm_jax.api import planning
         from nlm_jax.api.run import configured
@@ -63,7 +63,7 @@ def sweep(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Train with each combination of some keys' values, and give means over the seeds."""
+    """Train with each combination of some settings' values, and give means over the seeds."""
     with printing.short_errors(debug):
         from nlm_jax.api import sweeping
 

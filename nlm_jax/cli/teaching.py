@@ -75,7 +75,7 @@ def attention(
     assignments: options.Set = None,
     debug: options.Debug = False,
 ) -> None:
-    """Write a page that shows where each token looks, in every layer and head."""
+    """Write a page that shows the attention weights of every layer and head."""
     with printing.short_errors(debug):
         from nlm_jax.api.model import load
 

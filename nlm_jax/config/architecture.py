@@ -1,7 +1,7 @@
 """The shape of a model. Every Transformer is a setting of these fields."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self, get_args
 
 from nlm_jax.errors import NlmError
 
@@ -10,6 +10,7 @@ Cell = Literal["plain", "gru", "lstm"]
 Family = Literal["encoder", "decoder", "encoder-decoder"]
 Pooling = Literal["first", "mean"]
 Kernel = Literal["blockwise", "cudnn", "splash"]
+LayerType = Literal["local", "global"]
 NormKind = Literal["layer", "rms"]
 PositionKind = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
 Precision = Literal["float32", "bfloat16"]
@@ -17,7 +18,7 @@ Rematerialize = bool | Literal["cheap"]
 # The fields that say how a run computes, and not what a model is.
 OF_A_RUN = ("precision", "rematerialize", "attention_kernel")
 REPLACEABLE = ("attention", "feed_forward", "norm")
-# Far above any published model's. Even an outline of a larger one could fill the memory.
+# Far above any published model's. Even a larger one's abstract arrays could fill the memory.
 LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}
 LARGEST |= dict.fromkeys(("width", "head_width", "feed_forward_width"), 2**20)
 LARGEST |= dict.fromkeys(("token_types", "relative_buckets", "relative_distance"), 2**20)
@@ -77,6 +78,7 @@ class TransformerConfig(NetworkConfig):
     head_width: int | None = None  # where it is not width / heads
     scale_scores: bool = True  # by 1 / sqrt(d_k), which T5 leaves out
     window: int | None = None  # a token sees only those fewer than this many positions away
+    layer_types: tuple[LayerType, ...] = ()  # repeated over the depth; local ones have `window`
     causal: bool = False  # a token sees none after it
     cross_attention: bool = False
 
@@ -95,6 +97,7 @@ class TransformerConfig(NetworkConfig):
     position_offset: int = 0  # rows of the learned table before position 0; RoBERTa has two
     padding_id: int | None = None  # a token that takes no learned position, as in RoBERTa
     rotary_base: float = 10_000.0
+    local_rotary_base: float | None = None  # of the local layers, which then have no scaling
     rotary_scaling: RotaryScaling | None = None
     relative_buckets: int = 32
     relative_distance: int = 128  # from which on all distances share a bucket
@@ -127,6 +130,10 @@ class TransformerConfig(NetworkConfig):
             raise NlmError("Rotary positions turn pairs, so each head needs an even width.")
         if self.positions == "relative" and self.window:
             raise NlmError("A window cannot be combined with relative positions.")
+        if not set(self.layer_types) <= set(get_args(LayerType)):
+            raise NlmError(f"layer_types is {self.layer_types}, but each must be local or global.")
+        if ("local" in self.layer_types or self.local_rotary_base) and not self.window:
+            raise NlmError("Local layers need a window.")
         if self.attention_kernel != "blockwise" and (
             self.attention_dropout or self.precision != "bfloat16" or self.positions == "relative"
         ):
@@ -135,6 +142,19 @@ class TransformerConfig(NetworkConfig):
     @property
     def has_last_position(self) -> bool:
         return self.positions == "learned"
+
+    def of_layer(self, index: int) -> Self:
+        """The config that one layer's block follows."""
+        if self.layer_types and self.layer_types[index % len(self.layer_types)] == "global":
+            return replace(self, layer_types=(), window=None, local_rotary_base=None)
+        layer = replace(self, layer_types=(), local_rotary_base=None)
+        base = self.local_rotary_base
+        return replace(layer, rotary_base=base, rotary_scaling=None) if base else layer
+
+    @property
+    def widest_window(self) -> int | None:
+        """None if any layer sees the whole text."""
+        return None if "global" in self.layer_types else self.window
 
     @property
     def query_width(self) -> int:

@@ -6,7 +6,7 @@ from typing import Literal
 from nlm_jax.config.architecture import Cell, NetworkConfig
 from nlm_jax.errors import NlmError
 
-Looking = Literal["none", "bahdanau", "luong"]
+AttentionStyle = Literal["none", "bahdanau", "luong"]
 Score = Literal["cosine", "additive", "location", "general", "dot", "scaled_dot"]
 
 
@@ -22,7 +22,7 @@ class Seq2SeqConfig(NetworkConfig):
 
     cell: Cell = "gru"
     bidirectional: bool = True  # the encoder, with half the width in each direction
-    attention: Looking = "bahdanau"
+    attention: AttentionStyle = "bahdanau"
     score: Score = "additive"
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ from nlm_jax.config.architecture import (
     Precision,
     Rematerialize,
 )
-from nlm_jax.config.networks import Looking, Score
+from nlm_jax.config.networks import AttentionStyle, Score
 
 EVAL_SHARE = 0.1  # of the data, where some is held out
 FOLDS = 5  # of cross-validation
@@ -55,6 +55,7 @@ class ModelConfig:
     heads: Count | None = None
     key_value_heads: Count | None = None
     window: Count | None = None
+    layer_types: tuple[str, ...] | None = None
     feed_forward_width: Count | None = None
     activation: Activation | None = None
     gated: bool | None = None
@@ -63,6 +64,7 @@ class ModelConfig:
     positions: PositionKind | None = None
     max_positions: Count | None = None
     rotary_base: Positive | None = None
+    local_rotary_base: Positive | None = None
     relative_buckets: Count | None = None
     relative_distance: Count | None = None
     head_width: Count | None = None
@@ -77,7 +79,7 @@ class ModelConfig:
     decoder_layers: Count | None = None
     cell: Cell | None = None
     bidirectional: bool | None = None
-    attention: Looking | None = None
+    attention: AttentionStyle | None = None
     score: Score | None = None
 
 

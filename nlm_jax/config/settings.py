@@ -1,4 +1,4 @@
-"""Dotted keys such as `optim.lr`, from TOML, flags or Python, checked and applied to a config."""
+"""Dotted settings such as `optim.lr`, from TOML, flags or Python, checked and applied."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
     """Return the config with each key set, refusing unknown keys and unfit values."""
     for key, value in flatten(settings).items():
         if key not in KEYS:
-            raise NlmError(f"{where}{key} is not a known key. {_nearest_key(key)}")
+            raise NlmError(f"{where}{key} is not a known setting. {_nearest_key(key)}")
         try:
             value = _converted(value, KEYS[key])
         except ValueError:
@@ -160,7 +160,8 @@ def _converted(value: Any, kind: Any) -> Any:
     """The value as the annotation `kind` asks, or a ValueError. --set gives a table as TOML."""
     if isinstance(value, str) and value == "auto" and NoneType in get_args(kind):
         return None
-    opener = "[" if get_origin(kind) is tuple else "{" if _takes_a_table(kind) else None
+    is_list = get_origin(kind) is tuple or (value is not None and kind == tuple[str, ...] | None)
+    opener = "[" if is_list else "{" if _takes_a_table(kind) else None
     if opener and isinstance(value, str) and value.startswith(opener):
         value = tomllib.loads(f"value = {value}")["value"]
     if opener == "[" and not isinstance(value, list | tuple):

@@ -51,9 +51,11 @@ class Layout(NamedTuple):
             found = [Choice(row.cells[i], _name_of(table.columns[i])) for i in self.choices]
         else:
             at = find_column(table, [{"choiceslabel"}])
-            own = [] if at is None else parse_list(row.cells[at]) or []
+            listed = [] if at is None else parse_list(row.cells[at]) or []
             items = parse_list(row.cells[self.choices[0]]) or []
-            found = [_listed(item, own[n] if n < len(own) else "") for n, item in enumerate(items)]
+            found = [
+                _listed(item, listed[n] if n < len(listed) else "") for n, item in enumerate(items)
+            ]
         while found and not found[-1].text:
             found.pop()
         return found
@@ -82,12 +84,12 @@ def read_choices(source: Source, config: DataConfig) -> Dataset:
         spelling, rights = _right_choices(table, layout.label, choices)
         dataset.notes += [", ".join(table.notes), layout.describe(table)]
         dataset.notes.append(f"a label is the right choice's {spelling}")
-        for row, own, right in zip(table.rows, choices, rights, strict=True):
-            if problem := row.problem or _problem(row, layout, own, right):
+        for row, options, right in zip(table.rows, choices, rights, strict=True):
+            if problem := row.problem or _problem(row, layout, options, right):
                 shown = excerpt(row.cells[layout.label]) if problem == NO_SUCH_CHOICE else ""
                 dataset.skipped.append(BadRow(table.path, row.line, problem, shown))
             else:
-                texts = layout.texts(row, own)
+                texts = layout.texts(row, options)
                 dataset.examples.append(Example(texts, right, table.path, row.line))
     dataset.close(config.skip_bad_rows)
     return dataset
@@ -108,13 +110,13 @@ def _right_choices(
 ) -> tuple[str, list[int | None]]:
     """The one spelling that fits most rows, and the choice that each row's label names in it."""
 
-    def place(spell: Callable[[int, Choice], str], row: Row, own: list[Choice]) -> int | None:
-        keys = [loose_key(spell(number, choice)) for number, choice in enumerate(own)]
-        key = loose_key(row.cells[label]) if own else ""
+    def place(spell: Callable[[int, Choice], str], row: Row, options: list[Choice]) -> int | None:
+        keys = [loose_key(spell(number, choice)) for number, choice in enumerate(options)]
+        key = loose_key(row.cells[label]) if options else ""
         return keys.index(key) if key and key in keys else None
 
     readings = {
-        name: [place(spell, row, own) for row, own in zip(table.rows, choices, strict=True)]
+        name: [place(spell, row, options) for row, options in zip(table.rows, choices, strict=True)]
         for name, spell in SPELLINGS.items()
     }
     best = min(readings, key=lambda name: readings[name].count(None))

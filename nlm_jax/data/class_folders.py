@@ -37,7 +37,9 @@ def read_class_folders(folder: Path, encoding: str | None) -> Table:
             text, problem = "", first_line(error)
         rows.append(Row(len(rows) + 1, (text, label, name), problem))
     notes = ["a folder for each class"]
-    if beside := [own.name for own in _entries(folder) if own.is_file() or not _entries(own)]:
+    if beside := [
+        entry.name for entry in _entries(folder) if entry.is_file() or not _entries(entry)
+    ]:
         notes.append(f"passed over: {listing(beside, 3)}")
     return Table(str(folder), ("text", "label", "file"), rows, notes=notes)
 

@@ -127,13 +127,13 @@ def _add_table(
     table = table if kind == "target" or config.keep_totals else with_summaries_marked(table, label)
     cells = ["" if row.problem else row.cells[label] for row in table.rows]
     labels = label_sets(cells, separator, dataset.notes) if dataset.multi_label else cells
-    for row, own in zip(table.rows, labels, strict=True):
+    for row, value in zip(table.rows, labels, strict=True):
         texts = () if row.problem else tuple(row.cells[index] for index in text)
-        if reason := row.problem or _problem(texts, own, kind, separator == "none"):
-            shown = excerpt(str(own)) if reason == NOT_A_NUMBER else ""
+        if reason := row.problem or _problem(texts, value, kind, separator == "none"):
+            shown = excerpt(str(value)) if reason == NOT_A_NUMBER else ""
             dataset.skipped.append(BadRow(table.path, row.line, reason, shown))
         else:
-            dataset.examples.append(Example(texts, own, table.path, row.line))
+            dataset.examples.append(Example(texts, value, table.path, row.line))
 
 
 def _problem(texts: Sequence[str], label: Any, kind: LabelKind, lists_are_text: bool) -> str | None:

@@ -19,5 +19,7 @@ def is_fasttext(file: TextFile) -> bool:
 def read_fasttext(file: TextFile) -> Table:
     lines = [(n, LABEL.sub("", line), LABEL.findall(line)) for n, line in enumerate(file, 1)]
     cell = json.dumps if any(labels[1:] for *_, labels in lines) else "".join
-    rows = [Row(n, (tidy(text), tidy(cell(own)))) for n, text, own in lines if own or text.strip()]
+    rows = [
+        Row(n, (tidy(text), tidy(cell(found)))) for n, text, found in lines if found or text.strip()
+    ]
     return Table(str(file.path), ("text", "label"), rows, notes=[file.encoding, "fastText"])

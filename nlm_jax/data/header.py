@@ -52,9 +52,9 @@ def find_header(path: str, rows: Sequence[Row], names: set[str], stated: bool | 
 
 
 def _columns_below(rows: Sequence[Row], at: int) -> list[list[str]]:
-    own = rows[at].cells
-    below = [row.cells for row in rows[at + 1 :] if row.cells != own]
-    return [[c[i] for c in below if i < len(c) and c[i]] for i in range(len(own))]
+    candidate = rows[at].cells
+    below = [row.cells for row in rows[at + 1 :] if row.cells != candidate]
+    return [[c[i] for c in below if i < len(c) and c[i]] for i in range(len(candidate))]
 
 
 def _blends_in(cell: str, column: list[str]) -> bool:

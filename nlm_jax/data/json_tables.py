@@ -55,7 +55,7 @@ def document_records(file: TextFile) -> list[Record]:
             "Mend it, or write one object on each line."
         ) from error
     plain = label_studio.as_records(records) or records
-    return [(getattr(own, "line", 1), new) for own, new in zip(records, plain, strict=True)]
+    return [(getattr(record, "line", 1), new) for record, new in zip(records, plain, strict=True)]
 
 
 def _opening_lines(text: str) -> Iterator[int]:

@@ -66,9 +66,9 @@ def with_label_lists(table: Table, columns: Sequence[str]) -> Table:
     kept = [index for index in range(len(table.columns)) if index not in flags]
 
     def listed(row: Row) -> Row:
-        if not are_flags(own := tuple(row.cells[index] for index in flags)):
+        if not are_flags(values := tuple(row.cells[index] for index in flags)):
             return row._replace(problem="a class's cell is not 0 or 1")
-        labels = json.dumps([table.columns[flags[int(at)]] for at in flagged(own)])
+        labels = json.dumps([table.columns[flags[int(at)]] for at in flagged(values)])
         return row._replace(cells=(*(row.cells[index] for index in kept), labels))
 
     return table.mapped(listed, (*(table.columns[index] for index in kept), LISTED))

@@ -14,16 +14,23 @@ def as_records(tasks: list[Any]) -> list[dict[str, Any]]:
         records = [{k: v for k, v in task["data"].items() if k != "label"} for task in tasks]
     except (KeyError, TypeError, AttributeError):
         return []
-    questions = dict.fromkeys(name for own in answers for one in own for name in one)
+    questions = dict.fromkeys(
+        name for annotations in answers for one in annotations for name in one
+    )
     for question in questions:
-        values = [own[0].get(question, []) if len(own) == 1 else [] for own in answers]
+        values = [
+            annotations[0].get(question, []) if len(annotations) == 1 else []
+            for annotations in answers
+        ]
         is_single = not any(v[1:] or isinstance(v[0], dict) for v in values if v)
         for record, value in zip(records, values, strict=True):
             name = question if len(questions) > 1 else "label"
             record[name] = next(iter(value), None) if is_single else value
-    for record, own in zip(records, answers, strict=True):
-        if len(own) != 1:
-            record[UNLABELLED] = "the annotations disagree" if own else "the task is not annotated"
+    for record, annotations in zip(records, answers, strict=True):
+        if len(annotations) != 1:
+            record[UNLABELLED] = (
+                "the annotations disagree" if annotations else "the task is not annotated"
+            )
     return records
 
 

@@ -117,8 +117,8 @@ def cover(lengths: Lengths, multiple: int = 1) -> Iterator[tuple[Placement, int]
     longest = power_of_two(max(lengths.max(), min(lengths.sum(), 128), 16))
     for length in (2**power for power in range(6, longest.bit_length() - 1)):
         short = lengths[left] <= length
-        own = lengths[left[short]]
-        if own.sum() >= TOKENS_WORTH_A_SHAPE * multiple and 3 * own.mean() <= length:
+        of_short = lengths[left[short]]
+        if of_short.sum() >= TOKENS_WORTH_A_SHAPE * multiple and 3 * of_short.mean() <= length:
             yield from _in_rows(lengths, left[short], length, multiple)
             left = left[~short]
     if left.size:

@@ -20,24 +20,24 @@ class Searched(NamedTuple):
     steps: Int[Array, ""]
     last: Int[Array, "rows beams"]
     cache: Any  # with rows x beams rows
-    beams: Int[Array, "rows beams room"]
+    beams: Int[Array, "rows beams new"]
     log_probabilities: Float[Array, "rows beams"]
-    tokens: Int[Array, "rows room"]  # the best finished text so far
+    tokens: Int[Array, "rows new"]  # the best finished text so far
     lengths: Int[Array, " rows"]
     scores: Float[Array, " rows"]
     done: Bool[Array, " rows"]
 
 
-def begin(first: Int[Array, " rows"], cache: Any, room: int, width: int) -> Searched:
+def begin(first: Int[Array, " rows"], cache: Any, max_new_tokens: int, width: int) -> Searched:
     rows = len(first)
     return Searched(
         steps=jnp.int32(0),
         last=jnp.tile(first[:, None], (1, width)),
         cache=jax.tree.map(lambda x: x.repeat(width, axis=0) if x.ndim else x, cache),
-        beams=jnp.zeros((rows, width, room), jnp.int32),
+        beams=jnp.zeros((rows, width, max_new_tokens), jnp.int32),
         # The beams are all alike at first, so only one of them counts.
         log_probabilities=jnp.full((rows, width), -jnp.inf, jnp.float32).at[:, 0].set(0),
-        tokens=jnp.zeros((rows, room), jnp.int32),
+        tokens=jnp.zeros((rows, max_new_tokens), jnp.int32),
         lengths=jnp.zeros(rows, jnp.int32),
         scores=jnp.full(rows, -jnp.inf, jnp.float32),
         done=jnp.zeros(rows, bool),
@@ -61,8 +61,8 @@ def advance(
         logits, cache = step(state.last.ravel(), state.cache)
         vocabulary, length = logits.shape[-1], state.steps + 1
         so_far = state.beams.reshape(rows * width, -1)
-        own = adjust(jax.nn.log_softmax(logits), so_far, state.steps)
-        extended = state.log_probabilities.reshape(-1, 1) + own
+        logs = adjust(jax.nn.log_softmax(logits), so_far, state.steps)
+        extended = state.log_probabilities.reshape(-1, 1) + logs
         # Enough candidates that `width` go on, even if every beam's best tokens are end tokens.
         count = width * min(1 + len(ends), vocabulary)
         totals, choices = _largest(extended.reshape(rows, -1), count)

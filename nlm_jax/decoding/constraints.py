@@ -26,7 +26,7 @@ class Constraints:
     def applied(
         self,
         scores: Float[Array, "rows vocabulary"],
-        new: Int[Array, "rows room"],
+        new: Int[Array, "rows new"],
         steps: Int[Array, ""],
         *,
         prompts: Int[Array, "rows length"],
@@ -44,9 +44,11 @@ class Constraints:
         length = (prompts != NO_TOKEN).sum(1, keepdims=True) + steps
 
         def among(tokens: Array | tuple[int, ...] | int) -> Bool[Array, "rows vocabulary"]:
-            own = jnp.atleast_2d(jnp.asarray(tokens, jnp.int32))
+            sequences = jnp.atleast_2d(jnp.asarray(tokens, jnp.int32))
             flags, row = jnp.zeros((rows, vocabulary), bool), jnp.arange(rows)[:, None]
-            return flags.at[row, jnp.where(own < 0, vocabulary, own)].set(True, mode="drop")
+            return flags.at[row, jnp.where(sequences < 0, vocabulary, sequences)].set(
+                True, mode="drop"
+            )
 
         def completing(phrases: Int[Array, "#rows many size"]) -> Bool[Array, "rows vocabulary"]:
             before = latest[:, None, longest + 1 - phrases.shape[-1] :]

@@ -97,7 +97,7 @@ def generate(
     graph, parameters = split_parameters(model)
     weights, mesh = for_steps(parameters, model.config.precision), mesh_of(parameters)
     stream = stream and strategy.beams == 1  # the best beam is known only at the end
-    for indices, rows, length, room in _batches(prompts, budgets, strategy.beams):
+    for indices, rows, length, max_new_tokens in _batches(prompts, budgets, strategy.beams):
         ids, segments = np.zeros((2, rows, length), np.int32)
         limits, row_seeds = np.ones(rows, np.int32), np.zeros(rows, np.uint32)
         for row, index in enumerate(indices):
@@ -105,7 +105,7 @@ def generate(
             ids[row, -size:], segments[row, -size:] = prompts[index], 1
             limits[row], row_seeds[row] = budgets[index], seeds[index]
         inputs = split_rows((ids, segments), mesh)
-        state, source = _begin(graph, mesh, strategy.beams, room, parameters, *inputs)
+        state, source = _begin(graph, mesh, strategy.beams, max_new_tokens, parameters, *inputs)
         # What a translator writes follows its start token, and not its source.
         is_decoder, start = getattr(model.config, "causal", False), model.config.start_id
         before = np.where(segments, ids, NO_TOKEN) if is_decoder else np.full((rows, 1), start)
@@ -127,14 +127,14 @@ def generate(
 def _batches(
     prompts: Sequence[Tokens], budgets: Sequence[int], width: int
 ) -> Iterator[tuple[list[int], int, int, int]]:
-    """Prompts of like length, with rows, length and room as powers of two, to compile few."""
+    """Prompts of like length, in sizes that are powers of two so that few shapes compile."""
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     while waiting:
         length = power_of_two(max(16, len(prompts[waiting[0]])))
-        room = power_of_two(max(16, *(budgets[index] for index in waiting[:MOST_ROWS])))
-        fitting = min(MOST_ROWS, MOST_SLOTS // (length + room)) // width
+        max_new_tokens = power_of_two(max(16, *(budgets[index] for index in waiting[:MOST_ROWS])))
+        fitting = min(MOST_ROWS, MOST_SLOTS // (length + max_new_tokens)) // width
         rows = min(power_of_two(fitting + 1) // 2 or 1, power_of_two(len(prompts)))
-        yield waiting[:rows], rows, length, room
+        yield waiting[:rows], rows, length, max_new_tokens
         del waiting[:rows]
 
 
@@ -143,16 +143,18 @@ def _begin(
     graph: Graph,
     mesh: Mesh | None,
     width: int,
-    room: int,
+    max_new_tokens: int,
     parameters: Parameters,
     ids: Int[Array, "rows length"],
     segments: Int[Array, "rows length"],
 ) -> tuple[Any, Any]:
     with tracing_on(mesh) if mesh else nullcontext():  # A fused kernel must know its shards.
-        first, cache, source = join_parameters(graph, parameters).start(ids, segments, room)
+        first, cache, source = join_parameters(graph, parameters).start(
+            ids, segments, max_new_tokens
+        )
     if width == 1:
-        return sampling.begin(first, cache, room), source
-    return beams.begin(first, cache, room, width), source
+        return sampling.begin(first, cache, max_new_tokens), source
+    return beams.begin(first, cache, max_new_tokens, width), source
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=3, compiler_options=NO_HOISTING)

@@ -60,13 +60,13 @@ class Sampled(NamedTuple):
     steps: Int[Array, ""]
     last: Int[Array, " rows"]
     cache: Any
-    tokens: Int[Array, "rows room"]
+    tokens: Int[Array, "rows new"]
     lengths: Int[Array, " rows"]
     done: Bool[Array, " rows"]
 
 
-def begin(first: Int[Array, " rows"], cache: Any, room: int) -> Sampled:
-    tokens = jnp.zeros((len(first), room), jnp.int32)
+def begin(first: Int[Array, " rows"], cache: Any, max_new_tokens: int) -> Sampled:
+    tokens = jnp.zeros((len(first), max_new_tokens), jnp.int32)
     return Sampled(jnp.int32(0), first, cache, tokens, tokens[:, 0], jnp.zeros(len(first), bool))
 
 

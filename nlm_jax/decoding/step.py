@@ -11,7 +11,7 @@ from nlm_jax.config.architecture import NetworkConfig
 # every array but a scalar has the rows as its first axis.
 Step = Callable[[Int[Array, " rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
 # The next token's scores, each row's new tokens and how many those are, to the scores to choose by.
-Adjust = Callable[[Array, Int[Array, "rows room"], Int[Array, ""]], Array]
+Adjust = Callable[[Array, Int[Array, "rows new"], Int[Array, ""]], Array]
 
 
 class Generator(Protocol):
@@ -19,7 +19,10 @@ class Generator(Protocol):
     def config(self) -> NetworkConfig: ...
 
     def start(
-        self, ids: Int[Array, "rows length"], segments: Int[Array, "rows length"], room: int
+        self,
+        ids: Int[Array, "rows length"],
+        segments: Int[Array, "rows length"],
+        room: int,
     ) -> tuple[Int[Array, " rows"], Any, Any]:
         """The arguments of the first step: tokens, a cache, and a source that never changes."""
 

@@ -1,6 +1,6 @@
 """The weights, arranged so that a step reads each once and copies none.
 
-A step does little arithmetic for each weight, so its time is that of reading them.
+A step does few FLOPs for each weight, so its time is that of reading them.
 """
 
 from typing import Any

@@ -98,8 +98,8 @@ class Blueprint:
     def network_config(self, **changes: Any) -> NetworkConfig:
         """The model's config, with each change that is not None and is of a field that it has."""
         network = self.config.network
-        own = {name: value for name, value in given(changes).items() if hasattr(network, name)}
-        return dataclasses.replace(network, **own)
+        known = {name: value for name, value in given(changes).items() if hasattr(network, name)}
+        return dataclasses.replace(network, **known)
 
     def check_length(self, max_length: int) -> None:
         config = self.config.network
@@ -229,10 +229,10 @@ class Blueprint:
         task: str | None = None,
         new: Parameters | None = None,
     ) -> ModuleType:
-        """Each parameter is made in its shards. On an imagined mesh, it is only an outline."""
-        outline = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
-        check_all_are_parameters(outline)
-        (graph, shapes), shardings = split_parameters(outline), shardings_of(outline, mesh)
+        """Each parameter is made in its shards. On an abstract mesh, it has only a shape."""
+        abstract = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+        check_all_are_parameters(abstract)
+        (graph, shapes), shardings = split_parameters(abstract), shardings_of(abstract, mesh)
         like = {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=shardings[name])
             for name, array in shapes.items()
@@ -297,8 +297,8 @@ def _drawn(name: str, head: tuple[Any, ...], new: Sequence[str], seed: int) -> P
     """Random weights for the `new` layers of the head that has this name in its model."""
     if not any(layer.partition(".")[0] == name for layer in new):
         return {}
-    named = {f"{name}.{own}": array for own, array in _draw(head, jax.random.key(seed)).items()}
-    return {own: array for own, array in named.items() if own.startswith(tuple(new))}
+    named = {f"{name}.{path}": array for path, array in _draw(head, jax.random.key(seed)).items()}
+    return {path: array for path, array in named.items() if path.startswith(tuple(new))}
 
 
 @partial(jax.jit, static_argnums=0)

@@ -83,8 +83,8 @@ class FolderConfig:
 
     @property
     def unknown_keys(self) -> list[str]:
-        own = self.architecture
-        known = {*own.keys.values(), *own.supported, *own.also_read, *known_keys.UNSUPPORTED}
+        table = self.architecture
+        known = {*table.keys.values(), *table.supported, *table.also_read, *known_keys.UNSUPPORTED}
         known |= {*known_keys.COMMON.split(), *known_keys.NO_EFFECT.split(), *OF_GENERATION}
         others = (
             key for key, value in self.values.items() if key not in known and value is not None
@@ -230,8 +230,8 @@ class FolderConfig:
     ) -> HeadConfig:
         """The architecture's head for a task, with its own dropout and pooling unless given."""
         head, pooling = self.architecture.heads[task], pooling or self.pooling
-        own = self.values.get(head.dropout_key) if head.dropout_key else 0.0
-        rate = next(rate for rate in (dropout, own, self.network.dropout) if rate is not None)
+        stated = self.values.get(head.dropout_key) if head.dropout_key else 0.0
+        rate = next(rate for rate in (dropout, stated, self.network.dropout) if rate is not None)
         return HeadConfig(
             outputs=outputs,
             activation=head.activation,

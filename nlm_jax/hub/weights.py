@@ -65,8 +65,8 @@ class Weights:
         """Where the config says that it is tied, Transformers still keeps one that differs."""
         if self._output is None or self._places.get(self._tokens.name) in (None, self._output):
             return False
-        own = _Part(self._config.architecture.output_table, np.empty(0))
-        return not np.array_equal(self._tensor(own), self._tensor(self._tokens))
+        table = _Part(self._config.architecture.output_table, np.empty(0))
+        return not np.array_equal(self._tensor(table), self._tensor(self._tokens))
 
     @property
     def names(self) -> list[str]:
@@ -131,8 +131,8 @@ class Weights:
         path, stored_name, _ = self._places[part.name]
         # Opened for each tensor, so that the file's mapped pages do not stay in memory.
         with safetensors.safe_open(path, "numpy") as file:
-            own = np.split(file.get_tensor(stored_name), part.shares, axis=-1)[part.share]
-        return own.T if part.transposed else own
+            share = np.split(file.get_tensor(stored_name), part.shares, axis=-1)[part.share]
+        return share.T if part.transposed else share
 
     def fingerprint(self) -> str:
         """A digest of samples from all over the files, which may be too large to read whole."""

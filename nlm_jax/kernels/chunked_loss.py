@@ -28,27 +28,25 @@ def in_chunks(
         padding = [(0, 0), (0, -a.shape[1] % chunks), *[(0, 0)] * (a.ndim - 2)]
         return jnp.pad(a, padding).reshape(len(a), chunks, -1, *a.shape[2:]).swapaxes(0, 1)
 
-    return _summed(loss, cut(x), table, cut(labels), cut(weights))
+    return _summed(loss, cut(x), table, cut(labels), cut(weights.astype(jnp.float32)))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _summed(loss: Callable[..., Array], xs: Array, table: Array, *rest: Array) -> Array:
     return jax.lax.map(lambda chunk: loss(chunk[0], table, *chunk[1:]), (xs, *rest)).sum()
 
 
-def _forward(loss: Callable[..., Array], xs: Array, table: Array, *rest: Array) -> Any:
+@_summed.defjvp
+def _with_tangent(loss: Callable[..., Array], inputs: Any, tangents: Any) -> tuple[Array, Array]:
     """Each chunk's gradients are taken while its logits are at hand, so none is computed twice."""
+    xs, table, labels, weights = inputs
 
     def add(total: Array, chunk: Any) -> tuple[Array, Any]:
-        value, (of_x, of_table) = jax.value_and_grad(loss, (0, 1))(chunk[0], table, *chunk[1:])
-        return total + of_table, (value, of_x)
+        value, found = jax.value_and_grad(loss, (0, 1, 3))(chunk[0], table, *chunk[1:])
+        return total + found[1], (value, found[0], found[2])
 
-    of_table, each = jax.lax.scan(add, jnp.zeros_like(table), (xs, *rest))
-    return each[0].sum(), (each[1], of_table)
-
-
-def _backward(loss: Callable[..., Array], gradients: tuple[Array, Array], scale: Array) -> Any:
-    return scale * gradients[0], scale * gradients[1], None, None
-
-
-_summed.defvjp(_forward, _backward)
+    of_table, each = jax.lax.scan(add, jnp.zeros_like(table), (xs, labels, weights))
+    values, of_xs, of_weights = each
+    pairs = (of_xs, tangents[0]), (of_table, tangents[1]), (of_weights, tangents[3])
+    terms = [(gradient * tangent).sum(dtype=jnp.float32) for gradient, tangent in pairs]
+    return values.sum(), sum(terms[1:], terms[0])

@@ -48,5 +48,5 @@ def neighbourhoods(
 ) -> Shaped[Array, "batch chunks near *rest"]:
     """Each chunk joined to the one before it and, unless `causal`, to the one after."""
     pieces = jnp.pad(chunks(x, size), [(0, 0), (1, 1), *[(0, 0)] * (x.ndim - 1)])
-    before, own, after = pieces[:, :-2], pieces[:, 1:-1], pieces[:, 2:]
-    return jnp.concatenate([before, own] if causal else [before, own, after], axis=2)
+    before, middle, after = pieces[:, :-2], pieces[:, 1:-1], pieces[:, 2:]
+    return jnp.concatenate([before, middle] if causal else [before, middle, after], axis=2)

@@ -18,7 +18,7 @@ from nlm_jax.layers.basic import Dense, initial_deviation
 
 
 class KeysValues(NamedTuple):
-    """All that attention needs of the tokens that it looks at, and so what a cache keeps."""
+    """All that attention needs of the tokens that it attends to, and so what a cache keeps."""
 
     keys: Float[Array, "*batch key key_width"]
     values: Float[Array, "*batch key key_width"]

@@ -47,8 +47,8 @@ class Dense(nnx.Module):
         self.precision = precision
         self.kernel = random_matrix(inputs, outputs, deviation, rngs, axes)
         # Gathering a short vector would cost more than its copies do.
-        own = () if axes[1] == "width" else axes[1:]
-        self.bias = nnx.Param(jnp.zeros(outputs), axes=own) if bias else None
+        bias_axes = () if axes[1] == "width" else axes[1:]
+        self.bias = nnx.Param(jnp.zeros(outputs), axes=bias_axes) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return ops.linear(x, *self.arrays(), precision=self.precision)

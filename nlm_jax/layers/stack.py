@@ -1,5 +1,6 @@
 """Blocks one after another, as a loop that compiles once whatever the depth."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
+from nlm_jax.kernels.bfloat16 import projections_saveable
 from nlm_jax.kernels.blockwise import LONGEST_PLAIN
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers.attention import AttentionTrace, KeysValues
@@ -19,7 +21,7 @@ from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
 from nlm_jax.layers.block import Block, Past, Source
 from nlm_jax.layers.cache import KVCache, Sources, by_layer
 from nlm_jax.layers.positions import Positions, tokens_at
-from nlm_jax.parameters import of_layer
+from nlm_jax.parameters import ModuleType, of_layer
 from nlm_jax.sharding import rows_stay_split
 
 # From a block, its input and its dropout key, to its output and anything else to keep of it.
@@ -84,42 +86,58 @@ class Stack(nnx.Module):
         self, layer: Layer, x: Array, keys: Any = None, layers: int | None = None
     ) -> tuple[Array, Any]:
         """Run the blocks in order, or only the first so many."""
-        run, stacked = self._pure(layer), (nnx.state(self.blocks), keys)
+        run, stacked = self._pure(layer), self._stacked(keys)
         return jax.lax.scan(
             run, x, stacked if layers is None else jax.tree.map(lambda a: a[:layers], stacked)
         )
 
     def _with_last_apart(self, layer: Layer, last_layer: Layer, x: Array, keys: Any) -> Array:
-        run, stacked = self._pure(layer), (nnx.state(self.blocks), keys)
+        run, stacked = self._pure(layer), self._stacked(keys)
         count = self.config.layers - 1
         if keys is None:  # Indexing copies no stack, though its gradient would.
-            x, _ = jax.lax.scan(
-                lambda x, at: run(x, (of_layer(stacked[0], at), None)), x, jnp.arange(count)
-            )
-            last = of_layer(stacked[0], count), None
+            x, _ = jax.lax.scan(lambda x, at: run(x, of_layer(stacked, at)), x, jnp.arange(count))
+            last = of_layer(stacked, count)
         else:
             early, last = _split_off_last(stacked)
             x, _ = jax.lax.scan(run, x, early)
         return self._pure(last_layer)(x, last)[0]
 
+    def _stacked(self, keys: Any) -> list[Any]:
+        """What each layer has of its own: parameters, a dropout key, and one of the configs."""
+        configs = self._configs()
+        numbers = [configs.index(self.config.of_layer(n)) for n in range(self.config.layers)]
+        return [nnx.state(self.blocks), keys, jnp.array(numbers) if len(configs) > 1 else None]
+
+    def _configs(self) -> list[TransformerConfig]:
+        """Each distinct config of a layer, such as a local and a global one."""
+        return list(dict.fromkeys(map(self.config.of_layer, range(self.config.layers))))
+
     def _pure(self, layer: Layer) -> Callable[[Array, Any], tuple[Array, Any]]:
         """Make a layer a function of arrays, and choose what its backward pass keeps."""
         graph = nnx.graphdef(self.blocks)
 
-        def run(x: Array, parameters_and_key: Any) -> tuple[Array, Any]:
-            parameters, key = parameters_and_key
-            return layer(nnx.merge(graph, parameters), x, key)
+        def run_as(config: TransformerConfig, x: Array, parameters: Any, key: Any) -> Any:
+            return layer(configured(nnx.merge(graph, parameters), **vars(config)), x, key)
 
-        def checkpointed(x: Array, parameters_and_key: Any) -> tuple[Array, Any]:
+        def run(x: Array, of_this_layer: Any) -> tuple[Array, Any]:
+            *inputs, number = of_this_layer
+            kinds = [partial(run_as, config) for config in self._configs()]
+            return (
+                kinds[0](x, *inputs)
+                if number is None
+                else jax.lax.switch(number, kinds, x, *inputs)
+            )
+
+        def checkpointed(x: Array, of_this_layer: Any) -> tuple[Array, Any]:
             config = self.config
             if config.rematerialize is True:
-                return jax.checkpoint(run)(x, parameters_and_key)
+                return jax.checkpoint(run)(x, of_this_layer)
             is_plain = config.attention_kernel == "blockwise" and x.shape[1] <= LONGEST_PLAIN
             if not (config.rematerialize and is_plain):
-                return run(x, parameters_and_key)
+                return run(x, of_this_layer)
             # All but the projections is cheaper to compute again than to store and fetch.
-            policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-            return jax.checkpoint(run, prevent_cse=False, policy=policy)(x, parameters_and_key)
+            policy = projections_saveable
+            return jax.checkpoint(run, prevent_cse=False, policy=policy)(x, of_this_layer)
 
         return checkpointed
 
@@ -152,8 +170,8 @@ class Stack(nnx.Module):
     def read_source(self, source: Source) -> Sources:
         """The source as each layer's cross-attention keys and values, for `step`."""
         project = nnx.vmap(lambda attention: attention.keys_values(source.context))
-        seen = project(self.blocks.cross_attention)
-        return Sources(by_layer(seen, self.config.key_heads), source.segments)
+        keys_values = project(self.blocks.cross_attention)
+        return Sources(by_layer(keys_values, self.config.key_heads), source.segments)
 
     def step(
         self, x: Float[Array, "batch 1 width"], cache: KVCache, sources: Sources | None = None
@@ -195,7 +213,8 @@ class Stack(nnx.Module):
         """A copy of one layer's block, to call or inspect on its own."""
         index = range(self.config.layers)[index]  # JAX would clamp an index that is too large
         graph, parameters = nnx.split(self.blocks)
-        return nnx.merge(graph, of_layer(parameters, index))
+        block = nnx.merge(graph, of_layer(parameters, index))
+        return configured(block, **vars(self.config.of_layer(index)))
 
     def _bias(
         self, length: int, queries: Int[Array, " query"] | None = None
@@ -212,6 +231,15 @@ class Stack(nnx.Module):
             causal=config.causal,
             max_distance=config.relative_distance,
         )
+
+
+def configured(module: ModuleType, **changes: Any) -> ModuleType:
+    """Change these fields in the config of each layer of a module. They must fit its parameters."""
+    layer: Any
+    for _, layer in nnx.iter_modules(module):
+        if isinstance(getattr(layer, "config", None), TransformerConfig):
+            layer.config = dataclasses.replace(layer.config, **changes)
+    return module
 
 
 def _captured(block: Block, *arguments: Any, **options: Any) -> tuple[Array, dict[str, Any]]:

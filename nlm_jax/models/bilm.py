@@ -62,7 +62,9 @@ class Elmo(nnx.Module):
     ) -> list[Float[Array, "batch length width"]]:
         """The embeddings and each layer's states, with the two directions side by side."""
         keys = split_key(key, 2)
-        both = (self.one_way(way, ids, segments, own) for way, own in zip(WAYS, keys, strict=True))
+        both = (
+            self.one_way(way, ids, segments, subkey) for way, subkey in zip(WAYS, keys, strict=True)
+        )
         return [jnp.concatenate(halves, axis=-1) for halves in zip(*both, strict=True)]
 
     def one_way(
@@ -70,9 +72,9 @@ class Elmo(nnx.Module):
     ) -> list[Float[Array, "batch length half"]]:
         embedding_key, *keys = split_key(key, self.config.layers + 1)
         layers = [self.embeddings(ids, key=embedding_key)]
-        for layer, own in enumerate(keys):
+        for layer, subkey in enumerate(keys):
             x = ops.dropout(
-                self.cells[f"{way}{layer}"](layers[-1], segments), self.config.dropout, own
+                self.cells[f"{way}{layer}"](layers[-1], segments), self.config.dropout, subkey
             )
             layers.append(x + layers[-1] if layer else x)
         return layers

@@ -1,4 +1,4 @@
-"""The arithmetic and memory of training a model, from its config alone."""
+"""The FLOPs and memory of training a model, from its config alone."""
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
@@ -10,7 +10,7 @@ from nlm_jax.layers.recurrent import GATES
 def training_flops(
     config: NetworkConfig, length: float, source_length: float = 0, with_logits: float = 1
 ) -> float:
-    """Of the matrix products for one sequence, forward and backward.
+    """Of the matmuls for one sequence, forward and backward.
 
     `with_logits` is the share of its tokens that get logits over the vocabulary.
     """
@@ -26,8 +26,8 @@ def training_flops(
     block = queries + keys + (2 + config.gated) * config.width * config.feed_forward_width
 
     def stack(tokens: float) -> float:
-        seen = min(tokens, 2 * (config.window or tokens))
-        return tokens * (block + 2 * config.query_width * seen)
+        keys_seen = min(tokens, 2 * (config.widest_window or tokens))
+        return tokens * (block + 2 * config.query_width * keys_seen)
 
     cross = length * (queries + 2 * config.query_width * source_length) + source_length * keys
     decoder = (config.decoder_layers or config.layers) * (
@@ -38,15 +38,15 @@ def training_flops(
 
 
 def _seq2seq_products(config: Seq2SeqConfig, length: float, source_length: float) -> float:
-    width, gates, looks = config.width, GATES[config.cell], config.attention != "none"
-    own = width // (1 + config.bidirectional)
-    for_source = config.layers * gates * (width + own) + width * looks * (
+    width, gates, attends = config.width, GATES[config.cell], config.attention != "none"
+    one_way = width // (1 + config.bidirectional)
+    for_source = config.layers * gates * (width + one_way) + width * attends * (
         config.score == "additive"
     )
-    for_target = (2 * config.layers + looks) * gates * width + (1 + looks) * width
+    for_target = (2 * config.layers + attends) * gates * width + (1 + attends) * width
     scoring = width * (config.score in ("additive", "general")) + 2 * source_length
     return width * (
-        source_length * for_source + length * (for_target + looks * scoring + config.vocab_size)
+        source_length * for_source + length * (for_target + attends * scoring + config.vocab_size)
     )
 
 
@@ -55,12 +55,12 @@ def block_activation_bytes(config: NetworkConfig, length: int) -> int:
     if not isinstance(config, TransformerConfig):
         is_additive = isinstance(config, Seq2SeqConfig) and config.score == "additive"
         return 4 * config.width * (16 + length * is_additive)
-    seen = min(length, 3 * (config.window or length))
+    keys_seen = min(length, 3 * (config.widest_window or length))
     if (
-        seen == length > LONGEST_PLAIN
+        keys_seen == length > LONGEST_PLAIN
         and config.positions != "relative"
         and can_use_kernels(config)
     ):
-        seen = BLOCK  # the weights of one block of queries, spread over the row's tokens
+        keys_seen = BLOCK  # the weights of one block of queries, spread over the row's tokens
     wide = (2 + config.gated) * config.feed_forward_width
-    return 4 * (10 * config.width + wide + 3 * config.heads * seen)
+    return 4 * (10 * config.width + wide + 3 * config.heads * keys_seen)

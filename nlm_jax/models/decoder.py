@@ -51,11 +51,14 @@ class Decoder(nnx.Module):
         return self.stack(x, segments, positions=positions, key=stack_key)
 
     def start(
-        self, ids: Int[Array, "batch length"], segments: Int[Array, "batch length"], room: int
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"],
+        room: int,
     ) -> tuple[Int[Array, " batch"], KVCache, None]:
         """The arguments of the first `step` after prompts that are padded on the left.
 
-        The cache has `room` for that many steps.
+        The cache has `room` for that many new tokens.
         """
         cache = KVCache.empty(self.config, len(ids), ids.shape[1] - 1 + room)
         if ids.shape[1] > 1:

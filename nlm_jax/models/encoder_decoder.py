@@ -73,9 +73,12 @@ class EncoderDecoder(nnx.Module):
         return Source(self.encoder(x, segments, key=stack_key), segments)
 
     def start(
-        self, ids: Int[Array, "batch source"], segments: Int[Array, "batch source"], room: int
+        self,
+        ids: Int[Array, "batch source"],
+        segments: Int[Array, "batch source"],
+        room: int,
     ) -> tuple[Int[Array, " batch"], KVCache, Sources]:
-        """The arguments of the first `step` for these sources, with `room` for that many steps."""
+        """The arguments of the first `step` for these sources."""
         return (
             jnp.full(len(ids), self.config.start_id, jnp.int32),
             KVCache.empty(self.decoder.config, len(ids), room),

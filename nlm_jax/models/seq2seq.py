@@ -50,9 +50,9 @@ class RecurrentEncoder(nnx.Module):
         segments: SourceIds,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch source width"]:
-        for layer, own in zip(range(layers), split_key(key, self.config.layers), strict=False):
+        for layer, subkey in zip(range(layers), split_key(key, self.config.layers), strict=False):
             states = [self.cells[f"{way}{layer}"](x, segments) for way in self.ways]
-            x = ops.dropout(jnp.concatenate(states, axis=-1), self.config.dropout, own)
+            x = ops.dropout(jnp.concatenate(states, axis=-1), self.config.dropout, subkey)
         return x
 
 
@@ -64,17 +64,17 @@ class Seq2Seq(nnx.Module):
     """
 
     def __init__(self, config: Seq2SeqConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, width, looks = config, config.width, config.attention != "none"
+        self.config, width, attends = config, config.width, config.attention != "none"
         dense = partial(Dense, deviation=width**-0.5, precision=config.precision, rngs=rngs)
         cell = partial(Recurrent, width, width, config.cell, precision=config.precision, rngs=rngs)
         self.embeddings = Vocabulary(config, width, rngs=rngs)  # for both languages
         self.encoder = RecurrentEncoder(config, rngs=rngs)
         self.decoder = nnx.Dict({f"forward{layer}": cell() for layer in range(config.layers)})
         self.bridge = dense(width, config.layers * self._cell(0).parts * width)
-        if looks:
+        if attends:
             self.scorer = Scorer(config, rngs=rngs)
             self.feed = dense(width, GATES[config.cell] * width, bias=False)
-        self.output = dense((1 + looks) * width, width)
+        self.output = dense((1 + attends) * width, width)
 
     def __call__(
         self,
@@ -115,7 +115,7 @@ class Seq2Seq(nnx.Module):
         return self._run(source_ids, ids, source_segments, segments, None)[1]
 
     def start(self, ids: SourceIds, segments: SourceIds, room: int) -> tuple[Array, State, Source]:
-        """The arguments of the first `step`. The state does not grow, so it needs no `room`."""
+        """The arguments of the first `step`. The state does not grow, unlike a KV cache."""
         source = self._encode(ids, segments, None)
         first = jnp.full(len(ids), self.config.start_id, jnp.int32)
         return first, self._first_state(self._last_states(source).sum(1)), source
@@ -138,7 +138,9 @@ class Seq2Seq(nnx.Module):
     ) -> tuple[Float[Array, "batch source"] | None, State]:
         """The attention weights at one token, and the state after it."""
         attention, weights, context = self.config.attention, None, list[Array]()
-        if attention == "bahdanau":  # looks from the previous state, and reads what it finds
+        if (
+            attention == "bahdanau"
+        ):  # The previous state is the query, and the cell reads the result.
             weights, *context = self._attend(state.cells[-1][0], source, visible)
             drive += self.feed(context[0])
         elif attention == "luong":  # is fed its last output, and so knows where it has looked
@@ -147,7 +149,7 @@ class Seq2Seq(nnx.Module):
         for layer in range(1, self.config.layers):
             cell = self._cell(layer)
             cells.append(cell.step(cell.drive(cells[-1][0]), state.cells[layer]))
-        if attention == "luong":  # looks from the current state
+        if attention == "luong":  # The current state is the query.
             weights, *context = self._attend(cells[-1][0], source, visible)
         output = jnp.tanh(self.output(jnp.concatenate([cells[-1][0], *context], axis=-1)))
         return weights, State(tuple(cells), output)
@@ -201,7 +203,7 @@ class Seq2Seq(nnx.Module):
 
     def _first_state(self, last: Float[Array, "*batch width"]) -> State:
         layers = jnp.split(jnp.tanh(self.bridge(last)), self.config.layers, axis=-1)
-        cells = (tuple(jnp.split(own, self._cell(0).parts, axis=-1)) for own in layers)
+        cells = (tuple(jnp.split(joined, self._cell(0).parts, axis=-1)) for joined in layers)
         return State(tuple(cells), jnp.zeros_like(last))
 
     def _cell(self, layer: int) -> Recurrent:

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.errors import NlmError
-from nlm_jax.kernels.bfloat16 import bfloat16_product
+from nlm_jax.kernels.bfloat16 import bfloat16_matmul
 
 
 def linear(
@@ -41,7 +41,7 @@ def matmul(
 ) -> Float[Array, "*batch rows columns"]:
     """a b, from operands rounded to `precision`, summed and returned in float32."""
     if precision == "bfloat16":
-        return bfloat16_product(a, b, transposed=False)
+        return bfloat16_matmul(a, b, jnp.float32)
     # By default a GPU or TPU would round float32 operands to fewer bits.
     return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32)
 
@@ -52,7 +52,7 @@ def unembed(
     """x E^T: a score for each row of a table."""
     rows = x.reshape(-1, x.shape[-1])
     if precision == "bfloat16":
-        scores = bfloat16_product(rows, table, transposed=True)
+        scores = bfloat16_matmul(rows, table, jnp.float32, transposed=(False, True))
     else:
         scores = matmul(rows, table.T, precision)
     return scores.reshape(*x.shape[:-1], -1)

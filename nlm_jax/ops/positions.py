@@ -45,8 +45,8 @@ def segment_means(
     at: Int[Array, "batch out"],
 ) -> Float[Array, "batch out width"]:
     """The mean vector of the segment that is at each of some indices."""
-    own = segment_mask(jnp.take_along_axis(segments, at, axis=1), segments)
-    return matmul(own / jnp.maximum(own.sum(-1, keepdims=True), 1), x, "float32")
+    in_segment = segment_mask(jnp.take_along_axis(segments, at, axis=1), segments)
+    return matmul(in_segment / jnp.maximum(in_segment.sum(-1, keepdims=True), 1), x, "float32")
 
 
 def learned_positions(

@@ -36,14 +36,14 @@ class AttentionView:
 
     def _page(self) -> str:
         maps = [
-            {"kind": kind} | {name: _packed(part) for name, part in own._asdict().items()}
-            for kind, own in self.maps.items()
+            {"kind": kind} | {name: _packed(part) for name, part in attention._asdict().items()}
+            for kind, attention in self.maps.items()
         ]
         return render("attention", model=self.model, maps=maps)
 
     def _repr_html_(self) -> str:
         """A frame keeps the page's style and keys apart from the notebook's."""
-        rows = max(max(own.weights.shape[2:]) for own in self.maps.values())
+        rows = max(max(attention.weights.shape[2:]) for attention in self.maps.values())
         size = f"width: 100%; height: {min(max(260 + 22 * rows, 480), 900)}px; border: 0"
         page = html.escape(self._page())
         return f'<iframe title="Attention" style="{size}" srcdoc="{page}"></iframe>'

@@ -139,8 +139,8 @@ class Questions(Split):
         """Counted in each window. One that lacks some of the answer points at its first token."""
         return np.array(
             [
-                ends - window.own.start + window.at - window.start
-                if all(end in window.own for end in ends.tolist())
+                ends - window.covered.start + window.at - window.start
+                if all(end in window.covered for end in ends.tolist())
                 else (0, 0)
                 for ends, windows in zip(self._answers, self._windowed.windows, strict=True)
                 for window in windows
@@ -195,7 +195,7 @@ class Questions(Split):
         """The largest sum of a start's and an end's logit, in any window."""
         best, start, end, score = -np.inf, 0, 0, 0.0
         for window in self._windowed.windows[number]:
-            spans = self._windowed.located[number].spans[window.own.start : window.own.stop]
+            spans = self._windowed.located[number].spans[window.covered.start : window.covered.stop]
             if not (real := spans[:, 1] > spans[:, 0]).any():
                 continue
             starts, ends = np.where(real[:, None], logits[window.flat], -np.inf).T

@@ -61,9 +61,11 @@ def as_written(tokens: Located, text: str) -> Located:
         return tokens
     places, start = [], 0  # for each composed character, where it begins
     for end in range(1, len(text) + 1):
-        own, after = compose(text[start:end]), text[end : end + 1]
-        if not after or not (unicodedata.combining(after) or len(compose(own + after)) <= len(own)):
-            places += [min(start + number, end - 1) for number in range(len(own))]
+        character, after = compose(text[start:end]), text[end : end + 1]
+        if not after or not (
+            unicodedata.combining(after) or len(compose(character + after)) <= len(character)
+        ):
+            places += [min(start + number, end - 1) for number in range(len(character))]
             start = end
     return tokens._replace(spans=np.array([*places, len(text)], np.int32)[tokens.spans])
 

@@ -257,11 +257,11 @@ class Tokenizer:
                 yield as_written(locate(encoding, texts, len(self.frame[1])), written[-1])
 
     def _encode_cut(self, texts: tuple[str, ...], max_length: int) -> tokenizers.Encoding:
-        room = max_length - self._backend.num_special_tokens_to_add(len(texts) == 2)
-        if room < len(texts):
+        capacity = max_length - self._backend.num_special_tokens_to_add(len(texts) == 2)
+        if capacity < len(texts):
             raise NlmError(
                 f"data.max_length is {max_length}, which leaves no room beside the special tokens."
-                f"\nSet it to at least {max_length - room + len(texts)}."
+                f"\nSet it to at least {max_length - capacity + len(texts)}."
             )
         with _CUTTING:
             self._cutter.enable_truncation(max_length, direction=self.truncation_side)

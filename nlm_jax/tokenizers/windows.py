@@ -15,13 +15,13 @@ OVERLAP = 128  # tokens, as in BERT's SQuAD recipe; half a window where that is 
 
 
 class Window(NamedTuple):
-    own: range  # which tokens of the example's last text it holds
+    covered: range  # which tokens of the example's last text it holds
     at: int  # where the first of them is among the tokens of all windows
     start: int  # and where the window's own first token, its [CLS], is
 
     @property
     def flat(self) -> slice:
-        return slice(self.at, self.at + len(self.own))
+        return slice(self.at, self.at + len(self.covered))
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,13 @@ class Windowed:
         count = len(self.located[example].spans)
         places, context = np.zeros(count, int), np.full(count, -1)
         for window in self.windows[example]:
-            own, steps = np.array(window.own, int), np.arange(len(window.own))
+            covered, steps = np.array(window.covered, int), np.arange(len(window.covered))
             margins = np.minimum(steps, steps[::-1])
-            better = margins > context[own]
-            places[own[better]], context[own[better]] = window.at + steps[better], margins[better]
+            better = margins > context[covered]
+            places[covered[better]], context[covered[better]] = (
+                window.at + steps[better],
+                margins[better],
+            )
         return places
 
     def spread(
@@ -53,7 +56,7 @@ class Windowed:
         flat = np.full(len(self.encoded.ids), elsewhere, np.int32)
         for own_values, windows in zip(values, self.windows, strict=True):
             for window in windows:
-                flat[window.flat] = own_values[window.own.start : window.own.stop]
+                flat[window.flat] = own_values[window.covered.start : window.covered.stop]
         return flat
 
 
@@ -71,15 +74,15 @@ def in_windows(
         most = max(max_length // 2, max_length - len(after) - count, separators + 1)
         if len(before) > most:
             before = np.delete(before, np.s_[most - separators : len(before) - separators])
-        room = max_length - len(before) - len(after)
-        if room < 2:
+        capacity = max_length - len(before) - len(after)
+        if capacity < 2:
             raise no_room(max_length)
-        overlap = min(most_overlap, room // 2)
+        overlap = min(most_overlap, capacity // 2)
         windows.append([])
-        for first in range(0, max(1, count - overlap), room - overlap):
-            own = range(first, min(first + room, count))
-            kept = np.concatenate([before, example.first + np.array(own, int), after])
-            windows[-1].append(Window(own, start + len(before), start))
+        for first in range(0, max(1, count - overlap), capacity - overlap):
+            covered = range(first, min(first + capacity, count))
+            kept = np.concatenate([before, example.first + np.array(covered, int), after])
+            windows[-1].append(Window(covered, start + len(before), start))
             ids.append(example.ids[kept])
             types.append(example.types[kept])
             cut.append(len(before) < example.first)

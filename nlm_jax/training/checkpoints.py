@@ -57,9 +57,9 @@ class Checkpoints:
 
     def save(self, step: int, state: State, progress: dict[str, Any], *, best: bool) -> None:
         arrays = jax.tree.map(_storable, _items(state))
-        sums = {item: _checksum(own) for item, own in arrays.items()}
+        sums = {item: _checksum(tree) for item, tree in arrays.items()}
         items = ocp.args.Composite(
-            **{item: ocp.args.PyTreeSave(own) for item, own in arrays.items()},
+            **{item: ocp.args.PyTreeSave(tree) for item, tree in arrays.items()},
             progress=ocp.args.JsonSave(progress | {SUMS: sums}),
         )
         with self._saving():
@@ -110,10 +110,10 @@ class Checkpoints:
         if sums and sums[item] != _checksum(arrays):
             raise ValueError(f"the checksum of its {item} is wrong")
         return [
-            jax.random.wrap_key_data(arrays[name], dtype=own.dtype)
-            if _is_key(own)
+            jax.random.wrap_key_data(arrays[name], dtype=tree.dtype)
+            if _is_key(tree)
             else arrays[name]
-            for name, own in like.items()
+            for name, tree in like.items()
         ]
 
     def _progress(self, step: int) -> dict[str, Any]:

@@ -92,19 +92,21 @@ def usual_settings(config: OptimConfig, lr: float, beta2: float) -> dict[str, fl
     return {"optim.lr": float(f"{lr * named.lr_factor:.1e}"), "optim.beta2": named.beta2 or beta2}
 
 
-def unused_settings(config: OptimConfig, own: Any) -> list[str]:
-    """Name the keys that have no effect on the named optimizer, or on the user's `own`."""
-    if own is None:
+def unused_settings(config: OptimConfig, custom: Any) -> list[str]:
+    """Name the settings that have no effect on the named optimizer, or on a `custom` one."""
+    if custom is None:
         return [f"optim.{key}" for key in TUNED if key not in OPTIMIZERS[config.name].reads]
     return [f"optim.{key}" for key in vars(config) if key != "ema"]
 
 
-def check_optimizer(config: OptimConfig, own: Any) -> None:
+def check_optimizer(config: OptimConfig, custom: Any) -> None:
     """Refuse what is no optimizer, and settings that would have no effect."""
-    if own is not None and not (hasattr(own, "init") and hasattr(own, "update")):
-        raise NlmError(f"The optimizer is {own!r}.\nGive one of optax's, as in optax.adam(1e-3).")
+    if custom is not None and not (hasattr(custom, "init") and hasattr(custom, "update")):
+        raise NlmError(
+            f"The optimizer is {custom!r}.\nGive one of optax's, as in optax.adam(1e-3)."
+        )
     usual = vars(OptimConfig())
     stated = {f"optim.{key}" for key, value in vars(config).items() if value != usual[key]}
-    if idle := [key for key in unused_settings(config, own) if key in stated]:
-        user = config.name if own is None else "An optimizer of your own"
+    if idle := [key for key in unused_settings(config, custom) if key in stated]:
+        user = config.name if custom is None else "An optimizer of your own"
         raise NlmError(f"{user} has no use for {listing(idle)}.\nLeave that out.")

@@ -71,7 +71,7 @@ class RunFolder:
             raise NlmError(
                 f"Another process is training in {self.name}.\nWait for it, or give another --out."
             ) from None
-        for own in (
+        for entry in (
             self.tokenizer,
             self.model,
             self.folds,
@@ -81,7 +81,7 @@ class RunFolder:
             self._config,
             self._metrics,
         ):
-            remove_drafts(own)
+            remove_drafts(entry)
         if self._mirror and not (self.has_checkpoints() or self.results.exists()):
             shutil.rmtree(self.tokenizer, ignore_errors=True)  # its upload may have been cut off
         return self

@@ -18,7 +18,7 @@ COOL_DOWN = 0.2  # the share of the steps over which warmup-stable-decay falls
 class Schedule:
     steps: int
     optim: OptimConfig
-    own_optimizer: optimizers.Optimizer | None = None  # which is used as it is, without clipping
+    custom_optimizer: optimizers.Optimizer | None = None  # which is used as it is, without clipping
     seed: int = 0
     accumulate: int = 1
     patience: int = 0  # evaluations without a new best before stopping; 0 never stops
@@ -36,7 +36,7 @@ class Schedule:
         return cls(
             steps=train.steps,
             optim=config.optim,
-            own_optimizer=config.code.optimizer,
+            custom_optimizer=config.code.optimizer,
             seed=train.seed,
             accumulate=train.accumulate,
             patience=train.patience or 0,
@@ -67,7 +67,9 @@ class Schedule:
         return (self.optim.lr or 0) * min(up, after_warmup[self.optim.schedule])
 
     def optimizer(self, lr: ArrayLike = 0.0) -> optax.GradientTransformationExtraArgs:
-        return optax.with_extra_args_support(self.own_optimizer or optimizers.build(self.optim, lr))
+        return optax.with_extra_args_support(
+            self.custom_optimizer or optimizers.build(self.optim, lr)
+        )
 
     def average_share(self, step: int) -> float:
         """How much a step's weights count in their moving average, which is debiased as in Adam."""

@@ -48,8 +48,8 @@ class Agreement:
         """Among hosts the answer is to the last call's question, so that no step waits for it."""
         if not hosts.are_several():
             return self._request.cause
-        own = np.full(self._each.num_devices, self._request.cause or 0, np.int32)
-        answer, self._asked = self._asked, self._largest(put(own, self._each))
+        local = np.full(self._each.num_devices, self._request.cause or 0, np.int32)
+        answer, self._asked = self._asked, self._largest(put(local, self._each))
         return signal.Signals(int(answer)) if answer is not None and answer else None
 
     def final_cause(self) -> signal.Signals | None:

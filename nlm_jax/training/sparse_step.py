@@ -31,8 +31,8 @@ class SparseStep:
         parameters: Parameters,
     ) -> None:
         self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
-        whole, own = replicated(mesh), {name: p.sharding for name, p in parameters.items()}
-        self._state = State(own, dict.fromkeys(own, whole), {}, {})
+        whole, sharded = replicated(mesh), {name: p.sharding for name, p in parameters.items()}
+        self._state = State(sharded, dict.fromkeys(sharded, whole), {}, {})
         self._like = jax.eval_shape(_first_state, parameters)
         self._step = jax.jit(
             self._updated,

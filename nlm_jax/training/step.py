@@ -46,8 +46,8 @@ class TrainStep:
 
         def sharding(path: Any, array: Any) -> jax.NamedSharding:
             # A moment has its parameter's name and shape. A count or a factored moment has not.
-            own = like.get(getattr(path[-1], "key", ""))
-            is_alike = own is not None and own.shape == array.shape
+            parameter = like.get(getattr(path[-1], "key", ""))
+            is_alike = parameter is not None and parameter.shape == array.shape
             return like[path[-1].key].sharding if is_alike else replicated(mesh)
 
         self._shardings: State = jax.tree.map_with_path(sharding, self._like)
@@ -83,12 +83,12 @@ class TrainStep:
     def trace(self, batch: Batch) -> jax.stages.Traced:
         """The program of the gradients. This needs no devices."""
         mesh, like = self._mesh, self._like
-        own, whole = self._shardings.parameters, replicated(mesh)
+        sharded, whole = self._shardings.parameters, replicated(mesh)
         frozen = _shardings(_abstract(self._frozen, mesh))
         backward = jax.jit(
             self._summed_gradients,
-            in_shardings=(own, own, frozen, batch_shardings(batch, mesh), whole, whole),
-            out_shardings=(whole, own, whole),
+            in_shardings=(sharded, sharded, frozen, batch_shardings(batch, mesh), whole, whole),
+            out_shardings=(whole, sharded, whole),
             donate_argnums=1,
             keep_unused=True,
         )
@@ -215,7 +215,7 @@ class TrainStep:
         schedule, weight = self._schedule, jnp.where(weight > 0, weight, 1)
         norm = optax.tree.norm(summed) / weight
         # Averaging and clipping are one factor, so the gradients are read once more, not copied.
-        clipping = 1 if schedule.own_optimizer else jnp.minimum(1, schedule.optim.clip / norm)
+        clipping = 1 if schedule.custom_optimizer else jnp.minimum(1, schedule.optim.clip / norm)
         gradients = optax.tree.scale(clipping / weight, summed)
         updates, optimizer = schedule.optimizer(lr).update(
             gradients, state.optimizer, state.parameters, value=loss_sum / weight

@@ -210,7 +210,7 @@ class _Trainer:
             "lr": self.schedule.learning_rate(progress.step - 1),
             "gradient_norm": gradient_norm,
         }
-        if self.schedule.own_optimizer:  # which keeps its rate to itself
+        if self.schedule.custom_optimizer:  # which keeps its rate to itself
             del line["lr"]
         line |= {name: fmean(values) for name, values in progress.unlogged_metrics.items()}
         self._log(line, self.meter.speeds(progress.examples_per_second))
@@ -286,12 +286,12 @@ class _Trainer:
     def _diverged(self) -> NoReturn:
         self.run.try_to_publish()
         lr, lower = self.schedule.optim.lr, ""
-        if lr and not self.schedule.own_optimizer:
+        if lr and not self.schedule.custom_optimizer:
             lower = f", such as --set optim.lr={min(lr / 10, 1e-4):.2g} (it was {lr:.2g})"
         raise Diverged(
             f"The loss is not finite at step {self.progress.step}, so training stopped.\n"
             f"Start again in a new --out with a lower learning rate{lower}. "
-            "If the run was in bfloat16, float32 may help: a task's key is train.precision."
+            "If the run was in bfloat16, float32 may help: a task's setting is train.precision."
         )
 
 
@@ -299,8 +299,8 @@ def _discard(arrays: Any) -> Any:
     """Free the arrays now, whoever else refers to them, and return their shapes and shardings."""
 
     def discard(array: jax.Array) -> jax.ShapeDtypeStruct:
-        outline = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+        abstract = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
         array.delete()
-        return outline
+        return abstract
 
     return jax.tree.map(discard, arrays)

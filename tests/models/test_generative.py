@@ -9,12 +9,14 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError, ops
+from nlm_jax.layers import Block
 from nlm_jax.models import PRESETS, Decoder, Encoder, EncoderDecoder
 from nlm_jax.models.cost import training_flops
-from nlm_jax.parameters import count_parameters
+from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
+from tests import helpers
 from tests.helpers import SHAPES, random_model, run
 
-DECODERS = ["gpt2", "llama", "window"]
+DECODERS = ["gpt2", "llama", "window", "local and global"]
 TRANSLATORS = ["original", "t5"]
 
 
@@ -153,6 +155,8 @@ def product_flops(jaxpr):
             total += 2 * inner * equation.outvars[0].aval.size
         elif equation.primitive.name == "scan":
             total += equation.params["length"] * product_flops(equation.params["jaxpr"].jaxpr)
+        elif equation.primitive.name == "cond":
+            total += max(product_flops(branch.jaxpr) for branch in equation.params["branches"])
         elif "policy" in equation.params:  # jax.checkpoint
             total += product_flops(equation.params["jaxpr"])
     return total
@@ -163,3 +167,41 @@ def test_the_reported_flops_are_three_times_those_of_the_traced_forward_pass(sha
     model, lengths = random_model(shape), [12] if shape in DECODERS else [7, 12]
     traced = jax.make_jaxpr(model.__call__)(*(random_ids(1, length) for length in lengths))
     assert training_flops(model.config, *reversed(lengths)) == 3 * product_flops(traced.jaxpr)
+
+
+def test_each_layer_follows_its_own_window_and_rotary_base():
+    """The reference is a model of one layer for each, which has no settings by layer."""
+    model, x = random_model("local and global"), np.random.default_rng(0).normal(size=(2, 12, 16))
+    expected, segments = x.astype(np.float32), np.ones((2, 12), np.int32)
+    alone = [{"window": 3, "rotary_base": 50.0}, {"window": None}]
+    for index, changes in enumerate(alone):
+        config = dataclasses.replace(SHAPES["window"], causal=True, **changes)
+        graph = nnx.graphdef(nnx.eval_shape(lambda c=config: Block(c, rngs=nnx.Rngs(0))))
+        arrays = jax.tree.map(lambda a, index=index: a[index], nnx.state(model.stack.blocks))
+        expected = helpers.run(nnx.merge(graph, arrays), expected, segments)
+    found = helpers.run(model.stack, x.astype(np.float32), segments)
+    assert_allclose(found, model.stack.final_norm(expected), atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_jvp_agrees_with_the_gradient_and_vmap_with_a_batch(precision, monkeypatch):
+    monkeypatch.setattr("nlm_jax.kernels.chunked_loss.LOGITS_AT_ONCE", 50)
+    config = dataclasses.replace(SHAPES["local and global"], precision=precision)
+    graph, parameters = split_parameters(helpers.randomised(lambda r: Decoder(config, rngs=r)))
+    ids = np.random.default_rng(0).integers(12, size=(2, 9))
+
+    def loss(parameters, ids):
+        model = join_parameters(graph, parameters)
+        x, weights = model.vectors(ids[:, :-1]), np.ones((len(ids), 8), np.float32)
+        return model.logits.loss(x, model.embeddings, ids[:, 1:], weights)
+
+    @jax.jit
+    def each_way(parameters):
+        gradients = jax.grad(loss)(parameters, ids)
+        by_row = jax.vmap(jax.grad(loss), (None, 0))(parameters, ids[:, None])
+        _, forward = jax.jvp(lambda p: loss(p, ids), (parameters,), (gradients,))
+        return forward, *(sum((g[n] * gradients[n]).sum() for n in g) for g in (gradients, by_row))
+
+    forward, backward, by_row = each_way(parameters)
+    assert backward > 1
+    assert_allclose([forward, by_row], backward, rtol=1e-4 if precision == "float32" else 0.03)

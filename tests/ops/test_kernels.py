@@ -95,12 +95,15 @@ def test_blockwise_memory_grows_in_line_with_the_length():
         ("4xtpu-v5e", "tpu", ["splash_mha_fwd", "splash_mha_dkv"]),
     ],
 )
-def test_the_training_step_lowers_with_the_fused_kernel_in_it(task, devices, platform, calls):
+def test_the_training_step_lowers_with_the_fused_kernel_in_it(
+    task, devices, platform, calls, monkeypatch
+):
     name = {"classify": "bert-mini", "lm": "gpt2-124m", "translate": "transformer-small"}[task]
     settings = {"model.name": name, "data.max_length": 200, "mesh.fsdp": 2, "mesh.tensor": 2}
     plan = helpers.on_devices(planning.plan(configured(task, None, {}, settings), devices))
-    with planning.as_if_cudnn_were_here():
-        program = plan.step().trace(plan.batch).lower(lowering_platforms=(platform,)).as_text()
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    monkeypatch.setattr(version, lambda: 91100)
+    program = plan.step().trace(plan.batch).lower(lowering_platforms=(platform,)).as_text()
     assert [call for call in calls if call not in program] == []
 
 

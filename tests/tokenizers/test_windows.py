@@ -35,7 +35,7 @@ def test_windows_repeat_the_question_and_cover_the_context_with_overlaps(tiny_be
     windowed = in_windows(list(tokenizer.locate_all([("a dull film", context)])), 15, 1)
     encoded, (windows,) = windowed.encoded, windowed.windows
     for window, ids in zip(windows, np.split(encoded.ids, encoded.offsets[1:]), strict=True):
-        part = " ".join(context.split()[window.own.start : window.own.stop])
+        part = " ".join(context.split()[window.covered.start : window.covered.stop])
         assert ids.tolist() == tokenizer.encode("a dull film", part)
     assert encoded.lengths.max() <= 15
     assert (len(windows) == 1) == (words <= 9)

@@ -154,8 +154,8 @@ def kv_cache(text: str = QUESTION, model: Any = None) -> Sheet:
 
 
 @nnx.jit(static_argnums=2)
-def _start(module: Any, source: jax.Array, room: int) -> tuple[Any, Any, Any]:
-    return module.start(source, jnp.ones_like(source), room)
+def _start(module: Any, source: jax.Array, max_new_tokens: int) -> tuple[Any, Any, Any]:
+    return module.start(source, jnp.ones_like(source), max_new_tokens)
 
 
 @nnx.jit
@@ -165,16 +165,18 @@ def _step(module: Any, tokens: jax.Array, cache: Any, source: Any) -> tuple[jax.
 
 def _searching(model: Model, trace: Trace, width: int) -> Iterator[beams.Searched]:
     """The library's own search, stopped after each step."""
-    room, ends = 2 * len(trace.target), jnp.array(model._folder.end_ids)
-    first, cache, source = _start(model.module, jnp.array([trace.ids]), room)
+    max_new_tokens, ends = 2 * len(trace.target), jnp.array(model._folder.end_ids)
+    first, cache, source = _start(model.module, jnp.array([trace.ids]), max_new_tokens)
 
     @nnx.jit
     def advance(module: Any, state: beams.Searched, source: Any) -> beams.Searched:
         step, penalty = partial(module.step, source=source), DecodeConfig().length_penalty
-        return beams.advance(step, state, state.steps + 1, jnp.array([room]), ends, penalty)
+        return beams.advance(
+            step, state, state.steps + 1, jnp.array([max_new_tokens]), ends, penalty
+        )
 
-    state = beams.begin(first, cache, room, width)
-    while not state.done[0] and state.steps < room:
+    state = beams.begin(first, cache, max_new_tokens, width)
+    while not state.done[0] and state.steps < max_new_tokens:
         yield jax.device_get(state := advance(model.module, state, source))
 
 

@@ -71,7 +71,7 @@ def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
         ]
 
     return Sheet(
-        "The Transformer translated better, for less arithmetic",
+        "The Transformer translated better, for fewer FLOPs",
         table(
             ["", "", "BLEU", "FLOPs", "BLEU, French", "FLOPs, French"],
             [[name, "published", *cells(numbers)] for name, numbers in WMT.items()],

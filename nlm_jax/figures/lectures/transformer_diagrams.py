@@ -133,9 +133,9 @@ def _stack(config: TransformerConfig, layers: int, *attentions: str) -> tuple[li
     shared = f", {config.key_value_heads} of keys" if config.key_width < config.query_width else ""
     heads = f"{config.heads} heads of {config.query_width // config.heads}{shared}"
     widths = f"{config.width:,} → {config.feed_forward_width:,} → {config.width:,}"
-    bend = "gated " * config.gated + ACTIVATIONS[config.activation]
+    activation = "gated " * config.gated + ACTIVATIONS[config.activation]
     sublayers = [part(name, YELLOW, heads, WIDE) for name in attentions]
-    sublayers.append(part(f"feed-forward, {bend}", SKY, widths, WIDE))
+    sublayers.append(part(f"feed-forward, {activation}", SKY, widths, WIDE))
 
     parts, wires = [Box(0, 0)], []
     for sublayer in sublayers:

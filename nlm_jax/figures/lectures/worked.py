@@ -55,7 +55,7 @@ def feed_forward(w: np.ndarray = W, x: np.ndarray = X, b: np.ndarray = BIAS) -> 
     y = jax.nn.relu(z)
     steps = matrix(w, "W"), sign("·"), vector(x, "x"), sign("+"), vector(b, "b"), sign("=")
     return Sheet(
-        "A feed-forward layer is a product, a bias and a bend",
+        "A feed-forward layer is a matmul, a bias and an activation",
         row(*steps, vector(z, "z"), sign("→", "ReLU"), vector(y, "y")),
         {"w": w, "x": x, "b": b, "z": z, "y": y},
         "ReLU keeps what is above zero. For W x, W has a row for each output. The slide on the "

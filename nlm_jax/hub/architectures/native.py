@@ -21,10 +21,13 @@ NO_KEY = ("rotary_scaling", *OF_A_RUN, *(f"{part}_class" for part in REPLACEABLE
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:
     scaling = values.get("rotary_scaling")
-    return {"rotary_scaling": RotaryScaling(**scaling) if scaling else None}
+    return {
+        "rotary_scaling": RotaryScaling(**scaling) if scaling else None,
+        "layer_types": tuple(values.get("layer_types") or ()),
+    }
 
 
-def own(
+def native(
     family: Family, class_name: str, network: type[NetworkConfig], task: str | None = None
 ) -> Architecture:
     return Architecture(
@@ -39,9 +42,9 @@ def own(
     )
 
 
-def own_transformer(family: Family, class_name: str) -> Architecture:
+def native_transformer(family: Family, class_name: str) -> Architecture:
     return dataclasses.replace(
-        own(family, class_name, TransformerConfig),
+        native(family, class_name, TransformerConfig),
         also_read=("rotary_scaling",),
         read=_read,
         write=lambda config: {"rotary_scaling": dataclasses.asdict(config)["rotary_scaling"]},

@@ -28,12 +28,12 @@ def history_of(folder: ModelFolder, task: str) -> list[dict[str, Any]]:
         return [{}]
     data, train = stored["data"], stored["train"]
     share = 0 if data["eval"] else data["eval_share"]
-    own = {
+    latest = {
         "examples": [stored["fingerprints"]["data.train"], data["max_length"], share],
         "order": {key: train[key] for key in ("seed", "batch_size", "batch_tokens")},
         "steps": read_json(run.results)["best_step"],
     }
-    return [*stored.get("history", []), own]
+    return [*stored.get("history", []), latest]
 
 
 def order_for(sizes: Lengths, train: TrainConfig) -> Order:

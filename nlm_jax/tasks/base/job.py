@@ -16,7 +16,7 @@ from nlm_jax.data.packing import EMPTY, Lengths, Placement, Shape
 from nlm_jax.data.reading import Reading
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import block_activation_bytes, training_flops
-from nlm_jax.sharding import own_rows, row_devices
+from nlm_jax.sharding import local_rows, row_devices
 from nlm_jax.tasks.base.history import training_order
 from nlm_jax.tasks.base.metrics import merit
 from nlm_jax.training.run_folder import RunFolder
@@ -152,7 +152,7 @@ class PackedJob(Job):
 
     def batch(self, step: int) -> tuple[Batch, int]:
         placement, shape = self.plan.placement(step)
-        of_this_host = own_rows(placement, self.mesh, EMPTY)
+        of_this_host = local_rows(placement, self.mesh, EMPTY)
         return self.fill(of_this_host, shape.length), int((placement != EMPTY).sum())
 
     def example_batches(self) -> list[Batch]:
@@ -171,8 +171,8 @@ def fine_tuning_rate(width: int) -> float:
 
 def describe_new(layers: Sequence[str]) -> list[str]:
     parts = ["the masked-token head"] if "word_head" in layers else []
-    if own := [name.removeprefix("head.") for name in layers if name != "word_head"]:
-        parts.append(f"the head's {' and '.join(own)} layer")
+    if of_head := [name.removeprefix("head.") for name in layers if name != "word_head"]:
+        parts.append(f"the head's {' and '.join(of_head)} layer")
     return [f"New, with random weights: {', and '.join(parts)}."] if parts else []
 
 

@@ -181,7 +181,7 @@ def _reshaped(preset: NetworkConfig, shape: dict, config: RunConfig) -> NetworkC
     try:
         return dataclasses.replace(preset, **given(changes) | shape)
     except NlmError as error:
-        raise NlmError(f"{error}\nChange the model keys so that they fit.") from None
+        raise NlmError(f"{error}\nChange the model settings so that they fit.") from None
 
 
 def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: int) -> Tokenizer:

@@ -39,8 +39,8 @@ def vectors_for(
         rows = run(inputs)
         for row, slot in np.argwhere(placement != EMPTY):
             example, start = placement[row, slot], inputs["starts"][row, slot]
-            own = rows[row, start : start + encoded.lengths[example]]
-            found[example] = POOLINGS[pooling](own).copy()  # a view would keep the whole batch
+            tokens = rows[row, start : start + encoded.lengths[example]]
+            found[example] = POOLINGS[pooling](tokens).copy()  # a view would keep the whole batch
     return [found[example] for example in range(len(encoded))]
 
 

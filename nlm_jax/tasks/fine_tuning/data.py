@@ -125,8 +125,8 @@ class FineTuningData:
     def seen_in_both(self) -> list[Example]:
         """The held-out examples that the model cannot tell from one that it trains on."""
         held_out, whole = self.held_out.examples, slice(None)
-        seen = set(self.keys(self.train.examples, whole)) if held_out else set()
-        is_seen = np.array([key in seen for key in self.keys(held_out, whole)], bool)
+        trained_on = set(self.keys(self.train.examples, whole)) if held_out else set()
+        is_seen = np.array([key in trained_on for key in self.keys(held_out, whole)], bool)
         return list(compress(held_out, is_seen | self.memory.holds(held_out)))
 
     def describe(self) -> list[str]:

@@ -91,9 +91,9 @@ class Sequences(Split):
 
     def cross_calibrated(self, outputs: Outputs) -> Outputs:
         calibrated, parts = outputs.copy(), np.arange(len(outputs)) % FOLDS
-        for own in (parts == part for part in range(FOLDS)):
-            calibration = self.task.calibration(outputs[~own], self.targets[~own])
-            calibrated[own] = calibration(outputs[own])
+        for in_part in (parts == part for part in range(FOLDS)):
+            calibration = self.task.calibration(outputs[~in_part], self.targets[~in_part])
+            calibrated[in_part] = calibration(outputs[in_part])
         return calibrated
 
     def decisions(self, outputs: Outputs) -> Decisions | None:

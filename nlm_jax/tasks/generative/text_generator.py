@@ -31,8 +31,10 @@ class TextGenerator:
         self, prompts: Sequence[Tokens], config: DecodeConfig, *, stream: bool = False
     ) -> Iterator[tuple[int, Tokens]]:
         """A prompt's index and all its new tokens so far. The last of an index is its result."""
-        own = self.blueprint
-        strategy = Strategy.of(config, own.stop_ids, own.tokenizer.vocab_size, own.constraints)
+        model = self.blueprint
+        strategy = Strategy.of(
+            config, model.stop_ids, model.tokenizer.vocab_size, model.constraints
+        )
         seeds = seeds_for(prompts, config.seed)
         if isinstance(self.model, Decoder):
             return self._continue(prompts, config.max_new_tokens, seeds, strategy, stream)

@@ -101,5 +101,5 @@ def metrics(loss: float) -> dict[str, float]:
 
 def unigram_loss(train: TokenFile, held_out: TokenFile, vocab_size: int) -> float:
     """Of a model that ignores the context: each token's frequency in training, with one added."""
-    seen, wanted = train.counts(vocab_size) + 1, held_out.counts(vocab_size)
-    return float(-(wanted @ np.log(seen / seen.sum())) / wanted.sum())
+    counts, wanted = train.counts(vocab_size) + 1, held_out.counts(vocab_size)
+    return float(-(wanted @ np.log(counts / counts.sum())) / wanted.sum())

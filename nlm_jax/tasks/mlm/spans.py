@@ -65,10 +65,10 @@ class Spans:
         self.text = text
         (self._before, self._after), self._between = tokenizer.frame, tokenizer.separators
         frame = len(self._before) + len(self._after)
-        room = (max_length - frame - len(self._between)) // 2 if pairs else max_length - frame
-        if room < 2:
+        capacity = (max_length - frame - len(self._between)) // 2 if pairs else max_length - frame
+        if capacity < 2:
             raise no_room(max_length)
-        self._lengths, self._documents = _cut(text.tokens.lengths, room, pairs)
+        self._lengths, self._documents = _cut(text.tokens.lengths, capacity, pairs)
         self._starts = self._lengths.cumsum() - self._lengths
         self.is_pair = (np.roll(self._documents, -1) == self._documents) & pairs
         self.is_pair[-1:] = False
@@ -120,19 +120,19 @@ class Spans:
 
 
 def _cut(
-    lengths: Int[np.ndarray, " sentences"], room: int, pairs: bool
+    lengths: Int[np.ndarray, " sentences"], capacity: int, pairs: bool
 ) -> tuple[Int[np.ndarray, " spans"], Int[np.ndarray, " spans"]]:
-    """The length and the document of each span. A sentence longer than `room` gives several."""
+    """The length and the document of each span. A sentence over `capacity` gives several."""
     spans, documents, start = array("i"), array("i"), 0
     for document, end in enumerate(np.flatnonzero(lengths == 0).tolist()):
-        own, start, used = lengths[start:end].tolist(), end + 1, 0
+        of_document, start, used = lengths[start:end].tolist(), end + 1, 0
         # A short document is halved, or it would have no pair.
-        most = min(room, -(-sum(own) // 2)) if pairs else room
-        for length in own:
+        most = min(capacity, -(-sum(of_document) // 2)) if pairs else capacity
+        for length in of_document:
             if used and used + length > most:
                 spans.append(used)
                 used = 0
-            count = -(-length // room)
+            count = -(-length // capacity)
             spans.extend(length * (n + 1) // count - length * n // count for n in range(count - 1))
             used += length - length * (count - 1) // count
         spans.extend([used] * bool(used))

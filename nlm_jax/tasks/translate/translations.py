@@ -66,13 +66,15 @@ class Translations:
 def tokenised(pairs: Pairs, model: Blueprint, prefix: str, max_length: int) -> TokenFile:
     tokenizer, start = model.tokenizer, model.config.network.start_id
     (before, after), end = tokenizer.frame, model.end_ids[:1]
-    room = max(1, max_length - len(before + after))
+    capacity = max(1, max_length - len(before + after))
 
     def runs() -> Iterator[Run]:
         texts = (text for source, target in pairs.read() for text in (prefix + source, target))
         while ids := tokenizer.encode_bare(itertools.islice(texts, 2 * PAIRS_AT_ONCE)):
             for source, target in zip(ids[::2], ids[1::2], strict=True):
-                kept = source[-room:] if tokenizer.truncation_side == "left" else source[:room]
+                kept = (
+                    source[-capacity:] if tokenizer.truncation_side == "left" else source[:capacity]
+                )
                 yield before + kept + after, True
                 # A target that is cut gets no end token, which would teach the model to stop there.
                 yield [start, *(target + end)[:max_length]], True
