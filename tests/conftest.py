@@ -23,13 +23,13 @@ os.environ.setdefault(
 
 from tests import helpers
 
+PEERS = ("torch", "transformers", "sentence_transformers", "gensim")
+
 
 @functools.cache
 def _missing(marker):
-    if marker == "peer" and not all(
-        map(importlib.util.find_spec, ("torch", "transformers", "gensim"))
-    ):
-        return "needs PyTorch, Transformers and gensim"
+    if marker == "peer" and not all(map(importlib.util.find_spec, PEERS)):
+        return "needs PyTorch, Transformers, sentence-transformers and gensim"
     if marker == "data" and not (Path(os.environ.get("NLM_DATA", "")) / "glue").is_dir():
         return "needs the GLUE files under NLM_DATA"
     if marker == "browser" and not (
@@ -64,9 +64,11 @@ def compilation_cache(tmp_path_factory):
     """Many tests compile the same tiny programs, in this process and in those that it starts."""
     import jax
 
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
     options = {
-        "jax_compilation_cache_dir": str(tmp_path_factory.mktemp("compiled")),
-        "jax_persistent_cache_min_compile_time_secs": 0.2,
+        "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", str(shared)),
+        "jax_persistent_cache_min_compile_time_secs": 0,
     }
     for name, value in options.items():
         jax.config.update(name, value)

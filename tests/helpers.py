@@ -13,7 +13,6 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import typer
 from flax import nnx
 from safetensors.numpy import load_file, save_file
@@ -165,10 +164,6 @@ def on_devices(plan):
         for name, outline in outlines.items()
     }
     return dataclasses.replace(plan, mesh=mesh, model=join_parameters(graph, placed))
-
-
-def on_request(*values):
-    return pytest.param(*values, marks=pytest.mark.on_request)
 
 
 def as_flags(settings):

@@ -29,7 +29,7 @@ def page(name):
     [
         "../README",
         "fine-tuning",
-        helpers.on_request("generation"),
+        "generation",
         "python",
         "tokenizers",
         "embeddings",
@@ -37,7 +37,7 @@ def page(name):
         "scaling",
         "experiments",
         "extending",
-        helpers.on_request("before-transformers"),
+        "before-transformers",
         "figures",
     ],
 )

@@ -246,7 +246,6 @@ def test_text_outside_the_vocabulary_is_reported(book, capsys):
     assert "200 tokens (25.00%) are not in the vocabulary" in capsys.readouterr().err
 
 
-@pytest.mark.on_request
 def test_four_devices_and_accumulation_give_a_translator_one_devices_losses(tmp_path):
     data, losses = helpers.write_csv(tmp_path / "pairs.csv", shouted(60)), []
     for name, layout in (("one", {}), ("four", {"mesh.data": 4, "train.accumulate": 2})):

@@ -12,7 +12,6 @@ SMALL = {"model.width": 32, "model.dropout": 0, "tokenizer.name": "word", "optim
 SMALL |= {"train.precision": "float32", "mesh.data": 1, "train.eval_every": 1000}
 
 
-@pytest.mark.on_request
 def test_an_rnn_learns_to_reverse_and_its_alignment_shows_it(tmp_path):
     texts = [text for text, _ in helpers.reviews(600)]
     pairs = [(text, " ".join(text.split()[::-1])) for text in texts]

@@ -62,7 +62,6 @@ def test_a_run_started_twice_or_killed_ends_with_the_same_weights(tiny_bert, rev
     assert helpers.logged(parts) == helpers.logged(whole)
 
 
-@pytest.mark.on_request
 def test_a_killed_download_recovers_and_the_model_then_works_offline(trained, tmp_path):
     command, victims = [*NLM, "predict", "owner/model", "a great film"], []
 
@@ -118,7 +117,6 @@ def test_the_demo_offline_says_what_it_needs_and_how_to_pass_a_folder(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.on_request
 def test_the_demo_classifies_the_lectures_sentences_without_having_seen_them(tmp_path):
     bundled = (resources.files("nlm_jax.api") / "demo_reviews.tsv").read_text(encoding="utf-8")
     assert not any(sentence.lower() in bundled.lower() for sentence in SENTENCES)

@@ -89,7 +89,6 @@ def test_the_measured_figures_take_a_users_own_translator(offline, tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.on_request
 def test_the_pretrained_figures():
     drawings = {name: figure(name) for name in sorted(PRETRAINED)}
     for drawing in drawings.values():

@@ -117,9 +117,7 @@ def test_random_models_give_the_same_logits_greedy_tokens_and_saved_folder(name,
     [
         ("openai-community/gpt2", ["The Transformer architecture is", "Dónde está 🙂"]),
         ("google-t5/t5-small", ["translate English to German: Where is the library?", "cola: Ok."]),
-        helpers.on_request(
-            "google/flan-t5-small", ["What is the capital of France?", "Write a line about rain."]
-        ),
+        ("google/flan-t5-small", ["What is the capital of France?", "Write a line about rain."]),
     ],
     ids=["gpt2", "t5-small", "flan-t5-small"],
 )
@@ -196,6 +194,6 @@ def test_transformers_writes_our_text_from_a_model_that_we_trained(
 
 
 @pytest.mark.hub
-@pytest.mark.on_request
+@pytest.mark.unlisted
 def test_smollm2_replies_as_in_transformers():
     assert_same_reply("HuggingFaceTB/SmolLM2-135M-Instruct")

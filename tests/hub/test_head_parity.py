@@ -222,7 +222,6 @@ def test_bert_bases_mask_and_next_sentence_logits_match():
 
 @pytest.mark.hub
 @pytest.mark.data
-@pytest.mark.on_request
 def test_a_published_tagger_and_answerer_score_as_in_transformers(glue, tmp_path):
     from experiments import published
 

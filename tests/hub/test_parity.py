@@ -29,8 +29,9 @@ TEXTS = [
 ]
 SINGLES = [(text,) for text in TEXTS]
 PAIRS = [(TEXTS[0], TEXTS[1]), (TEXTS[2], TEXTS[0]), (TEXTS[1], TEXTS[3]), ("a", "film")]
-PUBLISHED = ["google-bert/bert-base-uncased", helpers.MINILM]
-MORE_PUBLISHED = [
+PUBLISHED = [
+    "google-bert/bert-base-uncased",
+    helpers.MINILM,
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "FacebookAI/roberta-base",
@@ -140,9 +141,7 @@ def test_random_models_match(random_classifier):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(
-    "name", [*PUBLISHED, *map(helpers.on_request, [*MORE_PUBLISHED, ILL_CONDITIONED])]
-)
+@pytest.mark.parametrize("name", [*PUBLISHED, ILL_CONDITIONED])
 def test_published_models_match(name, tmp_path):
     (tmp_path / "model").symlink_to(find_model(name))
     assert_parity(tmp_path / "model", hidden_states=name != ILL_CONDITIONED)
@@ -274,7 +273,6 @@ def test_a_tokenizer_built_from_its_vocabulary_files_matches(name, tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.data
-@pytest.mark.on_request
 def test_published_sst2_model_gets_794_of_872_right_as_in_transformers(glue):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     result = helpers.nlm("eval", name, "--data", glue / "SST-2/dev.tsv", "--json")

@@ -59,7 +59,6 @@ def alone(tmp_path_factory):
     return arguments, folder / "run"
 
 
-@pytest.mark.on_request
 def test_two_hosts_stop_together_on_ones_signal_and_end_as_one_device_does(alone, tmp_path):
     arguments, expected = [*alone[0], "--out", tmp_path], alone[1]
     with two_hosts(arguments) as processes:
@@ -81,7 +80,6 @@ def test_two_hosts_stop_together_on_ones_signal_and_end_as_one_device_does(alone
     assert np.abs(ours - theirs).max() < 1e-4
 
 
-@pytest.mark.on_request
 def test_when_a_host_is_killed_the_other_fails_and_other_devices_resume(alone, tmp_path):
     arguments = [*alone[0], "--out", tmp_path]
     with two_hosts(arguments) as processes:

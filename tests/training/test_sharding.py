@@ -55,7 +55,7 @@ def train_on_each_mesh(task, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["translate", *map(helpers.on_request, ["classify", "lm"])])
+@pytest.mark.parametrize("task", PRESETS)
 def test_eight_devices_give_one_devices_losses_and_really_split_the_state(task, tmp_path):
     code = (
         "from pathlib import Path; from tests.training.test_sharding import train_on_each_mesh; "
