@@ -21,6 +21,8 @@ os.environ.setdefault(
     * importlib.metadata.version("jaxlib").startswith("0.10."),
 )
 
+from nlm_jax.report import runs
+from nlm_jax.report.runs import render_report
 from tests import helpers
 
 PEERS = ("torch", "transformers", "sentence_transformers", "gensim")
@@ -50,6 +52,8 @@ def pytest_runtest_setup(item):
     for marker in ("peer", "data", "hub", "browser"):
         if item.get_closest_marker(marker) and (reason := _missing(marker)):
             (pytest.fail if os.environ.get("NLM_NO_SKIPS") else pytest.skip)(reason)
+    # A hook and not a fixture, so that it also holds for the runs that a module's fixtures train.
+    runs.render_report = render_report if item.get_closest_marker("report") else lambda *_: ""
 
 
 @pytest.fixture(autouse=True)

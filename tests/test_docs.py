@@ -24,6 +24,7 @@ def page(name):
 
 
 @pytest.mark.slow
+@pytest.mark.report
 @pytest.mark.parametrize(
     "name",
     [

@@ -21,6 +21,7 @@ from nlm_jax.training.trainer import _Trainer
 from tests import helpers
 from tests.helpers import SMALL, run
 
+pytestmark = pytest.mark.report
 CYCLE = "one two three é🙂 four.\n"
 LM = SMALL | {"tokenizer.name": "byte-bpe", "tokenizer.vocab_size": 260, "data.max_length": 16}
 LM |= {"train.steps": 400, "train.batch_size": 8, "train.eval_every": 200}

@@ -24,7 +24,7 @@ from nlm_jax.tasks.fine_tuning.reading_checks import MULTILINGUAL
 from tests import helpers
 from tests.helpers import BAD, FILLER, GOOD
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.report]
 THAI = [("อาหารอร่อยมาก" + "ก" * n, "good") for n in range(6)]
 THAI += [("บริการแย่มาก" + "ก" * n, "bad") for n in range(6)]
 

@@ -20,6 +20,8 @@ from nlm_jax.sharding import make_mesh
 from nlm_jax.training.run_folder import RunFolder
 from tests import helpers
 
+pytestmark = pytest.mark.report
+
 
 def resolved(model, data, settings):
     config = apply(RunConfig("classify"), {"data.train": data, "model.name": model} | settings)
