@@ -228,7 +228,7 @@ def test_an_encoder_preset_learns_from_random_weights(reviews, tmp_path):
         ("lm", {"model.heads": 5}, "does not divide into 5 heads"),
         ("lm", {"tokenizer.name": "char"}, "Did you mean character"),
         ("lm", {"train.batch_size": 2, "train.batch_tokens": 99}, "Set one of them"),
-        ("lm", {"data.prefix": "x"}, "is for translate"),
+        ("lm", {"data.prefix": "x"}, "is for embed, translate"),
         ("lm", {"decode.beams": 2, "decode.top_k": 2}, "does not sample"),
         ("translate", {}, "has one column"),
     ],

@@ -40,10 +40,10 @@ def test_windows_repeat_the_question_and_cover_the_context_with_overlaps(tiny_be
     assert encoded.lengths.max() <= 15
     assert (len(windows) == 1) == (words <= 9)
     for start in range(words - 4):  # any span of five tokens is whole in some window
-        assert any(start in w.own and start + 4 in w.own for w in windows)
+        assert any(start in w.covered and start + 4 in w.covered for w in windows)
     assert encoded.ids[windowed.central(0)].tolist() == tokenizer.encode_bare([context])[0]
     for token, place in enumerate(windowed.central(0).tolist()):
-        (own,) = (w.own for w in windows if w.at <= place < w.flat.stop)
+        (own,) = (w.covered for w in windows if w.at <= place < w.flat.stop)
         assert min(token - own.start, own[-1] - token) >= min(2, token, words - 1 - token)
 
 

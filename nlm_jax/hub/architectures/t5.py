@@ -28,12 +28,12 @@ def _read(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _stack(ours: str, side: str, attentions: Mapping[str, str]) -> dict[str, str]:
+def _stack(stack: str, side: str, attentions: Mapping[str, str]) -> dict[str, str]:
     """A block numbers its sublayers: each kind of attention, and then the feed-forward network."""
-    ours, theirs = f"{ours}.blocks", f"{side}.block.{{layer}}.layer"
+    ours, theirs = f"{stack}.blocks", f"{side}.block.{{layer}}.layer"
     modules = {
-        f"{ours}.distances": f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
-        f"{ours}.final_norm": f"{side}.final_layer_norm",
+        f"{stack}.distances": f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
+        f"{stack}.final_norm": f"{side}.final_layer_norm",
     }
     for number, (attention, name) in enumerate(attentions.items()):
         modules[f"{ours}.{attention}_norm"] = f"{theirs}.{number}.layer_norm"
