@@ -26,6 +26,7 @@ from nlm_jax.report.runs import render_report
 from tests import helpers
 
 PEERS = ("torch", "transformers", "sentence_transformers", "gensim")
+LONGEST = ("test_hosts.py", "test_processes.py", "test_docs.py", "test_gallery.py")
 
 
 @functools.cache
@@ -46,6 +47,11 @@ def _missing(marker):
         except Exception as error:
             return f"needs the Hugging Face hub ({type(error).__name__})"
     return None
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that neither worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 def pytest_runtest_setup(item):

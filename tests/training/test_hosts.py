@@ -19,15 +19,20 @@ pytestmark = pytest.mark.slow
 SETTINGS = helpers.SMALL | {"optim.lr": 1e-3, "train.steps": 60, "train.batch_size": 16}
 SETTINGS |= {"train.log_every": 1, "train.eval_every": 60, "train.checkpoint_every": 10}
 SETTINGS |= {"tokenizer.name": "character", "decode.max_new_tokens": 4, "mesh.data": "auto"}
+MAIN = """
+from nlm_jax import cli, hosts
+hosts.PATIENCE = 10
+cli.main()
+"""
 
 
 @contextmanager
-def two_hosts(arguments, program=("-m", "nlm_jax")):
+def two_hosts(arguments, prelude=""):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     shared = {"NLM_HOSTS": "2", "NLM_COORDINATOR": address, "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, *program, *arguments, "--set=mesh.fsdp=2", "--json"]
+    command = [sys.executable, "-c", prelude + MAIN, *arguments, "--set=mesh.fsdp=2", "--json"]
     with ExitStack() as stack:
         processes = []
         for host in "01":
@@ -94,10 +99,8 @@ def test_when_a_host_is_killed_the_other_fails_and_other_devices_resume(alone, t
 LATE = """
 import os, time
 from nlm_jax.api import run
-from nlm_jax.cli import main
 prepare = run.prepare
-run.prepare = lambda *given: time.sleep(45 * (os.environ["NLM_HOST"] == "0")) or prepare(*given)
-main()
+run.prepare = lambda *given: time.sleep(35 * (os.environ["NLM_HOST"] == "0")) or prepare(*given)
 """
 
 
@@ -105,6 +108,6 @@ def test_a_host_waits_for_the_first_to_prepare_its_data(tmp_path):
     (tmp_path / "story.txt").write_text(helpers.story(60))
     flags = helpers.as_flags(SETTINGS | {"train.steps": 2, "data.eval_share": 0})
     arguments = ["train", "lm", "--data", tmp_path / "story.txt", "--out", tmp_path / "run", *flags]
-    with two_hosts(arguments, ("-c", LATE)) as processes:
+    with two_hosts(arguments, LATE) as processes:
         assert [process.wait(400) for process in processes] == [0, 0]
     assert len(losses(tmp_path / "run")) == 2
