@@ -27,7 +27,10 @@ Shardings = dict[str, NamedSharding]
 def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
     """`data` takes the devices that the other two axes leave."""
     devices = jax.devices()
-    shape = mesh_shape(data, fsdp, tensor, len(devices), "JAX sees")
+    return mesh_over(devices, mesh_shape(data, fsdp, tensor, len(devices), "JAX sees"))
+
+
+def mesh_over(devices: Sequence[Any], shape: tuple[int, ...]) -> Mesh:
     return Mesh(device_grid(shape, devices[: math.prod(shape)]), AXES, axis_types=AUTO)
 
 

@@ -10,7 +10,6 @@ import sys
 import warnings
 from unittest import mock
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
@@ -22,7 +21,6 @@ import nlm_jax
 from nlm_jax.cli.commands import app
 from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
 from nlm_jax.parameters import join_parameters, split_parameters
-from nlm_jax.sharding import make_mesh
 
 NLM = [sys.executable, "-m", "nlm_jax"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -154,16 +152,6 @@ def edit_json(path, **changes):
 def train(model, data, out, settings=None, task="classify", **arguments):
     settings = QUICK | (settings or {})
     return nlm_jax.train(task, model=model, data=data, out=out, settings=settings, **arguments)
-
-
-def on_devices(plan):
-    """A plan moved from its imagined mesh to one of the simulated devices."""
-    mesh, (graph, outlines) = make_mesh(**vars(plan.config.mesh)), split_parameters(plan.model)
-    placed = {
-        name: outline.update(sharding=jax.NamedSharding(mesh, outline.sharding.spec))
-        for name, outline in outlines.items()
-    }
-    return dataclasses.replace(plan, mesh=mesh, model=join_parameters(graph, placed))
 
 
 def as_flags(settings):

@@ -10,6 +10,7 @@ from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.models.cost import block_activation_bytes
 from nlm_jax.parameters import Parameters
 from nlm_jax.sharding import AnyMesh, row_devices
+from nlm_jax.training.state import State
 from nlm_jax.training.step import TrainStep
 from nlm_jax.training.task import Batch, SparseTask
 
@@ -28,6 +29,10 @@ class Memory(NamedTuple):
 
 def bytes_on_a_device(arrays: Iterable[Any]) -> int:
     return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
+
+
+def of_the_optimizer(state: State) -> int:
+    return bytes_on_a_device(jax.tree.leaves((state.optimizer, state.average)))
 
 
 def estimate(
@@ -66,7 +71,7 @@ def estimate(
     return Memory(
         parameters=bytes_on_a_device(everything.values()),
         gradients=trained_bytes * (2 if accumulate > 1 else 1),
-        optimizer=bytes_on_a_device(jax.tree.leaves((state.optimizer, state.average))),
+        optimizer=of_the_optimizer(state),
         activations=round(activations + max(logits, block)),  # the logits are freed first
         working=round(copies + gathered),
     )

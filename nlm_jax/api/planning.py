@@ -2,26 +2,28 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 from flax import nnx
 
 from nlm_jax import hardware
-from nlm_jax.api import defaults, memory
+from nlm_jax.api import absent_gpus, defaults, hlo, memory
 from nlm_jax.api.kernel_choice import choose_kernel
 from nlm_jax.api.preparation import prepare
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.data.packing import round_up
+from nlm_jax.errors import NlmError
 from nlm_jax.layers.stack import configured
 from nlm_jax.models.cost import block_activation_bytes, training_flops
-from nlm_jax.parameters import count_parameters, parameter_axes, split_parameters
-from nlm_jax.sharding import RULES, AnyMesh, abstract_mesh_for, row_devices
+from nlm_jax.parameters import count_parameters, join_parameters, parameter_axes, split_parameters
+from nlm_jax.sharding import RULES, AnyMesh, abstract_mesh_for, mesh_over, row_devices
 from nlm_jax.tasks import task_of
 from nlm_jax.tasks.base.job import training_config
 from nlm_jax.tasks.base.start import open_without_weights
@@ -60,6 +62,36 @@ class Planned:
             adaptation=adaptation,
         )
         return TrainStep(graph, self.task, schedule, self.mesh, trained, frozen)
+
+    def on(self, devices: Sequence[Any]) -> Self:
+        """Moved from its imagined mesh to one of these devices, still with nothing allocated."""
+        mesh = mesh_over(devices, tuple(self.mesh.shape.values()))
+        graph, outlines = split_parameters(self.model)
+        placed = {
+            name: outline.update(sharding=jax.NamedSharding(mesh, outline.sharding.spec))
+            for name, outline in outlines.items()
+        }
+        return dataclasses.replace(self, mesh=mesh, model=join_parameters(graph, placed))
+
+    def compiled(self) -> tuple[dict[str, Any], str]:
+        """What XLA makes of the gradients' program: some figures, and its optimised HLO."""
+        if isinstance(self.task, SparseTask):
+            raise NlmError(f"--compile is not for {self.config.task}.\nLeave it out.")
+        is_here = self.devices == hardware.present_devices()
+        step = self.on(jax.devices() if is_here else absent_gpus.stand_ins(self.devices)).step()
+        program = step.trace(self.batch).lower().compile()
+        text, found, state = str(program.as_text()), program.memory_analysis(), step.abstract_state
+        assert found is not None
+        needed = {
+            "arguments": found.argument_size_in_bytes,  # the parameters, gradients and batch
+            "temporary": found.temp_size_in_bytes,
+            "optimizer": memory.of_the_optimizer(state),
+        }
+        return {
+            "memory_per_device": needed | {"total": sum(needed.values())},
+            "collectives": hlo.collectives(text),
+            "attention_kernel": hlo.attention_kernel(text),
+        }, text
 
     def summary(self) -> dict[str, Any]:
         needed = self._memory()

@@ -1,5 +1,7 @@
 """The commands for planning experiments, running many, and comparing them."""
 
+import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +10,8 @@ import typer
 from nlm_jax import console, heap
 from nlm_jax.cli import options, printing
 from nlm_jax.errors import LESS_MEMORY
-from nlm_jax.files import to_json
+from nlm_jax.files import to_json, write_text
+from nlm_jax.outputs.replacing import output_file
 
 app = typer.Typer()
 
@@ -25,6 +28,13 @@ def plan(
     devices: Annotated[
         str | None, typer.Option(metavar="NxKIND", help="Plan for others, such as 64xh100.")
     ] = None,
+    compiles: Annotated[
+        bool, typer.Option("--compile", help="Compile the step, and report XLA's own figures.")
+    ] = False,
+    hlo: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Compile, and write the optimised HLO.")
+    ] = None,
+    overwrite: options.Overwrite = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="As in train; not used.")] = None,
     data_root: options.DataRoot = None,
     text: options.Text = None,
@@ -41,13 +51,23 @@ def plan(
 ) -> None:
     """Show a run's settings, sharding, memory and FLOPs, without allocating its model."""
     with printing.short_errors(debug):
+        if devices:  # The CUDA plug-in would otherwise look for a GPU, and fail to load.
+            os.environ["JAX_PLATFORMS"] = "cpu"
         from nlm_jax.api import planning
         from nlm_jax.api.run import configured
 
         sources = {"model.name": model, "data.train": options.source_from(data)}
         sources["data.eval"] = options.source_from(eval_data)
         config = configured(task, data_root, sources, options.settings_from(context))
-        summary = planning.plan(config, devices).summary()
+        inputs = [*(data or ()), *(eval_data or ())]
+        with output_file(hlo, [hlo.suffix.lower()], overwrite, inputs) if hlo else nullcontext():
+            planned = planning.plan(config, devices)
+            summary = planned.summary()
+            if compiles or hlo:
+                with console.stderr.status("Compiling the training step"):
+                    summary["compiled"], text = planned.compiled()
+            if hlo:
+                write_text(hlo, text)
         print(to_json(summary) if as_json else _plan_in_words(summary))
 
 
@@ -147,7 +167,16 @@ def _plan_in_words(plan: dict[str, Any]) -> str:
         f"Parameters: {plan['parameters']:,}",
         f"FLOPs a step: {plan['flops_per_step']:.3g}",
     ]
-    lines += ["Memory on each device, estimated:"]
+    how = "estimated"
+    if compiled := plan.get("compiled"):
+        needed, how = compiled["memory_per_device"], "by XLA"
+        lines += [f"Fused attention in the program: {compiled['attention_kernel'] or 'none'}"]
+        lines += ["Collectives in a step, with what each device hands to them:"]
+        lines += [
+            f"  {kind:<18} {each['calls']:6,} calls {each['bytes'] / 1e9:10,.3f} GB"
+            for kind, each in compiled["collectives"].items()
+        ] or ["  none"]
+    lines += [f"Memory on each device, {how}:"]
     lines += [f"  {name:<12} {size / 1e9:10,.3f} GB" for name, size in needed.items()]
     if limit := devices["memory"]:
         fits = needed["total"] <= limit

@@ -67,7 +67,7 @@ def test_the_memory_estimate_is_within_a_quarter_of_xlas_own(task, settings):
     plan = planned(task, common | {"mesh.data": 1} | settings)
     estimate = plan.summary()["memory_per_device"]
 
-    step = helpers.on_devices(plan).step()
+    step = plan.on(jax.devices()).step()
     xla = step.trace(plan.batch).lower().compile().memory_analysis()
     # The parameters and the gradients' buffers are arguments. The moments are twice the former.
     total = 2 * xla.argument_size_in_bytes + xla.temp_size_in_bytes
@@ -76,7 +76,7 @@ def test_the_memory_estimate_is_within_a_quarter_of_xlas_own(task, settings):
 
 def test_data_parallelism_in_bfloat16_only_sums_gradients():
     settings = {"model.name": "nanogpt", "model.layers": 1, "train.precision": "bfloat16"}
-    plan = helpers.on_devices(planned("lm", settings | {"mesh.data": 2}))
+    plan = planned("lm", settings | {"mesh.data": 2}).on(jax.devices())
     program = plan.step().trace(plan.batch).lower().compile().as_text()
     assert ("all-reduce" in program, "all-gather" in program) == (True, False)
 

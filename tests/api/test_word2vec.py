@@ -100,7 +100,7 @@ def test_a_step_holds_no_array_of_the_vocabularys_size(topics):
     arguments = {"data.train": topics}
     plan = planning.plan(configured("word2vec", None, arguments, SETTINGS))
     assert plan.summary()["parameters"] == 2 * 16 * 16
-    plan = helpers.on_devices(plan)
+    plan = plan.on(jax.devices())
     graph, outlines = split_parameters(plan.model)
     tables = {name: outline.update(shape=(10**6, 16)) for name, outline in outlines.items()}
     step = SparseStep(graph, plan.task, ONE_STEP, plan.mesh, tables)

@@ -17,7 +17,6 @@ from nlm_jax.decoding import generate
 from nlm_jax.kernels import blockwise, fused
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.models import PRESETS
-from tests import helpers
 
 PLAIN = partial(ops.multi_head_attention, heads=4)
 SEGMENTS = np.array([[1] * 9 + [2] * 20 + [0] * 4, [1] * 33])
@@ -100,7 +99,7 @@ def test_the_training_step_lowers_with_the_fused_kernel_in_it(
 ):
     name = {"classify": "bert-mini", "lm": "gpt2-124m", "translate": "transformer-small"}[task]
     settings = {"model.name": name, "data.max_length": 200, "mesh.fsdp": 2, "mesh.tensor": 2}
-    plan = helpers.on_devices(planning.plan(configured(task, None, {}, settings), devices))
+    plan = planning.plan(configured(task, None, {}, settings), devices).on(jax.devices())
     version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
     monkeypatch.setattr(version, lambda: 91100)
     program = plan.step().trace(plan.batch).lower(lowering_platforms=(platform,)).as_text()
@@ -109,9 +108,7 @@ def test_the_training_step_lowers_with_the_fused_kernel_in_it(
 
 def test_a_translator_decodes_on_several_tpu_chips(monkeypatch):
     settings = {"model.name": "transformer-small", "mesh.fsdp": 2, "mesh.tensor": 2}
-    plan = helpers.on_devices(
-        planning.plan(configured("translate", None, {}, settings), "4xtpu-v5e")
-    )
+    plan = planning.plan(configured("translate", None, {}, settings), "4xtpu-v5e").on(jax.devices())
     programs, begin = [], generate._begin
 
     def lowered(*arguments):
