@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from nlm_jax.errors import LESS_MEMORY, NlmError, TrainingError, first_line, listing
 
 CPU_ACTIVATION_BYTES = 2 << 30
+MEMORY_SHARES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX reads both
 OUT_OF_MEMORY = "RESOURCE_EXHAUSTED|[Oo]ut of memory"
 # The makers' figures: GB of memory, and dense bfloat16 TFLOP/s. Then what JAX's name for it holds.
 ACCELERATORS = {
@@ -43,7 +44,19 @@ class Devices:
         """The bytes that one may spend on the activations of a backward pass."""
         return self.memory // 3 if self.memory else CPU_ACTIVATION_BYTES
 
+    def fitting(self, bytes_each: float, on_a_cpu: int, most: int) -> int:
+        """How many tokens or rows inference takes at once on each, as a power of two."""
+        if self.memory is None:
+            return on_a_cpu
+        count = min(most, max(1, int(self.activation_budget / bytes_each)))
+        return 1 << (count.bit_length() - 1)
 
+    def holds_unsharded(self, parameters: float) -> bool:
+        """Whether one can spare a whole copy of so many, and two of their gradients."""
+        return 3 * 4 * parameters <= self.activation_budget
+
+
+@cache
 def present_devices() -> Devices:
     device = jax.local_devices()[0]
     known = (peak for _, peak, name in ACCELERATORS.values() if re.search(name, device.device_kind))
@@ -75,7 +88,7 @@ def named_devices(name: str) -> Devices:
 
 def _usable_on_a_gpu() -> float:
     """The share of a card's memory that JAX takes."""
-    return float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or 0.75)
+    return float(next(filter(None, map(os.environ.get, MEMORY_SHARES)), 0.75))
 
 
 @cache

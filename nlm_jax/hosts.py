@@ -2,8 +2,9 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -89,12 +90,44 @@ def on_host(array: jax.Array) -> np.ndarray:
     return multihost_utils.process_allgather(array, tiled=True)
 
 
-def on_first_host(array: jax.Array) -> np.ndarray:
-    """All must ask, and the others get zeros. A stack goes a layer at a time, to fit a device."""
-    if array.ndim < 3:
-        whole = on_host(array)
-    else:
-        whole = np.empty(array.shape if is_first() else (1, *array.shape[1:]), array.dtype)
-        for layer in range(len(array)):
-            whole[layer if is_first() else 0] = on_host(array[layer])
-    return whole if is_first() else np.broadcast_to(np.zeros((), array.dtype), array.shape)
+@dataclass(frozen=True)
+class _Remote:
+    """A stack of layers as the first host sees it. Indexing gathers that layer from them all."""
+
+    stack: jax.Array
+    first_request: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape
+
+    def __getitem__(self, layer: int) -> np.ndarray:
+        _request(self.first_request + layer)
+        return on_host(self.stack[layer])
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return np.stack([self[layer] for layer in range(len(self.stack))])
+
+
+def on_the_first(use: Callable[[dict[str, Any]], None], arrays: dict[str, jax.Array]) -> None:
+    """All must call this. The first host uses the arrays, and gathers each layer only when read."""
+    if not are_several():
+        return use(arrays)
+    found, layers = dict[str, Any](), list[tuple[jax.Array, int]]()
+    for name, array in arrays.items():
+        found[name] = _Remote(array, 1 + len(layers)) if array.ndim > 2 else on_host(array)
+        layers += [(array, layer) for layer in range(len(array) if array.ndim > 2 else 0)]
+    if is_first():
+        try:
+            return use(found)
+        finally:
+            _request(0)
+    while number := _request(0):
+        stack, layer = layers[number - 1]
+        on_host(stack[layer])
+    return None
+
+
+def _request(number: int) -> int:
+    wait_for_all()  # since the first may have been writing a large file
+    return of_the_first(number)

@@ -67,7 +67,11 @@ def check_all_are_parameters(module: nnx.Module) -> None:
 
 def of_layer(layers: Any, index: Any) -> Any:
     """From parameters that are each a stack of all the layers, or a tuple of them."""
-    return jax.tree.map(lambda p: p[index], layers, is_leaf=lambda p: isinstance(p, tuple))
+    return jax.tree.map(lambda p: p[index], layers, is_leaf=is_unstacked)
+
+
+def is_unstacked(parameter: Any) -> bool:
+    return isinstance(parameter, tuple)
 
 
 def parameter_axes(module: nnx.Module) -> dict[str, Axes]:

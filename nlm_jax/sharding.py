@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.hardware import Devices
 from nlm_jax.parameters import Axes, parameter_axes, split_parameters
 
 AXES = ("data", "fsdp", "tensor")
@@ -47,11 +49,14 @@ def device_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
     )
 
 
-def abstract_mesh_for(devices: int, data: int | None, fsdp: int, tensor: int) -> AbstractMesh:
+def abstract_mesh_for(devices: Devices, data: int | None, fsdp: int, tensor: int) -> AbstractMesh:
     """Of devices that need not be here. Nothing can be allocated on it."""
     remedy = " Or plan for others, as in --devices 64xh100."
-    shape = mesh_shape(data, fsdp, tensor, devices, "the plan is for", remedy)
-    return AbstractMesh(shape, AXES, AUTO)
+    shape = mesh_shape(data, fsdp, tensor, devices.count, "the plan is for", remedy)
+    maker = devices.platform if devices.platform in ("cpu", "tpu") else "gpu"
+    return AbstractMesh(
+        shape, AXES, AUTO, abstract_device=AbstractDevice(devices.kind, None, maker)
+    )
 
 
 def mesh_shape(
@@ -178,12 +183,48 @@ def tracing_on(mesh: AnyMesh) -> AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
+def platform(mesh: AnyMesh | None = None) -> str:
+    """Of this mesh, or of the one that is being compiled for: cpu, gpu or tpu."""
+    device = (mesh or jax.sharding.get_abstract_mesh()).abstract_mesh.abstract_device
+    return device.platform if device else jax.default_backend()
+
+
+def row_axes() -> tuple[str, ...]:
+    """Within a function that is being compiled, the mesh axes over which rows are still split."""
+    mesh = jax.sharding.get_abstract_mesh()
+    is_ours = mesh.axis_names == AXES
+    return tuple(a for a in ROWS if is_ours and a in mesh.auto_axes and mesh.shape[a] > 1)
+
+
+def _divides(axes: Sequence[str], rows: int) -> bool:
+    return rows % math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in axes) == 0
+
+
 def rows_stay_split(x: jax.Array) -> jax.Array:
     """Otherwise the compiler may split activations as the weights are, and gather the rows."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.axis_names != AXES or mesh.size == mesh.shape["data"] or len(x) % row_devices(mesh):
+    mesh, axes = jax.sharding.get_abstract_mesh(), row_axes()
+    if mesh.axis_names != AXES or not _divides(axes, len(x)):
         return x
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(ROWS))
+    if "fsdp" not in axes and mesh.shape["tensor"] == 1:
+        return x
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(axes or None))
+
+
+def on_each_share(f: Callable[[Any, Any], Any], whole: Any, rows: Any, axes: Sequence[str]) -> Any:
+    """Stack what f(whole, rows) gives for each device's share of the rows, along these mesh axes.
+
+    The compiler would reduce a gradient in every round of a loop. Within f it reduces none.
+    """
+
+    def stacked(whole: Any, rows: Any) -> Any:
+        return jax.tree.map(lambda result: jnp.expand_dims(result, 0), f(whole, rows))
+
+    if not axes or not all(_divides(axes, len(array)) for array in jax.tree.leaves(rows)):
+        return stacked(whole, rows)
+    mesh, split = jax.sharding.get_abstract_mesh(), PartitionSpec(tuple(axes))
+    manual = {*axes, *(axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)}
+    specs: Any = {"in_specs": (PartitionSpec(), split), "out_specs": split}
+    return jax.shard_map(stacked, axis_names=manual, check_vma=False, **specs)(whole, rows)
 
 
 def for_each_shard(
@@ -191,11 +232,14 @@ def for_each_shard(
 ) -> jax.Array:
     """The compiler cannot split a fused kernel, so each device runs it on its rows and heads."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.axis_names != AXES or mesh.size == 1:
+    if mesh.axis_names != AXES or mesh.size == 1 or not mesh.auto_axes:
         return attend(vectors, segments)
-    rows = None if len(segments[0]) % row_devices(mesh) else ROWS
-    by_heads = PartitionSpec(rows, None, "tensor")
-    specs = by_heads, PartitionSpec(rows)
-    return jax.shard_map(attend, in_specs=specs, out_specs=by_heads, check_vma=False)(
-        vectors, segments
-    )
+    tensor = mesh.shape["tensor"]
+    # Key heads that the devices do not divide are repeated until they do.
+    copies = tensor // math.gcd(tensor, vectors[1].shape[2])
+    vectors = vectors[0], *(x.repeat(copies, axis=2) for x in vectors[1:])
+    rows = row_axes() if row_axes() and _divides(row_axes(), len(segments[0])) else None
+    by_heads = PartitionSpec(rows, None, "tensor" if tensor > 1 else None)
+    specs: Any = {"in_specs": (by_heads, PartitionSpec(rows)), "out_specs": by_heads}
+    sharded = jax.shard_map(attend, axis_names=set(mesh.auto_axes), check_vma=False, **specs)
+    return sharded(vectors, segments)

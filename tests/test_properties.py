@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.columns import Columns
+from nlm_jax.data.covering import cover
 from nlm_jax.data.inputs import Input, Inputs
-from nlm_jax.data.packing import EMPTY, cover, lay_out
+from nlm_jax.data.packing import EMPTY, lay_out
 from nlm_jax.data.table import Row, Table
 from nlm_jax.outputs.predictions import write_predictions
 from nlm_jax.tasks import task_named

@@ -4,20 +4,23 @@ import math
 from typing import Any
 
 from nlm_jax import console
-from nlm_jax.api.kernel_choice import Choice, choose_kernel
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.models.cost import training_flops
+from nlm_jax.layers.kernel_choice import Choice, choose_kernel
+from nlm_jax.models.cost import block_activation_bytes, training_flops
 from nlm_jax.sharding import AnyMesh, row_devices
-from nlm_jax.tasks.base.job import Job, training_config
+from nlm_jax.tasks.base.job import Advice, Job, training_config
 from nlm_jax.training.optimizers import usual_settings
 from nlm_jax.training.schedule import usual_log_interval
 
 PARTIAL_LR = 1e-3  # a head alone, or LoRA, has few parameters and all of them new
+ON_AN_ACCELERATOR = 8192  # tokens in a step, which keep its matmul units busy
+PLENTY = 1000  # steps
+MOST_LR_GROWTH = 2
 PATIENCE = 5
 LONGEST_EVAL_INTERVAL = 5000  # an epoch of a large corpus can take days
 
@@ -32,8 +35,11 @@ def resolve(
         metric = str(config.train.metric)
         raise NlmError(f"train.metric is {metric}. {suggestion(metric, metrics)}")
     is_partial = config.train.freeze or config.train.lora_rank
+    growth = _batch_growth(config, job, advice, devices)
     lr = PARTIAL_LR if is_partial else advice.settings["optim.lr"]
+    lr *= min(math.sqrt(growth), MOST_LR_GROWTH)  # Adam's rule (Malladi et al. 2022)
     advised = advice.settings | usual_settings(config.optim, lr, advice.settings["optim.beta2"])
+    advised |= {key: growth * advised[key] for key in advised if key.startswith("train.batch_")}
     if config.code.optimizer:
         advised = {key: v for key, v in advised.items() if not key.startswith("optim.")}
     advised = {key: value for key, value in advised.items() if asked[key] is None}
@@ -72,6 +78,18 @@ def resolve(
     return with_kernel(apply(config, values | parts), job.start, devices)
 
 
+def _batch_growth(config: RunConfig, job: Job, advice: Advice, devices: Devices) -> int:
+    """A task's usual batch suits a CPU. It doubles to fill accelerators, while steps are plenty."""
+    train, is_transformer = config.train, isinstance(job.start.config.network, TransformerConfig)
+    if devices.platform == "cpu" or train.batch_size or train.batch_tokens or not is_transformer:
+        return 1
+    usual = advice.settings
+    tokens = usual.get("train.batch_tokens") or usual["train.batch_size"] * job.sizes.mean()
+    steps = (train.epochs or advice.epochs[0]) * job.sizes.sum() / tokens
+    most = min(ON_AN_ACCELERATOR * devices.count / tokens, steps / max(advice.fewest_steps, PLENTY))
+    return 2 ** max(0, math.floor(math.log2(most)))
+
+
 def with_kernel(config: RunConfig, start: Blueprint, devices: Devices) -> RunConfig:
     return apply(config, {"train.attention_kernel": kernel_for(config, start, devices).kernel})
 
@@ -100,20 +118,32 @@ def fitting(
 ) -> dict[str, Any]:
     """Enough micro-batches for each to fit in memory. Long texts on a laptop need several.
 
-    Blocks are run twice only where even the smallest micro-batch would not fit, or where the
-    weights that each block gathers from its shards would not, if they were all kept.
+    Blocks are run twice only where even the smallest micro-batch would not fit, where the weights
+    that each block gathers from its shards would not, or where each micro-batch would otherwise
+    have to reduce its gradients.
     """
-    train, budget = config.train, devices.activation_budget
-    for_one, on_a_device = example_bytes / mesh.shape["tensor"], batch_size / row_devices(mesh)
-    parts = min(math.ceil(for_one * on_a_device / budget), math.ceil(on_a_device))
-    too_large = for_one * max(1, on_a_device / (train.accumulate or parts)) > 2 * budget
-    gathered = 2 * training_flops(model, 1, with_logits=0) / 6 / mesh.shape["tensor"]  # in bfloat16
-    too_large |= mesh.shape["fsdp"] > 1 and gathered > budget
+    train, budget, tensor = config.train, devices.activation_budget, mesh.shape["tensor"]
+    is_halved = devices.platform != "cpu" and (train.precision or devices.precision) == "bfloat16"
+    for_one = example_bytes / tensor / (1 + is_halved)
+    rows = math.ceil(batch_size / row_devices(mesh))
+    parts = train.accumulate or _dividing(rows, for_one * rows / budget)
+    too_large = for_one * max(1, rows / parts) > 2 * budget
+    if mesh.shape["fsdp"] > 1:
+        weights = training_flops(model, 1, with_logits=0) / 6 / tensor
+        reduces_often = not (parts == 1 or train.accumulate or devices.holds_unsharded(weights))
+        too_large |= reduces_often or 2 * weights > budget
     usual = True if too_large else "cheap"
-    return {
-        "train.accumulate": train.accumulate or parts,
-        "train.rematerialize": usual if train.rematerialize is None else train.rematerialize,
-    }
+    rematerialize = usual if train.rematerialize is None else train.rematerialize
+    if rematerialize is True and isinstance(model, TransformerConfig) and not train.accumulate:
+        inputs = 4 * model.width * (1 + is_halved) * tensor / block_activation_bytes(model, 1)
+        parts = _dividing(rows, for_one * min(1, inputs + 1 / model.layers) * rows / budget)
+    return {"train.accumulate": parts, "train.rematerialize": rematerialize}
+
+
+def _dividing(rows: int, at_least: float) -> int:
+    """A number of micro-batches into which the rows go with at most one in thirty left empty."""
+    counts = range(math.ceil(at_least), rows)
+    return next((parts for parts in counts if -rows % parts <= rows / 30), rows)
 
 
 def check_mesh(config: RunConfig, model: NetworkConfig, mesh: AnyMesh) -> None:

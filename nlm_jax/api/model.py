@@ -3,20 +3,21 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, get_args, overload
 
 import jax
 import numpy as np
 from flax import nnx
 
-from nlm_jax import console, hardware, in_memory
+from nlm_jax import console, hardware, in_memory, unstacking
 from nlm_jax.api.tracing import Trace, trace
 from nlm_jax.arguments import checked_texts, paired
 from nlm_jax.buckets import as_url
-from nlm_jax.config.architecture import OF_A_RUN
+from nlm_jax.config.architecture import OF_A_RUN, Precision
 from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, flatten, given
 from nlm_jax.data.columns import Columns
+from nlm_jax.data.covering import every_shape
 from nlm_jax.data.inputs import InputLayout, Inputs
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json, user_path
@@ -27,7 +28,7 @@ from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.report.viewer import AttentionView
 from nlm_jax.sharding import make_mesh, shardings_of
 from nlm_jax.tasks import task_named
-from nlm_jax.tasks.base.embedder import embed
+from nlm_jax.tasks.base.embedder import embed, sentence_settings
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.base.task import Task
 from nlm_jax.tasks.custom import CustomTask, TextTask
@@ -103,6 +104,7 @@ class Model:
         task = CustomTask(custom) if custom else task_named(name) if name else Task()
         self._task = task.for_model(folder)
         self._predictor = self._task.predictor(folder, precision, self._mesh)
+        self._views: list[unstacking.Views] | None = None
         self.task: str | None = folder.own_task if custom else name
         self.tokenizer: Tokenizer = folder.tokenizer
         self.labels: tuple[str, ...] = folder.config.labels if task.has_classes else ()
@@ -133,12 +135,16 @@ class Model:
         placed = jax.device_put(arrays, shardings_of(self.module, self._mesh))
         other = copy.copy(self)
         other._predictor, other.results = copy.copy(self._predictor), None
+        other._views = None
         other._predictor.module = join_parameters(graph, placed)
         return other
 
-    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+    def save(self, path: str | Path, *, overwrite: bool = False, dtype: str = "float32") -> None:
         """Write a model folder, which `load` and Transformers open."""
-        folder, path = self._folder, user_path(path)
+        folder, path = copy.copy(self._folder), user_path(path)
+        if dtype not in get_args(Precision):
+            raise NlmError(f"The dtype is {dtype!r}, but must be float32 or bfloat16.")
+        folder.export_dtype = dtype
         if as_url(path):
             raise NlmError(
                 f"{as_url(path)} is in a bucket.\nSave to a local folder, and copy that."
@@ -189,7 +195,21 @@ class Model:
             examples = _rows_of(text, self._task.input_layout, config, self._folder.columns)
         else:
             examples = self._task.examples(text, pair)
+        self._keep_views()
         return self._predictor.predict(examples, config)
+
+    def warm_up(self, *, settings: Settings | None = None) -> None:
+        """Compile now for texts of every length, so that no later call or `embed` has to wait."""
+        config = _applied(self._config, settings)
+        self._keep_views()
+        self._predictor.warm_up(config)
+        if self._folder.config.family == "encoder":
+            with every_shape(sentence_settings(self._folder, config).max_length or 1):
+                self._embed(self.tokenizer.tokens([self.tokenizer.vocab_size - 1]), config)
+
+    def _keep_views(self) -> None:
+        if self._views is None:
+            self._views = unstacking.views_of(split_parameters(self.module)[1])
 
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
         """The new text of a language model or a translator, piece by piece as it is generated."""
@@ -214,6 +234,7 @@ class Model:
         return np.array(vectors, np.float32).reshape(-1, self._folder.config.network.width)
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
+        self._keep_views()
         return embed(self._folder, self.encoder or self.module, self._mesh, texts, config)
 
     def attention(self, text: str, pair: str | None = None) -> AttentionView:

@@ -13,13 +13,13 @@ from flax import nnx
 
 from nlm_jax import hardware
 from nlm_jax.api import absent_gpus, defaults, hlo, memory
-from nlm_jax.api.kernel_choice import choose_kernel
 from nlm_jax.api.preparation import prepare
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.data.packing import round_up
 from nlm_jax.errors import NlmError
+from nlm_jax.layers.kernel_choice import choose_kernel
 from nlm_jax.layers.stack import configured
 from nlm_jax.models.cost import block_activation_bytes, training_flops
 from nlm_jax.parameters import count_parameters, join_parameters, parameter_axes, split_parameters
@@ -61,7 +61,7 @@ class Planned:
             accumulate=self.accumulate,
             adaptation=adaptation,
         )
-        return TrainStep(graph, self.task, schedule, self.mesh, trained, frozen)
+        return TrainStep(graph, self.task, schedule, self.mesh, trained, frozen, None, self.devices)
 
     def on(self, devices: Sequence[Any]) -> Self:
         """Moved from its imagined mesh to one of these devices, still with nothing allocated."""
@@ -142,7 +142,7 @@ def plan(config: RunConfig, devices: str | None = None) -> Planned:
     """Without data, every example is taken to be as long as it may be."""
     task = task_of(config)
     machine = hardware.named_devices(devices) if devices else hardware.present_devices()
-    mesh = abstract_mesh_for(machine.count, **vars(config.mesh))
+    mesh = abstract_mesh_for(machine, **vars(config.mesh))
     if config.data.train is None:
         return _without_data(task, config, mesh, machine)
     with TemporaryDirectory() as scratch:
@@ -177,7 +177,7 @@ def _without_data(
 
     parts = config.train.accumulate or 1
     ids = np.ones((round_up(size, devices * parts), length), np.int32)
-    network = training_config(start, config)
+    network = training_config(start, config, packed=False)
     sketch = task.sketch(start, network, mesh, ids, train)
     source_length = length * (family == "encoder-decoder")
     flops = size * training_flops(shape, length, source_length, sketch.logit_share)

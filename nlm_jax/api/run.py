@@ -85,7 +85,7 @@ def _usual_folder(task: str | Path, config: RunConfig) -> Path:
 def _with_network(code: Code, network: NetworkConfig) -> tuple[Code, dict[str, Any]]:
     """Move a config's classes into the code, and its fields of training into settings."""
     usual = {field.name: field.default for field in fields(network)}
-    of_training = usual.keys() & OF_A_RUN
+    of_training = usual.keys() & set(OF_A_RUN) - {"packed"}
     settings = {f"train.{n}": v for n in of_training if (v := getattr(network, n)) != usual[n]}
     classes: Any = network.replacements | code.replacements
     plain: Any = {n: usual[n] for n in usual if n in of_training or n.endswith("_class")}
@@ -165,10 +165,7 @@ def _train(
     meter, finish = _meter(config, job, mesh), partial(job.finish, run)
     model, progress = run_training(model, job, schedule, mesh, run, meter, trackers, finish)
     graph, parameters = split_parameters(model)
-    if hosts.are_several():
-        model = join_parameters(graph, jax.tree.map(hosts.on_first_host, parameters))
-    if hosts.is_first():
-        job.save(run, model)
+    hosts.on_the_first(lambda arrays: job.save(run, join_parameters(graph, arrays)), parameters)
     run.share()
     return progress
 

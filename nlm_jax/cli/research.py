@@ -65,9 +65,9 @@ def plan(
             summary = planned.summary()
             if compiles or hlo:
                 with console.stderr.status("Compiling the training step"):
-                    summary["compiled"], text = planned.compiled()
+                    summary["compiled"], program = planned.compiled()
             if hlo:
-                write_text(hlo, text)
+                write_text(hlo, program)
         print(to_json(summary) if as_json else _plan_in_words(summary))
 
 

@@ -16,7 +16,7 @@ PositionKind = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
 Precision = Literal["float32", "bfloat16"]
 Rematerialize = bool | Literal["cheap"]
 # The fields that say how a run computes, and not what a model is.
-OF_A_RUN = ("precision", "rematerialize", "attention_kernel")
+OF_A_RUN = ("precision", "rematerialize", "attention_kernel", "packed")
 REPLACEABLE = ("attention", "feed_forward", "norm")
 # Far above any published model's. Even a larger one's abstract arrays could fill the memory.
 LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}
@@ -45,7 +45,7 @@ class NetworkConfig:
     max_positions: int
     start_id: int = 0  # the token that an encoder-decoder's decoder reads first
     dropout: float = 0.1
-    precision: Precision = "float32"  # of the operands of matrix products; the rest is float32
+    precision: Precision = "float32"  # of the activations; weights and long sums are float32
 
     def __post_init__(self) -> None:
         for name, most in LARGEST.items():
@@ -115,6 +115,7 @@ class TransformerConfig(NetworkConfig):
 
     attention_dropout: float = 0.1
     attention_kernel: Kernel = "blockwise"
+    packed: bool = True  # False promises that each row is one text, with any padding after it
     # What a block computes again in the backward pass: all of it, nothing, or all but its matmuls.
     rematerialize: Rematerialize = "cheap"
 
@@ -131,9 +132,13 @@ class TransformerConfig(NetworkConfig):
         if self.positions == "relative" and self.window:
             raise NlmError("A window cannot be combined with relative positions.")
         if not set(self.layer_types) <= set(get_args(LayerType)):
-            raise NlmError(f"layer_types is {self.layer_types}, but each must be local or global.")
+            raise NlmError(
+                f'layer_types is {list(self.layer_types)}, and not a list like ["local", "global"].'
+            )
         if ("local" in self.layer_types or self.local_rotary_base) and not self.window:
-            raise NlmError("Local layers need a window.")
+            raise NlmError("Local layers need a window, which is model.window.")
+        if self.local_rotary_base and self.positions != "rotary":
+            raise NlmError("local_rotary_base is for rotary positions.")
         if self.attention_kernel != "blockwise" and (
             self.attention_dropout or self.precision != "bfloat16" or self.positions == "relative"
         ):
@@ -142,6 +147,11 @@ class TransformerConfig(NetworkConfig):
     @property
     def has_last_position(self) -> bool:
         return self.positions == "learned"
+
+    @property
+    def stream_dtype(self) -> Precision:
+        """Of the residual stream. With norms first it sums all the sublayers, and so is float32."""
+        return "float32" if self.norm_first else self.precision
 
     def of_layer(self, index: int) -> Self:
         """The config that one layer's block follows."""
@@ -154,7 +164,8 @@ class TransformerConfig(NetworkConfig):
     @property
     def widest_window(self) -> int | None:
         """None if any layer sees the whole text."""
-        return None if "global" in self.layer_types else self.window
+        depth = max(self.layers, self.decoder_layers or 0)
+        return None if "global" in self.layer_types[:depth] else self.window
 
     @property
     def query_width(self) -> int:

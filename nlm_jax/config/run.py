@@ -130,6 +130,7 @@ class TrainConfig:
     batch_tokens: Count | None = None
     seed: Natural = 0
     precision: Precision | None = None
+    export_dtype: Precision = "float32"
     accumulate: Count | None = None
     attention_kernel: Kernel | None = None
     rematerialize: Rematerialize | None = None

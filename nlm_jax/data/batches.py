@@ -18,8 +18,8 @@ from nlm_jax.data.packing import (
 
 MOST_SHAPES = 4
 SAMPLED_STEPS = 96
-# A compilation takes about as long as this many operations on a small CPU.
-COMPILATION_FLOPS = 5e11
+# A compilation takes about as long as this many operations, on a small CPU and on an accelerator.
+COMPILATION_FLOPS, ON_AN_ACCELERATOR = 5e11, 1e16
 
 
 class BatchPlan:
@@ -32,8 +32,10 @@ class BatchPlan:
         steps: int,
         row_multiple: int,
         flops: Callable[[Shape], float],
+        compilation: float = COMPILATION_FLOPS,
     ) -> None:
         self._lengths, self._order, self._multiple = lengths, order, row_multiple
+        self._compilation, self.batch_size = compilation, order.batch_size
         self.shapes = sorted(self._choose_shapes(steps, flops), key=flops)
 
     def placement(self, step: int) -> tuple[Placement, Shape]:
@@ -78,7 +80,7 @@ class BatchPlan:
         while len(chosen) < MOST_SHAPES:
             now = costs[chosen].min(axis=0)
             savings = steps * (now - np.minimum(now, costs)).mean(axis=1)
-            if savings.max() <= COMPILATION_FLOPS:
+            if savings.max() <= self._compilation:
                 break
             chosen.append(int(savings.argmax()))
         return [candidates[index] for index in chosen]

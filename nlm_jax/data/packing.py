@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,6 @@ from nlm_jax.tokenizers.encoded import Encoded
 Lengths = Int[np.ndarray, " examples"]
 Placement = Int[np.ndarray, "rows slots"]  # the index of the example in each slot, or EMPTY
 EMPTY = -1
-INFERENCE_TOKENS = 1024  # for each device: enough for efficient products, in little memory
-TOKENS_WORTH_A_SHAPE = 2**15
 
 
 class Shape(NamedTuple):
@@ -105,39 +102,6 @@ def token_places(
         shifts = encoded.offsets[used] - (sizes.cumsum() - sizes)
         places[row, : sizes.sum()] = np.arange(sizes.sum()) + shifts.repeat(sizes)
     return places
-
-
-def cover(lengths: Lengths, multiple: int = 1) -> Iterator[tuple[Placement, int]]:
-    """Batches that hold each example once, and their row lengths.
-
-    Sizes are powers of two, so that calls on different texts reuse what is compiled. Attention
-    costs by the row's length, so many short texts get short rows of their own.
-    """
-    left = np.arange(len(lengths))
-    longest = power_of_two(max(lengths.max(), min(lengths.sum(), 128), 16))
-    for length in (2**power for power in range(6, longest.bit_length() - 1)):
-        short = lengths[left] <= length
-        of_short = lengths[left[short]]
-        if of_short.sum() >= TOKENS_WORTH_A_SHAPE * multiple and 3 * of_short.mean() <= length:
-            yield from _in_rows(lengths, left[short], length, multiple)
-            left = left[~short]
-    if left.size:
-        yield from _in_rows(lengths, left, longest, multiple)
-
-
-def _in_rows(
-    lengths: Lengths, examples: Int[np.ndarray, " some"], length: int, multiple: int
-) -> Iterator[tuple[Placement, int]]:
-    shape = tightest_shape(lengths[examples], length, 1, len(examples))
-    placement = place(lengths[examples], shape)
-    assert placement is not None
-    placement = np.where(placement == EMPTY, EMPTY, examples[placement])
-    for_each_device = min(INFERENCE_TOKENS // length or 1, power_of_two(shape.rows / multiple))
-    rows = for_each_device * multiple
-    padding = (0, -shape.rows % rows), (0, power_of_two(shape.slots) - shape.slots)
-    placement = np.pad(placement, padding, constant_values=EMPTY)
-    for start in range(0, len(placement), rows):
-        yield placement[start : start + rows], length
 
 
 def power_of_two(at_least: float) -> int:

@@ -3,10 +3,10 @@
 import secrets
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
 from nlm_jax import heap
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.data.packing import power_of_two
 from nlm_jax.decoding import beams, sampling
@@ -25,13 +26,17 @@ from nlm_jax.decoding.sampling import Sampler
 from nlm_jax.decoding.step import Generator
 from nlm_jax.decoding.weights import for_steps
 from nlm_jax.errors import NlmError
+from nlm_jax.hardware import present_devices
 from nlm_jax.hosts import of_the_first, on_host
+from nlm_jax.layers.kernel_choice import for_inference
+from nlm_jax.models.cost import block_activation_bytes
 from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import mesh_of, split_rows, tracing_on
+from nlm_jax.sharding import mesh_of, row_devices, split_rows, tracing_on
 
 Tokens = list[int]
-MOST_ROWS = 64  # beams included
-MOST_SLOTS = 8192  # in the cache, over all the rows
+# Rows, with beams included, and the cache's slots over all the rows: on a CPU, and at most.
+ROWS, MOST_ROWS = 64, 256
+SLOTS, MOST_SLOTS = 2**13, 2**20
 STEPS_AT_ONCE = 16  # a compiled loop cannot be interrupted, so it returns now and then
 # To read one row of a bfloat16 table in a loop, XLA would widen all of it beforehand on a CPU.
 NO_HOISTING: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
@@ -94,16 +99,19 @@ def generate(
 ) -> Iterator[tuple[int, Tokens]]:
     """A prompt's index and its new tokens: once at the end or, in a `stream`, as they grow."""
     assert isinstance(model, nnx.Module)
-    graph, parameters = split_parameters(model)
+    graph, parameters = split_parameters(for_inference(model))
     weights, mesh = for_steps(parameters, model.config.precision), mesh_of(parameters)
+    limits = _limits(model.config, mesh)
     stream = stream and strategy.beams == 1  # the best beam is known only at the end
-    for indices, rows, length, max_new_tokens in _batches(prompts, budgets, strategy.beams):
+    for indices, rows, length, max_new_tokens in _batches(
+        prompts, budgets, strategy.beams, *limits
+    ):
         ids, segments = np.zeros((2, rows, length), np.int32)
-        limits, row_seeds = np.ones(rows, np.int32), np.zeros(rows, np.uint32)
+        row_budgets, row_seeds = np.ones(rows, np.int32), np.zeros(rows, np.uint32)
         for row, index in enumerate(indices):
             size = len(prompts[index])
             ids[row, -size:], segments[row, -size:] = prompts[index], 1
-            limits[row], row_seeds[row] = budgets[index], seeds[index]
+            row_budgets[row], row_seeds[row] = budgets[index], seeds[index]
         inputs = split_rows((ids, segments), mesh)
         state, source = _begin(graph, mesh, strategy.beams, max_new_tokens, parameters, *inputs)
         # What a translator writes follows its start token, and not its source.
@@ -113,7 +121,7 @@ def generate(
         while not finished:
             steps += 1 if stream else STEPS_AT_ONCE
             state = _advance(
-                graph, strategy, weights, state, source, steps, before, limits, row_seeds
+                graph, strategy, weights, state, source, steps, before, row_budgets, row_seeds
             )
             finished = bool(on_host(state.done).all())
             if stream or finished:
@@ -124,21 +132,48 @@ def generate(
         heap.return_freed_memory()
 
 
+def padded_size(tokens: int) -> int:
+    """Powers of two, so that few shapes compile."""
+    return power_of_two(max(16, tokens))
+
+
+def _limits(config: NetworkConfig, mesh: Mesh | None) -> tuple[int, int]:
+    """The most rows and slots. A cache counts twice, since beams and the prefill copy it."""
+    devices, each = present_devices(), block_activation_bytes(config, 1)
+    if isinstance(config, TransformerConfig):
+        layers = config.decoder_layers or config.layers
+        each += 2 * 2 * layers * config.key_width * jnp.dtype(config.precision).itemsize
+    shares = row_devices(mesh) if mesh and devices.memory else 1
+    rows = devices.fitting(16 * config.vocab_size, ROWS, MOST_ROWS)
+    return shares * rows, shares * devices.fitting(each, SLOTS, MOST_SLOTS)
+
+
 def _batches(
-    prompts: Sequence[Tokens], budgets: Sequence[int], width: int
+    prompts: Sequence[Tokens], budgets: Sequence[int], width: int, most_rows: int, most_slots: int
 ) -> Iterator[tuple[list[int], int, int, int]]:
-    """Prompts of like length, in sizes that are powers of two so that few shapes compile."""
+    """Prompts of like length."""
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     while waiting:
-        length = power_of_two(max(16, len(prompts[waiting[0]])))
-        max_new_tokens = power_of_two(max(16, *(budgets[index] for index in waiting[:MOST_ROWS])))
-        fitting = min(MOST_ROWS, MOST_SLOTS // (length + max_new_tokens)) // width
+        length = padded_size(len(prompts[waiting[0]]))
+        max_new_tokens = padded_size(max(budgets[index] for index in waiting[:most_rows]))
+        fitting = min(most_rows, most_slots // (length + max_new_tokens)) // width
         rows = min(power_of_two(fitting + 1) // 2 or 1, power_of_two(len(prompts)))
         yield waiting[:rows], rows, length, max_new_tokens
         del waiting[:rows]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=NO_HOISTING)
+def _compiled(function: Callable, **options: Any) -> Callable:
+    """`jax.jit`, put off until the first call, since asking for the backend starts it."""
+
+    @cache
+    def jitted() -> Callable:
+        on_a_cpu = jax.default_backend() == "cpu"
+        return jax.jit(function, compiler_options=NO_HOISTING if on_a_cpu else None, **options)
+
+    return wraps(function)(lambda *arguments: jitted()(*arguments))
+
+
+@partial(_compiled, static_argnums=(0, 1, 2, 3))
 def _begin(
     graph: Graph,
     mesh: Mesh | None,
@@ -157,7 +192,7 @@ def _begin(
     return beams.begin(first, cache, max_new_tokens, width), source
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=3, compiler_options=NO_HOISTING)
+@partial(_compiled, static_argnums=0, donate_argnums=3)
 def _advance(
     graph: Graph,
     strategy: Strategy,

@@ -3,11 +3,7 @@
 A step does few FLOPs for each weight, so its time is that of reading them.
 """
 
-from typing import Any
-
-import jax
-import numpy as np
-
+from nlm_jax import unstacking
 from nlm_jax.config.architecture import Precision
 from nlm_jax.parameters import Parameters
 
@@ -22,13 +18,6 @@ def rounded(parameters: Parameters, precision: Precision) -> Parameters:
 
 
 def for_steps(parameters: Parameters, precision: Precision) -> Parameters:
-    """On one CPU, each stack becomes a tuple of its layers. Elsewhere the compiler slices them."""
-
-    def arranged(name: str, array: jax.Array) -> Any:
-        device, *others = array.devices()
-        if ".blocks." not in name or device.platform != "cpu" or others:
-            return array
-        # Through NumPy, whose views share the stack's memory.
-        return tuple(jax.device_put(layer, device, may_alias=True) for layer in np.asarray(array))
-
-    return {name: arranged(name, a) for name, a in rounded({**parameters}, precision).items()}
+    stacks = rounded({**parameters}, precision)
+    _kept_meanwhile = unstacking.views_of(stacks)
+    return unstacking.arranged(stacks)

@@ -22,11 +22,11 @@ from nlm_jax.files import FORMAT_VERSION, atomically, write_json
 from nlm_jax.hosts import on_host
 from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.architectures.heads import HEADS
+from nlm_jax.hub.export import write_weights
 from nlm_jax.hub.fetch import DETAILS
 from nlm_jax.hub.generation import GENERATION, constraints_in, report_unused
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.sentence_settings import SentenceSettings, write_sentence_settings
-from nlm_jax.hub.weights import write_weights
 from nlm_jax.hub.word_vectors import VECTORS, write_vectors
 from nlm_jax.models import (
     Decoder,
@@ -57,6 +57,7 @@ from nlm_jax.tokenizers.words import FIRST_WORD
 
 class Blueprint:
     is_trained = False
+    export_dtype = "float32"  # of the weights that `save` writes
 
     def __init__(self, name: str, config: FolderConfig, tokenizer: Tokenizer) -> None:
         self.name, self.config, self.tokenizer = name, config, tokenizer
@@ -275,11 +276,11 @@ class Blueprint:
             parameters = pooling_layer.with_pooling_layer(parameters)
         with atomically(path) as draft:
             draft.mkdir()
-            write_json(draft / "config.json", stated)
+            write_json(draft / "config.json", stated | {"dtype": self.export_dtype})
             write_json(draft / DETAILS, {"format_version": FORMAT_VERSION} | details)
             if self.generation:
                 write_json(draft / GENERATION, self.generation)
-            write_weights(draft, self.config, task, parameters)
+            write_weights(draft, self.config, task, parameters, self.export_dtype)
             if isinstance(self.config.network, Word2VecConfig) and task not in HEADS:
                 write_vectors(draft / VECTORS, *self.word_vectors(parameters["encoder.words"]))
             # A generator's prompts are never cut, so Transformers is not told to cut them.

@@ -80,7 +80,9 @@ def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int
     write_json(folder / "sentence_bert_config.json", text)
     path = folder / "config_sentence_transformers.json"
     general = read_json(path) if path.exists() else {}
-    prompts = (general.get("prompts") or {}) | {"default": settings.prompt}
+    # Every text was trained with this prompt, and `encode_query` would take another.
+    names = [*(general.get("prompts") or {}), "default", "query", "document"]
+    prompts = dict.fromkeys(names, settings.prompt)
     chosen = {"prompts": prompts, "default_prompt_name": "default"}
     write_json(path, general | (chosen if settings.prompt else {"default_prompt_name": None}))
 

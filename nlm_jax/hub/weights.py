@@ -1,15 +1,11 @@
-"""Safetensors files to and from our parameters, by an architecture's table of names."""
+"""Safetensors files read as our parameters, by an architecture's table of names."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import safetensors
-import safetensors.numpy
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
@@ -23,7 +19,7 @@ from nlm_jax.sharding import from_layers, put
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """A view of one of our parameters, laid out as it is stored: as a tensor or a share of one."""
 
     name: str
@@ -50,9 +46,9 @@ class Weights:
             if found := [self._places[other] for other in others if other in self._places]:
                 self._places[name] = found[0]
         within = "encoder." if config.family == "encoder" else ""
-        self._tokens = _parts(config, None, f"{within}embeddings.tokens", np.empty(0), self._base)[
-            0
-        ]
+        self._tokens = parts_of(
+            config, None, f"{within}embeddings.tokens", np.empty(0), self._base
+        )[0]
         self._output = self._places.get(config.architecture.output_table)
         if self._output and config.says_tied:
             self._places.setdefault(self._tokens.name, self._output)
@@ -65,7 +61,7 @@ class Weights:
         """Where the config says that it is tied, Transformers still keeps one that differs."""
         if self._output is None or self._places.get(self._tokens.name) in (None, self._output):
             return False
-        table = _Part(self._config.architecture.output_table, np.empty(0))
+        table = Part(self._config.architecture.output_table, np.empty(0))
         return not np.array_equal(self._tensor(table), self._tensor(self._tokens))
 
     @property
@@ -75,14 +71,14 @@ class Weights:
     def holds(self, parameter: str, task: str | None = None) -> bool:
         """Whether a parameter outside the blocks is there. A head's names depend on its task."""
         return (
-            _parts(self._config, task, parameter, np.empty(0), self._base)[0].name in self._places
+            parts_of(self._config, task, parameter, np.empty(0), self._base)[0].name in self._places
         )
 
     def read(
         self, parameter: str, shape: tuple[int, ...], sharding: NamedSharding, task: str | None
     ) -> Array:
         """One of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""
-        parts = _parts(self._config, task, parameter, np.broadcast_to(0, shape), self._base)
+        parts = parts_of(self._config, task, parameter, np.broadcast_to(0, shape), self._base)
         for part in parts:  # before a config's sizes are trusted with any memory
             self._check(part)
         tensors = map(self._tensor, parts)
@@ -93,7 +89,7 @@ class Weights:
     def fits(self, parameter: str, shape: tuple[int, ...], task: str | None) -> bool:
         """Whether it is there, in this shape."""
         try:
-            for part in _parts(
+            for part in parts_of(
                 self._config, task, parameter, np.broadcast_to(0, shape), self._base
             ):
                 self._check(part)
@@ -106,7 +102,7 @@ class Weights:
         layers = np.empty((self._config.network.layers, 0))
         for module in filter(lambda name: ".blocks." in name, self._config.modules(None)):
             for leaf in ("bias", "scale" if module.endswith("norm") else "kernel"):
-                part = _parts(self._config, None, f"{module}.{leaf}", layers, self._base)[-1]
+                part = parts_of(self._config, None, f"{module}.{leaf}", layers, self._base)[-1]
                 if part.name not in self._places:
                     return False
                 stored = self._tensor(part)
@@ -114,7 +110,7 @@ class Weights:
                     return False
         return True
 
-    def _check(self, part: _Part) -> None:
+    def _check(self, part: Part) -> None:
         if part.name not in self._places:
             raise NlmError(
                 f"{self._paths[0]} lacks the tensor {part.name}.\n"
@@ -127,7 +123,7 @@ class Weights:
                 "\nCheck that they are of the same model."
             )
 
-    def _tensor(self, part: _Part) -> np.ndarray:
+    def _tensor(self, part: Part) -> np.ndarray:
         path, stored_name, _ = self._places[part.name]
         # Opened for each tensor, so that the file's mapped pages do not stay in memory.
         with safetensors.safe_open(path, "numpy") as file:
@@ -146,31 +142,9 @@ class Weights:
         return digest.hexdigest()
 
 
-def write_weights(
-    folder: Path, config: FolderConfig, task: str, parameters: Mapping[str, Array | np.ndarray]
-) -> None:
-    shares: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
-    for parameter, value in jax.device_get(parameters).items():
-        value = np.asarray(value, np.float32)
-        for part in _parts(config, task, parameter, value, config.architecture.prefix):
-            shares[part.name][part.share] = part.view
-    tensors = {
-        name: np.ascontiguousarray(
-            views[0] if len(views) == 1 else np.hstack([views[share] for share in sorted(views)])
-        )
-        for name, views in shares.items()
-    }
-    path = folder / "model.safetensors"
-    try:
-        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(f"{path} could not be written: {error}") from error
-    path.chmod(folder.stat().st_mode & 0o666)  # the library leaves it to its owner alone
-
-
-def _parts(
+def parts_of(
     config: FolderConfig, task: str | None, parameter: str, value: np.ndarray, base: str
-) -> list[_Part]:
+) -> list[Part]:
     """Where a parameter is stored: in one tensor, or in one for each layer."""
     modules = config.modules(task)
     module, _, leaf = parameter.rpartition(".")
@@ -178,14 +152,14 @@ def _parts(
         module = parameter
     # What Transformers does not have keeps our name.
     if module not in modules or (module != parameter and leaf not in ("kernel", "scale", "bias")):
-        return [_Part(parameter, value)]
+        return [Part(parameter, value)]
     pattern = f"{modules[module]}.{'bias' if leaf == 'bias' else 'weight'}"
     sharing = [ours for ours, theirs in modules.items() if theirs == modules[module]]
     # T5 numbers two matrices, but not one.
     gated = "_1" if isinstance(config.network, TransformerConfig) and config.network.gated else ""
     transposed = leaf == "kernel" and config.architecture.kernels_transposed
     return [
-        _Part(
+        Part(
             pattern.format(base=base, layer=layer, gated=gated),
             view.T if transposed else view,
             transposed,

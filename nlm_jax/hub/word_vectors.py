@@ -15,8 +15,8 @@ from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.data.text import TextFile, composed
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.files import cached_folder, write_json
+from nlm_jax.hub.export import write_weights
 from nlm_jax.hub.model_config import FolderConfig
-from nlm_jax.hub.weights import write_weights
 from nlm_jax.tokenizers.training import SPECIALS
 from nlm_jax.tokenizers.words import FIRST_WORD, tokenizer_of
 

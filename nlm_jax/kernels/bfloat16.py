@@ -26,9 +26,24 @@ def bfloat16_matmul(
     options: Any = {"dtype": jnp.dtype(dtype), "transposed": transposed}
     mesh = jax.sharding.get_abstract_mesh()
     # Only JAX's own operations know how to broadcast, and how explicit shardings carry over.
-    if a.shape[:-2] != b.shape[:-2] or mesh.manual_axes or mesh.explicit_axes:
+    varies = jax.typeof(a).mat != jax.typeof(b).mat
+    if a.shape[:-2] != b.shape[:-2] or varies or mesh.explicit_axes:
         return _rounded(a, b, **options)
     return _matmul.bind(jnp.asarray(a), jnp.asarray(b), **options)
+
+
+@jax.custom_jvp
+def add_bias(
+    y: Float[Array, "*batch width"], bias: Float[Array, " width"]
+) -> Float[Array, "*batch width"]:
+    """In y's dtype, so that a GPU adds it within the matmul. Its gradient is summed in float32."""
+    return y + bias.astype(y.dtype)
+
+
+@add_bias.defjvp
+def _with_tangent(inputs: Any, tangents: Any) -> tuple[Array, Array]:
+    y = add_bias(*inputs)
+    return y, tangents[0] + jnp.broadcast_to(tangents[1], y.shape).astype(y.dtype)
 
 
 def projections_saveable(primitive: Any, *operands: Any, **options: Any) -> bool:

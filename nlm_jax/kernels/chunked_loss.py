@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-LOGITS_AT_ONCE = 2**23
+from nlm_jax.sharding import on_each_share, platform, row_axes
+
+LOGITS_AT_ONCE = 2**23  # on a CPU, whose caches they should fit
+LOGITS_ON_AN_ACCELERATOR = 2**28
 MOST_CHUNKS = 16  # Each adds to the whole table's gradient.
 
 
@@ -20,7 +23,21 @@ def in_chunks(
     weights: Float[Array, "batch length"],
 ) -> Float[Array, ""]:
     """Compute loss(x, table, labels, weights), which is a weighted sum over the positions."""
-    chunks = min(labels.size * len(table) // LOGITS_AT_ONCE, MOST_CHUNKS, x.shape[1])
+    axes = row_axes() if _chunks(labels, table) > 1 else ()
+    rows = x, labels, weights.astype(jnp.float32)
+    return on_each_share(partial(_of_a_share, loss), table, rows, axes).sum()
+
+
+def _chunks(labels: Array, table: Array) -> int:
+    """A power of two, since that divides most rows."""
+    at_once = LOGITS_AT_ONCE if platform() == "cpu" else LOGITS_ON_AN_ACCELERATOR
+    wanted = min(labels.size * len(table) // at_once, MOST_CHUNKS, labels.shape[1])
+    return 1 << max(0, wanted.bit_length() - 1)
+
+
+def _of_a_share(loss: Callable[..., Array], table: Array, rows: tuple[Array, ...]) -> Array:
+    x, labels, weights = rows
+    chunks = _chunks(labels, table)
     if chunks < 2:
         return loss(x, table, labels, weights)
 
@@ -28,7 +45,7 @@ def in_chunks(
         padding = [(0, 0), (0, -a.shape[1] % chunks), *[(0, 0)] * (a.ndim - 2)]
         return jnp.pad(a, padding).reshape(len(a), chunks, -1, *a.shape[2:]).swapaxes(0, 1)
 
-    return _summed(loss, cut(x), table, cut(labels), cut(weights.astype(jnp.float32)))
+    return _summed(loss, cut(x), table, cut(labels), cut(weights))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -45,7 +62,10 @@ def _with_tangent(loss: Callable[..., Array], inputs: Any, tangents: Any) -> tup
         value, found = jax.value_and_grad(loss, (0, 1, 3))(chunk[0], table, *chunk[1:])
         return total + found[1], (value, found[0], found[2])
 
-    of_table, each = jax.lax.scan(add, jnp.zeros_like(table), (xs, labels, weights))
+    # On a GPU, a loop would keep an array of zeros that is as large as a chunk's logits.
+    of_table, each = jax.lax.scan(
+        add, jnp.zeros_like(table), (xs, labels, weights), unroll=platform() == "gpu"
+    )
     values, of_xs, of_weights = each
     pairs = (of_xs, tangents[0]), (of_table, tangents[1]), (of_weights, tangents[3])
     terms = [(gradient * tangent).sum(dtype=jnp.float32) for gradient, tangent in pairs]

@@ -84,7 +84,8 @@ class Attention(nnx.Module):
         context: Float[Array, "*batch key width"],
         positions: Int[Array, "*batch key"] | None = None,
     ) -> KeysValues:
-        return KeysValues(self.transform_keys(self.key(context), positions), self.value(context))
+        keys, values = self.transform_keys(self.key(context), positions), self.value(context)
+        return KeysValues(keys.astype(values.dtype), values)
 
     def transform_queries(
         self, queries: Float[Array, "*batch width"], positions: Int[Array, "*batch"] | None
@@ -144,7 +145,9 @@ class Attention(nnx.Module):
         if isinstance(mask, MaskSpec) and mask.is_whole_row and bias is None:
             attend = partial(self.attend, bias=None)
             if config.attention_kernel != "blockwise" and can_use_kernels(config):
-                return fused_attention(config.attention_kernel, *arrays, mask, heads=config.heads)
+                return fused_attention(
+                    config.attention_kernel, *arrays, mask, heads=config.heads, packed=config.packed
+                )
             if mask.window and queries.shape[1] > 3 * mask.window:
                 return windowed_attention(attend, *arrays, mask, key=key)
             if can_use_kernels(config):

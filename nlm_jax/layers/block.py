@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -83,9 +84,10 @@ class Block(nnx.Module):
     ) -> Float[Array, "batch out width"]:
         """x + Sublayer(Norm(x)) with norms first, and otherwise Norm(x + Sublayer(x))."""
         dropout = partial(ops.dropout, rate=self.config.dropout, key=key)
+        stream = tokens_at(x, read).astype(jnp.float32)
         if self.config.norm_first:
-            return tokens_at(x, read) + dropout(sublayer(norm(x)))
-        return norm(tokens_at(x, read) + dropout(sublayer(x)))
+            return stream + dropout(sublayer(norm(x).astype(self.config.precision)))
+        return norm(stream + dropout(sublayer(x))).astype(self.config.precision)
 
     def keys_values(
         self, x: Float[Array, "batch length width"], positions: Int[Array, "batch length"]

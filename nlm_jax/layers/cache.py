@@ -52,7 +52,10 @@ class KVCache(NamedTuple):
     def empty(cls, config: TransformerConfig, rows: int, tokens: int) -> Self:
         slots = min(tokens, config.widest_window or tokens)
         shape = rows, config.key_heads, slots, config.key_width // config.key_heads
-        layers = tuple(LayerCache(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(config.layers))
+        layers = tuple(
+            LayerCache(jnp.zeros(shape, config.precision), jnp.zeros(shape, config.precision))
+            for _ in range(config.layers)
+        )
         return cls(layers, Positions(*jnp.zeros((2, rows, slots), int)), jnp.int32(0))
 
     @property

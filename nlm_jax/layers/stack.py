@@ -1,4 +1,4 @@
-"""Blocks one after another, as a loop that compiles once whatever the depth."""
+"""Blocks one after another."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.kernels.bfloat16 import projections_saveable
 from nlm_jax.kernels.blockwise import LONGEST_PLAIN
+from nlm_jax.kernels.layer_loop import over_layers, unrolls, with_last_apart
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers.attention import AttentionTrace, KeysValues
 from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
@@ -72,7 +73,11 @@ class Stack(nnx.Module):
         # A user's part might count the tokens, as a router does, and so is given them all.
         is_long = segments.size > TOKENS_WORTH_A_COPY * (1 if key is None else config.layers)
         if read is not None and is_long and not config.replacements:
-            x = self._with_last_apart(layer, partial(layer, read=read), x, keys)
+            run, run_last = self._pure(layer), self._pure(partial(layer, read=read))
+            x, stacked = x.astype(config.stream_dtype), self._stacked(keys)
+            x = with_last_apart(
+                run, run_last, x, stacked, unrolls(config, stacked), key is not None
+            )
         else:
             x, sown = self._scan(layer, x, keys)
             x = tokens_at(x, read)
@@ -80,27 +85,18 @@ class Stack(nnx.Module):
                 values = variable.get_value()
                 for value in values if isinstance(values, tuple) else [values]:
                     self.sow(type(variable), name, value)
-        return x if self.final_norm is None else self.final_norm(x)
+        return self._output(x)
+
+    def _output(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        return (x if self.final_norm is None else self.final_norm(x)).astype(jnp.float32)
 
     def _scan(
         self, layer: Layer, x: Array, keys: Any = None, layers: int | None = None
     ) -> tuple[Array, Any]:
         """Run the blocks in order, or only the first so many."""
-        run, stacked = self._pure(layer), self._stacked(keys)
-        return jax.lax.scan(
-            run, x, stacked if layers is None else jax.tree.map(lambda a: a[:layers], stacked)
-        )
-
-    def _with_last_apart(self, layer: Layer, last_layer: Layer, x: Array, keys: Any) -> Array:
-        run, stacked = self._pure(layer), self._stacked(keys)
-        count = self.config.layers - 1
-        if keys is None:  # Indexing copies no stack, though its gradient would.
-            x, _ = jax.lax.scan(lambda x, at: run(x, of_layer(stacked, at)), x, jnp.arange(count))
-            last = of_layer(stacked, count)
-        else:
-            early, last = _split_off_last(stacked)
-            x, _ = jax.lax.scan(run, x, early)
-        return self._pure(last_layer)(x, last)[0]
+        config, stacked = self.config, self._stacked(keys)
+        x, count = x.astype(config.stream_dtype), config.layers if layers is None else layers
+        return over_layers(self._pure(layer), x, stacked, count, unrolls(config, stacked))
 
     def _stacked(self, keys: Any) -> list[Any]:
         """What each layer has of its own: parameters, a dropout key, and one of the configs."""
@@ -117,7 +113,7 @@ class Stack(nnx.Module):
         graph = nnx.graphdef(self.blocks)
 
         def run_as(config: TransformerConfig, x: Array, parameters: Any, key: Any) -> Any:
-            return layer(configured(nnx.merge(graph, parameters), **vars(config)), x, key)
+            return layer(self._following(config, nnx.merge(graph, parameters)), x, key)
 
         def run(x: Array, of_this_layer: Any) -> tuple[Array, Any]:
             *inputs, number = of_this_layer
@@ -153,7 +149,7 @@ class Stack(nnx.Module):
         bias = self._bias(x.shape[1])
         return self._scan(
             lambda block, x, _: (_captured(block, x, segments, bias=bias)[0], None), x, None, layers
-        )[0]
+        )[0].astype(jnp.float32)
 
     def prefill(
         self, x: Float[Array, "batch length width"], positions: Positions, cache: KVCache
@@ -190,8 +186,7 @@ class Stack(nnx.Module):
             x, _ = _captured(
                 block, x, new.segments, positions=new.ids, past=past, source=source, bias=bias
             )
-        x = x if self.final_norm is None else self.final_norm(x)
-        return x, KVCache(tuple(layers), positions, cache.tokens + 1)
+        return self._output(x), KVCache(tuple(layers), positions, cache.tokens + 1)
 
     def trace(
         self,
@@ -205,7 +200,7 @@ class Stack(nnx.Module):
         def layer(block: Block, x: Array, _key: None) -> tuple[Array, Any]:
             traces = list[AttentionTrace]()
             x, _ = _captured(block, x, segments, source=source, bias=bias, traces=traces)
-            return x, (x, traces)
+            return x, jax.tree.map(jnp.float32, (x, traces))
 
         return self._scan(layer, x)[1]
 
@@ -214,7 +209,12 @@ class Stack(nnx.Module):
         index = range(self.config.layers)[index]  # JAX would clamp an index that is too large
         graph, parameters = nnx.split(self.blocks)
         block = nnx.merge(graph, of_layer(parameters, index))
-        return configured(block, **vars(self.config.of_layer(index)))
+        return self._following(self.config.of_layer(index), block)
+
+    def _following(self, config: TransformerConfig, block: Block) -> Block:
+        """Only what differs from the stack is set, since a user's part may have its own config."""
+        usual = vars(self.config)
+        return configured(block, **{k: v for k, v in vars(config).items() if v != usual[k]})
 
     def _bias(
         self, length: int, queries: Int[Array, " query"] | None = None
@@ -248,11 +248,3 @@ def _captured(block: Block, *arguments: Any, **options: Any) -> tuple[Array, dic
     x, *states = nnx.capture(block, *kinds)(*arguments, **options)
     sown = (item for state in states for item in nnx.to_flat_state(state))
     return x, {"_".join(map(str, path)): variable for path, variable in sown}
-
-
-def _split_off_last(layers: Any) -> tuple[Any, Any]:
-    leaves, tree = jax.tree.flatten(layers)
-    # The gradient of a split is one concatenation. That of two slices is two paddings and a sum.
-    parts = [jax.lax.split(leaf, [len(leaf) - 1, 1]) for leaf in leaves]
-    early, last = [part[0] for part in parts], [part[1][0] for part in parts]
-    return jax.tree.unflatten(tree, early), jax.tree.unflatten(tree, last)

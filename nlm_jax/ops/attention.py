@@ -67,4 +67,5 @@ def multi_head_attention(
     scores = scaled_dot_scores(split_heads(queries, heads), keys, precision=precision)
     scores = scores if bias is None else scores + bias
     weights = attention_weights(scores, None if visible is None else visible[..., None, :, :])
-    return join_heads(matmul(dropout(weights, dropout_rate, key), values, precision))
+    weights = dropout(weights, dropout_rate, key).astype(precision)
+    return join_heads(matmul(weights, values, precision, precision))

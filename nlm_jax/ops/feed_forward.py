@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from nlm_jax.config.architecture import Activation, Precision
+from nlm_jax.kernels.recomputed import recomputed
 from nlm_jax.ops.linear import linear
 
 
@@ -42,9 +43,8 @@ def feed_forward(
     precision: Precision = "float32",
 ) -> Float[Array, "*batch width"]:
     """FFN(x) = f(x W1 + b1) W2 + b2."""
-    # The backward pass recomputes f, rather than keep its terms: the widest arrays of the model.
-    activation = jax.checkpoint(activation, prevent_cse=False)
-    return linear(activation(linear(x, w1, b1, precision=precision)), w2, b2, precision=precision)
+    hidden = recomputed(activation, linear(x, w1, b1, precision=precision))
+    return linear(hidden, w2, b2, precision=precision)
 
 
 def gated_feed_forward(
@@ -57,6 +57,6 @@ def gated_feed_forward(
     precision: Precision = "float32",
 ) -> Float[Array, "*batch width"]:
     """FFN(x) = (f(x W_gate) * x W1) W2, with no biases (Shazeer 2020). SiLU makes it SwiGLU."""
-    gated = jax.checkpoint(lambda opening, up: activation(opening) * up, prevent_cse=False)
-    hidden = gated(linear(x, gate, precision=precision), linear(x, w1, precision=precision))
+    opening, up = linear(x, gate, precision=precision), linear(x, w1, precision=precision)
+    hidden = recomputed(lambda opening, up: activation(opening) * up, opening, up)
     return linear(hidden, w2, precision=precision)

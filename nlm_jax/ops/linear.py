@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, DTypeLike, Float, Int
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.errors import NlmError
-from nlm_jax.kernels.bfloat16 import bfloat16_matmul
+from nlm_jax.kernels.bfloat16 import add_bias, bfloat16_matmul
 
 
 def linear(
@@ -17,9 +17,11 @@ def linear(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch outputs"]:
-    """y = x W + b."""
-    y = matmul(x.reshape(-1, x.shape[-1]), kernel, precision).reshape(*x.shape[:-1], -1)
-    return y if bias is None else y + bias
+    """y = x W + b, which is stored in `precision`."""
+    y = matmul(x.reshape(-1, x.shape[-1]), kernel, precision, precision)
+    if bias is not None:
+        y = add_bias(y, bias) if precision == "bfloat16" else y + bias
+    return y.reshape(*x.shape[:-1], -1)
 
 
 def embed(
@@ -38,21 +40,25 @@ def matmul(
     a: Float[Array, "*batch rows inner"],
     b: Float[Array, "*batch inner columns"],
     precision: Precision,
+    dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "*batch rows columns"]:
-    """a b, from operands rounded to `precision`, summed and returned in float32."""
+    """a b, from operands rounded to `precision`. It is summed in float32, and stored in `dtype`."""
     if precision == "bfloat16":
-        return bfloat16_matmul(a, b, jnp.float32)
+        return bfloat16_matmul(a, b, dtype)
     # By default a GPU or TPU would round float32 operands to fewer bits.
     return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32)
 
 
 def unembed(
-    x: Float[Array, "*batch width"], table: Float[Array, "entries width"], precision: Precision
+    x: Float[Array, "*batch width"],
+    table: Float[Array, "entries width"],
+    precision: Precision,
+    dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "*batch entries"]:
     """x E^T: a score for each row of a table."""
     rows = x.reshape(-1, x.shape[-1])
     if precision == "bfloat16":
-        scores = bfloat16_matmul(rows, table, jnp.float32, transposed=(False, True))
+        scores = bfloat16_matmul(rows, table, dtype, transposed=(False, True))
     else:
         scores = matmul(rows, table.T, precision)
     return scores.reshape(*x.shape[:-1], -1)

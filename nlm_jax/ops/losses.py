@@ -17,7 +17,8 @@ def cross_entropy(
     Label smoothing takes that share of q from the label, and spreads it evenly over all classes.
     """
     logits = logits.astype(jnp.float32)
-    expected = jnp.take_along_axis(logits, labels[..., None], axis=-1)[..., 0]
+    # The gradient of a gather would be a scatter into a copy of all the logits.
+    expected = logits.sum(-1, where=labels[..., None] == jnp.arange(logits.shape[-1]))
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing * logits.mean(-1)
     return jax.nn.logsumexp(logits, axis=-1) - expected
@@ -52,7 +53,7 @@ def vocabulary_loss(
     """The weighted sum of the cross-entropies of the logits x E^T, where E is the table."""
 
     def loss(x: Array, table: Array, labels: Array, weights: Array) -> Array:
-        logits = unembed(x, table, precision)
+        logits = unembed(x, table, precision, precision)
         return (cross_entropy(logits, labels, smoothing=smoothing) * weights).sum()
 
     return in_chunks(loss, x, table, labels, weights)

@@ -101,6 +101,9 @@ class Answer(EncoderTask):
         windowed = model.windows([example.texts for example in examples], max_length)
         return Questions(examples, windowed, config.decode.max_answer_tokens)
 
+    def any_texts(self) -> tuple[str, ...]:
+        return "a", "b"
+
     def check_texts(self, folder: ModelFolder, count: int) -> None:
         if count < 2:
             raise NlmError(f"{folder.name} finds the answer in a context.\nGive that with --pair.")

@@ -112,6 +112,9 @@ class Choose(EncoderTask):
     def typed(self, texts: Sequence[str], pairs: Sequence[str]) -> tuple[list[Texts], list[str]]:
         return with_choices(texts, pairs), [f"choice{number}" for number in range(len(pairs))]
 
+    def any_texts(self) -> tuple[str, ...]:
+        return "a", "b", "c"
+
     def check_texts(self, folder: ModelFolder, count: int) -> None:
         if count < 3:
             raise NlmError(

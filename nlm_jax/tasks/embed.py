@@ -56,6 +56,9 @@ SCALE = 20.0  # Cosines are multiplied by this before the softmax, so its temper
 ABSENT = -1e9  # the logit of a text that is no candidate
 MOST_HELD_OUT = 2000  # pairs, since each is compared with all the others
 HEADINGS = names.OF_TRANSLATIONS | {"anchor", "positive"}
+LABELS = set[str]().union(*names.CLASS) - {"target"}
+NO = {"0", "0.0", "-1", "no", "n", "false"}
+GRADES = NO | {"yes", "y", "true", *"12345", "1.0"}
 
 
 def contrastive_loss(
@@ -147,8 +150,9 @@ class ContrastiveJob(PackedJob):
             held_out, self.fingerprints["data.eval"] = other.examples, other.fingerprint()
         elif (share := min(data.held_out_share, MOST_HELD_OUT / len(train))) * len(train) >= 2:
             chosen = stratified_split([e.texts[0] for e in train], [None] * len(train), share)
-            train, held_out = list(compress(train, ~chosen)), list(compress(train, chosen))
-        if min(len({example.texts[side] for example in train}) for side in (0, 1)) < 2:
+            if _can_be_ranked(some := list(compress(train, chosen))):
+                train, held_out = list(compress(train, ~chosen)), some
+        if not _can_be_ranked(train):
             raise NlmError(
                 f"{dataset.source}: one column has only one text, so no pair has a negative.\n"
                 "Give pairs of different texts, or choose their columns with --text."
@@ -272,8 +276,15 @@ class Embed(Task):
     def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Dataset:
         """Pairs that match or, where a column grades them, pairs with their scores."""
         tables = _tables(source, config)
-        if not _grades(tables[0], config):
-            return _matches(only(source), tables, config, usual)
+        if not (grades := _grades(tables[0], config)):
+            dataset = _matches(only(source), tables, config, usual)
+            if not _can_be_ranked(dataset.examples):
+                raise NlmError(
+                    f"{dataset.source}: one column has only one text, so nothing can be ranked.\n"
+                    "Give pairs of different texts."
+                )
+            return dataset
+        config = dataclasses.replace(config, label=grades)
         dataset = dataset_of(only(source), tables, config, "score", usual and Columns(usual.text))
         if len(dataset.columns.text) != 2:
             raise NlmError(f"{dataset.source} gives one text in each row.\nGive --text twice.")
@@ -283,10 +294,12 @@ class Embed(Task):
         source = only(config.train or "")
         tables = _tables(source, config)
         if grades := _grades(tables[0], config):
-            problem = f"{source} grades its pairs in {grades!r}, but each is learned as a match."
+            problem = (
+                f"{source} seems to grade its pairs in {grades!r}, but each is learned as a match."
+            )
             if len(config.text) != 2:
                 raise NlmError(
-                    f"{problem}\nKeep only the rows that match, and name their two columns with "
+                    f"{problem}\nKeep only rows that match, and name their two columns with "
                     "--text. To learn the grades themselves, use regress or classify."
                 )
             console.warn(f"{problem} Leave out any row whose texts do not belong together.")
@@ -316,20 +329,30 @@ class Embed(Task):
         return f"{prediction['similarity']:6.3f}  {excerpts(texts)}"
 
 
+def _can_be_ranked(pairs: Sequence[Example]) -> bool:
+    return all(len({pair.texts[side] for pair in pairs}) > 1 for side in (0, 1))
+
+
 def _tables(source: Source, config: DataConfig) -> list[Table]:
     opened = open_tables(only(source), config, labelled=False, headings=HEADINGS)
     return [table.whole() for table in opened]
 
 
 def _grades(table: Table, config: DataConfig) -> str | None:
-    """The name of a column that says how well each pair matches, if its values differ."""
+    """The name of a column that says how well each pair matches, unless it says that all do."""
     if len(table.columns) < 3:
         return None
     if config.label:
         return config.label if len(config.text) != 1 else None
     groups = [group - {"target"} for group in (*names.CLASS[:2], *names.SCORE)]
     found = find_column(table, [*groups, {"isduplicate", "quality"}], "--label")
-    return table.columns[found] if found is not None and len({*table.values(found)}) > 1 else None
+    for index, name in enumerate(table.columns):
+        values = [value.strip().lower() for value in table.values(index)]
+        distinct = set(values) - {""}
+        is_graded = index == found or (distinct <= GRADES and len(distinct) < len(values))
+        if is_graded and (len(distinct) > 1 or distinct & NO):
+            return name
+    return None
 
 
 def _matches(
@@ -340,8 +363,16 @@ def _matches(
     known = (usual or Columns()).text, ("anchor", "positive"), *names.PAIRS
     pair = next((p for p in known if len(p) == 2 and {*map(names.name_key, p)} <= keys), None)
     dataset = dataset_of(source, tables, config, "target", pair and Columns(pair[:1], pair[1]))
+    second = dataset.columns.label or ""
+    if not (config.text or config.label) and names.name_key(second) in LABELS:
+        raise NlmError(
+            f"{source} has labels in {second!r}, and no second text.\nUse classify or, "
+            "if each label is a text to be matched, name both columns with --text."
+        )
+    if "negative" in keys:
+        console.warn("The column of negatives is not used. The other pairs serve as negatives.")
     dataset.examples = [e._replace(texts=(*e.texts, e.label), label=None) for e in dataset.examples]
-    dataset.columns = Columns((*dataset.columns.text, dataset.columns.label or ""))
+    dataset.columns = Columns((*dataset.columns.text, second))
     return dataset
 
 

@@ -14,6 +14,7 @@ MAY_CHANGE = {key for key in KEYS if key.startswith("mesh.")} | {
         "accumulate",
         "rematerialize",
         "attention_kernel",
+        "export_dtype",
         "profile",
         "log_every",
         "checkpoint_every",

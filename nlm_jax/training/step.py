@@ -11,14 +11,29 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import heap
+from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.parameters import AuxiliaryLoss, Graph, Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import AnyMesh, Shardings, batch_shardings, put, replicated, tracing_on
+from nlm_jax.sharding import (
+    AnyMesh,
+    Shardings,
+    batch_shardings,
+    on_each_share,
+    platform,
+    put,
+    replicated,
+    row_axes,
+    tracing_on,
+)
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.state import Outcome, State, signature
 from nlm_jax.training.task import Batch, Task
 
 Scalar = Float[Array, ""]
+# The loss, its weight and any metrics; the gradients; and the buffers.
+Sums = tuple[tuple[Scalar, Scalar, dict[str, Scalar]], Parameters, Parameters]
+# Otherwise XLA may skip a rounding to bfloat16, and store the array in float32.
+ROUNDED_AS_WRITTEN: dict[str, Any] = {"xla_allow_excess_precision": False}
 
 
 class TrainStep:
@@ -36,10 +51,15 @@ class TrainStep:
         parameters: Parameters,
         frozen: Parameters | None = None,
         buffers: Parameters | None = None,
+        devices: Devices | None = None,
     ) -> None:
         """A parameter stays in its shards, and so do its gradient and its optimizer state."""
         self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
         self._frozen, self._buffers = frozen or {}, buffers or {}
+        count = sum(array.size for array in (parameters | self._frozen).values())
+        self._can_gather = (devices or present_devices()).holds_unsharded(
+            count / mesh.shape["tensor"]
+        )
         like, like_buffers = _abstract(parameters, mesh), _abstract(self._buffers, mesh)
         optimizer = jax.eval_shape(schedule.optimizer().init, like)
         self._like = State(like, optimizer, like_buffers, jax.eval_shape(self._first_average, like))
@@ -91,6 +111,7 @@ class TrainStep:
             out_shardings=(whole, sharded, whole),
             donate_argnums=1,
             keep_unused=True,
+            compiler_options=ROUNDED_AS_WRITTEN if platform(mesh) == "gpu" else None,
         )
         rows = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), batch)
         step = np.int32(0)
@@ -178,29 +199,53 @@ class TrainStep:
         batch: Batch,
         step: Int[Array, ""],
         buffers: Parameters,
-    ) -> tuple[tuple[Scalar, Scalar, dict[str, Scalar]], Parameters, Parameters]:
-        def sums(buffers: Parameters, batch: Batch, key: PRNGKeyArray) -> Any:
-            with tracing_on(self._mesh):
-                (loss_sum, (weight, metrics, buffers)), gradients = jax.value_and_grad(
-                    self.loss, has_aux=True
-                )(parameters, frozen | buffers, batch, key)
-            return (loss_sum, weight, metrics), gradients, buffers
-
+    ) -> Sums:
         key = jax.random.fold_in(jax.random.key(self._schedule.seed), step)
-        parts = self._schedule.accumulate
-        if parts == 1:
-            return sums(buffers, batch, key)
+        with tracing_on(self._mesh):
+            if self._schedule.accumulate == 1:
+                return self._sums(parameters, frozen, buffers, batch, key)
+            # Buffers such as batch statistics must come out the same on every device.
+            axes = [a for a in row_axes() if not buffers and (a == "data" or self._can_gather)]
+            whole = parameters, frozen, buffers, key
+            (losses, weights, metrics), gradients, buffers = on_each_share(
+                self._accumulated, whole, batch, axes
+            )
+        numbers = losses.sum(), weights.sum(), jax.tree.map(jnp.mean, metrics)
+        return (
+            numbers,
+            jax.tree.map(lambda g: g.sum(0), gradients),
+            {n: b[0] for n, b in buffers.items()},
+        )
+
+    def _sums(
+        self,
+        parameters: Parameters,
+        frozen: Parameters,
+        buffers: Parameters,
+        batch: Batch,
+        key: PRNGKeyArray,
+    ) -> Sums:
+        (loss_sum, (weight, metrics, buffers)), gradients = jax.value_and_grad(
+            self.loss, has_aux=True
+        )(parameters, frozen | buffers, batch, key)
+        return (loss_sum, weight, metrics), gradients, buffers
+
+    def _accumulated(self, whole: Any, batch: Batch) -> Sums:
+        """The gradients of all the micro-batches, and the loss and metrics of each."""
+        (parameters, frozen, buffers, key), parts = whole, self._schedule.accumulate
+        if shares := jax.sharding.get_abstract_mesh().manual_axes:
+            key = jax.random.fold_in(key, jax.lax.axis_index(shares))
 
         def add(so_far: tuple[Parameters, Parameters], part: Any) -> tuple[Any, Any]:
-            numbers, gradients, buffers = sums(so_far[1], *part)
+            numbers, gradients, buffers = self._sums(parameters, frozen, so_far[1], *part)
             return (optax.tree.add(so_far[0], gradients), buffers), numbers
 
         # Rows are dealt out in turn, so each micro-batch has rows on every device.
         micro = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
-        (gradients, buffers), (losses, weights, metrics) = jax.lax.scan(
+        (gradients, buffers), numbers = jax.lax.scan(
             add, (_zeros(parameters), buffers), (micro, split_key(key, parts))
         )
-        return (losses.sum(), weights.sum(), jax.tree.map(jnp.mean, metrics)), gradients, buffers
+        return numbers, gradients, buffers
 
     def _updated(
         self,

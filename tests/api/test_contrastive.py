@@ -135,6 +135,29 @@ def test_pairs_that_may_not_match_are_not_learned_unasked(tiny_bert, tmp_path):
         "train", "embed", "--model", tiny_bert, "--data", path, "--out", tmp_path / "run"
     )
     assert result.exit_code == 2
-    assert "grades its pairs in 'score'" in result.stderr
+    assert "grade its pairs in 'score'" in result.stderr
     shown = json.loads(helpers.nlm("data", "embed", path, "--json").stdout)
     assert shown["sample"][1] == {"text": rows[1][0], "pair": rows[1][1], "label": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("header", "last", "message"),
+    [
+        (("question", "answer", "correct"), ["yes", "no"], "grade its pairs in 'correct'"),
+        (("query", "passage", "relevance"), [0, 1, 2], "grade its pairs in 'relevance'"),
+        (("question", "answer", "label"), [0], "grade its pairs in 'label'"),
+        (("text", "label"), ["sport", "news"], "has labels in 'label'"),
+    ],
+)
+def test_other_files_that_are_not_of_matches_are_refused(
+    header, last, message, tiny_bert, tmp_path
+):
+    rows = [(*pair[: len(header) - 1], last[n % len(last)]) for n, pair in enumerate(pairs(20))]
+    path = helpers.write_csv(tmp_path / "a.csv", [header, *rows])
+    with pytest.raises(nlm_jax.NlmError, match=message):
+        nlm_jax.train("embed", model=tiny_bert, data=path, out=tmp_path / "run")
+
+
+def test_one_candidate_gets_no_perfect_score(run):
+    with pytest.raises(nlm_jax.NlmError, match="nothing can be ranked"):
+        nlm_jax.load(run).evaluate({"anchor": ["a film", "a book"], "positive": ["great"] * 2})

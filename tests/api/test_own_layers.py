@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 import nlm_jax
 from nlm_jax import NlmError, hardware, layers
-from nlm_jax.api.kernel_choice import choose_kernel
+from nlm_jax.layers.kernel_choice import choose_kernel
 from nlm_jax.models import PRESETS, Decoder, TransformerConfig
 from tests import helpers
 
@@ -145,3 +145,16 @@ def test_a_config_takes_a_presets_place_and_resuming_notices_a_change(tmp_path):
     assert model.module.config == dataclasses.replace(config, **changes)
     with pytest.raises(NlmError, match=r"model\.name was TransformerConfig-"):
         nlm_jax.train("lm", model=dataclasses.replace(config, norm_epsilon=1e-3), **options)
+
+
+def test_a_users_part_keeps_a_config_of_its_own():
+    class Tanh(layers.FeedForward):
+        def __init__(self, config, *, rngs):
+            super().__init__(dataclasses.replace(config, activation="tanh"), rngs=rngs)
+
+    def logits(**changes):
+        sizes = {"vocab_size": 9, "layers": 2, "width": 8, "heads": 2, "feed_forward_width": 8}
+        config = TransformerConfig(window=2, layer_types=("local", "global"), **sizes, **changes)
+        return Decoder(config, rngs=nnx.Rngs(0))(IDS)
+
+    assert_allclose(logits(feed_forward_class=Tanh), logits(activation="tanh"), atol=1e-6)

@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nlm_jax
-from nlm_jax.data.packing import EMPTY, cover, fill
+from nlm_jax.data.covering import cover
+from nlm_jax.data.packing import EMPTY, fill
 from nlm_jax.hub.fetch import find_model
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.ops import segment_positions

@@ -10,12 +10,12 @@ from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError, hardware, ops
 from nlm_jax.api import planning
-from nlm_jax.api.kernel_choice import choose_kernel
 from nlm_jax.api.run import configured
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding import generate
 from nlm_jax.kernels import blockwise, fused
 from nlm_jax.kernels.masks import MaskSpec
+from nlm_jax.layers.kernel_choice import choose_kernel
 from nlm_jax.models import PRESETS
 
 PLAIN = partial(ops.multi_head_attention, heads=4)
@@ -112,7 +112,12 @@ def test_a_translator_decodes_on_several_tpu_chips(monkeypatch):
     programs, begin = [], generate._begin
 
     def lowered(*arguments):
-        programs.append(begin.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text())
+        programs.append(
+            jax.jit(begin.__wrapped__, static_argnums=(0, 1, 2, 3))
+            .trace(*arguments)
+            .lower(lowering_platforms=("tpu",))
+            .as_text()
+        )
         raise KeyboardInterrupt
 
     monkeypatch.setattr(generate, "_begin", lowered)

@@ -10,13 +10,14 @@ from jaxtyping import PRNGKeyArray
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.batches import BatchPlan
+from nlm_jax.data.batches import COMPILATION_FLOPS, ON_AN_ACCELERATOR, BatchPlan
 from nlm_jax.data.order import Order
 from nlm_jax.data.packing import EMPTY, Lengths, Placement, Shape
 from nlm_jax.data.reading import Reading
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.layers.stack import configured
 from nlm_jax.models.cost import block_activation_bytes, training_flops
-from nlm_jax.sharding import local_rows, row_devices
+from nlm_jax.sharding import local_rows, platform, row_devices
 from nlm_jax.tasks.base.history import training_order
 from nlm_jax.tasks.base.metrics import merit
 from nlm_jax.training.run_folder import RunFolder
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from nlm_jax.tasks.base.task import Task
 
 NOTHING_HELD_OUT = "Nothing is held out, so the last model is kept, without a score."
+UNPACKED = "unpacked"
 ReadingType = TypeVar("ReadingType", bound=Reading)
 
 
@@ -86,7 +88,7 @@ class Job(ABC):
 
     def set_up(self, config: RunConfig, mesh: Any) -> Any:
         """Plan the batches of a resolved config, and build the model that training starts from."""
-        self.config, self.mesh = config, mesh
+        self.config, self.mesh, self.start.export_dtype = config, mesh, config.train.export_dtype
         self.network = training_config(self.start, config)
         self.plan_batches()
         return self.initial_model()
@@ -131,6 +133,8 @@ class Job(ABC):
 class PackedJob(Job):
     """A job whose examples are packed into rows."""
 
+    has_single_texts = False  # whether each example is one segment of its row
+
     @abstractmethod
     def fill(self, placement: Placement, length: int) -> Batch:
         """The batch that has these training examples in its rows."""
@@ -140,7 +144,8 @@ class PackedJob(Job):
 
     def plan_for(self, order: Order, steps: int) -> BatchPlan:
         multiple = row_devices(self.mesh) * (self.config.train.accumulate or 1)
-        return BatchPlan(self.sizes, order, steps, multiple, self.step_flops)
+        compilation = COMPILATION_FLOPS if platform(self.mesh) == "cpu" else ON_AN_ACCELERATOR
+        return BatchPlan(self.sizes, order, steps, multiple, self.step_flops, compilation)
 
     def step_flops(self, shape: Shape) -> float:
         """Roughly. Attention counts double, for its softmax and its small matmuls."""
@@ -153,10 +158,23 @@ class PackedJob(Job):
     def batch(self, step: int) -> tuple[Batch, int]:
         placement, shape = self.plan.placement(step)
         of_this_host = local_rows(placement, self.mesh, EMPTY)
-        return self.fill(of_this_host, shape.length), int((placement != EMPTY).sum())
+        examples = int((placement != EMPTY).sum())
+        return self._marked(of_this_host, shape, examples), examples
 
     def example_batches(self) -> list[Batch]:
-        return [self.fill(np.full((s.rows, s.slots), EMPTY), s.length) for s in self.plan.shapes]
+        return [self._marked(np.full((s.rows, s.slots), EMPTY), s, 0) for s in self.plan.shapes]
+
+    def _marked(self, placement: Placement, shape: Shape, examples: int) -> Batch:
+        """With a row for each example, cuDNN needs no mask. The mark is known when compiling."""
+        has_room = max(examples, self.plan.batch_size) <= shape.rows
+        takes_cudnn = self.config.train.attention_kernel == "cudnn"
+        is_unpacked = has_room and takes_cudnn and self.has_single_texts
+        return self.fill(placement, shape.length) | ({UNPACKED: ()} if is_unpacked else {})
+
+
+def for_the_layout(model: Any, batch: Batch) -> Any:
+    """Tell a step's copy of the model if no row of the batch has several texts."""
+    return configured(model, packed=False) if UNPACKED in batch else model
 
 
 def announced(reading: ReadingType) -> ReadingType:
@@ -176,7 +194,7 @@ def describe_new(layers: Sequence[str]) -> list[str]:
     return [f"New, with random weights: {', and '.join(parts)}."] if parts else []
 
 
-def training_config(start: Blueprint, config: RunConfig) -> NetworkConfig:
+def training_config(start: Blueprint, config: RunConfig, packed: bool = True) -> NetworkConfig:
     dropout, attention_dropout = config.model.dropout, config.model.attention_dropout
     # A preset has no dropout of attention weights, unless that is asked for by name.
     if attention_dropout is None and start.is_trained:
@@ -187,4 +205,5 @@ def training_config(start: Blueprint, config: RunConfig) -> NetworkConfig:
         precision=config.train.precision,
         rematerialize=config.train.rematerialize,
         attention_kernel=config.train.attention_kernel,
+        packed=packed,
     )

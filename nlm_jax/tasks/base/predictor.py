@@ -31,6 +31,9 @@ class Predictor:
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
         self._refuse()
 
+    def warm_up(self, config: RunConfig) -> None:
+        """Compile every shape that `predict` can need."""
+
     def problem(self, texts: Texts) -> str | None:
         """Why it cannot predict for these texts. A file is checked whole before any result."""
         return None

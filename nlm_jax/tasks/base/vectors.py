@@ -10,10 +10,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from nlm_jax import ops
-from nlm_jax.data.packing import EMPTY, cover, fill
+from nlm_jax.data.packing import EMPTY, fill
 from nlm_jax.models import Elmo, EncoderDecoder, Seq2Seq, WordVectors
-from nlm_jax.sharding import row_devices
-from nlm_jax.tasks.base.inference import runner
+from nlm_jax.tasks.base.inference import batches, results
 from nlm_jax.tokenizers.encoded import Encoded
 
 POOLINGS: dict[str, Callable[[Float[np.ndarray, "tokens width"]], np.ndarray]] = {
@@ -33,12 +32,13 @@ def vectors_for(
     mesh: Mesh,
 ) -> list[Float[np.ndarray, "*tokens width"]]:
     """For each example, in order. Layer 0 is the embeddings."""
-    run, found = runner(model, mesh, _UpTo(layer)), {}
-    for placement, length in cover(encoded.lengths, row_devices(mesh)):
-        inputs = fill(encoded, placement, length)
-        rows = run(inputs)
+    laid_out = (
+        (p, fill(encoded, p, length)) for p, length in batches(model, encoded.lengths, mesh)
+    )
+    work, found = (((p, inputs["starts"]), inputs) for p, inputs in laid_out), {}
+    for (placement, starts), rows in results(model, mesh, _UpTo(layer), work):
         for row, slot in np.argwhere(placement != EMPTY):
-            example, start = placement[row, slot], inputs["starts"][row, slot]
+            example, start = placement[row, slot], starts[row, slot]
             tokens = rows[row, start : start + encoded.lengths[example]]
             found[example] = POOLINGS[pooling](tokens).copy()  # a view would keep the whole batch
     return [found[example] for example in range(len(encoded))]

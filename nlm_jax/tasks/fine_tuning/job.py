@@ -15,7 +15,14 @@ from nlm_jax.data.order import ChainedOrder, Leg
 from nlm_jax.data.packing import Placement
 from nlm_jax.errors import Diverged
 from nlm_jax.parameters import split_parameters
-from nlm_jax.tasks.base.job import Advice, Findings, PackedJob, describe_new, fine_tuning_rate
+from nlm_jax.tasks.base.job import (
+    Advice,
+    Findings,
+    PackedJob,
+    describe_new,
+    fine_tuning_rate,
+    for_the_layout,
+)
 from nlm_jax.tasks.base.start import Begun
 from nlm_jax.tasks.fine_tuning import cross_validation, reading_checks, verdict
 from nlm_jax.tasks.fine_tuning.baselines import Trial, linear_baselines
@@ -45,7 +52,7 @@ class FineTuningJob(PackedJob):
         self.start, self.task, self.train = start, task, data.train
         self.fingerprints, self.max_length = data.fingerprints, data.max_length
         self.metric_names, self.sizes = task.metric_names, data.train.sizes
-        self.loss_unit = task.scale**2
+        self.loss_unit, self.has_single_texts = task.scale**2, isinstance(data.train, Sequences)
 
         has_new_head = start.is_trained and not data.continues
         # Frozen vectors do not hold how two texts relate, so a probe of that would fit noise.
@@ -105,7 +112,7 @@ class FineTuningJob(PackedJob):
         return self.train.fill(placement, length)
 
     def loss(self, model: Any, batch: dict, key: PRNGKeyArray | None) -> tuple[Any, Any]:
-        return self.train.loss(model, batch, key)
+        return self.train.loss(for_the_layout(model, batch), batch, key)
 
     def evaluate(self, model: Any) -> dict[str, float]:
         held_out = self.data.held_out

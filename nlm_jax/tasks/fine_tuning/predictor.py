@@ -9,6 +9,7 @@ from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
+from nlm_jax.data.covering import every_shape
 from nlm_jax.data.examples import OF_LABELS, Example
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks.base.predictor import Examples, Predictor
@@ -36,6 +37,11 @@ class FineTunedPredictor(Predictor):
         self._task.check_texts(self._folder, min(map(len, examples)))
         split = self._split([Example(texts, None, "", 0) for texts in examples], config)
         return split.predictions(split.outputs(self.module, self._mesh))
+
+    def warm_up(self, config: RunConfig) -> None:
+        split = self._split([Example(self._task.any_texts(), None, "", 0)], config)
+        with every_shape(self._max_length(config, self._task.usual_length)):
+            split.outputs(self.module, self._mesh)
 
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
         folder, task = self._folder, self._task

@@ -141,6 +141,10 @@ class EncoderTask(Task, ABC):
                 "\nGive each row one label."
             )
 
+    def any_texts(self) -> tuple[str, ...]:
+        """An example to warm up on."""
+        return ("a",)
+
     def check_texts(self, folder: ModelFolder, count: int) -> None:
         """Refuse to predict for examples of so many texts."""
         check_count(folder.name, len(folder.columns.text) or count, count)

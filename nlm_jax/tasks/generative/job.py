@@ -15,7 +15,7 @@ from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import block_activation_bytes
 from nlm_jax.parameters import count_parameters
 from nlm_jax.sharding import AnyMesh
-from nlm_jax.tasks.base.job import PackedJob
+from nlm_jax.tasks.base.job import PackedJob, for_the_layout
 from nlm_jax.tasks.base.task import COMMON_SETTINGS, Sketch
 from nlm_jax.tasks.generative.next_token import Sequences, summed_loss
 from nlm_jax.training.tracking import Work
@@ -26,6 +26,7 @@ NEXT_TOKEN_SETTINGS = (*COMMON_SETTINGS, "train.batch_tokens", "train.label_smoo
 
 class GenerativeJob(PackedJob):
     train: Sequences
+    has_single_texts = True
 
     def __init__(self, config: RunConfig, start: Blueprint) -> None:
         self.start, positions = start, start.config.network.max_positions
@@ -67,7 +68,8 @@ class GenerativeJob(PackedJob):
         return self.train.fill(placement, length)
 
     def loss(self, model: Any, batch: dict, key: PRNGKeyArray | None) -> tuple[Any, Any]:
-        return summed_loss(model, batch, key, self.config.train.label_smoothing or 0.0)
+        smoothing = self.config.train.label_smoothing or 0.0
+        return summed_loss(for_the_layout(model, batch), batch, key, smoothing)
 
     def cost(self, model: Any, examples: int) -> dict[str, float]:
         flops = examples * self.work().flops

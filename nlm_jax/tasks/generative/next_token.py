@@ -9,12 +9,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.packing import Lengths, Placement, cover
+from nlm_jax.data.packing import Lengths, Placement
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.models import Seq2Seq
 from nlm_jax.models.bilm import BiLM
-from nlm_jax.sharding import row_devices
-from nlm_jax.tasks.base.inference import runner
+from nlm_jax.tasks.base.inference import batches, summed
 
 
 class Sequences(Protocol):
@@ -35,9 +34,8 @@ class Sequences(Protocol):
 
 def mean_loss(model: nnx.Module, sequences: Sequences, mesh: Mesh) -> float:
     """The cross-entropy for each token, in nats, without smoothing."""
-    run, sums = runner(model, mesh, summed_loss), np.zeros(2)
-    for placement, length in cover(sequences.sizes, row_devices(mesh)):
-        sums += run(sequences.fill(placement, length))
+    work = (sequences.fill(*batch) for batch in batches(model, sequences.sizes, mesh))
+    sums = summed(model, mesh, summed_loss, work)
     return float(sums[0] / sums[1])
 
 

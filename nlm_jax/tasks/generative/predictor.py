@@ -53,6 +53,9 @@ class GenerativePredictor(Predictor, ABC):
             yield so_far[shown:]
         self._warn_of_cuts(writer, [new], config)
 
+    def warm_up(self, config: RunConfig) -> None:
+        self._writer(config).warm_up(config.decode)
+
     def prompt(self, text: str, config: RunConfig) -> Tokens:
         return self._prompts([text], config, self._writer(config).positions)[0]
 

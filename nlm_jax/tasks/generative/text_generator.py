@@ -11,7 +11,7 @@ from flax import nnx
 
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.data.packing import power_of_two
-from nlm_jax.decoding.generate import Strategy, Tokens, generate, seeds_for
+from nlm_jax.decoding.generate import Strategy, Tokens, generate, padded_size, seeds_for
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import Decoder, EncoderDecoder, Seq2Seq
 
@@ -31,14 +31,10 @@ class TextGenerator:
         self, prompts: Sequence[Tokens], config: DecodeConfig, *, stream: bool = False
     ) -> Iterator[tuple[int, Tokens]]:
         """A prompt's index and all its new tokens so far. The last of an index is its result."""
-        model = self.blueprint
-        strategy = Strategy.of(
-            config, model.stop_ids, model.tokenizer.vocab_size, model.constraints
-        )
-        seeds = seeds_for(prompts, config.seed)
+        strategy, seeds = self._strategy(config), seeds_for(prompts, config.seed)
         if isinstance(self.model, Decoder):
             return self._continue(prompts, config.max_new_tokens, seeds, strategy, stream)
-        budgets = [min(config.max_new_tokens or self._budget(p), self.positions) for p in prompts]
+        budgets = [self._budget(len(prompt), config) for prompt in prompts]
         return generate(self.model, prompts, budgets, seeds, strategy, stream=stream)
 
     def results(self, prompts: Sequence[Tokens], config: DecodeConfig) -> list[Tokens]:
@@ -71,9 +67,31 @@ class TextGenerator:
     def has_ended(self, new: Tokens) -> bool:
         return bool(new) and new[-1] in self.blueprint.stop_ids
 
-    def _budget(self, source: Tokens) -> int:
-        twice = math.ceil(2 * max(1, self.length_ratio) * len(source))
-        return max(SHORTEST_TRANSLATION_BUDGET, twice)
+    def warm_up(self, config: DecodeConfig) -> None:
+        """Compile what one prompt of any length needs, by writing a first token in each shape."""
+        lengths = range(1, self.positions + 1)
+        if isinstance(self.model, Decoder):  # A budget is cut where the positions run out.
+            wanted, half = config.max_new_tokens or CONTINUATION, max(1, self.positions // 2)
+            calls = {(length, min(wanted, self.positions - length + 1)) for length in lengths}
+            again = half + len(self.blueprint.tokenizer.frame[0])
+            calls |= {(again, left) for left in range(1, min(wanted, self.positions - again + 2))}
+        else:
+            calls = {(length, self._budget(length, config)) for length in lengths}
+        for length, budget in {tuple(map(padded_size, call)): call for call in calls}.values():
+            next(
+                generate(
+                    self.model, [[0] * length], [budget], [0], self._strategy(config), stream=True
+                )
+            )
+
+    def _strategy(self, config: DecodeConfig) -> Strategy:
+        model = self.blueprint
+        return Strategy.of(config, model.stop_ids, model.tokenizer.vocab_size, model.constraints)
+
+    def _budget(self, source: int, config: DecodeConfig) -> int:
+        """The most tokens of a translation."""
+        twice = math.ceil(2 * max(1, self.length_ratio) * source)
+        return min(config.max_new_tokens or max(SHORTEST_TRANSLATION_BUDGET, twice), self.positions)
 
     def _continue(
         self,

@@ -11,11 +11,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
-from nlm_jax.data.packing import EMPTY, Placement, cover, fill, token_places
+from nlm_jax.data.covering import cover
+from nlm_jax.data.packing import EMPTY, Placement, fill, token_places
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import MaskedLanguageModel
 from nlm_jax.sharding import row_devices
-from nlm_jax.tasks.base.inference import runner
+from nlm_jax.tasks.base.inference import summed
 from nlm_jax.tasks.base.metrics import perplexity
 from nlm_jax.tasks.mlm.masking import Masking
 from nlm_jax.tasks.mlm.spans import ALONE, Spans
@@ -75,10 +76,8 @@ class MaskedText:
         return bool(self.spans.sizes.size) and any(b["weights"].any() for b in self._scored())
 
     def metrics(self, model: MaskedLanguageModel, mesh: Mesh) -> dict[str, float]:
-        run = runner(model, mesh, _sums)
-        return self._means(
-            sum(run(_with_rows(batch, row_devices(mesh))) for batch in self._scored())
-        )
+        work = (_with_rows(batch, row_devices(mesh)) for batch in self._scored())
+        return self._means(summed(model, mesh, _sums, work))
 
     def baseline(self, counts: Int[np.ndarray, " vocabulary"]) -> dict[str, float]:
         """The same for the tokens' frequencies in training, with one added, and a fixed order."""

@@ -1,5 +1,6 @@
 """A masked language model at work: the likeliest tokens for each mask in a text."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +13,13 @@ from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.covering import every_shape
 from nlm_jax.data.inputs import Texts
-from nlm_jax.data.packing import cover, fill_tokens, power_of_two, token_places
+from nlm_jax.data.packing import fill_tokens, power_of_two, token_places
 from nlm_jax.data.reading import NO_MASK
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.models import MaskedLanguageModel
-from nlm_jax.sharding import row_devices
-from nlm_jax.tasks.base.inference import runner
+from nlm_jax.tasks.base.inference import batches, results
 from nlm_jax.tasks.base.predictor import Examples, Predictor
 from nlm_jax.tasks.mlm.masked_text import USUAL_LENGTH, MaskedText, indices_of
 from nlm_jax.tasks.mlm.spans import Spans, tokenised
@@ -67,6 +68,10 @@ class MaskPredictor(Predictor):
             {"fills": f} for f in fills_for(self.module, windowed, folder.tokenizer, self._mesh)
         ]
 
+    def warm_up(self, config: RunConfig) -> None:
+        with every_shape(self._max_length(config)):
+            self.predict([(MASK,)], config)
+
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
         folder, details = self._folder, self._folder.details
         corpus = read_corpus(source, config.data, folder.columns)
@@ -96,16 +101,18 @@ def fills_for(
     wanted = np.zeros(len(encoded.ids) + 1, bool)  # the last stands for the padding
     wanted[[place for some in masks for place in some]] = True
 
-    run, found = runner(model, mesh, _best), {}
-    for placement, length in cover(encoded.lengths, row_devices(mesh)):
-        places = token_places(encoded, placement, length)
-        if most := wanted[places].sum(1).max():
-            at, real = indices_of(wanted[places], power_of_two(most))
-            scores, ids = run(fill_tokens(encoded, placement, length) | {"masked": at})
-            for place, *best in zip(
-                np.take_along_axis(places, at, 1)[real], ids[real], scores[real], strict=True
-            ):
-                found[place] = [_fill(tokenizer, *one) for one in zip(*best, strict=True)]
+    def work() -> Iterator[tuple[Any, dict]]:
+        for placement, length in batches(model, encoded.lengths, mesh):
+            places = token_places(encoded, placement, length)
+            most = wanted[places].sum(1).max()
+            at, real = indices_of(wanted[places], power_of_two(max(most, 1)))
+            masked = np.take_along_axis(places, at, 1)
+            yield (masked, real), fill_tokens(encoded, placement, length) | {"masked": at}
+
+    found = {}
+    for (masked, real), (scores, ids) in results(model, mesh, _best, work()):
+        for place, *best in zip(masked[real], ids[real], scores[real], strict=True):
+            found[place] = [_fill(tokenizer, *one) for one in zip(*best, strict=True)]
     return [[found[place] for place in some] for some in masks]
 
 

@@ -16,7 +16,7 @@ from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.ops.linear import matmul
 from nlm_jax.parameters import Parameters, split_parameters
 from nlm_jax.sharding import row_devices
-from nlm_jax.tasks.base.inference import runner
+from nlm_jax.tasks.base.inference import summed
 
 METRICS = ("loss",)
 ROW = 32  # words, which share as many negative samples
@@ -113,10 +113,11 @@ def held_out_loss(
     objective: Objective, sampling: Sampling, lines: Lines, mesh: Mesh, model: Any
 ) -> dict[str, float]:
     """With the same draws each time. Empty if they leave no pair."""
-    run, sums = runner(model, mesh, objective), np.zeros(2)
     rows, ends = round_up(SCORED_AT_ONCE / ROW, row_devices(mesh)), lines.sizes.cumsum()
     parts = ends // (SCORED_AT_ONCE - LONGEST_LINE)
-    for part in np.unique(parts):
-        draws = np.random.RandomState(part)
-        sums += run(sampling.batch(lines, np.flatnonzero(parts == part), draws, rows))
+    work = (
+        sampling.batch(lines, np.flatnonzero(parts == part), np.random.RandomState(part), rows)
+        for part in np.unique(parts)
+    )
+    sums = summed(model, mesh, objective, work) + np.zeros(2)
     return {"loss": float(sums[0] / sums[1])} if sums[1] else {}

@@ -1,11 +1,17 @@
 """Which attention kernel a run gets, and why."""
 
+from dataclasses import replace
 from typing import NamedTuple
+
+import jax
+from flax import nnx
 
 from nlm_jax.config.architecture import Kernel, NetworkConfig, TransformerConfig
 from nlm_jax.errors import NlmError
-from nlm_jax.hardware import Devices
+from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.layers.attention import can_use_kernels
+from nlm_jax.layers.stack import Stack, configured
+from nlm_jax.parameters import ModuleType
 
 FUSED: dict[str, Kernel] = {"cuda": "cudnn", "tpu": "splash"}
 
@@ -32,6 +38,18 @@ def choose_kernel(model: NetworkConfig, devices: Devices, asked: Kernel | None) 
         return Choice(fused)
     is_used = isinstance(model, TransformerConfig) and can_use_kernels(model)
     return Choice("blockwise", obstacle or "train.attention_kernel says so", is_used)
+
+
+def for_inference(model: ModuleType) -> ModuleType:
+    """With the fused kernel if there is one, since dropout is then no obstacle."""
+    if jax.default_backend() == "cpu":
+        return model
+    stacks = (part for _, part in nnx.iter_modules(model) if isinstance(part, Stack))
+    if (stack := next(stacks, None)) is None:
+        return model
+    plain = replace(stack.config, attention_dropout=0.0)
+    kernel = choose_kernel(plain, present_devices(), None).kernel
+    return configured(nnx.clone(model), attention_dropout=0.0, attention_kernel=kernel)
 
 
 def _obstacle(model: NetworkConfig, devices: Devices) -> str | None:

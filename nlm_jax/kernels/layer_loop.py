@@ -1,0 +1,65 @@
+"""The loop over a stack's layers: as a `scan`, which compiles once, or unrolled.
+
+A `scan` copies each layer's weights out of their stack, and copies what its backward pass needs
+into a stack and out again. Unrolling saves those copies, but takes longer to compile.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.parameters import is_unstacked, of_layer
+from nlm_jax.sharding import platform
+
+# From a layer's input and its part of what is stacked, to its output and anything else to keep.
+Run = Callable[[Array, Any], tuple[Array, Any]]
+# On a GPU, the copies are a third of a narrow model's memory traffic. Wider matmuls hide them.
+MOST_UNROLLED = {"layers": 32, "width": 2048}
+
+
+def unrolls(config: TransformerConfig, stacked: Any) -> bool:
+    if any(map(is_unstacked, jax.tree.leaves(stacked, is_unstacked))):
+        return True
+    is_small = all(getattr(config, name) <= most for name, most in MOST_UNROLLED.items())
+    return platform() == "gpu" and is_small and config.rematerialize is not True
+
+
+def over_layers(run: Run, x: Array, stacked: Any, count: int, unroll: bool) -> tuple[Array, Any]:
+    """As `jax.lax.scan`, over the first `count` layers."""
+    if not (unroll and count):
+        first = jax.tree.map(lambda a: jnp.asarray(a)[:count], stacked, is_leaf=is_unstacked)
+        return jax.lax.scan(run, x, first)
+    run, kept = jax.jit(run), []
+    for layer in _unstacked(stacked)[:count]:
+        x, more = run(x, layer)
+        kept.append(more)
+    return x, jax.tree.map(lambda *each: jnp.stack(each), *kept)
+
+
+def with_last_apart(
+    run: Run, run_last: Run, x: Array, stacked: Any, unroll: bool, is_training: bool
+) -> Array:
+    if unroll:
+        (*early, last), run = _unstacked(stacked), jax.jit(run)
+        for layer in early:
+            x, _ = run(x, layer)
+        return run_last(x, last)[0]
+    leaves, tree = jax.tree.flatten(stacked)
+    count = len(leaves[0]) - 1
+    if not is_training:  # Indexing copies no stack, though its gradient would.
+        x, _ = jax.lax.scan(lambda x, at: run(x, of_layer(stacked, at)), x, jnp.arange(count))
+        return run_last(x, of_layer(stacked, count))[0]
+    # The gradient of a split is one concatenation. That of two slices is two paddings and a sum.
+    parts = [jax.lax.split(leaf, [count, 1]) for leaf in leaves]
+    x, _ = jax.lax.scan(run, x, jax.tree.unflatten(tree, [part[0] for part in parts]))
+    return run_last(x, jax.tree.unflatten(tree, [part[1][0] for part in parts]))[0]
+
+
+def _unstacked(stacked: Any) -> list[Any]:
+    leaves, tree = jax.tree.flatten(stacked, is_unstacked)
+    layers = (leaf if is_unstacked(leaf) else jnp.unstack(leaf) for leaf in leaves)
+    return [jax.tree.unflatten(tree, layer) for layer in zip(*layers, strict=True)]
