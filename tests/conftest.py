@@ -39,6 +39,10 @@ def _missing(marker):
         importlib.util.find_spec("playwright") and shutil.which("chromium")
     ):
         return "needs Playwright, and chromium on PATH"
+    if marker == "cuda" and not (
+        os.environ.get("NLM_CUDA_PATH") or importlib.util.find_spec("jax_plugins")
+    ):
+        return "needs JAX's CUDA plug-in, installed or under NLM_CUDA_PATH"
     if marker == "hub":
         import huggingface_hub
 
@@ -55,7 +59,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    for marker in ("peer", "data", "hub", "browser"):
+    for marker in ("peer", "data", "hub", "browser", "cuda"):
         if item.get_closest_marker(marker) and (reason := _missing(marker)):
             (pytest.fail if os.environ.get("NLM_NO_SKIPS") else pytest.skip)(reason)
     # A hook and not a fixture, so that it also holds for the runs that a module's fixtures train.

@@ -40,7 +40,7 @@ class Case:
     precision: str = "bfloat16"
 
 
-CASES = Case("bert-base", 30_522, 64, 128), Case("gpt2-124m", 50_257, 8, 1024)
+CASES = Case("bert-base", 30_522, 128, 128), Case("gpt2-124m", 50_257, 16, 1024)
 SMALL = {"vocab_size": 500, "batch_size": 4, "length": 32, "layers": 1, "steps": 8}
 
 
@@ -51,7 +51,7 @@ def describe_devices() -> dict[str, Any]:
 
 
 def kernel_errors(platform: str) -> dict[str, float]:
-    """In outputs and gradients, on packed rows. Without an accelerator, splash is interpreted."""
+    """In outputs and gradients. Without an accelerator, splash is interpreted."""
     import jax
 
     from nlm_jax import ops
@@ -67,25 +67,35 @@ def kernel_errors(platform: str) -> dict[str, float]:
         "cross": MaskSpec(segments, segments[:, 30:131]),
     }
 
-    def error(mask: MaskSpec) -> float:
+    alone = np.minimum(segments, 1)
+
+    def error(mask: MaskSpec, packed: bool) -> float:
+        if not packed:
+            mask = mask._replace(
+                query_segments=alone, key_segments=alone[:, -mask.key_segments.shape[1] :]
+            )
+        is_text = (mask.query_segments != 0)[..., None].astype(np.float32)
+        options: Any = {"heads": 4, "packed": packed, "interpret": platform == "cpu"}
         keys = (2, mask.key_segments.shape[1], 128)  # two heads of them, for four of queries
         shapes, draws = ((2, 255, 256), keys, keys, (2, 255, 256)), np.random.default_rng(0)
         *inputs, direction = (draws.standard_normal(shape, np.float32) for shape in shapes)
 
         def with_gradients(attend: Callable) -> list[np.ndarray]:
-            output, backward = jax.vjp(jax.jit(attend), *inputs)
+            output, backward = jax.vjp(jax.jit(lambda *x: attend(*x) * is_text), *inputs)
             return jax.device_get([output, *backward(direction)])
 
         plain = with_gradients(lambda *x: ops.multi_head_attention(*x, mask.dense(), heads=4))
-        fused = with_gradients(
-            lambda *x: fused_attention(kernel, *x, mask, heads=4, interpret=platform == "cpu")
-        )
+        fused = with_gradients(lambda *x: fused_attention(kernel, *x, mask, **options))
         pairs = zip(fused, plain, strict=True)
         return float(
             np.max([np.abs(ours - true).max() / np.abs(true).max() for ours, true in pairs])
         )
 
-    return {f"{kernel}, {name}": error(mask) for name, mask in masks.items()}
+    return {
+        f"{kernel}, {name}{', packed' * packed}": error(mask, packed)
+        for name, mask in masks.items()
+        for packed in (True, False)
+    }
 
 
 def ours(case: Case) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from nlm_jax import __version__
 from nlm_jax.files import read_json, write_json
 
 
 def record(name: str, result: dict[str, Any], peers: Sequence[str] = ()) -> None:
     """Write a result with the hardware and the versions that gave it."""
-    versions = {package: version(package) for package in ("nlm-jax", "jax", "flax", *peers)}
+    versions = {"nlm-jax": __version__} | {name: version(name) for name in ("jax", "flax", *peers)}
     machine = {"cpu": cpu(), "cores": os.cpu_count(), "python": platform.python_version()}
     path = Path(__file__).with_name(f"{name}.json")
     write_json(path, result | {"machine": machine, "versions": versions})

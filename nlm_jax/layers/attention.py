@@ -128,9 +128,10 @@ class Attention(nnx.Module):
         if config.positions != "rotary" or positions is None:
             return x
         heads = x.reshape(*x.shape[:-1], -1, config.query_width // config.heads)
-        return ops.rotary_positions(
+        turned = ops.rotary_positions(
             heads, positions, base=config.rotary_base, scaling=config.rotary_scaling
-        ).reshape(x.shape)
+        )
+        return turned.reshape(x.shape).astype(x.dtype)
 
     def _by_best_kernel(
         self,

@@ -67,5 +67,5 @@ def _obstacle(model: NetworkConfig, devices: Devices) -> str | None:
     if model.precision != "bfloat16":
         return "the fused kernel needs train.precision=bfloat16"
     if model.attention_dropout:
-        return "the fused kernel cannot drop attention weights; set model.attention_dropout=0"
+        return "the fused kernel cannot drop attention weights (it needs model.attention_dropout=0)"
     return None

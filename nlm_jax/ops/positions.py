@@ -84,8 +84,7 @@ def rotary_positions(
     angles = positions[..., None, None].astype(jnp.float32) * speeds.astype(np.float32)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
-    return turned.astype(jnp.result_type(x, float))
+    return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
 
 def relative_position_bias(

@@ -25,6 +25,14 @@ MASKS = {
     "causal": MaskSpec(SEGMENTS, SEGMENTS, causal=True),
     "window": MaskSpec(SEGMENTS, SEGMENTS, causal=True, window=5),
     "cross": MaskSpec(SEGMENTS, SEGMENTS[:, 4:15]),
+    "window both ways": MaskSpec(SEGMENTS, SEGMENTS, window=5),
+}
+ALONE = np.array([[1] * 20 + [0] * 13, [1] * 33])
+MASKS |= {
+    f"unpacked {name}": mask._replace(
+        query_segments=ALONE, key_segments=ALONE[:, 14:25] if name == "cross" else ALONE
+    )
+    for name, mask in MASKS.items()
 }
 
 
@@ -42,22 +50,33 @@ def with_gradients(attend, mask):
     shapes = (2, 33, 32), (2, seen, 16), (2, seen, 16), (2, 33, 32)
     *inputs, direction = (generator.normal(size=shape).astype(np.float32) for shape in shapes)
 
+    def of_the_texts(*arrays):
+        return attend(*arrays, mask).astype(np.float32) * (mask.query_segments != 0)[..., None]
+
     def both(*inputs):
-        output, backward = jax.vjp(lambda *arrays: attend(*arrays, mask), *inputs)
+        output, backward = jax.vjp(of_the_texts, *inputs)
         return output, *backward(direction)
 
     return jax.jit(both)(*inputs)
 
 
-@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
-@pytest.mark.parametrize("kernel", ["blockwise", "splash", "cudnn"])
-def test_a_kernel_gives_the_plain_ops_outputs_and_gradients(kernel, mask, monkeypatch):
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        (kernel, name)
+        for kernel in ("blockwise", "splash", "cudnn")
+        for name in MASKS
+        if kernel == "cudnn" or "unpacked" not in name
+    ],
+)
+def test_a_kernel_gives_the_plain_ops_outputs_and_gradients(kernel, name, monkeypatch):
     """Splash is interpreted. Of cuDNN, only what we hand it is checked, through XLA's stand-in."""
     monkeypatch.setattr(blockwise, "LONGEST_PLAIN", 8)
     monkeypatch.setattr(blockwise, "BLOCK", 8)
     library = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, library.__name__, lambda *a, implementation, **k: library(*a, **k))
-    attend, tolerance = partial(fused.fused_attention, kernel, heads=4, interpret=True), 0.02
+    mask, options = MASKS[name], {"packed": "unpacked" not in name, "interpret": True}
+    attend, tolerance = partial(fused.fused_attention, kernel, heads=4, **options), 0.02
     if kernel == "blockwise":
         attend, tolerance = partial(blockwise.blockwise_attention, PLAIN), 1e-6
     for found, expected in zip(
@@ -131,7 +150,7 @@ def test_a_translator_decodes_on_several_tpu_chips(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"attention_dropout": 0.1}, "set model.attention_dropout=0"),
+        ({"attention_dropout": 0.1}, "model.attention_dropout=0"),
         ({"precision": "float32"}, "train.precision=bfloat16"),
         ({"positions": "relative"}, "relative position bias"),
         ({"heads": 64}, "a multiple of 8"),

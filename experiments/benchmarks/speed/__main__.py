@@ -39,11 +39,13 @@ def compare(name: str, precision: str, rounds: int) -> Figures:
             sides["tuned"] = max(tuned, key=lambda side: tuned[side]["rate"])
             runs["tuned"].append(tuned[sides["tuned"]])
             tried = {"compiled" if s.compiled else "eager": _summary([tuned[s]]) for s in tuned}
+        if len(row.targets) > 2 and precision == "float32":
+            sides["deployed"] = Side(deployed=True)
         for number in range(rounds):
             for side in (side for side in sides if len(runs[side]) == number):
                 runs[side].append(run(name, sides[side], job))
     result = {side: _summary(runs[side]) | {"side": sides[side]._asdict()} for side in sides}
-    for peer, target in zip(list(sides)[1:], row.targets, strict=True):
+    for peer, target in zip(list(sides)[1:], row.targets, strict=False):
         ratio = result["nlm_jax"]["rate"] / result[peer]["rate"]
         result[peer] |= {"ratio": ratio, "target": target}
         if "outputs" in runs[peer][0]:
@@ -83,7 +85,7 @@ def _agreement(ours: list[Any], theirs: list[Any]) -> Figures:
 
 def _in_words(name: str, result: Figures) -> str:
     lines = [f"{name}, in {result['unit']} a second"]
-    for side in filter(result.__contains__, ("nlm_jax", "defaults", "tuned")):
+    for side in filter(result.__contains__, ("nlm_jax", "defaults", "tuned", "deployed")):
         own = result[side]
         ratio = f"  ratio {own['ratio']:.2f} (target {own['target']})" if "ratio" in own else ""
         lines.append(
@@ -115,7 +117,11 @@ def main() -> None:
             result = compare(name, precision, arguments.rounds)
             print(_in_words(title, result), flush=True)
             rows = recorded(RESULT).get("rows", {}) | {title: result}
-            record(RESULT, {"rows": rows}, peers=("torch", "transformers"))
+            record(
+                RESULT,
+                {"rows": rows},
+                peers=("torch", "transformers", "onnxruntime", "ctranslate2"),
+            )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
+
 from experiments.benchmarks.speed.rows import ROWS
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.examples import read_dataset
@@ -58,16 +60,31 @@ def train_translator(job: Job, folder: Path) -> Job:
 
 
 def embed(job: Job, folder: Path) -> Job:
-    return {"texts": [text for text, _ in _glue("SST-2", "train")[: job["texts"]]]}
+    onnx = hf_hub_download(job["onnx"], "onnx/model.onnx")
+    return _texts(job) | {"onnx": onnx, "tokenizer_file": _tokenizer_file(job)}
+
+
+def _texts(job: Job) -> Job:
+    """Whole sentences for single calls. Most of the training set is short phrases."""
+    split = "dev" if job.get("singly") else "train"
+    return {"texts": [text for text, _ in _glue("SST-2", split)[: job["texts"]]]}
+
+
+def _tokenizer_file(job: Job) -> str:
+    return hf_hub_download(job["model"], "tokenizer.json")
 
 
 def predict(job: Job, folder: Path) -> Job:
-    return embed(job, folder) | _classifier(job["model"], folder)
+    return _texts(job) | _classifier(job["model"], folder)
 
 
 def continue_text(job: Job, folder: Path) -> Job:
+    from ctranslate2.converters import TransformersConverter
+
+    converted = TransformersConverter(job["model"]).convert(str(folder / "ctranslate2"))
+    files = {"ctranslate2": converted, "tokenizer_file": _tokenizer_file(job)}
     starts = (" ".join(line.split()[:6]) for line in _lines("val.en"))
-    return {"texts": list(starts)[: job["prompts"]], "new_tokens": NEW_TOKENS}
+    return {"texts": list(starts)[: job["prompts"]], "new_tokens": NEW_TOKENS} | files
 
 
 def translate(job: Job, folder: Path) -> Job:

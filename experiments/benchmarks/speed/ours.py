@@ -64,7 +64,11 @@ def predict(job: Job) -> Job:
 
 
 def embed(job: Job) -> Job:
-    return _timed(nlm_jax.load(job["model"], precision=job["precision"]).embed, job)
+    model = nlm_jax.load(job["model"], precision=job["precision"])
+    if not job.get("singly"):
+        return _timed(model.embed, job)
+    model.warm_up()  # after which it meets each length for the first time on the clock
+    return _timed(model.embed, job, warm_on=1)
 
 
 def continue_text(job: Job) -> Job:
@@ -78,8 +82,8 @@ def translate(job: Job) -> Job:
     return _timed(lambda texts: [prediction["text"] for prediction in model(texts)], job)
 
 
-def _timed(run: Any, job: Job) -> Job:
-    return timed(run, job["texts"], warm_on=None) | {"compile_seconds": COMPILING[0]}
+def _timed(run: Any, job: Job, warm_on: int | None = None) -> Job:
+    return timed(run, job, warm_on) | {"compile_seconds": COMPILING[0]}
 
 
 def predict_once(job: Job) -> Job:

@@ -7,10 +7,9 @@ import torch
 import transformers
 
 from experiments.benchmarks.speed.peer_setup import DEVICE, Job, loaded
-from experiments.benchmarks.speed.timing import timed
+from experiments.benchmarks.speed.timing import grouped, timed
 
 BATCH = 32  # by default. Its pipelines would take one text at a time, which is slower
-TUNED_TOKENS = 1024  # in a batch of like lengths
 
 
 @torch.inference_mode()
@@ -44,7 +43,7 @@ def _over_texts(job: Job, forward: Callable[[Any], torch.Tensor]) -> Job:
 
     def run(texts: Sequence[str]) -> torch.Tensor:
         ids = tokenizer(texts, return_token_type_ids=False, return_attention_mask=False).input_ids
-        batches: Sequence[Sequence[int]] = _grouped(list(map(len, ids)))
+        batches: Sequence[Sequence[int]] = grouped(list(map(len, ids)))
         if not job["tuned"]:
             batches = [range(len(texts))[at : at + BATCH] for at in range(0, len(texts), BATCH)]
         inputs = (_padded([ids[index] for index in some]) for some in batches)
@@ -52,7 +51,7 @@ def _over_texts(job: Job, forward: Callable[[Any], torch.Tensor]) -> Job:
         return outputs[torch.tensor([index for some in batches for index in some]).argsort()]
 
     # Tuned, it warms up on every shape, as we do.
-    return timed(run, job["texts"], warm_on=None if job["tuned"] else 256)
+    return timed(run, job, warm_on=None if job["tuned"] else 256)
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:
@@ -60,15 +59,6 @@ def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:
     longest = max(map(len, rows))
     ids = torch.tensor([row + [0] * (longest - len(row)) for row in rows], device=DEVICE)
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
-
-
-def _grouped(lengths: Sequence[int]) -> list[list[int]]:
-    batches: list[list[int]] = [[]]
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if (len(batches[-1]) + 1) * lengths[index] > TUNED_TOKENS:
-            batches.append([])
-        batches[-1].append(index)
-    return batches
 
 
 def continue_text(job: Job) -> Job:
@@ -100,4 +90,4 @@ def _generate(job: Job, model: Any, side: str, size: int) -> Job:
             found |= zip(some, tokenizer.batch_decode(new, skip_special_tokens=True), strict=True)
         return [found[text] for text in texts]
 
-    return timed(run, job["texts"], warm_on=None if job["tuned"] else size)
+    return timed(run, job, warm_on=None if job["tuned"] else size)

@@ -24,6 +24,7 @@ class Side(NamedTuple):
     ours: bool = False
     tuned: bool = False
     compiled: bool = False
+    deployed: bool = False
     precision: str = "float32"
 
 

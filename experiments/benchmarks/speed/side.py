@@ -15,5 +15,6 @@ if __name__ == "__main__":
 
         startup.prepare()  # as the command does, before anything imports JAX
     theirs = "peer_training" if "lr" in job else "peer_inference"
+    theirs = "peer_deployed" if job["deployed"] else theirs
     side = importlib.import_module(f"{__package__}.{'ours' if job['ours'] else theirs}")
     print(json.dumps(getattr(side, job["work"])(job)))

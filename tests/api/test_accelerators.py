@@ -1,0 +1,152 @@
+"""What changes on a GPU, as far as a CPU can show it."""
+
+import dataclasses
+import json
+import os
+import re
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from numpy.testing import assert_allclose
+
+from nlm_jax import hardware
+from nlm_jax.api import planning
+from nlm_jax.api.run import configured
+from nlm_jax.decoding import generate
+from nlm_jax.kernels import chunked_loss, layer_loop
+from nlm_jax.layers import kernel_choice
+from nlm_jax.models import PRESETS, Decoder, Encoder
+from nlm_jax.tasks.base import inference
+from nlm_jax.tasks.base.job import UNPACKED
+from tests import helpers
+
+TINY_LM = {"model.name": "llama-tiny", "model.layers": 2, "data.max_length": 32}
+IDS = np.random.default_rng(0).integers(0, 12, (3, 200))
+
+
+def planned(task, settings, devices=None):
+    return planning.plan(configured(task, None, {}, settings), devices)
+
+
+def reduced_over_the_gradient(summary):
+    collectives = summary["compiled"]["collectives"]
+    reduced = sum(each["bytes"] for kind, each in collectives.items() if "reduce" in kind)
+    return reduced / (4 * summary["parameters"])
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+def test_a_step_for_two_hosts_of_h100s_is_in_bfloat16_fused_and_reduced_once(tmp_path):
+    settings = {"model.name": "llama-135m", "model.layers": 2, "model.tied_output": False}
+    settings |= {"data.max_length": 512, "train.batch_size": 64, "train.accumulate": 2}
+    command = [*helpers.NLM, "plan", "lm", "--devices", "16xh100", "--hlo", tmp_path / "step.txt"]
+    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": os.environ.get("NLM_CUDA_PATH", "")}
+    flags = helpers.as_flags(settings | {"mesh.fsdp": 8})
+    summary = json.loads(subprocess.check_output([*command, *flags, "--json"], env=environment))
+    program = (tmp_path / "step.txt").read_text()
+
+    assert summary["mesh"] == {"data": 2, "fsdp": 8, "tensor": 1}
+    assert summary["compiled"]["attention_kernel"] == "cudnn"
+    # Within a host it is reduced whole, and between the hosts each device has an eighth.
+    assert 1 <= reduced_over_the_gradient(summary) <= 1.01 + 1 / 8
+    assert '"mask_type": "CAUSAL"' in program
+    assert "512,512]" not in program  # Neither a mask nor the weights are ever stored.
+    results = re.findall(r"= (.*) (?:fusion|custom-call)\(", program)
+    hidden = re.findall(r"(\w+)\[(?:2,512|1024),1536\]", " ".join(results))
+    assert set(hidden) == {"bf16"}
+
+
+def test_compiling_without_the_plug_in_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.Distribution.discover", lambda **_: iter(()))
+    result = helpers.nlm("plan", "lm", "--devices", "8xh100", "--compile")
+    assert (result.exit_code, '".[cuda]"' in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("mesh", [{"mesh.data": 4}, {"mesh.fsdp": 4}])
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_gradients_are_reduced_once_whatever_the_chunks_and_micro_batches(
+    mesh, accumulate, monkeypatch
+):
+    monkeypatch.setattr(chunked_loss, "LOGITS_AT_ONCE", 2**12)
+    settings = {"train.batch_size": 16, "train.accumulate": accumulate, "model.tied_output": False}
+    plan = planned("lm", TINY_LM | settings | mesh)
+    summary = plan.summary() | {"compiled": plan.compiled()[0]}
+    assert 0.5 < reduced_over_the_gradient(summary) <= 1.1
+
+
+@pytest.mark.parametrize("rows", [16, 32, 50, 64])
+def test_micro_batches_divide_the_batch(rows):
+    settings = {"model.name": "gpt2-124m", "data.max_length": 256, "mesh.data": 1}
+    plan = planned("lm", settings | {"train.batch_size": rows})
+    assert 1 < plan.accumulate < rows
+    assert len(plan.batch["targets"]) <= rows * 1.04
+
+
+@pytest.mark.parametrize("shape", ["gpt2", "llama", "local and global"])
+def test_bfloat16_stores_the_cache_in_it_and_gives_float32_logits_and_gradients(shape):
+    config = dataclasses.replace(helpers.SHAPES[shape], precision="bfloat16")
+    model, ids = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0))), IDS[:, :8]
+
+    def results(model):
+        gradients = nnx.grad(lambda model: model(ids).sum())(model)
+        return model.start(ids, np.ones_like(ids), 4)[1].layers, (model(ids), gradients)
+
+    cache, others = jax.eval_shape(results, model)
+    assert {str(array.dtype) for array in jax.tree.leaves(cache)} == {"bfloat16"}
+    assert {str(array.dtype) for array in jax.tree.leaves(others)} == {"float32"}
+
+
+@pytest.mark.parametrize("read", [None, np.array([[0], [5], [9]])])
+def test_unrolled_layers_give_the_loops_outputs_and_gradients(read, monkeypatch):
+    config = dataclasses.replace(helpers.SHAPES["local and global"], causal=False, layers=3)
+    model = helpers.randomised(lambda rngs: Encoder(config, rngs=rngs))
+
+    def results():
+        def loss(model):
+            return (model(IDS, read=read, key=jax.random.key(1)) ** 3).mean()
+
+        traced = jax.jit(nnx.value_and_grad(loss)).trace(model)
+        return "scan" in str(traced.jaxpr), jax.tree.leaves(traced.lower().compile()(model))
+
+    had_a_loop, expected = results()
+    monkeypatch.setattr(layer_loop, "platform", lambda: "gpu")
+    has_a_loop, found = results()
+    assert (had_a_loop, has_a_loop) == (True, False)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_a_large_file_gets_a_batch_and_a_rate_for_the_hardware_and_a_small_one_does_not(tmp_path):
+    def train(lines, devices, **more):
+        (path := tmp_path / f"{lines}.txt").write_text(helpers.story(lines))
+        settings = {"data.train": str(path), "tokenizer.name": "character", "train.epochs": 100}
+        plan = planned("lm", TINY_LM | settings | more, devices)
+        return plan.config.train.batch_size, plan.config.optim.lr, UNPACKED in plan.batch
+
+    batch, lr, _ = train(5000, None)
+    assert train(5000, "1xh100") == (4 * batch, pytest.approx(2 * lr, rel=0.05), True)
+    assert train(5000, "1xh100", **{"train.batch_size": 8})[:2] == (8, lr)
+    assert train(200, "1xh100")[:2] == (batch, lr)
+
+
+def test_inference_fills_a_gpu_and_takes_its_fused_kernel_despite_dropout(monkeypatch):
+    config = dataclasses.replace(PRESETS["gpt2-124m"], precision="bfloat16", attention_dropout=0.1)
+    model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
+    mesh, lengths = planned("lm", {"mesh.data": 1}).mesh, np.full(4000, 100)
+
+    def sizes():
+        placement, length = next(inference.batches(model, lengths, mesh))
+        return len(placement) * length, *generate._limits(config, None)
+
+    assert sizes() == (1024, 64, 8192)
+    for module in (inference, generate, kernel_choice):
+        monkeypatch.setattr(module, "present_devices", lambda: hardware.named_devices("1xh100"))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    tokens, rows, slots = sizes()
+    assert (tokens, rows) == (2**15, 256)
+    assert 1e9 < slots * 12 * 2 * 768 * 2 < 20e9  # the cache's bytes
+    assert kernel_choice.for_inference(model).stack.blocks.config.attention_kernel == "cudnn"
+    assert model.stack.blocks.attention.config == model.config
