@@ -64,13 +64,20 @@ def estimate(
     if isinstance(config, TransformerConfig) and config.rematerialize is True:
         rows, length = max(a.shape[:2] for a in jax.tree.leaves(micro["inputs"]))
         block = rows * length * block_activation_bytes(config, length) * split
-    gathered = 0.0
-    if fsdp > 1:  # one block's weights and their gradients, and the table behind any logits
-        gathered = 8 * sum(math.prod(p.shape[1:]) for n, p in everything.items() if ".blocks." in n)
-        gathered = (gathered + 4 * config.vocab_size * config.width * has_logits) / tensor
+    gathered, whole_gradients = 0.0, accumulate > 1 and fsdp > 1 and step.can_gather
+    if whole_gradients:  # Each device has all the weights, their gradients and the sum of those.
+        gathered = (
+            4 * sum(p.size * (1 + 2 * (n in trained)) for n, p in everything.items()) / tensor
+        )
+    elif fsdp > 1:  # One block's weights and gradients, and the same three for the logits' table.
+        block_weights = sum(
+            math.prod(p.shape[1:]) for n, p in everything.items() if ".blocks." in n
+        )
+        table = config.vocab_size * config.width / (1 if config.vocab_size % tensor else tensor)
+        gathered = 8 * block_weights / tensor + 12 * table * has_logits
     return Memory(
         parameters=bytes_on_a_device(everything.values()),
-        gradients=trained_bytes * (2 if accumulate > 1 else 1),
+        gradients=trained_bytes * (2 if accumulate > 1 and not whole_gradients else 1),
         optimizer=of_the_optimizer(state),
         activations=round(activations + max(logits, block)),  # the logits are freed first
         working=round(copies + gathered),

@@ -57,7 +57,7 @@ class TrainStep:
         self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
         self._frozen, self._buffers = frozen or {}, buffers or {}
         count = sum(array.size for array in (parameters | self._frozen).values())
-        self._can_gather = (devices or present_devices()).holds_unsharded(
+        self.can_gather = (devices or present_devices()).holds_unsharded(
             count / mesh.shape["tensor"]
         )
         like, like_buffers = _abstract(parameters, mesh), _abstract(self._buffers, mesh)
@@ -205,7 +205,7 @@ class TrainStep:
             if self._schedule.accumulate == 1:
                 return self._sums(parameters, frozen, buffers, batch, key)
             # Buffers such as batch statistics must come out the same on every device.
-            axes = [a for a in row_axes() if not buffers and (a == "data" or self._can_gather)]
+            axes = [a for a in row_axes() if not buffers and (a == "data" or self.can_gather)]
             whole = parameters, frozen, buffers, key
             (losses, weights, metrics), gradients, buffers = on_each_share(
                 self._accumulated, whole, batch, axes
