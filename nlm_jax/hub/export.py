@@ -1,4 +1,4 @@
-"""Our parameters as safetensors files. The host holds only one file's tensors at a time."""
+"""Our parameters as safetensors files. Each file's layers are fetched as it is written."""
 
 from collections import defaultdict
 from collections.abc import Iterator

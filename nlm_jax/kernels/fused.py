@@ -53,7 +53,7 @@ def fused_attention(
 
 def _cudnn(queries: Array, keys: Array, values: Array, mask: MaskSpec, needs_mask: bool) -> Array:
     options: dict[str, Any] = {"is_causal": mask.causal}
-    if mask.causal and mask.window:
+    if mask.window and not needs_mask:  # Older cuDNNs refuse a window together with a mask.
         options["local_window_size"] = mask.window - 1, 0
     if needs_mask:  # Padding is shown every key, since a query that sees none would give NaN.
         options["mask"] = (mask.dense() | (mask.query_segments == 0)[..., None])[:, None]

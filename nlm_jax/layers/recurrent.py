@@ -51,6 +51,7 @@ class Recurrent(nnx.Module):
 
     def step(self, drive: Float[Array, "*batch gates"], state: CellState) -> CellState:
         kernel, precision = self.kernel[...], self.precision
+        drive = drive.astype(jnp.float32)  # The state adds up every step, and so stays float32.
         if self.cell == "lstm":
             return ops.lstm_cell(drive, state[0], state[1], kernel, precision=precision)
         cell = ops.gru_cell if self.cell == "gru" else ops.rnn_cell

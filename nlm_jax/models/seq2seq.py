@@ -151,8 +151,8 @@ class Seq2Seq(nnx.Module):
             cells.append(cell.step(cell.drive(cells[-1][0]), state.cells[layer]))
         if attention == "luong":  # The current state is the query.
             weights, *context = self._attend(cells[-1][0], source, visible)
-        output = jnp.tanh(self.output(jnp.concatenate([cells[-1][0], *context], axis=-1)))
-        return weights, State(tuple(cells), output)
+        output = self.output(jnp.concatenate([cells[-1][0], *context], axis=-1))
+        return weights, State(tuple(cells), jnp.tanh(output.astype(jnp.float32)))
 
     def _attend(
         self, h: Float[Array, "batch width"], source: Source, visible: Bool[Array, "batch source"]
@@ -202,7 +202,9 @@ class Seq2Seq(nnx.Module):
         return jnp.where(is_last & (source.segments[..., None] != 0), source.states, 0)
 
     def _first_state(self, last: Float[Array, "*batch width"]) -> State:
-        layers = jnp.split(jnp.tanh(self.bridge(last)), self.config.layers, axis=-1)
+        layers = jnp.split(
+            jnp.tanh(self.bridge(last).astype(jnp.float32)), self.config.layers, axis=-1
+        )
         cells = (tuple(jnp.split(joined, self._cell(0).parts, axis=-1)) for joined in layers)
         return State(tuple(cells), jnp.zeros_like(last))
 

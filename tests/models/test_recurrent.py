@@ -86,3 +86,15 @@ def test_each_half_of_elmo_sees_only_its_own_side_and_the_mix_weighs_the_layers(
     ]
     weights = np.asarray(jax.nn.softmax(model.mix.bias[...]) * model.mix.scale[...])
     assert_allclose(helpers.run(model, ids), np.tensordot(weights, layers, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("changes", [*CHANGES.values(), {"cell": "plain"}])
+def test_bfloat16_gives_about_float32s_logits_whole_and_by_steps(changes):
+    expected = helpers.run(translator(**changes), SOURCE, TARGET)[0]
+    model = translator(**changes, precision="bfloat16")
+    _, state, source = nnx.jit(Seq2Seq.start)(model, SOURCE, np.sign(SOURCE), 3)
+    first, after = nnx.jit(Seq2Seq.step)(model, TARGET[:, 0], state, source)
+    tolerance = 0.05 * np.abs(expected).max()
+    assert_allclose(helpers.run(model, SOURCE, TARGET)[0], expected, atol=tolerance)
+    assert_allclose(first[0], expected[0], atol=tolerance)
+    assert {str(array.dtype) for array in jax.tree.leaves((state, after))} == {"float32"}

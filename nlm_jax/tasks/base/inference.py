@@ -91,7 +91,8 @@ def _features(model: SequenceClassifier, inputs: dict[str, Array]) -> Array:
 def batches(model: Any, lengths: Lengths, mesh: Mesh) -> Iterator[tuple[Placement, int]]:
     """As large as suits the devices. A CPU's products are at full speed in a small one."""
     config, devices = getattr(model, "config", None) or model.encoder.config, present_devices()
-    for_a_token = block_activation_bytes(config, int(lengths.max())) + 4 * config.vocab_size
+    # By the model's limit, so that every call gets the shapes that were warmed up.
+    for_a_token = block_activation_bytes(config, config.max_positions) + 4 * config.vocab_size
     tokens = devices.fitting(for_a_token, on_a_cpu=1024, most=2**15)
     return cover(lengths, Capacity(row_devices(mesh), tokens, 1 if devices.memory else 4))
 
