@@ -17,8 +17,10 @@ def cross_entropy(
     Label smoothing takes that share of q from the label, and spreads it evenly over all classes.
     """
     logits = logits.astype(jnp.float32)
-    # The gradient of a gather would be a scatter into a copy of all the logits.
-    expected = logits.sum(-1, where=labels[..., None] == jnp.arange(logits.shape[-1]))
+    classes = logits.shape[-1]
+    # This is logits[label], whose own gradient would be a scatter into a copy of all the logits.
+    expected = logits.sum(-1, where=(labels % classes)[..., None] == jnp.arange(classes))
+    expected = jnp.where((-classes <= labels) & (labels < classes), expected, jnp.nan)
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing * logits.mean(-1)
     return jax.nn.logsumexp(logits, axis=-1) - expected

@@ -154,3 +154,9 @@ def test_every_distance_is_in_t5s_bucket(causal):
     expected = T5Attention._relative_position_bucket(torch.tensor(keys), not causal)
     found = ops.relative_position_bias(jnp.arange(32)[:, None], np.array([0]), keys, causal=causal)
     assert_array_equal(found[0, 0], expected)
+
+
+def test_a_label_indexes_the_classes_as_in_numpy_and_one_beyond_them_gives_nan():
+    logits = np.log(np.tile([0.5, 0.3, 0.2], (4, 1)))
+    losses = ops.cross_entropy(logits, np.array([1, -1, 3, -100]))
+    assert_allclose(losses, [-np.log(0.3), -np.log(0.2), np.nan, np.nan], atol=1e-6)
