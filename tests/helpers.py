@@ -18,6 +18,8 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import nlm_jax
+from nlm_jax.api import planning
+from nlm_jax.api.run import configured
 from nlm_jax.cli.commands import app
 from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
 from nlm_jax.parameters import join_parameters, split_parameters
@@ -152,6 +154,10 @@ def edit_json(path, **changes):
 def train(model, data, out, settings=None, task="classify", **arguments):
     settings = QUICK | (settings or {})
     return nlm_jax.train(task, model=model, data=data, out=out, settings=settings, **arguments)
+
+
+def planned(task, settings, devices=None):
+    return planning.plan(configured(task, None, {}, settings), devices)
 
 
 def as_flags(settings):

@@ -36,13 +36,13 @@ def collectives(hlo: str) -> dict[str, dict[str, int]]:
 
 def _collectives(program: Computations, name: str, times: int) -> Iterator[tuple[str, int, int]]:
     for opcode, _, operands, attributes in program[name].values():
-        if (kind := COLLECTIVE.match(opcode)) and not opcode.endswith("-done"):
+        if opcode.endswith("-done"):  # Its start has been counted.
+            continue
+        if kind := COLLECTIVE.match(opcode):
             yield kind[0], times, sum(program[name][each].result_bytes for each in operands)
-        elif not opcode.endswith("-done"):
+        elif called := re.search(r"(?:body|calls|branch_computations)={?%([\w.-]+)", attributes):
             trips = re.search(r'known_trip_count":{"n":"(\d+)', attributes)
-            called = re.search(r"(?:body|calls|branch_computations)={?%([\w.-]+)", attributes)
-            if called:
-                yield from _collectives(program, called[1], times * int(trips[1] if trips else 1))
+            yield from _collectives(program, called[1], times * int(trips[1] if trips else 1))
 
 
 def _parsed(hlo: str) -> Computations:

@@ -13,8 +13,6 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 from nlm_jax import hardware
-from nlm_jax.api import planning
-from nlm_jax.api.run import configured
 from nlm_jax.decoding import generate
 from nlm_jax.kernels import chunked_loss, layer_loop
 from nlm_jax.layers import kernel_choice
@@ -22,13 +20,10 @@ from nlm_jax.models import PRESETS, Decoder, Encoder
 from nlm_jax.tasks.base import inference
 from nlm_jax.tasks.base.job import UNPACKED
 from tests import helpers
+from tests.helpers import planned
 
 TINY_LM = {"model.name": "llama-tiny", "model.layers": 2, "data.max_length": 32}
 IDS = np.random.default_rng(0).integers(0, 12, (3, 200))
-
-
-def planned(task, settings, devices=None):
-    return planning.plan(configured(task, None, {}, settings), devices)
 
 
 def reduced_over_the_gradient(summary):

@@ -11,16 +11,11 @@ import jax.numpy as jnp
 import pytest
 
 from nlm_jax import hardware
-from nlm_jax.api import planning
-from nlm_jax.api.run import configured
 from nlm_jax.errors import TrainingError
 from tests import helpers
+from tests.helpers import planned
 
 LLAMA = {"model.name": "llama-3.3-70b", "mesh.fsdp": 32, "mesh.tensor": 2}
-
-
-def planned(task, settings, devices=None):
-    return planning.plan(configured(task, None, {}, settings), devices)
 
 
 @pytest.mark.slow

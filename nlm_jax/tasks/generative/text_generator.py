@@ -10,7 +10,6 @@ import numpy as np
 from flax import nnx
 
 from nlm_jax.config.run import DecodeConfig
-from nlm_jax.data.packing import power_of_two
 from nlm_jax.decoding.generate import Strategy, Tokens, generate, padded_size, seeds_for
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import Decoder, EncoderDecoder, Seq2Seq
@@ -56,7 +55,7 @@ class TextGenerator:
         """Where an RNN looked in the source, for each token that it wrote."""
         assert isinstance(self.model, Seq2Seq)
         read = [self.model.config.start_id, *new[:-1]]
-        length = power_of_two(max(len(source), len(read), 16))  # to compile few shapes
+        length = padded_size(max(len(source), len(read)))
         ids, segments = np.zeros((2, 2, 1, length), np.int32)
         for side, tokens in enumerate((source, read)):
             ids[side, 0, : len(tokens)], segments[side, 0, : len(tokens)] = tokens, 1
@@ -69,7 +68,7 @@ class TextGenerator:
 
     def warm_up(self, config: DecodeConfig) -> None:
         """Compile what one prompt of any length needs, by writing a first token in each shape."""
-        lengths = range(1, self.positions + 1)
+        lengths, strategy = range(1, self.positions + 1), self._strategy(config)
         if isinstance(self.model, Decoder):  # A budget is cut where the positions run out.
             wanted, half = config.max_new_tokens or CONTINUATION, max(1, self.positions // 2)
             calls = {(length, min(wanted, self.positions - length + 1)) for length in lengths}
@@ -78,11 +77,7 @@ class TextGenerator:
         else:
             calls = {(length, self._budget(length, config)) for length in lengths}
         for length, budget in {tuple(map(padded_size, call)): call for call in calls}.values():
-            next(
-                generate(
-                    self.model, [[0] * length], [budget], [0], self._strategy(config), stream=True
-                )
-            )
+            next(generate(self.model, [[0] * length], [budget], [0], strategy, stream=True))
 
     def _strategy(self, config: DecodeConfig) -> Strategy:
         model = self.blueprint
