@@ -10,12 +10,12 @@ from experiments.results import record
 from experiments.run import over_seeds
 
 METRICS = {"sst2-bert-tiny": "accuracy", "shakespeare": "loss"}
-SEEDS = (0, 1, 2)
+SEEDS = {"sst2-bert-tiny": range(8), "shakespeare": range(3)}
 
 
 def scores(name: str, precision: str, out: Path) -> list[float]:
     experiment = Path(__file__).with_name(f"{name}.toml")
-    found = over_seeds(experiment, out / precision, SEEDS, {"train.precision": precision})
+    found = over_seeds(experiment, out / precision, SEEDS[name], {"train.precision": precision})
     return [run[METRICS[name]] for run in found["runs"]]
 
 
