@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -96,17 +96,24 @@ class _Remote:
 
     stack: jax.Array
     first_request: int
+    last: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.stack.shape
 
-    def __getitem__(self, layer: int) -> np.ndarray:
-        _request(self.first_request + layer)
-        return on_host(self.stack[layer])
+    def __getitem__(self, index: tuple[int, ...]) -> np.ndarray:
+        return self._layer(index[0])[index[1:]]
+
+    def _layer(self, layer: int) -> np.ndarray:
+        if layer not in self.last:  # Its experts are asked for one by one.
+            _request(self.first_request + layer)
+            self.last.clear()
+            self.last[layer] = on_host(self.stack[layer])
+        return self.last[layer]
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        return np.stack([self[layer] for layer in range(len(self.stack))])
+        return np.stack([self._layer(layer) for layer in range(len(self.stack))])
 
 
 def on_the_first(use: Callable[[dict[str, Any]], None], arrays: dict[str, jax.Array]) -> None:

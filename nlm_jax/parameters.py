@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx, traverse_util
+from jaxtyping import Array, Float
 
 from nlm_jax.errors import NlmError
 
@@ -25,6 +27,27 @@ class Graph(Generic[ModuleType]):
 
 class AuxiliaryLoss(nnx.Intermediate):
     """The trainer adds whatever a module sows as this to the mean loss."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRank:
+    """The matrix W + A B, as its terms. `ops.linear` takes it without adding them up."""
+
+    base: Float[Array, "*layers inputs outputs"]
+    a: Float[Array, "*layers inputs rank"]
+    b: Float[Array, "*layers rank outputs"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def __getitem__(self, index: Any) -> Any:
+        """A layer reads a parameter as `kernel[...]`."""
+        return self if index is ... else self.__jax_array__()[index]
+
+    def __jax_array__(self) -> Float[Array, "*layers inputs outputs"]:
+        return self.base + jnp.matmul(self.a, self.b, precision="highest")
 
 
 def dotted(path: AttributePath) -> str:
@@ -68,6 +91,11 @@ def check_all_are_parameters(module: nnx.Module) -> None:
 def of_layer(layers: Any, index: Any) -> Any:
     """From parameters that are each a stack of all the layers, or a tuple of them."""
     return jax.tree.map(lambda p: p[index], layers, is_leaf=is_unstacked)
+
+
+def is_matrix(name: str) -> bool:
+    """Whether a parameter is an operand of matmuls, which round it to their precision."""
+    return name.endswith(("kernel", "tokens"))
 
 
 def is_unstacked(parameter: Any) -> bool:

@@ -21,6 +21,7 @@ ROWS = ("data", "fsdp")  # the mesh axes that split a batch
 # From a parameter's axis to the mesh's. With these, attention and the feed-forward network each
 # need one sum over the tensor axis (Shoeybi et al. 2019).
 RULES = {"width": "fsdp", "heads": "tensor", "hidden": "tensor", "vocabulary": "tensor"}
+RULES |= {"experts": "tensor"}
 AUTO = (AxisType.Auto,) * len(AXES)  # the compiler carries shardings through the model
 AnyMesh = Mesh | AbstractMesh
 Shardings = dict[str, NamedSharding]
@@ -132,15 +133,14 @@ def batch_shardings(batch: Any, mesh: AnyMesh) -> Any:
     return jax.tree.map(sharding, batch)
 
 
-def from_layers(
-    layers: Iterable[np.ndarray], shape: tuple[int, ...], sharding: NamedSharding
-) -> jax.Array:
+def from_layers(layers: Iterable[np.ndarray], like: jax.ShapeDtypeStruct) -> jax.Array:
     """An array from its slices along the first axis, which is whole on every device.
 
     This host holds only its own devices' shards of it, and one such slice.
     """
+    shape, sharding = like.shape, like.sharding
     indices = {str(i): i for i in sharding.addressable_devices_indices_map(shape).values() if i}
-    shards = {key: np.empty(sharding.shard_shape(shape), np.float32) for key in indices}
+    shards = {key: np.empty(sharding.shard_shape(shape), like.dtype) for key in indices}
     for number, layer in enumerate(layers):
         for key, index in indices.items():
             shards[key][number] = layer[index[1:]]
@@ -225,6 +225,25 @@ def on_each_share(f: Callable[[Any, Any], Any], whole: Any, rows: Any, axes: Seq
     manual = {*axes, *(axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)}
     specs: Any = {"in_specs": (PartitionSpec(), split), "out_specs": split}
     return jax.shard_map(stacked, axis_names=manual, check_vma=False, **specs)(whole, rows)
+
+
+def summed_over_experts(f: Callable[[Any, Any, Any], Any], matrices: Any, rows: Any) -> jax.Array:
+    """Each device computes f(its experts' matrices, the first one's number, its rows)."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.axis_names != AXES or mesh.size == 1 or not mesh.auto_axes:
+        return f(matrices, 0, rows)
+    over, experts = RULES["experts"], len(matrices[0])
+    is_split = mesh.shape[over] > 1 and experts % mesh.shape[over] == 0
+
+    def on_a_device(matrices: Any, numbers: jax.Array, rows: Any) -> jax.Array:
+        part = f(matrices, numbers[0], rows)
+        return jax.lax.psum(part, over) if is_split else part
+
+    by_row = PartitionSpec(row_axes() or None if _divides(row_axes(), len(rows[0])) else None)
+    by_expert = PartitionSpec(over if is_split else None)
+    specs: Any = {"in_specs": (by_expert, by_expert, by_row), "out_specs": by_row}
+    sharded = jax.shard_map(on_a_device, axis_names=set(mesh.auto_axes), check_vma=False, **specs)
+    return sharded(matrices, jnp.arange(experts), rows)
 
 
 def for_each_shard(

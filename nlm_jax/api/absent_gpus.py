@@ -45,9 +45,12 @@ def stand_ins(devices: Devices) -> list[Any]:
             platform="cuda", target_config=described, topology=topology
         ).devices
     except (PackageNotFoundError, RuntimeError) as error:
+        problem = (
+            f"failed: {first_line(error)}" if isinstance(error, RuntimeError) else "is missing"
+        )
         raise NlmError(
-            f"Compiling for a GPU needs JAX's CUDA plug-in, though no GPU ({first_line(error)}).\n"
-            'Install it with pip install ".[cuda]".'
+            f"Compiling for a GPU needs JAX's CUDA plug-in, which {problem}.\n"
+            'Install it with pip install ".[cuda]". It needs no GPU for this.'
         ) from error
 
 

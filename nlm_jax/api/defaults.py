@@ -11,7 +11,7 @@ from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.layers.kernel_choice import Choice, choose_kernel
-from nlm_jax.models.cost import block_activation_bytes, training_flops
+from nlm_jax.models.cost import block_activation_bytes, block_weights
 from nlm_jax.sharding import AnyMesh, row_devices
 from nlm_jax.tasks.base.job import Advice, Job, training_config
 from nlm_jax.training.optimizers import usual_settings
@@ -129,7 +129,7 @@ def fitting(
     parts = train.accumulate or _dividing(rows, for_one * rows / budget)
     too_large = for_one * max(1, rows / parts) > 2 * budget
     if mesh.shape["fsdp"] > 1:
-        weights = training_flops(model, 1, with_logits=0) / 6 / tensor
+        weights = block_weights(model) / tensor
         reduces_often = not (parts == 1 or train.accumulate or devices.holds_unsharded(weights))
         too_large |= reduces_often or 2 * weights > budget
     usual = True if too_large else "cheap"

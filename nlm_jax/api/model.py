@@ -38,6 +38,7 @@ from nlm_jax.tokenizers.encoded import Encoded
 
 OF_TRAINING = ("dropout", *OF_A_RUN)
 Pair = str | Iterable[str] | Iterable[Sequence[str]] | None
+Labels = Iterable[str] | None
 Data = Any  # a file or a glob, two that are parallel, or a table in memory
 
 
@@ -65,7 +66,7 @@ def load(
     if precision not in ("float32", "bfloat16", "auto"):
         raise NlmError(f"The precision is {precision!r}, but must be float32, bfloat16 or auto.")
     precision = hardware.fastest_precision() if precision == "auto" else precision
-    folder = ModelFolder(str(model), code.replacements)
+    folder = ModelFolder(str(model), code.replacements, under_a_head=head is not None)
     stored = {"task": folder.own_task} | folder.config.replaced
     for part, name in given(config.code.names()).items():
         is_new_layer = head is not None and part != "task" and part not in stored
@@ -141,10 +142,9 @@ class Model:
 
     def save(self, path: str | Path, *, overwrite: bool = False, dtype: str = "float32") -> None:
         """Write a model folder, which `load` and Transformers open."""
-        folder, path = copy.copy(self._folder), user_path(path)
+        folder, path = self._folder, user_path(path)
         if dtype not in get_args(Precision):
             raise NlmError(f"The dtype is {dtype!r}, but must be float32 or bfloat16.")
-        folder.export_dtype = dtype
         if as_url(path):
             raise NlmError(
                 f"{as_url(path)} is in a bucket.\nSave to a local folder, and copy that."
@@ -160,14 +160,19 @@ class Model:
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         labels = folder.config.labels if task else ()
         details |= {"task": task} if task else {}
-        folder.save(path, self.module, details, labels, folder.config.multi_label)
+        folder.save(path, self.module, details, labels, folder.config.multi_label, dtype=dtype)
 
     def __repr__(self) -> str:
         return f"Model({self._folder.name!r}, task={self.task!r})"
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
-        self, text: str, pair: Pair = None, *, settings: Settings | None = None
+        self,
+        text: str,
+        pair: Pair = None,
+        *,
+        labels: Labels = None,
+        settings: Settings | None = None,
     ) -> Prediction: ...
     @overload
     def __call__(
@@ -175,6 +180,7 @@ class Model:
         text: Iterable[str],
         pair: Pair = None,
         *,
+        labels: Labels = None,
         settings: Settings | None = None,
     ) -> list[Prediction]: ...
     def __call__(
@@ -182,19 +188,24 @@ class Model:
         text: str | Iterable[str],
         pair: Pair = None,
         *,
+        labels: Labels = None,
         settings: Settings | None = None,
     ) -> Prediction | list[Prediction]:
         """A prediction for a text, or a list of them for several. `pair` gives the second texts.
 
         For choose, `pair` is a list of choices for all the texts, or a list of them for each.
+        With `labels`, an NLI model chooses among those, zero-shot.
         """
         if isinstance(text, str):
-            return self([text], pair, settings=settings)[0]
+            return self([text], pair, labels=labels, settings=settings)[0]
         config = _applied(self._config, settings)
+        if labels is not None:
+            config = apply(config, {"decode.labels": checked_texts(labels) or [""]})
+        task = self._task.for_call(config)
         if in_memory.is_table(text) and pair is None:
-            examples = _rows_of(text, self._task.input_layout, config, self._folder.columns)
+            examples = _rows_of(text, task.input_layout, config, task.columns_of(self._folder))
         else:
-            examples = self._task.examples(text, pair)
+            examples = task.examples(text, pair)
         self._keep_views()
         return self._predictor.predict(examples, config)
 
@@ -231,7 +242,9 @@ class Model:
         vectors, _ = self._embed(checked_texts(text), config)
         if config.embed.pooling == "none":
             return vectors
-        return np.array(vectors, np.float32).reshape(-1, self._folder.config.network.width)
+        dense = sentence_settings(self._folder, config).dense
+        width = dense[-1].kernel.shape[1] if dense else self._folder.config.network.width
+        return np.array(vectors, np.float32).reshape(-1, width)
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
         self._keep_views()
@@ -260,6 +273,7 @@ class Model:
         with in_memory.as_sources(data=data) as (source,):
             arguments = given({"data.eval": source, "data.text": text, "data.label": label})
             config = _applied(apply(self._config, arguments), settings)
+            self._task.for_call(config)
             return self._predictor.evaluate(config.data.eval or "", config)
 
 

@@ -54,7 +54,8 @@ def typed(texts: Sequence[str], pairs: Sequence[str] = (), task: Task | None = N
 
 
 def to_predict_for(model: Model, source: str) -> Request:
-    layout, columns = model._task.input_layout, model._folder.columns
+    task = model._task.for_call(model._config)
+    layout, columns = task.input_layout, task.columns_of(model._folder)
     return _request(Inputs(layout, source, model._config.data, columns, model._predictor.problem))
 
 

@@ -52,6 +52,8 @@ def check_settings(config: RunConfig) -> None:
         )
     if config.train.freeze and config.train.lora_rank:
         raise NlmError("train.freeze trains the head alone, and LoRA more.\nSet only one of them.")
+    if (config.train.lora_alpha or config.train.lora_targets) and not config.train.lora_rank:
+        raise NlmError("LoRA needs a rank.\nSet train.lora_rank, as to 8.")
     if config.data.train is None:
         raise NlmError("There is nothing to train on.\nName a file with --data.")
     chosen_model(task, config)

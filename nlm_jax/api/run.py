@@ -22,10 +22,12 @@ from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, given, read_experiment
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import atomically, user_path, write_json, write_text
+from nlm_jax.hub.adapter_export import write_adapter
+from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh
-from nlm_jax.tasks.base.job import Job
+from nlm_jax.tasks.base.job import Job, matrix_dtype
 from nlm_jax.tasks.base.metrics import merit
 from nlm_jax.tasks.custom import CustomTask, TextTask
 from nlm_jax.training.environment import environment
@@ -85,7 +87,7 @@ def _usual_folder(task: str | Path, config: RunConfig) -> Path:
 def _with_network(code: Code, network: NetworkConfig) -> tuple[Code, dict[str, Any]]:
     """Move a config's classes into the code, and its fields of training into settings."""
     usual = {field.name: field.default for field in fields(network)}
-    of_training = usual.keys() & set(OF_A_RUN) - {"packed"}
+    of_training = usual.keys() & set(OF_A_RUN) - {"packed", "matrix_dtype"}
     settings = {f"train.{n}": v for n in of_training if (v := getattr(network, n)) != usual[n]}
     classes: Any = network.replacements | code.replacements
     plain: Any = {n: usual[n] for n in usual if n in of_training or n.endswith("_class")}
@@ -129,12 +131,19 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             heap.return_freed_memory()
             _score_and_report(config, job, progress, mesh, run)
     console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
-    return _loaded(run.path, config)
+    return _loaded(run.path, config, job)
 
 
-def _loaded(path: Path, config: RunConfig) -> Model:
+def _loaded(path: Path, config: RunConfig, job: Job) -> Model:
+    """In float32, unless the run has kept a writer's base in bfloat16: it may fit in no more."""
+    is_halved = matrix_dtype(job.start, config) == config.train.precision == "bfloat16"
+    options: Any = config.code.of_the_model() | {"settings": {"mesh": vars(config.mesh)}}
     with console.quietly():  # Whatever is odd about the folder was said of the starting model.
-        return load(path, settings={"mesh": vars(config.mesh)}, **config.code.of_the_model())
+        return load(
+            path,
+            precision="bfloat16" if is_halved and job.task.writes_text else "float32",
+            **options,
+        )
 
 
 def _train(
@@ -163,9 +172,13 @@ def _train(
     run.write_config(record)
     run.publish()
     meter, finish = _meter(config, job, mesh), partial(job.finish, run)
-    model, progress = run_training(model, job, schedule, mesh, run, meter, trackers, finish)
+    model, progress, updates = run_training(
+        model, job, schedule, mesh, run, meter, trackers, finish
+    )
     graph, parameters = split_parameters(model)
     hosts.on_the_first(lambda arrays: job.save(run, join_parameters(graph, arrays)), parameters)
+    if updates and isinstance(job.start, ModelFolder) and hosts.is_first():
+        write_adapter(run.adapter, run.model, job.start, updates, train.lora_alpha)
     run.share()
     return progress
 
@@ -193,10 +206,10 @@ def _keep_tokenizer(job: Job, run: RunFolder) -> None:
 def _score_and_report(
     config: RunConfig, job: Job, progress: Progress, mesh: Mesh, run: RunFolder
 ) -> None:
-    """Score the model as it was saved, in float32, so that `nlm eval` gives the same figures."""
+    """Score the model as it was saved, so that `nlm eval` gives the same figures."""
     from nlm_jax.report.runs import render_report  # Matplotlib is slow to import
 
-    saved = _loaded(run.model, config).module
+    saved = _loaded(run.model, config, job).module
     results, details, found = job.score(saved, progress.examples)
     warnings = list(found)
     metric, baseline = str(config.train.metric), results.get("baseline", {})

@@ -16,7 +16,7 @@ from nlm_jax.data.packing import power_of_two
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers.attention import AttentionTrace
-from nlm_jax.models import Seq2Seq
+from nlm_jax.models import EncoderDecoder, Seq2Seq
 from nlm_jax.report.viewer import AttentionMap
 
 MOST_TOKENS = 256  # at which BERT-base's page is 38 MB
@@ -52,10 +52,13 @@ def trace(
         ids = predictor.prompt(texts[0], config)
         types = [0] * len(ids)
     model = encoder or predictor.module
-    stream, (attention,) = _through(
-        model, "stack", *_padded(folder, ids), _padded(folder, types)[0]
-    )
-    maps = {str(folder.config.family): _cropped(attention, labels(ids), labels(ids))}
+    stack = "encoder" if isinstance(model, EncoderDecoder) else "stack"
+    stream, (attention,) = _through(model, stack, *_padded(folder, ids), _padded(folder, types)[0])
+    maps = {
+        "decoder" if model.config.causal else "encoder": _cropped(
+            attention, labels(ids), labels(ids)
+        )
+    }
     return Trace(maps, ids, [], [], np.asarray(stream)[:, 0, : len(ids)])
 
 
@@ -96,7 +99,7 @@ def _through(
     types: Ids | None = None,
     source: tuple[Ids, Ids] | None = None,
 ) -> tuple[Float[Array, "layers+1 1 length width"], list[AttentionTrace]]:
-    x = model.embeddings(ids, ops.segment_positions(segments), types)
+    x = model.embeddings(ids, ops.segment_positions(segments), types, is_target=bool(source))
     outputs, traces = getattr(model, stack).trace(x, segments, source and model.encode(*source))
     return jnp.concatenate([x[None], outputs]), traces
 

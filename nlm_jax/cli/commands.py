@@ -144,6 +144,7 @@ def evaluate(
     context: typer.Context,
     model: options.ModelArgument,
     data: Annotated[list[str], typer.Option(metavar="SOURCE", help=options.SOURCE)],
+    labels: options.Labels = None,
     precision: options.Precision = "float32",
     text: options.Text = None,
     label: options.Label = None,
@@ -177,6 +178,7 @@ def predict(
             help="A second text or a context, for all texts or for each; or each choice.",
         ),
     ] = None,
+    labels: options.Labels = None,
     source: options.Input = None,
     output: Annotated[
         Path | None,
@@ -201,6 +203,7 @@ def predict(
         from nlm_jax.api.model import load
 
         loaded = load(model, precision=precision, settings=options.settings_from(context))
+        task = loaded._task.for_call(loaded._config)
         streams = prediction.can_stream(loaded) and not (as_json or output or pair)
         if streams and texts and len(texts) == 1:
             prediction.warn_of_file_names(texts)
@@ -209,9 +212,9 @@ def predict(
         if source:
             request = prediction.to_predict_for(loaded, source)
         else:
-            request = prediction.typed(texts or [], pair or [], loaded._task)
+            request = prediction.typed(texts or [], pair or [], task)
         file = prediction.Output(output, overwrite) if output else None
-        show = printing.printer(loaded._task.format_predictions, as_json, output)
+        show = printing.printer(task.format_predictions, as_json, output)
         prediction.predict(loaded, request, file, show)
         if output:
             console.say(f"Wrote {request.rows:,} prediction(s) to {output}")

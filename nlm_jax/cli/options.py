@@ -42,6 +42,9 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=2."),
 ]
+Labels = Annotated[
+    str | None, typer.Option(metavar="A,B,C", help="Classes for an NLI model to choose among.")
+]
 Precision = Annotated[str, typer.Option(metavar="KIND", help="float32, bfloat16 or auto.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a file that is not an earlier output.")
@@ -87,4 +90,6 @@ def settings_from(context: typer.Context) -> dict[str, Any]:
         )
     flags["data.text"] = flags["data.text"] or None
     flags["data.skip_bad_rows"] = flags["data.skip_bad_rows"] or None
+    if (labels := context.params.get("labels")) is not None:
+        flags["decode.labels"] = [label.strip() for label in labels.split(",")]
     return given(flags) | parse_assignments(context.params.get("assignments") or ())

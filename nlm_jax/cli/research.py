@@ -123,6 +123,22 @@ def compare(
         console.say(f"The curves are in {out}")
 
 
+@app.command(epilog="Example: nlm models --json")
+def models(as_json: options.Json = False, debug: options.Debug = False) -> None:
+    """List the architectures that load and the presets, with the tasks that each trains for."""
+    with printing.short_errors(debug):
+        from nlm_jax.api.zoo import zoo
+
+        if as_json:
+            print("\n".join(map(to_json, zoo())))
+            return
+        for kind, heading in ("architecture", "model_type"), ("preset", "preset"):
+            rows = (row | {"tasks": " ".join(row["tasks"])} for row in zoo() if row["kind"] == kind)
+            shown = [{heading: row.pop("name")} | row for row in rows if row.pop("kind")]
+            print(_table(shown), end="\n\n")
+        print("Any published or trained model also gives vectors, with nlm embed.")
+
+
 def _mean_and_deviation(mean: float, deviation: float | None) -> str:
     return f"{mean:.4g}" + ("" if deviation is None else f" ± {deviation:.2g}")
 
@@ -173,7 +189,7 @@ def _plan_in_words(plan: dict[str, Any]) -> str:
         lines += [f"Fused attention in the program: {compiled['attention_kernel'] or 'none'}"]
         lines += ["Collectives in a step, with what each device hands to them:"]
         lines += [
-            f"  {kind:<18} {each['calls']:6,} calls {each['bytes'] / 1e9:10,.3f} GB"
+            f"  {kind:<18} {each['calls']:6,} calls {each['bytes'] / 1e6:12,.2f} MB"
             for kind, each in compiled["collectives"].items()
         ] or ["  none"]
     lines += [f"Memory on each device, {how}:"]

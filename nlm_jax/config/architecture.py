@@ -8,31 +8,39 @@ from nlm_jax.errors import NlmError
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
 Cell = Literal["plain", "gru", "lstm"]
 Family = Literal["encoder", "decoder", "encoder-decoder"]
-Pooling = Literal["first", "mean"]
+# "mean_block" is the mean in the form that one more block computes: see models.classifier.
+Pooling = Literal["first", "last", "mean", "mean_block"]
 Kernel = Literal["blockwise", "cudnn", "splash"]
 LayerType = Literal["local", "global"]
 NormKind = Literal["layer", "rms"]
-PositionKind = Literal["learned", "sinusoidal", "rotary", "relative", "none"]
+PositionKind = Literal[
+    "learned", "sinusoidal", "sinusoidal_halves", "rotary", "relative", "disentangled", "none"
+]
 Precision = Literal["float32", "bfloat16"]
 Rematerialize = bool | Literal["cheap"]
 # The fields that say how a run computes, and not what a model is.
-OF_A_RUN = ("precision", "rematerialize", "attention_kernel", "packed")
+OF_A_RUN = ("precision", "rematerialize", "attention_kernel", "packed", "matrix_dtype")
 REPLACEABLE = ("attention", "feed_forward", "norm")
 # Far above any published model's. Even a larger one's abstract arrays could fill the memory.
 LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}
+LARGEST |= {"decoder_heads": 2**12, "experts": 2**12}
 LARGEST |= dict.fromkeys(("width", "head_width", "feed_forward_width"), 2**20)
+LARGEST |= dict.fromkeys(("embedding_width", "decoder_feed_forward_width"), 2**20)
 LARGEST |= dict.fromkeys(("token_types", "relative_buckets", "relative_distance"), 2**20)
 LARGEST |= dict.fromkeys(("max_positions", "position_offset", "window", "start_id"), 2**31 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RotaryScaling:
-    """How Llama 3 slows its long waves, to read more positions than it was first trained on."""
+    """How a model slows its waves, to read more positions than it was first trained on."""
 
     factor: float
-    first_positions: int
-    few_turns: float  # a wave with fewer turns in the first positions is slowed by the whole factor
-    many_turns: float  # and one with more is left alone
+    kind: Literal["llama3", "linear", "yarn"] = "llama3"  # "linear" slows all the waves alike
+    first_positions: int = 1
+    few_turns: float = 1.0  # in the first positions; a slower wave is slowed by the whole factor
+    many_turns: float = 32.0  # and a faster one is left alone
+    amplitude: float = 1.0  # of the rotated queries and keys, with which YaRN sharpens attention
+    whole_pairs: bool = True  # whether YaRN rounds those two limits to pairs of dimensions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +54,7 @@ class NetworkConfig:
     start_id: int = 0  # the token that an encoder-decoder's decoder reads first
     dropout: float = 0.1
     precision: Precision = "float32"  # of the activations; weights and long sums are float32
+    matrix_dtype: Precision = "float32"  # in which a folder's matrices are held, if none is trained
 
     def __post_init__(self) -> None:
         for name, most in LARGEST.items():
@@ -72,11 +81,14 @@ class TransformerConfig(NetworkConfig):
     layers: int = 12
     width: int = 768
     biases: bool = True  # in attention and the feed-forward network
+    attention_output_bias: bool = True  # Qwen2 has biases only for queries, keys and values.
 
     heads: int = 12
     key_value_heads: int | None = None  # fewer than `heads` makes groups of queries share one
     head_width: int | None = None  # where it is not width / heads
     scale_scores: bool = True  # by 1 / sqrt(d_k), which T5 leaves out
+    score_width: int | None = None  # the d_k of that, where it is not a head's width
+    qk_norm: bool = False  # of each head's queries and keys (Henry et al. 2020)
     window: int | None = None  # a token sees only those fewer than this many positions away
     layer_types: tuple[LayerType, ...] = ()  # repeated over the depth; local ones have `window`
     causal: bool = False  # a token sees none after it
@@ -86,13 +98,24 @@ class TransformerConfig(NetworkConfig):
     activation: Activation = "gelu"
     gated: bool = False
     word_head_activation: Activation | None = None  # where that head's is not `activation`
+    word_head_bias: bool = True  # in that head's first layer
+
+    experts: int | None = None  # gated feed-forward networks, of which a router picks a few
+    experts_per_token: int = 2
+    normalize_routing: bool = True  # so that the weights of a token's experts sum to 1
+    balancing_weight: float = 0.001  # of the loss that spreads the tokens over the experts
 
     norm: NormKind = "layer"
     norm_first: bool = False  # before each sublayer, rather than after its residual sum
     norm_epsilon: float = 1e-12
+    norm_bias: bool = True  # of a layer norm
+    output_norms: bool = False  # a further one on each sublayer's output, as in Gemma
+    first_attention_norm: bool = True  # ModernBERT has none, after its embeddings' norm.
     embedding_norm: bool = True
+    embedding_width: int | None = None  # where it is not `width`, to which a layer then takes it
 
     positions: PositionKind = "learned"
+    absolute_positions: bool = False  # learned ones, beside relative or disentangled ones
     max_positions: int = 512
     position_offset: int = 0  # rows of the learned table before position 0; RoBERTa has two
     padding_id: int | None = None  # a token that takes no learned position, as in RoBERTa
@@ -106,7 +129,14 @@ class TransformerConfig(NetworkConfig):
     scale_embeddings: bool = False  # by sqrt(width)
     tied_output: bool = True  # logits come from the token embeddings, not a matrix of their own
     scale_output: bool = False  # by 1 / sqrt(width), before the logits
-    decoder_layers: int | None = None  # of an encoder-decoder, where they are not `layers`
+    output_bias: bool = False  # of the logits
+
+    # An encoder-decoder's decoder has the encoder's sizes, unless it is given these.
+    decoder_layers: int | None = None
+    decoder_heads: int | None = None
+    decoder_feed_forward_width: int | None = None
+    decoder_embeddings: bool = False  # its own positions and norm, though not its own tokens
+    through_decoder: bool = False  # Under a head, a decoder reads the encoder's text again.
 
     # Subclasses of layers.Attention, FeedForward and Norm, to take their places.
     attention_class: type | None = None
@@ -129,8 +159,14 @@ class TransformerConfig(NetworkConfig):
             )
         if self.positions == "rotary" and self.query_width // self.heads % 2:
             raise NlmError("Rotary positions turn pairs, so each head needs an even width.")
-        if self.positions == "relative" and self.window:
-            raise NlmError("A window cannot be combined with relative positions.")
+        if self.has_relative_positions and self.window:
+            raise NlmError(f"A window cannot be combined with {self.positions} positions.")
+        if self.positions == "disentangled" and (self.causal or self.key_heads != self.heads):
+            raise NlmError("Disentangled positions are for an encoder with no grouped heads.")
+        if self.experts and not (self.gated and 0 < self.experts_per_token <= self.experts):
+            raise NlmError("Experts need model.gated, and must be at least experts_per_token.")
+        if not (self.norm_first or self.first_attention_norm):
+            raise NlmError("Only with norm_first can first_attention_norm be left out.")
         if not set(self.layer_types) <= set(get_args(LayerType)):
             raise NlmError(
                 f'layer_types is {list(self.layer_types)}, and not a list like ["local", "global"].'
@@ -140,13 +176,18 @@ class TransformerConfig(NetworkConfig):
         if self.local_rotary_base and self.positions != "rotary":
             raise NlmError("local_rotary_base is for rotary positions.")
         if self.attention_kernel != "blockwise" and (
-            self.attention_dropout or self.precision != "bfloat16" or self.positions == "relative"
+            self.attention_dropout or self.precision != "bfloat16" or self.has_relative_positions
         ):
             raise NlmError("A fused kernel needs bfloat16, no attention dropout and no bias.")
 
     @property
     def has_last_position(self) -> bool:
-        return self.positions == "learned"
+        return self.positions == "learned" or self.absolute_positions
+
+    @property
+    def has_relative_positions(self) -> bool:
+        """Whether each score gets a learned term, by the distance between its query and key."""
+        return self.positions in ("relative", "disentangled")
 
     @property
     def stream_dtype(self) -> Precision:
@@ -155,11 +196,23 @@ class TransformerConfig(NetworkConfig):
 
     def of_layer(self, index: int) -> Self:
         """The config that one layer's block follows."""
+        has_norm = self.first_attention_norm or index > 0
+        layer = replace(self, layer_types=(), local_rotary_base=None, first_attention_norm=has_norm)
         if self.layer_types and self.layer_types[index % len(self.layer_types)] == "global":
-            return replace(self, layer_types=(), window=None, local_rotary_base=None)
-        layer = replace(self, layer_types=(), local_rotary_base=None)
+            return replace(layer, window=None)
         base = self.local_rotary_base
         return replace(layer, rotary_base=base, rotary_scaling=None) if base else layer
+
+    def of_decoder(self) -> Self:
+        """The config of an encoder-decoder's second stack."""
+        return replace(
+            self,
+            layers=self.decoder_layers or self.layers,
+            heads=self.decoder_heads or self.heads,
+            feed_forward_width=self.decoder_feed_forward_width or self.feed_forward_width,
+            causal=True,
+            cross_attention=True,
+        )
 
     @property
     def widest_window(self) -> int | None:
@@ -190,3 +243,8 @@ class HeadConfig:
     dropout: float = 0.1
     input_dropout: float = 0.0
     pooling: Pooling = "first"
+    padding_id: int | None = None  # a token that "last" passes over, as Transformers does
+    hidden: bool = True  # A decoder's head has only the output layer,
+    output_bias: bool = True  # and no bias there.
+    hidden_bias: bool = True
+    norm_like: TransformerConfig | None = None  # for a norm after the hidden layer, as ModernBERT's

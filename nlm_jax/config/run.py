@@ -29,6 +29,7 @@ Share = Annotated[float, Field(ge=0, lt=1, description="a number from 0 to under
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, description="a number above 0")]
 Probability = Annotated[float, Field(gt=0, le=1, description="a number above 0, up to 1")]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False, description="a number from 0 up")]
+LoraTarget = Literal["query", "key", "value", "output", "gate", "up", "down", "all"]
 
 
 def _text_encoding(name: str) -> str:
@@ -49,6 +50,7 @@ class ModelConfig:
     name: str | None = None
     dropout: Share | None = None
     attention_dropout: Share | None = None
+    balancing_weight: NonNegative | None = None
     # The rest change a preset's shape.
     layers: Count | None = None
     width: Count | None = None
@@ -76,7 +78,22 @@ class ModelConfig:
     scale_embeddings: bool | None = None
     tied_output: bool | None = None
     scale_output: bool | None = None
+    output_bias: bool | None = None
+    attention_output_bias: bool | None = None
+    score_width: Count | None = None
+    qk_norm: bool | None = None
+    experts: Count | None = None
+    experts_per_token: Count | None = None
+    normalize_routing: bool | None = None
+    norm_bias: bool | None = None
+    output_norms: bool | None = None
+    first_attention_norm: bool | None = None
+    embedding_width: Count | None = None
+    absolute_positions: bool | None = None
     decoder_layers: Count | None = None
+    decoder_heads: Count | None = None
+    decoder_feed_forward_width: Count | None = None
+    decoder_embeddings: bool | None = None
     cell: Cell | None = None
     bidirectional: bool | None = None
     attention: AttentionStyle | None = None
@@ -137,6 +154,8 @@ class TrainConfig:
     class_weights: Literal["none", "rare", "balanced"] | dict[str, Positive] | None = None
     freeze: bool = False
     lora_rank: Count | None = None
+    lora_alpha: Positive | None = None
+    lora_targets: tuple[LoraTarget, ...] | None = None
     label_smoothing: Share | None = None
     mask_share: Probability = 0.15
     whole_words: bool = False
@@ -181,6 +200,9 @@ class DecodeConfig:
     system: str | None = None
     max_answer_tokens: Count = 30
     alignments: bool = False
+    labels: tuple[str, ...] = ()  # These three are for zero-shot classification.
+    hypothesis: str | None = None
+    multi_label: bool = False
 
 
 @dataclass(frozen=True)

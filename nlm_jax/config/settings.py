@@ -160,7 +160,8 @@ def _converted(value: Any, kind: Any) -> Any:
     """The value as the annotation `kind` asks, or a ValueError. --set gives a table as TOML."""
     if isinstance(value, str) and value == "auto" and NoneType in get_args(kind):
         return None
-    is_list = get_origin(kind) is tuple or (value is not None and kind == tuple[str, ...] | None)
+    is_optional_list = [*map(get_origin, get_args(kind))] == [tuple, None]
+    is_list = get_origin(kind) is tuple or (value is not None and is_optional_list)
     opener = "[" if is_list else "{" if _takes_a_table(kind) else None
     if opener and isinstance(value, str) and value.startswith(opener):
         value = tomllib.loads(f"value = {value}")["value"]
@@ -191,6 +192,8 @@ def _wording(kind: Any) -> str:
         return ", or ".join(map(_wording, arguments))
     if origin is Annotated:
         return str(arguments[1].description)
+    if origin is tuple and get_origin(arguments[0]) is Literal:
+        return f"one or a list of {_wording(arguments[0])}"
     if origin is Literal:
         *others, last = arguments
         return f"{', '.join(others)} or {last}" if others else last

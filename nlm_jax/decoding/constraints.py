@@ -22,6 +22,7 @@ class Constraints:
     forced_eos_token_id: int | tuple[int, ...] | None = None
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
+    renormalize_logits: bool = False  # after all the above, which only beams notice
 
     def applied(
         self,
@@ -74,7 +75,8 @@ class Constraints:
                 scores = jnp.where(now, jnp.where(among(token), 0, -jnp.inf), scores)
         was_forced = (length - steps == 1) & (first is not None)
         at_first = among(self.begin_suppress_tokens) & (steps == was_forced)
-        return jnp.where(among(self.suppress_tokens) | at_first, -jnp.inf, scores)
+        scores = jnp.where(among(self.suppress_tokens) | at_first, -jnp.inf, scores)
+        return jax.nn.log_softmax(scores) if self.renormalize_logits else scores
 
 
 NO_CONSTRAINTS = Constraints()

@@ -27,6 +27,7 @@ from nlm_jax.hub.fetch import DETAILS
 from nlm_jax.hub.generation import GENERATION, constraints_in, report_unused
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.sentence_settings import SentenceSettings, write_sentence_settings
+from nlm_jax.hub.sines_first import with_sines_first
 from nlm_jax.hub.word_vectors import VECTORS, write_vectors
 from nlm_jax.models import (
     Decoder,
@@ -40,11 +41,12 @@ from nlm_jax.models.bilm import BiLM
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.models.encoder import AnyEncoder, encoder_for
 from nlm_jax.models.masked import NEXT_SENTENCE, WordHead
-from nlm_jax.models.tagger import TokenHead
+from nlm_jax.models.tagger import token_head
 from nlm_jax.parameters import (
     ModuleType,
     Parameters,
     check_all_are_parameters,
+    is_matrix,
     join_parameters,
     split_parameters,
 )
@@ -57,7 +59,6 @@ from nlm_jax.tokenizers.words import FIRST_WORD
 
 class Blueprint:
     is_trained = False
-    export_dtype = "float32"  # of the weights that `save` writes
 
     def __init__(self, name: str, config: FolderConfig, tokenizer: Tokenizer) -> None:
         self.name, self.config, self.tokenizer = name, config, tokenizer
@@ -69,6 +70,11 @@ class Blueprint:
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.name.encode()).hexdigest()
+
+    @property
+    def is_in_bfloat16(self) -> bool:
+        values = self.config.values
+        return "bfloat16" in (values.get("dtype"), values.get("torch_dtype"))
 
     @property
     def end_ids(self) -> list[int]:
@@ -152,7 +158,9 @@ class Blueprint:
         return encoded
 
     def encoder(self, config: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> AnyEncoder:
-        return self._build(lambda r: encoder_for(config, rngs=r), mesh, seed, within="encoder.")
+        return self._build(
+            lambda r: encoder_for(config, rngs=r), config, mesh, seed, within="encoder."
+        )
 
     def generator(self, config: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
         """The model that predicts each next token."""
@@ -162,7 +170,7 @@ class Blueprint:
 
     def whole(self, kind: Any, config: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
         """A model of this class, which has no head."""
-        return self._build(lambda rngs: kind(config, rngs=rngs), mesh, seed)
+        return self._build(lambda rngs: kind(config, rngs=rngs), config, mesh, seed)
 
     def word_vectors(self, table: Any) -> tuple[list[str], np.ndarray]:
         """The words of a word2vec model, and their rows of its table."""
@@ -179,7 +187,10 @@ class Blueprint:
 
     def missing_hidden_layer(self, task: str) -> list[str]:
         """The first layer of a task's head, if it has two and that one is not trained."""
-        return [] if HEADS[task].reads_tokens else self.lacks(task, ["head.hidden"])
+        head = self.config.head(task, outputs=1)
+        is_one_layer = not head.hidden or (HEADS[task].reads_tokens and not head.norm_like)
+        layers = ["head.hidden", *["head.norm"] * bool(head.norm_like)]
+        return [] if is_one_layer else self.lacks(task, layers)
 
     def classifier(
         self,
@@ -192,10 +203,10 @@ class Blueprint:
     ) -> SequenceClassifier | TokenClassifier:
         """The encoder under a task's head. Of a trained model, only the `new` layers are random."""
         kinds: Any = (SequenceClassifier, SequenceHead)
-        kind, its_head = (TokenClassifier, TokenHead) if HEADS[task].reads_tokens else kinds
+        kind, its_head = (TokenClassifier, token_head) if HEADS[task].reads_tokens else kinds
         drawn = _drawn("head", (its_head, config.width, head), new, seed)
         return self._build(
-            lambda rngs: kind(config, head, rngs=rngs), mesh, seed, task=task, new=drawn
+            lambda rngs: kind(config, head, rngs=rngs), config, mesh, seed, task=task, new=drawn
         )
 
     @property
@@ -218,11 +229,12 @@ class Blueprint:
 
         drawn = _drawn("word_head", (WordHead, config), new, seed)
         drawn |= _drawn("head", (SequenceHead, config.width, NEXT_SENTENCE), new, seed + 1)
-        return self._build(make, mesh, seed, task="mlm", new=drawn)
+        return self._build(make, config, mesh, seed, task="mlm", new=drawn)
 
     def _build(
         self,
         make: Callable[[nnx.Rngs], ModuleType],
+        config: NetworkConfig,
         mesh: AnyMesh,
         seed: int,
         *,
@@ -234,9 +246,11 @@ class Blueprint:
         abstract = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
         check_all_are_parameters(abstract)
         (graph, shapes), shardings = split_parameters(abstract), shardings_of(abstract, mesh)
+        # A head is always trained, and so is always in float32.
+        held = {n: config.matrix_dtype for n in shapes if is_matrix(n) and "head." not in n}
         like = {
-            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=shardings[name])
-            for name, array in shapes.items()
+            name: jax.ShapeDtypeStruct(a.shape, held.get(name, a.dtype), sharding=shardings[name])
+            for name, a in shapes.items()
         }
         if isinstance(mesh, AbstractMesh):
             return join_parameters(graph, like)
@@ -265,6 +279,7 @@ class Blueprint:
         labels: tuple[str, ...] = (),
         multi_label: bool = False,
         sentence_settings: SentenceSettings | None = None,
+        dtype: str = "float32",
     ) -> None:
         """Write a folder of this architecture, with `details` in a file of ours."""
         task, parameters = details.get("task", ""), split_parameters(model)[1]
@@ -272,15 +287,17 @@ class Blueprint:
             parameters = {f"encoder.{name}": array for name, array in parameters.items()}
         pooling = model.head.config.pooling if isinstance(model, SequenceClassifier) else "first"
         stated = self.config.as_saved(task, labels, multi_label, pooling)
+        if self.config.is_stored_in_halves:
+            parameters = with_sines_first(parameters)
         if pooling_layer.KEY in stated:
             parameters = pooling_layer.with_pooling_layer(parameters)
         with atomically(path) as draft:
             draft.mkdir()
-            write_json(draft / "config.json", stated | {"dtype": self.export_dtype})
+            write_json(draft / "config.json", stated | {"dtype": dtype})
             write_json(draft / DETAILS, {"format_version": FORMAT_VERSION} | details)
             if self.generation:
                 write_json(draft / GENERATION, self.generation)
-            write_weights(draft, self.config, task, parameters, self.export_dtype)
+            write_weights(draft, self.config, task, parameters, dtype)
             if isinstance(self.config.network, Word2VecConfig) and task not in HEADS:
                 write_vectors(draft / VECTORS, *self.word_vectors(parameters["encoder.words"]))
             # A generator's prompts are never cut, so Transformers is not told to cut them.

@@ -11,7 +11,8 @@ from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.text import suffix_of
 from nlm_jax.errors import NlmError, Unavailable, did_you_mean, first_line
 from nlm_jax.files import FORMAT_VERSION, check_format, read_json, user_path
-from nlm_jax.hub import migration, sentence_settings
+from nlm_jax.hub import adapters, conversions, migration, sentence_settings
+from nlm_jax.hub.adapters import Adapter
 from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.word_vectors import as_model_folder
@@ -19,7 +20,7 @@ from nlm_jax.tokenizers import loading
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 ENOUGH = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
-ADAPTER = "adapter_config.json"
+ADAPTER = (adapters.CONFIG, adapters.WEIGHTS)
 DETAILS = "nlm.json"  # our one file in a Transformers folder
 
 
@@ -27,35 +28,66 @@ def find_model(name: str, begun_in: int = FORMAT_VERSION) -> Path:
     """The local folder of a MODEL, downloaded if need be."""
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
     name = _local(name)
-    folder = find_config(name, begun_in).path.parent
+    folder = _with_config(name)
+    _config_in(folder, begun_in)
     if user_path(name).is_dir():
         return folder
     first_time = not any(folder.glob("*.safetensors"))
     if first_time:
         console.say(f"Downloading {name}")
     patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *sentence_settings.FILES]
-    patterns += WEIGHTS
-    return _download(name, patterns, show_progress=first_time and console.stderr.is_terminal)
+    patterns += [*WEIGHTS, *ADAPTER]
+    show_progress = first_time and console.stderr.is_terminal
+    folder = _download(name, patterns, show_progress)
+    if not any(folder.glob("*.safetensors")) and (revision := conversions.find(name, folder)):
+        return _download(f"{name.partition('@')[0]}@{revision}", patterns, show_progress)
+    return folder
 
 
-def find_config(name: str, begun_in: int = FORMAT_VERSION) -> FolderConfig:
+def find_config(
+    name: str, begun_in: int = FORMAT_VERSION, under_a_head: bool = False
+) -> FolderConfig:
     """A MODEL's config, and nothing more of it. `begun_in` is the format of the run that asks."""
-    path = user_path(_local(name))
-    if not path.is_dir():
+    return _config_in(_with_config(_local(name)), begun_in, under_a_head)
+
+
+def adapter_in(folder: Path, begun_in: int = FORMAT_VERSION) -> Adapter | None:
+    """Format 1 passed over an adapter beside a model's weights."""
+    return Adapter(folder) if (folder / adapters.CONFIG).exists() and begun_in > 1 else None
+
+
+def _with_config(name: str) -> Path:
+    if not (path := user_path(name)).is_dir():
         if name in ALL_PRESETS:
             raise NlmError(
                 f"{name} is a preset, and has no weights.\nTrain it: nlm train TASK --model {name}"
             )
         _check_hub_name(name, "metrics.jsonl")
-        path = _download(name, ["config.json", DETAILS, ADAPTER])
-    if (path / ADAPTER).exists() and begun_in > 1:
-        raise NlmError(
-            f"{name} has a PEFT adapter, in {ADAPTER}, which is not supported.\n"
-            "Merge it with PEFT's merge_and_unload, and save the model to a new folder."
-        )
-    values = read_json(file := _model_in(path) / "config.json")
-    is_old = min(begun_in, details_in(file.parent).get("format_version", begun_in)) == 1
-    return FolderConfig(file, migration.config(values) if is_old else values)
+        path = _download(name, ["config.json", DETAILS, *ADAPTER])
+    return path if (path / adapters.CONFIG).exists() else _model_in(path)
+
+
+def _config_in(folder: Path, begun_in: int, under_a_head: bool = False) -> FolderConfig:
+    file, details = folder / "config.json", details_in(folder)
+    if (adapter := adapter_in(folder, begun_in)) and not file.exists():
+        file = _base_of(adapter) / "config.json"
+    values = read_json(file)
+    if min(begun_in, details_in(file.parent).get("format_version", begun_in)) == 1:
+        values = migration.config(values)
+    if adapter:  # One of ours has the whole config, with the labels' names.
+        values = details.get("config") or values | adapter.head_values(values)
+    return FolderConfig(file, values, under_a_head)
+
+
+def _base_of(adapter: Adapter) -> Path:
+    remedy = f"Its base is named in {adapter.files[0]}, as base_model_name_or_path."
+    try:
+        folder = _with_config(_local(adapter.base))
+    except NlmError as error:
+        raise type(error)(f"{first_line(error)}\n{remedy}") from error
+    if (folder / adapters.CONFIG).exists():
+        raise NlmError(f"{adapter.base} is an adapter, and cannot be another's base.\n{remedy}")
+    return folder
 
 
 def details_in(folder: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +17,9 @@ from nlm_jax.files import FORMAT_VERSION, read_json, user_path
 from nlm_jax.hub import generation, migration, pooling_layer
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.fetch import details_in, find_config, find_model
+from nlm_jax.hub.fetch import adapter_in, details_in, find_config, find_model
 from nlm_jax.hub.generation import GENERATION
-from nlm_jax.hub.model_config import TIED
+from nlm_jax.hub.model_config import TIED, FolderConfig
 from nlm_jax.hub.sentence_settings import (
     SentenceSettings,
     copy_sentence_settings,
@@ -39,11 +40,13 @@ class ModelFolder(Blueprint):
         replacements: Mapping[str, type] | None = None,
         revision: str | None = None,
         begun_in: int = FORMAT_VERSION,
+        under_a_head: bool = False,
     ) -> None:
         """A run that resumes gives the hub's `revision` and the format that it began with."""
         source = f"{name.partition('@')[0]}@{revision}" if revision else name
         self.path, self._begun_in = find_model(source, begun_in), begun_in
-        config, details = find_config(str(self.path), begun_in), details_in(self.path)
+        config, details = find_config(str(self.path), begun_in, under_a_head), details_in(self.path)
+        self.adapter = adapter_in(self.path, begun_in)
         is_old = min(begun_in, details.get("format_version", begun_in)) == 1
         if config.unknown_keys:
             console.warn(f"{name}: config.json has unknown fields: {listing(config.unknown_keys)}.")
@@ -55,21 +58,47 @@ class ModelFolder(Blueprint):
                     f"In Python, pass that class as {part}={stored}."
                 )
         config.use_classes(replacements)
-        self.weights = Weights(self.path, config)
+        if self.path.parent.name == "snapshots" and not user_path(name).is_dir():
+            revision = self.path.name
+        of_weights = of_tokenizer = self.path
+        if self.adapter and not (self.path / "config.json").exists():
+            of_weights = self._base(name, config, details)
+            has_tokenizer = (self.path / "tokenizer_config.json").exists()
+            of_tokenizer = self.path if has_tokenizer else of_weights
+            self.path = self.path if details else of_weights  # which has the other files
+        self.weights = Weights(of_weights, config, self.adapter)
         is_marked = config.values.get(pooling_layer.KEY) and config.can_pool_by_mean
         if is_marked and self.weights.ends_in_pooling_layer():
             config.take_last_block_as_pooling()
         super().__init__(
-            name, config, (migration.tokenizer if is_old else Tokenizer.load)(self.path)
+            name, config, (migration.tokenizer if is_old else Tokenizer.load)(of_tokenizer)
         )
-        self.details, self.new_layers = details, list[str]()
-        if self.path.parent.name == "snapshots" and not user_path(name).is_dir():
-            self.revision = self.path.name
+        self.details, self.new_layers, self.revision = details, list[str](), revision
         if config.family != "encoder":
             self._read_generation(is_old)
+        self._follow_the_weights(is_old)
+
+    def _base(self, name: str, config: FolderConfig, details: dict[str, Any]) -> Path:
+        """Find an adapter's base, and take what is about that out of the details."""
+        assert self.adapter
+        folder, trained_on = find_model(self.adapter.base), details.pop("base", None)
+        details.pop("config", None)
+        if trained_on not in (None, Weights(folder, config).fingerprint()):
+            raise NlmError(
+                f"{name} was trained over other weights than {self.adapter.base} has now.\n"
+                "Restore that model, or use the run's model/ folder, which needs no base."
+            )
+        return folder
+
+    def _follow_the_weights(self, is_old: bool) -> None:
+        """They show what config.json does not: the output layer's own parts, a head for masks."""
+        config, details = self.config, self.details
+        if config.family != "encoder" and self.weights.has_output_bias():
+            config.network = self.network_config(output_bias=True)
         # Format 1 believed the config, unless it was of a T5 that does not scale its output.
         asks_weights = not is_old or config.values.get("scale_decoder_outputs") is False
-        if config.says_tied and asks_weights and self.weights.has_own_output_table():
+        has_logits = config.family != "encoder" or "mlm" in config.architecture.heads
+        if has_logits and config.says_tied and asks_weights and self.weights.has_own_output_table():
             config.network = self.network_config(tied_output=False)
             config.values |= {TIED: False} if config.family == "encoder" else {}
         if config.values["model_type"] == "t5" and not self.weights.has_output_table:
@@ -133,7 +162,13 @@ class ModelFolder(Blueprint):
         return self.weights.holds(parameter)
 
     def lacks(self, task: str, layers: Sequence[str]) -> list[str]:
-        return [layer for layer in layers if not self.weights.holds(f"{layer}.bias", task)]
+        leaves = {"word_head": "bias", "head.norm": "scale"}
+        named = {layer: f"{layer}.{leaves.get(layer, 'kernel')}" for layer in layers}
+        return [layer for layer in layers if not self.weights.holds(named[layer], task)]
+
+    @property
+    def is_in_bfloat16(self) -> bool:
+        return self.weights.are_bfloat16
 
     @property
     def tells_next_sentences(self) -> bool:
@@ -163,7 +198,7 @@ class ModelFolder(Blueprint):
         return {
             name: put(np.asarray(new[name]), array.sharding)
             if name in new
-            else weights.read(within + name, array.shape, array.sharding, task)
+            else weights.read(within + name, array, task)
             # The largest first, since reading one takes its size again for a moment.
             for name, array in sorted(like.items(), key=lambda item: -item[1].size)
             if name in new or name not in self.new_parameters

@@ -21,7 +21,6 @@ from nlm_jax.files import read_json
 from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED, known_keys
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS, FAMILY_HEADS, HEADS, HeadKind
-from nlm_jax.hub.architectures.t5 import T5_ENCODER
 from nlm_jax.hub.architectures.table import ACTIVATIONS, Architecture
 from nlm_jax.hub.generation import FIELDS as OF_GENERATION
 
@@ -40,7 +39,10 @@ THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items
 class FolderConfig:
     """The contents of config.json. Making one checks that we can run the model."""
 
-    def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, path: Path, values: dict[str, Any] | None = None, under_a_head: bool = False
+    ) -> None:
+        """With `under_a_head`, a model that writes is described as the body of its classifier."""
         self.path = path
         self.values = read_json(path) if values is None else values
         self.replaced: dict[str, str] = {}  # the name of the user's class for each such part
@@ -49,17 +51,20 @@ class FolderConfig:
             names = {part: self.values.pop(f"{part}_class", None) for part in REPLACEABLE}
             self.replaced = {part: str(name) for part, name in names.items() if name}
         self._check_kinds()
-        self.architecture = self._find_architecture()
+        self.architecture = self._find_architecture(under_a_head)
         self.family = self.architecture.family
         self.network = self._network_config()
         self.task = self._find_task()
-        self.pooling: Pooling = "mean" if self.values.get("nlm_pooling") == "mean" else "first"
+        self.has_pooling_layer = self.values.get("nlm_pooling") == "mean"
 
     @staticmethod
-    def describing(config: NetworkConfig, family: Family) -> "FolderConfig":
+    def describing(
+        config: NetworkConfig, family: Family, replacements: Mapping[str, type] | None = None
+    ) -> "FolderConfig":
         """A preset as the first architecture that can say all of it: at worst, our own."""
         for model_type, architecture in ARCHITECTURES.items():
-            if type(config) is not architecture.network:
+            # Transformers would open a qwen2 folder's tokenizer as Qwen's, whatever it is.
+            if type(config) is not architecture.network or model_type == "qwen2":
                 continue
             values = {key: getattr(config, field) for field, key in architecture.keys.items()}
             if key := architecture.keys.get("activation"):
@@ -69,7 +74,12 @@ class FolderConfig:
                 found = FolderConfig(Path("config.json"), values)
                 # Dropout is no part of what a model computes, and Llama has no key for it.
                 found.network = dataclasses.replace(found.network, dropout=config.dropout)
+                can_reorder = model_type == "marian" and not replacements
+                if can_reorder and getattr(config, "positions", None) == "sinusoidal":
+                    assert isinstance(found.network, TransformerConfig)
+                    found.network = dataclasses.replace(found.network, positions="sinusoidal")
                 if (found.family, found.network) == (family, config):
+                    found.use_classes(replacements or {})
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
 
@@ -98,6 +108,12 @@ class FolderConfig:
         return bool(usual if self.family != "encoder" else self.values.get(TIED, True))
 
     @property
+    def is_stored_in_halves(self) -> bool:
+        """Whether saving must reorder its dimensions: see sines_first.py."""
+        is_marian = self.values["model_type"] == "marian"
+        return is_marian and getattr(self.network, "positions", None) == "sinusoidal"
+
+    @property
     def can_pool_by_mean(self) -> bool:
         return self.architecture.can_store_pooling
 
@@ -110,7 +126,7 @@ class FolderConfig:
         self.task = task
 
     def take_last_block_as_pooling(self) -> None:
-        self.pooling, layers = "mean", self.network.layers - 1
+        self.has_pooling_layer, layers = True, self.network.layers - 1
         self.values[self.architecture.keys["layers"]] = layers
         self.network = dataclasses.replace(self.network, layers=layers)
 
@@ -123,7 +139,7 @@ class FolderConfig:
         if not (isinstance(labels, int) and 0 < labels <= MOST_LABELS):
             self._refuse("num_labels", f"a whole number from 1 to {MOST_LABELS:,}")
 
-    def _find_architecture(self) -> Architecture:
+    def _find_architecture(self, under_a_head: bool) -> Architecture:
         model_type = self.values.get("model_type")
         if model_type is None and "num_hidden_layers" in self.values:
             model_type = self.values["model_type"] = "bert"  # configs older than the key
@@ -132,16 +148,19 @@ class FolderConfig:
                 f"{self.path}: the architecture {model_type!r} is not supported.\n"
                 f"Choose a model whose model_type is one of {listing(PUBLISHED)}."
             )
-        architecture, classes = ARCHITECTURES[str(model_type)], self.values.get("architectures")
-        if model_type == "t5" and classes == [T5_ENCODER.class_name]:
-            architecture = T5_ENCODER
+        architecture = ARCHITECTURES[str(model_type)]
+        architecture = architecture.variant(self.values) or architecture
+        if architecture.classifier and (under_a_head or self._has_class_of(HEADS["classify"])):
+            architecture = architecture.under_a_head()
         for alias in architecture.aliases.keys() & self.values.keys():
             self.values[architecture.aliases[alias]] = self.values.pop(alias)
         for key, supported in {**known_keys.UNSUPPORTED, **architecture.supported}.items():
             if self.values.get(key) not in (None, {}, supported):
                 self._refuse(key, "absent" if supported is None else repr(supported))
-        if not architecture.heads and any(map(self._has_class_of, HEADS.values())):
-            self._refuse("architectures", architecture.class_name)
+        if any(
+            self._has_class_of(h) for task, h in HEADS.items() if task not in architecture.heads
+        ):
+            self._refuse("architectures", ARCHITECTURES[str(model_type)].class_name)
         return architecture
 
     def _network_config(self) -> NetworkConfig:
@@ -175,6 +194,8 @@ class FolderConfig:
             self._refuse(key, "true or false")
         if kind in (int, int | None) and not (isinstance(value, int) and value >= least):
             self._refuse(key, "a whole number above 0" if least else "a whole number")
+        if field == "balancing_weight" and not (isinstance(value, int | float) and value >= 0):
+            self._refuse(key, "a number from 0 up")
         if field.endswith(("dropout", "epsilon")) and not (
             isinstance(value, int | float) and 0 <= value < 1
         ):
@@ -226,20 +247,20 @@ class FolderConfig:
         return {**self.architecture.modules, **(head.modules if head else {})}
 
     def head(
-        self, task: str, outputs: int, dropout: float | None = None, pooling: Pooling | None = None
+        self, task: str, outputs: int, dropout: float | None = None, by_block: bool | None = None
     ) -> HeadConfig:
         """The architecture's head for a task, with its own dropout and pooling unless given."""
-        head, pooling = self.architecture.heads[task], pooling or self.pooling
+        head, by_block = (
+            self.architecture.heads[task],
+            self.has_pooling_layer if by_block is None else by_block,
+        )
         stated = self.values.get(head.dropout_key) if head.dropout_key else 0.0
         rate = next(rate for rate in (dropout, stated, self.network.dropout) if rate is not None)
-        return HeadConfig(
-            outputs=outputs,
-            activation=head.activation,
-            dropout=rate,
-            # Means differ so little from text to text that this noise would drown them.
-            input_dropout=rate if head.drops_input and pooling == "first" else 0.0,
-            pooling=pooling,
-        )
+        fields: dict[str, Any] = {"activation": head.activation, "dropout": rate}
+        fields |= {"input_dropout": rate * head.drops_input} | head.read(self.values, self.network)
+        if by_block:  # Means differ so little from text to text that this noise would drown them.
+            fields |= {"pooling": "mean_block", "input_dropout": 0.0}
+        return HeadConfig(outputs=outputs, **fields)
 
     def as_saved(
         self, task: str, labels: tuple[str, ...], multi_label: bool, pooling: Pooling = "first"
@@ -253,9 +274,9 @@ class FolderConfig:
         if replacements := self.network.replacements:
             values |= {f"{part}_class": kind.__name__ for part, kind in replacements.items()}
             values |= {"variant_of": values["model_type"], "model_type": VARIANT}
-        if pooling == "mean" and replacements:  # Transformers never opens a variant
-            values["nlm_pooling"] = pooling
-        elif pooling == "mean":
+        if pooling == "mean_block" and replacements:  # Transformers never opens a variant
+            values["nlm_pooling"] = "mean"
+        elif pooling == "mean_block":
             values[self.architecture.keys["layers"]] = self.network.layers + 1
             values[pooling_layer.KEY] = True
         if labels:

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json, write_json
+from nlm_jax.hub.sentence_dense import DenseStep, read_dense
 
 FILES = ["modules.json", "*_Pooling/config.json", "*sentence*.json"]
+FILES += ["*_Dense/config.json", "*_Dense/model.safetensors"]
+STEPS = ("Transformer", "Pooling", "Dense", "Normalize")
 POOLINGS = {"mean": "mean", "max": "max", "cls": "first", "lasttoken": "last"}
 SWITCHES = {"mean": "mean_tokens", "max": "max_tokens", "first": "cls_token", "last": "lasttoken"}
 
@@ -21,6 +24,7 @@ class SentenceSettings(NamedTuple):
     max_length: int | None = None
     lower_case: bool = False
     prompt: str = ""
+    dense: tuple[DenseStep, ...] = ()  # between the pooling and the normalising
     unsupported: tuple[str, ...] = ()  # the steps that the folder has and we do not
 
 
@@ -31,7 +35,9 @@ def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> Senten
         return read_json(folder / name, kind) if (folder / name).exists() else kind()
 
     try:
-        steps = {m["type"].rpartition(".")[2]: m["path"] for m in read("modules.json", list)}
+        listed = [(m["type"].rpartition(".")[2], m["path"]) for m in read("modules.json", list)]
+        steps = dict(listed)
+        dense = [read_dense(folder / Path(path).name) for step, path in listed if step == "Dense"]
         place = folder / Path(steps.get("Pooling", "")).name / "config.json"
         pooling = read_json(place) if "Pooling" in steps else {}
     except (KeyError, TypeError, FileNotFoundError) as error:
@@ -41,7 +47,10 @@ def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> Senten
         ) from error
     modes = _pooling_modes(pooling) or ["mean"]
     text, general = read("sentence_bert_config.json"), read("config_sentence_transformers.json")
-    unsupported = [step for step in steps if step not in ("Transformer", "Pooling", "Normalize")]
+    unsupported = [step for step in steps if step not in STEPS]
+    unsupported += [problem for problem in dense if isinstance(problem, str)]
+    if (places := [STEPS.index(step) for step, _ in listed if step in STEPS]) != sorted(places):
+        unsupported.append("its steps in an unusual order")
     if len(modes) > 1 or modes[0] not in POOLINGS or not pooling.get("include_prompt", True):
         unsupported.append(f"its {' and '.join(modes)} pooling")
     return SentenceSettings(
@@ -50,6 +59,7 @@ def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> Senten
         max_length=text.get("max_seq_length") or (tokenizer_length if steps else None),
         lower_case=bool(text.get("do_lower_case")),
         prompt=(general.get("prompts") or {}).get(general.get("default_prompt_name"), ""),
+        dense=tuple(step for step in dense if isinstance(step, DenseStep)),
         unsupported=tuple(unsupported),
     )
 
@@ -66,11 +76,12 @@ def copy_sentence_settings(source: Path, folder: Path, settings: SentenceSetting
 
 def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int) -> None:
     """In the older form, which every version of sentence-transformers reads."""
-    steps = {"Transformer": "", "Pooling": "1_Pooling"}
-    steps |= {"Normalize": "2_Normalize"} if settings.normalize else {}
+    steps = [("Transformer", ""), ("Pooling", "1_Pooling")]
+    steps += [("Dense", step.name) for step in settings.dense]  # whose files have been copied
+    steps += [("Normalize", f"{len(steps)}_Normalize")] * settings.normalize
     modules = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{step}"}
-        for n, (step, path) in enumerate(steps.items())
+        for n, (step, path) in enumerate(steps)
     ]
     write_json(folder / "modules.json", modules)
     (folder / "1_Pooling").mkdir(exist_ok=True)

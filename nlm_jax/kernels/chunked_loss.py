@@ -13,19 +13,20 @@ from nlm_jax.sharding import on_each_share, platform, row_axes
 LOGITS_AT_ONCE = 2**23  # on a CPU, whose caches they should fit
 LOGITS_ON_AN_ACCELERATOR = 2**28
 MOST_CHUNKS = 16  # Each adds to the whole table's gradient.
+OutputLayer = tuple[Float[Array, "vocabulary width"], Float[Array, " vocabulary"] | None]
 
 
 def in_chunks(
     loss: Callable[..., Float[Array, ""]],
     x: Float[Array, "batch length width"],
-    table: Float[Array, "vocabulary width"],
+    layer: OutputLayer,
     labels: Int[Array, "batch length"],
     weights: Float[Array, "batch length"],
 ) -> Float[Array, ""]:
-    """Compute loss(x, table, labels, weights), which is a weighted sum over the positions."""
-    axes = row_axes() if _chunks(labels, table) > 1 else ()
+    """Compute loss(x, layer, labels, weights), which is a weighted sum over the positions."""
+    axes = row_axes() if _chunks(labels, layer[0]) > 1 else ()
     rows = x, labels, weights.astype(jnp.float32)
-    return on_each_share(partial(_of_a_share, loss), table, rows, axes).sum()
+    return on_each_share(partial(_of_a_share, loss), layer, rows, axes).sum()
 
 
 def _chunks(labels: Array, table: Array) -> int:
@@ -35,38 +36,39 @@ def _chunks(labels: Array, table: Array) -> int:
     return 1 << max(0, wanted.bit_length() - 1)
 
 
-def _of_a_share(loss: Callable[..., Array], table: Array, rows: tuple[Array, ...]) -> Array:
+def _of_a_share(loss: Callable[..., Array], layer: OutputLayer, rows: tuple[Array, ...]) -> Array:
     x, labels, weights = rows
-    chunks = _chunks(labels, table)
+    chunks = _chunks(labels, layer[0])
     if chunks < 2:
-        return loss(x, table, labels, weights)
+        return loss(x, layer, labels, weights)
 
     def cut(a: Array) -> Array:
         padding = [(0, 0), (0, -a.shape[1] % chunks), *[(0, 0)] * (a.ndim - 2)]
         return jnp.pad(a, padding).reshape(len(a), chunks, -1, *a.shape[2:]).swapaxes(0, 1)
 
-    return _summed(loss, cut(x), table, cut(labels), cut(weights))
+    return _summed(loss, cut(x), layer, cut(labels), cut(weights))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _summed(loss: Callable[..., Array], xs: Array, table: Array, *rest: Array) -> Array:
-    return jax.lax.map(lambda chunk: loss(chunk[0], table, *chunk[1:]), (xs, *rest)).sum()
+def _summed(loss: Callable[..., Array], xs: Array, layer: OutputLayer, *rest: Array) -> Array:
+    return jax.lax.map(lambda chunk: loss(chunk[0], layer, *chunk[1:]), (xs, *rest)).sum()
 
 
 @_summed.defjvp
 def _with_tangent(loss: Callable[..., Array], inputs: Any, tangents: Any) -> tuple[Array, Array]:
     """Each chunk's gradients are taken while its logits are at hand, so none is computed twice."""
-    xs, table, labels, weights = inputs
+    xs, layer, labels, weights = inputs
 
-    def add(total: Array, chunk: Any) -> tuple[Array, Any]:
-        value, found = jax.value_and_grad(loss, (0, 1, 3))(chunk[0], table, *chunk[1:])
-        return total + found[1], (value, found[0], found[2])
+    def add(total: OutputLayer, chunk: Any) -> tuple[OutputLayer, Any]:
+        value, found = jax.value_and_grad(loss, (0, 1, 3))(chunk[0], layer, *chunk[1:])
+        return jax.tree.map(jnp.add, total, found[1]), (value, found[0], found[2])
 
     # On a GPU, a loop would keep an array of zeros that is as large as a chunk's logits.
-    of_table, each = jax.lax.scan(
-        add, jnp.zeros_like(table), (xs, labels, weights), unroll=platform() == "gpu"
+    of_layer, each = jax.lax.scan(
+        add, jax.tree.map(jnp.zeros_like, layer), (xs, labels, weights), unroll=platform() == "gpu"
     )
     values, of_xs, of_weights = each
-    pairs = (of_xs, tangents[0]), (of_table, tangents[1]), (of_weights, tangents[3])
+    gradients, directions = (of_xs, of_layer, of_weights), (*tangents[:2], tangents[3])
+    pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(directions), strict=True)
     terms = [(gradient * tangent).sum(dtype=jnp.float32) for gradient, tangent in pairs]
     return values.sum(), sum(terms[1:], terms[0])

@@ -15,6 +15,7 @@ from nlm_jax.kernels.fused import fused_attention
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.kernels.windowed import windowed_attention
 from nlm_jax.layers.basic import Dense, initial_deviation
+from nlm_jax.layers.positions import Bias, Distances
 
 
 class KeysValues(NamedTuple):
@@ -28,6 +29,17 @@ class AttentionTrace(NamedTuple):
     queries: Float[Array, "*batch heads query head_width"]
     keys: Float[Array, "*batch key_heads key head_width"]
     weights: Float[Array, "*batch heads query key"]
+
+
+class HeadNorm(nnx.Module):
+    """QK-norm. The heads share its scale."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        self.epsilon = config.norm_epsilon
+        self.scale = nnx.Param(jnp.ones(config.query_width // config.heads))
+
+    def __call__(self, x: Float[Array, "*batch heads_wide"]) -> Float[Array, "*batch heads_wide"]:
+        return ops.qk_norm(x, self.scale[...], epsilon=self.epsilon)
 
 
 class Attention(nnx.Module):
@@ -46,9 +58,12 @@ class Attention(nnx.Module):
             for outputs in (config.query_width, config.key_width, config.key_width)
         )
         deviation = initial_deviation(config, residual=True)
+        dense = partial(dense, bias=config.biases and config.attention_output_bias)
         self.output = dense(
             config.query_width, config.width, deviation=deviation, axes=("heads", "width")
         )
+        self.query_norm = HeadNorm(config) if config.qk_norm else None
+        self.key_norm = HeadNorm(config) if config.qk_norm else None
 
     def __call__(
         self,
@@ -58,7 +73,7 @@ class Attention(nnx.Module):
         *,
         positions: Int[Array, "*batch query"] | None = None,
         key_positions: Int[Array, "*batch key"] | None = None,
-        bias: Float[Array, "*#batch heads query key"] | None = None,
+        bias: Bias | None = None,
         traces: list[AttentionTrace] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query width"]:
@@ -69,9 +84,10 @@ class Attention(nnx.Module):
         key_positions = positions if key_positions is None else key_positions
         if not isinstance(context, KeysValues):
             context = self.keys_values(context, key_positions)
-        queries = self.transform_queries(self.query(x), positions)
-        if not self.config.scale_scores:
-            queries *= math.sqrt(queries.shape[-1] // self.config.heads)  # The op divides by this.
+        queries = self.query(x) if self.query_norm is None else self.query_norm(self.query(x))
+        queries = self._scaled(self.transform_queries(queries, positions))
+        if isinstance(bias, Distances):
+            bias = self._disentangled(queries, context.keys, bias)
         if positions is not None and key_positions is not None:
             added = self.score_bias(positions, key_positions)
             bias = bias if added is None else added if bias is None else bias + added
@@ -84,7 +100,8 @@ class Attention(nnx.Module):
         context: Float[Array, "*batch key width"],
         positions: Int[Array, "*batch key"] | None = None,
     ) -> KeysValues:
-        keys, values = self.transform_keys(self.key(context), positions), self.value(context)
+        keys = self.key(context) if self.key_norm is None else self.key_norm(self.key(context))
+        keys, values = self.transform_keys(keys, positions), self.value(context)
         return KeysValues(keys.astype(values.dtype), values)
 
     def transform_queries(
@@ -132,6 +149,26 @@ class Attention(nnx.Module):
             heads, positions, base=config.rotary_base, scaling=config.rotary_scaling
         )
         return turned.reshape(x.shape).astype(x.dtype)
+
+    def _scaled(self, queries: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        """The op divides by the root of a head's width, and some models want another number."""
+        width = queries.shape[-1] // self.config.heads
+        wanted = (self.config.score_width or width) if self.config.scale_scores else 1
+        return queries if wanted == width else queries * math.sqrt(width / wanted)
+
+    def _disentangled(
+        self,
+        queries: Float[Array, "*batch query width"],
+        keys: Float[Array, "*batch key width"],
+        distances: Distances,
+    ) -> Float[Array, "*batch heads query key"]:
+        """The distances' vectors go through the same projections as the tokens'."""
+        of_distances = self._scaled(self.query(distances.vectors)), self.key(distances.vectors)
+        q, k, q_d, k_d = (
+            ops.split_heads(x, self.config.heads) for x in (queries, keys, *of_distances)
+        )
+        precision = self.config.precision
+        return ops.disentangled_scores(q, k, q_d, k_d, distances.buckets, precision=precision)
 
     def _by_best_kernel(
         self,

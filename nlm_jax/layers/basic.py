@@ -60,18 +60,23 @@ class Dense(nnx.Module):
 class Norm(nnx.Module):
     """Layer norm or RMS norm, as the config says."""
 
-    def __init__(self, config: TransformerConfig) -> None:
-        self.epsilon = config.norm_epsilon
-        self.scale = nnx.Param(jnp.ones(config.width))
-        self.bias = nnx.Param(jnp.zeros(config.width)) if config.norm == "layer" else None
+    def __init__(self, config: TransformerConfig, width: int | None = None) -> None:
+        self.epsilon, self.centres = config.norm_epsilon, config.norm == "layer"
+        self.scale = nnx.Param(jnp.ones(width or config.width))
+        has_bias = self.centres and config.norm_bias
+        self.bias = nnx.Param(jnp.zeros(width or config.width)) if has_bias else None
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        if self.bias is None:
+        if not self.centres:
             return ops.rms_norm(x, self.scale[...], epsilon=self.epsilon)
-        return ops.layer_norm(x, self.scale[...], self.bias[...], epsilon=self.epsilon)
+        bias = None if self.bias is None else self.bias[...]
+        return ops.layer_norm(x, self.scale[...], bias, epsilon=self.epsilon)
 
 
-def norm_for(config: TransformerConfig) -> Norm:
+def norm_for(config: TransformerConfig, width: int | None = None) -> Norm:
+    """A user's class takes the place of the norms that are as wide as the model."""
+    if width not in (None, config.width):
+        return Norm(config, width)
     return (config.norm_class or Norm)(config)
 
 

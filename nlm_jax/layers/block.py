@@ -13,8 +13,9 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers.attention import Attention, AttentionTrace, KeysValues
-from nlm_jax.layers.basic import FeedForward, Norm, norm_for
-from nlm_jax.layers.positions import Positions, tokens_at
+from nlm_jax.layers.basic import FeedForward, norm_for
+from nlm_jax.layers.experts import MixtureOfExperts
+from nlm_jax.layers.positions import Bias, Positions, bias_at, tokens_at
 
 
 class Source(NamedTuple):
@@ -45,10 +46,11 @@ class Block(nnx.Module):
         if config.cross_attention:
             self.cross_attention: Attention = attention(config, rngs=rngs)
             self.cross_attention_norm = norm_for(config)
-        self.feed_forward: FeedForward = (config.feed_forward_class or FeedForward)(
-            config, rngs=rngs
-        )
+        usual = MixtureOfExperts if config.experts else FeedForward
+        self.feed_forward: FeedForward = (config.feed_forward_class or usual)(config, rngs=rngs)
         self.feed_forward_norm = norm_for(config)
+        self.attention_output_norm = norm_for(config) if config.output_norms else None
+        self.feed_forward_output_norm = norm_for(config) if config.output_norms else None
 
     def __call__(
         self,
@@ -58,7 +60,7 @@ class Block(nnx.Module):
         positions: Int[Array, "#batch length"] | None = None,
         source: Source | None = None,
         past: Past | None = None,
-        bias: Float[Array, "heads length key"] | None = None,
+        bias: Bias | None = None,
         read: Int[Array, "batch out"] | None = None,
         traces: list[AttentionTrace] | None = None,
         key: PRNGKeyArray | None = None,
@@ -67,9 +69,9 @@ class Block(nnx.Module):
         tokens, keys = Positions.of(segments, positions), split_key(key, 5)
         attend = partial(self._attend_to_self, tokens, past, bias, read, traces, keys[0])
         attend_across = partial(self._attend_to_source, tokens, past, source, read, traces, keys[3])
-        feed_forward = partial(self.feed_forward, positions=tokens.at(read))
+        feed_forward = partial(self._feed_forward, tokens.at(read))
 
-        x = self.residual(x, self.attention_norm, attend, keys[1], read)
+        x = self.residual(x, self._attention_norm, attend, keys[1], read)
         if source is not None:
             x = self.residual(x, self.cross_attention_norm, attend_across, keys[4])
         return self.residual(x, self.feed_forward_norm, feed_forward, keys[2])
@@ -77,7 +79,7 @@ class Block(nnx.Module):
     def residual(
         self,
         x: Float[Array, "batch length width"],
-        norm: Norm,
+        norm: Callable[[Array], Array],
         sublayer: Callable[[Array], Array],
         key: PRNGKeyArray | None,
         read: Int[Array, "batch out"] | None = None,
@@ -93,14 +95,23 @@ class Block(nnx.Module):
         self, x: Float[Array, "batch length width"], positions: Int[Array, "batch length"]
     ) -> KeysValues:
         """What a KV cache keeps of these tokens."""
-        context = self.attention_norm(x) if self.config.norm_first else x
+        context = self._attention_norm(x) if self.config.norm_first else x
         return self.attention.keys_values(context, positions)
+
+    def _attention_norm(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        return self.attention_norm(x) if self.config.first_attention_norm else x
+
+    def _feed_forward(
+        self, tokens: Positions, x: Float[Array, "batch out width"]
+    ) -> Float[Array, "batch out width"]:
+        y, norm = self.feed_forward(x, positions=tokens), self.feed_forward_output_norm
+        return y if norm is None else norm(y)
 
     def _attend_to_self(
         self,
         tokens: Positions,
         past: Past | None,
-        bias: Float[Array, "heads length key"] | None,
+        bias: Bias | None,
         read: Int[Array, "batch out"] | None,
         traces: list[AttentionTrace] | None,
         key: PRNGKeyArray | None,
@@ -112,16 +123,17 @@ class Block(nnx.Module):
         mask = MaskSpec(
             queries.segments, keys.segments, self.config.causal, self.config.window, *indices
         )
-        return self.attention(
+        y = self.attention(
             tokens_at(x, read),
             context,
             mask,
             positions=queries.ids,
             key_positions=keys.ids,
-            bias=bias if bias is None or read is None else bias[:, read].swapaxes(0, 1),
+            bias=bias_at(bias, read),
             traces=traces,
             key=key,
         )
+        return y if self.attention_output_norm is None else self.attention_output_norm(y)
 
     def _attend_to_source(
         self,

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
-from nlm_jax.ops.positions import without_padding
+from nlm_jax.layers.basic import Dense, initial_deviation, norm_for, random_matrix
+from nlm_jax.ops.positions import in_halves, without_padding
 
 
 class Embeddings(nnx.Module):
@@ -20,17 +20,22 @@ class Embeddings(nnx.Module):
     """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config, width = config, config.embedding_width or config.width
         matrix = partial(
-            random_matrix, columns=config.width, deviation=initial_deviation(config), rngs=rngs
+            random_matrix, columns=width, deviation=initial_deviation(config), rngs=rngs
         )
         positions = config.max_positions + config.position_offset
         self.tokens = matrix(config.vocab_size, axes=("vocabulary", "width"))
         self.positions = (
-            matrix(positions, axes=(None, "width")) if config.positions == "learned" else None
+            matrix(positions, axes=(None, "width")) if config.has_last_position else None
         )
         self.types = matrix(config.token_types) if config.token_types else None
-        self.norm = norm_for(config) if config.embedding_norm else None
+        self.norm = norm_for(config, width) if config.embedding_norm else None
+        self.projection = None if width == config.width else Dense(width, config.width, rngs=rngs)
+        has_two_sides = config.decoder_embeddings and config.has_last_position
+        self.target_positions = matrix(positions, axes=(None, "width")) if has_two_sides else None
+        has_two_norms = config.decoder_embeddings and config.embedding_norm
+        self.target_norm = norm_for(config, width) if has_two_norms else None
 
     def __call__(
         self,
@@ -38,20 +43,26 @@ class Embeddings(nnx.Module):
         positions: Int[Array, "#batch length"],
         types: Int[Array, "batch length"] | None = None,
         *,
+        is_target: bool = False,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
+        """`is_target` is for an encoder-decoder's decoder, which may have positions of its own."""
+        config, table, norm = self.config, self.positions, self.norm
+        if is_target and config.decoder_embeddings:
+            table, norm = self.target_positions, self.target_norm
         x = ops.embed(self.tokens[...], ids).astype(jnp.float32)
-        if self.config.scale_embeddings:
-            x *= math.sqrt(self.config.width)
+        width = x.shape[-1]
+        if config.scale_embeddings:
+            x *= math.sqrt(width)
         if self.types is not None:
             x += ops.embed(self.types[...], jnp.zeros_like(ids) if types is None else types)
-        if self.config.positions == "sinusoidal":
-            x += ops.sinusoidal_positions(positions, self.config.width)
-        elif self.positions is not None:
-            offset, padding = self.config.position_offset, self.config.padding_id
-            if padding is not None:
+        if config.positions == "sinusoidal":
+            x += ops.sinusoidal_positions(positions, width)
+        elif config.positions == "sinusoidal_halves":
+            x += ops.sinusoidal_positions(positions, width)[..., in_halves(width)]
+        elif table is not None:
+            if (padding := config.padding_id) is not None:
                 positions = without_padding(jnp.broadcast_to(positions, ids.shape), ids == padding)
-            x += ops.learned_positions(self.positions[...], positions, offset=offset)
-        if self.norm is not None:
-            x = self.norm(x)
-        return ops.dropout(x, self.config.dropout, key)
+            x += ops.learned_positions(table[...], positions, offset=config.position_offset)
+        x = ops.dropout(x if norm is None else norm(x), config.dropout, key)
+        return x if self.projection is None else self.projection(x)

@@ -60,7 +60,7 @@ def _obstacle(model: NetworkConfig, devices: Devices) -> str | None:
         return f"{model.attention_class.__name__} changes more than the queries and keys"
     if devices.platform not in FUSED or devices.precision != "bfloat16":
         return f"there is no fused kernel for this hardware ({devices.kind})"
-    if model.positions == "relative":
+    if model.has_relative_positions:
         return "the fused kernel takes no relative position bias"
     if devices.platform == "cuda" and (head_width % 8 or head_width > 128):
         return f"cuDNN needs a head's width, {head_width}, to be a multiple of 8 up to 128"

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -24,11 +25,14 @@ class Logits(nnx.Module):
             if config.tied_output
             else random_matrix(*shape, deviation, rngs, ("vocabulary", "width"))
         )
+        zeros = jnp.zeros(config.vocab_size)
+        self.bias = nnx.Param(zeros, axes=("vocabulary",)) if config.output_bias else None
 
     def __call__(
         self, x: Float[Array, "*batch width"], embeddings: Embeddings
     ) -> Float[Array, "*batch vocabulary"]:
-        return unembed(*self._factors(x, embeddings), self.config.precision)
+        logits = unembed(*self._factors(x, embeddings), self.config.precision)
+        return logits if self.bias is None else logits + self.bias[...]
 
     def loss(
         self,
@@ -40,6 +44,7 @@ class Logits(nnx.Module):
     ) -> Float[Array, ""]:
         """The weighted sum of their cross-entropies, without holding them all at once."""
         options: Any = {"smoothing": smoothing, "precision": self.config.precision}
+        options["bias"] = None if self.bias is None else self.bias[...]
         return vocabulary_loss(*self._factors(x, embeddings), labels, weights, **options)
 
     def _factors(self, x: Array, embeddings: Embeddings) -> tuple[Array, Array]:

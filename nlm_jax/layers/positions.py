@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from nlm_jax import ops
 
@@ -22,6 +22,26 @@ class Positions(NamedTuple):
 
     def at(self, indices: Int[Array, "batch out"] | None) -> "Positions":
         return Positions(tokens_at(self.segments, indices), tokens_at(self.ids, indices))
+
+
+class Distances(NamedTuple):
+    """Disentangled positions: a vector for each bucket of distances, and each score's bucket."""
+
+    vectors: Float[Array, "buckets width"]
+    buckets: Int[Array, "*batch query key"]
+
+
+# What relative positions add to the scores, or what disentangled ones make that from.
+Bias = Float[Array, "*batch heads query key"] | Distances
+
+
+def bias_at(bias: Bias | None, queries: Int[Array, "batch out"] | None) -> Bias | None:
+    """For some queries of each row, or with no indices for all of them."""
+    if bias is None or queries is None:
+        return bias
+    if isinstance(bias, Distances):
+        return Distances(bias.vectors, bias.buckets[queries])
+    return bias[:, queries].swapaxes(0, 1)
 
 
 def tokens_at(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -21,7 +22,7 @@ from nlm_jax.layers.attention import AttentionTrace, KeysValues
 from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
 from nlm_jax.layers.block import Block, Past, Source
 from nlm_jax.layers.cache import KVCache, Sources, by_layer
-from nlm_jax.layers.positions import Positions, tokens_at
+from nlm_jax.layers.positions import Bias, Distances, Positions, tokens_at
 from nlm_jax.parameters import ModuleType, of_layer
 from nlm_jax.sharding import rows_stay_split
 
@@ -44,6 +45,10 @@ class Stack(nnx.Module):
         if config.positions == "relative":  # one table for all the layers
             shape = config.relative_buckets, config.heads
             self.distances = random_matrix(*shape, initial_deviation(config), rngs)
+        elif config.positions == "disentangled":
+            shape = 2 * config.relative_buckets, config.width
+            self.distances = random_matrix(*shape, initial_deviation(config), rngs)
+            self.distance_norm = norm_for(config)
 
     def __call__(
         self,
@@ -70,9 +75,9 @@ class Stack(nnx.Module):
 
         keys = None if key is None else split_key(key, config.layers)
         # No later block reads the last one's output, so it can skip the tokens that nobody wants.
-        # A user's part might count the tokens, as a router does, and so is given them all.
+        # A router counts the tokens, and so might a user's part. Those are given them all.
         is_long = segments.size > TOKENS_WORTH_A_COPY * (1 if key is None else config.layers)
-        if read is not None and is_long and not config.replacements:
+        if read is not None and is_long and not (config.replacements or config.experts):
             run, run_last = self._pure(layer), self._pure(partial(layer, read=read))
             x, stacked = x.astype(config.stream_dtype), self._stacked(keys)
             x = with_last_apart(
@@ -81,6 +86,9 @@ class Stack(nnx.Module):
         else:
             x, sown = self._scan(layer, x, keys)
             x = tokens_at(x, read)
+            # Sowing changes a module, which inference under `jax.jit` must not.
+            if key is None and config.experts:
+                sown.pop("feed_forward_balancing", None)
             for name, variable in sown.items():
                 values = variable.get_value()
                 for value in values if isinstance(values, tuple) else [values]:
@@ -216,11 +224,11 @@ class Stack(nnx.Module):
         usual = vars(self.config)
         return configured(block, **{k: v for k, v in vars(config).items() if v != usual[k]})
 
-    def _bias(
-        self, length: int, queries: Int[Array, " query"] | None = None
-    ) -> Float[Array, "heads query length"] | None:
+    def _bias(self, length: int, queries: Int[Array, " query"] | None = None) -> Bias | None:
         """For all tokens, or those at `queries`. In one text, indices differ as positions do."""
         config = self.config
+        if config.positions == "disentangled":
+            return self._distances(length)
         if config.positions != "relative":
             return None
         keys = jnp.arange(length)
@@ -231,6 +239,15 @@ class Stack(nnx.Module):
             causal=config.causal,
             max_distance=config.relative_distance,
         )
+
+    def _distances(self, length: int) -> Distances:
+        """Only the buckets that rows of this length reach, since each layer projects them all."""
+        config, indices = self.config, jnp.arange(length)
+        sizes = config.relative_buckets, config.relative_distance
+        buckets = ops.distance_buckets(np.arange(1 - length, length), *sizes)
+        vectors = self.distance_norm(self.distances[...][buckets[0] : buckets[-1] + 1])
+        behind = indices[:, None] - indices
+        return Distances(vectors, jnp.asarray(buckets - buckets[0])[behind + length - 1])
 
 
 def configured(module: ModuleType, **changes: Any) -> ModuleType:

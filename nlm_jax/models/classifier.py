@@ -1,4 +1,6 @@
-"""An encoder with a head on one vector for each example, for classification and regression."""
+"""A model with a head on one vector for each example, for classification and regression."""
+
+from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
@@ -7,10 +9,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nlm_jax import ops
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers import Dense
+from nlm_jax.layers import Dense, Norm
 from nlm_jax.models.encoder import Encoder, encoder_for
 from nlm_jax.ops.feed_forward import ACTIVATIONS
-from nlm_jax.ops.positions import segment_means
+from nlm_jax.ops.positions import segment_ends, segment_means
 
 MEAN_WEIGHT = 32.0  # enough to drown the first token, and too little to overflow float16
 
@@ -35,16 +37,23 @@ class SequenceHead(nnx.Module):
 
     def __init__(self, width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.hidden = Dense(width, width, rngs=rngs)
-        self.output = Dense(width, config.outputs, rngs=rngs)
+        self.hidden = (
+            Dense(width, width, bias=config.hidden_bias, rngs=rngs) if config.hidden else None
+        )
+        self.norm = Norm(config.norm_like) if config.norm_like else None
+        self.output = Dense(width, config.outputs, bias=config.output_bias, rngs=rngs)
 
     def __call__(
         self, x: Float[Array, "*batch width"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch outputs"]:
         input_key, hidden_key = split_key(key, 2)
-        x = ops.dropout(x, self.config.input_dropout, input_key)
-        x = ACTIVATIONS[self.config.activation](self.hidden(x))
+        x = self.transform(ops.dropout(x, self.config.input_dropout, input_key))
         return self.output(ops.dropout(x, self.config.dropout, hidden_key))
+
+    def transform(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        """What the output layer reads."""
+        x = x if self.hidden is None else ACTIVATIONS[self.config.activation](self.hidden(x))
+        return x if self.norm is None else self.norm(x)
 
 
 class SequenceClassifier(nnx.Module):
@@ -67,6 +76,8 @@ class SequenceClassifier(nnx.Module):
         """Logits for each row or, in packed rows, for each example that begins at `starts`."""
         encoder_key, head_key = split_key(key, 2)
         read = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
+        if starts is None and segments is not None:  # A decoder's rows may be padded on the left.
+            read = (segments != 0).argmax(1, keepdims=True)
         x = self.features(ids, segments, types, read, positions=positions, key=encoder_key)
         logits = self.head(x, key=head_key)
         return logits[:, 0] if starts is None else logits
@@ -82,9 +93,14 @@ class SequenceClassifier(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch slots width"]:
         """The vector that the head reads for each example."""
-        if self.head.config.pooling == "first":
-            return self.encoder(ids, segments, types, positions=positions, read=starts, key=key)
+        head, segments = self.head.config, jnp.ones_like(ids) if segments is None else segments
+        encode = partial(self.encoder, ids, segments, types, positions=positions, key=key)
+        if head.pooling == "first":
+            return encode(read=starts)
+        if head.pooling == "last":
+            is_read = True if head.padding_id is None else ids != head.padding_id
+            return encode(read=segment_ends(segments, starts, is_read))
+        if head.pooling == "mean":
+            return segment_means(encode(), segments, starts)
         assert isinstance(self.encoder, Encoder)
-        segments = jnp.ones_like(ids) if segments is None else segments
-        tokens = self.encoder(ids, segments, types, positions=positions, key=key)
-        return mean_pooled(tokens, segments, starts, self.encoder.config.norm_epsilon)
+        return mean_pooled(encode(), segments, starts, self.encoder.config.norm_epsilon)

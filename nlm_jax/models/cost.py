@@ -23,7 +23,8 @@ def training_flops(
     if not isinstance(config, TransformerConfig):
         return 6.0 * length * config.width  # the mean of some word vectors
     queries, keys = 2 * config.width * config.query_width, 2 * config.width * config.key_width
-    block = queries + keys + (2 + config.gated) * config.width * config.feed_forward_width
+    block = queries + keys + (2 + config.gated) * config.width * _hidden_units(config)
+    source_length = length if config.through_decoder else source_length
 
     def stack(tokens: float) -> float:
         keys_seen = min(tokens, 2 * (config.widest_window or tokens))
@@ -35,6 +36,20 @@ def training_flops(
     )
     logits = with_logits * length * config.width * config.vocab_size
     return 6.0 * (config.layers * stack(source_length) + decoder + logits)
+
+
+def block_weights(config: NetworkConfig) -> float:
+    """Roughly how many all the blocks have. A token meets each once, but for the idle experts'."""
+    weights = training_flops(config, 1, with_logits=0) / 6
+    if isinstance(config, TransformerConfig) and config.experts:
+        idle = config.experts - config.experts_per_token
+        weights += 3 * idle * config.layers * config.width * config.feed_forward_width
+    return weights
+
+
+def _hidden_units(config: TransformerConfig) -> int:
+    """That one token goes through in a block."""
+    return config.feed_forward_width * (config.experts_per_token if config.experts else 1)
 
 
 def _seq2seq_products(config: Seq2SeqConfig, length: float, source_length: float) -> float:
@@ -58,9 +73,9 @@ def block_activation_bytes(config: NetworkConfig, length: int) -> int:
     keys_seen = min(length, 3 * (config.widest_window or length))
     if (
         keys_seen == length > LONGEST_PLAIN
-        and config.positions != "relative"
+        and not config.has_relative_positions
         and can_use_kernels(config)
     ):
         keys_seen = BLOCK  # the weights of one block of queries, spread over the row's tokens
-    wide = (2 + config.gated) * config.feed_forward_width
+    wide = (2 + config.gated) * _hidden_units(config)
     return 4 * (10 * config.width + wide + 3 * config.heads * keys_seen)

@@ -8,10 +8,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
+from nlm_jax.errors import NlmError
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Embeddings, Stack
-from nlm_jax.layers.positions import Positions
+from nlm_jax.layers.positions import Positions, tokens_at
 from nlm_jax.models.bilm import Elmo
+from nlm_jax.models.encoder_decoder import EncoderDecoder
 from nlm_jax.models.word2vec import WordVectors
 
 
@@ -45,7 +47,29 @@ class Encoder(nnx.Module):
         return self.stack(x, segments, positions=positions, read=read, key=stack_key)
 
 
-AnyEncoder = Encoder | Elmo | WordVectors
+class EncoderThenDecoder(EncoderDecoder):
+    """BART or T5 under a head: the decoder reads the same text, behind its start token."""
+
+    def __call__(  # type: ignore[override]
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"] | None = None,
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        positions: Int[Array, "#batch length"] | None = None,
+        read: Int[Array, "batch out"] | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch out width"]:
+        """The decoder's vectors. The arguments are as in Encoder."""
+        if positions is not None:
+            raise NlmError("An encoder-decoder counts its own positions.\nLeave out positions.")
+        segments = jnp.ones_like(ids) if segments is None else segments
+        is_first = Positions.of(segments).ids == 0
+        shifted = jnp.where(is_first, self.config.start_id, jnp.roll(ids, 1, axis=1))
+        return tokens_at(self.vectors(ids, shifted, segments, segments, key=key), read)
+
+
+AnyEncoder = Encoder | EncoderThenDecoder | Elmo | WordVectors
 ENCODERS: dict[type, Any] = {
     TransformerConfig: Encoder,
     BiLMConfig: Elmo,
@@ -54,5 +78,7 @@ ENCODERS: dict[type, Any] = {
 
 
 def encoder_for(config: NetworkConfig, *, rngs: nnx.Rngs) -> AnyEncoder:
-    """Any of them can go under a head."""
+    """Any of them can go under a head. A decoder's body is an Encoder whose config is causal."""
+    if isinstance(config, TransformerConfig) and config.through_decoder:
+        return EncoderThenDecoder(config, rngs=rngs)
     return next(ENCODERS[kind] for kind in ENCODERS if isinstance(config, kind))(config, rngs=rngs)

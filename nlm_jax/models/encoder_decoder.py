@@ -1,6 +1,4 @@
-"""The encoder-decoder Transformer: the original (Vaswani et al. 2017), and T5."""
-
-import dataclasses
+"""The encoder-decoder Transformer: the original (Vaswani et al. 2017), T5 and BART."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -20,11 +18,9 @@ class EncoderDecoder(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        layers = config.decoder_layers or config.layers
-        decoder = dataclasses.replace(config, layers=layers, causal=True, cross_attention=True)
         self.embeddings = Embeddings(config, rngs=rngs)  # for both languages
         self.encoder = Stack(config, rngs=rngs)
-        self.decoder = Stack(decoder, rngs=rngs)
+        self.decoder = Stack(config.of_decoder(), rngs=rngs)
         self.logits = Logits(config, rngs=rngs)
 
     def __call__(
@@ -56,7 +52,7 @@ class EncoderDecoder(nnx.Module):
         segments = jnp.ones_like(ids) if segments is None else segments
         source_key, embedding_key, stack_key = split_key(key, 3)
         source = self.encode(source_ids, source_segments, key=source_key)
-        x = self.embeddings(ids, ops.segment_positions(segments), key=embedding_key)
+        x = self.embeddings(ids, ops.segment_positions(segments), is_target=True, key=embedding_key)
         return self.decoder(x, segments, source=source, key=stack_key)
 
     def encode(
@@ -89,6 +85,6 @@ class EncoderDecoder(nnx.Module):
         self, tokens: Int[Array, " batch"], cache: KVCache, source: Sources
     ) -> tuple[Float[Array, "batch vocabulary"], KVCache]:
         """Read one more token of each target, and give logits for the next."""
-        x = self.embeddings(tokens[:, None], cache.next_positions().ids)
+        x = self.embeddings(tokens[:, None], cache.next_positions().ids, is_target=True)
         x, cache = self.decoder.step(x, cache, source)
         return self.logits(x[:, 0], self.embeddings), cache

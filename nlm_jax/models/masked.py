@@ -19,9 +19,11 @@ class WordHead(nnx.Module):
     """norm(f(x W + b)) E^T + c, where E is the token embeddings."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
-        self.config = config
-        self.transform = Dense(config.width, config.width, precision=config.precision, rngs=rngs)
-        self.norm = norm_for(config)
+        self.config, width = config, config.embedding_width or config.width
+        self.transform = Dense(
+            config.width, width, bias=config.word_head_bias, precision=config.precision, rngs=rngs
+        )
+        self.norm = norm_for(config, width)
         self.bias = nnx.Param(jnp.zeros(config.vocab_size), axes=("vocabulary",))
 
     def __call__(

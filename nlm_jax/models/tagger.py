@@ -7,6 +7,7 @@ from nlm_jax import ops
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense
+from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.models.encoder import encoder_for
 
 
@@ -23,12 +24,17 @@ class TokenHead(nnx.Module):
         return self.output(ops.dropout(x, self.config.dropout, key))
 
 
+def token_head(width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> TokenHead | SequenceHead:
+    """It is one layer, but for ModernBERT's, which is the head with a norm that a sequence has."""
+    return (SequenceHead if config.norm_like else TokenHead)(width, config, rngs=rngs)
+
+
 class TokenClassifier(nnx.Module):
-    """Logits for each token. Of the head's config it uses `outputs` and `dropout`."""
+    """Logits for each token."""
 
     def __init__(self, config: NetworkConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
         self.encoder = encoder_for(config, rngs=rngs)
-        self.head = TokenHead(config.width, head, rngs=rngs)
+        self.head = token_head(config.width, head, rngs=rngs)
 
     def __call__(
         self,

@@ -2,18 +2,21 @@
 
 from nlm_jax.ops.attention import (
     attention_weights,
+    disentangled_scores,
     join_heads,
     multi_head_attention,
     scaled_dot_scores,
     split_heads,
 )
 from nlm_jax.ops.convolution import convolution
+from nlm_jax.ops.experts import balancing_loss, mixture_of_experts, route
 from nlm_jax.ops.feed_forward import feed_forward, gated_feed_forward, gelu, gelu_tanh
 from nlm_jax.ops.linear import embed, linear
 from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss
 from nlm_jax.ops.masks import causal_mask, distance_mask, segment_mask
-from nlm_jax.ops.norms import layer_norm, rms_norm
+from nlm_jax.ops.norms import layer_norm, qk_norm, rms_norm
 from nlm_jax.ops.positions import (
+    distance_buckets,
     learned_positions,
     relative_position_bias,
     rotary_positions,
@@ -33,10 +36,13 @@ from nlm_jax.ops.scores import (
 __all__ = [
     "additive_scores",
     "attention_weights",
+    "balancing_loss",
     "causal_mask",
     "convolution",
     "cosine_scores",
     "cross_entropy",
+    "disentangled_scores",
+    "distance_buckets",
     "distance_mask",
     "dot_scores",
     "dropout",
@@ -53,13 +59,16 @@ __all__ = [
     "linear",
     "location_scores",
     "lstm_cell",
+    "mixture_of_experts",
     "multi_head_attention",
     "negative_sampling_loss",
+    "qk_norm",
     "recur",
     "relative_position_bias",
     "rms_norm",
     "rnn_cell",
     "rotary_positions",
+    "route",
     "scaled_dot_scores",
     "segment_mask",
     "segment_positions",

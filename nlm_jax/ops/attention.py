@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.ops.linear import matmul
@@ -19,6 +19,30 @@ def scaled_dot_scores(
 ) -> Float[Array, "*batch query key"]:
     """e_ti = q_t . k_i / sqrt(d_k)."""
     return matmul(queries, keys.mT, precision) / math.sqrt(queries.shape[-1])
+
+
+def disentangled_scores(
+    queries: Float[Array, "*batch heads query width"],
+    keys: Float[Array, "*batch heads key width"],
+    distance_queries: Float[Array, "heads buckets width"],
+    distance_keys: Float[Array, "heads buckets width"],
+    buckets: Int[Array, "*#batch query key"],
+    *,
+    precision: Precision = "float32",
+) -> Float[Array, "*batch heads query key"]:
+    """(q_t . K_d + k_i . Q_d) / sqrt(d_k), where d is the bucket of t - i (He et al. 2021).
+
+    These are DeBERTa's content-to-position and position-to-content terms, which add to q_t . k_i.
+    """
+
+    def against(tokens: Array, distances: Array, buckets: Array) -> Array:
+        scores = scaled_dot_scores(tokens, distances, precision=precision)
+        buckets = jnp.broadcast_to(
+            buckets[..., None, :, :], (*scores.shape[:-1], buckets.shape[-1])
+        )
+        return jnp.take_along_axis(scores, buckets, axis=-1)
+
+    return against(queries, distance_keys, buckets) + against(keys, distance_queries, buckets.mT).mT
 
 
 def attention_weights(

@@ -8,16 +8,20 @@ from jaxtyping import Array, DTypeLike, Float, Int
 from nlm_jax.config.architecture import Precision
 from nlm_jax.errors import NlmError
 from nlm_jax.kernels.bfloat16 import add_bias, bfloat16_matmul
+from nlm_jax.parameters import LowRank
 
 
 def linear(
     x: Float[Array, "*batch inputs"],
-    kernel: Float[Array, "inputs outputs"],
+    kernel: Float[Array, "inputs outputs"] | LowRank,
     bias: Float[Array, " outputs"] | None = None,
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch outputs"]:
     """y = x W + b, which is stored in `precision`."""
+    if isinstance(kernel, LowRank):  # LoRA (Hu et al. 2021): y = x W + (x A) B + b
+        update = linear(linear(x, kernel.a, precision=precision), kernel.b, precision=precision)
+        return linear(x, kernel.base, bias, precision=precision) + update
     y = matmul(x.reshape(-1, x.shape[-1]), kernel, precision, precision)
     if bias is not None:
         y = add_bias(y, bias) if precision == "bfloat16" else y + bias

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.config.architecture import Precision
-from nlm_jax.kernels.chunked_loss import in_chunks
+from nlm_jax.kernels.chunked_loss import OutputLayer, in_chunks
 from nlm_jax.ops.linear import matmul, unembed
 
 
@@ -49,13 +49,15 @@ def vocabulary_loss(
     labels: Int[Array, "batch length"],
     weights: Float[Array, "batch length"],
     *,
+    bias: Float[Array, " vocabulary"] | None = None,
     smoothing: float = 0.0,
     precision: Precision = "float32",
 ) -> Float[Array, ""]:
-    """The weighted sum of the cross-entropies of the logits x E^T, where E is the table."""
+    """The weighted sum of the cross-entropies of the logits x E^T + b, where E is the table."""
 
-    def loss(x: Array, table: Array, labels: Array, weights: Array) -> Array:
-        logits = unembed(x, table, precision, precision)
+    def loss(x: Array, layer: OutputLayer, labels: Array, weights: Array) -> Array:
+        logits = unembed(x, layer[0], precision, precision)
+        logits = logits if layer[1] is None else logits + layer[1]
         return (cross_entropy(logits, labels, smoothing=smoothing) * weights).sum()
 
-    return in_chunks(loss, x, table, labels, weights)
+    return in_chunks(loss, x, (table, bias), labels, weights)

@@ -8,13 +8,14 @@ from jaxtyping import Array, Float
 def layer_norm(
     x: Float[Array, "*batch width"],
     scale: Float[Array, " width"],
-    bias: Float[Array, " width"],
+    bias: Float[Array, " width"] | None,
     *,
     epsilon: float = 1e-5,
 ) -> Float[Array, "*batch width"]:
     """(x - mean) / sqrt(variance + epsilon) * gamma + beta."""
     x = x.astype(jnp.float32)
-    return rms_norm(x - x.mean(-1, keepdims=True), scale, epsilon=epsilon) + bias
+    normed = rms_norm(x - x.mean(-1, keepdims=True), scale, epsilon=epsilon)
+    return normed if bias is None else normed + bias
 
 
 def rms_norm(
@@ -23,3 +24,11 @@ def rms_norm(
     """x / sqrt(mean(x^2) + epsilon) * gamma."""
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * scale
+
+
+def qk_norm(
+    x: Float[Array, "*batch heads_wide"], scale: Float[Array, " head_width"], *, epsilon: float
+) -> Float[Array, "*batch heads_wide"]:
+    """RMSNorm(q_h) or RMSNorm(k_h) in each head, which bounds the scores (Henry et al. 2020)."""
+    heads = x.reshape(*x.shape[:-1], -1, len(scale))
+    return rms_norm(heads, scale, epsilon=epsilon).reshape(x.shape).astype(x.dtype)

@@ -1,5 +1,7 @@
 """Where each token stands, and the vectors that tell a model so."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +51,16 @@ def segment_means(
     return matmul(in_segment / jnp.maximum(in_segment.sum(-1, keepdims=True), 1), x, "float32")
 
 
+def segment_ends(
+    segments: Int[Array, "batch length"],
+    at: Int[Array, "batch out"],
+    counts: Bool[Array, "batch length"] | bool = True,
+) -> Int[Array, "batch out"]:
+    """The index of the last token that `counts` in the segment that is at each of some indices."""
+    in_segment = segment_mask(jnp.take_along_axis(segments, at, axis=1), segments * counts)
+    return jnp.maximum(at, (in_segment * jnp.arange(segments.shape[1])).max(-1))
+
+
 def learned_positions(
     table: Float[Array, "positions width"], positions: Int[Array, "*batch"], *, offset: int = 0
 ) -> Float[Array, "*batch width"]:
@@ -66,6 +78,11 @@ def sinusoidal_positions(
     return jnp.where(dimension % 2 == 0, jnp.sin(angles), jnp.cos(angles))
 
 
+def in_halves(width: int) -> Int[np.ndarray, " width"]:
+    """The order of the dimensions that puts all the sines first, as Marian has them."""
+    return np.argsort(np.arange(width) % 2, kind="stable")
+
+
 def rotary_positions(
     x: Float[Array, "*batch heads width"],
     positions: Int[Array, "*#batch"],
@@ -77,14 +94,48 @@ def rotary_positions(
 
     The product of a turned query and a turned key then depends only on how far apart they are.
     """
-    speeds = base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1])
+    speeds, amplitude = base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1]), 1.0
     if scaling:
-        turns = scaling.first_positions * speeds / (2 * np.pi)
-        speeds *= np.interp(turns, [scaling.few_turns, scaling.many_turns], [1 / scaling.factor, 1])
+        slowed, amplitude = slowed_shares(speeds, base, scaling), scaling.amplitude
+        speeds *= 1 - slowed + slowed / scaling.factor
     angles = positions[..., None, None].astype(jnp.float32) * speeds.astype(np.float32)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
+
+
+def slowed_shares(
+    speeds: Float[np.ndarray, " pairs"], base: float, scaling: RotaryScaling
+) -> Float[np.ndarray, " pairs"]:
+    """How far each wave's speed goes from w toward w / factor, from 0 to 1.
+
+    Linear scaling (Chen et al. 2023) slows them all. Llama 3 and YaRN (Peng et al. 2023) spare the
+    fast ones, which tell neighbours apart. Between, one ramps by turns and the other by dimension.
+    """
+    if scaling.kind == "linear":
+        return np.ones_like(speeds)
+    turns = scaling.first_positions * speeds / (2 * np.pi)
+    if scaling.kind == "llama3":
+        return np.interp(turns, [scaling.few_turns, scaling.many_turns], [1, 0])
+    limits = scaling.many_turns, scaling.few_turns
+    fast, slow = (len(speeds) * math.log(turns[0] / limit, base) for limit in limits)
+    fast, slow = (math.floor(fast), math.ceil(slow)) if scaling.whole_pairs else (fast, slow)
+    fast, slow = max(fast, 0), min(slow, 2 * len(speeds) - 1)
+    return np.clip((np.arange(len(speeds)) - fast) / (slow - fast or 1e-3), 0, 1)
+
+
+def distance_buckets(
+    distances: Int[np.ndarray, "*shape"], buckets: int, max_distance: int
+) -> Int[np.ndarray, "*shape"]:
+    """DeBERTa's delta(i, j) for each i - j: a row of a table that has `buckets` on either side.
+
+    Half of those are for one distance each, and the rest widen logarithmically.
+    """
+    exact, size = buckets // 2, np.abs(distances)
+    far = np.log(np.maximum(size, exact) / exact) / np.log((max_distance - 1) / exact)
+    # The 1e-9 keeps rounding from moving a distance that lies on a bucket's edge.
+    bucket = np.where(size <= exact, size, exact + np.ceil(far * (exact - 1) - 1e-9).astype(int))
+    return np.clip(buckets + np.sign(distances) * bucket, 0, 2 * buckets - 1)
 
 
 def relative_position_bias(

@@ -14,13 +14,15 @@ def output_file(
     path: Path, suffixes: Sequence[str], overwrite: bool, inputs: Sequence[str] = ()
 ) -> Iterator[None]:
     """Refuse a path before the work that would fill it, and afterwards remember the file."""
-    if path.suffix.lower() not in suffixes or path.is_dir():
+    if path.is_dir():
+        raise NlmError(f"{path} is a folder.\nName a file.")
+    if path.suffix.lower() not in suffixes:
         raise NlmError(
             f"{path} is not a kind of file that can be written.\n"
             f"Name a file that ends in {listing(suffixes)}."
         )
     if any(Path(name).resolve() == path.resolve() for name in inputs):
-        raise NlmError(f"{path} is also the input.\nGive --output another name.")
+        raise NlmError(f"{path} is also the input.\nGive the output another name.")
     if path.is_file() and path.stat().st_size and not (overwrite or _receipt(path).exists()):
         raise NlmError(
             f"{path} exists, and is not an earlier output, or has been edited since.\n"

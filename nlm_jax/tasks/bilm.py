@@ -68,7 +68,7 @@ class BiLMJob(LanguageModelJob):
 
     def save(self, run: RunFolder, model: Any) -> None:
         details = {"task": "bilm", "text": self.corpus.columns.text, "max_length": self.max_length}
-        self.start.save(run.model, model, details)
+        self.export(run, model, details)
 
     def samples(self, saved: Any) -> dict[str, Any]:
         return {}

@@ -31,6 +31,7 @@ from nlm_jax.data.table import Table
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub.sentence_dense import through
 from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.models import Encoder
@@ -104,10 +105,7 @@ class Pairs:
         numbers: dict[str, int] = {}
         texts = [[numbers.setdefault(t, len(numbers)) for t in e.texts] for e in examples]
         self.examples, self.texts = examples, np.array(texts, np.int32).reshape(-1, 2)
-        self.encoded, self.pooling = (
-            embedder.encode(model, list(numbers), settings),
-            settings.pooling,
-        )
+        self.encoded, self.settings = embedder.encode(model, list(numbers), settings), settings
         self.is_graded = bool(examples) and examples[0].label is not None
 
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
@@ -115,7 +113,8 @@ class Pairs:
         return {"inputs": fill(self.encoded, texts.reshape(len(texts), -1), length), "texts": texts}
 
     def _vectors(self, model: Encoder, mesh: Mesh) -> Float[np.ndarray, "texts width"]:
-        vectors = vectors_for(model, self.encoded, model.config.layers, self.pooling, mesh)
+        pooling, dense = self.settings.pooling, self.settings.dense
+        vectors = vectors_for(model, self.encoded, model.config.layers, pooling, mesh, dense)
         return normalized(np.array(vectors))
 
     def cosines(self, model: Encoder, mesh: Mesh) -> Float[np.ndarray, " pairs"]:
@@ -200,6 +199,7 @@ class ContrastiveJob(PackedJob):
             vectors = pooled(model, inputs, self.settings.pooling, key)
         else:
             vectors = self._pooled_in_parts(model, inputs, parts, key)
+        vectors = through(self.settings.dense, vectors)  # which stay as they are
         first, second = vectors.reshape(-1, 2, vectors.shape[-1]).swapaxes(0, 1)
         return contrastive_loss(first, second, texts.reshape(-1, 2))
 
@@ -229,7 +229,7 @@ class ContrastiveJob(PackedJob):
 
     def save(self, run: RunFolder, model: Encoder) -> None:
         details = {"task": self.task.name, "text": self.columns.text, "max_length": self.max_length}
-        self.start.save(run.model, model, details, sentence_settings=self.settings)
+        self.export(run, model, details, sentence_settings=self.settings)
 
     def score(self, saved: Encoder, examples: int) -> Findings:
         if not (results := self.evaluate(saved)):

@@ -1,7 +1,7 @@
 """One number for each text or pair."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -52,6 +52,9 @@ class Regress(SequenceTask):
                 "Choose the score's column with --label."
             )
         return cls(shift=float(scores.mean()), scale=float(scores.std()))
+
+    def without_bias(self) -> Self:
+        return replace(self, shift=0.0, scale=float(np.hypot(self.shift, self.scale)))
 
     def targets(self, examples: Sequence[Example]) -> Scores:
         return np.array([example.label for example in examples], np.float32)

@@ -6,17 +6,23 @@ Those classes rebuild some steps from that file, whatever tokenizer.json says of
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 Config = dict[str, Any]
 GENERIC = "PreTrainedTokenizerFast"
 WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
+# The pattern that Qwen's vocabulary was learned with. Unlike GPT-2's, it keeps each digit apart.
+QWENS_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class TokenizerClass(NamedTuple):
     defaults: Config
     follow: Callable[[Tokenizer, Config], None] = lambda backend, config: None
     frame: tuple[str, ...] = ()  # the names of the tokens that go around a text
+    marks_pairs: bool = False  # by token types, as BERT's does, and not by a doubled separator
 
 
 def token_named(config: Config, name: str) -> str | None:
@@ -53,9 +59,33 @@ def _llama(backend: Tokenizer, config: Config) -> None:
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
 
 
-def _steps(pre_tokenizer: Any, kind: type) -> Iterator[Any]:
-    is_sequence = isinstance(pre_tokenizer, pre_tokenizers.Sequence)
-    steps = pre_tokenizer if is_sequence else [pre_tokenizer]
+def _qwen(backend: Tokenizer, config: Config) -> None:
+    if not isinstance(backend.model, models.BPE):
+        return
+    in_bytes = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=False)
+    words = pre_tokenizers.Split(Regex(QWENS_WORDS), "isolated")
+    backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, in_bytes])
+
+
+def _deberta(backend: Tokenizer, config: Config) -> None:
+    steps = _steps(backend.normalizer, normalizers.Precompiled)
+    end = normalizers.Strip(left=False, right=True)
+    if table := next(steps, None):
+        cleaning = [table, end, normalizers.Replace(Regex(" {2,}"), " ")]
+    else:
+        cleaning = [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), end]
+    lower = [normalizers.Lowercase()] * bool(config.get("do_lower_case"))
+    backend.normalizer = normalizers.Sequence([*lower, *cleaning])
+    marks = [pre_tokenizers.Punctuation("isolated")] * bool(config.get("split_by_punct"))
+    scheme = "always" if config.get("add_prefix_space", True) else "first"
+    spaces = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*marks, spaces])
+
+
+def _steps(stage: Any, kind: type) -> Iterator[Any]:
+    is_sequence = isinstance(stage, pre_tokenizers.Sequence | normalizers.Sequence)
+    steps: Any = stage if is_sequence else [stage]
     return (step for step in steps if isinstance(step, kind))
 
 
@@ -66,19 +96,39 @@ def _tokens(**tokens: str) -> Config:
 _OF_BERT = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
 _OF_LLAMA = _tokens(unk="<unk>", bos="<s>", eos="</s>")
 _OF_ROBERTA = _OF_LLAMA | _tokens(sep="</s>", cls="<s>", pad="<pad>", mask="<mask>")
-_BERT = TokenizerClass(_OF_BERT | {"model_input_names": WITH_TYPES}, _bert, ("cls", "sep"))
+_BERT = TokenizerClass(_OF_BERT | {"model_input_names": WITH_TYPES}, _bert, ("cls", "sep"), True)
 CLASSES = {
     **dict.fromkeys(("Bert", "Electra", "MobileBert", "SqueezeBert", "ConvBert"), _BERT),
     "DistilBert": _BERT._replace(defaults=_OF_BERT),
-    "Roberta": TokenizerClass(_OF_ROBERTA, _byte_level, ("cls", "sep")),
-    "XLMRoberta": TokenizerClass(_OF_ROBERTA, _xlm_roberta, ("bos", "eos")),
+    "DebertaV2": _BERT._replace(
+        defaults=_BERT.defaults | _tokens(bos="[CLS]", eos="[SEP]"), follow=_deberta
+    ),
+    "MPNet": TokenizerClass(_OF_ROBERTA | _tokens(unk="[UNK]"), _bert, ("cls", "sep")),
+    **dict.fromkeys(("Roberta", "Bart"), TokenizerClass(_OF_ROBERTA, _byte_level, ("cls", "sep"))),
+    **dict.fromkeys(
+        ("XLMRoberta", "Camembert"), TokenizerClass(_OF_ROBERTA, _xlm_roberta, ("bos", "eos"))
+    ),
+    "Qwen2": TokenizerClass(
+        _tokens(**dict.fromkeys(("unk", "eos", "pad"), "<|endoftext|>")), _qwen
+    ),
+    "Gemma": TokenizerClass(
+        _tokens(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
+    ),
     "GPT2": TokenizerClass(dict.fromkeys(_OF_LLAMA, "<|endoftext|>"), _byte_level),
     "Llama": TokenizerClass(_OF_LLAMA, _llama),
-    "T5": TokenizerClass(_tokens(unk="<unk>", eos="</s>", pad="<pad>"), frame=("eos",)),
+    **dict.fromkeys(
+        ("T5", "Marian"),
+        TokenizerClass(_tokens(unk="<unk>", eos="</s>", pad="<pad>"), frame=("eos",)),
+    ),
     **dict.fromkeys(("PreTrained", "TokenizersBackend"), TokenizerClass({})),
 }
 BY_MODEL_TYPE = {"bert": "Bert", "distilbert": "Bert", "roberta": "Roberta", "gpt2": "GPT2"}
-BY_MODEL_TYPE |= {"xlm-roberta": "XLMRoberta", "t5": "T5"}
+BY_MODEL_TYPE |= {"xlm-roberta": "XLMRoberta", "t5": "T5", "camembert": "Camembert"}
+BY_MODEL_TYPE |= {"electra": "Bert", "mpnet": "MPNet", "deberta-v2": "DebertaV2", "bart": "Roberta"}
+BY_MODEL_TYPE |= {"marian": "Marian", "gemma3_text": "Gemma"}
+BY_MODEL_TYPE |= dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2")
+# Transformers takes these classes for these types of model, whatever the folder names.
+ALWAYS = {"qwen2": "Qwen2Tokenizer", "modernbert": GENERIC}
 
 
 def class_of(config: Config) -> TokenizerClass | None:
@@ -96,7 +146,7 @@ def follow_class(backend: Tokenizer, config: Config) -> None:
     start, end = (tokens[0], ids[0]), (tokens[-1], ids[-1])
     if len(ids) == 1:
         backend.post_processor = template([], [end])
-    elif kind.follow is _bert:
+    elif kind.marks_pairs:
         backend.post_processor = processors.BertProcessing(end, start)
     else:
         prefix = bool(config.get("add_prefix_space"))

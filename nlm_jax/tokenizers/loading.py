@@ -1,5 +1,6 @@
 """The tokenizer files of a Transformers folder, read by the `tokenizers` library."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from nlm_jax import console
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
-from nlm_jax.tokenizers import classes
+from nlm_jax.tokenizers import classes, spm_files
 from nlm_jax.tokenizers.classes import Config, token_named
 
 FILES = (
@@ -25,17 +26,22 @@ FILES = (
     "tokenizer.model",
     "spiece.model",
     "sentencepiece.bpe.model",
+    # These are read where there is no tokenizer.json.
+    "spm.model",
+    "source.spm",
+    "target.spm",
 )
 # Beside these, a key that ends in _token or _tokens is followed, and one in _file has no effect.
 FOLLOWED = """
     add_prefix_space added_tokens_decoder chat_template clean_up_tokenization_spaces do_lower_case
     legacy max_len model_input_names model_max_length strip_accents tokenize_chinese_chars
-    tokenizer_class truncation_side
+    split_by_punct tokenizer_class truncation_side
 """
 NO_EFFECT = """
     backend do_basic_tokenize errors extra_ids is_local local_files_only max_length name_or_path
     never_split pad_to_multiple_of pad_token_type_id padding_side processor_class sp_model_kwargs
     stride trim_offsets truncation_strategy use_default_system_prompt use_fast
+    source_lang target_lang separate_vocabs unk_id vocab_type
 """
 
 
@@ -54,7 +60,10 @@ def whole_config(folder: Path) -> Config:
         k for k in config if k not in known and not k.endswith(("_token", "_tokens", "_file"))
     ]
     stated = config.get("tokenizer_class") or model.get("tokenizer_class")
-    config["tokenizer_class"] = stated or _usual_class(folder, str(model.get("model_type")))
+    model_type = str(model.get("model_type"))
+    config["tokenizer_class"] = (
+        classes.ALWAYS.get(model_type) or stated or _usual_class(folder, model_type)
+    )
     if model.get("model_type") == "mistral" and str(stated).startswith("Llama"):
         config["tokenizer_class"] = classes.GENERIC  # Transformers runs this one as it is stored.
     if (kind := classes.class_of(config)) is None:
@@ -66,6 +75,8 @@ def whole_config(folder: Path) -> Config:
         unknown.append(f"tokenizer_class={stated}")
     if unknown:
         console.warn(f"{folder}: tokenizer_config.json has unknown fields: {listing(unknown)}.")
+    if config.get("separate_vocabs"):
+        raise NlmError(f"{folder}: separate_vocabs is not supported.\nChoose another model.")
     if config.get("truncation_side", "right") not in ("left", "right"):
         raise NlmError(f"{folder}: the tokenizer's truncation_side must be left or right.")
     older = _json_in(folder, "special_tokens_map.json")
@@ -87,10 +98,19 @@ def _json_in(folder: Path, name: str) -> Config:
     return read_json(folder / name) if (folder / name).exists() else {}
 
 
-def load_backend(folder: Path, config: Config, *, as_stored: bool = False) -> tokenizers.Tokenizer:
+def load_backend(
+    folder: Path, config: Config, *, as_stored: bool = False, for_targets: bool = False
+) -> tokenizers.Tokenizer:
     """With `as_stored`, the config changes nothing in a tokenizer.json."""
-    if (folder / "tokenizer.json").exists():
+    load: Callable[[Path], tokenizers.Tokenizer]
+    if for_targets:
+        name, load = "target.spm", spm_files.from_marian
+    elif (folder / "tokenizer.json").exists():
         name, load = "tokenizer.json", lambda path: tokenizers.Tokenizer.from_file(str(path))
+    elif (folder / "source.spm").exists():
+        name, load = "source.spm", spm_files.from_marian
+    elif (folder / "spm.model").exists():
+        name, load = "spm.model", spm_files.from_spm
     elif (folder / "vocab.txt").exists():
         name, load = "vocab.txt", _from_wordpiece_vocabulary
     elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():

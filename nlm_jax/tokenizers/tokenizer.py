@@ -72,6 +72,13 @@ class Tokenizer:
         config = whole_config(folder)
         return Tokenizer(load_backend(folder, config), config, folder)
 
+    @cached_property
+    def for_targets(self) -> "Tokenizer":
+        """Marian splits the language that it writes by another model, into the same vocabulary."""
+        if not (self._folder and (self._folder / "target.spm").exists()):
+            return self
+        return Tokenizer(load_backend(self._folder, self._config, for_targets=True), self._config)
+
     @property
     def vocab_size(self) -> int:
         return int(self._backend.get_vocab_size())

@@ -67,7 +67,7 @@ def fit(
         module = _sharded_copy(module, mesh)
         with hosts.first_goes_first():
             _claim(run, config, _fingerprint(module, schedule), mesh)
-        trained, progress = run_training(module, task, schedule, mesh, run, Meter(), trackers)
+        trained, progress, _ = run_training(module, task, schedule, mesh, run, Meter(), trackers)
         if hosts.is_first():
             kept = progress.best_step or progress.step
             scores = {

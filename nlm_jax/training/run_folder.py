@@ -41,6 +41,7 @@ class RunFolder:
         self.checkpoints = epath.Path(url or place.resolve()) / "checkpoints"
         self.tokenizer = path / "tokenizer"  # only of a run from a preset
         self.model = path / "model"
+        self.adapter = path / "adapter"  # only of a run with LoRA
         self.folds = path / "folds.npz"  # the outputs of each finished fold of cross-validation
         self.trained_on = path / "trained_on.npy"  # a digest of each text that an encoder learned
         self.tensorboard = path / "tensorboard"
@@ -74,6 +75,7 @@ class RunFolder:
         for entry in (
             self.tokenizer,
             self.model,
+            self.adapter,
             self.folds,
             self.trained_on,
             self.report,

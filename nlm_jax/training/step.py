@@ -168,7 +168,7 @@ class TrainStep:
         self, trained: Parameters, others: Parameters, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Scalar, tuple[Scalar, dict[str, Scalar], Parameters]]:
         """The summed loss; and its weight, any further metrics, and the buffers as it left them."""
-        model = self._joined(trained, others)
+        model = join_parameters(self._graph, self._schedule.adaptation.joined(trained, others))
         loss_sum, weight, *more = self._task.loss(model, batch, key)
         metrics = dict(*more)
         if sown := jax.tree.leaves(nnx.state(model, AuxiliaryLoss)):
@@ -181,10 +181,7 @@ class TrainStep:
 
     def model(self, weights: Parameters) -> nnx.Module:
         """The whole model, its frozen parameters included."""
-        return self._joined(weights, self._frozen)
-
-    def _joined(self, trained: Parameters, others: Parameters) -> nnx.Module:
-        return join_parameters(self._graph, self._schedule.adaptation.merged(trained, others))
+        return join_parameters(self._graph, self._schedule.adaptation.merged(weights, self._frozen))
 
     def release_memory(self) -> None:
         """Give up the gradients' memory until the next step, to make room for other work."""

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from nlm_jax import console, heap, hosts
 from nlm_jax.errors import Diverged, Interrupted
-from nlm_jax.parameters import Parameters, buffer_names, split_parameters
+from nlm_jax.parameters import LowRank, Parameters, buffer_names, split_parameters
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.display import Display
 from nlm_jax.training.event_files import tensorboard
@@ -51,6 +51,12 @@ class Progress:
         return self.examples / self.seconds
 
 
+class Trained(NamedTuple):
+    model: Any
+    progress: Progress
+    updates: dict[str, LowRank]  # LoRA's, which have been added into the model
+
+
 class _Running(NamedTuple):
     """A step that the devices have been given."""
 
@@ -67,7 +73,7 @@ def run_training(
     meter: Meter,
     trackers: Sequence[Tracker] = (),
     afterwards: Callable[[Any, TrainStep], tuple[Any, dict[str, float]]] | None = None,
-) -> tuple[Any, Progress]:
+) -> Trained:
     """Train, or resume, and return the model to keep. This uses up the arrays of `model`.
 
     `afterwards` gets that model and the compiled step, with which it may train others. It
@@ -79,12 +85,12 @@ def run_training(
         trainer = _Trainer(model, task, schedule, mesh, run, checkpoints, meter)
         with tensorboard(run.tensorboard, trainer.progress.step + 1) as events:
             trainer.trackers += [events, *(trackers if hosts.is_first() else ())]
-            model, progress = trainer.train()
+            model, progress, updates = trainer.train()
             if afterwards and isinstance(trainer.train_step, TrainStep):
                 model, metrics = afterwards(model, trainer.train_step)
                 if metrics and not any("eval_loss" in line for line in run.logged()):
                     trainer.log_evaluation(metrics)
-            return model, progress
+            return Trained(model, progress, updates)
 
 
 class _Trainer:
@@ -103,6 +109,7 @@ class _Trainer:
         graph, parameters = split_parameters(model)
         buffers = {name: parameters.pop(name) for name in buffer_names(model)}
         parameters, frozen = schedule.adaptation.split(parameters, schedule.seed)
+        self.frozen = frozen
         if frozen:
             console.say(f"{sum(p.size for p in parameters.values()):,} parameters are trained.")
         self.train_step = (
@@ -128,7 +135,7 @@ class _Trainer:
         self.run.cut_log(progress.step)
         return state, progress
 
-    def train(self) -> tuple[Any, Progress]:
+    def train(self) -> Trained:
         first = self.progress.step + min(
             PROFILED.start, self.schedule.steps - self.progress.step - 1
         )
@@ -163,7 +170,8 @@ class _Trainer:
             self.progress.best_step = None
         elif best is not None and best != self.progress.step:
             state, _ = self.checkpoints.restore(best, like=_discard(state))
-        return self.train_step.model(state.weights), self.progress
+        updates = self.schedule.adaptation.updates(state.weights, self.frozen)
+        return Trained(self.train_step.model(state.weights), self.progress, updates)
 
     def _out_of_patience(self) -> bool:
         return 0 < self.schedule.patience <= self.progress.evaluations_since_best

@@ -1,75 +1,156 @@
 """A tiny folder of each architecture as Transformers saves it, with its own kind of tokenizer."""
 
+import io
 import json
 
 import tokenizers
 
+from nlm_jax.hub.architectures import PUBLISHED
+from nlm_jax.tokenizers.classes import BY_MODEL_TYPE
 from tests import helpers
 
 WORDS = [*helpers.VOCABULARY[5:], "The", "cafe", "café", "大", "型", "##型"]
-SIZES = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-SIZES |= {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
-ENCODER = {"intermediate_size": 24, "max_position_embeddings": 40}
+# By our own names, so that a new architecture needs no entry here. No two sizes are alike.
+SIZES = {"vocab_size": 322, "layers": 3, "width": 24, "heads": 4, "feed_forward_width": 20}
+SIZES |= {"key_value_heads": 2, "head_width": 10, "max_positions": 42, "embedding_width": 14}
+SIZES |= {"score_width": 7, "experts": 6, "experts_per_token": 2, "decoder_layers": 2, "window": 4}
+TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+MIXED = [f"{kind}_attention" for kind in ("sliding", "full", "sliding")]
+DECODER = {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 18}
+DECODER |= {"decoder_start_token_id": 2, "forced_eos_token_id": None, "scale_embedding": True}
+# What only some architectures have. These take the paths that their published models take.
 OPTIONS = {
-    "bert": ENCODER,
-    "distilbert": {"hidden_dim": 24, "max_position_embeddings": 40},
-    "roberta": ENCODER,
-    "xlm-roberta": ENCODER,
-    "gpt2": {"n_positions": 40},
-    "llama": ENCODER | {"num_key_value_heads": 1},
-    "mistral": ENCODER | {"num_key_value_heads": 1, "sliding_window": 4},
-    "t5": {"d_kv": 4, "d_ff": 24, "decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1}
-    | {"num_decoder_layers": 1, "relative_attention_num_buckets": 8},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": "p2c|c2p", "position_buckets": 8}
+    | {"max_relative_positions": 11, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
+    | {"position_biased_input": False},
+    "modernbert": {"local_attention": 6, "global_attn_every_n_layers": 2, "local_rope_theta": 30.0}
+    | {
+        "global_rope_theta": 90.0,
+        "classifier_pooling": "mean",
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+    },
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "gemma3_text": {"sliding_window": 4, "layer_types": MIXED, "rope_local_base_freq": 30.0}
+    | {"rope_theta": 90.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+    "marian": DECODER,
+    "bart": DECODER,
+    "t5": {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1}
+    | {"relative_attention_num_buckets": 8},
 }
-ENCODERS, GENERATORS = list(OPTIONS)[:4], list(OPTIONS)[4:]
+ENCODERS = [kind for kind, table in PUBLISHED.items() if table.family == "encoder"]
+GENERATORS = [kind for kind in PUBLISHED if kind not in ENCODERS]
+CLASSES = {
+    "encoder": "MaskedLM",
+    "decoder": "CausalLM",
+    "encoder-decoder": "Seq2SeqLM",
+    "mlm": "MaskedLM",
+    "classify": "SequenceClassification",
+    "regress": "SequenceClassification",
+    "tag": "TokenClassification",
+    "answer": "QuestionAnswering",
+    "choose": "MultipleChoice",
+}
 
 
-def auto_class(kind):
+def has_source(kind):
+    return PUBLISHED[kind].family == "encoder-decoder"
+
+
+def auto_class(kind, task=None):
     import transformers
 
-    name = "MaskedLM" if kind in ENCODERS else "Seq2SeqLM" if kind == "t5" else "CausalLM"
-    return getattr(transformers, f"AutoModelFor{name}")
+    return getattr(transformers, f"AutoModelFor{CLASSES[task or PUBLISHED[kind].family]}")
+
+
+def opened(kind, folder, task=None):
+    """In Transformers, which must find every tensor, and no other."""
+    model, loading = auto_class(kind, task).from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values()), loading
+    return model
 
 
 def randomised(model):
+    """No parameter is left at a 0 or 1 that would hide a mix-up."""
     import torch
 
     torch.manual_seed(0)
-    for parameter in model.parameters():
-        parameter.data = (parameter.ndim == 1) + 0.3 * torch.randn_like(parameter)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:  # Marian's sinusoids are a parameter that is never trained.
+            parameter.data = (parameter.ndim == 1) + 0.3 * torch.randn_like(parameter)
+        if name.endswith("Attention.q.weight"):  # T5 keeps attention's 1 / sqrt(d) in its weights.
+            parameter.data /= model.config.d_kv**0.5
+    if model.config.model_type == "marian":
+        model.final_logits_bias.normal_()
     return model.eval()
+
+
+def write_spm(path, texts, **options):
+    import sentencepiece
+
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=model,
+        vocab_size=90,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        minloglevel=2,
+        **options,
+    )
+    path.write_bytes(model.getvalue())
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return [processor.id_to_piece(index) for index in range(len(processor))]
 
 
 def write_tokenizer(kind, folder):
     import transformers
 
-    if kind in ("bert", "distilbert"):
-        vocabulary = {word: n for n, word in enumerate(helpers.VOCABULARY[:5] + WORDS)}
-        name = "BertTokenizer" if kind == "bert" else "DistilBertTokenizer"
-        tokenizer = getattr(transformers, name)(vocabulary, do_lower_case=False)
-    elif kind in ("xlm-roberta", "t5"):
-        first = ["<pad>", "</s>", "<unk>"] if kind == "t5" else ["<s>", "<pad>", "</s>", "<unk>"]
-        pieces = [(p, -1.0) for p in (*first, "▁", *(f"▁{word}" for word in WORDS), *WORDS)]
-        own = transformers.T5Tokenizer if kind == "t5" else transformers.XLMRobertaTokenizer
-        tokenizer = own(pieces)
+    name = BY_MODEL_TYPE.get(kind, "Llama" if kind in GENERATORS else "Roberta")
+    own = getattr(transformers, f"{'DistilBert' if kind == 'distilbert' else name}Tokenizer")
+    specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    if name in ("Bert", "MPNet"):
+        first = helpers.VOCABULARY[:5] if name == "Bert" else [*specials, "[UNK]"]
+        tokenizer = own({word: n for n, word in enumerate(first + WORDS)}, do_lower_case=False)
+    elif name in ("XLMRoberta", "Camembert", "DebertaV2", "T5"):
+        first = {"T5": ["<pad>", "</s>", "<unk>"], "DebertaV2": helpers.VOCABULARY[:5]}
+        pieces = [*first.get(name, specials[:4]), "▁", *(f"▁{word}" for word in WORDS), *WORDS]
+        tokenizer = own(vocab=[(piece, -1.0) for piece in pieces])
+    elif name == "Marian":
+        texts = [text for text, _ in helpers.reviews(50)]
+        sides = {"source": [*texts, " ".join(WORDS)], "target": [text[::-1] for text in texts]}
+        pieces = [p for side in sides for p in write_spm(folder / f"{side}.spm", sides[side])]
+        ids = {
+            piece: n for n, piece in enumerate(dict.fromkeys([*specials[:4], ">>de<<", *pieces]))
+        }
+        (folder / "vocab.json").write_text(json.dumps(ids))
+        tokenizer = own(
+            *(str(folder / file) for file in ("source.spm", "target.spm", "vocab.json"))
+        )
     else:
-        is_llama = kind in ("llama", "mistral")
+        in_bytes = name not in ("Llama", "Gemma")
         built = (
-            tokenizers.SentencePieceBPETokenizer if is_llama else tokenizers.ByteLevelBPETokenizer
-        )()
-        specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>"]
+            tokenizers.ByteLevelBPETokenizer()
+            if in_bytes
+            else tokenizers.SentencePieceBPETokenizer()
+        )
+        specials += ["<bos>", "<eos>"] if name == "Gemma" else ["<|endoftext|>"]
         built.train_from_iterator(2 * [" ".join(WORDS)], 310, special_tokens=specials)
         model = json.loads(built.to_str())["model"]
-        name = "Llama" if is_llama else "GPT2" if kind == "gpt2" else "Roberta"
-        merges = list(map(tuple, model["merges"]))
-        tokenizer = getattr(transformers, f"{name}Tokenizer")(model["vocab"], merges)
+        tokenizer = own(model["vocab"], list(map(tuple, model["merges"])))
     tokenizer.save_pretrained(folder)
 
 
-def write_folder(kind, folder):
+def write_folder(kind, folder, task=None, **changes):
     import transformers
 
-    config = transformers.AutoConfig.for_model(kind, **SIZES | OPTIONS[kind])
-    randomised(auto_class(kind).from_config(config)).save_pretrained(folder)
+    sizes = {key: SIZES[field] for field, key in PUBLISHED[kind].keys.items() if field in SIZES}
+    labels = {"classify": 3, "tag": 3, "regress": 1}
+    changes |= {"num_labels": labels[task]} if task in labels else {}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes | TOKENS | OPTIONS.get(kind, {}) | changes
+    )
+    randomised(auto_class(kind, task).from_config(config)).save_pretrained(folder)
     write_tokenizer(kind, folder)
     return folder

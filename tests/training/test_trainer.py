@@ -71,7 +71,9 @@ def run(task, path, devices=1, **changes):
             layers.Dense(3, 1, rngs=nnx.Rngs(0)),
             dataclasses.replace(SCHEDULE, **changes),
         )
-        return run_training(model, task, schedule, make_mesh(devices), folder, Meter(Work(1, 1), 1))
+        return run_training(
+            model, task, schedule, make_mesh(devices), folder, Meter(Work(1, 1), 1)
+        )[:2]
 
 
 def saved_steps(path):

@@ -1,20 +1,29 @@
 """The architectures that load, by the model_type of config.json. A new one is a new table."""
 
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
-from nlm_jax.hub.architectures.decoders import GPT2, LLAMA, MISTRAL
-from nlm_jax.hub.architectures.encoders import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA
+from nlm_jax.hub.architectures import bart, deberta, decoders, encoders, gemma, modernbert, qwen, t5
 from nlm_jax.hub.architectures.native import native, native_transformer
-from nlm_jax.hub.architectures.t5 import T5
 
 PUBLISHED = {
-    "bert": BERT,
-    "distilbert": DISTILBERT,
-    "roberta": ROBERTA,
-    "xlm-roberta": XLM_ROBERTA,
-    "gpt2": GPT2,
-    "llama": LLAMA,
-    "mistral": MISTRAL,
-    "t5": T5,
+    "bert": encoders.BERT,
+    "distilbert": encoders.DISTILBERT,
+    "roberta": encoders.ROBERTA,
+    "xlm-roberta": encoders.XLM_ROBERTA,
+    "camembert": encoders.CAMEMBERT,
+    "electra": encoders.ELECTRA,
+    "mpnet": encoders.MPNET,
+    "deberta-v2": deberta.DEBERTA,
+    "modernbert": modernbert.MODERNBERT,
+    "gpt2": decoders.GPT2,
+    "llama": decoders.LLAMA,
+    "mistral": decoders.MISTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "gemma3_text": gemma.GEMMA3,
+    "marian": bart.MARIAN,
+    "bart": bart.BART,
+    "t5": t5.T5,
 }
 ARCHITECTURES = PUBLISHED | {
     "nlm-encoder": native_transformer("encoder", "Nlm"),

@@ -1,73 +1,49 @@
 """GPT-2, Llama, and Mistral, which is Llama with a window."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-from nlm_jax.config.architecture import RotaryScaling, TransformerConfig
 from nlm_jax.config.presets import PRESETS
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.architectures.table import Architecture
+from nlm_jax.hub.architectures.attention_fields import ROTARY_KEYS, read_rotary, write_rotary
+from nlm_jax.hub.architectures.table import Architecture, Classifier, Head, Values, blocks
 
 SUPPORTED = {"is_causal": True, "is_encoder_decoder": False, "attention_chunk_size": None}
-ROTARY_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
-SCALING_KEYS = {
-    "factor": "factor",
-    "first_positions": "original_max_position_embeddings",
-    "few_turns": "low_freq_factor",
-    "many_turns": "high_freq_factor",
-}
 
 
-def _blocks(layer: str, modules: Mapping[str, str]) -> dict[str, str]:
-    return {f"stack.blocks.{ours}": f"{layer}.{theirs}" for ours, theirs in modules.items()}
+def _read_score(values: Values, _network: Any) -> dict[str, Any]:
+    last = {"pooling": "last", "padding_id": values.get("pad_token_id")}
+    return last | {"hidden": False, "output_bias": False}
 
 
-def _read_rotary(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Transformers 5 has one table for what were `rope_theta` and `rope_scaling`."""
-    rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    share = rope.get("partial_rotary_factor", values.get("partial_rotary_factor", 1))
-    if kind not in ("default", "llama3") or share != 1:
-        stated = {key: values[key] for key in ROTARY_KEYS if values.get(key)}
-        raise NlmError(f"rotary positions with {stated} are not supported.")
-    fields = {field: rope[key] for field, key in SCALING_KEYS.items() if kind == "llama3"}
-    return {
-        "rotary_base": float(rope.get("rope_theta", values.get("rope_theta", 10_000))),
-        "rotary_scaling": RotaryScaling(**fields) if fields else None,
-    }
+SCORE = Head({"head.output": "score"}, None, read=_read_score)
 
 
-def _read_layer_types(values: Mapping[str, Any], supported: set[str]) -> dict[str, Any]:
+def _read_layer_types(values: Values, supported: set[str]) -> dict[str, Any]:
     kinds = set(values.get("layer_types") or ())
     if len(kinds) > 1 or not kinds <= supported:
         raise NlmError(f"layer_types has {' and '.join(sorted(kinds))}, which is not supported.")
     return {"window": None} if kinds == {"full_attention"} else {}
 
 
-def _read_gpt2(values: Mapping[str, Any]) -> dict[str, Any]:
+def _read_gpt2(values: Values) -> dict[str, Any]:
     wide = values.get("n_inner") or 4 * values.get("n_embd", 768)
     return {"feed_forward_width": wide} | _read_layer_types(values, {"full_attention"})
 
 
-def _read_llama(values: Mapping[str, Any]) -> dict[str, Any]:
-    return _read_rotary(values) | _read_layer_types(values, {"full_attention"})
+def _read_llama(values: Values) -> dict[str, Any]:
+    return read_rotary(values) | _read_layer_types(values, {"full_attention"})
 
 
-def _read_mistral(values: Mapping[str, Any]) -> dict[str, Any]:
-    return _read_rotary(values) | _read_layer_types(values, {"full_attention", "sliding_attention"})
-
-
-def _write_rotary(config: TransformerConfig) -> dict[str, Any]:
-    if config.rotary_scaling is None:
-        return {"rope_theta": config.rotary_base}
-    scaling = {key: getattr(config.rotary_scaling, field) for field, key in SCALING_KEYS.items()}
-    return {"rope_theta": config.rotary_base, "rope_scaling": scaling | {"rope_type": "llama3"}}
+def _read_mistral(values: Values) -> dict[str, Any]:
+    return read_rotary(values) | _read_layer_types(values, {"full_attention", "sliding_attention"})
 
 
 GPT2 = Architecture(
     family="decoder",
+    paper="Radford et al. 2019",
     class_name="GPT2LMHeadModel",
+    classifier=Classifier("GPT2", SCORE),
     prefix="transformer.",
     keys={
         "vocab_size": "vocab_size",
@@ -102,7 +78,8 @@ GPT2 = Architecture(
         "stack.final_norm": "{base}ln_f",
         "logits.tokens": "lm_head",
     }
-    | _blocks(
+    | blocks(
+        "stack",
         "{base}h.{layer}",
         {
             "attention.query": "attn.c_attn",
@@ -120,7 +97,9 @@ GPT2 = Architecture(
 
 LLAMA = Architecture(
     family="decoder",
+    paper="Touvron et al. 2023",
     class_name="LlamaForCausalLM",
+    classifier=Classifier("Llama", SCORE),
     prefix="model.",
     keys={
         "vocab_size": "vocab_size",
@@ -143,14 +122,15 @@ LLAMA = Architecture(
     also_read=(*ROTARY_KEYS, "layer_types"),
     output_table="lm_head.weight",
     read=_read_llama,
-    write=_write_rotary,
+    write=write_rotary,
     supported=SUPPORTED | {"mlp_bias": False, "sliding_window": None},
     modules={
         "embeddings.tokens": "{base}embed_tokens",
         "stack.final_norm": "{base}norm",
         "logits.tokens": "lm_head",
     }
-    | _blocks(
+    | blocks(
+        "stack",
         "{base}layers.{layer}",
         {
             "attention.query": "self_attn.q_proj",
@@ -168,7 +148,9 @@ LLAMA = Architecture(
 
 MISTRAL = dataclasses.replace(
     LLAMA,
+    paper="Jiang et al. 2023",
     class_name="MistralForCausalLM",
+    classifier=Classifier("Mistral", SCORE),
     read=_read_mistral,
     supported=SUPPORTED | {"mlp_bias": False, "attention_bias": False},
     keys={field: key for field, key in LLAMA.keys.items() if field != "biases"}

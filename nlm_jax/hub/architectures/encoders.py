@@ -2,30 +2,31 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
-from nlm_jax.hub.architectures.table import Architecture, Head
+from nlm_jax.hub.architectures.table import PROJECTIONS, Architecture, Head, Values, blocks
 
 SUPPORTED = {"position_embedding_type": "absolute", "is_decoder": False, "is_causal": False}
 SUPPORTED |= {"add_cross_attention": False, "is_encoder_decoder": False}
 
 
-def _encoder_modules(layer: str, blocks: Mapping[str, str]) -> dict[str, str]:
+def _encoder_modules(layer: str, of_a_block: Mapping[str, str]) -> dict[str, str]:
     return {
         "encoder.embeddings.tokens": "{base}embeddings.word_embeddings",
         "encoder.embeddings.positions": "{base}embeddings.position_embeddings",
         "encoder.embeddings.types": "{base}embeddings.token_type_embeddings",
         "encoder.embeddings.norm": "{base}embeddings.LayerNorm",
-    } | {f"encoder.stack.blocks.{ours}": f"{layer}.{theirs}" for ours, theirs in blocks.items()}
+    } | blocks("encoder.stack", layer, of_a_block)
 
 
-def _word_head(transform: str, norm: str, bias: str) -> dict[str, str]:
+def word_head(transform: str, norm: str, bias: str) -> dict[str, str]:
     return {"word_head.transform": transform, "word_head.norm": norm, "word_head": bias}
 
 
 _POOLER = {"head.hidden": "{base}pooler.dense"}
 _OUTPUT = {"head.output": "classifier"}
 _SPANS = {"head.output": "qa_outputs"}
-_BERT_WORDS = _word_head(
+_BERT_WORDS = word_head(
     "cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm", "cls.predictions"
 )
 _DISTILBERT_HEAD = Head({"head.hidden": "pre_classifier"} | _OUTPUT, "seq_classif_dropout", "relu")
@@ -34,6 +35,7 @@ _ROBERTA_HEAD = Head(
 )
 
 BERT = Architecture(
+    paper="Devlin et al. 2019",
     class_name="Bert",
     prefix="bert.",
     can_store_pooling=True,
@@ -77,6 +79,7 @@ BERT = Architecture(
 )
 
 DISTILBERT = Architecture(
+    paper="Sanh et al. 2019",
     class_name="DistilBert",
     prefix="distilbert.",
     can_store_pooling=True,
@@ -117,12 +120,13 @@ DISTILBERT = Architecture(
     | {
         "tag": Head(_OUTPUT, "dropout"),
         "answer": Head(_SPANS, "qa_dropout"),
-        "mlm": Head(_word_head("vocab_transform", "vocab_layer_norm", "vocab_projector")),
+        "mlm": Head(word_head("vocab_transform", "vocab_layer_norm", "vocab_projector")),
     },
 )
 
 ROBERTA = dataclasses.replace(
     BERT,
+    paper="Liu et al. 2019",
     class_name="Roberta",
     prefix="roberta.",
     defaults={"vocab_size": 50_265, "word_head_activation": "gelu"},
@@ -132,11 +136,76 @@ ROBERTA = dataclasses.replace(
         **BERT.heads,
         "classify": _ROBERTA_HEAD,
         "regress": _ROBERTA_HEAD,
-        "mlm": Head(_word_head("lm_head.dense", "lm_head.layer_norm", "lm_head")),
+        "mlm": Head(word_head("lm_head.dense", "lm_head.layer_norm", "lm_head")),
     },
     positions_follow_padding_id=True,
 )
 
 XLM_ROBERTA = dataclasses.replace(
-    ROBERTA, class_name="XLMRoberta", defaults={"word_head_activation": "gelu"}
+    ROBERTA,
+    paper="Conneau et al. 2020",
+    class_name="XLMRoberta",
+    defaults={"word_head_activation": "gelu"},
+)
+
+CAMEMBERT = dataclasses.replace(XLM_ROBERTA, paper="Martin et al. 2020", class_name="Camembert")
+
+_ELECTRA_HEAD = dataclasses.replace(_ROBERTA_HEAD, activation="gelu")
+_GENERATOR = "generator_predictions"
+ELECTRA = dataclasses.replace(
+    BERT,
+    paper="Clark et al. 2020",
+    class_name="Electra",
+    prefix="electra.",
+    keys={**BERT.keys, "embedding_width": "embedding_size"},
+    defaults={"width": 256, "heads": 4, "feed_forward_width": 1024, "embedding_width": 128}
+    | {"word_head_activation": "gelu"},
+    supported=SUPPORTED
+    | {"summary_type": "first", "summary_use_proj": True, "summary_activation": "gelu"},
+    stored_as={},
+    output_table="generator_lm_head.weight",
+    modules={**BERT.modules, "encoder.embeddings.projection": "{base}embeddings_project"},
+    heads={
+        **BERT.heads,
+        "classify": _ELECTRA_HEAD,
+        "regress": _ELECTRA_HEAD,
+        "choose": Head(
+            {"head.hidden": "sequence_summary.summary"} | _OUTPUT, "summary_last_dropout", "gelu"
+        ),
+        "mlm": Head(
+            word_head(f"{_GENERATOR}.dense", f"{_GENERATOR}.LayerNorm", "generator_lm_head")
+        ),
+    },
+)
+
+
+def _read_mpnet(values: Values) -> dict[str, Any]:
+    """Its positions count as RoBERTa's do, but from the token 1, whatever pad_token_id says."""
+    positions = values.get("max_position_embeddings", 512)
+    return {"padding_id": 1, "position_offset": 2, "max_positions": positions - 2}
+
+
+MPNET = dataclasses.replace(
+    ROBERTA,
+    paper="Song et al. 2020",
+    class_name="MPNet",
+    prefix="mpnet.",
+    can_store_pooling=False,  # Its bias by distance would be in that block too.
+    positions_follow_padding_id=False,
+    keys={field: key for field, key in BERT.keys.items() if field != "token_types"},
+    defaults={"vocab_size": 30_527, "token_types": 0, "word_head_activation": "gelu"}
+    | {"positions": "relative", "absolute_positions": True},
+    supported={"relative_attention_num_buckets": 32, "is_causal": False, "is_decoder": False},
+    read=_read_mpnet,
+    modules={"encoder.stack.distances": "{base}encoder.relative_attention_bias"}
+    | _encoder_modules(
+        "{base}encoder.layer.{layer}",
+        {f"attention.{name}": f"attention.attn.{name[0]}" for name in PROJECTIONS}
+        | {
+            "attention_norm": "attention.LayerNorm",
+            "feed_forward.up": "intermediate.dense",
+            "feed_forward.down": "output.dense",
+            "feed_forward_norm": "output.LayerNorm",
+        },
+    ),
 )

@@ -5,9 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.architectures.table import ACTIVATIONS, Architecture
+from nlm_jax.hub.architectures.table import ACTIVATIONS, PROJECTIONS, Architecture, Classifier, Head
 
 SELF = {"attention": "SelfAttention"}
+LAST_TOKEN = Head(
+    {"head.hidden": "classification_head.dense", "head.output": "classification_head.out_proj"},
+    drops_input=True,
+    read=lambda values, network: {"pooling": "last"},
+)
 
 
 def _read(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +35,7 @@ def _read(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _stack(stack: str, side: str, attentions: Mapping[str, str]) -> dict[str, str]:
     """A block numbers its sublayers: each kind of attention, and then the feed-forward network."""
+    side = "{base}" + side
     ours, theirs = f"{stack}.blocks", f"{side}.block.{{layer}}.layer"
     modules = {
         f"{stack}.distances": f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
@@ -37,7 +43,7 @@ def _stack(stack: str, side: str, attentions: Mapping[str, str]) -> dict[str, st
     }
     for number, (attention, name) in enumerate(attentions.items()):
         modules[f"{ours}.{attention}_norm"] = f"{theirs}.{number}.layer_norm"
-        for part in ("query", "key", "value", "output"):
+        for part in PROJECTIONS:
             modules[f"{ours}.{attention}.{part}"] = f"{theirs}.{number}.{name}.{part[0]}"
     last = f"{theirs}.{len(attentions)}"
     return modules | {
@@ -48,9 +54,14 @@ def _stack(stack: str, side: str, attentions: Mapping[str, str]) -> dict[str, st
     }
 
 
-T5 = Architecture(
+T5: Architecture = Architecture(
     family="encoder-decoder",
+    paper="Raffel et al. 2020",
     class_name="T5ForConditionalGeneration",
+    classifier=Classifier("T5", LAST_TOKEN, "transformer."),
+    variant=lambda values: (
+        T5_ENCODER if values.get("architectures") == ["T5EncoderModel"] else None
+    ),
     keys={
         "vocab_size": "vocab_size",
         "layers": "num_layers",
@@ -75,18 +86,24 @@ T5 = Architecture(
     supported={"is_encoder_decoder": True, "is_decoder": False, "is_causal": None}
     | {"sliding_window": None, "layer_types": None},
     also_read=("feed_forward_proj", "dense_act_fn", "is_gated_act", "scale_decoder_outputs"),
-    stored_as={"shared.weight": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")},
+    stored_as={
+        "{base}shared.weight": (
+            "{base}encoder.embed_tokens.weight",
+            "{base}decoder.embed_tokens.weight",
+        )
+    },
     output_table="lm_head.weight",
     read=_read,
-    modules={"embeddings.tokens": "shared", "logits.tokens": "lm_head"}
+    modules={"embeddings.tokens": "{base}shared", "logits.tokens": "lm_head"}
     | _stack("encoder", "encoder", SELF)
     | _stack("decoder", "decoder", SELF | {"cross_attention": "EncDecAttention"}),
 )
 
-T5_ENCODER = dataclasses.replace(
+T5_ENCODER: Architecture = dataclasses.replace(
     T5,
     family="encoder",
     class_name="T5EncoderModel",
+    classifier=None,
     supported={"is_decoder": False, "is_causal": None},
     modules={"encoder.embeddings.tokens": "shared"} | _stack("encoder.stack", "encoder", SELF),
 )

@@ -19,6 +19,7 @@ from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.words import FIRST_WORD
 
 LONGEST = 1024  # tokens, where the folder states no limit but its positions, which may be millions
+LONGEST_FOR_AN_ENCODER = 8192  # where its tokenizer states more than that
 
 
 def embed(
@@ -36,7 +37,9 @@ def embed(
     console.warn_of(encoded.truncated.sum(), f"text(s) were cut to {settings.max_length} tokens.")
     if not texts:
         return [], encoded
-    vectors = vectors_for(module, encoded, layer % (layers + 1), settings.pooling, mesh)
+    vectors = vectors_for(
+        module, encoded, layer % (layers + 1), settings.pooling, mesh, settings.dense
+    )
     return list(map(normalized, vectors)) if settings.normalize else vectors, encoded
 
 
@@ -48,12 +51,14 @@ def sentence_settings(model: Blueprint, config: RunConfig) -> SentenceSettings:
             f"{model.name} makes its vectors with {listing(usual.unsupported)}, which is not "
             "supported.\nFor the Transformer's own vectors, set embed.pooling."
         )
-    longest = min(LONGEST, model.tokenizer.max_length or LONGEST)
+    most = LONGEST_FOR_AN_ENCODER if model.config.family == "encoder" else LONGEST
+    longest = min(most, model.tokenizer.max_length or LONGEST)
     stated = usual.max_length or model.details.get("max_length", longest)
     pooling = asked.pooling or usual.pooling
     normalize = usual.normalize and pooling != "none"
     return usual._replace(
         pooling=pooling,
+        dense=usual.dense if asked.pooling is None and asked.layer == -1 else (),
         normalize=normalize if asked.normalize is None else asked.normalize,
         max_length=config.data.max_length or min(stated, model.config.network.max_positions),
         prompt=model.prefix(config.data.prefix, usual.prompt),

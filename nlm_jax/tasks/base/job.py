@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from nlm_jax import console
-from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
+from nlm_jax.config.architecture import NetworkConfig, Precision, TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batches import COMPILATION_FLOPS, ON_AN_ACCELERATOR, BatchPlan
 from nlm_jax.data.order import Order
@@ -79,7 +79,8 @@ class Job(ABC):
     def activation_bytes(self) -> float:
         """Roughly what an average example leaves for the backward pass."""
         config = self.start.config.network
-        layers = config.layers or 1  # Word vectors have none.
+        layers = config.layers or 1.0  # Word vectors have none.
+        layers *= 2.5 if getattr(config, "through_decoder", False) else 1
         return layers * block_activation_bytes(config, int(self.sizes.max())) * self.sizes.mean()
 
     def work(self) -> Work:
@@ -88,7 +89,7 @@ class Job(ABC):
 
     def set_up(self, config: RunConfig, mesh: Any) -> Any:
         """Plan the batches of a resolved config, and build the model that training starts from."""
-        self.config, self.mesh, self.start.export_dtype = config, mesh, config.train.export_dtype
+        self.config, self.mesh = config, mesh
         self.network = training_config(self.start, config)
         self.plan_batches()
         return self.initial_model()
@@ -124,6 +125,9 @@ class Job(ABC):
 
     @abstractmethod
     def save(self, run: RunFolder, model: Any) -> None: ...
+
+    def export(self, run: RunFolder, model: Any, details: dict[str, Any], **more: Any) -> None:
+        self.start.save(run.model, model, details, dtype=self.config.train.export_dtype, **more)
 
     @abstractmethod
     def score(self, saved: Any, examples: int) -> Findings:
@@ -202,8 +206,15 @@ def training_config(start: Blueprint, config: RunConfig, packed: bool = True) ->
     return start.network_config(
         dropout=dropout,
         attention_dropout=attention_dropout,
+        balancing_weight=config.model.balancing_weight,
         precision=config.train.precision,
         rematerialize=config.train.rematerialize,
         attention_kernel=config.train.attention_kernel,
         packed=packed,
+        matrix_dtype=matrix_dtype(start, config),
     )
+
+
+def matrix_dtype(start: Blueprint, config: RunConfig) -> Precision:
+    """Under LoRA, a base that is stored in bfloat16 stays so, which loses nothing."""
+    return "bfloat16" if config.train.lora_rank and start.is_in_bfloat16 else "float32"

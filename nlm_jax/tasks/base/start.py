@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -13,6 +14,7 @@ from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings, given
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.fetch import find_config, find_tokenizer
 from nlm_jax.hub.folder import ModelFolder
@@ -32,7 +34,7 @@ DEFAULT_TOKENIZERS = {
     "encoder-decoder": "sentencepiece-bpe",
 }
 WORDS_ONLY = ["tokenizer.min_count", "tokenizer.lowercase"]
-NOT_SHAPE = ("name", "dropout", "attention_dropout")
+NOT_SHAPE = ("name", "dropout", "attention_dropout", "balancing_weight")
 MIN_COUNT = 5  # of a word that gets a vector
 MOST_POSITIONS = 1024  # of a preset, unless data.max_length asks for more
 
@@ -68,34 +70,43 @@ def open_start(
         size = min(network.vocab_size, most_tokens or network.vocab_size)
         tokenizer = _tokenizer(config, task.family, texts, size).framed(framing)
         tokenizer = tokenizer.with_mask() if task.needs_mask_token else tokenizer
-    start = _blueprint(name, network, task.family, tokenizer)
-    start.config.use_classes(config.code.replacements)
-    return start
+    return _blueprint(name, network, task.family, tokenizer, config.code.replacements)
 
 
 def _open_folder(
     task: "Task", config: RunConfig, name: str, stored: dict[str, Any] | None
 ) -> ModelFolder:
     """A run that resumes gets the model that it began with, whatever the hub has now."""
+    opened = partial(ModelFolder, name, config.code.replacements, under_a_head=task.name in HEADS)
     if stored is None:
-        folder = ModelFolder(name, config.code.replacements)
+        folder = opened()
         folder.history = history_of(folder, config.task)
     else:
         revision = stored.get("revision") if stored["model"]["name"] == name else None
-        folder = ModelFolder(name, config.code.replacements, revision, stored["format_version"])
+        folder = opened(revision, stored["format_version"])
         folder.history = stored.get("history", [])
-    _check_kind(task, config, name, folder.config.family, folder.config.network)
-    if folder.config.family == "encoder" and not folder.config.architecture.heads:
-        raise NlmError(f"{name} only gives vectors, and takes no head.\nChoose another model.")
+    _check_folder(task, config, name, folder.config)
     return folder
+
+
+def _check_folder(task: "Task", config: RunConfig, name: str, stated: FolderConfig) -> None:
+    _check_kind(task, config, name, stated.family, stated.network)
+    heads = stated.architecture.heads
+    if stated.family == "encoder" and not heads:
+        raise NlmError(f"{name} only gives vectors, and takes no head.\nChoose another model.")
+    if heads and stated.architecture.classifier and task.name not in heads:
+        raise NlmError(
+            f"{name} takes a head for {listing(heads)}, but not for {task.name}.\n"
+            "Choose an encoder, such as BERT."
+        )
 
 
 def open_without_weights(task: "Task", config: RunConfig) -> Blueprint:
     """The starting model with no tokenizer or weights, which is enough to plan with."""
     name, network = chosen_model(task, config)
     if network is None:
-        stated = find_config(name)
-        _check_kind(task, config, name, stated.family, stated.network)
+        stated = find_config(name, under_a_head=task.name in HEADS)
+        _check_folder(task, config, name, stated)
     else:
         size = config.tokenizer.vocab_size or network.vocab_size
         stated = FolderConfig.describing(dataclasses.replace(network, vocab_size=size), task.family)
@@ -202,10 +213,14 @@ def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: in
 
 
 def _blueprint(
-    name: str, network: NetworkConfig, family: Family, tokenizer: Tokenizer
+    name: str,
+    network: NetworkConfig,
+    family: Family,
+    tokenizer: Tokenizer,
+    replacements: dict[str, type],
 ) -> Blueprint:
     start_id = (tokenizer.start_id or 0) if family == "encoder-decoder" else 0
     sized = dataclasses.replace(network, vocab_size=tokenizer.vocab_size, start_id=start_id)
-    config = FolderConfig.describing(sized, family)
+    config = FolderConfig.describing(sized, family, replacements)
     config.values |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
     return Blueprint(name, config, tokenizer)

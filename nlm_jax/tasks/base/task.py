@@ -13,7 +13,7 @@ from nlm_jax.config.architecture import Family, NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.inputs import InputLayout, Texts
-from nlm_jax.errors import excerpts
+from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.sharding import AnyMesh
@@ -108,6 +108,19 @@ class Task:
     def for_model(self, folder: ModelFolder) -> "Task":
         """This task with what a trained model has settled, such as its classes."""
         return self
+
+    def for_call(self, config: RunConfig) -> "Task":
+        """The task that a trained model is asked to do, which zero-shot labels change."""
+        if config.decode.labels:
+            raise NlmError(
+                "Zero-shot labels need a classifier that was trained for entailment.\n"
+                "Choose an NLI model, such as facebook/bart-large-mnli."
+            )
+        return self
+
+    def columns_of(self, folder: ModelFolder) -> Columns:
+        """Those that are tried first in a file to predict for or to score on."""
+        return folder.columns
 
     def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> Predictor:
         return Predictor(folder, precision, mesh)

@@ -1,6 +1,6 @@
 """A model as a feature extractor: the vectors of any layer, for each token or pooled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,12 @@ from jaxtyping import Array, Float
 
 from nlm_jax import ops
 from nlm_jax.data.packing import EMPTY, fill
+from nlm_jax.hub.sentence_dense import DenseStep, through
 from nlm_jax.models import Elmo, EncoderDecoder, Seq2Seq, WordVectors
 from nlm_jax.tasks.base.inference import batches, results
 from nlm_jax.tokenizers.encoded import Encoded
 
+AT_ONCE = 32  # vectors
 POOLINGS: dict[str, Callable[[Float[np.ndarray, "tokens width"]], np.ndarray]] = {
     "mean": lambda vectors: vectors.mean(0),
     "max": lambda vectors: vectors.max(0),
@@ -30,6 +32,7 @@ def vectors_for(
     layer: int,
     pooling: str,
     mesh: Mesh,
+    dense: Sequence[DenseStep] = (),
 ) -> list[Float[np.ndarray, "*tokens width"]]:
     """For each example, in order. Layer 0 is the embeddings."""
     laid_out = (
@@ -41,7 +44,15 @@ def vectors_for(
             example, start = placement[row, slot], starts[row, slot]
             tokens = rows[row, start : start + encoded.lengths[example]]
             found[example] = POOLINGS[pooling](tokens).copy()  # a view would keep the whole batch
-    return [found[example] for example in range(len(encoded))]
+    vectors = [found[example] for example in range(len(encoded))]
+    return _through_dense(dense, np.array(vectors)) if dense else vectors
+
+
+def _through_dense(dense: Sequence[DenseStep], vectors: np.ndarray) -> list[np.ndarray]:
+    """In parts of one size, so that no number of texts compiles anew."""
+    whole = np.pad(vectors, ((0, -len(vectors) % AT_ONCE), (0, 0)))
+    parts = [through(dense, part) for part in whole.reshape(-1, AT_ONCE, whole.shape[1])]
+    return list(np.concatenate(parts)[: len(vectors)])
 
 
 def normalized(vectors: Float[np.ndarray, "*tokens width"]) -> Float[np.ndarray, "*tokens width"]:

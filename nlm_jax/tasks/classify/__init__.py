@@ -11,15 +11,17 @@ import scipy.special
 from jaxtyping import Array, Float, Int
 
 from nlm_jax import console, ops
-from nlm_jax.config.run import TrainConfig
+from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.examples import Dataset, Example
 from nlm_jax.data.inputs import Texts
 from nlm_jax.data.values import is_number, label_key, sorted_labels
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
 from nlm_jax.tasks.base import metrics
 from nlm_jax.tasks.base.predictor import Prediction
+from nlm_jax.tasks.base.task import Task
 from nlm_jax.tasks.classify.labels import ClassTask, places_by_name, unknown_label
 from nlm_jax.tasks.classify.multi_label import MultiLabel
+from nlm_jax.tasks.classify.zero_shot import Hypotheses, ZeroShot
 from nlm_jax.tasks.fine_tuning.calibration import (
     Calibration,
     Decisions,
@@ -55,6 +57,12 @@ class Classify(ClassTask):
 
     def with_several_labels(self) -> MultiLabel:
         return MultiLabel()
+
+    def for_call(self, config: RunConfig) -> Task:
+        if not config.decode.labels:
+            return super().for_call(config)
+        kind = ZeroShotLabels if config.decode.multi_label else ZeroShotClass
+        return kind(config.decode.labels, hypotheses=Hypotheses.of(config.decode, self.labels))
 
     def unweighted(self) -> Self:
         return dataclasses.replace(self, class_weights=None)
@@ -216,6 +224,16 @@ class Classify(ClassTask):
     def describe(self, targets: Int[np.ndarray, " examples"]) -> str:
         counts = zip(self.labels, np.bincount(targets, minlength=len(self.labels)), strict=True)
         return listing((f"{name!r} {n:,} ({n / len(targets):.0%})" for name, n in counts), 30)
+
+
+@dataclass(frozen=True)
+class ZeroShotClass(ZeroShot, Classify):
+    pass
+
+
+@dataclass(frozen=True)
+class ZeroShotLabels(ZeroShot, MultiLabel):
+    pass
 
 
 def _places_among(labels: Sequence[str], known: Sequence[str]) -> dict[str, int] | None:

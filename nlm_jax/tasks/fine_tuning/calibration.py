@@ -139,8 +139,9 @@ def rescaled(model: ModuleType, scale: float, shift: float | np.ndarray) -> Modu
     """The model whose outputs are scale * output + shift."""
     graph, parameters = split_parameters(model)
     is_same = scale == 1 and not np.any(shift)
-    if is_same or isinstance(parameters["head.output.bias"], jax.ShapeDtypeStruct):
+    if is_same or isinstance(parameters["head.output.kernel"], jax.ShapeDtypeStruct):
         return model  # An abstract model has no values.
     parameters["head.output.kernel"] = parameters["head.output.kernel"] * scale
-    parameters["head.output.bias"] = parameters["head.output.bias"] * scale + shift
+    if np.any(shift) or "head.output.bias" in parameters:
+        parameters["head.output.bias"] = parameters["head.output.bias"] * scale + shift
     return join_parameters(graph, parameters)

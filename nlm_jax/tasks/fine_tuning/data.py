@@ -10,9 +10,10 @@ from jaxtyping import Bool
 
 from nlm_jax.config.run import EVAL_SHARE, FOLDS, RunConfig
 from nlm_jax.config.settings import apply, as_settings
-from nlm_jax.data.examples import OF_LABELS, Example
+from nlm_jax.data.examples import OF_LABELS, Dataset, Example
 from nlm_jax.data.split import stratified_split
-from nlm_jax.errors import excerpt
+from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.tasks.base.job import NOTHING_HELD_OUT, announced
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.fine_tuning import cross_validation, reading_checks
@@ -28,33 +29,28 @@ NEVER_CUT = 2**30
 
 
 class FineTuningData:
+    _config: RunConfig
+
     def __init__(self, kind: "EncoderTask", asked: RunConfig, begun: Begun) -> None:
         """The data is checked first, since a model may take minutes to download."""
         data = kind.reading_config(asked.data)
         dataset = other = announced(kind.read(data.train or "", data))
         self.fingerprints = {"data.train": dataset.fingerprint(), "data.eval": None}
         kind = kind.with_several_labels() if dataset.multi_label else kind
-        train, held_out = dataset.examples, list[Example]()
         if data.eval is not None:
             other = announced(kind.read(data.eval, data, dataset.columns))
-            held_out, self.fingerprints["data.eval"] = other.examples, other.fingerprint()
+            self.fingerprints["data.eval"] = other.fingerprint()
         self.columns = dataset.columns
         self.of_labels = {key: v for key in OF_LABELS if (v := getattr(data, key))}
 
-        self.is_plain = asked.train.recipe == "plain"
-        self.settings = _usual_settings(asked, kind, len(train), len(held_out))
-        self._config = config = apply(asked, self.settings)
-        share = config.data.held_out_share
-        if share and self.is_plain:  # before a preset's tokenizer is trained, on the rest
-            train, held_out = _plainly_divided(train, kind, share)
-        # A label of several is not held out by itself, so the head knows the whole file's.
-        known = dataset.examples if kind.multi_label else train
-        task = kind.from_examples(dataset.source, known, config.train)
-        task.check_kind_of_labels(other)
-        task.check(held_out)
-
+        whole = dataset, other if data.eval is not None else None
+        task, train, held_out = self._begin(kind, asked, *whole)
         every_text = (text for example in train for text in example.texts)
-        self.start = start = open_start(task, config, every_text, "both", begun)
+        self.start = start = open_start(task, self._config, every_text, "both", begun)
+        if not start.config.head(task.name, task.outputs).output_bias:
+            task, train, held_out = self._begin(kind, asked := _without_bias(asked, start), *whole)
+            task, self.settings["train.recipe"] = task.without_bias(), "plain"
+        config, share = self._config, self._config.data.held_out_share
         self.fingerprints["model.name"] = of_start = start.fingerprint()
         self.unknown = reading_checks.unknown_characters(start, train)
         if not self.is_plain:
@@ -98,6 +94,24 @@ class FineTuningData:
             self.settings["train.class_weights"] = "none"
             self.task = self.task.unweighted()
             self.train, self.held_out = self.split(train), self.split([])
+
+    def _begin(
+        self, kind: "EncoderTask", asked: RunConfig, dataset: Dataset, other: Dataset | None
+    ) -> tuple["EncoderTask", list[Example], list[Example]]:
+        """Settle what needs no model: the task with its labels, and the rows as so far divided."""
+        train, held_out = dataset.examples, other.examples if other else []
+        self.is_plain = asked.train.recipe == "plain"
+        self.settings = _usual_settings(asked, kind, len(train), len(held_out))
+        self._config = config = apply(asked, self.settings)
+        share = config.data.held_out_share
+        if share and self.is_plain:  # before a preset's tokenizer is trained, on the rest
+            train, held_out = _plainly_divided(train, kind, share)
+        # A label of several is not held out by itself, so the head knows the whole file's.
+        known = dataset.examples if kind.multi_label else train
+        task = kind.from_examples(dataset.source, known, config.train)
+        task.check_kind_of_labels(other or dataset)
+        task.check(held_out)
+        return task, train, held_out
 
     def split(self, examples: Sequence[Example]) -> Split:
         return self.task.split(examples, self.start, self.max_length, self._config)
@@ -162,6 +176,16 @@ class FineTuningData:
             f"Texts in both splits: {len(both):,}" + (", which flatter the score" * bool(both))
         )
         return lines + [f"  {e.place}: {excerpt(' | '.join(e.texts))}" for e in both[:5]]
+
+
+def _without_bias(config: RunConfig, start: Blueprint) -> RunConfig:
+    """A probe and a calibration are both folded into the head's bias, which a decoder's lacks."""
+    if config.train.recipe == "adaptive":
+        raise NlmError(
+            f"The head of {start.name} has no bias, which the adaptive recipe needs.\n"
+            "Leave out train.recipe."
+        )
+    return apply(config, {"train.recipe": "plain"})
 
 
 def _usual_settings(

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 from jaxtyping import Bool, Int, PRNGKeyArray
 
 from nlm_jax import console
-from nlm_jax.config.architecture import Pooling, TransformerConfig
+from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.order import ChainedOrder, Leg
 from nlm_jax.data.packing import Placement
@@ -59,9 +59,11 @@ class FineTuningJob(PackedJob):
         is_relation = len(data.columns.text) > 1 and task.outputs <= MOST_RELATIONS
         can_probe = task.probe_tokens > 0 and not is_relation
         self.probes = has_new_head and can_probe and not data.is_plain
-        self.pooling: Pooling = start.config.pooling if data.continues else "first"
-        if self.probes and isinstance(self.train, Sequences) and start.config.can_pool_by_mean:
-            self.pooling = "mean"
+        # Pooling by the mean takes a further block, for which a LoRA adapter has no place.
+        can_pool = start.config.can_pool_by_mean and not config.train.lora_rank
+        self.pools_by_block = (data.continues and start.config.has_pooling_layer) or (
+            self.probes and isinstance(self.train, Sequences) and can_pool
+        )
         self.new = start.missing_hidden_layer(task.name) + ["head.output"] * has_new_head
         self._probed: Probe | None = None
 
@@ -127,7 +129,7 @@ class FineTuningJob(PackedJob):
 
     def _loaded(self) -> Any:
         name, start, config = self.task.name, self.start, self.config
-        head = start.config.head(name, self.task.outputs, config.model.dropout, self.pooling)
+        head = start.config.head(name, self.task.outputs, config.model.dropout, self.pools_by_block)
         return start.classifier(name, self.network, head, self.mesh, self.new, config.train.seed)
 
     def _untrained(self, examples: Bool[np.ndarray, " examples"]) -> Any:
@@ -196,7 +198,7 @@ class FineTuningJob(PackedJob):
         if isinstance(self.train, Documents):
             details["windows"] = True
         model = self._in_label_units(model)
-        self.start.save(run.model, model, details, task.labels, task.multi_label)
+        self.export(run, model, details, labels=task.labels, multi_label=task.multi_label)
         self.data.memory.save_with(self.train.examples, run.trained_on)
 
     def score(self, saved: Any, examples: int) -> Findings:

@@ -14,8 +14,8 @@ def put_head(folder: ModelFolder, task: str, labels: Iterable[object] | None) ->
     """A trained head is kept, if it is for the same task and no other labels are given."""
     if task not in ENCODER_HEADS:
         raise NlmError(f"{task} is not a head. {suggestion(task, ENCODER_HEADS)}")
-    if not folder.config.architecture.heads:
-        raise NlmError(f"{folder.name} takes no head.\nChoose an encoder, such as BERT.")
+    if task not in folder.config.architecture.heads:
+        raise NlmError(f"{folder.name} takes no head for {task}.\nChoose an encoder, such as BERT.")
     if isinstance(labels, Set | Mapping):
         raise NlmError(
             f"The labels are a {type(labels).__name__}.\nList them in the logits' order."

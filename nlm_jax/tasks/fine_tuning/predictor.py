@@ -1,7 +1,7 @@
 """An encoder at work under a fine-tuned head."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from jax.sharding import Mesh
 
@@ -34,7 +34,7 @@ class FineTunedPredictor(Predictor):
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
         if not examples:
             return []
-        self._task.check_texts(self._folder, min(map(len, examples)))
+        self._asked(config).check_texts(self._folder, min(map(len, examples)))
         split = self._split([Example(texts, None, "", 0) for texts in examples], config)
         return split.predictions(split.outputs(self.module, self._mesh))
 
@@ -44,12 +44,12 @@ class FineTunedPredictor(Predictor):
             split.outputs(self.module, self._mesh)
 
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
-        folder, task = self._folder, self._task
+        folder, task = self._folder, self._asked(config)
         data = config.data
         if not any(getattr(data, key) for key in OF_LABELS):
             stored = {key: folder.details[key] for key in OF_LABELS if key in folder.details}
             data = apply(config, {"data": stored}).data
-        dataset = task.read(source, data, folder.columns)
+        dataset = task.read(source, data, task.columns_of(folder))
         console.say(dataset.describe())
         task.check_kind_of_labels(dataset)
         examples = task.adopt_labels(dataset, order_is_given=not folder.details)
@@ -57,11 +57,14 @@ class FineTunedPredictor(Predictor):
         split = self._split(examples, config)
         return split.metrics(split.outputs(self.module, self._mesh)) | {"rows": len(examples)}
 
+    def _asked(self, config: RunConfig) -> "EncoderTask":
+        return cast("EncoderTask", self._task.for_call(config))
+
     def _split(self, examples: Sequence[Example], config: RunConfig) -> Split:
         max_length = self._max_length(config, self._task.usual_length)
         if config.data.windows is None:
             config = apply(config, {"data.windows": self._folder.details.get("windows")})
-        split = self._task.split(examples, self._folder, max_length, config)
+        split = self._asked(config).split(examples, self._folder, max_length, config)
         cut = f"{self._task.what_is_cut}(s) were cut to fit {max_length} tokens."
         console.warn_of(split.truncated.sum(), cut)
         return split

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from nlm_jax.models import SequenceClassifier
-from nlm_jax.ops.feed_forward import ACTIVATIONS
-from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.models.classifier import SequenceHead
+from nlm_jax.parameters import Parameters, join_parameters, split_parameters
 from nlm_jax.sharding import put
 from nlm_jax.tasks.fine_tuning.linear import LinearProblem
 
@@ -28,19 +27,29 @@ class Probe:
 
     def started(self, model: Any, examples: Bool[np.ndarray, " examples"]) -> Any:
         """The model with a head that is fitted to those examples alone."""
-        used, features, head = examples[self.problem.owners], self.features, {}
+        used, features = examples[self.problem.owners], self.features
         if not used.any():
             return model
-        if isinstance(model, SequenceClassifier):  # whose hidden layer starts by only centring
-            gain = HIDDEN_DEVIATION / max(float(features[used].std(0).mean()), 1e-3)
-            shift = -gain * features[used].mean(0)
-            head = {"head.hidden.kernel": gain * np.eye(len(shift)), "head.hidden.bias": shift}
-            activation = ACTIVATIONS[model.head.config.activation]
-            features = np.asarray(activation(gain * features + shift))
+        if isinstance(model.head, SequenceHead):
+            model = _with(model, _centring(model.head, features[used]))
+            features = np.asarray(model.head.transform(features))
         c = C_FOR_EACH_CLASS * max(2, self.problem.outputs)
         kernel, bias = self.problem.fit(features, used, c)
-        head |= {"head.output.kernel": kernel, "head.output.bias": bias}
-        graph, parameters = split_parameters(model)
-        for name, values in head.items():
-            parameters[name] = put(values.astype(np.float32), parameters[name].sharding)
-        return join_parameters(graph, parameters)
+        return _with(model, {"head.output.kernel": kernel, "head.output.bias": bias})
+
+
+def _centring(head: SequenceHead, features: Float[np.ndarray, "items width"]) -> Parameters:
+    """A hidden layer that only centres these features, and scales them."""
+    gain, mean = HIDDEN_DEVIATION / max(float(features.std(0).mean()), 1e-3), features.mean(0)
+    layer = {"head.hidden.kernel": gain * np.eye(len(mean)), "head.hidden.bias": -gain * mean}
+    if not head.config.hidden_bias:  # Then it takes out the mean's direction.
+        along = np.outer(mean, mean) / max(mean @ mean, 1e-12)
+        layer = {"head.hidden.kernel": gain * (np.eye(len(mean)) - along)}
+    return layer | ({"head.norm.scale": np.full(len(mean), HIDDEN_DEVIATION)} if head.norm else {})
+
+
+def _with(model: Any, changes: Parameters) -> Any:
+    graph, parameters = split_parameters(model)
+    for name, values in changes.items():
+        parameters[name] = put(values.astype(np.float32), parameters[name].sharding)
+    return join_parameters(graph, parameters)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from nlm_jax.config.run import DataConfig, RunConfig, Source
 from nlm_jax.data.columns import Columns, LabelKind
 from nlm_jax.data.examples import Dataset, Example, read_dataset
+from nlm_jax.errors import BadText
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.tasks.fine_tuning.calibration import Calibration, Decisions
 from nlm_jax.tasks.fine_tuning.sequence import Documents, Outputs, Sequences, Targets
@@ -70,4 +71,8 @@ class SequenceTask(EncoderTask):
         texts = [example.texts for example in examples]
         if config.data.windows:
             return Documents(self, examples, model.windows(texts, max_length, overlap=0))
-        return Sequences(self, examples, model.encode(texts, max_length))
+        encoded = model.encode(texts, max_length)
+        if not encoded.lengths.all():  # A decoder's tokenizer may put nothing around a text.
+            empty = int(encoded.lengths.argmin())
+            raise BadText(empty, texts[empty][0], "has no tokens.\nFill it in, or remove it.")
+        return Sequences(self, examples, encoded)

@@ -58,6 +58,10 @@ class EncoderTask(Task, ABC):
     def unweighted(self) -> Self:
         return self
 
+    def without_bias(self) -> Self:
+        """For a head that has no bias to fold a shift into."""
+        return self
+
     def with_several_labels(self) -> "EncoderTask":
         """The task for a file or a model that has several labels for a text."""
         return self

@@ -2,24 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.decoding.generate import Tokens
-from nlm_jax.decoding.weights import rounded
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.models import Seq2Seq
-from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.tasks.base.predictor import Predictor
 from nlm_jax.tasks.generative.text_generator import TextGenerator
 
 
 class GenerativePredictor(Predictor, ABC):
     def _load(self, config: NetworkConfig) -> Any:
-        graph, parameters = split_parameters(self._folder.generator(config, self._mesh))
-        return join_parameters(graph, rounded(parameters, config.precision))
+        return self._folder.generator(replace(config, matrix_dtype=config.precision), self._mesh)
 
     def predict(
         self, examples: Sequence[tuple[str, ...]], config: RunConfig
@@ -79,6 +77,9 @@ class GenerativePredictor(Predictor, ABC):
         for index, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
             if not prompt:
                 raise BadText(index, text, "is empty.\nGive the model something to go on from.")
+            if len(prompt) > positions == config.data.max_length:
+                problem = f"has {len(prompt):,} tokens, but data.max_length is {positions:,}."
+                raise BadText(index, text, f"{problem}\nShorten it, or raise that.")
             if len(prompt) > positions:
                 learned = folder.config.network.has_last_position
                 raise BadText(

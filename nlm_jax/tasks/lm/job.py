@@ -98,7 +98,7 @@ class LanguageModelJob(GenerativeJob):
             "text": self.corpus.columns.text,
             "max_length": self.max_length,
         }
-        self.start.save(run.model, model, details | {"chat": self.corpus.has_chats})
+        self.export(run, model, details | {"chat": self.corpus.has_chats})
 
     def score(self, saved: Decoder, examples: int) -> Findings:
         results: dict[str, Any] = self.evaluate(saved)

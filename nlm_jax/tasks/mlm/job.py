@@ -132,7 +132,7 @@ class PreTrainingJob(PackedJob):
         details = {"task": "mlm", "text": self.corpus.columns.text, "max_length": self.max_length}
         masking = {"mask_share": self.train.masking.share, "next_sentence": self.pairs}
         whole_words = self.train.spans.text.word_starts is not None
-        self.start.save(run.model, model, details | masking | {"whole_words": whole_words})
+        self.export(run, model, details | masking | {"whole_words": whole_words})
 
     def score(self, saved: MaskedLanguageModel, examples: int) -> Findings:
         if not self.held_out.can_be_scored:

@@ -109,7 +109,7 @@ class TranslationJob(GenerativeJob):
             "prefix": self.prefix,
             "length_ratio": self.train.length_ratio,
         }
-        self.start.save(run.model, model, details)
+        self.export(run, model, details)
 
     def score(self, saved: EncoderDecoder, examples: int) -> Findings:
         results, outputs = self._translate(self.config.decode, saved)

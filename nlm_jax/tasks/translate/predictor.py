@@ -32,7 +32,8 @@ class TranslationPredictor(GenerativePredictor):
         """The tokens of a translation, to its end token. Without a text, the model's own."""
         if text is None:
             return self._writer(config).results([source], config.decode)[0]
-        return self._folder.tokenizer.encode_bare([text])[0] + list(self._folder.end_ids[:1])
+        tokenizer, end = self._folder.tokenizer.for_targets, self._folder.end_ids[:1]
+        return tokenizer.frame[0] + tokenizer.encode_bare([text])[0] + end
 
     def _should_end(self, config: RunConfig) -> bool:
         return True

@@ -69,15 +69,17 @@ def tokenised(pairs: Pairs, model: Blueprint, prefix: str, max_length: int) -> T
     capacity = max(1, max_length - len(before + after))
 
     def runs() -> Iterator[Run]:
-        texts = (text for source, target in pairs.read() for text in (prefix + source, target))
-        while ids := tokenizer.encode_bare(itertools.islice(texts, 2 * PAIRS_AT_ONCE)):
-            for source, target in zip(ids[::2], ids[1::2], strict=True):
+        rest = iter(pairs.read())
+        while some := list(itertools.islice(rest, PAIRS_AT_ONCE)):
+            sources = tokenizer.encode_bare(prefix + source for source, _ in some)
+            targets = tokenizer.for_targets.encode_bare(target for _, target in some)
+            for source, target in zip(sources, targets, strict=True):
                 kept = (
                     source[-capacity:] if tokenizer.truncation_side == "left" else source[:capacity]
                 )
                 yield before + kept + after, True
                 # A target that is cut gets no end token, which would teach the model to stop there.
-                yield [start, *(target + end)[:max_length]], True
+                yield [start, *(before + target + end)[:max_length]], True
 
     key = "translate", pairs.fingerprint, tokenizer.fingerprint(), prefix, max_length, start, end
     return cached_tokens(key, runs(), tokenizer.vocab_size)

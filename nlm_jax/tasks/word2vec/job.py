@@ -123,7 +123,7 @@ class Word2VecJob(Job):
         return held_out_loss(self.objective, self.sampling, self.held_out, self.mesh, model)
 
     def save(self, run: RunFolder, model: Word2Vec) -> None:
-        self.start.save(run.model, model, {"task": "word2vec", "text": self.corpus.columns.text})
+        self.export(run, model, {"task": "word2vec", "text": self.corpus.columns.text})
 
     def score(self, saved: Word2Vec, examples: int) -> Findings:
         results: dict[str, Any] = self.evaluate(saved)

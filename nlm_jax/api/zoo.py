@@ -1,0 +1,36 @@
+"""`nlm models`: the architectures that load and the presets, with what each can do."""
+
+from typing import Any
+
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
+from nlm_jax.config.presets import BY_FAMILY
+from nlm_jax.hub.architectures import PUBLISHED
+from nlm_jax.hub.architectures.heads import HEADS
+from nlm_jax.hub.architectures.table import Architecture
+from nlm_jax.tasks import all_tasks
+
+
+def zoo() -> list[dict[str, Any]]:
+    """The `tasks` are those that `nlm train` takes it for."""
+    architectures = [
+        {"kind": "architecture", "name": name, "family": table.family}
+        | {"tasks": _tasks_of(table), "paper": table.paper}
+        for name, table in PUBLISHED.items()
+    ]
+    presets = [
+        {"kind": "preset", "name": name, "family": family}
+        | {"tasks": _tasks_for(family, type(shape)), "layers": shape.layers, "width": shape.width}
+        for family, some in BY_FAMILY.items()
+        for name, shape in some.items()
+    ]
+    return architectures + presets
+
+
+def _tasks_for(family: str, network: type[NetworkConfig]) -> list[str]:
+    return [t.name for t in all_tasks() if t.family == family and issubclass(network, t.network)]
+
+
+def _tasks_of(table: Architecture) -> list[str]:
+    heads = table.under_a_head().heads if table.classifier else table.heads
+    own = [task for task in _tasks_for(table.family, TransformerConfig) if task not in HEADS]
+    return [*(task for task in HEADS if task in heads), *own]

@@ -1,0 +1,94 @@
+"""Rotary positions and windows, which several architectures state alike."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nlm_jax.config.architecture import RotaryScaling, TransformerConfig
+from nlm_jax.errors import NlmError
+from nlm_jax.hub.architectures.table import Values
+
+ROTARY_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+_FIRST = "original_max_position_embeddings"
+
+
+def read_rotary(values: Values) -> dict[str, Any]:
+    """Transformers 5 has one table for what were `rope_theta` and `rope_scaling`."""
+    rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
+    base: Any = rope.get("rope_theta", values.get("rope_theta", 10_000))
+    return {"rotary_base": float(base), "rotary_scaling": _scaling(rope, values)}
+
+
+def _scaling(rope: Values, values: Values) -> RotaryScaling | None:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    share = rope.get("partial_rotary_factor", values.get("partial_rotary_factor", 1))
+    if kind not in ("default", "linear", "llama3", "yarn") or share != 1:
+        stated = {key: values[key] for key in ROTARY_KEYS if values.get(key)}
+        raise NlmError(f"rotary positions with {stated} are not supported.")
+    if kind in ("default", "linear"):
+        return RotaryScaling(kind=kind, factor=rope["factor"]) if kind == "linear" else None
+    first = values.get(_FIRST) or rope.get(_FIRST) or values["max_position_embeddings"]
+    if kind == "llama3":
+        few, many = rope["low_freq_factor"], rope["high_freq_factor"]
+        return RotaryScaling(
+            factor=rope["factor"], first_positions=first, few_turns=few, many_turns=many
+        )
+    factor = rope["factor"] or values["max_position_embeddings"] / first
+
+    def amplitude(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    over, under = rope.get("mscale"), rope.get("mscale_all_dim")
+    usual = amplitude(over) / amplitude(under) if over and under else amplitude(1)
+    return RotaryScaling(
+        kind="yarn",
+        factor=factor,
+        first_positions=first,
+        few_turns=rope.get("beta_slow") or 1,
+        many_turns=rope.get("beta_fast") or 32,
+        amplitude=rope.get("attention_factor") or usual,
+        whole_pairs=rope.get("truncate", True),
+    )
+
+
+def write_rotary(config: TransformerConfig) -> dict[str, Any]:
+    if (scaling := config.rotary_scaling) is None:
+        return {"rope_theta": config.rotary_base}
+    rope: dict[str, Any] = {"rope_type": scaling.kind, "factor": scaling.factor}
+    if scaling.kind == "llama3":
+        rope |= {"low_freq_factor": scaling.few_turns, "high_freq_factor": scaling.many_turns}
+    elif scaling.kind == "yarn":
+        rope |= {"beta_slow": scaling.few_turns, "beta_fast": scaling.many_turns}
+        rope |= {"attention_factor": scaling.amplitude, "truncate": scaling.whole_pairs}
+    rope |= {} if scaling.kind == "linear" else {_FIRST: scaling.first_positions}
+    return {"rope_theta": config.rotary_base, "rope_scaling": rope}
+
+
+def read_windows(kinds: Sequence[str], window: int | None) -> dict[str, Any]:
+    """From the kind of each layer."""
+    if not {*kinds} <= {LOCAL, GLOBAL} or (LOCAL in kinds and not window):
+        raise NlmError(f"layer_types has {' and '.join(sorted({*kinds}))}, which is not supported.")
+    pattern = tuple("local" if kind == LOCAL else "global" for kind in kinds)
+    return {
+        "window": window if LOCAL in kinds else None,
+        "layer_types": pattern * (len({*kinds}) > 1),
+    }
+
+
+def read_local_and_global(
+    values: Values, kinds: Sequence[str], window: int, bases: tuple[float, float]
+) -> dict[str, Any]:
+    """Each kind of layer has a rotary base of its own. Older folders state them as `bases`."""
+    tables = values.get("rope_parameters") or {}
+    local, wide = (
+        tables.get(LOCAL) or {},
+        (tables.get(GLOBAL) or {}) | (values.get("rope_scaling") or {}),
+    )
+    if _scaling(local, values) or not tables.keys() <= {LOCAL, GLOBAL}:
+        raise NlmError(f"rope_parameters is {tables}, which is not supported.")
+    return read_windows(kinds, window) | {
+        "local_rotary_base": float(local.get("rope_theta", bases[0])) if LOCAL in kinds else None,
+        "rotary_base": float(wide.get("rope_theta", bases[1])),
+        "rotary_scaling": _scaling(wide, values),
+    }
