@@ -210,6 +210,15 @@ def rows_stay_split(x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, PartitionSpec(axes or None))
 
 
+def for_look_ups(table: jax.Array) -> jax.Array:
+    """With rows split both ways, the compiler would gather them all to meet a table's shards."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if row_axes() != ROWS:
+        return table
+    spec = _sharding(table.shape, ("vocabulary", None), mesh).spec
+    return jax.lax.with_sharding_constraint(table, spec)
+
+
 def on_each_share(f: Callable[[Any, Any], Any], whole: Any, rows: Any, axes: Sequence[str]) -> Any:
     """Stack what f(whole, rows) gives for each device's share of the rows, along these mesh axes.
 

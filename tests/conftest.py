@@ -25,14 +25,14 @@ from nlm_jax.report import runs
 from nlm_jax.report.runs import render_report
 from tests import helpers
 
-PEERS = ("torch", "transformers", "sentence_transformers", "gensim")
+PEERS = ("torch", "transformers", "sentence_transformers", "peft", "gensim")
 LONGEST = ("test_hosts.py", "test_processes.py", "test_docs.py", "test_gallery.py")
 
 
 @functools.cache
 def _missing(marker):
     if marker == "peer" and not all(map(importlib.util.find_spec, PEERS)):
-        return "needs PyTorch, Transformers, sentence-transformers and gensim"
+        return "needs PyTorch, Transformers, sentence-transformers, PEFT and gensim"
     if marker == "data" and not (Path(os.environ.get("NLM_DATA", "")) / "glue").is_dir():
         return "needs the GLUE files under NLM_DATA"
     if marker == "browser" and not (

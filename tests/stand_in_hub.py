@@ -8,9 +8,17 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+DATE = "2024-01-01T00:00:00.000Z"
+
 
 def commit_of(files):
     return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+
+
+def request_of(number, author):
+    about = {"title": "Adding `safetensors` variant of this model", "status": "open"}
+    about |= {"repo": {"name": "", "type": "model"}, "isPullRequest": True, "createdAt": DATE}
+    return about | {"num": number, "author": {"name": author}}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -23,6 +31,18 @@ class Hub(BaseHTTPRequestHandler):
         digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if self.server.name not in path:
             body, headers = b"", {"X-Error-Code": "RepoNotFound"}
+        elif path.endswith("/discussions"):
+            requests = [
+                request_of(number, author) for number, author in enumerate(self.server.requests)
+            ]
+            body = json.dumps(
+                {"count": len(requests), "start": 0, "discussions": requests}
+            ).encode()
+        elif "/commits/" in path:
+            added = self.server.files | [*self.server.requests.values()][int(path[-1])]
+            commits[commit_of(added)] = added
+            about = {"authors": [], "date": DATE, "title": "", "message": ""}
+            body = json.dumps([about | {"id": id} for id in (commit_of(added), newest)]).encode()
         elif not files:
             body, headers = b"", {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in path:
@@ -47,10 +67,14 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(name, files, cache, halfway=lambda name: None):
-    """Yields the environment of a process that uses it. `halfway` is called within each file."""
+def serving(name, files, cache, halfway=lambda name: None, requests=None):
+    """Yields the environment of a process that uses it. `halfway` is called within each file.
+
+    `requests` has the files that each author's pull request adds.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.name, server.files, server.halfway, server.commits = name, files, halfway, {}
+        server.requests = requests or {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         kept = {k: v for k, v in os.environ.items() if k[:3] != "HF_" and "proxy" not in k.lower()}
         address = f"http://127.0.0.1:{server.server_port}"

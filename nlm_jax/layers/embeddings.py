@@ -11,6 +11,7 @@ from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.basic import Dense, initial_deviation, norm_for, random_matrix
 from nlm_jax.ops.positions import in_halves, without_padding
+from nlm_jax.sharding import for_look_ups
 
 
 class Embeddings(nnx.Module):
@@ -50,7 +51,7 @@ class Embeddings(nnx.Module):
         config, table, norm = self.config, self.positions, self.norm
         if is_target and config.decoder_embeddings:
             table, norm = self.target_positions, self.target_norm
-        x = ops.embed(self.tokens[...], ids).astype(jnp.float32)
+        x = ops.embed(for_look_ups(self.tokens[...]), ids).astype(jnp.float32)
         width = x.shape[-1]
         if config.scale_embeddings:
             x *= math.sqrt(width)
@@ -63,6 +64,8 @@ class Embeddings(nnx.Module):
         elif table is not None:
             if (padding := config.padding_id) is not None:
                 positions = without_padding(jnp.broadcast_to(positions, ids.shape), ids == padding)
-            x += ops.learned_positions(table[...], positions, offset=config.position_offset)
+            x += ops.learned_positions(
+                for_look_ups(table[...]), positions, offset=config.position_offset
+            )
         x = ops.dropout(x if norm is None else norm(x), config.dropout, key)
         return x if self.projection is None else self.projection(x)

@@ -16,6 +16,7 @@ def from_spm(path: Path) -> tokenizers.Tokenizer:
     scored = [(piece.piece, piece.score) for piece in model.pieces]
     backend = _backend(model, scored, model.trainer_spec.unk_id)
     backend.add_special_tokens([p.piece for p in model.pieces if p.type == p.CONTROL])
+    backend.add_special_tokens(["[MASK]"])  # which in DeBERTa-v3 comes after the file's pieces
     return backend
 
 

@@ -57,9 +57,9 @@ def test_a_folders_pooling_length_and_norm_are_honoured(pooling, tiny_bert, tmp_
 
 
 def test_a_step_that_is_not_supported_is_not_left_out_silently(tiny_bert, tmp_path):
-    folder = sentence_folder(tiny_bert, tmp_path / "st", ["Transformer", "Pooling", "Dense"], {})
+    folder = sentence_folder(tiny_bert, tmp_path / "st", ["Transformer", "Pooling", "LSTM"], {})
     result = helpers.nlm("embed", folder, "dull")
-    assert (result.exit_code, "with Dense" in result.stderr) == (2, True)
+    assert (result.exit_code, "with LSTM" in result.stderr) == (2, True)
 
 
 def test_the_command_writes_a_vector_for_each_row_in_order(tiny_bert, tmp_path):

@@ -76,12 +76,16 @@ def randomised(model):
     import torch
 
     torch.manual_seed(0)
+    kind = model.config.model_type
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad:  # Marian's sinusoids are a parameter that is never trained.
-            parameter.data = (parameter.ndim == 1) + 0.3 * torch.randn_like(parameter)
+        if kind == "marian" and "embed_positions" in name:  # its sinusoids, which are not saved
+            continue
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        middle = is_scale * (1 - PUBLISHED[kind].norm_offset)
+        parameter.data = middle + 0.3 * torch.randn_like(parameter)
         if name.endswith("Attention.q.weight"):  # T5 keeps attention's 1 / sqrt(d) in its weights.
             parameter.data /= model.config.d_kv**0.5
-    if model.config.model_type == "marian":
+    if kind == "marian":
         model.final_logits_bias.normal_()
     return model.eval()
 
@@ -142,15 +146,20 @@ def write_tokenizer(kind, folder):
     tokenizer.save_pretrained(folder)
 
 
-def write_folder(kind, folder, task=None, **changes):
+def config_of(kind, **changes):
     import transformers
 
     sizes = {key: SIZES[field] for field, key in PUBLISHED[kind].keys.items() if field in SIZES}
-    labels = {"classify": 3, "tag": 3, "regress": 1}
-    changes |= {"num_labels": labels[task]} if task in labels else {}
-    config = transformers.AutoConfig.for_model(
+    return transformers.AutoConfig.for_model(
         kind, **sizes | TOKENS | OPTIONS.get(kind, {}) | changes
     )
-    randomised(auto_class(kind, task).from_config(config)).save_pretrained(folder)
+
+
+def write_folder(kind, folder, task=None, **changes):
+    labels = {"classify": 3, "tag": 3, "regress": 1}
+    changes |= {"num_labels": labels[task]} if task in labels else {}
+    randomised(auto_class(kind, task).from_config(config_of(kind, **changes))).save_pretrained(
+        folder
+    )
     write_tokenizer(kind, folder)
     return folder

@@ -16,6 +16,7 @@ import nlm_jax
 from nlm_jax import NlmError
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.hub import generation
+from nlm_jax.hub.architectures import PUBLISHED
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tokenizers import Tokenizer
@@ -26,15 +27,36 @@ pytestmark = pytest.mark.peer
 IDS = np.array([[0, 9, 14, 1, 8, 21, 13, 7, 9, 14, 11, 6]])
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 16, "rope_theta": 50.0}
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}
+YARN = LINEAR | {"rope_type": "yarn", "original_max_position_embeddings": 16, "truncate": False}
 # For the fields whose type does not say what else they could be.
 OF_MODELS = {
-    **{key: ["relu", "mish"] for key in ("hidden_act", "activation", "activation_function")},
+    **{
+        key: ["relu", "mish"]
+        for key in (
+            "hidden_act",
+            "activation",
+            "activation_function",
+            "hidden_activation",
+            "classifier_activation",
+            "pooler_hidden_act",
+        )
+    },
     "feed_forward_proj": ["gated-gelu", "silu"],
     "dense_act_fn": ["gelu"],
-    "rope_parameters": [LLAMA_3, {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}],
-    "layer_types": [
-        [f"{a}_attention", f"{b}_attention"] for a, b in [("full",) * 2, ("sliding", "full")]
+    "rope_parameters": [
+        LLAMA_3,
+        LINEAR,
+        YARN,
+        {"full_attention": YARN, "sliding_attention": LINEAR},
+        {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 50.0},
     ],
+    **{key: [0.5] for key in ("final_logit_softcapping", "attn_logit_softcapping", "norm_eps")},
+    **{key: [5] for key in ("forced_eos_token_id", "bos_token_id")},
+    "mlp_only_layers": [[1]],
+    "pos_att_type": [["c2p"]],
+    "classifier_pooling": ["cls"],
+    "layer_types": [["full_attention"] * 3, peers.MIXED[1:] + peers.MIXED[:1]],
     "sliding_window": [3],
     "is_causal": [False, True],
     "is_gated_act": [True],
@@ -88,13 +110,15 @@ def their_logits(kind, folder):
         (folder / "config.json").write_bytes(stated)
     ids = torch.tensor(IDS)
     with torch.no_grad():
-        return model(ids, **{"decoder_input_ids": ids} if kind == "t5" else {}).logits.numpy()
+        return model(
+            ids, **{"decoder_input_ids": ids} if peers.has_source(kind) else {}
+        ).logits.numpy()
 
 
 def our_logits(kind, folder):
     model = nlm_jax.load(folder, settings={"mesh.data": 1})
     if kind not in peers.ENCODERS:
-        return helpers.run(model.module, *[IDS] * (1 + (kind == "t5")))
+        return helpers.run(model.module, *[IDS] * (1 + peers.has_source(kind)))
     if model.task != "mlm":
         model("[MASK]")
     return helpers.run(
@@ -102,7 +126,7 @@ def our_logits(kind, folder):
     )
 
 
-@pytest.mark.parametrize("kind", peers.OPTIONS)
+@pytest.mark.parametrize("kind", PUBLISHED)
 def test_each_field_of_the_config(kind, base, tmp_path):
     import transformers
 
@@ -156,6 +180,8 @@ OF_TOKENIZERS = {
     "tokenizer_class": ["PreTrainedTokenizerFast", None],
     "errors": ["ignore"],
     "extra_ids": [100],
+    "split_by_punct": [True],
+    "unk_id": [1],
 }
 TEXTS = ["The café was GREAT . 大型 film", "a</s>film [SEP] <mask> <new> it"]
 MESSAGES = [{"role": "user", "content": "<café>"}]
@@ -192,13 +218,16 @@ def our_tokens(folder):
     }
 
 
-@pytest.mark.parametrize("kind", peers.OPTIONS)
+# Marian's has no tokenizer.json, and is compared in test_generative_parity.py.
+@pytest.mark.parametrize("kind", [kind for kind in PUBLISHED if kind != "marian"])
 def test_each_field_of_the_tokenizers_config(kind, base, tmp_path):
     import transformers
 
     own = type(transformers.AutoTokenizer.from_pretrained(base(kind)))
     fields = {name for name in inspect.signature(own.__init__).parameters if name[0] != "_"}
-    assert fields - {"self", "args", "kwargs", "vocab", "merges"} <= OF_TOKENIZERS.keys()
+    assert (
+        fields - {"self", "args", "kwargs", "vocab", "merges", "vocab_file"} <= OF_TOKENIZERS.keys()
+    )
     differing, outcomes = {}, set()
     for field, values in OF_TOKENIZERS.items():
         for value in values:
@@ -219,20 +248,20 @@ def their_new_tokens(kind, folder, prompt, beams):
     ids, model = torch.tensor([prompt]), peers.auto_class(kind).from_pretrained(folder)
     search = {"num_beams": beams, "early_stopping": "never"} if beams > 1 else {}
     out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=10, **search)
-    return out[0, 1 if kind == "t5" else len(prompt) :].tolist()
+    return out[0, 1 if peers.has_source(kind) else len(prompt) :].tolist()
 
 
 def our_new_tokens(folder, prompts, beams):
     model = nlm_jax.load(folder, settings={"mesh.data": 1})
     opened = ModelFolder(str(folder))
     opened.tokenizer._backend.add_tokens(
-        [f"<{n}>" for n in range(320 - opened.tokenizer.vocab_size)]
+        [f"<{n}>" for n in range(peers.SIZES["vocab_size"] - opened.tokenizer.vocab_size)]
     )
     writer = TextGenerator(opened, model.module, 40)
     return writer.results(prompts, DecodeConfig(max_new_tokens=10, beams=beams))
 
 
-@pytest.mark.parametrize("kind", peers.GENERATORS)
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "t5", "bart"])
 def test_each_constraint_on_generation(kind, base, tmp_path):
     prompts = [IDS[0].tolist(), [9]]
     usual = [their_new_tokens(kind, base(kind), prompt, 1) for prompt in prompts]
@@ -240,7 +269,7 @@ def test_each_constraint_on_generation(kind, base, tmp_path):
     changes = [
         {"suppress_tokens": [first], "begin_suppress_tokens": usual[1][:1]},
         {"bad_words_ids": [[second, third], usual[1][:1]], "forced_eos_token_id": 5},
-        {"no_repeat_ngram_size": 1, "forced_bos_token_id": 5},
+        {"renormalize_logits": True, "no_repeat_ngram_size": 1, "forced_bos_token_id": 5},
         {"no_repeat_ngram_size": 2, "decoder_start_token_id": 7},
         {"eos_token_id": [first, usual[1][0]], "min_new_tokens": 2},
         {"eos_token_id": usual[1][0], "min_length": 4, "repetition_penalty": 3.0},

@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 import nlm_jax
 from nlm_jax import NlmError
 from nlm_jax.hub.folder import ModelFolder
-from tests import helpers
+from tests import helpers, stand_in_hub
 
 
 @pytest.fixture
@@ -58,7 +59,7 @@ def test_a_classifier_whose_head_is_missing_is_not_given_a_random_one(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mpnet"}, "'mpnet' is not supported"),
+        ({"model_type": "xlnet"}, "'xlnet' is not supported"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type is 'relative_key'"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
@@ -102,3 +103,24 @@ def test_a_folder_from_a_later_release_is_refused_by_name(folder):
     (folder / "nlm.json").write_text('{"format_version": 99}')
     with pytest.raises(NlmError, match="format_version 99"):
         nlm_jax.load(folder)
+
+
+@pytest.mark.slow
+def test_only_the_hubs_own_conversion_of_a_pickle_is_taken_and_it_then_works_offline(
+    tiny_bert, tmp_path
+):
+    files = {path.name: path.read_bytes() for path in tiny_bert.iterdir()}
+    converted = {"model.safetensors": files.pop("model.safetensors")}
+    files["pytorch_model.bin"], requests = b"a pickle", {"someone": {"model.safetensors": b"junk"}}
+
+    def embed(environment):
+        command = [*helpers.NLM, "embed", "old/bert", "a film", "--json"]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    with stand_in_hub.serving("old/bert", files, tmp_path, requests=requests) as environment:
+        assert "save_pretrained writes safetensors" in embed(environment).stderr
+        requests["SFconvertbot"] = converted
+        online = embed(environment)
+    expected = nlm_jax.load(tiny_bert).embed("a film")
+    assert json.loads(online.stdout)["embedding"] == pytest.approx(expected, abs=1e-5)
+    assert embed(environment | {"HF_HUB_OFFLINE": "1"}).stdout == online.stdout

@@ -12,6 +12,7 @@ from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tokenizers import train_tokenizer
 from tests import helpers
 from tests.helpers import run
+from tests.hub import peers
 
 pytestmark = pytest.mark.peer
 
@@ -171,19 +172,28 @@ def test_a_model_fine_tuned_on_conversations_replies_as_in_transformers(tmp_path
 
 @pytest.mark.parametrize(
     ("start", "task", "model_type"),
-    [("nanogpt", "lm", "gpt2"), ("llama-tiny", "lm", "llama"), ("t5", "translate", "t5")],
+    [
+        ("nanogpt", "lm", "gpt2"),
+        ("llama-tiny", "lm", "llama"),
+        ("t5", "translate", "t5"),
+        ("transformer-tiny", "translate", "marian"),
+    ],
 )
 def test_transformers_writes_our_text_from_a_model_that_we_trained(
     start, task, model_type, reviews, tmp_path
 ):
-    settings = {"train.steps": 20, "data.eval_share": 0}
-    if task == "lm":
+    settings = {"train.steps": 20}
+    if start != "t5":
         settings |= helpers.SMALL | {"tokenizer.name": "unigram"}
     else:
         start, settings["data.prefix"] = write_random(start, tmp_path / "start"), "is it "
     ours = helpers.train(start, reviews, tmp_path / "run", settings, task)
     theirs, tokenizer = theirs_from(tmp_path / "run/model")
     assert theirs.config.model_type == model_type
+    # The scores in the log are from before saving, which reorders a Marian model's dimensions.
+    assert ours.results["loss"] == pytest.approx(
+        helpers.logged(tmp_path / "run")[-1]["eval_loss"], abs=1e-4
+    )
     ids = tokenizer(settings.get("data.prefix", "") + "the film")["input_ids"]
     assert_same_logits(ours, theirs, ids)
     new, before = their_new_tokens(theirs, ids, 8), ids if task == "lm" else []
@@ -197,3 +207,33 @@ def test_transformers_writes_our_text_from_a_model_that_we_trained(
 @pytest.mark.unlisted
 def test_smollm2_replies_as_in_transformers():
     assert_same_reply("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.mark.parametrize("kind", ["bart", "marian"])
+def test_a_translator_learns_the_targets_that_transformers_would_give_it(kind, tmp_path):
+    theirs, tokenizer = theirs_from(peers.write_folder(kind, tmp_path))
+    sources = [">>de<< the film was great"[7 * (kind == "bart") :], "a dull  plot"]
+    targets = ["taerg saw mlif eht", "tolp llud a"]
+    data = helpers.write_csv(
+        tmp_path / "a.csv", [("source", "target"), *zip(sources, targets, strict=True)]
+    )
+    inputs = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
+    inputs["labels"][inputs["labels"] == tokenizer.pad_token_id] = -100
+    scores = nlm_jax.load(tmp_path, settings=ONE_DEVICE).evaluate(data)
+    assert scores["loss"] == pytest.approx(theirs(**inputs).loss.item(), abs=1e-4)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_bart_large_cnn_writes_transformers_summary():
+    name, text = (
+        "facebook/bart-large-cnn",
+        "The river rose by two metres overnight, and the town closed its bridge.",
+    )
+    theirs, tokenizer = theirs_from(name)
+    ids = tokenizer.encode(text)
+    new = their_new_tokens(theirs, ids, 12, num_beams=1)
+    ours = nlm_jax.load(name, settings=ONE_DEVICE)
+    assert_same_logits(ours, theirs, ids)
+    expected = tokenizer.decode(new, skip_special_tokens=True)
+    assert ours(text, settings={"decode.max_new_tokens": 12})["text"] == expected

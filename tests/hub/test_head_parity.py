@@ -17,7 +17,6 @@ from tests import helpers
 
 pytestmark = pytest.mark.peer
 CLASSES = {
-    "mlm": "AutoModelForMaskedLM",
     "tag": "AutoModelForTokenClassification",
     "answer": "AutoModelForQuestionAnswering",
     "choose": "AutoModelForMultipleChoice",
@@ -30,7 +29,7 @@ def random_model(kind, class_name, folder, **options):
     import transformers
 
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    sizes["hidden_dim" if kind == "distilbert" else "intermediate_size"] = 24
+    sizes["intermediate_size"] = 24
     config = transformers.AutoConfig.for_model(kind, vocab_size=25, **sizes, **options)
     torch.manual_seed(0)
     model = getattr(transformers, class_name).from_config(config).eval()
@@ -41,45 +40,12 @@ def random_model(kind, class_name, folder, **options):
     return model
 
 
-def their_logits(model, task, ids):
+def their_spans(model, ids):
     import torch
 
     with torch.no_grad():
-        outputs = model(input_ids=torch.tensor(ids[None] if task == "choose" else ids))
-    if task == "answer":
-        return torch.stack([outputs.start_logits, outputs.end_logits], -1)
-    return outputs.logits.T if task == "choose" else outputs.logits
-
-
-@pytest.mark.parametrize("task", CLASSES)
-@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
-def test_a_head_gives_transformers_logits_and_goes_back_to_it(kind, task, tmp_path):
-    import transformers
-
-    theirs = random_model(kind, CLASSES[task], tmp_path, num_labels=3 if task == "tag" else 2)
-    ids = np.array([[2, 5, 4, 12, 3], [2, 9, 9, 4, 3]])
-    expected, ours = (
-        their_logits(theirs, task, ids),
-        nlm_jax.load(tmp_path, settings={"mesh.data": 1}),
-    )
-    assert ours.task == task
-    if task == "mlm":
-        logits, _ = jax.jit(lambda: ours.module(ids, masked=np.array([range(5)] * 2)))()
-    else:
-        logits = helpers.run(ours.module, ids)
-    assert_allclose(logits, expected, atol=1e-4, rtol=0)
-
-    details = {"task": task, "max_length": 16}
-    ModelFolder(str(tmp_path)).save(tmp_path / "saved", ours.module, details, ours.labels)
-    again, loading = getattr(transformers, CLASSES[task]).from_pretrained(
-        tmp_path / "saved", output_loading_info=True
-    )
-    assert not any(loading.values())
-    assert (
-        type(again).__name__
-        in json.loads((tmp_path / "saved/config.json").read_text())["architectures"]
-    )
-    assert_allclose(their_logits(again, task, ids), expected, atol=1e-6)
+        outputs = model(input_ids=torch.tensor(ids))
+    return torch.stack([outputs.start_logits, outputs.end_logits], -1)
 
 
 def padded(tokenizer, *texts):
@@ -153,7 +119,7 @@ def test_an_answer_is_the_best_of_all_spans_that_are_short_enough(tmp_path):
     ours = nlm_jax.load(tmp_path, settings={"mesh.data": 1})
     ids = np.array([ours.tokenizer.encode("a", " ".join(context))])
     theirs.bert.embeddings.token_type_ids = torch.arange(512)[None].ge(3).long()
-    starts, ends = their_logits(theirs, "answer", ids)[0].softmax(0)[3:-1].T.tolist()
+    starts, ends = their_spans(theirs, ids)[0].softmax(0)[3:-1].T.tolist()
     for longest in (1, 30):
         spans = [(s, e) for s in range(12) for e in range(s, min(s + longest, 12))]
         first, last = max(spans, key=lambda span: starts[span[0]] * ends[span[1]])

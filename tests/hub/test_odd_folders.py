@@ -73,7 +73,7 @@ def test_thai_gets_transformers_entities(tmp_path):
     pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", "สมชาย", "ไป", "ตลาด", "และ", "ทะเล", "<mask>"]
     transformers.XLMRobertaTokenizer([(p, -1.0) for p in pieces]).save_pretrained(tmp_path)
     labels = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
-    config = transformers.XLMRobertaConfig(**peers.SIZES | peers.ENCODER, id2label=labels)
+    config = peers.config_of("xlm-roberta", id2label=labels)
     model = peers.randomised(transformers.XLMRobertaForTokenClassification(config))
     # Random tokens' vectors are much alike, so the head is made to see only how they differ.
     vectors = model.roberta(torch.tensor([[0, *range(4, 10), 2]]))[0][0]
@@ -104,13 +104,10 @@ def test_a_gpt2_of_vocabulary_files_has_no_frame_and_its_class_names_its_end(tmp
     assert Tokenizer.load(tmp_path).chat([]) == "</s>"
 
 
-def test_a_decoder_under_another_head_and_an_adapter_are_refused_by_name(tmp_path):
+def test_a_decoder_under_a_taggers_head_is_refused_by_name(tmp_path):
     peers.write_folder("gpt2", tmp_path)
     helpers.edit_json(tmp_path / "config.json", architectures=["GPT2ForTokenClassification"])
     with pytest.raises(NlmError, match="GPT2ForTokenClassification"):
-        nlm_jax.load(tmp_path)
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(NlmError, match=r"PEFT adapter, in adapter_config\.json"):
         nlm_jax.load(tmp_path)
 
 

@@ -18,6 +18,7 @@ from nlm_jax.tasks.base.inference import outputs_for
 from nlm_jax.tokenizers import Tokenizer
 from tests import helpers
 from tests.helpers import run
+from tests.hub import peers
 
 pytestmark = pytest.mark.peer
 
@@ -279,3 +280,53 @@ def test_published_sst2_model_gets_794_of_872_right_as_in_transformers(glue):
     result = helpers.nlm("eval", name, "--data", glue / "SST-2/dev.tsv", "--json")
     assert json.loads(result.stdout)["accuracy"] == 794 / 872
     assert "0 as NEGATIVE, 1 as POSITIVE" in result.stderr
+
+
+@pytest.mark.hub
+def test_modernbert_base_fills_masks_as_in_transformers():
+    """Transformers' own float32 logits are 6e-4 from its float64, so the bound is relative."""
+    import torch
+    import transformers
+
+    name, texts = "answerdotai/ModernBERT-base", [*TEXTS[:4], " ".join(TEXTS * 5)]
+    inputs, ours = (
+        their_inputs(name, [(text,) for text in texts]),
+        nlm_jax.load(name, settings={"mesh.data": 1}),
+    )
+    with torch.no_grad():
+        expected = transformers.AutoModelForMaskedLM.from_pretrained(name)(**inputs).logits
+    batch = ours.tokenizer.batch(texts)
+    real = batch["segments"] > 0
+    assert (batch["ids"][real].tolist(), real.shape[1] > 3 * 65) == (
+        inputs["input_ids"][real].tolist(),
+        True,
+    )
+    hidden = run(ours.encoder, batch["ids"], batch["segments"])[real]
+    logits = run(ours.module.word_head, hidden, ours.encoder.embeddings)
+    assert_allclose(logits, expected[real], atol=1e-4 * expected.abs().max().item(), rtol=0)
+
+
+@pytest.mark.hub
+def test_mpnet_gives_the_vectors_of_sentence_transformers():
+    from sentence_transformers import SentenceTransformer
+
+    name, texts = "sentence-transformers/all-mpnet-base-v2", [*TEXTS, " ".join(TEXTS * 4)]
+    ours = nlm_jax.load(name, settings={"mesh.data": 1})
+    assert_allclose(ours.embed(texts), SentenceTransformer(name).encode(texts), atol=1e-5)
+
+
+def test_debertas_tokenizer_is_read_from_sentencepieces_own_file(tmp_path):
+    names = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    ids = {f"{name}_id": number for number, name in enumerate(names)}
+    pieces = {f"{name}_piece": piece for name, piece in names.items()}
+    peers.write_spm(tmp_path / "spm.model", [*TEXTS[:3], helpers.story(30)], **ids, **pieces)
+    (tmp_path / "config.json").write_text('{"model_type": "deberta-v2"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    for examples in ([*SINGLES, ("\uff26ilm\n \ufb01ne ",)], PAIRS):
+        inputs, ours = (
+            their_inputs(tmp_path, examples),
+            Tokenizer.load(tmp_path).encode_all(examples, 99),
+        )
+        real = inputs["attention_mask"] == 1
+        assert ours.ids.tolist() == inputs["input_ids"][real].tolist()
+        assert ours.types.tolist() == inputs["token_type_ids"][real].tolist()

@@ -160,3 +160,26 @@ def test_a_label_indexes_the_classes_as_in_numpy_and_one_beyond_them_gives_nan()
     logits = np.log(np.tile([0.5, 0.3, 0.2], (4, 1)))
     losses = ops.cross_entropy(logits, np.array([1, -1, 3, -100]))
     assert_allclose(losses, [-np.log(0.3), -np.log(0.2), np.nan, np.nan], atol=1e-6)
+
+
+@pytest.mark.parametrize("lean", [0, 50], ids=["even", "all to the same experts"])
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_a_mixture_of_experts_and_its_gradients_match_running_every_expert(tokens, lean):
+    x, logits = normal(1, tokens, 4), normal(1, tokens, 7, seed=1) + lean * (np.arange(7) > 4)
+    matrices = normal(7, 4, 5, seed=2), normal(7, 4, 5, seed=3), normal(7, 5, 4, seed=4)
+
+    def by_every_expert(x, logits, *matrices):
+        second = jnp.sort(logits)[..., -2:-1]
+        shares = jax.nn.softmax(logits, where=logits >= second)
+        each = (ops.gated_feed_forward(x, *(m[e] for m in matrices)) for e in range(7))
+        return sum(shares[..., e, None] * y for e, y in enumerate(each))
+
+    def grouped(x, logits, *matrices):
+        return ops.mixture_of_experts(x, ops.route(logits, 2), *matrices)
+
+    def with_gradients(f):
+        y, backward = jax.vjp(jax.jit(f), x, logits.astype(np.float32), *matrices)
+        return y, *backward(normal(1, tokens, 4, seed=5))
+
+    for found, expected in zip(*map(with_gradients, (grouped, by_every_expert)), strict=True):
+        assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
