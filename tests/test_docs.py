@@ -12,6 +12,7 @@ import pytest
 import nlm_jax
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.settings import KEYS, read_experiment
+from nlm_jax.hub.architectures import PUBLISHED
 from nlm_jax.parameters import split_parameters
 from tests import examples, helpers
 
@@ -35,6 +36,7 @@ def page(name):
         "tokenizers",
         "embeddings",
         "bert",
+        "models",
         "scaling",
         "experiments",
         "extending",
@@ -78,7 +80,7 @@ def test_every_key_and_public_name_is_documented():
     names = [*nlm_jax.ops.__all__, *nlm_jax.layers.__all__, *nlm_jax.models.__all__]
     assert [name for name in names if f"`{name}`" not in page("docs/python.md")] == []
     zoo = page("docs/models.md") + page("docs/before-transformers.md")
-    assert [name for name in ALL_PRESETS if f"`{name}`" not in zoo] == []
+    assert [name for name in (*ALL_PRESETS, *PUBLISHED) if f"`{name}`" not in zoo] == []
 
 
 def test_a_users_attention_and_task_take_under_fifty_lines():

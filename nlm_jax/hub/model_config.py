@@ -59,9 +59,12 @@ class FolderConfig:
 
     @staticmethod
     def describing(
-        config: NetworkConfig, family: Family, replacements: Mapping[str, type] | None = None
+        config: NetworkConfig, family: Family, may_reorder: bool = True
     ) -> "FolderConfig":
-        """A preset as the first architecture that can say all of it: at worst, our own."""
+        """A preset as the first architecture that can say all of it: at worst, our own.
+
+        With `may_reorder`, that can be one which stores its dimensions in another order.
+        """
         for model_type, architecture in ARCHITECTURES.items():
             # Transformers would open a qwen2 folder's tokenizer as Qwen's, whatever it is.
             if type(config) is not architecture.network or model_type == "qwen2":
@@ -74,12 +77,11 @@ class FolderConfig:
                 found = FolderConfig(Path("config.json"), values)
                 # Dropout is no part of what a model computes, and Llama has no key for it.
                 found.network = dataclasses.replace(found.network, dropout=config.dropout)
-                can_reorder = model_type == "marian" and not replacements
+                can_reorder = model_type == "marian" and may_reorder
                 if can_reorder and getattr(config, "positions", None) == "sinusoidal":
                     assert isinstance(found.network, TransformerConfig)
                     found.network = dataclasses.replace(found.network, positions="sinusoidal")
                 if (found.family, found.network) == (family, config):
-                    found.use_classes(replacements or {})
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
 

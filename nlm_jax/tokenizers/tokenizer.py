@@ -136,8 +136,7 @@ class Tokenizer:
 
     def generated_text(self, ids: Sequence[int], ends: Sequence[int] = ()) -> str:
         """Unlike `decode`, this drops only padding, start and end: T5 writes <extra_id_0>."""
-        padding = self._special_id("pad_token", usual=("<pad>", "[PAD]"))
-        silent = {padding, self.start_id, self.end_id, *ends} & {*self.special_ids}
+        silent = {self.padding_id, self.start_id, self.end_id, *ends} & {*self.special_ids}
         tokens = _with_whole_characters(self.tokens([i for i in ids if i not in silent]))
         decoder = self._backend.decoder
         return self._cleaned(decoder.decode(tokens) if decoder else " ".join(tokens))
@@ -168,6 +167,10 @@ class Tokenizer:
     @property
     def end_id(self) -> int | None:
         return self._special_id("eos_token", "sep_token", usual=("</s>", "[SEP]", "<|endoftext|>"))
+
+    @property
+    def padding_id(self) -> int | None:
+        return self._special_id("pad_token", usual=("<pad>", "[PAD]"))
 
     @property
     def unknown_id(self) -> int | None:

@@ -51,7 +51,7 @@ def test_lora_changes_queries_and_values_by_its_rank_and_resumes_exactly(
 
 
 @pytest.mark.parametrize(
-    ("shape", "task", "matrices"), [("llama", "lm", 4), ("original", "translate", 6)]
+    ("shape", "task", "matrices"), [("llama", "lm", 4), ("original", "translate", 12)]
 )
 def test_lora_adapts_every_attention_of_the_other_families(
     shape, task, matrices, reviews, tmp_path

@@ -66,13 +66,17 @@ def test_peft_and_we_get_the_trained_model_from_its_adapter(kind, task, targets,
 
 def write_their_adapter(kind, task_type, tmp_path, **options):
     import peft
+    import torch
 
     base, is_classifier = peers.write_folder(kind, tmp_path / "base"), task_type == "SEQ_CLS"
     model = peers.auto_class(kind, "classify" if is_classifier else None).from_pretrained(
         base, num_labels=3
     )
     config = peft.LoraConfig(task_type=task_type, r=3, lora_alpha=5, **options)
-    model = peers.randomised(peft.get_peft_model(model, config))
+    model = peft.get_peft_model(model, config)
+    torch.manual_seed(0)
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.data = 0.3 * torch.randn_like(parameter)
     model.save_pretrained(tmp_path / "adapter")
     return model
 

@@ -80,7 +80,7 @@ def test_two_hosts_stop_together_on_ones_signal_and_end_as_one_device_does(alone
     results = [[line for line in lines.splitlines() if line[:1] == b"{"] for lines in printed]
     assert [len(lines) for lines in results] == [1, 0]
     assert json.loads(results[0][0])["chrf"] == helpers.logged(expected)[-1]["eval_chrf"]
-    name = "decoder.blocks.feed_forward.up.kernel"
+    name = "model.decoder.layers.0.fc1.weight"
     ours, theirs = (helpers.saved_weights(run)[name] for run in (tmp_path, expected))
     assert np.abs(ours - theirs).max() < 1e-4
 

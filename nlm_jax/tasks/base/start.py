@@ -70,7 +70,13 @@ def open_start(
         size = min(network.vocab_size, most_tokens or network.vocab_size)
         tokenizer = _tokenizer(config, task.family, texts, size).framed(framing)
         tokenizer = tokenizer.with_mask() if task.needs_mask_token else tokenizer
-    return _blueprint(name, network, task.family, tokenizer, config.code.replacements)
+    # A user's layer has dimensions that we cannot tell apart, and format 1 never reordered any.
+    is_old = begun.stored is not None and begun.stored["format_version"] == 1
+    start = _blueprint(
+        name, network, task.family, tokenizer, not (config.code.replacements or is_old)
+    )
+    start.config.use_classes(config.code.replacements)
+    return start
 
 
 def _open_folder(
@@ -217,10 +223,12 @@ def _blueprint(
     network: NetworkConfig,
     family: Family,
     tokenizer: Tokenizer,
-    replacements: dict[str, type],
+    may_reorder: bool,
 ) -> Blueprint:
     start_id = (tokenizer.start_id or 0) if family == "encoder-decoder" else 0
     sized = dataclasses.replace(network, vocab_size=tokenizer.vocab_size, start_id=start_id)
-    config = FolderConfig.describing(sized, family, replacements)
+    config = FolderConfig.describing(sized, family, may_reorder)
     config.values |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    if "pad_token_id" in config.values:  # Transformers needs one to train a Marian model on.
+        config.values["pad_token_id"] = tokenizer.padding_id
     return Blueprint(name, config, tokenizer)
