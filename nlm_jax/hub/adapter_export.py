@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 
 from nlm_jax.files import atomically, read_json, write_json
-from nlm_jax.hub import adapters
+from nlm_jax.hub import adapters, pooling_layer
 from nlm_jax.hub.architectures import PUBLISHED
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.export import Sources, sources_of
@@ -27,6 +27,9 @@ def write_adapter(
     is_plain = config.values["model_type"] in PUBLISHED and not config.network.replacements
     # PEFT cannot hold the head for masks apart from the embeddings, to which it is tied.
     if not is_plain or base.adapter or task == "mlm":
+        return
+    # PEFT would run a base's pooling layer, even where this model has left it out.
+    if config.has_pooling_layer and pooling_layer.KEY not in read_json(saved / "config.json"):
         return
     stored = {t.name: t for file in saved.glob("*.safetensors") for t in tensors_in(file)}
     of_head = [theirs for ours, theirs in config.modules(task).items() if ours.startswith("head.")]

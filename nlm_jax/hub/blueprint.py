@@ -16,6 +16,7 @@ from nlm_jax import heap
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.config.settings import given
+from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.decoding.constraints import Constraints
 from nlm_jax.errors import NlmError
 from nlm_jax.files import FORMAT_VERSION, atomically, write_json
@@ -122,6 +123,12 @@ class Blueprint:
                 f"{self.name}: the tokenizer gives the id {largest}, but the model has only "
                 f"{size:,} embeddings.\nUse the tokenizer that it was trained with."
             )
+
+    def checked_file(self, tokens: TokenFile) -> TokenFile:
+        """Only the ids that occur count: Gemma's tokenizer has one for images, and no embedding."""
+        if self.tokenizer.vocab_size > self.config.network.vocab_size:
+            self.check_id(int(tokens.counts(self.tokenizer.vocab_size).nonzero()[0].max(initial=0)))
+        return tokens
 
     def check_masking(self, max_length: int) -> None:
         """Whether it can be a masked language model."""

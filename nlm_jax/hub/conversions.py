@@ -9,6 +9,11 @@ from nlm_jax.files import write_text
 AUTHOR, TITLE = "SFconvertbot", "Adding `safetensors` variant of this model"
 
 
+def note_for(snapshot: Path) -> Path:
+    """The answer is kept beside the hub's cache of the model, so that it also holds offline."""
+    return snapshot.parents[1] / "conversions" / snapshot.name
+
+
 def find(name: str, snapshot: Path) -> str | None:
     """The revision that adds safetensors to the commit of this snapshot, if the hub has one.
 
@@ -17,9 +22,7 @@ def find(name: str, snapshot: Path) -> str | None:
     from huggingface_hub import HfApi
 
     api, repository = HfApi(), name.partition("@")[0]
-    # The answer is kept beside the hub's cache of the model, so that it also holds offline.
-    noted = snapshot.parents[1] / "conversions" / snapshot.name
-    if noted.exists():
+    if (noted := note_for(snapshot)).exists():
         return noted.read_text(encoding="utf-8")
     try:
         for request in api.get_repo_discussions(

@@ -32,7 +32,7 @@ def find_model(name: str, begun_in: int = FORMAT_VERSION) -> Path:
     _config_in(folder, begun_in)
     if user_path(name).is_dir():
         return folder
-    first_time = not any(folder.glob("*.safetensors"))
+    first_time = not (any(folder.glob("*.safetensors")) or conversions.note_for(folder).exists())
     if first_time:
         console.say(f"Downloading {name}")
     patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *sentence_settings.FILES]

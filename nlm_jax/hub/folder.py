@@ -76,7 +76,16 @@ class ModelFolder(Blueprint):
         self.details, self.new_layers, self.revision = details, list[str](), revision
         if config.family != "encoder":
             self._read_generation(is_old)
+        elif under_a_head and config.task is None and getattr(config.network, "causal", False):
+            self._name_a_padding_token()
         self._follow_the_weights(is_old)
+
+    def _name_a_padding_token(self) -> None:
+        """Without one, Transformers cannot find the last token of each row in a batch."""
+        known = self.config.values.get("pad_token_id"), self.tokenizer.padding_id, *self.end_ids
+        if (padding := next((index for index in known if index is not None), None)) is not None:
+            self.config.values["pad_token_id"] = padding
+            self.tokenizer = self.tokenizer.with_padding(padding)
 
     def _base(self, name: str, config: FolderConfig, details: dict[str, Any]) -> Path:
         """Find an adapter's base, and take what is about that out of the details."""

@@ -48,11 +48,18 @@ class Weights:
             bare = self._base + name.removeprefix(prefix)
             return bare if name.startswith(prefix) or bare in self._places else name
 
-        self._places |= {here(name): tensor for name, tensor in adapter.whole.items()}
+        table, whole = self._config.architecture, {here(n): t for n, t in adapter.whole.items()}
+        if self._config.says_tied and whole.keys() & {self._tokens, table.output_table}:
+            # PEFT trains a copy of each, and so unties them.
+            self._places.setdefault(table.output_table, self._places[self._tokens])
+        self._places |= whole
+        self._output = self._places.get(table.output_table)
         updates = {here(f"{module}.weight"): module for module in adapter.modules}
         # An update of a table, or of a tensor that is tied to one, would be lost or counted twice.
-        tables = {self._tokens, self._config.architecture.output_table}
-        if lost := sorted(updates.keys() - (self._places.keys() - tables)):
+        copies = {n.format(base=self._base) for names in table.stored_as.values() for n in names}
+        layers = self._places.keys() - copies - {self._tokens}
+        layers -= {table.output_table} if self._config.says_tied else set()
+        if lost := sorted((updates.keys() - layers) | (whole.keys() & copies)):
             raise NlmError(
                 f"{adapter.folder} updates {listing(lost, 3)}, which is not a layer of "
                 f"{adapter.base} that can be adapted.\nCheck that this is the adapter's base."

@@ -160,6 +160,13 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._config.get("chat_template"))
 
+    @cached_property
+    def reply_end_id(self) -> int | None:
+        """The special token with which the chat template closes a reply, if it does."""
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "REPLY"}]
+        (after,) = self.encode_bare([self.chat(messages, reply=False).rpartition("REPLY")[2]])
+        return next((index for index in after if index in self.special_ids), None)
+
     @property
     def start_id(self) -> int | None:
         return self._special_id("bos_token", "cls_token", usual=("<s>", "[CLS]", "<|endoftext|>"))
@@ -186,6 +193,10 @@ class Tokenizer:
         return sorted(index for index, token in added.items() if token.special)
 
     def _special_id(self, *names: str, usual: Sequence[str]) -> int | None:
+        if self._config.get(names[0], "") is None:  # Qwen has no start token, but the word <s>.
+            usual = [
+                token for token in usual[:1] if self._backend.token_to_id(token) in self.special_ids
+            ]
         tokens = [*filter(None, (token_named(self._config, name) for name in names)), *usual]
         return next((i for i in map(self._backend.token_to_id, tokens) if i is not None), None)
 
@@ -203,6 +214,12 @@ class Tokenizer:
         encoding, (before, after) = self._backend.encode("a", "a"), self.frame
         added = np.array(encoding.ids)[np.array(encoding.special_tokens_mask, bool)].tolist()
         return list(added[len(before) : len(added) - len(after)])
+
+    def with_padding(self, index: int) -> "Tokenizer":
+        """The same, but that Transformers will pad with this token."""
+        return Tokenizer(
+            self._backend, self._config | {"pad_token": self.tokens([index])[0]}, self._folder
+        )
 
     def with_mask(self) -> "Tokenizer":
         """This one or, if it has no mask token, a copy with [MASK] as one more."""

@@ -112,17 +112,18 @@ def test_any_family_learns_under_a_head_and_opens_in_transformers(kind, task, tm
     )
     data = helpers.write_csv(tmp_path / "data.csv", [("text", "label"), *rows])
     settings = {"train.steps": 60, "data.eval_share": 0, "model.dropout": 0, "train.log_every": 10}
-    ours = helpers.train(
-        peers.write_folder(kind, tmp_path / "start"), data, tmp_path / "run", settings, task
+    start = peers.write_folder(
+        kind, tmp_path / "start", **{"pad_token_id": None} if kind == "gpt2" else {}
     )
+    ours = helpers.train(start, data, tmp_path / "run", settings, task)
     losses = [line["loss"] for line in helpers.logged(tmp_path / "run")]
     assert losses[-1] < 0.7 * losses[0]
 
     theirs = peers.opened(kind, tmp_path / "run/model", task)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run/model")
-    for text, found in zip(TEXTS, ours(TEXTS), strict=True):
-        with torch.no_grad():
-            logits = theirs(tokenizer(text, return_tensors="pt")["input_ids"]).logits[0]
+    with torch.no_grad():
+        batch = theirs(**tokenizer(TEXTS, padding=True, return_tensors="pt")).logits
+    for logits, found in zip(batch, ours(TEXTS), strict=True):
         if task == "regress":
             assert found["value"] == pytest.approx(logits.item(), abs=1e-3)
         else:
@@ -196,3 +197,41 @@ def test_models_lists_what_train_takes(reviews, tmp_path):
     with pytest.raises(NlmError, match="not the kind of encoder"):
         nlm_jax.train("mlm", model="skip-gram", data=reviews, out=tmp_path)
     assert "modernbert" in helpers.nlm("models").stdout
+
+
+@pytest.mark.peer
+def test_a_base_model_with_a_template_and_a_token_too_many_learns_where_a_reply_ends(
+    tmp_path, capsys
+):
+    """Qwen's base models are like this, and Gemma's tokenizer has a token with no embedding."""
+    start = peers.write_folder("qwen3", tmp_path / "start")
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<mask>{% endfor %}"
+    spare = ["<mask>", *(f"<image{number}>" for number in range(60))]
+    helpers.edit_json(
+        start / "tokenizer_config.json", chat_template=template, extra_special_tokens=spare
+    )
+    base, brief = nlm_jax.load(start, settings=ONE_DEVICE), {"decode.max_new_tokens": 2}
+    assert base.tokenizer.vocab_size > base.module.config.vocab_size
+    base("a film", settings=brief)
+    assert "may be a base model" in capsys.readouterr().err
+
+    def train(reply, out):
+        chat = [{"role": "user", "content": "a film"}, {"role": "assistant", "content": reply}]
+        (data := tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': chat})}\n" * 4)
+        return helpers.train(
+            start, data, tmp_path / out, {"train.steps": 2, "data.eval_share": 0}, "lm"
+        )
+
+    train("great", "run")("a film", settings=brief)
+    stops = json.loads((tmp_path / "run/model/generation_config.json").read_text())["eos_token_id"]
+    assert base.tokenizer.encode("<mask>")[0] in stops
+    with pytest.raises(NlmError, match="only 322 embeddings"):
+        train("<image59>", "other")
+
+
+@pytest.mark.peer
+def test_a_text_that_is_forced_to_end_counts_as_cut(tmp_path, capsys):
+    peers.write_folder("marian", tmp_path)
+    helpers.edit_json(tmp_path / "generation_config.json", forced_eos_token_id=2, min_length=41)
+    nlm_jax.load(tmp_path, settings=ONE_DEVICE)("a film")
+    assert "had not ended" in capsys.readouterr().err

@@ -86,6 +86,8 @@ def write_their_adapter(kind, task_type, tmp_path, **options):
     ("kind", "task_type", "options"),
     [
         ("qwen2", "CAUSAL_LM", {"target_modules": "all-linear", "use_rslora": True, "bias": "all"}),
+        ("gemma3_text", "CAUSAL_LM", {"modules_to_save": ["embed_tokens"]}),
+        ("gemma3_text", "CAUSAL_LM", {"modules_to_save": ["embed_tokens", "lm_head"]}),
         ("gpt2", "SEQ_CLS", {"fan_in_fan_out": True}),
         (
             "roberta",

@@ -33,7 +33,6 @@ class GenerativeJob(PackedJob):
         usual = start.details.get("max_length", min(positions, FINE_TUNING_LENGTH))
         self.max_length: int = config.data.max_length or (usual if start.is_trained else positions)
         start.check_length(self.max_length)
-        start.check_id(start.tokenizer.vocab_size - 1)
         if start.end_ids[:1] and start.end_ids[0] not in start.stop_ids:  # which training teaches
             start.generation["eos_token_id"] = [start.end_ids[0], *start.stop_ids]
         Strategy.of(config.decode, [], 0, start.constraints)  # refused now, and not after training

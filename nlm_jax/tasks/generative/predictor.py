@@ -30,7 +30,7 @@ class GenerativePredictor(Predictor, ABC):
         if not isinstance(self.module, Seq2Seq) or self.module.config.attention == "none":
             raise NlmError("decode.alignments is for an RNN with attention.\nLeave it out.")
         results = writer.results(prompts, config.decode)
-        self._warn_of_cuts(writer, results, config)
+        self._warn_of_cuts(writer, prompts, results, config)
         return [
             {"text": writer.text(source, new), "alignment": writer.alignment(source, new)}
             for source, new in zip(prompts, results, strict=True)
@@ -49,7 +49,7 @@ class GenerativePredictor(Predictor, ABC):
                 shown = whole
         if so_far[shown:]:
             yield so_far[shown:]
-        self._warn_of_cuts(writer, [new], config)
+        self._warn_of_cuts(writer, [prompt], [new], config)
 
     def warm_up(self, config: RunConfig) -> None:
         self._writer(config).warm_up(config.decode)
@@ -100,13 +100,18 @@ class GenerativePredictor(Predictor, ABC):
         self, writer: TextGenerator, prompts: Sequence[Tokens], config: RunConfig
     ) -> list[str]:
         results = writer.results(prompts, config.decode)
-        self._warn_of_cuts(writer, results, config)
+        self._warn_of_cuts(writer, prompts, results, config)
         return writer.texts(prompts, results)
 
     def _warn_of_cuts(
-        self, writer: TextGenerator, results: Sequence[Tokens], config: RunConfig
+        self,
+        writer: TextGenerator,
+        prompts: Sequence[Tokens],
+        results: Sequence[Tokens],
+        config: RunConfig,
     ) -> None:
-        cut = [len(new) for new in results if not writer.has_ended(new)]
+        pairs = zip(prompts, results, strict=True)
+        cut = [len(new) for prompt, new in pairs if writer.was_cut(prompt, new, config.decode)]
         if not (cut and self._should_end(config)):
             return
         if self._folder.config.family == "encoder-decoder" and max(cut) == writer.positions:

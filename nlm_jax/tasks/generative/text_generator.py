@@ -66,6 +66,14 @@ class TextGenerator:
     def has_ended(self, new: Tokens) -> bool:
         return bool(new) and new[-1] in self.blueprint.stop_ids
 
+    def was_cut(self, prompt: Tokens, new: Tokens, config: DecodeConfig) -> bool:
+        """BART and Marian are made to write their end token when they run out of room."""
+        is_forced = self.blueprint.constraints.forced_eos_token_id is not None
+        has_budget = is_forced and not isinstance(self.model, Decoder)
+        return not self.has_ended(new) or (
+            has_budget and len(new) == self._budget(len(prompt), config)
+        )
+
     def warm_up(self, config: DecodeConfig) -> None:
         """Compile what one prompt of any length needs, by writing a first token in each shape."""
         lengths, strategy = range(1, self.positions + 1), self._strategy(config)
@@ -86,7 +94,8 @@ class TextGenerator:
     def _budget(self, source: int, config: DecodeConfig) -> int:
         """The most tokens of a translation."""
         twice = math.ceil(2 * max(1, self.length_ratio) * source)
-        return min(config.max_new_tokens or max(SHORTEST_TRANSLATION_BUDGET, twice), self.positions)
+        least = max(SHORTEST_TRANSLATION_BUDGET, 2 * self.blueprint.constraints.min_length)
+        return min(config.max_new_tokens or max(least, twice), self.positions)
 
     def _continue(
         self,

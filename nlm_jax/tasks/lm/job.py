@@ -46,6 +46,13 @@ class LanguageModelJob(GenerativeJob):
         texts = (passage.text for passage in corpus.passages(trained_on.span))
         super().__init__(config, self.open(config, texts, begun))
         self.fingerprints["model.name"] = self.start.fingerprint()
+        # A base model's template may close a reply with a token that it does not yet stop at.
+        start = self.start
+        if corpus.has_chats and (end := start.tokenizer.reply_end_id) not in (
+            None,
+            *start.stop_ids,
+        ):
+            start.generation["eos_token_id"] = [*start.stop_ids, end]
         self.train = Windows(self.tokenised(trained_on), self.max_length)
         self.held_out = Windows(self.tokenised(held_out), self.max_length)
         self.sizes = self.train.sizes

@@ -9,6 +9,7 @@ from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import NlmError
 from nlm_jax.tasks.generative.next_token import mean_loss
 from nlm_jax.tasks.generative.predictor import GenerativePredictor
+from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tasks.lm.windows import Windows, metrics, tokenised, warn_of_cut_conversations
 
 LONGEST_SCORING_WINDOW = 1024  # of a published model, whose positions may run to millions
@@ -23,7 +24,6 @@ class LanguageModelPredictor(GenerativePredictor):
         folder.check_length(
             length := config.data.max_length or folder.details.get("max_length", usual)
         )
-        folder.check_id(folder.tokenizer.vocab_size - 1)
         windows = Windows(tokenised(corpus, range(corpus.characters), folder), length)
         if not windows.sizes.size:
             raise NlmError(f"{corpus.source} has no two tokens in a row to score.\nGive more text.")
@@ -39,6 +39,16 @@ class LanguageModelPredictor(GenerativePredictor):
 
     _should_end = _chats
 
+    def _writer(self, config: RunConfig) -> TextGenerator:
+        folder = self._folder
+        is_assumed = config.decode.chat is None and self._chats(config)
+        if is_assumed and folder.tokenizer.reply_end_id not in (None, *folder.stop_ids):
+            console.warn(
+                f"{folder.name} has a chat template, but does not stop where a reply ends, so it "
+                "may be a base model. To continue a text as it is, set decode.chat=false."
+            )
+        return super()._writer(config)
+
     def _encode(self, text: str, config: RunConfig) -> Tokens:
         tokenizer = self._folder.tokenizer
         if config.data.prefix:
@@ -48,7 +58,9 @@ class LanguageModelPredictor(GenerativePredictor):
             messages = [{"role": role, "content": c} for role, c in turns.items() if c is not None]
             return tokenizer.encode_bare([tokenizer.chat(messages)])[0]
         # GPT-2's texts begin after the end of another. A model of one stream has seen no beginning.
-        beginning = self._folder.end_ids[:1] if tokenizer.start_id == tokenizer.end_id else []
+        beginning = (
+            self._folder.end_ids[:1] if tokenizer.start_id in (None, tokenizer.end_id) else []
+        )
         start, ids = tokenizer.frame[0], tokenizer.encode(text)
         if ids[: 2 * len(start)] == 2 * start:  # a laid-out conversation has its own start token
             ids = ids[len(start) :]

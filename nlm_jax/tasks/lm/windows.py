@@ -58,7 +58,8 @@ def tokenised(corpus: Corpus, span: range, model: Blueprint) -> TokenFile:
         before, after = [], []  # the template has its own special tokens
         passages = (Passage(tokenizer.chat(json.loads(p.text), reply=False)) for p in passages)
     key = "lm", corpus.fingerprint, corpus.has_chats, span, tokenizer.fingerprint(), before, after
-    return cached_tokens(key, _runs(passages, tokenizer, before, after), tokenizer.vocab_size)
+    runs = _runs(passages, tokenizer, before, after)
+    return model.checked_file(cached_tokens(key, runs, tokenizer.vocab_size))
 
 
 def warn_of_cut_conversations(corpus: Corpus, tokens: TokenFile, length: int) -> None:

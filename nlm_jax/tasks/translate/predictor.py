@@ -18,7 +18,6 @@ class TranslationPredictor(GenerativePredictor):
         folder, writer = self._folder, self._writer(config)
         pairs = read_pairs(source, config.data, folder.columns)
         console.say(pairs.describe())
-        folder.check_id(folder.tokenizer.vocab_size - 1)
         tokens = tokenised(pairs, folder, folder.prefix(config.data.prefix), writer.positions)
         examples = Translations(tokens, np.ones(pairs.rows, bool))
         if cut := examples.at_limit(writer.positions):

@@ -82,7 +82,7 @@ def tokenised(pairs: Pairs, model: Blueprint, prefix: str, max_length: int) -> T
                 yield [start, *(before + target + end)[:max_length]], True
 
     key = "translate", pairs.fingerprint, tokenizer.fingerprint(), prefix, max_length, start, end
-    return cached_tokens(key, runs(), tokenizer.vocab_size)
+    return model.checked_file(cached_tokens(key, runs(), tokenizer.vocab_size))
 
 
 def bleu_tokenizer(references: Sequence[str]) -> str:
