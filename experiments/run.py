@@ -11,7 +11,8 @@ from typing import Any
 
 import nlm_jax
 from experiments.results import record
-from nlm_jax.config.settings import as_settings, read_experiment
+from nlm_jax.config.experiment_files import read_experiment
+from nlm_jax.config.settings import as_settings
 from nlm_jax.training.run_folder import RunFolder
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -44,7 +45,7 @@ def over_seeds(
         if ask:
             result["answers"] = dict(zip(ask, model(ask, settings=scoring), strict=True))
         print(result)
-        curve = [line for line in RunFolder(folder).logged() if "eval_loss" in line]
+        curve = [line for line in RunFolder(folder).metrics.lines() if "eval_loss" in line]
         runs.append(result | {"curve": curve})
     means = {metric: statistics.mean(run[metric] for run in runs) for metric in runs[0]["baseline"]}
     return {"mean": means, "runs": runs}

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from nlm_jax.api.run import train
     from nlm_jax.errors import NlmError
     from nlm_jax.figures.gallery import figure
+    from nlm_jax.layers.activations import capture, edit
     from nlm_jax.tasks.custom import TextTask
     from nlm_jax.training.fit import fit
 
@@ -17,6 +18,8 @@ __all__ = [
     "Model",
     "NlmError",
     "TextTask",
+    "capture",
+    "edit",
     "figure",
     "fit",
     "heap",
@@ -34,6 +37,8 @@ _HOMES = {
     "train": "api.run",
     "fit": "training.fit",
     "figure": "figures.gallery",
+    "capture": "layers.activations",
+    "edit": "layers.activations",
     "NlmError": "errors",
     "TextTask": "tasks.custom",
 }

@@ -41,6 +41,29 @@ def paired(texts: Iterable[str], pair: Any) -> list[tuple[str, ...]]:
     return list(zip(first, second, strict=True))
 
 
+def prompted(prompts: Any, continuations: Any) -> tuple[list[tuple[Any, str]], bool]:
+    """Each prompt with its continuation, and whether just one of each was given."""
+
+    def is_chat(prompt: Any) -> bool:
+        return isinstance(prompt, list | tuple) and is_table(prompt) and "role" in prompt[0]
+
+    one_prompt, one_text = (
+        isinstance(prompts, str) or is_chat(prompts),
+        isinstance(continuations, str),
+    )
+    refuse_table(None if one_prompt else prompts)
+    first = [prompts] if one_prompt or not isinstance(prompts, Iterable) else list(prompts)
+    checked_texts("" if is_chat(prompt) else prompt for prompt in first)
+    second = checked_texts([continuations] * len(first) if one_text else continuations)
+    first *= len(second) if one_prompt else 1
+    if len(first) != len(second):
+        raise NlmError(
+            f"There are {len(first)} prompts and {len(second)} continuations.\n"
+            "Give one continuation for each prompt."
+        )
+    return list(zip(first, second, strict=True)), one_prompt and one_text
+
+
 def with_choices(texts: Iterable[str], choices: Any) -> list[tuple[str, ...]]:
     """Each prompt, followed by the choices of them all, or by its own."""
     prompts = checked_texts(texts)

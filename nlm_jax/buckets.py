@@ -13,9 +13,9 @@ from etils import epath
 from etils.epath.backend import fsspec_backend
 
 from nlm_jax.errors import NlmError, first_line
-from nlm_jax.files import LOCK, atomically, cache_folder, remove, write_text
+from nlm_jax.files import KEPT, LOCK, atomically, cache_folder, remove, write_text
 
-NEVER_READ = ("checkpoints", "tensorboard")  # from the copy
+NEVER_READ = ("checkpoints", "tensorboard", KEPT)  # from the copy
 
 
 def as_url(place: str | Path) -> str | None:
@@ -79,6 +79,11 @@ class Mirror:
                 if not _are_alike(here := self.path / name, there := folder / name):
                     _copy(here, there)
                     os.utime(here, (there.stat().mtime,) * 2)
+
+    def remove(self, name: str) -> None:
+        with _reaching(self.url) as folder:
+            if (entry := folder / name).exists():
+                entry.rmtree() if entry.is_dir() else entry.unlink()
 
 
 def _download(there: epath.Path, here: Path, skip: tuple[str, ...] = ()) -> None:

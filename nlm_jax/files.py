@@ -1,14 +1,15 @@
 """Reading JSON with clear errors, and writing so that a crash leaves no half-written output."""
 
 import glob
+import hashlib
 import json
 import math
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from nlm_jax.errors import NO_ROOM, NlmError
 
 FORMAT_VERSION = 2  # of run folders and model folders
 UNFINISHED = ".unfinished"
+KEPT = "kept"  # in a run folder, with a model for each step that is kept
 LOCK = ".lock"  # in a folder that a process is training in
 
 
@@ -51,6 +53,26 @@ def cached_folder(
             "Set NLM_CACHE to a folder that you may write to, on a disk with room."
         ) from error
     return folder
+
+
+def remembered(paths: Sequence[Path], key: object, work_out: Callable[[], Any]) -> Any:
+    """What has been worked out from some files, as JSON in the cache, until one of them changes."""
+
+    def stamps() -> list[tuple[Any, ...]]:
+        # Unlike the time of the last write, that of the last change cannot be set back.
+        found = ((path.resolve(), path.stat()) for path in paths)
+        return [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in found]
+
+    digest = hashlib.sha256(repr((before := stamps(), key)).encode()).hexdigest()
+    note = cache_folder() / "notes" / f"{digest[:32]}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_bytes())
+    text = json.dumps(work_out())
+    with suppress(OSError):  # It only saves time.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        if stamps() == before:
+            write_text(note, text)
+    return json.loads(text)
 
 
 @contextmanager

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import nlm_jax
+from nlm_jax.config.experiment_files import read_experiment, read_sweep
 from nlm_jax.config.presets import ALL_PRESETS
-from nlm_jax.config.settings import KEYS, read_experiment
+from nlm_jax.config.settings import KEYS
 from nlm_jax.hub.architectures import PUBLISHED
 from nlm_jax.parameters import split_parameters
 from tests import examples, helpers
@@ -104,7 +105,8 @@ def test_links_lead_to_files_and_headings():
     "path", sorted(ROOT.glob("experiments/**/*.toml")), ids=lambda path: path.stem
 )
 def test_an_experiment_names_known_keys_and_files(path):
-    source = read_experiment(path).data.train
+    config = read_sweep(path)[0] if path.parent.name == "sweeps" else read_experiment(path)
+    source = config.data.train
     if path.stem not in NOT_AT_HAND:
         assert all(
             Path(name).is_file() for name in ([source] if isinstance(source, str) else source)

@@ -1,8 +1,9 @@
 import pytest
 
 from nlm_jax import NlmError
+from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import apply, read_experiment
+from nlm_jax.config.settings import apply
 
 
 def test_typed_values_become_their_keys_types():

@@ -26,7 +26,7 @@ def measure(name: str, out: Path) -> dict[str, Any]:
         "test_by_length": bleu_by_length(sources, outputs, targets),
         "greedy_validation_by_flops": [
             {"flops": line["step"] * for_a_step, "bleu": line["eval_bleu"]}
-            for line in RunFolder(out / name).logged()
+            for line in RunFolder(out / name).metrics.lines()
             if "eval_bleu" in line
         ],
     }

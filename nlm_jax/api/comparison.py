@@ -1,69 +1,211 @@
 """`nlm compare`: how some runs differ, and how they went."""
 
 import os
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nlm_jax import console
 from nlm_jax.config.settings import CODE, KEYS, flatten
-from nlm_jax.errors import NlmError
-from nlm_jax.files import read_json, user_path, write_text
+from nlm_jax.errors import NlmError, suggestion
+from nlm_jax.files import atomically, read_json, user_path, write_text
 from nlm_jax.outputs.replacing import output_file
+from nlm_jax.report import curves, plots, scaling_law
+from nlm_jax.report.runs import render_comparison
 from nlm_jax.training.run_folder import RunFolder
+
+COSTS = {"steps": "step", "tokens": "tokens", "flops": "flops", "time": "seconds"}
+SIZES = ("parameters", "tokens", "flops")
+SEED = "train.seed"
+
+
+class Run(NamedTuple):
+    name: str
+    folder: RunFolder
+    config: dict[str, Any]
+    results: dict[str, float]
+
+
+class Comparison(NamedTuple):
+    rows: list[dict[str, Any]]  # for each run: the `settings` that not all share, and its `results`
+    chosen: list[str]  # those settings that were stated, and not worked out from others
+    metrics: list[str]
+    scaling_law: dict[str, Any] | None
 
 
 def compare(
-    paths: Sequence[Path], out: Path | None, overwrite: bool = False
-) -> list[dict[str, Any]]:
-    """For each run, finished or not: the `settings` that not all share, and its `results`."""
-    given = [user_path(path) for path in paths]
-    folders = [path for path in given if not path.is_file()] or given  # a glob finds sweep.json too
-    runs = [RunFolder(run).fetched(with_model=False) for run in _with_sweeps_opened(folders)]
-    configs = []
-    for run in runs:
-        if (stored := run.stored_config() if run.path.is_dir() else None) is None:
-            raise NlmError(f"{run.name} is not a run folder.\nGive the --out of nlm train.")
-        configs.append(dict.fromkeys(CODE, "none") | flatten(stored))
+    paths: Sequence[Path],
+    out: Path | None,
+    overwrite: bool = False,
+    against: str = "steps",
+    fit: str | None = None,
+) -> Comparison:
+    """The runs need not have finished. With `fit`, a scaling law in that size is fitted too."""
+    for flag, value, known in ("--x", against, COSTS), ("--fit", fit or SIZES[0], SIZES):
+        if value not in known:
+            raise NlmError(f"{flag} is {value}. {suggestion(value, known)}")
+    runs = _opened(paths)
     # A key that an earlier release lacked has no value, which is no difference.
     differing = [
         key
         for key in ("task", *CODE, *KEYS)
-        if len({repr(c[key]) for c in configs if key in c}) > 1
+        if len({repr(run.config[key]) for run in runs if key in run.config}) > 1
     ]
-    places = [Path(run.name).resolve() for run in runs]
-    common = os.path.commonpath([place.parent for place in places])
-    rows: list[dict[str, Any]] = [
-        {
-            "run": str(place.relative_to(common)),
-            "settings": {key: config.get(key) for key in differing},
-            "results": _numbers(read_json(run.results)) if run.results.exists() else {},
-        }
-        for run, place, config in zip(runs, places, configs, strict=True)
+    chosen = [k for k in differing if any(k not in run.config["automatic"] for run in runs)]
+    rows = [
+        {"run": name, "settings": {key: config.get(key) for key in differing}, "results": results}
+        for name, _, config, results in runs
     ]
-    for row, run in zip(rows, runs, strict=True):
-        if not run.results.exists():
-            step = max((line["step"] for line in run.logged()), default=0)
-            console.warn(
-                f"{row['run']} is unfinished, with no results yet. It logged step {step:,}."
-            )
+    metrics = list(dict.fromkeys(["loss", *(str(run.config["train.metric"]) for run in runs)]))
+    groups = _groups(runs, [key for key in chosen if key != SEED])
+    law = scaling_law.fitted(_best_losses(runs, groups, fit), fit) if fit else None
     if out:
-        from nlm_jax.report.runs import render_comparison  # Matplotlib is slow to import
+        figures = [curves.scaling_law(law)] if law else []
+        figures += _figures(runs, groups, metrics, against)
+        with output_file(out, [".html", ".png", ".svg", ".pdf"], overwrite):
+            if out.suffix.lower() == ".html":
+                write_text(
+                    out,
+                    render_comparison(rows, figures, scaling_law.in_words(law) if law else None),
+                )
+            elif figures:
+                with atomically(out) as draft:
+                    plots.literal(figures[0]).savefig(draft, format=out.suffix[1:], dpi=110)
+            else:
+                raise NlmError("No run has logged a step, so there is nothing to draw yet.")
+    return Comparison(rows, chosen, metrics, law)
 
-        logs = {row["run"]: run.logged() for row, run in zip(rows, runs, strict=True)}
-        metrics = dict.fromkeys(["loss", *(str(config["train.metric"]) for config in configs)])
-        with output_file(out, [".html"], overwrite):
-            write_text(out, render_comparison(rows, logs, list(metrics)))
-    return rows
+
+def _opened(paths: Sequence[Path]) -> list[Run]:
+    given = [user_path(path) for path in paths]
+    folders = [path for path in given if not path.is_file()] or given  # a glob finds sweep.json too
+    opened = [RunFolder(run).fetched(with_model=False) for run in _with_sweeps_opened(folders)]
+    places = [Path(folder.name).resolve() for folder in opened]
+    common, runs = os.path.commonpath([place.parent for place in places]), []
+    for folder, place in zip(opened, places, strict=True):
+        if (stored := folder.stored_config() if folder.path.is_dir() else None) is None:
+            raise NlmError(f"{folder.name} is not a run folder.\nGive the --out of nlm train.")
+        name, results = str(place.relative_to(common)), {}
+        if folder.results.exists():
+            results = {
+                k: v for k, v in read_json(folder.results).items() if isinstance(v, int | float)
+            }
+        else:
+            step = max((line["step"] for line in folder.metrics.lines()), default=0)
+            console.warn(f"{name} is unfinished, with no results yet. It logged step {step:,}.")
+        runs.append(Run(name, folder, dict.fromkeys(CODE, "none") | flatten(stored), results))
+    return runs
 
 
 def _with_sweeps_opened(folders: Sequence[Path]) -> list[Path]:
     def runs_in(folder: Path) -> list[Path]:
         is_run = (folder / "config.json").exists()
-        return [] if is_run else sorted(config.parent for config in folder.glob("*=*/config.json"))
+        return [] if is_run else sorted(log.parent for log in folder.glob("*/metrics.jsonl"))
 
     return list(dict.fromkeys(run for folder in folders for run in runs_in(folder) or [folder]))
 
 
-def _numbers(results: dict[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in results.items() if isinstance(value, int | float)}
+def _groups(runs: Sequence[Run], keys: Sequence[str]) -> list[tuple[str, ...]]:
+    """What to call each run's curve: by as few settings as tell it from all but its other seeds."""
+    names = [key.rpartition(".")[2] for key in keys]
+    labels: list[tuple[str, ...]] = [()] * len(runs)
+    for key, name in zip(keys, names, strict=True):
+        shown = key if name == "name" or names.count(name) > 1 else name
+        longer = [
+            (*label, f"{shown}={_short(r.config.get(key))}")
+            for label, r in zip(labels, runs, strict=True)
+        ]
+        labels = longer if len(set(longer)) > len(set(labels)) else labels
+    # Two runs with one seed differ in something else, such as their code or their data's contents.
+    seeded = {(label, run.config[SEED]) for label, run in zip(labels, runs, strict=True)}
+    return labels if keys and len(seeded) == len(runs) else [(run.name,) for run in runs]
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, list):
+        return " + ".join(map(_short, value))
+    return "auto" if value is None else "/".join(str(value).split("/")[-2:])
+
+
+def _figures(
+    runs: Sequence[Run], groups: Sequence[tuple[str, ...]], metrics: Sequence[str], against: str
+) -> list[Any]:
+    logs = [run.folder.metrics.lines() for run in runs]
+    of_sources = (
+        key for log in logs for line in log for key in line if key.startswith("eval_loss/")
+    )
+    # Perplexity is the loss again, on another scale.
+    keys = [f"eval_{name}" for name in metrics if name != "perplexity"]
+    costs, figures = [_costs(run, against) for run in runs], []
+    for key in dict.fromkeys([*keys, *of_sources, "loss"]):
+        found = []
+        for group, log, cost in zip(groups, logs, costs, strict=True):
+            if points := [(line["step"], line[key]) for line in log if line.get(key) is not None]:
+                steps, values = np.array(points).T
+                found.append(curves.Curve(group, _at(steps, cost), values))
+        title = (
+            "Training loss" if key == "loss" else f"Evaluation {key[5:].replace('/', ' on ', 1)}"
+        )
+        found.sort(key=lambda curve: list(map(_in_order, curve.settings)))
+        figures += (
+            [curves.overlaid(found, console.inert(title), against, "loss" in key)] if found else []
+        )
+    return figures
+
+
+def _in_order(setting: str) -> tuple[float, str]:
+    try:
+        return float(setting.partition("=")[2]), setting
+    except ValueError:
+        return 0, setting
+
+
+def _costs(run: Run, against: str) -> np.ndarray | None:
+    """The steps that were logged, and what had been spent by each."""
+    if against == "steps" or not run.folder.metrics.lines():
+        return None
+    points = [
+        (c["step"], c[COSTS[against]]) for c in run.folder.costs.lines() if COSTS[against] in c
+    ]
+    if not points:
+        raise NlmError(
+            f"{run.name} has no record of its {against}, since it is a run of fit or of an earlier "
+            "release.\nLeave it out, or draw against steps."
+        )
+    return np.array([(0, 0), *points], float).T
+
+
+def _at(steps: np.ndarray, costs: np.ndarray | None) -> np.ndarray:
+    """An unfinished run may have evaluated after its last record, at the same cost for a step."""
+    if costs is None:
+        return steps
+    return np.interp(steps, *costs) * np.maximum(1, steps / costs[0, -1])
+
+
+def _best_losses(runs: Sequence[Run], groups: Sequence[Any], size: str) -> dict[float, float]:
+    """For each size, the held-out loss of its best settings, as a mean over their seeds."""
+    found, best = defaultdict(list), dict[float, float]()
+    for run, group in zip(runs, groups, strict=True):
+        if "loss" in run.results:
+            found[group].append((_size(run, size), run.results["loss"]))
+    for points in found.values():
+        # Seeds, and batches of unequal examples, blur a size a little.
+        x, loss = (
+            float(f"{statistics.mean(x for x, _ in points):.4g}"),
+            statistics.mean(y for _, y in points),
+        )
+        best[x] = min(loss, best.get(x, loss))
+    return best
+
+
+def _size(run: Run, size: str) -> float:
+    """Of the model that was kept, whose loss is the one in the results."""
+    if size != "parameters":
+        return float(_at(np.array([run.results["best_step"]]), _costs(run, size))[0])
+    if size not in run.results:
+        raise NlmError(f"{run.name} has no count of its parameters.\nFit tokens or flops.")
+    return run.results[size]

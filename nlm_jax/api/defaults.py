@@ -6,7 +6,7 @@ from typing import Any
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, RunConfig
-from nlm_jax.config.settings import apply, as_settings
+from nlm_jax.config.settings import OPTIMIZER, apply, automatic_settings
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.hub.blueprint import Blueprint
@@ -14,6 +14,7 @@ from nlm_jax.layers.kernel_choice import Choice, choose_kernel
 from nlm_jax.models.cost import block_activation_bytes, block_weights
 from nlm_jax.sharding import AnyMesh, row_devices
 from nlm_jax.tasks.base.job import Advice, Job, training_config
+from nlm_jax.tasks.base.task import Task
 from nlm_jax.training.optimizers import usual_settings
 from nlm_jax.training.schedule import usual_log_interval
 
@@ -30,7 +31,9 @@ def resolve(
 ) -> RunConfig:
     """The config with a value for each automatic setting, on these devices or those present."""
     devices = devices or present_devices()
-    advice, asked, metrics = job.advice(config), as_settings(config), job.metric_names
+    automatic = automatic_settings(config)
+    config = with_usual_optimizer(config, job.task, job.start)
+    advice, metrics = job.advice(config), job.metric_names
     if config.train.metric not in (None, *metrics):
         metric = str(config.train.metric)
         raise NlmError(f"train.metric is {metric}. {suggestion(metric, metrics)}")
@@ -42,7 +45,7 @@ def resolve(
     advised |= {key: growth * advised[key] for key in advised if key.startswith("train.batch_")}
     if config.code.optimizer:
         advised = {key: v for key, v in advised.items() if not key.startswith("optim.")}
-    advised = {key: value for key, value in advised.items() if asked[key] is None}
+    advised = {key: value for key, value in advised.items() if key in automatic}
     if config.train.batch_size or config.train.batch_tokens:
         advised = {key: v for key, v in advised.items() if not key.startswith("train.batch_")}
     config = apply(config, advised)
@@ -76,6 +79,12 @@ def resolve(
         devices,
     )
     return with_kernel(apply(config, values | parts), job.start, devices)
+
+
+def with_usual_optimizer(config: RunConfig, task: Task, start: Blueprint) -> RunConfig:
+    if start.is_trained or config.code.optimizer or OPTIMIZER in config.given:
+        return config
+    return apply(config, {OPTIMIZER: task.optimizer_from_scratch})
 
 
 def _batch_growth(config: RunConfig, job: Job, advice: Advice, devices: Devices) -> int:

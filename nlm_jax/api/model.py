@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 
 from nlm_jax import console, hardware, in_memory, unstacking
-from nlm_jax.api.tracing import Trace, trace
-from nlm_jax.arguments import checked_texts, paired
+from nlm_jax.api import tracing
+from nlm_jax.arguments import checked_texts, paired, prompted
 from nlm_jax.buckets import as_url
 from nlm_jax.config.architecture import OF_A_RUN, Precision
 from nlm_jax.config.run import Code, RunConfig
@@ -24,6 +24,7 @@ from nlm_jax.files import read_json, user_path
 from nlm_jax.hub.fetch import DETAILS
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
+from nlm_jax.layers.activations import edit, stacks_of
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.report.viewer import AttentionView
 from nlm_jax.sharding import make_mesh, shardings_of
@@ -138,6 +139,11 @@ class Model:
         other._predictor, other.results = copy.copy(self._predictor), None
         other._views = None
         other._predictor.module = join_parameters(graph, placed)
+        for stack, theirs in zip(
+            *(stacks_of(m).values() for m in (other.module, module)), strict=True
+        ):
+            if stack.hooks or theirs.hooks:
+                stack.hooks = theirs.hooks
         return other
 
     def save(self, path: str | Path, *, overwrite: bool = False, dtype: str = "float32") -> None:
@@ -145,6 +151,8 @@ class Model:
         folder, path = self._folder, user_path(path)
         if dtype not in get_args(Precision):
             raise NlmError(f"The dtype is {dtype!r}, but must be float32 or bfloat16.")
+        if any(stack.hooks for stack in stacks_of(self.module).values()):
+            raise NlmError("A folder cannot hold edits of activations.\nSave the unedited model.")
         if as_url(path):
             raise NlmError(
                 f"{as_url(path)} is in a bucket.\nSave to a local folder, and copy that."
@@ -226,6 +234,19 @@ class Model:
         """The new text of a language model or a translator, piece by piece as it is generated."""
         return self._predictor.stream(checked_texts([text])[0], _applied(self._config, settings))
 
+    def score(
+        self, prompts: Any, continuations: str | Iterable[str], *, settings: Settings | None = None
+    ) -> Any:
+        """The log-probability of each continuation after its prompt, summed over its tokens.
+
+        One text on either side goes with each on the other, and two give one number. A prompt is
+        taken as it is, unless it is a list of messages or `decode.chat` is set.
+        """
+        pairs, is_one = prompted(prompts, continuations)
+        self._keep_views()
+        scores = self._predictor.score(pairs, _applied(self._config, settings))
+        return float(scores[0]) if is_one else scores
+
     def embed(self, text: str | Iterable[str], *, settings: Settings | None = None) -> Any:
         """A NumPy vector for a text, or a matrix with a row for each of several.
 
@@ -257,9 +278,21 @@ class Model:
         """
         return AttentionView(self._folder.name, self._trace(text, pair).maps)
 
-    def _trace(self, text: str, pair: str | None = None) -> Trace:
+    def _trace(self, text: str, pair: str | None = None) -> tracing.Trace:
+        return tracing.trace(self._folder, self.encoder or self.module, self._inputs(text, pair))
+
+    def _inputs(self, text: str, pair: str | None) -> tracing.Inputs:
         (texts,) = paired([text], pair)
-        return trace(self._folder, self._predictor, self.encoder, texts, self._config)
+        return tracing.inputs_of(self._folder, self._predictor, texts, self._config)
+
+    def activations(self, text: str, *sites: str, pair: str | None = None) -> dict[str, np.ndarray]:
+        """What `nlm_jax.capture` gives at these sites for one text, as a batch of one."""
+        body = self.encoder or self.module
+        return tracing.activations(self._folder, body, self._inputs(text, pair), sites)
+
+    def edit(self, site: str, value: Any, **only: Any) -> "Model":
+        """A model that predicts with an activation replaced, as `nlm_jax.edit` describes."""
+        return self.with_module(edit(self.module, site, value, **only))
 
     def evaluate(
         self,
@@ -306,6 +339,6 @@ def warn_of_empty_rows(rows: Iterable[tuple[str, ...]]) -> None:
 def _applied(config: RunConfig, settings: Settings | None) -> RunConfig:
     config = apply(config, settings or {})
     for key in flatten(settings or {}):
-        if not key.startswith(("data.", "mesh.", "decode.", "embed.", "eval.")):
+        if not key.startswith(("data.", "mesh.", "decode.", "embed.", "eval.", "train.loss_on")):
             console.warn(f"{key} is a setting of training, and has no effect here.")
     return config

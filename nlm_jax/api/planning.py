@@ -172,6 +172,7 @@ def _without_data(
         "train.precision": train.precision or machine.precision,
         "mesh.data": mesh.shape["data"],
     }
+    config = defaults.with_usual_optimizer(config, task, start)
     config = apply(config, known | defaults.fitting(config, shape, for_one, size, mesh, machine))
     config = defaults.with_kernel(config, start, machine)
 

@@ -8,11 +8,22 @@ from jax.sharding import Mesh
 from nlm_jax import __version__
 from nlm_jax.api.defaults import resolve, with_kernel
 from nlm_jax.config.run import ModelConfig, OptimConfig, RunConfig
-from nlm_jax.config.settings import KEYS, apply, as_settings, as_tables, flatten
+from nlm_jax.config.settings import (
+    KEYS,
+    OPTIMIZER,
+    apply,
+    as_settings,
+    as_tables,
+    automatic_settings,
+    flatten,
+)
+from nlm_jax.errors import NlmError
 from nlm_jax.hardware import present_devices
 from nlm_jax.tasks import task_named
 from nlm_jax.tasks.base.job import Job
-from nlm_jax.training.changes import MAY_CHANGE, changed_settings, refuse_changes
+from nlm_jax.training.branching import Parent, inherited, parent_of
+from nlm_jax.training.changes import going_on
+from nlm_jax.training.run_folder import RunFolder
 
 # These say where and how to read. What they lead to is compared instead, by its fingerprint.
 READING = {key for key in KEYS if key.startswith("data.")} - {
@@ -20,9 +31,16 @@ READING = {key for key in KEYS if key.startswith("data.")} - {
     "data.eval_share",
     "data.prefix",
     "data.windows",
+    "data.weights",
 }
 # A job reads these to divide its rows, which is before the other automatic settings are settled.
-DIVIDING = ("train.recipe", "train.folds", "train.class_weights", "data.eval_share")
+DIVIDING = (
+    "train.recipe",
+    "train.folds",
+    "train.class_weights",
+    "data.eval_share",
+    "train.loss_on",
+)
 
 
 def migrated(stored: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -33,6 +51,10 @@ def migrated(stored: dict[str, Any] | None) -> dict[str, Any] | None:
         "optim": vars(OptimConfig()) | stored["optim"],
         "model": vars(ModelConfig()) | stored["model"],
     }
+    if stored["task"] == "fit":
+        return stored
+    if "loss_on" not in stored["train"]:
+        stored = _with_new_defaults(stored)
     if "recipe" in stored["train"] or "train.recipe" not in task_named(stored["task"]).settings:
         return stored
     return stored | {
@@ -40,6 +62,35 @@ def migrated(stored: dict[str, Any] | None) -> dict[str, Any] | None:
         "data": stored["data"] | {"windows": None},
         "automatic": [*stored["automatic"], "train.recipe"],
     }
+
+
+def _with_new_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """Every token had a loss, and no task had an optimizer of its own."""
+    has_chats = "train.loss_on" in task_named(stored["task"]).settings
+    automatic = ["train.loss_on", "optim.warmup_steps", "optim.cooldown_steps"]
+    automatic += [OPTIMIZER] * (stored["optim"]["name"] == "adamw")
+    return stored | {
+        "train": stored["train"] | {"loss_on": "all" if has_chats else None},
+        "automatic": [*stored["automatic"], *automatic],
+    }
+
+
+def as_inherited(
+    asked: RunConfig, run: RunFolder
+) -> tuple[RunConfig, dict[str, Any] | None, Parent | None]:
+    """The config with what a branch inherits, the run that it goes on from, and any parent."""
+    stored, parent = migrated(run.fetched().stored_config()), parent_of(asked, run)
+    if parent and stored and stored["train"].get("branch") != asked.train.branch:
+        parent = None  # The folder holds another run, which is refused as usual.
+    stored = at_the_branch(parent) if parent else stored
+    if stored and asked.train.branch:
+        if stored["task"] != asked.task:
+            raise NlmError(
+                f"A branch has its parent's task, which is {stored['task']}.\n"
+                f"For another task, give --model {asked.train.branch} in place of --from."
+            )
+        asked = inherited(asked, stored)
+    return as_begun(asked, stored), stored, parent
 
 
 def as_begun(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfig:
@@ -54,39 +105,53 @@ def as_begun(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfig:
     return apply(asked, settings)
 
 
+def at_the_branch(parent: Parent) -> dict[str, Any]:
+    """The parent's config.json, with the weights that its mixture has had up to that step."""
+    stored = migrated(parent.stored)
+    assert stored is not None
+    stages = [*stored.get("earlier_weights", []), [parent.step, stored["data"].get("weights")]]
+    last = next(number for number, (until, _) in enumerate(stages) if until >= parent.step)
+    return stored | {"earlier_weights": [*stages[:last], [parent.step, stages[last][1]]]}
+
+
 def settle(
-    asked: RunConfig, job: Job, mesh: Mesh, stored: dict[str, Any] | None, out: str
+    asked: RunConfig,
+    job: Job,
+    mesh: Mesh,
+    stored: dict[str, Any] | None,
+    run: RunFolder,
+    parent: Parent | None,
 ) -> tuple[RunConfig, dict[str, Any]]:
-    """The resolved config, and what config.json is to hold. Refuses a run that has changed."""
-    automatic = [key for key, value in as_settings(asked).items() if value is None]
-    config = resolve(asked, job, mesh)
+    """The resolved config, and what config.json is to hold. Refuses a run that has changed.
+
+    For a new branch, `stored` is its parent's.
+    """
+    config, automatic = resolve(asked, job, mesh), automatic_settings(asked)
     if stored is not None:
-        before = flatten(stored)
-        # What was worked out once stays so, even if this machine or release would choose otherwise.
-        kept = (set(automatic) & set(stored["automatic"])) - MAY_CHANGE - READING - {"model.name"}
-        earlier = apply(config, {key: before[key] for key in kept})
-        _refuse_changes(out, earlier, job, before)
+        changes = _changed_inputs(config, job, flatten(stored))
+        config = going_on(config, asked, stored, run, parent, changes, READING | {"model.name"})
         # The kernel must suit the precision that was kept.
-        earlier = apply(earlier, {"train.attention_kernel": asked.train.attention_kernel})
-        config, automatic = with_kernel(earlier, job.start, present_devices()), stored["automatic"]
+        config = apply(config, {"train.attention_kernel": asked.train.attention_kernel})
+        config = with_kernel(config, job.start, present_devices())
+        automatic = [k for k in stored["automatic"] if not parent or k in (*automatic, *DIVIDING)]
     record = as_tables(config) | {
         "automatic": automatic,
         "fingerprints": job.fingerprints,
         "revision": job.start.revision,
         "history": job.start.history,
+        "earlier_weights": (stored or {}).get("earlier_weights", []),
         "nlm_jax_version": __version__,
     }
     # A run keeps its format, which says how its starting model is read.
     return config, record | ({"format_version": stored["format_version"]} if stored else {})
 
 
-def _refuse_changes(out: str, config: RunConfig, job: Job, before: dict[str, Any]) -> None:
+def _changed_inputs(config: RunConfig, job: Job, before: dict[str, Any]) -> list[str]:
     now = json.loads(json.dumps(as_settings(config)))
-    changes = [
+    return [
         f"{key} was {before[key]}, and is now {now[key]}"
         if before[key] != now[key]
         else f"what is read from {now[key]} ({key}) has changed"
         for key, fingerprint in job.fingerprints.items()
         if before.get(f"fingerprints.{key}") != fingerprint
     ]
-    refuse_changes(out, changes + changed_settings(config, before, READING | {"model.name"}))

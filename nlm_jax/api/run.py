@@ -16,10 +16,11 @@ from nlm_jax import console, hardware, heap, hosts, in_memory
 from nlm_jax.api.defaults import kernel_for
 from nlm_jax.api.model import Data, Model, checked, load
 from nlm_jax.api.preparation import applicable_settings, prepare
-from nlm_jax.api.resume import as_begun, migrated, settle
+from nlm_jax.api.resume import as_inherited, settle
 from nlm_jax.config.architecture import OF_A_RUN, NetworkConfig
+from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import Code, RunConfig
-from nlm_jax.config.settings import Settings, apply, given, read_experiment
+from nlm_jax.config.settings import Settings, apply, given
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import atomically, user_path, write_json, write_text
 from nlm_jax.hub.adapter_export import write_adapter
@@ -76,6 +77,8 @@ def train(
 
 
 def _usual_folder(task: str | Path, config: RunConfig) -> Path:
+    if config.train.branch:
+        raise NlmError("A branch needs a folder of its own.\nGive it a new --out.")
     if _is_experiment(task):
         return Path("runs", Path(task).stem)
     source = config.data.train or ""
@@ -108,17 +111,24 @@ def configured(
 
 def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ()) -> Model:
     hosts.join()
-    mesh = make_mesh(**vars(config.mesh))
     with RunFolder(out) as run, hardware.advice_on_memory():
         with hosts.first_goes_first():  # since training a tokenizer twice may give other ids
-            stored = migrated(run.fetched().stored_config())
-            config = as_begun(config, stored)
-            job = prepare(config, run.tokenizer, stored)
-            config, record = settle(config, job, mesh, stored, run.name)
-            has_finished, record = run.results.exists(), record | environment(mesh)
+            config, stored, parent = as_inherited(config, run)
+            mesh, tokenizer = (
+                make_mesh(**vars(config.mesh)),
+                (parent.run if parent else run).tokenizer,
+            )
+            job = prepare(config, tokenizer, stored)
+            config, record = settle(config, job, mesh, stored, run, parent)
+            record |= environment(mesh)
+            if stored and config.train.steps != stored["train"]["steps"]:
+                run.reopen()
+            has_finished = run.results.exists()
             if not (has_finished or job.start.is_trained or run.tokenizer.exists()):
+                _check_tokenizer(parent.run if parent else run)
                 run.write_config(record)
-                _keep_tokenizer(job, run)
+                with atomically(run.tokenizer) as draft:
+                    job.start.tokenizer.save(draft)
                 run.publish()
         if has_finished:
             console.say(f"{run.name} has finished already, and is left as it is.")
@@ -170,13 +180,22 @@ def _train(
     )
     console.say(kernel_for(config, job.start, hardware.present_devices()).describe())
     run.write_config(record)
+    job.record_examples(run)
     run.publish()
+
+    def save(path: Path, model: nnx.Module) -> None:
+        graph, parameters = split_parameters(model)
+        hosts.on_the_first(lambda some: job.save(path, join_parameters(graph, some)), parameters)
+
+    def keep(model: nnx.Module, step: int) -> None:
+        run.kept(step).parent.mkdir(exist_ok=True)
+        save(run.kept(step), model)
+
     meter, finish = _meter(config, job, mesh), partial(job.finish, run)
     model, progress, updates = run_training(
-        model, job, schedule, mesh, run, meter, trackers, finish
+        model, job, schedule, mesh, run, meter, trackers, finish, keep
     )
-    graph, parameters = split_parameters(model)
-    hosts.on_the_first(lambda arrays: job.save(run, join_parameters(graph, arrays)), parameters)
+    save(run.model, model)
     if updates and isinstance(job.start, ModelFolder) and hosts.is_first():
         write_adapter(run.adapter, run.model, job.start, updates, train.lora_alpha)
     run.share()
@@ -192,15 +211,13 @@ def _meter(config: RunConfig, job: Job, mesh: Mesh) -> Meter:
     )
 
 
-def _keep_tokenizer(job: Job, run: RunFolder) -> None:
-    """Training a tokenizer twice need not give the same ids, so a resumed run reads this one."""
-    if run.has_checkpoints():
+def _check_tokenizer(run: RunFolder) -> None:
+    """Training a tokenizer twice need not give the same ids, so a resumed run reads its own."""
+    if run.has_checkpoints() and not run.tokenizer.exists():
         raise NlmError(
             f"{run.name}/tokenizer is gone, and the checkpoints are of its tokens.\n"
             "Put it back, or give a new --out."
         )
-    with atomically(run.tokenizer) as draft:
-        job.start.tokenizer.save(draft)
 
 
 def _score_and_report(
@@ -229,6 +246,8 @@ def _score_and_report(
         details |= {"about_data": job.describe(), "warnings": warnings + job.warnings()}
         details["purpose"] = job.task.purpose or job.task.name
         settings = applicable_settings(config)
-        write_text(run.report, render_report(config, settings, results, run.logged(), details))
+        write_text(
+            run.report, render_report(config, settings, results, run.metrics.lines(), details)
+        )
         write_json(run.results, results)
     run.share()

@@ -1,6 +1,6 @@
-"""`nlm sweep`: a run for each combination of some settings' values, and means over seeds."""
+"""`nlm sweep`: a run for each variant and each combination of values, and means over seeds."""
 
-import itertools
+import hashlib
 import re
 import statistics
 from collections import defaultdict
@@ -10,31 +10,35 @@ from typing import Any
 
 from nlm_jax import console, hosts
 from nlm_jax.api.preparation import check_settings
+from nlm_jax.api.resume import at_the_branch
 from nlm_jax.api.run import train_config
 from nlm_jax.buckets import write_anywhere
+from nlm_jax.config.experiment_files import read_sweep
 from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import apply, as_settings, read_sweep
+from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import Diverged, NlmError
 from nlm_jax.files import to_json, user_path
+from nlm_jax.training.branching import Parent, inherited
 
 SEED = "train.seed"
+LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
 
 
 def sweep(
     experiment: Path, out: Path | None, settings: Mapping[str, Any], data_root: Path | None
 ) -> list[dict[str, Any]]:
     """A row for each combination but the seed's. A run that has finished is not repeated."""
-    base, grid = read_sweep(experiment, data_root)
-    if both := grid.keys() & settings.keys():
+    base, points = read_sweep(experiment, data_root)
+    swept = dict.fromkeys(key for point in points for key in point)
+    if both := swept.keys() & settings.keys():
         raise NlmError(f"{min(both)} is swept over in {experiment}.\nLeave out its --set.")
     out, base = user_path(out or Path("runs", experiment.stem)), apply(base, settings)
-    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
     runs = {_folder_name(point): (point, apply(base, point)) for point in points}
     if len(runs) < len(points):
         raise NlmError(f"{experiment}: two runs would share a folder.\nGive each value once.")
     for name, (_, config) in runs.items():  # so that no run is refused hours from now
         try:
-            check_settings(config)
+            check_settings(_whole(config))
         except NlmError as error:
             raise NlmError(f"{experiment}, with {name}: {error}") from None
 
@@ -46,19 +50,29 @@ def sweep(
         except Diverged as error:  # which is a finding, and no reason to give up the rest
             console.warn(str(error).partition("\n")[0])
             results = None
-        groups[_folder_name(point | {SEED: 0})].append((config, results))
-    rows = [_row([key for key in grid if key != SEED], group) for group in groups.values()]
+        groups[_folder_name({**point, SEED: 0})].append((config, results))
+    rows = [_row([key for key in swept if key != SEED], group) for group in groups.values()]
     if hosts.is_first():
         write_anywhere(out / "sweep.json", to_json(rows, indent=2) + "\n")
     return rows
 
 
+def _whole(config: RunConfig) -> RunConfig:
+    branch = config.train.branch
+    return inherited(config, at_the_branch(Parent.named(branch))) if branch else config
+
+
 def _folder_name(point: Mapping[str, Any]) -> str:
     def short(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return "+".join(map(short, value))
         text = "/".join(value.parts[-2:]) if isinstance(value, Path) else str(value)
         return re.sub(r"[^\w.+-]+", "_", text)
 
-    return ",".join(f"{key}={short(value)}" for key, value in sorted(point.items()))
+    name = ",".join(f"{key}={short(value)}" for key, value in sorted(point.items())) or "base"
+    if len(name.encode()) <= LONGEST_NAME:
+        return name
+    return f"{name[: LONGEST_NAME // 2]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def _row(

@@ -81,6 +81,10 @@ def train(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder. The same one resumes.")
     ] = None,
+    branch: Annotated[
+        str | None,
+        typer.Option("--from", metavar="RUN@STEP", help="Go on from that run's checkpoint."),
+    ] = None,
     data_root: options.DataRoot = None,
     text: options.Text = None,
     label: options.Label = None,

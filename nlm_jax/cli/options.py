@@ -15,7 +15,8 @@ def _reading(flag: str, metavar: str | None, about: str) -> Any:
 
 
 SOURCE = (
-    "A file, a glob, a folder, tfds:... or hf://... For translate, it may be two parallel ones."
+    "A file, a glob, a folder, tfds:... or hf://... Give several to mix them for lm or mlm, "
+    "or two parallel ones for translate."
 )
 
 TASKS = f"{', '.join(TASK_NAMES[:-1])} or {TASK_NAMES[-1]}"
@@ -32,7 +33,10 @@ DataRoot = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where a TOML file's paths start.")
 ]
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face name, model folder or run folder.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A Hugging Face name, a model or run folder, or RUN@STEP."
+    ),
 ]
 Texts = Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="Texts.")]
 Input = Annotated[
@@ -90,6 +94,7 @@ def settings_from(context: typer.Context) -> dict[str, Any]:
         )
     flags["data.text"] = flags["data.text"] or None
     flags["data.skip_bad_rows"] = flags["data.skip_bad_rows"] or None
+    flags["train.branch"] = context.params.get("branch")
     if (labels := context.params.get("labels")) is not None:
         flags["decode.labels"] = [label.strip() for label in labels.split(",")]
     return given(flags) | parse_assignments(context.params.get("assignments") or ())

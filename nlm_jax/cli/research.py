@@ -14,6 +14,7 @@ from nlm_jax.files import to_json, write_text
 from nlm_jax.outputs.replacing import output_file
 
 app = typer.Typer()
+MOST_COLUMNS = 3  # of runs, in a terminal
 
 
 @app.command(
@@ -99,12 +100,19 @@ def sweep(
             print("\n".join(map(to_json, rows)) if as_json else _table(shown))
 
 
-@app.command(epilog="Example: nlm compare runs/a runs/b --out compare.html")
+@app.command(epilog="Example: nlm compare runs/a runs/b --x tokens --out compare.html")
 def compare(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders, or a sweep's.")],
     out: Annotated[
-        Path, typer.Option(metavar="FILE.html", help="The page with the overlaid curves.")
+        Path, typer.Option(metavar="FILE", help="A page of curves; or one as .png, .svg or .pdf.")
     ] = Path("compare.html"),
+    against: Annotated[
+        str, typer.Option("--x", metavar="AXIS", help="steps, tokens, flops or time.")
+    ] = "steps",
+    fit: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="A scaling law in parameters, tokens or flops."),
+    ] = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -112,15 +120,39 @@ def compare(
     """Show how runs differ in their settings and results, and draw their curves together."""
     with printing.short_errors(debug):
         from nlm_jax.api import comparison
+        from nlm_jax.report.scaling_law import in_words
 
-        rows = comparison.compare(runs, out, overwrite)
-        columns = {row["run"]: row["settings"] | row["results"] for row in rows}
-        names = dict.fromkeys(name for column in columns.values() for name in column)
-        shown = [
-            {"": name} | {run: c.get(name, "") for run, c in columns.items()} for name in names
-        ]
-        print("\n".join(map(to_json, rows)) if as_json else _table(shown))
+        rows, chosen, metrics, law = comparison.compare(runs, out, overwrite, against, fit)
+        if as_json:
+            print("\n".join(map(to_json, rows + [{"scaling_law": law}] * bool(law))))
+        else:
+            print(
+                _table(
+                    _side_by_side(rows)
+                    if len(rows) <= MOST_COLUMNS
+                    else _one_a_line(rows, chosen, metrics)
+                )
+            )
+            print(f"\n{in_words(law)}\n" if law else "", end="")
         console.say(f"The curves are in {out}")
+
+
+def _side_by_side(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    columns = {row["run"]: row["settings"] | row["results"] for row in rows}
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    return [{"": name} | {run: c.get(name, "") for run, c in columns.items()} for name in names]
+
+
+def _one_a_line(
+    rows: list[dict[str, Any]], keys: list[str], metrics: list[str]
+) -> list[dict[str, Any]]:
+    """A sweep's folders are named by their settings, which are then not said twice."""
+    return [
+        ({} if "=" in row["run"] else {"run": row["run"]})
+        | {key: row["settings"][key] for key in keys}
+        | {name: row["results"].get(name, "") for name in (*metrics, "steps")}
+        for row in rows
+    ]
 
 
 @app.command(epilog="Example: nlm models --json")

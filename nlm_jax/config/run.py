@@ -20,7 +20,7 @@ from nlm_jax.config.networks import AttentionStyle, Score
 
 EVAL_SHARE = 0.1  # of the data, where some is held out
 FOLDS = 5  # of cross-validation
-Source = str | tuple[str, ...]  # a file or a glob, or two of them that are parallel
+Source = str | tuple[str, ...]  # a file or a glob; or several, which are parallel or mixed
 Count = Annotated[int, Field(ge=1, lt=2**31, description="a whole number from 1 up")]
 Natural = Annotated[int, Field(ge=0, lt=2**31, description="a whole number from 0 up")]
 Whole = Annotated[int, Field(ge=-(2**31), lt=2**31, description="a whole number")]
@@ -29,6 +29,10 @@ Share = Annotated[float, Field(ge=0, lt=1, description="a number from 0 to under
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, description="a number above 0")]
 Probability = Annotated[float, Field(gt=0, le=1, description="a number above 0, up to 1")]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False, description="a number from 0 up")]
+Weights = Annotated[
+    tuple[NonNegative, ...] | dict[str, NonNegative],
+    Field(description="a number from 0 up for each source, as in [0.7, 0.3]"),
+]
 LoraTarget = Literal["query", "key", "value", "output", "gate", "up", "down", "all"]
 
 
@@ -112,6 +116,7 @@ class TokenizerConfig:
 class DataConfig:
     train: Source | None = None
     eval: Source | None = None
+    weights: Weights | None = None
     text: tuple[str, ...] = ()
     label: str | None = None
     label_columns: tuple[str, ...] = ()
@@ -157,6 +162,7 @@ class TrainConfig:
     lora_alpha: Positive | None = None
     lora_targets: tuple[LoraTarget, ...] | None = None
     label_smoothing: Share | None = None
+    loss_on: Literal["assistant", "all"] | None = None
     mask_share: Probability = 0.15
     whole_words: bool = False
     next_sentence: bool | None = None
@@ -169,6 +175,8 @@ class TrainConfig:
     eval_every: Count | None = None
     log_every: Count | None = None
     checkpoint_every: Count = 500
+    keep_every: Count | None = None
+    branch: str | None = None  # RUN@STEP
     profile: bool = False
 
 
@@ -179,6 +187,7 @@ class OptimConfig:
     schedule: Literal["linear", "cosine", "constant", "wsd", "inverse_sqrt"] = "linear"
     warmup: Share = 0.1
     warmup_steps: Natural | None = None
+    cooldown_steps: Count | None = None
     beta1: Share = 0.9
     beta2: Share | None = None
     eps: Positive = 1e-8
@@ -266,3 +275,10 @@ class RunConfig:
     eval: EvalConfig = field(default_factory=EvalConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
     code: Code = NO_CODE
+    # The keys that have been set, even to their defaults. A branch inherits the others.
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether its early steps are the same however many follow, so that it can be extended."""
+        return bool(self.code.optimizer) or self.optim.schedule not in ("linear", "cosine")

@@ -1,8 +1,7 @@
-"""Dotted settings such as `optim.lr`, from TOML, flags or Python, checked and applied."""
+"""Dotted settings such as `optim.lr`, from a file, flags or Python, checked and applied."""
 
 import dataclasses
 import functools
-import os
 import reprlib
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -13,9 +12,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter
 
-from nlm_jax.config.run import NO_CODE, RunConfig, Source
+from nlm_jax.config.run import NO_CODE, RunConfig, Weights
 from nlm_jax.errors import NlmError, suggestion
-from nlm_jax.files import user_path
 
 Settings = Mapping[str, Any]
 
@@ -26,7 +24,7 @@ KEYS: dict[str, Any] = {
     for field in dataclasses.fields(section.type)
 }
 CODE = tuple(f"code.{part}" for part in NO_CODE._fields)  # stored beside the keys
-BACKSLASH = 'Between double quotes a backslash is an escape, so write a path as "data/train.csv".'
+OPTIMIZER = "optim.name"  # which has a default, and yet is left to the task unless it is given
 
 
 def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
@@ -35,13 +33,13 @@ def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
         if key not in KEYS:
             raise NlmError(f"{where}{key} is not a known setting. {_nearest_key(key)}")
         try:
-            value = _converted(value, KEYS[key])
+            value = converted(value, KEYS[key])
         except ValueError:
             message = f"{where}{key} is {reprlib.repr(value)}, but must be {_wording(KEYS[key])}."
             raise NlmError(message) from None
         section, name = key.split(".")
         changed = dataclasses.replace(getattr(config, section), **{name: value})
-        config = dataclasses.replace(config, **{section: changed})
+        config = dataclasses.replace(config, **{section: changed}, given=config.given | {key})
     return config
 
 
@@ -63,11 +61,18 @@ def given(arguments: Settings) -> dict[str, Any]:
 
 def as_tables(config: RunConfig) -> dict[str, Any]:
     tables = dataclasses.asdict(dataclasses.replace(config, code=NO_CODE))
+    del tables["given"]
     return tables | {"code": given(config.code.names())}
 
 
 def as_settings(config: RunConfig) -> dict[str, Any]:
     return flatten(as_tables(config))
+
+
+def automatic_settings(config: RunConfig) -> list[str]:
+    """The keys whose values are left to be worked out."""
+    unset = {OPTIMIZER} - config.given
+    return [key for key, value in as_settings(config).items() if value is None or key in unset]
 
 
 def stated_settings(config: RunConfig) -> set[str]:
@@ -89,83 +94,21 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     return settings
 
 
-def read_experiment(path: Path, data_root: Path | None = None) -> RunConfig:
-    """Read a TOML file, whose paths are relative to `data_root`, NLM_DATA or the working folder."""
-    config, grid = _read_toml(path, data_root)
-    if grid:
-        raise NlmError(f"{path} is a sweep of several runs.\nRun them with: nlm sweep {path}")
-    return config
-
-
-def read_sweep(path: Path, data_root: Path | None = None) -> tuple[RunConfig, dict[str, list[Any]]]:
-    """An experiment, and the values that its `sweep` table gives each of some keys."""
-    config, grid = _read_toml(path, data_root)
-    if not grid:
-        raise NlmError(f"{path} has no sweep.\nAdd a [sweep] table, with train.seed = [0, 1, 2].")
-    return config, grid
-
-
-def _read_toml(path: Path, data_root: Path | None) -> tuple[RunConfig, dict[str, list[Any]]]:
-    tables = _tables_in(path)
-    swept = tables.pop("sweep") if isinstance(tables.get("sweep"), dict) else {}
-    settings, root = flatten(tables), data_root or Path(os.environ.get("NLM_DATA", ""))
-    if "task" not in settings:
-        raise NlmError(f'{path} names no task.\nStart it with a line such as task = "classify".')
-    config = RunConfig(task=str(settings.pop("task")))
-
-    def placed(key: str, value: Any) -> Any:
-        value = as_settings(apply(config, {key: value}, where=f"{path}: "))[key]
-        is_data = key in ("data.train", "data.eval")
-        if not value or not (is_data or key in ("model.name", "tokenizer.name")):
-            return value
-        if any(control in "".join(value) for control in "\b\t\n\f\r"):
-            raise NlmError(f"{path}: {key} is {value!r}, with a control character.\n{BACKSLASH}")
-        return _under(root, value) if is_data or _under(root, value).is_dir() else value
-
-    grid = {}
-    for key, values in flatten(swept).items():
-        if not (isinstance(values, list) and values):
-            raise NlmError(f"{path}: the sweep's {key} is not a list.\nWrite its values in [ ].")
-        grid[key] = [placed(key, value) for value in values]
-    return apply(config, {key: placed(key, value) for key, value in settings.items()}), grid
-
-
-def _tables_in(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise NlmError(f"{path} does not exist.\nCheck the experiment file's path.") from None
-    except UnicodeDecodeError:
-        raise NlmError(f"{path} is not in UTF-8, as TOML must be.\nSave it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        remedy = BACKSLASH if "\\" in text else "Mend it."
-        raise NlmError(f"{path} is not valid TOML: {error}.\n{remedy}") from error
-
-
-def _under(root: Path, source: Source) -> Any:
-    if not isinstance(source, str):
-        return [_under(root, path) for path in source]
-    if source.startswith(("tfds:", "hf://")):
-        return source
-    written, from_windows = (root / user_path(p) for p in (source, source.replace("\\", "/")))
-    return written if os.path.lexists(written) else from_windows
-
-
 def _nearest_key(key: str) -> str:
     same_name = [known for known in KEYS if known.split(".")[1] == key.rpartition(".")[2]]
     return f"Did you mean {same_name[0]}?" if same_name else suggestion(key, KEYS)
 
 
-def _converted(value: Any, kind: Any) -> Any:
+def converted(value: Any, kind: Any) -> Any:
     """The value as the annotation `kind` asks, or a ValueError. --set gives a table as TOML."""
     if isinstance(value, str) and value == "auto" and NoneType in get_args(kind):
         return None
     is_optional_list = [*map(get_origin, get_args(kind))] == [tuple, None]
     is_list = get_origin(kind) is tuple or (value is not None and is_optional_list)
-    opener = "[" if is_list else "{" if _takes_a_table(kind) else None
-    if opener and isinstance(value, str) and value.startswith(opener):
+    openers = "[" * is_list + "{" * _takes_a_table(kind) + "[{" * (Weights in get_args(kind))
+    if isinstance(value, str) and value.startswith(tuple(openers)):
         value = tomllib.loads(f"value = {value}")["value"]
-    if opener == "[" and not isinstance(value, list | tuple):
+    if is_list and not isinstance(value, list | tuple):
         value = [value]
     return validator(kind).validate_python(_as_typed(value))
 

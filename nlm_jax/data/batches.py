@@ -33,7 +33,10 @@ class BatchPlan:
         row_multiple: int,
         flops: Callable[[Shape], float],
         compilation: float = COMPILATION_FLOPS,
+        sampled: Order | None = None,
     ) -> None:
+        """The shapes suit so many steps of the `sampled` order, which is usually the same one."""
+        self._sampled = sampled or order
         self._lengths, self._order, self._multiple = lengths, order, row_multiple
         self._compilation, self.batch_size = compilation, order.batch_size
         self.shapes = sorted(self._choose_shapes(steps, flops), key=flops)
@@ -88,7 +91,7 @@ class BatchPlan:
     def _sample(self, steps: int) -> tuple[list[Lengths], list[Lengths]]:
         """The lengths in typical batches, and in those with most tokens and the longest text."""
         looked_at = range(min(steps, 100 * SAMPLED_STEPS))
-        batches = [self._lengths[self._order.batch(step)] for step in looked_at]
+        batches = [self._lengths[self._sampled.batch(step)] for step in looked_at]
         return batches[:SAMPLED_STEPS], [max(batches, key=np.sum), max(batches, key=np.max)]
 
 

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
-from nlm_jax.data import names
+from nlm_jax.data import names, token_ids
 from nlm_jax.data.columns import find_column, named_column, stated_column, unclear, words_in_prose
 from nlm_jax.data.examples import Dataset, Example
-from nlm_jax.data.locations import only
+from nlm_jax.data.locations import find_files, only
 from nlm_jax.data.names import name_key
 from nlm_jax.data.reading import EMPTY_LABEL, EMPTY_TEXT, NO_SUCH_CHOICE, BadRow
-from nlm_jax.data.sources import open_tables
+from nlm_jax.data.sources import NOT_FILES, holds_records, open_tables
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import tidy
 from nlm_jax.data.values import loose_key, parse_list
@@ -93,6 +94,21 @@ def read_choices(source: Source, config: DataConfig) -> Dataset:
                 dataset.examples.append(Example(texts, right, table.path, row.line))
     dataset.close(config.skip_bad_rows)
     return dataset
+
+
+def holds_choices(source: Source, config: DataConfig) -> bool:
+    """Whether it is a table with a prompt and choices, rather than a corpus."""
+    name = only(source)
+    if len(config.text) == 1 or Path(name).suffix.lower() in token_ids.SUFFIXES:
+        return False
+    if not (name.startswith(NOT_FILES) or holds_records(find_files(name)[0], config)):
+        return False
+    try:
+        table = next(open_tables(name, config, labelled=True, headings=HEADINGS))
+        layout = find_layout(table, config, labelled=not table.named)
+    except NlmError:
+        return False
+    return any(len(layout.choices_of(table, row)) > 1 for row in table.rows if not row.problem)
 
 
 def _problem(row: Row, layout: Layout, choices: list[Choice], right: int | None) -> str | None:

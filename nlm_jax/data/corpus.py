@@ -1,11 +1,17 @@
 """Text for a language model. It is streamed, unless it is a table that must be read whole."""
 
 import hashlib
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from itertools import starmap
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from nlm_jax import __version__
 from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data import token_ids
 from nlm_jax.data.columns import Columns, choose_columns
 from nlm_jax.data.conversations import conversation, layout_of
 from nlm_jax.data.locations import find_files, only
@@ -14,8 +20,11 @@ from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
 from nlm_jax.data.screening import UNUSED
 from nlm_jax.data.sources import NOT_FILES, holds_records, stream_tables
 from nlm_jax.data.table import Table
-from nlm_jax.data.text import TextFile, composed
+from nlm_jax.data.text import TextFile, composed, is_pipe
+from nlm_jax.data.token_cache import VERSION
+from nlm_jax.data.token_ids import TokenArrays
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.files import remembered
 from nlm_jax.tokenizers.parts import PART, parts
 
 NO_CONVERSATION = "a message lacks its role or its content"
@@ -35,17 +44,30 @@ class Corpus(Reading):
 
     config: DataConfig = field(default_factory=DataConfig)
     usual: Columns = field(default_factory=Columns)
-    streams: list[TextFile] = field(default_factory=list)
+    encodings: dict[str, str] = field(default_factory=dict)  # of each text file
     has_chats: bool = False  # whether each record is a list of messages, as JSON
+    has_ids: bool = False  # whether each record is token ids, as JSON
+    has_labels: bool = False  # with which some of those leave tokens out of the loss
+    largest_id: int = 0
     characters: int = 0
     first_passage: int = 0  # its characters; a first record is never held out
     fingerprint: str = ""
 
     @property
     def has_records(self) -> bool:
-        return not self.streams
+        return not self.encodings
+
+    @property
+    def whole(self) -> range:
+        return range(self.characters)
+
+    @cached_property
+    def streams(self) -> list[TextFile]:
+        return [TextFile(Path(path), encoding) for path, encoding in self.encodings.items()]
 
     def amount(self) -> str:
+        if self.has_ids:
+            return f"token ids up to {self.largest_id:,}, in {self.rows:,} document(s)"
         kind = "conversation" if self.has_chats else "document" if self.has_records else "stream"
         return f"{self.characters:,} characters in {self.rows:,} {kind}(s)"
 
@@ -57,7 +79,7 @@ class Corpus(Reading):
 
     def passages(self, span: range | None = None) -> Iterator[Passage]:
         """The text in a span of characters. A record goes whole to the span in which it ends."""
-        span, end = range(self.characters) if span is None else span, 0
+        span, end = self.whole if span is None else span, 0
         for passage in self._read():
             if isinstance(passage, BadRow):
                 continue
@@ -86,18 +108,25 @@ class Corpus(Reading):
             for row in table.every_row():
                 record = table.record(row)
                 text = conversation(record, names) if self.has_chats else record.get(names[0], "")
+                text = token_ids.ids_of(record) if self.has_ids else text
                 if self.has_chats and record.get("answer") in UNUSED:
                     yield BadRow(table.path, row.line, "the answer is not accept")
                 elif text and text.strip() and not row.problem:
                     yield Passage(text)
                 else:
                     problem = NO_CONVERSATION if self.has_chats else EMPTY_TEXT
+                    problem = token_ids.NOT_IDS if self.has_ids else problem
                     yield BadRow(table.path, row.line, row.problem or problem)
 
     def _choose_columns(self, table: Table) -> tuple[str, ...]:
         keys, stated = set(map(name_key, table.columns)), bool(self.config.text)
         usual = self.columns if self.columns.text else self.usual
-        if not (names := None if stated else layout_of(table.columns)):
+        names = None if stated else layout_of(table.columns)
+        could_be_ids = not (stated or names or keys & {"text", "content"})
+        asks_for_ids = could_be_ids or self.config.text == (token_ids.COLUMN,)
+        if is_ids := asks_for_ids and token_ids.COLUMN in table.columns:
+            names = (token_ids.COLUMN,)
+        if not names:
             found, _ = choose_columns(table, self.config, None, usual)
             names = tuple(table.columns[index] for index in found)
             halves = any({*pair} <= keys for pair in SOURCE_AND_TARGET if "text" not in pair)
@@ -107,25 +136,55 @@ class Corpus(Reading):
                     "Choose one with --text, call two of them prompt and completion, or translate."
                 )
         is_chat = len(names) > 1 or table.values(table.columns.index(names[0]))[0][:3] == '[{"'
-        if self.columns.text and is_chat != self.has_chats:
-            raise NlmError(f"{self.source} holds both texts and conversations.\nGive one kind.")
-        self.columns, self.has_chats = Columns(names), is_chat
+        if self.columns.text and (is_chat, is_ids) != (self.has_chats, self.has_ids):
+            other = "token ids" if is_ids or self.has_ids else "conversations"
+            raise NlmError(f"{self.source} holds both texts and {other}.\nGive one kind.")
+        self.columns, self.has_chats, self.has_ids = Columns(names), is_chat, is_ids
         self.notes += [", ".join(table.notes), f"text: column {' and '.join(map(repr, names))}"]
         return names
 
 
-def read_corpus(
-    source: Source, config: DataConfig, usual: Columns | None = None, *, chats: bool = False
-) -> Corpus:
-    """Check and count a corpus in one pass. A column called as in `usual` is tried first."""
+def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None) -> Corpus:
+    """Plain text. A column called as in `usual` is tried first."""
+    corpus = read_any_corpus(source, config, usual)
+    if isinstance(corpus, TokenArrays) or corpus.has_chats or corpus.has_ids:
+        kind = "conversations" if corpus.has_chats else "token ids"
+        raise NlmError(f"{corpus.source} holds {kind}, which are for lm.\nGive plain text here.")
+    return corpus
+
+
+def read_any_corpus(
+    source: Source, config: DataConfig, usual: Columns | None = None
+) -> Corpus | TokenArrays:
+    """Text, conversations or token ids. Files that were checked before are not read again."""
     source = only(source)
     paths = [] if source.startswith(NOT_FILES) else find_files(source)
+    if arrays := [path for path in paths if path.suffix.lower() in token_ids.SUFFIXES]:
+        if arrays != paths:
+            raise NlmError(f"{source} holds both token ids and text.\nGive files of one kind.")
+        return token_ids.read_arrays(source, arrays)
+    corpus = Corpus(source, config=config, usual=usual or Columns())
+    if not paths or any(map(is_pipe, paths)):
+        _survey(corpus, paths)
+        return corpus
+    how = replace(config, train=None, eval=None, weights=None, max_length=None, eval_share=None)
+    key = __version__, VERSION, source, paths, how, corpus.usual
+    found = remembered(paths, key, lambda: _survey(corpus, paths))
+    found["columns"] = Columns(tuple(found["columns"]))
+    found["skipped"] = list(starmap(BadRow, found["skipped"]))
+    vars(corpus).update(found)
+    return corpus
+
+
+def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
+    """Check and count a corpus in one pass, and give the fields that this has filled in."""
+    source, config = corpus.source, corpus.config
     plain = [path for path in paths if not holds_records(path, config)]
     if 0 < len(plain) < len(paths):
         raise NlmError(f"{source} holds both plain text and records.\nGive files of one kind.")
-    streams = [TextFile.to_stream(path, config.encoding) for path in plain]
-    corpus = Corpus(source, config=config, usual=usual or Columns(), streams=streams)
-    corpus.notes += [file.encoding for file in streams]
+    corpus.streams = [TextFile.to_stream(path, config.encoding) for path in plain]
+    corpus.encodings = {str(file.path): file.encoding for file in corpus.streams}
+    corpus.notes += corpus.encodings.values()
     digest, blank = hashlib.sha256(bytes(corpus.has_records)), True
     for passage in corpus._read():
         if isinstance(passage, BadRow):
@@ -136,13 +195,16 @@ def read_corpus(
         corpus.characters += len(passage.text)
         digest.update(b"\xff" * passage.first + passage.text.encode())  # no UTF-8 has that byte
         blank &= passage.text.isspace()
-    if corpus.has_chats and not chats:
-        raise NlmError(f"{source} holds conversations, which are for lm.\nGive plain text here.")
+        if corpus.has_ids:
+            record = json.loads(passage.text)
+            corpus.largest_id = max(corpus.largest_id, *record[token_ids.COLUMN])
+            corpus.has_labels |= "labels" in record
     corpus.check_rows(config.skip_bad_rows)
     if blank:
         raise NlmError(f"{source} is empty.\nGive a file with text in it.")
     corpus.fingerprint = digest.hexdigest()
-    return corpus
+    names = {each.name for each in fields(corpus)} - {"source", "config", "usual"}
+    return {name: getattr(corpus, name) for name in names} | {"columns": corpus.columns.text}
 
 
 def _stream(file: TextFile) -> Iterator[Passage]:

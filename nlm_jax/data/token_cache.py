@@ -2,18 +2,20 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Int
 
 from nlm_jax import console
-from nlm_jax.files import cached_folder
+from nlm_jax.files import cached_folder, remembered
 
 VERSION = 2  # raise it whenever the same key would give other tokens
+BLOCK = 2**22  # tokens
 Run = tuple[Sequence[int], bool]  # some ids, and whether they begin a document
 
 
@@ -22,23 +24,41 @@ class TokenFile:
     """Documents end to end."""
 
     path: Path
-    dtype: type
+    dtype: Any
     lengths: Int[np.ndarray, " documents"]
+    offset: int = 0  # bytes before the first
+    scored: "TokenFile | None" = None  # 1 for each token that has a loss, if not all have
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.lengths.sum())
 
     @property
     def ids(self) -> Int[np.ndarray, " tokens"]:
         """A new map each time: one that was kept would keep every page that it had read."""
-        if not self.path.stat().st_size:  # which cannot be mapped
+        if not self.size:  # which cannot be mapped
             return np.empty(0, self.dtype)
-        return np.asarray(np.memmap(self.path, self.dtype, "r"))
+        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.size))
 
     @property
     def starts(self) -> Int[np.ndarray, " documents"]:
         return np.cumsum(self.lengths) - self.lengths
 
+    def blocks(self) -> Iterator[Int[np.ndarray, " block"]]:
+        return (self.ids[at : at + BLOCK] for at in range(0, self.size, BLOCK))
+
+    def part(self, first: int, lengths: Int[np.ndarray, " some"]) -> Self:
+        """Documents of these lengths, from the token at `first` on."""
+        offset = self.offset + first * np.dtype(self.dtype).itemsize
+        return replace(self, lengths=lengths, offset=offset)
+
     def counts(self, vocab_size: int) -> Int[np.ndarray, " vocabulary"]:
-        blocks = (self.ids[at : at + 2**22] for at in range(0, self.lengths.sum(), 2**22))
-        return sum((np.bincount(ids, minlength=vocab_size) for ids in blocks), np.zeros(vocab_size))
+        def count() -> list[float]:
+            each = (np.bincount(ids.astype(int), minlength=vocab_size) for ids in self.blocks())
+            return sum(each, np.zeros(vocab_size)).tolist()
+
+        key = "counts", str(self.dtype), self.offset, self.size, vocab_size
+        return np.array(remembered([self.path], key, count))
 
 
 def cached_tokens(key: Sequence[object], runs: Iterable[Run], vocab_size: int) -> TokenFile:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax import console
-from nlm_jax.buckets import on_disk
+from nlm_jax.buckets import as_url, on_disk
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.text import suffix_of
-from nlm_jax.errors import NlmError, Unavailable, did_you_mean, first_line
-from nlm_jax.files import FORMAT_VERSION, check_format, read_json, user_path
+from nlm_jax.errors import NlmError, Unavailable, did_you_mean, first_line, listing
+from nlm_jax.files import FORMAT_VERSION, KEPT, check_format, read_json, user_path
 from nlm_jax.hub import adapters, conversions, migration, sentence_settings
 from nlm_jax.hub.adapters import Adapter
 from nlm_jax.hub.generation import GENERATION
@@ -110,10 +110,31 @@ def find_tokenizer(name: str) -> Path:
 
 
 def _local(name: str) -> str:
-    """The folder that stands for a bucket's, or for a file of word vectors."""
-    path = user_path(name)
+    """The folder that stands for RUN@STEP, for a bucket's, or for a file of word vectors."""
+    path, (run, _, step) = user_path(name), name.rpartition("@")
+    if run and step.isdecimal() and not path.exists():
+        if as_url(run):
+            return on_disk(f"{run}/{KEPT}/{int(step)}")
+        if (user_path(run) / "metrics.jsonl").exists():
+            return str(_kept(user_path(run), int(step)))
     is_vectors = path.is_file() and suffix_of(path) in (".txt", ".vec")
     return str(as_model_folder(path)) if is_vectors else on_disk(name)
+
+
+def _kept(run: Path, step: int) -> Path:
+    models = {int(p.name): p for p in run.glob(f"{KEPT}/*") if p.name.isdecimal()}
+    if (results := run / "results.json").exists() and (run / "model").exists():
+        models.setdefault(read_json(results)["best_step"], run / "model")
+    if step in models:
+        return models[step]
+    remedy = "To keep a model every N steps, train with train.keep_every=N."
+    if (run / "checkpoints" / str(step)).exists():
+        remedy = (
+            "It has a checkpoint there, of which this makes a model: "
+            f"nlm train TASK --from {run}@{step} --set train.steps={step} --out NEW"
+        )
+    others = f", only of {listing(sorted(models), 40)}" * bool(models)
+    raise NlmError(f"{run} has no model of step {step}{others}.\n{remedy}")
 
 
 def _check_hub_name(name: str, neighbour: str) -> None:
@@ -144,9 +165,11 @@ def _model_in(folder: Path) -> Path:
             f"{folder} is a finished run whose model/ has been moved or deleted.\n"
             "Put it back. Or delete results.json, and nlm train writes it again from checkpoints/."
         )
+    kept = [int(path.name) for path in folder.glob(f"{KEPT}/*") if path.name.isdecimal()]
     raise NlmError(
         f"{folder} is a run that has not finished, so it has no model yet.\n"
         "Run the same nlm train command again to resume it."
+        + (f" Or give a step that it has kept, as in {folder}@{max(kept)}." if kept else "")
     )
 
 

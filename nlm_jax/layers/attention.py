@@ -15,6 +15,7 @@ from nlm_jax.kernels.fused import fused_attention
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.kernels.windowed import windowed_attention
 from nlm_jax.layers.basic import Dense, initial_deviation
+from nlm_jax.layers.hooks import NO_HOOK, Hook
 from nlm_jax.layers.positions import Bias, Distances
 
 
@@ -23,12 +24,6 @@ class KeysValues(NamedTuple):
 
     keys: Float[Array, "*batch key key_width"]
     values: Float[Array, "*batch key key_width"]
-
-
-class AttentionTrace(NamedTuple):
-    queries: Float[Array, "*batch heads query head_width"]
-    keys: Float[Array, "*batch key_heads key head_width"]
-    weights: Float[Array, "*batch heads query key"]
 
 
 class HeadNorm(nnx.Module):
@@ -74,26 +69,29 @@ class Attention(nnx.Module):
         positions: Int[Array, "*batch query"] | None = None,
         key_positions: Int[Array, "*batch key"] | None = None,
         bias: Bias | None = None,
-        traces: list[AttentionTrace] | None = None,
+        hook: Hook = NO_HOOK,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query width"]:
-        """Self-attention has `positions`, which are also the keys' unless those are given.
-
-        Given a list of `traces`, it adds its queries, keys and weights to that.
-        """
+        """Self-attention has `positions`, which are also the keys' unless those are given."""
+        heads, key_heads = self.config.heads, self.config.key_heads
         key_positions = positions if key_positions is None else key_positions
         if not isinstance(context, KeysValues):
             context = self.keys_values(context, key_positions)
         queries = self.query(x) if self.query_norm is None else self.query_norm(self.query(x))
         queries = self._scaled(self.transform_queries(queries, positions))
+        queries = hook.by_head("queries", queries, heads)
+        keys = hook.by_head("keys", context.keys, key_heads)
+        values = hook.by_head("values", context.values, key_heads)
         if isinstance(bias, Distances):
-            bias = self._disentangled(queries, context.keys, bias)
+            bias = self._disentangled(queries, keys, bias)
         if positions is not None and key_positions is not None:
             added = self.score_bias(positions, key_positions)
             bias = bias if added is None else added if bias is None else bias + added
-        if traces is not None:
-            traces.append(self._trace(queries, context.keys, _dense(mask), bias))
-        return self.output(self._by_best_kernel(queries, *context, mask, bias, key))
+        mixed = self._by_best_kernel(queries, keys, values, mask, bias, key)
+        if hook.wants("attention_weights"):
+            weights = hook("attention_weights", self._weights(queries, keys, mask, bias, key))
+            mixed = self._mixed(weights, values, mask) if hook.edits("attention_weights") else mixed
+        return self.output(hook.by_head("heads", mixed, heads))
 
     def keys_values(
         self,
@@ -192,20 +190,30 @@ class Attention(nnx.Module):
                 return blockwise_attention(attend, *arrays, mask, key=key)
         return self.attend(*arrays, _dense(mask), bias=bias, key=key)
 
-    def _trace(
+    def _weights(
         self,
         queries: Float[Array, "*batch query width"],
         keys: Float[Array, "*batch key key_width"],
-        visible: Bool[Array, "*#batch #query key"] | None,
+        mask: Bool[Array, "*#batch #query key"] | MaskSpec | None,
         bias: Float[Array, "*#batch heads query key"] | None,
-    ) -> AttentionTrace:
-        heads, key_heads = self.config.heads, self.config.key_heads
-        # A mix of one-hot values is the weights themselves, however a variant arrives at them.
-        one_hot = jnp.tile(jnp.eye(keys.shape[-2]), (*keys.shape[:-2], 1, key_heads))
-        weights = self.attend(queries, keys, one_hot, visible, bias=bias, key=None)
-        return AttentionTrace(
-            *map(ops.split_heads, (queries, keys, weights), (heads, key_heads, heads))
-        )
+        key: PRNGKeyArray | None,
+    ) -> Float[Array, "*batch heads query key"]:
+        """A mix of one-hot values is the weights themselves, however a variant arrives at them."""
+        one_hot = jnp.tile(jnp.eye(keys.shape[-2]), (*keys.shape[:-2], 1, self.config.key_heads))
+        weights = self.attend(queries, keys, one_hot, _dense(mask), bias=bias, key=key)
+        return ops.split_heads(weights, self.config.heads)
+
+    def _mixed(
+        self,
+        weights: Float[Array, "*batch heads query key"],
+        values: Float[Array, "*batch key key_width"],
+        mask: Bool[Array, "*#batch #query key"] | MaskSpec | None,
+    ) -> Float[Array, "*batch query width"]:
+        """Edited weights still reach no padding, no other text and no future."""
+        heads, key_heads, visible = self.config.heads, self.config.key_heads, _dense(mask)
+        weights = weights if visible is None else weights * visible[..., None, :, :]
+        by_head = ops.split_heads(values, key_heads).repeat(heads // key_heads, axis=-3)
+        return ops.join_heads(weights @ by_head).astype(values.dtype)
 
 
 def can_use_kernels(config: TransformerConfig) -> bool:

@@ -103,3 +103,14 @@ class FeedForward(nnx.Module):
             return ops.feed_forward(x, w1, b1, w2, b2, activation=f, precision=precision)
         gate = self.gate.kernel[...]
         return ops.gated_feed_forward(x, gate, w1, w2, activation=f, precision=precision)
+
+    def hidden(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch hidden"]:
+        """The first half of a call: the neurons' activations."""
+        f, precision = ACTIVATIONS[self.config.activation], self.config.precision
+        up = ops.linear(x, *self.up.arrays(), precision=precision)
+        if self.gate is None:
+            return f(up)
+        return f(ops.linear(x, *self.gate.arrays(), precision=precision)) * up
+
+    def from_hidden(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch width"]:
+        return ops.linear(hidden, *self.down.arrays(), precision=self.config.precision)

@@ -12,9 +12,10 @@ from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers.attention import Attention, AttentionTrace, KeysValues
+from nlm_jax.layers.attention import Attention, KeysValues
 from nlm_jax.layers.basic import FeedForward, norm_for
 from nlm_jax.layers.experts import MixtureOfExperts
+from nlm_jax.layers.hooks import NO_HOOK, Hook
 from nlm_jax.layers.positions import Bias, Positions, bias_at, tokens_at
 
 
@@ -62,14 +63,14 @@ class Block(nnx.Module):
         past: Past | None = None,
         bias: Bias | None = None,
         read: Int[Array, "batch out"] | None = None,
-        traces: list[AttentionTrace] | None = None,
+        hook: Hook = NO_HOOK,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
         """The new vector of each token, or only of those at the indices `read`."""
         tokens, keys = Positions.of(segments, positions), split_key(key, 5)
-        attend = partial(self._attend_to_self, tokens, past, bias, read, traces, keys[0])
-        attend_across = partial(self._attend_to_source, tokens, past, source, read, traces, keys[3])
-        feed_forward = partial(self._feed_forward, tokens.at(read))
+        attend = partial(self._attend_to_self, tokens, past, bias, read, hook, keys[0])
+        attend_across = partial(self._attend_to_source, tokens, past, source, read, hook, keys[3])
+        feed_forward = partial(self._feed_forward, tokens.at(read), hook)
 
         x = self.residual(x, self._attention_norm, attend, keys[1], read)
         if source is not None:
@@ -102,10 +103,14 @@ class Block(nnx.Module):
         return self.attention_norm(x) if self.config.first_attention_norm else x
 
     def _feed_forward(
-        self, tokens: Positions, x: Float[Array, "batch out width"]
+        self, tokens: Positions, hook: Hook, x: Float[Array, "batch out width"]
     ) -> Float[Array, "batch out width"]:
-        y, norm = self.feed_forward(x, positions=tokens), self.feed_forward_output_norm
-        return y if norm is None else norm(y)
+        layer, norm = self.feed_forward, self.feed_forward_output_norm
+        if hook.wants("feed_forward"):
+            y = layer.from_hidden(hook("feed_forward", layer.hidden(x)))
+        else:
+            y = layer(x, positions=tokens)
+        return hook("feed_forward_output", y if norm is None else norm(y))
 
     def _attend_to_self(
         self,
@@ -113,7 +118,7 @@ class Block(nnx.Module):
         past: Past | None,
         bias: Bias | None,
         read: Int[Array, "batch out"] | None,
-        traces: list[AttentionTrace] | None,
+        hook: Hook,
         key: PRNGKeyArray | None,
         x: Float[Array, "batch length width"],
     ) -> Float[Array, "batch out width"]:
@@ -130,10 +135,11 @@ class Block(nnx.Module):
             positions=queries.ids,
             key_positions=keys.ids,
             bias=bias_at(bias, read),
-            traces=traces,
+            hook=hook.over(queries.ids, keys.ids),
             key=key,
         )
-        return y if self.attention_output_norm is None else self.attention_output_norm(y)
+        norm = self.attention_output_norm
+        return hook("attention_output", y if norm is None else norm(y))
 
     def _attend_to_source(
         self,
@@ -141,7 +147,7 @@ class Block(nnx.Module):
         past: Past | None,
         source: Source | None,
         read: Int[Array, "batch out"] | None,
-        traces: list[AttentionTrace] | None,
+        hook: Hook,
         key: PRNGKeyArray | None,
         x: Float[Array, "batch out width"],
     ) -> Float[Array, "batch out width"]:
@@ -151,5 +157,7 @@ class Block(nnx.Module):
         spec = MaskSpec(tokens.at(read).segments.reshape(sources, -1), source.segments)
         mask = spec if past is None and read is None else spec.dense()
         queries = x.reshape(sources, -1, x.shape[-1])
-        mixed = self.cross_attention(queries, source.context, mask, traces=traces, key=key)
+        where = tokens.at(read).ids.reshape(sources, -1), Positions.of(source.segments).ids
+        hook = hook.over(*where, "cross_")
+        mixed = self.cross_attention(queries, source.context, mask, hook=hook, key=key)
         return mixed.reshape(x.shape)

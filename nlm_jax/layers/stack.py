@@ -18,16 +18,17 @@ from nlm_jax.kernels.bfloat16 import projections_saveable
 from nlm_jax.kernels.blockwise import LONGEST_PLAIN
 from nlm_jax.kernels.layer_loop import over_layers, unrolls, with_last_apart
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers.attention import AttentionTrace, KeysValues
+from nlm_jax.layers.attention import KeysValues
 from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
 from nlm_jax.layers.block import Block, Past, Source
 from nlm_jax.layers.cache import KVCache, Sources, by_layer
+from nlm_jax.layers.hooks import Hook, Hooks
 from nlm_jax.layers.positions import Bias, Distances, Positions, tokens_at
 from nlm_jax.parameters import ModuleType, of_layer
 from nlm_jax.sharding import rows_stay_split
 
-# From a block, its input and its dropout key, to its output and anything else to keep of it.
-Layer = Callable[[Block, Array, Any], tuple[Array, Any]]
+# From a block, its input, its dropout key and its hook, to its output and anything else to keep.
+Layer = Callable[[Block, Array, Any, Hook], tuple[Array, Any]]
 # Taking the last block out of the loop copies its weights, and in training those of them all. On a
 # CPU, one block's copy costs about as much as running this many tokens through it.
 TOKENS_WORTH_A_COPY = 128
@@ -35,6 +36,8 @@ TOKENS_WORTH_A_COPY = 128
 
 class Stack(nnx.Module):
     """`blocks` is one Block whose every parameter has a leading axis of layers."""
+
+    hooks = Hooks()  # `capture` and `edit` set these on a copy.
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -68,23 +71,30 @@ class Stack(nnx.Module):
         if positions is not None and bias is not None:
             raise NlmError("Relative positions come from the tokens' order.\nLeave out positions.")
 
-        def layer(block: Block, x: Array, key: Any, read: Array | None = None) -> tuple[Array, Any]:
+        def layer(
+            block: Block, x: Array, key: Any, hook: Hook, read: Any = None
+        ) -> tuple[Array, Any]:
             inputs = {"positions": positions, "source": source, "bias": bias, "read": read}
-            x, sown = _captured(block, rows_stay_split(x), segments, key=key, **inputs)
+            x, sown = _captured(block, rows_stay_split(x), segments, hook=hook, key=key, **inputs)
             return rows_stay_split(x), sown
 
         keys = None if key is None else split_key(key, config.layers)
         # No later block reads the last one's output, so it can skip the tokens that nobody wants.
-        # A router counts the tokens, and so might a user's part. Those are given them all.
+        # A router counts the tokens, and so might a user's part or hook. Those are given them all.
         is_long = segments.size > TOKENS_WORTH_A_COPY * (1 if key is None else config.layers)
-        if read is not None and is_long and not (config.replacements or config.experts):
-            run, run_last = self._pure(layer), self._pure(partial(layer, read=read))
+        tokens = Positions.of(segments, positions)
+        if (
+            read is not None
+            and is_long
+            and not (config.replacements or config.experts or self.hooks)
+        ):
+            run, run_last = (self._pure(f, tokens) for f in (layer, partial(layer, read=read)))
             x, stacked = x.astype(config.stream_dtype), self._stacked(keys)
             x = with_last_apart(
                 run, run_last, x, stacked, unrolls(config, stacked), key is not None
             )
         else:
-            x, sown = self._scan(layer, x, keys)
+            x, sown = self._scan(layer, x, tokens, keys)
             x = tokens_at(x, read)
             # Sowing changes a module, which inference under `jax.jit` must not.
             if key is None and config.experts:
@@ -99,29 +109,43 @@ class Stack(nnx.Module):
         return (x if self.final_norm is None else self.final_norm(x)).astype(jnp.float32)
 
     def _scan(
-        self, layer: Layer, x: Array, keys: Any = None, layers: int | None = None
+        self, layer: Layer, x: Array, tokens: Positions, keys: Any = None, layers: int | None = None
     ) -> tuple[Array, Any]:
         """Run the blocks in order, or only the first so many."""
         config, stacked = self.config, self._stacked(keys)
         x, count = x.astype(config.stream_dtype), config.layers if layers is None else layers
-        return over_layers(self._pure(layer), x, stacked, count, unrolls(config, stacked))
+        run, unroll = self._pure(layer, tokens), unrolls(config, stacked)
+        x, (kept, seen) = over_layers(run, x, stacked, count, unroll)
+        self.hooks.found.update(seen)
+        return x, kept
 
     def _stacked(self, keys: Any) -> list[Any]:
-        """What each layer has of its own: parameters, a dropout key, and one of the configs."""
+        """What each layer has of its own: parameters, a dropout key, its index, and a config."""
         configs = self._configs()
         numbers = [configs.index(self.config.of_layer(n)) for n in range(self.config.layers)]
-        return [nnx.state(self.blocks), keys, jnp.array(numbers) if len(configs) > 1 else None]
+        indices = jnp.arange(self.config.layers) if self.hooks else None
+        return [
+            nnx.state(self.blocks),
+            keys,
+            indices,
+            jnp.array(numbers) if len(configs) > 1 else None,
+        ]
 
     def _configs(self) -> list[TransformerConfig]:
         """Each distinct config of a layer, such as a local and a global one."""
         return list(dict.fromkeys(map(self.config.of_layer, range(self.config.layers))))
 
-    def _pure(self, layer: Layer) -> Callable[[Array, Any], tuple[Array, Any]]:
+    def _pure(self, layer: Layer, tokens: Positions) -> Callable[[Array, Any], tuple[Array, Any]]:
         """Make a layer a function of arrays, and choose what its backward pass keeps."""
         graph = nnx.graphdef(self.blocks)
 
-        def run_as(config: TransformerConfig, x: Array, parameters: Any, key: Any) -> Any:
-            return layer(self._following(config, nnx.merge(graph, parameters)), x, key)
+        def run_as(
+            config: TransformerConfig, x: Array, parameters: Any, key: Any, index: Any
+        ) -> Any:
+            block = self._following(config, nnx.merge(graph, parameters))
+            hook = Hook(self.hooks, index, tokens.ids)
+            x, kept = layer(block, hook("residual_in", x), key, hook)
+            return hook("residual", x), (kept, hook.seen)
 
         def run(x: Array, of_this_layer: Any) -> tuple[Array, Any]:
             *inputs, number = of_this_layer
@@ -155,9 +179,11 @@ class Stack(nnx.Module):
         if layers == self.config.layers:
             return self(x, segments)
         bias = self._bias(x.shape[1])
-        return self._scan(
-            lambda block, x, _: (_captured(block, x, segments, bias=bias)[0], None), x, None, layers
-        )[0].astype(jnp.float32)
+
+        def layer(block: Block, x: Array, _: None, hook: Hook) -> tuple[Array, None]:
+            return _captured(block, x, segments, bias=bias, hook=hook)[0], None
+
+        return self._scan(layer, x, Positions.of(segments), None, layers)[0].astype(jnp.float32)
 
     def prefill(
         self, x: Float[Array, "batch length width"], positions: Positions, cache: KVCache
@@ -165,11 +191,11 @@ class Stack(nnx.Module):
         """Fill an empty cache with all the tokens of a prompt at once."""
         bias = self._bias(x.shape[1])
 
-        def layer(block: Block, x: Array, _: None) -> tuple[Array, KeysValues]:
+        def layer(block: Block, x: Array, _: None, hook: Hook) -> tuple[Array, KeysValues]:
             kept = block.keys_values(x, positions.ids)
-            return _captured(block, x, positions.segments, bias=bias)[0], kept
+            return _captured(block, x, positions.segments, bias=bias, hook=hook)[0], kept
 
-        return cache.with_prompt(self._scan(layer, x)[1], positions)
+        return cache.with_prompt(self._scan(layer, x, positions)[1], positions)
 
     def read_source(self, source: Source) -> Sources:
         """The source as each layer's cross-attention keys and values, for `step`."""
@@ -187,30 +213,14 @@ class Stack(nnx.Module):
         new, bias = cache.next_positions(), self._bias(cache.slots, cache.slot[None])
         positions, layers = cache.positions_with(new), []
         for index, before in enumerate(cache.layers):
-            block = self.block(index)
+            block, hook = self.block(index), Hook(self.hooks, index, new.ids)
+            x = hook("residual_in", x)
             layers.append(before.with_token(block.keys_values(x, new.ids), cache.slot))
             past = Past(layers[-1].joined(), positions)
             source = sources and Source(sources.layers[index].joined(), sources.segments)
-            x, _ = _captured(
-                block, x, new.segments, positions=new.ids, past=past, source=source, bias=bias
-            )
+            inputs = {"past": past, "source": source, "bias": bias, "hook": hook}
+            x = hook("residual", _captured(block, x, new.segments, positions=new.ids, **inputs)[0])
         return self._output(x), KVCache(tuple(layers), positions, cache.tokens + 1)
-
-    def trace(
-        self,
-        x: Float[Array, "batch length width"],
-        segments: Int[Array, "batch length"],
-        source: Source | None = None,
-    ) -> tuple[Float[Array, "layers batch length width"], list[AttentionTrace]]:
-        """Each block's output; and its self-attention, then any cross-attention, by layer."""
-        bias = self._bias(x.shape[1])
-
-        def layer(block: Block, x: Array, _key: None) -> tuple[Array, Any]:
-            traces = list[AttentionTrace]()
-            x, _ = _captured(block, x, segments, source=source, bias=bias, traces=traces)
-            return x, jax.tree.map(jnp.float32, (x, traces))
-
-        return self._scan(layer, x)[1]
 
     def block(self, index: int) -> Block:
         """A copy of one layer's block, to call or inspect on its own."""

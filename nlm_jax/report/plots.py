@@ -1,7 +1,7 @@
 """The report's plots, as SVG to put inside a page."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from nlm_jax.console import inert
-from nlm_jax.report.style import BLUE, COLOURS, GREY, ORANGE
+from nlm_jax.report.style import BLUE, GREY, ORANGE
 from nlm_jax.tasks.base.intervals import wilson
 from nlm_jax.tasks.fine_tuning.calibration import Decisions
 
@@ -36,27 +35,13 @@ def metric_curve(log: Log, metric: str, baseline: float, best_step: int) -> str:
     return _with_best_step(axes, best_step)
 
 
-def overlaid(logs: Mapping[str, Log], key: str, title: str) -> str:
-    axes = _axes(title, "step", key.removeprefix("eval_"))
-    axes.figure.figure.set_figheight(3.4 + 0.2 * len(logs))  # for the legend
-    for number, log in enumerate(logs.values()):
-        turn, colour = divmod(number, len(COLOURS))
-        style, marker = ("-", "--", ":", "-.")[turn % 4], "" if key == "loss" else "."
-        axes.plot(*_series(log, key), ls=style, marker=marker, color=COLOURS[colour], label=".")
-    legend = axes.figure.figure.legend(loc="outside lower left", frameon=False, fontsize="small")
-    # Given as a label, a name that starts with _ would be left out.
-    for text, name in zip(legend.get_texts(), logs, strict=True):
-        text.set_text(inert(name))
-    return _svg(axes)
-
-
 def scatter(true: Float[np.ndarray, " examples"], predicted: Float[np.ndarray, " examples"]) -> str:
     axes = _axes("A perfect model would lie on the line", "true score", "predicted score")
     shown = slice(None, None, len(true) // MOST_POINTS + 1)
     axes.plot(true[shown], predicted[shown], ".", color=BLUE, alpha=0.4)
     ends = [true.min(), true.max()]
     axes.plot(ends, ends, color=GREY, linestyle="--")
-    return _svg(axes)
+    return svg(axes.figure.figure)
 
 
 def reliability(decisions: Decisions) -> str:
@@ -87,7 +72,7 @@ def accuracy_by_coverage(decisions: Decisions) -> str:
 def _in_percent(axes: Axes) -> str:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
-    return _svg(axes)
+    return svg(axes.figure.figure)
 
 
 def _series(log: Log, key: str) -> tuple[list[int], list[float]]:
@@ -108,14 +93,19 @@ def _with_best_step(axes: Axes, step: int) -> str:
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.legend(frameon=False)
-    return _svg(axes)
+    return svg(axes.figure.figure)
 
 
-def _svg(axes: Axes) -> str:
-    for text in axes.figure.figure.findobj(Text):
-        text.set_parse_math(False)  # A $ in a name is a $.
+def literal(figure: Figure) -> Figure:
+    """A $ in a name is a $."""
+    for text in figure.findobj(Text):
+        text.set_parse_math(False)
+    return figure
+
+
+def svg(figure: Figure) -> str:
     buffer = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     with matplotlib.rc_context({"svg.fonttype": "none", "font.family": "sans-serif"}):
-        axes.figure.figure.savefig(buffer, format="svg", metadata=no_metadata)
+        literal(figure).savefig(buffer, format="svg", metadata=no_metadata)
     return "<svg" + buffer.getvalue().partition("<svg")[2]

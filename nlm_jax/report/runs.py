@@ -1,7 +1,9 @@
 """Pages with nothing to fetch: how a run went and where its model errs, or how several differ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+from matplotlib.figure import Figure
 
 from nlm_jax.config.run import RunConfig
 from nlm_jax.report import plots
@@ -40,12 +42,6 @@ def _about_predictions(details: dict[str, Any]) -> list[str]:
 
 
 def render_comparison(
-    rows: Sequence[dict[str, Any]], logs: Mapping[str, plots.Log], metrics: Sequence[str]
+    rows: Sequence[dict[str, Any]], figures: Sequence[Figure], finding: str | None
 ) -> str:
-    titles = {"loss": "Training loss"} | {f"eval_{name}": f"Evaluation {name}" for name in metrics}
-    figures = [
-        plots.overlaid(logs, key, title)
-        for key, title in titles.items()
-        if any(key in line for log in logs.values() for line in log)
-    ]
-    return render("comparison", rows=rows, figures=figures)
+    return render("comparison", rows=rows, figures=map(plots.svg, figures), finding=finding)

@@ -1,6 +1,6 @@
 """ELMo's forward and backward language models."""
 
-from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -20,22 +20,21 @@ from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.models.bilm import BiLM
 from nlm_jax.sharding import AnyMesh
 from nlm_jax.tasks.base.job import Advice
-from nlm_jax.tasks.base.plain_text import Part, PlainTextTask
+from nlm_jax.tasks.base.plain_text import Corpora, Part, PlainTextTask
 from nlm_jax.tasks.base.predictor import Predictor
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.base.task import Sketch
 from nlm_jax.tasks.generative.job import NEXT_TOKEN_SETTINGS, next_token_sketch
 from nlm_jax.tasks.generative.next_token import mean_loss
 from nlm_jax.tasks.lm.job import LanguageModelJob
-from nlm_jax.tasks.lm.windows import Windows, metrics
-from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.tasks.lm.windows import Windows, cut, metrics
 
 
 class BidirectionalLM(PlainTextTask):
     name: ClassVar = "bilm"
     network: ClassVar = BiLMConfig
     default_model: ClassVar = "elmo-tiny"
-    settings: ClassVar = NEXT_TOKEN_SETTINGS
+    settings: ClassVar = (*NEXT_TOKEN_SETTINGS, "data.weights")
 
     def job(self, config: RunConfig, begun: Begun) -> "BiLMJob":
         return BiLMJob(self, config, begun)
@@ -55,20 +54,20 @@ class BidirectionalLM(PlainTextTask):
 
 
 class BiLMJob(LanguageModelJob):
-    def open(self, config: RunConfig, texts: Iterable[str], begun: Begun) -> Blueprint:
-        return open_start(self.task, config, texts, "both", begun)
+    def open(self, config: RunConfig, corpora: Corpora, begun: Begun) -> Blueprint:
+        return open_start(self.task, config, corpora.texts(), "both", begun)
 
-    def tokenised(self, part: Part) -> TokenFile:
-        return tokenised_lines(*part, self.start.tokenizer, framed=True)
+    def tokenised(self, part: Part) -> list[TokenFile]:
+        return [tokenised_lines(*part, self.start.tokenizer, framed=True)]
 
     def advice(self, config: RunConfig) -> Advice:
         usual = super().advice(config)
         lr = (0.5 if self.start.is_trained else 2.0) / max(self.start.config.network.width, 256)
         return usual._replace(settings=usual.settings | {"optim.lr": lr})
 
-    def save(self, run: RunFolder, model: Any) -> None:
-        details = {"task": "bilm", "text": self.corpus.columns.text, "max_length": self.max_length}
-        self.export(run, model, details)
+    def save(self, path: Path, model: Any) -> None:
+        details = {"task": "bilm", "text": self.columns.text, "max_length": self.max_length}
+        self.export(path, model, details)
 
     def samples(self, saved: Any) -> dict[str, Any]:
         return {}
@@ -82,8 +81,8 @@ class BiLMPredictor(Predictor):
         folder = self._folder
         corpus = read_corpus(source, config.data, folder.columns)
         console.say(corpus.describe())
-        tokens = tokenised_lines(corpus, range(corpus.characters), folder.tokenizer, framed=True)
-        windows = Windows(tokens, self._max_length(config))
+        tokens = tokenised_lines(corpus, corpus.whole, folder.tokenizer, framed=True)
+        windows = Windows([cut(tokens, self._max_length(config))])
         loss = mean_loss(self.module, windows, self._mesh)
         return metrics(loss) | {"tokens": int(windows.sizes.sum())}
 

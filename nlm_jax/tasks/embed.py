@@ -7,6 +7,7 @@ Each first text must pick out its own second text from those of the whole batch 
 import dataclasses
 from collections.abc import Sequence
 from itertools import compress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
@@ -50,7 +51,6 @@ from nlm_jax.tasks.base.predictor import Examples, Prediction, Predictor
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.base.task import COMMON_SETTINGS, Summary, Task
 from nlm_jax.tasks.base.vectors import normalized, vectors_for
-from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 
 SCALE = 20.0  # Cosines are multiplied by this before the softmax, so its temperature is 0.05.
@@ -227,9 +227,9 @@ class ContrastiveJob(PackedJob):
     def merit(self, scores: dict[str, float]) -> list[float]:
         return [metrics.merit(str(self.config.train.metric), scores)]
 
-    def save(self, run: RunFolder, model: Encoder) -> None:
+    def save(self, path: Path, model: Encoder) -> None:
         details = {"task": self.task.name, "text": self.columns.text, "max_length": self.max_length}
-        self.export(run, model, details, sentence_settings=self.settings)
+        self.export(path, model, details, sentence_settings=self.settings)
 
     def score(self, saved: Encoder, examples: int) -> Findings:
         if not (results := self.evaluate(saved)):

@@ -1,9 +1,12 @@
 """Conversations laid out by a model's own chat template."""
 
 import json
+import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,8 +18,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from nlm_jax.errors import NlmError
 from nlm_jax.tokenizers.classes import token_named
 
+Messages = Sequence[Mapping[str, str]]
+OPENS, CLOSES = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's own use.
 
-def render_chat(config: dict[str, Any], messages: Sequence[Mapping[str, str]], reply: bool) -> str:
+
+def render_chat(
+    config: dict[str, Any], messages: Messages, reply: bool, marks: tuple[str, str] = ("", "")
+) -> str:
+    """The `marks` go around whatever the template tags as the assistant's."""
     template = config.get("chat_template")
     if isinstance(template, list):  # several, by name
         template = next((t["template"] for t in template if t["name"] == "default"), None)
@@ -24,6 +33,7 @@ def render_chat(config: dict[str, Any], messages: Sequence[Mapping[str, str]], r
         raise NlmError("The model has no chat template.\nGive it plain text, or use a chat model.")
     named = (k for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict))
     specials = {name: token_named(config, name) for name in named}
+    specials |= {"_opens": marks[0], "_closes": marks[1]}
     try:
         return _compiled(template).render(
             messages=messages, add_generation_prompt=reply, tools=None, documents=None, **specials
@@ -35,6 +45,41 @@ def render_chat(config: dict[str, Any], messages: Sequence[Mapping[str, str]], r
         ) from error
 
 
+def assistant_spans(config: dict[str, Any], messages: Messages, reply_end: str) -> list[range]:
+    """The characters of the laid-out conversation that the assistant has written.
+
+    Without {% generation %} tags, a reply is all that it adds to the prompt that asks for it.
+    """
+    whole = render_chat(config, messages, False)
+    pieces = re.split(f"[{OPENS}{CLOSES}]", render_chat(config, messages, False, (OPENS, CLOSES)))
+    if len(pieces) > 1 and "".join(pieces) == whole:
+        ends = list(accumulate(map(len, pieces)))
+        return list(map(range, ends[:-1:2], ends[1::2]))
+    replies = (n for n, message in enumerate(messages) if message["role"] == "assistant")
+    return [_reply(config, messages, number, whole, reply_end) for number in replies]
+
+
+def _reply(
+    config: dict[str, Any], messages: Messages, number: int, whole: str, reply_end: str
+) -> range:
+    if number:
+        prompt = render_chat(config, messages[:number], True)
+        so_far = render_chat(config, messages[: number + 1], False)
+        if whole.startswith(so_far) and so_far.startswith(prompt):
+            return range(len(prompt), len(so_far))
+    # Qwen3, Mistral and others lay out a turn differently once more turns follow it.
+    stand_in = [*messages[:number], {**messages[number], "content": OPENS}, *messages[number + 1 :]]
+    head, found, tail = render_chat(config, stand_in, False).partition(OPENS)
+    if not (found and whole.endswith(tail)):
+        raise NlmError(
+            "The model's chat template does not show where the assistant's words are.\n"
+            "Put {% generation %} tags around them in it, or set train.loss_on=all."
+        )
+    closing = re.match(rf"\s*{re.escape(reply_end)}\n?", tail)
+    end = len(whole) - len(tail) + (closing.end() if closing else 0)
+    return range(len(os.path.commonprefix([head, whole])), end)  # noqa: RUF071
+
+
 class _Generation(Extension):
     """{% generation %} marks the assistant's words, and changes no text."""
 
@@ -42,7 +87,9 @@ class _Generation(Extension):
 
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        opens, closes = (nodes.Output([nodes.Name(n, "load")]) for n in ("_opens", "_closes"))
+        return [opens, *body, closes]
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **how: Any) -> str:

@@ -6,20 +6,20 @@ import re
 import shutil
 import threading
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import tokenizers
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from nlm_jax import console
 from nlm_jax.arguments import checked_texts
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
-from nlm_jax.tokenizers.chat import render_chat
+from nlm_jax.tokenizers.chat import Messages, assistant_spans, render_chat
 from nlm_jax.tokenizers.classes import GENERIC, WITH_TYPES, template, token_named
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
@@ -152,9 +152,19 @@ class Tokenizer:
             tokens = [_from_bytes(token) for token in tokens]
         return [console.visible(token.replace("\u2581", " ")) for token in tokens]
 
-    def chat(self, messages: Sequence[Mapping[str, str]], *, reply: bool = True) -> str:
+    def chat(self, messages: Messages, *, reply: bool = True) -> str:
         """A conversation as the model reads one, up to where its `reply` begins."""
         return render_chat(self._config, messages, reply)
+
+    def assistant_mask(self, messages: Messages) -> Bool[np.ndarray, " tokens"]:
+        """Which tokens of a whole conversation are the assistant's, with those that end a reply."""
+        encoding = self._backend.encode(self.chat(messages, reply=False), add_special_tokens=False)
+        starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
+        reply_end = "" if self.reply_end_id is None else self.tokens([self.reply_end_id])[0]
+        mask = np.zeros(len(starts), bool)
+        for span in assistant_spans(self._config, messages, reply_end):
+            mask |= (ends > span.start) & (starts < span.stop)
+        return mask
 
     @property
     def has_chat_template(self) -> bool:

@@ -1,10 +1,10 @@
-"""word2vec's tokenizer: every word that is common enough, counted over the whole corpus."""
+"""Tokenizers of whole words: word2vec's, with every word that is common enough, and numerals."""
 
 from collections import Counter
 from collections.abc import Iterable
 
 import tokenizers
-from tokenizers import models, normalizers
+from tokenizers import models, normalizers, pre_tokenizers
 
 from nlm_jax.errors import NlmError
 from nlm_jax.tokenizers.tokenizer import Tokenizer
@@ -35,3 +35,11 @@ def tokenizer_of(words: Iterable[str]) -> Tokenizer:
     if all(word == word.lower() for word in ids):
         backend.normalizer = normalizers.Lowercase()
     return with_specials(backend, SPECIALS).framed("start")
+
+
+def numerals(count: int) -> Tokenizer:
+    """For token ids whose own tokenizer is not known: the text "7 12" is the ids 7 and 12."""
+    ids = {str(number): number for number in range(count)} | {"<unk>": count}
+    backend = tokenizers.Tokenizer(models.WordLevel(ids, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return with_specials(backend, {"unk_token": "<unk>"})

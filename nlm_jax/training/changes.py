@@ -1,25 +1,121 @@
-"""What may change when a run resumes, and the refusal of anything else."""
+"""What may change when a run is resumed, extended or branched, and the refusal of anything else."""
 
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import CODE, KEYS, as_settings
-from nlm_jax.errors import NlmError
+from nlm_jax import console
+from nlm_jax.config.run import OptimConfig, RunConfig
+from nlm_jax.config.settings import CODE, KEYS, apply, as_settings, automatic_settings, flatten
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.files import read_json
+from nlm_jax.training.branching import Parent
+from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.training.schedule import Schedule
 
-MAY_CHANGE = {key for key in KEYS if key.startswith("mesh.")} | {
-    f"train.{name}"
-    for name in (
-        "accumulate",
-        "rematerialize",
-        "attention_kernel",
-        "export_dtype",
-        "profile",
-        "log_every",
-        "checkpoint_every",
-    )
-}
+
+def _keys(section: str, names: str = "") -> set[str]:
+    if names:
+        return {f"{section}.{name}" for name in names.split()}
+    return {key for key in KEYS if key.startswith(f"{section}.")}
+
+
+LENGTH = _keys("train", "steps epochs")
+MAY_CHANGE = (
+    _keys("mesh")
+    | _keys("train", "accumulate rematerialize attention_kernel export_dtype profile")
+    | _keys("train", "log_every checkpoint_every keep_every")
+)
+# None of these changes the shape of the state, or the place in the data that a step stands for.
+IN_A_BRANCH = (
+    LENGTH
+    | _keys("decode")
+    | _keys("eval")
+    | _keys("optim") - _keys("optim", "name ema")
+    | _keys("model", "dropout attention_dropout balancing_weight")
+    | _keys("train", "branch seed precision label_smoothing mask_share")
+    | _keys("train", "eval_every metric keep_best patience")
+    | _keys("data", "weights")
+)
+
+
+def as_before(
+    config: RunConfig, asked: RunConfig, stored: dict[str, Any], free: Collection[str] = ()
+) -> RunConfig:
+    """What was worked out once stays so, even if this machine or release would choose otherwise."""
+    before = flatten(stored)
+    kept = set(automatic_settings(asked)) & set(stored["automatic"]) - MAY_CHANGE - set(free)
+    if asked.train.epochs not in (None, before["train.epochs"]):
+        kept.discard("train.steps")
+    return apply(config, {key: before[key] for key in kept})
+
+
+def is_extension(config: RunConfig, asked: RunConfig, stored: dict[str, Any]) -> bool:
+    is_stated = bool(asked.train.steps or asked.train.epochs)
+    return is_stated and config.train.steps > stored["train"]["steps"]
+
+
+def extended(config: RunConfig, stored: dict[str, Any], run: RunFolder) -> RunConfig:
+    """A longer run, whose steps so far have had the learning rates that they would have had."""
+    earlier, steps = _stored_schedule(stored), run.checkpoint_steps()
+    change = f"train.steps was {earlier.steps}, and is now {config.train.steps}"
+    refusal = f"{run.name} cannot be extended, and is left as it is: {change}, but"
+    if run.results.exists() and not steps:
+        raise NlmError(f"{refusal} its checkpoints are gone.\nStart a new run, with it as --model.")
+    if not steps:
+        return config
+    if run.results.exists() and read_json(run.results)["steps"] < earlier.steps:
+        raise NlmError(
+            f"{refusal} it stopped early.\nBranch from it, with "
+            f"--from {run.name}@{steps[-1]} --set train.patience=0 and a new --out."
+        )
+    config = _with_warmup_of(earlier, config)
+    rates = {s.learning_rate(steps[-1] - 1) for s in (earlier, _schedule(config))}
+    if len(rates) > 1:
+        raise NlmError(
+            f"{refusal} its {config.optim.schedule} schedule has already lowered the learning rate."
+            f"\nBranch from a checkpoint instead, with --from {run.name}@STEP and a new --out. It "
+            f"has steps {listing(steps)}. A run with optim.schedule=constant can be extended."
+        )
+    console.say(f"Extending {run.name} from {earlier.steps:,} to {config.train.steps:,} steps.")
+    return config
+
+
+def branched(config: RunConfig, asked: RunConfig, parent: Parent) -> RunConfig:
+    """The schedule goes on from the parent's step. A cool-down begins no earlier than that."""
+    earlier, step, steps = _stored_schedule(parent.stored), parent.step, config.train.steps or 0
+    if steps < step:
+        raise NlmError(
+            f"train.steps is {steps}, but the branch begins at step {step}.\n"
+            f"It counts the parent's steps too, so set it to {step + steps} for {steps} more."
+        )
+    config, was = _with_warmup_of(earlier, config), earlier.learning_rate(step)
+    if step == steps or config.code.optimizer:
+        return config
+    if config.optim.schedule == "wsd" and not asked.optim.cooldown_steps:
+        is_falling = earlier.optim.schedule == "wsd" and earlier.steps == steps
+        if not is_falling and _schedule(config).learning_rate(step) < (config.optim.lr or 0):
+            config = apply(config, {"optim.cooldown_steps": steps - step})
+    if (now := _schedule(config).learning_rate(step)) != was and step < earlier.steps:
+        console.say(f"At step {step:,} the learning rate changes from {was:.3g} to {now:.3g}.")
+    return config
+
+
+def _with_warmup_of(earlier: Schedule, config: RunConfig) -> RunConfig:
+    """A warm-up that is a share of the steps would otherwise grow with them."""
+    is_same = config.optim.warmup_steps is None and config.optim.warmup == earlier.optim.warmup
+    if config.code.optimizer or not is_same:
+        return config
+    return apply(config, {"optim.warmup_steps": earlier.warmup_steps})
+
+
+def _schedule(config: RunConfig) -> Schedule:
+    return Schedule(steps=config.train.steps or 0, optim=config.optim)
+
+
+def _stored_schedule(stored: dict[str, Any]) -> Schedule:
+    return Schedule(steps=stored["train"]["steps"], optim=replace(OptimConfig(), **stored["optim"]))
 
 
 def changed_settings(
@@ -35,13 +131,35 @@ def changed_settings(
     ]
 
 
-def refuse_changes(out: str, changes: Sequence[str]) -> None:
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
+def going_on(
+    config: RunConfig,
+    asked: RunConfig,
+    stored: dict[str, Any],
+    run: RunFolder,
+    parent: Parent | None,
+    changes: Sequence[str],
+    ignored: Collection[str] = (),
+) -> RunConfig:
+    """The config with which a stored run goes on. `changes` are those that are not of settings."""
+    config = as_before(config, asked, stored, ignored)
+    extends = not parent and is_extension(config, asked, stored)
+    free = IN_A_BRANCH if parent else LENGTH if extends else set()
+    changes = [*changes, *changed_settings(config, flatten(stored), {*ignored, *free})]
+    listed = "".join(f"\n  {change}" for change in changes)
+    if changes and parent:
         raise NlmError(
-            f"{out} holds a different run, which is left as it is:{listed}\n"
+            f"A branch of {parent.run.name} keeps its model, its kind of optimizer and its place "
+            f"in the data, but:{listed}\n"
+            f"Undo the change. Or take its weights alone, with --model {config.train.branch}."
+        )
+    if changes:
+        raise NlmError(
+            f"{run.name} holds a different run, which is left as it is:{listed}\n"
             "Undo the change to resume it, or give a new --out."
         )
+    if parent:
+        return branched(config, asked, parent)
+    return extended(config, stored, run) if extends else config
 
 
 def _shown(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Orbax checkpoints: the latest two, to resume from, and the best, to export."""
+"""Orbax checkpoints: the latest two, to resume from; the best, to export; and those to keep."""
 
 import os
 import re
@@ -32,18 +32,26 @@ class _Manager(ocp.CheckpointManager):
             return None
 
 
+class _Kept(policies.PreservationPolicy):
+    """Each says so itself, so that a later change of `train.keep_every` deletes none."""
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:
+        return [bool((each.metrics or {}).get("kept")) for each in checkpoints]
+
+
 class Checkpoints:
     """A checkpoint has `progress`, and an item for each field of the state that is not empty."""
 
-    def __init__(self, folder: epath.Path, *, in_background: bool) -> None:
+    def __init__(self, folder: epath.Path, *, in_background: bool, is_ours: bool = True) -> None:
         """The path must be absolute: Orbax takes a relative one, and fails on it later."""
         self._folder = folder
-        best = policies.BestN(get_metric_fn=_rank, n=1)
+        wanted = [policies.LatestN(2), policies.BestN(get_metric_fn=_rank, n=1), _Kept()]
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(2), best]),
+            preservation_policy=policies.AnyPreservationPolicy(wanted),
             best_fn=_rank,  # without it, a reopened manager forgets which was best
             enable_async_checkpointing=in_background,
-            cleanup_tmp_directories=True,
+            cleanup_tmp_directories=is_ours,  # Another run may be in the middle of a save.
+            create=is_ours,
         )
         registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
         arrays = ocp.PyTreeCheckpointHandler(use_compression=False)  # weights barely compress
@@ -55,7 +63,9 @@ class Checkpoints:
     def steps(self) -> Sequence[int]:
         return self._manager.all_steps()
 
-    def save(self, step: int, state: State, progress: dict[str, Any], *, best: bool) -> None:
+    def save(
+        self, step: int, state: State, progress: dict[str, Any], *, best: bool, kept: bool = False
+    ) -> None:
         arrays = jax.tree.map(_storable, _items(state))
         sums = {item: _checksum(tree) for item, tree in arrays.items()}
         items = ocp.args.Composite(
@@ -63,7 +73,7 @@ class Checkpoints:
             progress=ocp.args.JsonSave(progress | {SUMS: sums}),
         )
         with self._saving():
-            self._manager.save(step, args=items, metrics={"best_at": step if best else 0})
+            self._manager.save(step, args=items, metrics={"best_at": step * best, "kept": kept})
 
     def wait(self) -> None:
         """Wait for a save in the background. Its failure shows only here, or at the next save."""

@@ -15,12 +15,13 @@ from jax.sharding import Mesh
 
 from nlm_jax import __version__, hardware, hosts
 from nlm_jax.config.run import Code, RunConfig
-from nlm_jax.config.settings import apply, as_settings, as_tables, flatten
+from nlm_jax.config.settings import apply, as_settings, as_tables, automatic_settings, flatten
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import user_path, write_json
 from nlm_jax.parameters import ModuleType, buffer_names, join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh, shardings_of_any
-from nlm_jax.training.changes import changed_settings, refuse_changes
+from nlm_jax.training.branching import inherited, parent_of
+from nlm_jax.training.changes import going_on
 from nlm_jax.training.environment import environment
 from nlm_jax.training.functions import Evaluate, Functions, Loss
 from nlm_jax.training.optimizers import Optimizer, check_optimizer, usual_settings
@@ -30,8 +31,9 @@ from nlm_jax.training.task import Batch
 from nlm_jax.training.tracking import Meter, Tracker
 from nlm_jax.training.trainer import run_training
 
-OF_TRAINING = ("seed", "accumulate", "eval_every", "log_every", "checkpoint_every", "profile")
-KEYS = ("mesh.", "optim.", *(f"train.{name}" for name in (*OF_TRAINING, "keep_best", "patience")))
+OF_TRAINING = ["seed", "accumulate", "eval_every", "log_every", "profile", "keep_best", "patience"]
+OF_TRAINING += ["checkpoint_every", "keep_every", "branch"]
+KEYS = ("mesh.", "optim.", *(f"train.{name}" for name in OF_TRAINING))
 
 
 def fit(
@@ -52,27 +54,32 @@ def fit(
     numbers to log. `batches` is a function of the step, or an iterable. `evaluate(module)` gives a
     dict of numbers. `settings` takes the `mesh` and `optim` keys, and some of `train`.
     """
-    config = _resolved(steps, optimizer, settings or {})
-    if config.train.keep_best and evaluate is None:
-        raise NlmError("There is nothing to tell the best module by.\nGive fit an evaluate.")
-    schedule = Schedule.of(config)
+    asked = _asked(steps, optimizer, settings or {})
     hosts.join()
     if out is None and hosts.are_several():
         raise NlmError("Several hosts need a folder that they share.\nGive fit an out.")
-    mesh = make_mesh(**vars(config.mesh))
-    task = Functions(loss, batches, evaluate, schedule.accumulate)
     with ExitStack() as stack, hardware.advice_on_memory():
         place = out or stack.enter_context(TemporaryDirectory())
         run = stack.enter_context(RunFolder(user_path(place)))
-        module = _sharded_copy(module, mesh)
         with hosts.first_goes_first():
-            _claim(run, config, _fingerprint(module, schedule), mesh)
+            config, record = _settled(asked, module, run.fetched())
+            if config.train.keep_best and evaluate is None:
+                raise NlmError(
+                    "There is nothing to tell the best module by.\nGive fit an evaluate."
+                )
+            schedule, mesh = Schedule.of(config), make_mesh(**vars(config.mesh))
+            task = Functions(loss, batches, evaluate, schedule.accumulate)
+            if (run.stored_config() or {}).get("train", {}).get("steps") != schedule.steps:
+                run.reopen()
+            run.write_config(record | environment(mesh))
+            run.publish()
+        module = _sharded_copy(module, mesh)
         trained, progress, _ = run_training(module, task, schedule, mesh, run, Meter(), trackers)
         if hosts.is_first():
             kept = progress.best_step or progress.step
             scores = {
                 name.removeprefix("eval_"): value
-                for line in run.logged()
+                for line in run.metrics.lines()
                 for name, value in line.items()
                 if line["step"] == kept and name.startswith("eval_")
             }
@@ -82,12 +89,16 @@ def fit(
     return trained
 
 
-def _resolved(steps: int, optimizer: Optimizer | None, settings: Mapping[str, Any]) -> RunConfig:
+def _asked(steps: int, optimizer: Optimizer | None, settings: Mapping[str, Any]) -> RunConfig:
     asked = apply(RunConfig("fit", code=Code(optimizer=optimizer)), settings)
     if foreign := [key for key in flatten(settings) if not key.startswith(KEYS)]:
         raise NlmError(f"fit has no use for {listing(foreign)}.\nLeave that out.")
+    return apply(asked, {"train.steps": steps})
+
+
+def _resolved(asked: RunConfig) -> RunConfig:
+    steps, optimizer = asked.train.steps or 0, asked.code.optimizer
     check_optimizer(asked.optim, optimizer)
-    asked = apply(asked, {"train.steps": steps})
     usual = {
         "train.accumulate": 1,
         "train.eval_every": math.ceil(steps / 10),
@@ -100,12 +111,30 @@ def _resolved(steps: int, optimizer: Optimizer | None, settings: Mapping[str, An
     return apply(asked, {key: value for key, value in usual.items() if stated[key] is None})
 
 
+def _settled(
+    asked: RunConfig, module: nnx.Module, run: RunFolder
+) -> tuple[RunConfig, dict[str, Any]]:
+    """The resolved config, and what config.json is to hold. Refuses a run that has changed."""
+    stored = run.stored_config()
+    # Until a run has saved a checkpoint, a mended script may start it afresh.
+    if stored and stored["task"] == "fit" and not (run.has_checkpoints() or run.results.exists()):
+        stored = None
+    parent = None if stored else parent_of(asked, run)
+    before = parent.stored if parent else stored
+    if before and asked.train.branch and before["task"] == "fit":
+        asked = inherited(asked, before)
+    config, automatic = _resolved(asked), automatic_settings(asked)
+    fingerprint = _fingerprint(module, Schedule.of(config))
+    if before:
+        is_other = before["fingerprints"].get("shapes") != fingerprint
+        changes = ["the module or the optimizer has other arrays"] * is_other
+        config = going_on(config, asked, before, run, parent, changes)
+    record = {"automatic": automatic, "fingerprints": {"shapes": fingerprint}}
+    return config, as_tables(config) | record | {"nlm_jax_version": __version__}
+
+
 def _sharded_copy(module: ModuleType, mesh: Mesh) -> ModuleType:
     """The trainer uses up the arrays that it is given, and these are the caller's."""
-    if not (isinstance(module, nnx.Module) and jax.tree.leaves(nnx.state(module, nnx.Param))):
-        raise NlmError(
-            f"{type(module).__name__} has nothing to train.\nGive an nnx.Module that has."
-        )
     graph, arrays = split_parameters(module)
     copies = {
         name: jax.device_put(jnp.array(arrays[name]), sharding)
@@ -116,24 +145,13 @@ def _sharded_copy(module: ModuleType, mesh: Mesh) -> ModuleType:
 
 def _fingerprint(module: nnx.Module, schedule: Schedule) -> str:
     """A digest of the shapes and dtypes of the module's arrays and of the optimizer's."""
+    if not (isinstance(module, nnx.Module) and jax.tree.leaves(nnx.state(module, nnx.Param))):
+        raise NlmError(
+            f"{type(module).__name__} has nothing to train.\nGive an nnx.Module that has."
+        )
     arrays, buffers = split_parameters(module)[1], buffer_names(module)
     parameters = {name: array for name, array in arrays.items() if name not in buffers}
     optimizer = jax.tree.leaves(jax.eval_shape(schedule.optimizer().init, parameters))
     named = [*sorted(arrays.items()), *enumerate(optimizer)]
     shapes = [(name, array.shape, str(array.dtype)) for name, array in named]
     return hashlib.sha256(repr(shapes).encode()).hexdigest()
-
-
-def _claim(run: RunFolder, config: RunConfig, fingerprint: str, mesh: Mesh) -> None:
-    """Record the run. Until one has saved a checkpoint, a mended script may start it afresh."""
-    stored = run.fetched().stored_config()
-    if stored and (stored["task"] != config.task or run.has_checkpoints() or run.results.exists()):
-        changes = changed_settings(config, flatten(stored))
-        if stored["fingerprints"].get("shapes") != fingerprint:
-            changes.append("the module or the optimizer has other arrays")
-        refuse_changes(run.name, changes)
-    record = {"automatic": [], "fingerprints": {"shapes": fingerprint}}
-    run.write_config(
-        as_tables(config) | record | {"nlm_jax_version": __version__} | environment(mesh)
-    )
-    run.publish()

@@ -1,7 +1,6 @@
 """A user's loss, batches and evaluation, in the form that the trainer takes."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from nlm_jax.training.task import Batch
 
 Loss = Callable[[Any, Batch, PRNGKeyArray], Any]
 Evaluate = Callable[[Any], Mapping[str, Any]]
+END = object()  # of an iterator
 LOGGED_ALREADY = {"step", "loss", "gradient_norm"}
 
 
@@ -27,6 +27,8 @@ class Functions:
         evaluate: Evaluate | None,
         accumulate: int,
     ) -> None:
+        if hasattr(batches, "__getitem__") and not isinstance(batches, Iterable):
+            batches = _Indexed(batches)
         if isinstance(batches, Mapping) or not (callable(batches) or isinstance(batches, Iterable)):
             raise NlmError(
                 f"The batches are a {type(batches).__name__}.\n"
@@ -34,7 +36,8 @@ class Functions:
             )
         self._loss, self._batches, self._evaluate = loss, batches, evaluate
         self._accumulate = accumulate
-        self._rest: Iterator[Batch] | None = None
+        self._iterator: Any = None
+        self._taken = 0
 
     def batch(self, step: int) -> tuple[Batch, int]:
         batch = jax.tree.map(_as_array, self._batch_of(step))
@@ -53,8 +56,40 @@ class Functions:
         if isinstance(batches, Sequence) and batches:
             return batches[step % len(batches)]
         # The trainer asks for the steps in order, from the one that it resumes at.
-        self._rest = self._rest or itertools.islice(_epochs(batches), step, None)
-        return next(self._rest)
+        while self._taken < step:
+            self._next(batches)
+        return self._next(batches)
+
+    def _next(self, batches: Iterable[Batch]) -> Batch:
+        """An iterable is gone through again and again, for as long as it gives anything."""
+        if self._iterator is None or (batch := next(self._iterator, END)) is END:
+            self._iterator = iter(batches)
+            batch = next(self._iterator, END)
+        if batch is END:
+            raise NlmError(
+                f"The batches ran out after {self._taken:,} steps.\n"
+                "Lower steps, or give a list or a loader that can be gone through again."
+            )
+        self._taken += 1
+        return batch
+
+    def place(self) -> dict[str, Any] | None:
+        """Grain's iterators have a state: a dict, or for a DataLoader bytes."""
+        if not hasattr(self._iterator, "get_state"):
+            return None
+        state = self._iterator.get_state()
+        held = {"bytes": state.hex()} if isinstance(state, bytes) else {"state": state}
+        return {"taken": self._taken} | held
+
+    def go_to(self, place: dict[str, Any]) -> None:
+        iterator = iter(self._batches) if isinstance(self._batches, Iterable) else None
+        if iterator is None or not hasattr(iterator, "set_state"):
+            raise NlmError(
+                "The run has the state of an iterator, but these batches have no set_state.\n"
+                "Give the same kind of batches again, or a new out."
+            )
+        iterator.set_state(bytes.fromhex(place["bytes"]) if "bytes" in place else place["state"])
+        self._iterator, self._taken = iterator, place["taken"]
 
     def example_batches(self) -> list[Batch]:
         return []
@@ -87,19 +122,16 @@ class Functions:
         return [-metrics["loss"]]
 
 
-def _epochs(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Go through an iterable again and again, for as long as it gives anything."""
-    total = 0
-    while True:
-        before = total
-        for batch in batches:
-            total += 1
-            yield batch
-        if total == before:
-            raise NlmError(
-                f"The batches ran out after {total:,} steps.\n"
-                "Lower steps, or give a list or a loader that can be gone through again."
-            )
+class _Indexed:
+    """Python iterates over whatever takes the indices from 0, as PyTorch's data sets do."""
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[Batch]:
+        if isinstance(self._items, Sized):
+            return (self._items[index] for index in range(len(self._items)))  # type: ignore[index]
+        return iter(self._items)
 
 
 def _as_array(values: Any) -> Any:

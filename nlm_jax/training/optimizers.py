@@ -95,7 +95,8 @@ def usual_settings(config: OptimConfig, lr: float, beta2: float) -> dict[str, fl
 def unused_settings(config: OptimConfig, custom: Any) -> list[str]:
     """Name the settings that have no effect on the named optimizer, or on a `custom` one."""
     if custom is None:
-        return [f"optim.{key}" for key in TUNED if key not in OPTIMIZERS[config.name].reads]
+        unread = [key for key in TUNED if key not in OPTIMIZERS[config.name].reads]
+        return [f"optim.{key}" for key in unread + ["cooldown_steps"] * (config.schedule != "wsd")]
     return [f"optim.{key}" for key in vars(config) if key != "ema"]
 
 
@@ -107,6 +108,8 @@ def check_optimizer(config: OptimConfig, custom: Any) -> None:
         )
     usual = vars(OptimConfig())
     stated = {f"optim.{key}" for key, value in vars(config).items() if value != usual[key]}
+    if custom is None and config.cooldown_steps and config.schedule != "wsd":
+        raise NlmError("optim.cooldown_steps is for one schedule.\nSet optim.schedule=wsd.")
     if idle := [key for key in unused_settings(config, custom) if key in stated]:
         user = config.name if custom is None else "An optimizer of your own"
         raise NlmError(f"{user} has no use for {listing(idle)}.\nLeave that out.")

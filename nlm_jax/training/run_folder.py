@@ -1,6 +1,5 @@
-"""A run's folder: claiming it, refusing to overwrite it, and its log of metrics."""
+"""A run's folder: its entries, claiming it, and refusing to overwrite it."""
 
-import json
 import os
 import shutil
 from contextlib import suppress
@@ -16,15 +15,16 @@ from nlm_jax.buckets import Mirror, as_url
 from nlm_jax.errors import NlmError, first_line
 from nlm_jax.files import (
     FORMAT_VERSION,
+    KEPT,
     LOCK,
     UNFINISHED,
     check_format,
     read_json,
+    remove,
     remove_drafts,
-    to_json,
     write_json,
-    write_text,
 )
+from nlm_jax.training.log import Log
 
 
 class RunFolder:
@@ -48,7 +48,11 @@ class RunFolder:
         self.report = path / "report.html"
         self.results = path / "results.json"  # written last, so it marks a finished run
         self._config = path / "config.json"
-        self._metrics = path / "metrics.jsonl"
+        self.metrics = Log(path / "metrics.jsonl")
+        self.costs = Log(path / "costs.jsonl")  # apart, since seconds differ when a run is repeated
+
+    def kept(self, step: int) -> Path:
+        return self.path / KEPT / str(step)
 
     def __enter__(self) -> Self:
         if not hosts.is_first():
@@ -81,9 +85,12 @@ class RunFolder:
             self.report,
             self.results,
             self._config,
-            self._metrics,
+            self.metrics.path,
+            self.costs.path,
         ):
             remove_drafts(entry)
+        for draft in self.path.glob(f"{KEPT}/.*{UNFINISHED}"):
+            remove(draft)
         if self._mirror and not (self.has_checkpoints() or self.results.exists()):
             shutil.rmtree(self.tokenizer, ignore_errors=True)  # its upload may have been cut off
         return self
@@ -115,6 +122,10 @@ class RunFolder:
     def has_checkpoints(self) -> bool:
         return any(self.checkpoints.glob("[0-9]*"))
 
+    def checkpoint_steps(self) -> list[int]:
+        names = (entry.name for entry in self.checkpoints.glob("[0-9]*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
     def __exit__(self, *_: object) -> None:
         if not hosts.is_first():
             return
@@ -143,23 +154,25 @@ class RunFolder:
         if hosts.is_first():
             write_json(self._config, {"format_version": FORMAT_VERSION} | config)
 
-    def log(self, metrics: dict[str, Any]) -> None:
-        if hosts.is_first():
-            with self._metrics.open("a", encoding="utf-8") as file:
-                file.write(to_json(metrics) + "\n")
-
-    def logged(self) -> list[dict[str, Any]]:
-        text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
-        whole_lines = text.split("\n")[:-1]  # a kill may have torn the last one
-        lines = []
-        for line in whole_lines:
-            with suppress(ValueError):  # a power cut may leave zeros where a line was to be
-                lines.append(json.loads(line.lstrip("\0")))
-        return lines
-
-    def cut_log(self, step: int) -> None:
-        """Forget what was logged after a step, which is about to be trained again."""
-        if not hosts.is_first():
+    def reopen(self) -> None:
+        """Make a finished run unfinished, to be extended. Its model stays, as RUN@STEP."""
+        if not (hosts.is_first() and self.results.exists()):
             return
-        kept = [metrics for metrics in self.logged() if metrics["step"] <= step]
-        write_text(self._metrics, "".join(to_json(metrics) + "\n" for metrics in kept))
+        kept = self.kept(read_json(self.results)["best_step"])
+        for folder, place in (self.model, kept), (self.adapter, Path(f"{kept}-adapter")):
+            if folder.exists() and not place.exists():
+                place.parent.mkdir(exist_ok=True)
+                folder.rename(place)
+        self.publish()
+        for outdated in (self.folds, self.report, self.model, self.results):
+            remove(outdated)
+            if self._mirror:
+                self._mirror.remove(outdated.name)
+
+
+def run_of(model: Path) -> tuple[RunFolder, int | None] | None:
+    """The run that a model's folder lies in, and the step if it is a kept one's."""
+    if model.name == "model":
+        return RunFolder(model.parent), None
+    is_kept = model.parent.name == KEPT and model.name.isdecimal()
+    return (RunFolder(model.parents[1]), int(model.name)) if is_kept else None

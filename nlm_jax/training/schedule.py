@@ -11,7 +11,7 @@ from nlm_jax.config.run import OptimConfig, RunConfig
 from nlm_jax.training import optimizers
 from nlm_jax.training.adaptation import Adaptation
 
-COOL_DOWN = 0.2  # the share of the steps over which warmup-stable-decay falls
+COOL_DOWN = 0.2  # the share of the steps over which warmup-stable-decay usually falls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,8 @@ class Schedule:
     eval_every: int = 1
     log_every: int = 1
     checkpoint_every: int = 1
+    keep_every: int | None = None
+    branch: str | None = None  # the RUN@STEP whose checkpoint it starts from
     keep_best: bool = True  # rather than the last model, in which case evaluations choose nothing
     profile: bool = False
     adaptation: Adaptation = field(default_factory=Adaptation)
@@ -43,6 +45,8 @@ class Schedule:
             eval_every=train.eval_every,
             log_every=train.log_every,
             checkpoint_every=train.checkpoint_every,
+            keep_every=train.keep_every,
+            branch=train.branch,
             keep_best=bool(train.keep_best),
             profile=train.profile,
             adaptation=Adaptation.of(train, new_parameters),
@@ -57,11 +61,12 @@ class Schedule:
         """Rise in a line over the warm-up, and then follow `optim.schedule`."""
         up = (step + 1) / (self.warmup_steps + 1)
         left = min(1, (self.steps - step) / max(1, self.steps - self.warmup_steps))
+        cooldown = self.optim.cooldown_steps or COOL_DOWN * self.steps
         after_warmup = {
             "linear": left,
             "cosine": (1 - math.cos(math.pi * left)) / 2,
             "constant": 1,
-            "wsd": min(1, (self.steps - step) / (COOL_DOWN * self.steps)),
+            "wsd": min(1, (self.steps - step) / cooldown),
             "inverse_sqrt": up**-0.5,  # Vaswani et al. 2017
         }
         return (self.optim.lr or 0) * min(up, after_warmup[self.optim.schedule])

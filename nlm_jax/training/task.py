@@ -14,7 +14,7 @@ class _AnyTask(Protocol):
     def batch(self, step: int) -> tuple[Batch, int]:
         """The batch of a step, counted from 0, and how many examples it holds.
 
-        It must depend on the step alone, which is what makes resuming exact.
+        Unless the task is `Stateful`, it depends on the step alone, which makes resuming exact.
         """
 
     def example_batches(self) -> Iterable[Batch]:
@@ -46,3 +46,13 @@ class SparseTask(_AnyTask, Protocol):
         self, rows: dict[str, Float[Array, "rows some width"]], batch: Batch
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """As `Task.loss`, from those rows."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """A task whose batches come from an iterator, whose state is saved with each checkpoint."""
+
+    def place(self) -> Any:
+        """Where it is after the latest batch, in a form that JSON can hold. None if unknown."""
+
+    def go_to(self, place: Any) -> None: ...

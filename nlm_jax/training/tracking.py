@@ -17,6 +17,13 @@ class Meter(NamedTuple):
     work: Work | None = None  # which is not known of a user's module
     peak_flops: float = 0.0  # of all the devices
 
+    def costs(self, examples: int, seconds: float) -> dict[str, float]:
+        spent = {"seconds": seconds, "examples": examples}
+        if self.work is None:
+            return spent
+        tokens, flops = (examples * each for each in self.work)
+        return spent | {"tokens": round(tokens), "flops": flops}
+
     def speeds(self, examples_per_second: float) -> dict[str, float]:
         """`mfu` is the model FLOPs utilisation (Chowdhery et al. 2022)."""
         if self.work is None:

@@ -16,7 +16,8 @@ from jax.sharding import Mesh
 
 from nlm_jax import console, heap, hosts
 from nlm_jax.errors import Diverged, Interrupted
-from nlm_jax.parameters import LowRank, Parameters, buffer_names, split_parameters
+from nlm_jax.parameters import LowRank, buffer_names, split_parameters
+from nlm_jax.training.branching import Parent
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.display import Display
 from nlm_jax.training.event_files import tensorboard
@@ -24,9 +25,9 @@ from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.signals import Agreement, StopRequest
 from nlm_jax.training.sparse_step import SparseStep
-from nlm_jax.training.state import Outcome, State
+from nlm_jax.training.state import Outcome
 from nlm_jax.training.step import TrainStep
-from nlm_jax.training.task import SparseTask, Task
+from nlm_jax.training.task import SparseTask, Stateful, Task
 from nlm_jax.training.tracking import Meter, Tracker
 
 PROFILED = range(5, 10)  # steps after the start, once it has settled
@@ -45,6 +46,7 @@ class Progress:
     unlogged_metrics: dict[str, list[float]] = field(default_factory=dict)
     examples: int = 0
     seconds: float = 0.0  # in steps alone: not compiling, evaluating or saving
+    place_in_data: Any = None  # of batches that are not a function of the step
 
     @property
     def examples_per_second(self) -> float:
@@ -73,22 +75,25 @@ def run_training(
     meter: Meter,
     trackers: Sequence[Tracker] = (),
     afterwards: Callable[[Any, TrainStep], tuple[Any, dict[str, float]]] | None = None,
+    keep: Callable[[Any, int], None] | None = None,
 ) -> Trained:
     """Train, or resume, and return the model to keep. This uses up the arrays of `model`.
 
     `afterwards` gets that model and the compiled step, with which it may train others. It
-    returns the model to keep, and any metrics that are to close the log.
+    returns the model to keep, and any metrics that are to close the log. `keep` gets the model
+    and the step of each checkpoint that is kept.
     """
     # On a CPU a save in the background has no core to spare, and needs a copy of the state.
     in_background = jax.default_backend() != "cpu"
     with closing(Checkpoints(run.checkpoints, in_background=in_background)) as checkpoints:
-        trainer = _Trainer(model, task, schedule, mesh, run, checkpoints, meter)
+        trainer = _Trainer(model, task, schedule, mesh, run, checkpoints, meter, keep)
         with tensorboard(run.tensorboard, trainer.progress.step + 1) as events:
             trainer.trackers += [events, *(trackers if hosts.is_first() else ())]
             model, progress, updates = trainer.train()
             if afterwards and isinstance(trainer.train_step, TrainStep):
                 model, metrics = afterwards(model, trainer.train_step)
-                if metrics and not any("eval_loss" in line for line in run.logged()):
+                last = (line for line in run.metrics.lines() if line["step"] == progress.step)
+                if metrics and not any("eval_loss" in line for line in last):
                     trainer.log_evaluation(metrics)
             return Trained(model, progress, updates)
 
@@ -103,8 +108,9 @@ class _Trainer:
         run: RunFolder,
         checkpoints: Checkpoints,
         meter: Meter,
+        keep: Callable[[Any, int], None] | None,
     ) -> None:
-        self.mesh, self.meter, self.trackers = mesh, meter, list[Tracker]()
+        self.mesh, self.meter, self.keep, self.trackers = mesh, meter, keep, list[Tracker]()
         self.task, self.schedule, self.run, self.checkpoints = task, schedule, run, checkpoints
         graph, parameters = split_parameters(model)
         buffers = {name: parameters.pop(name) for name in buffer_names(model)}
@@ -121,19 +127,39 @@ class _Trainer:
         with console.stderr.status("Compiling the training step"):
             for batch in task.example_batches():
                 self.train_step.compile(batch)
-        self.state, self.progress = self._start_or_resume(parameters)
+        self.state, self.progress = self.train_step.initial_state(parameters), Progress()
+        if checkpoints.steps():
+            self._resume()
+        elif schedule.branch:
+            self._branch(Parent.named(schedule.branch))
+        else:
+            self._take_logs(run)
+        if isinstance(task, Stateful) and self.progress.place_in_data is not None:
+            task.go_to(self.progress.place_in_data)
         self.display = Display(self.progress.step, schedule.steps)
         self.running: _Running | None = None
 
-    def _start_or_resume(self, parameters: Parameters) -> tuple[State, Progress]:
-        state = self.train_step.initial_state(parameters)
-        progress = Progress()
-        if self.checkpoints.steps():
-            state, stored = self.checkpoints.restore_newest(like=_discard(state))
-            progress = Progress(**stored)
-            console.say(f"Resuming from step {progress.step}.")
-        self.run.cut_log(progress.step)
-        return state, progress
+    def _resume(self) -> None:
+        self.state, stored = self.checkpoints.restore_newest(like=_discard(self.state))
+        self.progress = Progress(**stored)
+        console.say(f"Resuming from step {self.progress.step}.")
+        self._take_logs(self.run)
+
+    def _branch(self, parent: Parent) -> None:
+        """The checkpoint is saved here at once, after which the parent may be deleted."""
+        theirs = Checkpoints(parent.run.checkpoints, in_background=False, is_ours=False)
+        with closing(theirs):
+            self.state, stored = theirs.restore(parent.step, like=_discard(self.state))
+        self.progress = dataclasses.replace(
+            Progress(**stored), best_step=None, best_merit=None, evaluations_since_best=0
+        )
+        console.say(f"Branching from step {parent.step} of {parent.run.name}.")
+        self._take_logs(parent.run)
+        self._save(best=False, kept=False)
+
+    def _take_logs(self, source: RunFolder) -> None:
+        self.run.metrics.begin_with(source.metrics.lines(), self.progress.step)
+        self.run.costs.begin_with(source.costs.lines(), self.progress.step)
 
     def train(self) -> Trained:
         first = self.progress.step + min(
@@ -178,6 +204,8 @@ class _Trainer:
 
     def _start_step(self, step: int) -> None:
         batch, examples = self.task.batch(step)
+        if isinstance(self.task, Stateful):
+            self.progress.place_in_data = self.task.place()
         if not self.train_step.is_compiled(batch):
             with self._pause("compiling"):
                 self.train_step.compile(batch)
@@ -222,6 +250,8 @@ class _Trainer:
             del line["lr"]
         line |= {name: fmean(values) for name, values in progress.unlogged_metrics.items()}
         self._log(line, self.meter.speeds(progress.examples_per_second))
+        costs = self.meter.costs(progress.examples, progress.seconds)
+        self.run.costs.add({"step": progress.step} | costs)
         progress.unlogged_loss = progress.unlogged_weight = 0.0
         progress.unlogged_metrics = {}
 
@@ -229,7 +259,7 @@ class _Trainer:
         self._log({"step": self.progress.step} | {f"eval_{k}": v for k, v in metrics.items()}, {})
 
     def _log(self, line: dict[str, float], speeds: dict[str, float]) -> None:
-        self.run.log(line)  # with no speeds, so that a run's file is the same every time
+        self.run.metrics.add(line)  # with no speeds, so that a run's file is the same every time
         for tracker in self.trackers:
             tracker(line | speeds)
 
@@ -240,14 +270,20 @@ class _Trainer:
                 best = self._evaluate()
         cause = stop.cause()  # read once: a signal that comes during this save waits for the next
         due = self._due(done, self.schedule.checkpoint_every)
-        if best or due or cause or self._out_of_patience():
+        kept = bool(self.schedule.keep_every and self._due(done, self.schedule.keep_every))
+        if best or due or kept or cause or self._out_of_patience():
             with self._pause("saving"):
-                self.run.try_to_publish()  # first, so that a bucket's log reaches its checkpoint
-                self.checkpoints.save(
-                    done, self.state, dataclasses.asdict(self.progress), best=best
-                )
+                self._save(best, kept)
         if cause:
             self._interrupted(cause)
+
+    def _save(self, best: bool, kept: bool) -> None:
+        """The checkpoint comes last, so that whatever it stands for has been written."""
+        step, progress = self.progress.step, dataclasses.asdict(self.progress)
+        if kept and self.keep:
+            self.keep(self.train_step.model(self.state.weights), step)
+        self.run.try_to_publish()
+        self.checkpoints.save(step, self.state, progress, best=best, kept=kept)
 
     def _interrupted(self, cause: signal.Signals) -> NoReturn:
         self.checkpoints.wait()

@@ -151,7 +151,7 @@ def test_a_sweep_resumes_and_ends_in_means_that_compare_tells_apart(tiny_bert, r
     assert "nlm sweep" in helpers.nlm("train", file).stderr
 
     rows = helpers.nlm("compare", *runs, "--out", tmp_path / "page.html", "--json").stdout
-    assert helpers.nlm("compare", out, "--out", tmp_path / "all.html").stdout.count("seed=") == 4
+    assert helpers.nlm("compare", out, "--out", tmp_path / "all.html").stdout.count("\n") == 5
     assert [(row["settings"], row["results"]["loss"]) for row in helpers.json_lines(rows)] == [
         ({"train.seed": seed}, loss) for seed, loss in enumerate(losses)
     ]

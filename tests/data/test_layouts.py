@@ -6,7 +6,7 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.corpus import read_any_corpus
 from nlm_jax.tasks import task_named
 
 
@@ -19,7 +19,7 @@ def read(tmp_path):
             contents = "\n".join(map(json.dumps, contents))
         (tmp_path / name).write_text(contents, encoding="utf-8")
         if task == "lm":
-            return read_corpus(str(tmp_path / name), DataConfig(**config), chats=True)
+            return read_any_corpus(str(tmp_path / name), DataConfig(**config))
         return task_named(task).read(str(tmp_path / name), DataConfig(**config), None)
 
     return read

@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from nlm_jax import NlmError
+from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import DataConfig
-from nlm_jax.config.settings import read_experiment
 from nlm_jax.data.corpus import read_corpus
 from nlm_jax.data.examples import read_dataset
 from tests import helpers

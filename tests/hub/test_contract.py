@@ -94,7 +94,8 @@ def states_and_logits(module, ids, segments):
     """The input of each block of the first stack, and the logits."""
     body = module.encoder if hasattr(module, "word_head") else module
     x = body.embeddings(ids, segment_positions(segments))
-    outputs, _ = (body.stack if hasattr(body, "stack") else body.encoder).trace(x, segments)
+    stack = body.stack if hasattr(body, "stack") else body.encoder
+    outputs = nlm_jax.capture(stack, "residual")(x, segments)[1]["residual"]
     return [x, *outputs[:-1]], logits_of(module, ids, segments)
 
 

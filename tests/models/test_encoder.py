@@ -104,7 +104,9 @@ def test_each_value_of_rematerialize_stores_less_than_the_last():
 
 def test_local_and_global_layers_need_memory_linear_in_length():
     sizes = {"vocab_size": 9, "layers": 3, "width": 16, "heads": 2, "feed_forward_width": 16}
-    config = TransformerConfig(**sizes, positions="rotary", window=65, layer_types=("global", "local", "local"))
+    config = TransformerConfig(
+        **sizes, positions="rotary", window=65, layer_types=("global", "local", "local")
+    )
     encoder = Encoder(config, rngs=nnx.Rngs(0))
     programs = (jax.jit(encoder).lower(np.ones((1, length), np.int32)) for length in (2048, 8192))
     short, long = (program.compile().memory_analysis().temp_size_in_bytes for program in programs)

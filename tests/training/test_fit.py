@@ -203,3 +203,62 @@ def test_a_loader_may_reuse_its_memory():
     reused = np.zeros(4, np.float32)
     batch, _ = Functions(squared_error, lambda step: reused, None, 1).batch(0)
     assert not np.shares_memory(batch, reused)
+
+
+def test_a_run_of_fit_is_extended_and_branched_to_the_same_bits(tmp_path):
+    def run(name, steps, **more):
+        settings = ONE | {"train.keep_every": 4} | more
+        options = {"optimizer": optax.adam(1e-2), "out": tmp_path / name, "settings": settings}
+        return arrays(nlm_jax.fit(stateful(), squared_error, batch_at, steps=steps, **options))
+
+    whole, _ = run("whole", 24), run("extended", 12)
+    for other in run("extended", 24), run("branch", 24, **{"train.branch": f"{tmp_path}/whole@4"}):
+        jax.tree.map(assert_array_equal, other, whole)
+    assert helpers.logged(tmp_path / "branch") == helpers.logged(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("kind", ["data set", "iterator", "loader"])
+def test_grain_resumes_from_its_state_without_reading_again(tmp_path, kind):
+    import grain
+
+    read = []
+
+    class Source:
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            read.append(index)
+            return batch_at(index)
+
+        def __repr__(self):
+            return "Source"
+
+    def run(name, steps):
+        options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+        batches = grain.MapDataset.source(Source()).shuffle(seed=1)
+        if kind == "loader":
+            sampler = grain.samplers.IndexSampler(10, shuffle=True, seed=1)
+            batches = grain.DataLoader(data_source=Source(), sampler=sampler, read_options=options)
+        else:  # A data set of one epoch is gone through again.
+            batches = batches.repeat(1 if kind == "data set" else None).to_iter_dataset(options)
+        batches = iter(batches) if kind == "iterator" else batches
+        options = {"optimizer": optax.sgd(0.1), "out": tmp_path / name, "settings": ONE}
+        return arrays(nlm_jax.fit(line(), squared_error, batches, steps=steps, **options))
+
+    whole, _ = run("whole", 25), run("parts", 17)
+    last, read[:] = read[17:25], []
+    jax.tree.map(assert_array_equal, run("parts", 25), whole)
+    assert read == last
+
+
+def test_anything_with_indices_and_a_length_is_an_iterable():
+    class Indexed:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return np.array([index])
+
+    task = Functions(squared_error, Indexed(), None, 1)
+    assert [task.batch(step)[0].item() for step in range(2, 7)] == [2, 0, 1, 2, 0]

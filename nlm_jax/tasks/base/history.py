@@ -14,7 +14,7 @@ from nlm_jax.data.order import EvenOrder, Order, TokenOrder
 from nlm_jax.data.packing import Lengths
 from nlm_jax.files import read_json
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.training.run_folder import run_of
 
 Examples = Int[np.ndarray, " some"]
 
@@ -23,15 +23,15 @@ def history_of(folder: ModelFolder, task: str) -> list[dict[str, Any]]:
     """Each of its runs, oldest first. Of a model that has left its run folder, nothing is known."""
     if folder.details.get("task") != task:
         return []
-    run = RunFolder(folder.path.parent)
-    if not (folder.path == run.model and run.results.exists() and (stored := run.stored_config())):
+    run, step = run_of(folder.path) or (None, None)
+    if not (run and (step or run.results.exists()) and (stored := run.stored_config())):
         return [{}]
     data, train = stored["data"], stored["train"]
     share = 0 if data["eval"] else data["eval_share"]
     latest = {
         "examples": [stored["fingerprints"]["data.train"], data["max_length"], share],
         "order": {key: train[key] for key in ("seed", "batch_size", "batch_tokens")},
-        "steps": read_json(run.results)["best_step"],
+        "steps": step or read_json(run.results)["best_step"],
     }
     return [*stored.get("history", []), latest]
 
@@ -54,11 +54,15 @@ def training_order(
     return UnseenFirst(sizes, unseen, train, len(history))
 
 
+def later_seed(seed: int, earlier_runs: int) -> int:
+    return (seed + 1_000_003 * earlier_runs) % 2**31
+
+
 class UnseenFirst(Order):
     """It finishes the epoch that an earlier run began. Each run then has shuffles of its own."""
 
     def __init__(self, sizes: Lengths, unseen: Examples, train: TrainConfig, earlier: int) -> None:
-        train = replace(train, seed=(train.seed + 1_000_003 * earlier) % 2**31)
+        train = replace(train, seed=later_seed(train.seed, earlier))
         self._unseen, self._whole = unseen, order_for(sizes, train)
         is_begun = len(unseen) < len(sizes)
         self._first = order_for(sizes[unseen], train) if is_begun else self._whole

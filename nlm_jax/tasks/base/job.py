@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,9 +28,11 @@ from nlm_jax.training.task import Batch
 from nlm_jax.training.tracking import Work
 
 if TYPE_CHECKING:
+    from nlm_jax.tasks.base.mixture import Mixture
     from nlm_jax.tasks.base.task import Task
 
 NOTHING_HELD_OUT = "Nothing is held out, so the last model is kept, without a score."
+OPEN_ENDED_STEPS = 1000  # that batches are planned for, in a run that may be extended
 UNPACKED = "unpacked"
 ReadingType = TypeVar("ReadingType", bound=Reading)
 
@@ -60,6 +63,7 @@ class Job(ABC):
     sizes: Lengths  # of the training examples, in tokens
     metric_names: Sequence[str]
     fingerprints: dict[str, str | None]  # of what each of these settings pointed to
+    mixture: "Mixture | None" = None
     loss_unit = 1.0
 
     @abstractmethod
@@ -73,6 +77,8 @@ class Job(ABC):
     def advice(self, config: RunConfig) -> Advice: ...
 
     def order(self, config: RunConfig) -> Order:
+        if self.mixture and self.mixture.is_mixed:
+            return self.mixture.order(config, len(self.start.history))
         examples = [self.fingerprints["data.train"], self.max_length, config.data.held_out_share]
         return training_order(self.sizes, config.train, examples, self.start.history)
 
@@ -123,11 +129,14 @@ class Job(ABC):
         """The model to keep, and any metrics that are to close the log. It may train others."""
         return model, {}
 
-    @abstractmethod
-    def save(self, run: RunFolder, model: Any) -> None: ...
+    def record_examples(self, run: RunFolder) -> None:  # noqa: B027
+        """Note in the run's folder what a later run, from one of its models, must know of them."""
 
-    def export(self, run: RunFolder, model: Any, details: dict[str, Any], **more: Any) -> None:
-        self.start.save(run.model, model, details, dtype=self.config.train.export_dtype, **more)
+    @abstractmethod
+    def save(self, path: Path, model: Any) -> None: ...
+
+    def export(self, path: Path, model: Any, details: dict[str, Any], **more: Any) -> None:
+        self.start.save(path, model, details, dtype=self.config.train.export_dtype, **more)
 
     @abstractmethod
     def score(self, saved: Any, examples: int) -> Findings:
@@ -149,7 +158,10 @@ class PackedJob(Job):
     def plan_for(self, order: Order, steps: int) -> BatchPlan:
         multiple = row_devices(self.mesh) * (self.config.train.accumulate or 1)
         compilation = COMPILATION_FLOPS if platform(self.mesh) == "cpu" else ON_AN_ACCELERATOR
-        return BatchPlan(self.sizes, order, steps, multiple, self.step_flops, compilation)
+        sampled = order
+        if self.config.is_open_ended:  # Other shapes would give other rounding and dropout.
+            sampled, steps = self.order(self.config), OPEN_ENDED_STEPS
+        return BatchPlan(self.sizes, order, steps, multiple, self.step_flops, compilation, sampled)
 
     def step_flops(self, shape: Shape) -> float:
         """Roughly. Attention counts double, for its softmax and its small matmuls."""

@@ -1,10 +1,14 @@
 """What the tasks that learn from plain text share."""
 
-from typing import ClassVar, NamedTuple
+import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.columns import Columns
-from nlm_jax.data.corpus import Corpus, read_corpus
+from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.locations import only
 from nlm_jax.tasks.base.job import announced
 from nlm_jax.tasks.base.task import Summary, Task
 
@@ -12,29 +16,53 @@ SHOWN_OF_A_DOCUMENT = 200  # characters
 
 
 class Part(NamedTuple):
-    corpus: Corpus
-    span: range  # of its characters
+    corpus: Any  # a Corpus or, for a task that takes them, TokenArrays
+    span: range  # of its characters, or of its tokens
+
+
+class Corpora(NamedTuple):
+    trained_on: list[Part]
+    held_out: list[Part]  # the end of each of those, or each source of `data.eval`
+    fingerprints: dict[str, str | None]
+
+    @property
+    def columns(self) -> Columns:
+        return self.trained_on[0].corpus.columns
+
+    def texts(self) -> Iterator[str]:
+        """To train a tokenizer on."""
+        passages = (corpus.passages(span) for corpus, span in self.trained_on)
+        return (passage.text for passage in itertools.chain.from_iterable(passages))
 
 
 class PlainTextTask(Task):
-    reads_conversations: ClassVar[bool] = False
+    def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Any:
+        return read_corpus(source, config, usual)
 
-    def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Corpus:
-        return read_corpus(source, config, usual, chats=self.reads_conversations)
-
-    def summary(self, reading: Corpus) -> Summary:
+    def summary(self, reading: Any) -> Summary:
         documents = (p.text[:SHOWN_OF_A_DOCUMENT] for p in reading.passages() if p.first)
         rows = ({"text": text, "label": None} for text in documents)
         return Summary(rows, characters=reading.characters)
 
 
-def read_corpora(task: Task, data: DataConfig) -> tuple[Part, Part, dict[str, str | None]]:
+def read_corpora(task: Task, data: DataConfig) -> Corpora:
     """The text to train on, the text to score on, and their fingerprints."""
-    corpus = announced(task.read(data.train or "", data))
-    trained_on, held_out = corpus.split(data.held_out_share)
-    fingerprints = {"data.train": corpus.fingerprint, "data.eval": None}
-    if data.eval is None:
-        return Part(corpus, trained_on), Part(corpus, held_out), fingerprints
-    other = announced(task.read(data.eval, data, corpus.columns))
-    fingerprints["data.eval"] = other.fingerprint
-    return Part(corpus, trained_on), Part(other, range(other.characters)), fingerprints
+
+    def read(given: Source, usual: Columns | None = None) -> list[Any]:
+        mixes = "data.weights" in task.settings and not isinstance(given, str) and given
+        return [announced(task.read(one, data, usual)) for one in mixes or [only(given)]]
+
+    corpora = read(data.train or "")
+    splits = [corpus.split(data.held_out_share) for corpus in corpora]
+    trained_on, held_out = (list(map(Part, corpora, spans)) for spans in zip(*splits, strict=True))
+    fingerprints = {"data.train": _fingerprint(corpora), "data.eval": None}
+    if data.eval is not None:
+        others = read(data.eval, corpora[0].columns)
+        held_out = [Part(other, other.whole) for other in others]
+        fingerprints["data.eval"] = _fingerprint(others)
+    return Corpora(trained_on, held_out, fingerprints)
+
+
+def _fingerprint(corpora: list[Any]) -> str:
+    first, *others = each = [corpus.fingerprint for corpus in corpora]
+    return hashlib.sha256("".join(each).encode()).hexdigest() if others else first

@@ -41,6 +41,12 @@ class Predictor:
     def stream(self, text: str, config: RunConfig) -> Iterator[str]:
         raise NlmError(f"{self._folder.name} does not write text.\nCall the model instead.")
 
+    def score(self, pairs: Sequence[tuple[Any, str]], config: RunConfig) -> Any:
+        raise NlmError(
+            f"{self._folder.name} does not write text, and so gives it no probability.\n"
+            "Use a language model or a translator."
+        )
+
     def _refuse(self) -> NoReturn:
         if custom := self._folder.own_task:
             raise NlmError(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -53,13 +53,19 @@ def open_start(
     framing: Framing,
     begun: Begun,
     most_tokens: int | None = None,
+    untrained: Callable[[], Tokenizer] | None = None,
 ) -> Blueprint:
-    """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer."""
+    """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer.
+
+    Where the data has no texts for that, `untrained` gives one.
+    """
     name, network = chosen_model(task, config)
     if network is None:
         return _open_folder(task, config, name, begun.stored)
     if begun.tokenizer.exists():
         tokenizer = Tokenizer.load(begun.tokenizer)
+    elif untrained and not _is_stored(config.tokenizer.name or ""):
+        tokenizer = untrained()
     elif isinstance(network, Word2VecConfig):
         asked = config.tokenizer
         most, lowercase = asked.vocab_size or network.vocab_size, asked.lowercase is not False
@@ -208,7 +214,7 @@ def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: in
             f"{name} is both a kind of tokenizer and a folder here.\n"
             f"Write ./{name} for the folder, or rename it to train a new one."
         )
-    if name in KINDS or not ("/" in name or Path(name).is_dir()):
+    if not _is_stored(name):
         # A preset's size suits subwords. An alphabet is taken whole, however large.
         size = asked or (2**16 if name == "character" else size)
         with console.stderr.status("Training the tokenizer"):
@@ -216,6 +222,11 @@ def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: in
     if asked:
         raise NlmError(f"{name} has its vocabulary already.\nLeave out tokenizer.vocab_size.")
     return Tokenizer.load(find_tokenizer(name))
+
+
+def _is_stored(name: str) -> bool:
+    """Whether it names a tokenizer that exists, rather than a kind to train."""
+    return bool(name) and name not in KINDS and ("/" in name or Path(name).is_dir())
 
 
 def _blueprint(

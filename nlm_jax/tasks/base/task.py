@@ -71,6 +71,7 @@ class Task:
     inference_settings: ClassVar[
         tuple[str, ...]
     ] = ()  # the prefixes of those that bear on its score
+    optimizer_from_scratch: ClassVar[str] = "adamw"  # Fine-tuning always takes AdamW.
     needs_mask_token: ClassVar[bool] = False
     writes_text: ClassVar[bool] = False
     has_classes: ClassVar[bool] = False  # whose names are the model's labels

@@ -2,13 +2,14 @@
 
 import math
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.sharding import AbstractMesh
 from jaxtyping import Bool, Int, PRNGKeyArray
 
-from nlm_jax import console
+from nlm_jax import console, hosts
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.order import ChainedOrder, Leg
@@ -147,6 +148,7 @@ class FineTuningJob(PackedJob):
         """The training examples that linear models learn from. A brief run reads fewer."""
         examples, train = self.train.examples, self.config.train
         trained_on = max(SMALL_FILE, (train.steps or 0) * (train.batch_size or 0))
+        trained_on = len(examples) if self.config.is_open_ended else trained_on
         affordable = self.task.probe_tokens * len(examples) // int(self.sizes.sum())
         shuffled = np.random.RandomState(0).permutation(len(examples))
         rows = np.sort(shuffled[: max(1, min(trained_on, affordable, MOST_LINEAR_ROWS))])
@@ -191,15 +193,18 @@ class FineTuningJob(PackedJob):
             )
         return outputs
 
-    def save(self, run: RunFolder, model: Any) -> None:
+    def save(self, path: Path, model: Any) -> None:
         task, columns = self.task, self.data.columns
         details = task.details() | {"text": columns.text, "label": columns.label}
         details |= {"max_length": self.max_length} | self.data.of_labels
         if isinstance(self.train, Documents):
             details["windows"] = True
         model = self._in_label_units(model)
-        self.export(run, model, details, labels=task.labels, multi_label=task.multi_label)
-        self.data.memory.save_with(self.train.examples, run.trained_on)
+        self.export(path, model, details, labels=task.labels, multi_label=task.multi_label)
+
+    def record_examples(self, run: RunFolder) -> None:
+        if hosts.is_first():
+            self.data.memory.save_with(self.train.examples, run.trained_on)
 
     def score(self, saved: Any, examples: int) -> Findings:
         data = self.data

@@ -15,7 +15,7 @@ from nlm_jax.files import atomically
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.training.run_folder import RunFolder, run_of
 
 Digests = UInt64[np.ndarray, " rows"]
 
@@ -34,8 +34,8 @@ class Memory:
         self._digests, self.is_complete = digests([]), True
         if not isinstance(start, ModelFolder) or start.details.get("task") not in ENCODER_HEADS:
             return
-        run = RunFolder(start.path.parent)
-        if start.path != run.model:
+        run, _ = run_of(start.path) or (None, None)
+        if run is None:
             self.is_complete = False
         elif run.trained_on.exists():
             self._digests = np.load(run.trained_on)

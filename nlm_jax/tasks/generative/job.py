@@ -1,5 +1,6 @@
 """What training a language model and training a translator have in common."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,11 +38,12 @@ class GenerativeJob(PackedJob):
             start.generation["eos_token_id"] = [start.end_ids[0], *start.stop_ids]
         Strategy.of(config.decode, [], 0, start.constraints)  # refused now, and not after training
 
-    def warn_of_unknowns(self, tokens: TokenFile) -> None:
+    def warn_of_unknowns(self, files: Sequence[TokenFile]) -> None:
         tokenizer = self.start.tokenizer
         if tokenizer.unknown_id is None or tokenizer.unknown_id in self.start.end_ids:
             return
-        counts = tokens.counts(tokenizer.vocab_size)
+        size = max(tokenizer.vocab_size, self.start.config.network.vocab_size)
+        counts = np.sum([file.counts(size) for file in files], axis=0)
         if unknown := counts[tokenizer.unknown_id]:
             console.warn(
                 f"{unknown:,.0f} tokens ({unknown / counts.sum():.2%}) are not in the vocabulary. "
@@ -52,7 +54,9 @@ class GenerativeJob(PackedJob):
         config, sizes = self.start.config.network, self.train.sizes
         blocks = config.layers * (2.5 if self.start.config.family == "encoder-decoder" else 1)
         for_a_token = blocks * block_activation_bytes(config, int(sizes.max()))
-        return (for_a_token + 8 * config.vocab_size) * sizes.mean()
+        return (for_a_token + 8 * config.vocab_size) * (
+            self.mixture.mean_size if self.mixture else sizes.mean()
+        )
 
     def work(self) -> Work:
         return Work(self.train.mean_tokens, self.train.flops(self.start.config.network))

@@ -44,7 +44,7 @@ def summed_loss(
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     inputs, targets = batch["inputs"], batch["targets"]
     # Padding is known by its segment, not by its id, which may be the end token's too.
-    real = (inputs["segments"] != 0).astype(np.float32)
+    real = ((inputs["segments"] != 0) * batch.get("scored", 1)).astype(np.float32)
     if isinstance(model, BiLM):  # going backward, the targets are read and the inputs predicted
         ids, segments, keys = inputs["ids"], inputs["segments"], split_key(key, 2)
         ahead = model.vectors("forward", ids, segments, key=keys[0])

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
@@ -12,6 +14,7 @@ from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.models import Seq2Seq
 from nlm_jax.tasks.base.predictor import Predictor
+from nlm_jax.tasks.generative.scoring import Scored, log_probabilities
 from nlm_jax.tasks.generative.text_generator import TextGenerator
 
 
@@ -51,11 +54,28 @@ class GenerativePredictor(Predictor, ABC):
             yield so_far[shown:]
         self._warn_of_cuts(writer, [prompt], [new], config)
 
+    def score(self, pairs: Sequence[tuple[Any, str]], config: RunConfig) -> np.ndarray:
+        folder, positions = self._folder, self._positions(config)
+        examples = [self._scored(prompt, continuation, config) for prompt, continuation in pairs]
+        for index, (context, continuation, source) in enumerate(examples):
+            if (length := max(len(context + continuation) - 1, len(source or ()))) > positions:
+                problem = f"has {length:,} tokens with its continuation, but {folder.name} reads"
+                raise BadText(index, str(pairs[index][0]), f"{problem} {positions:,}.\nShorten it.")
+            if not context:
+                raise BadText(
+                    index, "", "is empty, and the model has no start token.\nGive a prompt."
+                )
+            folder.check_id(max(context + continuation + (source or [])))
+        return log_probabilities(self.module, examples, self._mesh)
+
+    @abstractmethod
+    def _scored(self, prompt: Any, continuation: str, config: RunConfig) -> Scored: ...
+
     def warm_up(self, config: RunConfig) -> None:
         self._writer(config).warm_up(config.decode)
 
     def prompt(self, text: str, config: RunConfig) -> Tokens:
-        return self._prompts([text], config, self._writer(config).positions)[0]
+        return self._prompts([text], config, self._positions(config))[0]
 
     @abstractmethod
     def _encode(self, text: str, config: RunConfig) -> Tokens: ...
@@ -64,13 +84,15 @@ class GenerativePredictor(Predictor, ABC):
     def _should_end(self, config: RunConfig) -> bool:
         """Whether a text that just stops has been cut short."""
 
-    def _writer(self, config: RunConfig) -> TextGenerator:
+    def _positions(self, config: RunConfig) -> int:
         folder = self._folder
         trained = max(folder.details.get("max_length", 0), folder.config.network.max_positions)
         folder.check_length(positions := config.data.max_length or trained)
-        return TextGenerator(
-            folder, self.module, positions, folder.details.get("length_ratio", 1.0)
-        )
+        return positions
+
+    def _writer(self, config: RunConfig) -> TextGenerator:
+        ratio = self._folder.details.get("length_ratio", 1.0)
+        return TextGenerator(self._folder, self.module, self._positions(config), ratio)
 
     def _prompts(self, texts: Sequence[str], config: RunConfig, positions: int) -> list[Tokens]:
         folder, prompts = self._folder, [self._encode(text, config) for text in texts]

@@ -2,35 +2,94 @@
 
 from typing import Any
 
+import numpy as np
+import scipy.special
+
 from nlm_jax import console
 from nlm_jax.config.run import RunConfig, Source
-from nlm_jax.data.corpus import read_corpus
+from nlm_jax.config.settings import apply
+from nlm_jax.data.choices import holds_choices, read_choices
+from nlm_jax.data.corpus import read_any_corpus
 from nlm_jax.decoding.generate import Tokens
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import BadText, NlmError
+from nlm_jax.tasks.base.job import announced
 from nlm_jax.tasks.generative.next_token import mean_loss
 from nlm_jax.tasks.generative.predictor import GenerativePredictor
+from nlm_jax.tasks.generative.scoring import Scored
 from nlm_jax.tasks.generative.text_generator import TextGenerator
-from nlm_jax.tasks.lm.windows import Windows, metrics, tokenised, warn_of_cut_conversations
+from nlm_jax.tasks.lm.tokenising import tokenised
+from nlm_jax.tasks.lm.windows import length_for, metrics, nothing_in, windows_of
 
 LONGEST_SCORING_WINDOW = 1024  # of a published model, whose positions may run to millions
 
 
 class LanguageModelPredictor(GenerativePredictor):
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
-        folder = self._folder
-        corpus = read_corpus(source, config.data, folder.columns, chats=True)
-        console.say(corpus.describe())
-        usual = min(folder.config.network.max_positions, LONGEST_SCORING_WINDOW)
-        folder.check_length(
-            length := config.data.max_length or folder.details.get("max_length", usual)
+        if holds_choices(source, config.data):
+            return self._choose(source, config)
+        folder, network = self._folder, self._folder.config.network
+        corpus = announced(read_any_corpus(source, config.data, folder.columns))
+        # A model of format 1 that was trained on conversations had a loss on every token.
+        trained = folder.details.get(
+            "loss_on", "all" if folder.details.get("chat") else "assistant"
         )
-        windows = Windows(tokenised(corpus, range(corpus.characters), folder), length)
-        if not windows.sizes.size:
-            raise NlmError(f"{corpus.source} has no two tokens in a row to score.\nGive more text.")
-        console.say(f"  scored in windows of {length} tokens")
-        warn_of_cut_conversations(corpus, windows.tokens, length)
-        loss = mean_loss(self.module, windows, self._mesh)
-        return metrics(loss) | {"tokens": int(windows.sizes.sum())}
+        files = tokenised(corpus, corpus.whole, folder, config.train.loss_on or trained)
+        usual = folder.details.get("max_length", min(network.max_positions, LONGEST_SCORING_WINDOW))
+        length = config.data.max_length or length_for(
+            [(corpus, files)], usual, network.max_positions
+        )
+        folder.check_length(length)
+        windows = windows_of(corpus, files, length)
+        if not (tokens := windows.scored_tokens(network.vocab_size)):
+            raise NlmError(nothing_in(corpus, length, "score"))
+        is_replies = corpus.has_chats and files[0].scored
+        console.say(
+            "  scored on the assistant's tokens"
+            if is_replies
+            else f"  scored in windows of {length} tokens"
+        )
+        return metrics(mean_loss(self.module, windows, self._mesh)) | {"tokens": tokens}
+
+    def _choose(self, source: Source, config: RunConfig) -> dict[str, Any]:
+        """The likeliest choice is the answer. `accuracy_norm` first divides by their lengths."""
+        examples = announced(read_choices(source, config.data)).examples
+        space = "" if _asks_for_chat(config) else " "
+        pairs = [(e.texts[0], space + choice) for e in examples for choice in e.texts[1:]]
+        ends = np.cumsum([len(example.texts) - 1 for example in examples])
+        try:
+            scores = np.split(self.score(pairs, config), ends[:-1])
+        except BadText as error:
+            example = examples[ends.searchsorted(error.index, "right")]
+            raise NlmError(f"{example.path}, line {example.line}: {error.problem}") from None
+        found = [
+            [
+                sums.argmax() == example.label,
+                (sums / [len(choice) for choice in example.texts[1:]]).argmax() == example.label,
+                -scipy.special.log_softmax(sums)[example.label],
+            ]
+            for sums, example in zip(scores, examples, strict=True)
+        ]
+        means = zip(("accuracy", "accuracy_norm", "loss"), np.mean(found, 0).tolist(), strict=True)
+        return dict(means) | {"rows": len(examples)}
+
+    def _scored(self, prompt: Any, continuation: str, config: RunConfig) -> Scored:
+        """The two are tokenised as the one text that they make, where that keeps them apart."""
+        tokenizer, plain = self._folder.tokenizer, apply(config, {"decode.chat": False})
+        if not isinstance(prompt, str) or _asks_for_chat(config):
+            prompt = tokenizer.chat(
+                _messages(prompt, config) if isinstance(prompt, str) else prompt
+            )
+            before: Tokens = []
+        else:
+            before = tokenizer.frame[0] if prompt.strip() else self._encode("", plain)
+        texts = prompt + continuation, prompt, prompt.rstrip(" ")
+        whole, *contexts = tokenizer.encode_bare(texts)
+        before = [] if whole[: len(before)] == before else before  # It may be written out.
+        # A space at the prompt's end belongs to the next word's token.
+        for context in contexts:
+            if whole[: len(context)] == context:
+                return Scored(before + context, whole[len(context) :])
+        return Scored(before + contexts[0], tokenizer.encode_bare([continuation])[0])
 
     def _chats(self, config: RunConfig) -> bool:
         usually = self._folder.details.get("chat", self._folder.tokenizer.has_chat_template)
@@ -54,9 +113,7 @@ class LanguageModelPredictor(GenerativePredictor):
         if config.data.prefix:
             raise NlmError("data.prefix is for translate, not lm.\nPut it in the prompt.")
         if self._chats(config):
-            turns = {"system": config.decode.system, "user": text}
-            messages = [{"role": role, "content": c} for role, c in turns.items() if c is not None]
-            return tokenizer.encode_bare([tokenizer.chat(messages)])[0]
+            return tokenizer.encode_bare([tokenizer.chat(_messages(text, config))])[0]
         # GPT-2's texts begin after the end of another. A model of one stream has seen no beginning.
         beginning = (
             self._folder.end_ids[:1] if tokenizer.start_id in (None, tokenizer.end_id) else []
@@ -65,3 +122,12 @@ class LanguageModelPredictor(GenerativePredictor):
         if ids[: 2 * len(start)] == 2 * start:  # a laid-out conversation has its own start token
             ids = ids[len(start) :]
         return ids or beginning
+
+
+def _asks_for_chat(config: RunConfig) -> bool:
+    return bool(config.decode.system) if config.decode.chat is None else config.decode.chat
+
+
+def _messages(text: str, config: RunConfig) -> list[dict[str, str]]:
+    turns = {"system": config.decode.system, "user": text}
+    return [{"role": role, "content": c} for role, c in turns.items() if c is not None]

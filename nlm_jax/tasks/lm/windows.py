@@ -1,106 +1,147 @@
 """Language modelling: documents cut into windows, and perplexity."""
 
-import itertools
-import json
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.corpus import Corpus, Passage
-from nlm_jax.data.packing import Placement, lay_out
-from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.data.packing import EMPTY, Lengths, Placement, lay_out
+from nlm_jax.data.token_cache import TokenFile
+from nlm_jax.errors import NlmError
 from nlm_jax.models.cost import training_flops
 from nlm_jax.tasks.base.metrics import perplexity
-from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.parts import PART, parts
 
 METRICS = ("perplexity", "loss")
-PARTS_AT_ONCE = 128
+
+
+class Cut(NamedTuple):
+    """The windows of one file."""
+
+    file: TokenFile
+    starts: Lengths
+    sizes: Lengths
+
+
+def cut(file: TokenFile, length: int) -> Cut:
+    """Each token but a document's first is predicted once, from those before it in its window."""
+    predicted = np.maximum(file.lengths - 1, 0)
+    counts = -(-predicted // length)
+    first = np.cumsum(counts) - counts  # the number of each document's first window
+    starts = np.repeat(file.starts - first * length, counts)
+    starts += np.arange(0, counts.sum() * length, length)
+    sizes = np.full(counts.sum(), length, np.int32)
+    sizes[(first + counts - 1)[counts > 0]] = (predicted[counts > 0] - 1) % length + 1
+    return Cut(file, starts, sizes)
+
+
+def conversations(file: TokenFile, length: int, source: str) -> Cut:
+    """A reply that was cut off from its question would teach the model to answer without one."""
+    too_long = file.lengths > length + 1
+    what = (
+        f"{too_long.sum():,} of {len(too_long):,} conversation(s) in {source} are over {length:,}"
+    )
+    remedy = (
+        f"data.max_length={file.lengths.max(initial=1) - 1} keeps them all whole, if the model has "
+        "so many positions."
+    )
+    if file.scored is None:
+        if too_long.any():
+            console.warn(f"{what} tokens, and are cut into windows that lack the start. {remedy}")
+        return cut(file, length)
+    if too_long.any():
+        console.warn(f"{what} tokens, and are left out. {remedy}")
+    replies = np.add.reduceat(file.scored.ids, file.starts, dtype=int) if file.size else too_long
+    if file.size and not replies.any():
+        raise NlmError(
+            f"No message in {source} has the role assistant, whose tokens have the loss.\n"
+            "Give the replies that role, or set train.loss_on=all."
+        )
+    kept = ~too_long & (replies > 0)
+    return Cut(file, file.starts[kept], (file.lengths[kept] - 1).astype(np.int32))
 
 
 class Windows:
-    """Each token but a document's first is predicted once, from those before it in its window."""
+    """Those of several files, numbered on."""
 
-    def __init__(self, tokens: TokenFile, length: int) -> None:
-        self.tokens = tokens
-        predicted = np.maximum(tokens.lengths - 1, 0)
-        counts = -(-predicted // length)
-        first = np.cumsum(counts) - counts  # the number of each document's first window
-        self.starts = np.repeat(tokens.starts - first * length, counts)
-        self.starts += np.arange(0, counts.sum() * length, length)
-        self.sizes = np.full(counts.sum(), length, np.int32)
-        self.sizes[(first + counts - 1)[counts > 0]] = (predicted[counts > 0] - 1) % length + 1
+    def __init__(self, cuts: Sequence[Cut]) -> None:
+        self.cuts, self._ends = cuts, np.cumsum([len(each.sizes) for each in cuts])
+        self.sizes = np.concatenate([np.empty(0, np.int32), *(each.sizes for each in cuts)])
+        self._has_unscored = any(each.file.scored for each in cuts)
 
     @property
     def mean_tokens(self) -> float:
         return float(self.sizes.mean())
 
+    def read(self, window: int) -> tuple[Int[np.ndarray, " size+1"], Int[np.ndarray, " size+1"]]:
+        """Its tokens with the one after them, and 1 for each of those that has a loss."""
+        number = int(self._ends.searchsorted(window, "right"))
+        file, starts, sizes = self.cuts[number]
+        at = window - self._ends[number]  # from the file's end
+        span = slice(starts[at], starts[at] + sizes[at] + 1)
+        ids = file.ids[span].astype(np.int32)
+        return ids, file.scored.ids[span].copy() if file.scored else np.ones_like(ids)
+
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
-        stored = self.tokens.ids
-        ids, segments = lay_out(stored, self.starts, self.sizes, placement, length)
-        targets, _ = lay_out(stored[1:], self.starts, self.sizes, placement, length)
-        return {"inputs": {"ids": ids, "segments": segments}, "targets": targets}
+        used = placement[placement != EMPTY]
+        pieces = [(np.empty(0, int),) * 2, *map(self.read, used)]
+        tokens, flags = map(np.concatenate, zip(*pieces, strict=True))
+        local = np.full_like(placement, EMPTY)
+        local[placement != EMPTY], sizes = range(len(used)), self.sizes[used]
+        where = (sizes + 1).cumsum() - (sizes + 1), sizes, local, length
+        ids, segments = lay_out(tokens, *where)
+        batch = {
+            "inputs": {"ids": ids, "segments": segments},
+            "targets": lay_out(tokens[1:], *where)[0],
+        }
+        return batch | ({"scored": lay_out(flags[1:], *where)[0]} if self._has_unscored else {})
 
     def flops(self, config: NetworkConfig, length: int | None = None) -> float:
         return training_flops(config, length or self.mean_tokens)
 
+    def counts(self, vocab_size: int) -> Float[np.ndarray, " vocabulary"]:
+        return sum((each.file.counts(vocab_size) for each in self.cuts), np.zeros(vocab_size))
 
-def tokenised(corpus: Corpus, span: range, model: Blueprint) -> TokenFile:
-    tokenizer = model.tokenizer
-    before, after = tokenizer.frame
-    after = (after or model.end_ids[:1]) if corpus.has_records else []
-    passages: Iterable[Passage] = corpus.passages(span)
+    def targets(self, vocab_size: int) -> Float[np.ndarray, " vocabulary"]:
+        """How often each token has a loss. Unlike `counts`, this may read every window."""
+        if not self._has_unscored:
+            return self.counts(vocab_size)
+        windows = map(self.read, range(len(self.sizes)))
+        scored = [np.empty(0, int), *(ids[1:][flags[1:] > 0] for ids, flags in windows)]
+        return np.bincount(np.concatenate(scored), minlength=vocab_size)
+
+    def scored_tokens(self, vocab_size: int) -> int:
+        return int((self.targets(vocab_size) if self._has_unscored else self.sizes).sum())
+
+
+def windows_of(corpus: Any, files: Sequence[TokenFile], length: int) -> Windows:
     if corpus.has_chats:
-        before, after = [], []  # the template has its own special tokens
-        passages = (Passage(tokenizer.chat(json.loads(p.text), reply=False)) for p in passages)
-    key = "lm", corpus.fingerprint, corpus.has_chats, span, tokenizer.fingerprint(), before, after
-    runs = _runs(passages, tokenizer, before, after)
-    return model.checked_file(cached_tokens(key, runs, tokenizer.vocab_size))
+        return Windows([conversations(file, length, corpus.source) for file in files])
+    return Windows([cut(file, length) for file in files])
 
 
-def warn_of_cut_conversations(corpus: Corpus, tokens: TokenFile, length: int) -> None:
-    if corpus.has_chats and (cut := int((tokens.lengths > length + 1).sum())):
-        console.warn(
-            f"{cut:,} of {len(tokens.lengths):,} conversation(s) are cut into windows of {length} "
-            f"tokens, whose later ones lack the start. data.max_length={tokens.lengths.max() - 1} "
-            "keeps them all whole, if the model has so many positions."
+def length_for(parts: Sequence[tuple[Any, Sequence[TokenFile]]], usual: int, most: int) -> int:
+    """The usual length of a window, or as much more as keeps each conversation whole."""
+    lengths = (file.lengths for corpus, files in parts if corpus.has_chats for file in files)
+    return max([usual, *(int(each[each <= most + 1].max(initial=0)) - 1 for each in lengths)])
+
+
+def nothing_in(corpus: Any, length: int, purpose: str) -> str:
+    if corpus.has_chats:
+        return (
+            f"{corpus.source} has no conversation of at most {length:,} tokens to {purpose}.\n"
+            "Raise data.max_length, or give shorter ones."
         )
-
-
-def _runs(
-    passages: Iterable[Passage], tokenizer: Tokenizer, before: list[int], after: list[int]
-) -> Iterator[Run]:
-    # Some tokenizers mark the start of a text. A stand-in takes that mark for a later part.
-    stand_in, pieces = tokenizer.encode_bare(["a"])[0], _in_parts(passages)
-    while some := list(itertools.islice(pieces, PARTS_AT_ONCE)):
-        texts = [text if first else "a" + text for text, first, _ in some]
-        for (text, first, last), ids in zip(some, tokenizer.encode_bare(texts), strict=True):
-            if first:
-                ids = before + ids
-            elif ids[: len(stand_in)] == stand_in:
-                ids = ids[len(stand_in) :]
-            else:
-                (ids,) = tokenizer.encode_bare([text])
-            yield ids + after * last, first
-
-
-def _in_parts(passages: Iterable[Passage]) -> Iterator[tuple[str, bool, bool]]:
-    """Each part, whether it begins a document, and whether it ends a passage."""
-    for text, first in passages:
-        cut = list(parts(text, PART))
-        for number, part in enumerate(cut, start=1):
-            yield part, first and number == 1, number == len(cut)
+    return f"{corpus.source} has no two tokens in a row to {purpose}.\nGive more text."
 
 
 def metrics(loss: float) -> dict[str, float]:
     return {"perplexity": perplexity(loss), "loss": loss}
 
 
-def unigram_loss(train: TokenFile, held_out: TokenFile, vocab_size: int) -> float:
+def unigram_loss(counts: Float[np.ndarray, " vocabulary"], held_out: Windows) -> float:
     """Of a model that ignores the context: each token's frequency in training, with one added."""
-    counts, wanted = train.counts(vocab_size) + 1, held_out.counts(vocab_size)
-    return float(-(wanted @ np.log(counts / counts.sum())) / wanted.sum())
+    wanted = held_out.targets(len(counts))
+    return float(-(wanted @ np.log((counts + 1) / (counts + 1).sum())) / wanted.sum())

@@ -28,6 +28,7 @@ class MaskedLanguageModelling(PlainTextTask):
     network: ClassVar = TransformerConfig
     default_model: ClassVar = "bert-tiny"
     settings: ClassVar = (
+        "data.weights",
         *COMMON_SETTINGS,
         *("train.mask_share", "train.whole_words", "train.next_sentence"),
     )

@@ -1,7 +1,11 @@
 """Pre-training an encoder on plain text: from random weights, or on from a trained one."""
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from nlm_jax.config.run import RunConfig
@@ -16,6 +20,7 @@ from nlm_jax.tasks.base.job import (
     PackedJob,
     describe_new,
 )
+from nlm_jax.tasks.base.mixture import Mixture
 from nlm_jax.tasks.base.plain_text import read_corpora
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.base.task import Task
@@ -26,8 +31,7 @@ from nlm_jax.tasks.mlm.masked_text import (
     MaskedText,
     pre_training_loss,
 )
-from nlm_jax.tasks.mlm.spans import Spans, tokenised
-from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.tasks.mlm.spans import JoinedSpans, Spans, tokenised
 from nlm_jax.training.tracking import Work
 
 CHARACTERS_FOR_A_TOKEN = 500  # of a new vocabulary, so that most tokens are seen often enough
@@ -35,13 +39,15 @@ SMALLEST_VOCABULARY = 1000
 
 
 class PreTrainingJob(PackedJob):
+    mixture: Mixture
+
     def __init__(self, task: Task, config: RunConfig, begun: Begun) -> None:
         self.task = task
-        trained_on, held_out, self.fingerprints = read_corpora(task, config.data)
-        self.corpus = corpus = trained_on.corpus
-        texts = (passage.text for passage in corpus.passages(trained_on.span))
-        most = max(SMALLEST_VOCABULARY, len(trained_on.span) // CHARACTERS_FOR_A_TOKEN)
-        self.start = start = open_start(task, config, texts, "both", begun, most)
+        corpora = read_corpora(task, config.data)
+        self.fingerprints, self.columns = corpora.fingerprints, corpora.columns
+        characters = sum(len(part.span) for part in corpora.trained_on)
+        most = max(SMALLEST_VOCABULARY, characters // CHARACTERS_FOR_A_TOKEN)
+        self.start = start = open_start(task, config, corpora.texts(), "both", begun, most)
         self.fingerprints["model.name"] = start.fingerprint()
         positions = start.config.network.max_positions
         self.max_length = config.data.max_length or min(positions, USUAL_LENGTH)
@@ -54,25 +60,31 @@ class PreTrainingJob(PackedJob):
                 "Leave out train.next_sentence."
             )
         words, share = config.train.whole_words, config.train.mask_share
-        both = [tokenised(*part, start.tokenizer, words) for part in (trained_on, held_out)]
+        self.texts, held_out = (
+            [tokenised(*part, start.tokenizer, words) for part in parts] for parts in corpora[:2]
+        )
+        spans_of = partial(Spans, tokenizer=start.tokenizer, max_length=self.max_length)
         self.pairs = (
             (start.tells_next_sentences or not start.is_trained) if asked is None else asked
         )
-        if self.pairs and not Spans(both[0], start.tokenizer, self.max_length, True).is_pair.any():
+        if self.pairs and not any(spans_of(text, pairs=True).is_pair.any() for text in self.texts):
             if asked:
                 raise NlmError(
-                    f"{corpus.source} has no document of two sentences.\n"
+                    f"{config.data.train} has no document of two sentences.\n"
                     "Give longer documents, or leave out train.next_sentence."
                 )
             self.pairs = False
-        self.train, self.held_out = (
-            MaskedText(Spans(text, start.tokenizer, self.max_length, self.pairs), start, share)
-            for text in both
+        self.spans, self.held_out_spans = (
+            [spans_of(text, pairs=self.pairs) for text in texts] for texts in (self.texts, held_out)
         )
+        for (corpus, _), spans in zip(corpora.trained_on, self.spans, strict=True):
+            if not spans.sizes.size:
+                raise NlmError(f"{corpus.source} has no tokens to learn from.\nGive more text.")
+        self.mixture = Mixture(corpora, [spans.sizes for spans in self.spans], config, begun)
+        self.train = MaskedText(JoinedSpans(self.spans), start, share)
+        self.held_out = [MaskedText(spans, start, share) for spans in self.held_out_spans]
         self.sizes = self.train.spans.sizes
-        if not self.sizes.size:
-            raise NlmError(f"{corpus.source} has no tokens to learn from.\nGive more text.")
-        scored_pairs = bool(self.held_out.spans.is_pair.any())
+        scored_pairs = any(spans.is_pair.any() for spans in self.held_out_spans)
         self.metric_names = (*METRICS, *[NEXT_SENTENCE] * scored_pairs)
         # A trained head that is not used is kept all the same: a classifier starts from it.
         self.has_next_head = self.pairs or start.tells_next_sentences
@@ -81,19 +93,23 @@ class PreTrainingJob(PackedJob):
             self.new += [*start.lacks("mlm", ["head.hidden"]), "head.output"]
 
     def describe(self) -> list[str]:
-        lines = describe_new(self.new) + [
-            f"{name} on {spans.tokens:,} tokens, in {len(spans.sizes):,} example(s) of up to "
-            f"{self.max_length}; {spans.is_pair.sum():,} are next-sentence pairs"
-            for name, spans in (("Training", self.train.spans), ("Evaluation", self.held_out.spans))
-            if spans.sizes.size
-        ]
-        return lines if self.held_out.can_be_scored else [*lines, NOTHING_HELD_OUT]
+        def line(name: str, sources: list[Spans]) -> str:
+            counts = np.sum([[s.tokens, len(s.sizes), s.is_pair.sum()] for s in sources], axis=0)
+            return (
+                f"{name} on {counts[0]:,} tokens, in {counts[1]:,} example(s) of up to "
+                f"{self.max_length}; {counts[2]:,} are next-sentence pairs"
+            )
+
+        lines = [*describe_new(self.new), line("Training", self.spans), *self.mixture.describe()]
+        is_scored = any(text.can_be_scored for text in self.held_out)
+        return [*lines, line("Evaluation", self.held_out_spans) if is_scored else NOTHING_HELD_OUT]
 
     def advice(self, config: RunConfig) -> Advice:
-        width, sizes = max(self.start.config.network.width, 128), self.train.spans.sizes
+        width = max(self.start.config.network.width, 128)
         settings = {
-            "train.batch_size": min(max(4, round(2048 / sizes.mean())), len(sizes)),
+            "train.batch_size": min(max(4, round(2048 / self.mixture.mean_size)), len(self.sizes)),
             "train.next_sentence": self.pairs,
+            "train.patience": 0,
             "optim.beta2": 0.99,
             "optim.lr": (0.04 if self.start.is_trained else 0.2) / width,
         }
@@ -104,10 +120,10 @@ class PreTrainingJob(PackedJob):
     def activation_bytes(self) -> float:
         config, sizes = self.start.config.network, self.train.spans.sizes
         blocks = config.layers * block_activation_bytes(config, int(sizes.max()))
-        return (blocks + 8 * config.vocab_size * self.train.masking.share) * sizes.mean()
+        return (blocks + 8 * config.vocab_size * self.train.masking.share) * self.mixture.mean_size
 
     def work(self) -> Work:
-        tokens, share = float(self.train.spans.sizes.mean()), self.train.masking.share
+        tokens, share = self.mixture.mean_size, self.train.masking.share
         return Work(tokens, training_flops(self.start.config.network, tokens, 0, share))
 
     def initial_model(self) -> MaskedLanguageModel:
@@ -126,22 +142,28 @@ class PreTrainingJob(PackedJob):
         return pre_training_loss(model, batch, key)
 
     def evaluate(self, model: MaskedLanguageModel) -> dict[str, float]:
-        return self.held_out.metrics(model, self.mesh) if self.held_out.can_be_scored else {}
+        return self._over_sources(lambda text: text.metrics(model, self.mesh))
 
-    def save(self, run: RunFolder, model: MaskedLanguageModel) -> None:
-        details = {"task": "mlm", "text": self.corpus.columns.text, "max_length": self.max_length}
+    def _over_sources(self, score: Callable[[MaskedText], dict[str, float]]) -> dict[str, float]:
+        scores = [score(text) if text.can_be_scored else {} for text in self.held_out]
+        return self.mixture.combined(scores, [spans.tokens for spans in self.held_out_spans])
+
+    def save(self, path: Path, model: MaskedLanguageModel) -> None:
+        details = {"task": "mlm", "text": self.columns.text, "max_length": self.max_length}
         masking = {"mask_share": self.train.masking.share, "next_sentence": self.pairs}
-        whole_words = self.train.spans.text.word_starts is not None
-        self.export(run, model, details | masking | {"whole_words": whole_words})
+        whole_words = self.texts[0].word_starts is not None
+        self.export(path, model, details | masking | {"whole_words": whole_words})
 
     def score(self, saved: MaskedLanguageModel, examples: int) -> Findings:
-        if not self.held_out.can_be_scored:
-            return Findings({}, {})
-        counts = self.train.spans.text.tokens.counts(self.start.tokenizer.vocab_size)
+        drawn = self.mixture.results(self.order(self.config), examples)
+        if not (results := self.evaluate(saved)):
+            return Findings(drawn, {})
+        size = self.start.tokenizer.vocab_size
+        counts = self.mixture.token_counts([text.tokens.counts(size) for text in self.texts])
         guess = "ignores the context, and goes by how common each token is in training"
         note = (
             "These are of the positions that show [MASK]. The training loss is of all the chosen "
             f"positions{', plus the next-sentence loss' * self.pairs}."
         )
-        results = self.evaluate(saved) | {"baseline": self.held_out.baseline(counts)}
-        return Findings(results, {"baseline": guess, "note": note})
+        baseline = self._over_sources(lambda text: text.baseline(counts))
+        return Findings(results | {"baseline": baseline} | drawn, {"baseline": guess, "note": note})

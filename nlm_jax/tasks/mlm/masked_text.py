@@ -19,7 +19,7 @@ from nlm_jax.sharding import row_devices
 from nlm_jax.tasks.base.inference import summed
 from nlm_jax.tasks.base.metrics import perplexity
 from nlm_jax.tasks.mlm.masking import Masking
-from nlm_jax.tasks.mlm.spans import ALONE, Spans
+from nlm_jax.tasks.mlm.spans import ALONE, JoinedSpans, Spans
 from nlm_jax.tokenizers.encoded import Encoded
 
 METRICS = ("loss", "perplexity", "accuracy")
@@ -29,7 +29,7 @@ SCORING_SEED = 0  # not the run's, so that every model is scored on the same mas
 
 
 class MaskedText:
-    def __init__(self, spans: Spans, model: Blueprint, share: float) -> None:
+    def __init__(self, spans: Spans | JoinedSpans, model: Blueprint, share: float) -> None:
         tokenizer = model.tokenizer
         assert tokenizer.mask_id is not None
         self.spans, self._model = spans, model

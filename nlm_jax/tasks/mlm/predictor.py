@@ -77,7 +77,7 @@ class MaskPredictor(Predictor):
         corpus = read_corpus(source, config.data, folder.columns)
         console.say(corpus.describe())
         folder.check_masking(length := self._max_length(config, USUAL_LENGTH))
-        whole = range(corpus.characters)
+        whole = corpus.whole
         text = tokenised(corpus, whole, folder.tokenizer, details.get("whole_words", False))
         pairs = details.get("next_sentence", folder.tells_next_sentences)
         spans = Spans(text, folder.tokenizer, length, pairs)

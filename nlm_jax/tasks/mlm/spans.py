@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ from jaxtyping import Bool, Int
 
 from nlm_jax.data.corpus import Corpus
 from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
-from nlm_jax.errors import NlmError
 from nlm_jax.tasks.mlm.sentences import END_OF_DOCUMENT, sentences
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.windows import no_room
@@ -36,9 +35,6 @@ class Drawn(NamedTuple):
 
 
 def tokenised(corpus: Corpus, span: range, tokenizer: Tokenizer, whole_words: bool) -> Text:
-    if corpus.has_chats:
-        raise NlmError(f"{corpus.source} holds conversations.\nGive plain text, or use lm.")
-
     def runs(flags: bool) -> Iterator[Run]:
         rest = sentences(corpus.passages(span), corpus.has_records)
         while some := list(itertools.islice(rest, SENTENCES_AT_ONCE)):
@@ -117,6 +113,20 @@ class Spans:
         found = [span for span in self._by_length[places] if span not in (example, example + 1)]
         elsewhere = [span for span in found if self._documents[span] != self._documents[example]]
         return int((*elsewhere, *found, example + 1)[0])
+
+
+class JoinedSpans:
+    """Those of several sources, numbered on. A pair's spans are of one source."""
+
+    def __init__(self, sources: Sequence[Spans]) -> None:
+        self._sources, self.sizes = sources, np.concatenate([spans.sizes for spans in sources])
+
+    def draw(self, examples: Sequence[int], generator: np.random.RandomState) -> Iterator[Drawn]:
+        """The examples must be in order."""
+        for spans in self._sources:
+            count = len(spans.sizes)
+            yield from spans.draw([e for e in examples if 0 <= e < count], generator)
+            examples = [example - count for example in examples]
 
 
 def _cut(

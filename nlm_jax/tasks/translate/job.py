@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from nlm_jax.tasks.generative.job import GenerativeJob
 from nlm_jax.tasks.generative.next_token import mean_loss
 from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tasks.translate.translations import METRICS, Translations, metrics, tokenised
-from nlm_jax.training.run_folder import RunFolder
 
 SAMPLES = 20
 
@@ -49,7 +49,7 @@ class TranslationJob(GenerativeJob):
             test = tokenised(other, self.start, self.prefix, self.max_length)
         self.train = Translations(train, trained_on)
         self.sizes = self.train.sizes
-        self.warn_of_unknowns(train)
+        self.warn_of_unknowns([train])
         self.held_out = Translations(test, held_out) if self.references else None
 
     def describe(self) -> list[str]:
@@ -100,7 +100,7 @@ class TranslationJob(GenerativeJob):
         scores = metrics(outputs, references, **vars(self.config.eval))
         return scores | {"loss": mean_loss(model, self.held_out, self.mesh)}, outputs
 
-    def save(self, run: RunFolder, model: EncoderDecoder) -> None:
+    def save(self, path: Path, model: EncoderDecoder) -> None:
         details = {
             "task": "translate",
             "text": self.columns.text,
@@ -109,7 +109,7 @@ class TranslationJob(GenerativeJob):
             "prefix": self.prefix,
             "length_ratio": self.train.length_ratio,
         }
-        self.export(run, model, details)
+        self.export(path, model, details)
 
     def score(self, saved: EncoderDecoder, examples: int) -> Findings:
         results, outputs = self._translate(self.config.decode, saved)

@@ -8,8 +8,10 @@ from nlm_jax import console
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.data.pairs import read_pairs
 from nlm_jax.decoding.generate import Tokens
+from nlm_jax.errors import NlmError
 from nlm_jax.tasks.generative.next_token import mean_loss
 from nlm_jax.tasks.generative.predictor import GenerativePredictor
+from nlm_jax.tasks.generative.scoring import Scored
 from nlm_jax.tasks.translate.translations import Translations, metrics, tokenised
 
 
@@ -33,6 +35,12 @@ class TranslationPredictor(GenerativePredictor):
             return self._writer(config).results([source], config.decode)[0]
         tokenizer, end = self._folder.tokenizer.for_targets, self._folder.end_ids[:1]
         return tokenizer.frame[0] + tokenizer.encode_bare([text])[0] + end
+
+    def _scored(self, prompt: Any, continuation: str, config: RunConfig) -> Scored:
+        if not isinstance(prompt, str):
+            raise NlmError(f"{self._folder.name} does not read conversations.\nGive it a text.")
+        source, start = self._encode(prompt, config), self._folder.config.network.start_id
+        return Scored([start] * bool(source), self.target(source, continuation, config), source)
 
     def _should_end(self, config: RunConfig) -> bool:
         return True

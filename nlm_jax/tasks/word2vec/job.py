@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,6 @@ from nlm_jax.tasks.word2vec.objective import (
     held_out_loss,
 )
 from nlm_jax.tasks.word2vec.word_space import WordSpace
-from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.tracking import Work
 
 SAMPLES = 12
@@ -43,10 +43,10 @@ class Word2VecJob(Job):
 
     def __init__(self, task: Task, config: RunConfig, begun: Begun) -> None:
         self.task = task
-        trained_on, held_out, self.fingerprints = read_corpora(task, config.data)
+        corpora = read_corpora(task, config.data)
+        (trained_on,), (held_out,), self.fingerprints = corpora
         self.corpus = corpus = trained_on.corpus
-        texts = (passage.text for passage in corpus.passages(trained_on.span))
-        self.start = start = open_start(task, config, texts, "start", begun)
+        self.start = start = open_start(task, config, corpora.texts(), "start", begun)
         self.fingerprints["model.name"] = start.fingerprint()
         if start.is_trained and not start.holds("predicted"):
             raise NlmError(
@@ -80,6 +80,7 @@ class Word2VecJob(Job):
         settings = {
             "train.batch_tokens": int(np.clip(self.train.sizes.sum() // 100, 256, 8192)),
             "train.precision": "float32",
+            "train.patience": 0,
             "optim.beta2": 0.0,  # which plain descent does not have
             "optim.lr": 0.025 if self.objective.config.objective == "skip-gram" else 0.05,
         }
@@ -122,8 +123,8 @@ class Word2VecJob(Job):
     def evaluate(self, model: Word2Vec) -> dict[str, float]:
         return held_out_loss(self.objective, self.sampling, self.held_out, self.mesh, model)
 
-    def save(self, run: RunFolder, model: Word2Vec) -> None:
-        self.export(run, model, {"task": "word2vec", "text": self.corpus.columns.text})
+    def save(self, path: Path, model: Word2Vec) -> None:
+        self.export(path, model, {"task": "word2vec", "text": self.corpus.columns.text})
 
     def score(self, saved: Word2Vec, examples: int) -> Findings:
         results: dict[str, Any] = self.evaluate(saved)

@@ -1,0 +1,120 @@
+"""Capture a model's activations, or replace them. Both work under `jit`, `grad` and `vmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from nlm_jax.errors import NlmError, listing, suggestion
+from nlm_jax.layers.basic import FeedForward
+from nlm_jax.layers.hooks import SITES, Edit, Hooks
+from nlm_jax.layers.stack import Stack
+from nlm_jax.parameters import ModuleType
+
+
+def capture(module: nnx.Module, *sites: str) -> Callable[..., tuple[Any, dict[str, Array]]]:
+    """A function that calls the module, and gives its output and the activations at these sites.
+
+    Each has a leading axis of layers. An encoder-decoder's are named as "decoder.residual" is.
+    """
+    wanted = [found for site in sites or ["residual"] for found in _located(module, site)]
+
+    def run(*arguments: Any, **options: Any) -> tuple[Any, dict[str, Array]]:
+        copy: Any = nnx.clone(module)
+        stacks = stacks_of(copy)
+        for name, stack in stacks.items():
+            stack.hooks = Hooks(stack.hooks.edits, tuple(s for n, s in wanted if n == name))
+        output = copy(*arguments, **options)
+        return output, {name + site: stacks[name].hooks.found[site] for name, site in wanted}
+
+    return run
+
+
+def edit(
+    module: ModuleType,
+    site: str,
+    value: Any,
+    *,
+    layer: Any = None,
+    head: Any = None,
+    position: Any = None,
+    neuron: Any = None,
+) -> ModuleType:
+    """A copy of the module, with the same weights, in which `value` replaces an activation.
+
+    `value` is a number, an array such as `capture` gives, or a function of the activation. Each
+    other argument is an index or several, which may be traced, and narrows the edit to those.
+    """
+    copy, ((name, site), *others) = nnx.clone(module), _located(module, site)
+    if others:
+        raise NlmError(f"The model has two stacks.\nSay encoder.{site} or decoder.{site}.")
+    stack = stacks_of(copy)[name]
+    config = stack.config
+    heads = config.key_heads if site.endswith(("keys", "values")) else config.heads
+    sizes = {"layer": config.layers, "head": heads, "neuron": config.feed_forward_width}
+    only = {"layer": layer, "head": head, "position": position, "neuron": neuron}
+    only = {axis: indices for axis, indices in only.items() if indices is not None}
+    if foreign := only.keys() - {"layer", *SITES[site]}:
+        raise NlmError(f"{site} has no axis for a {min(foreign)}.\nLeave that out.")
+    if np.ndim(value) > len(SITES[site]) and len(value) != config.layers:
+        raise NlmError(
+            f"The value has the shape {value.shape}, but the model has {config.layers} layers.\n"
+            f"Give {site} for all of them, or for one without that axis."
+        )
+    only = {axis: _counted(axis, indices, sizes.get(axis)) for axis, indices in only.items()}
+    stack.hooks = Hooks((*stack.hooks.edits, Edit(site, value, only)))
+    return copy
+
+
+def stacks_of(module: Any) -> dict[str, Stack]:
+    """Each by what goes before the names of its sites."""
+    parts = nnx.iter_modules(module) if isinstance(module, nnx.Module) else ()
+    found = {path: part for path, part in parts if isinstance(part, Stack)}
+    return {f"{path[-1]}." if len(found) > 1 else "": stack for path, stack in found.items()}
+
+
+def _located(module: nnx.Module, name: str) -> list[tuple[str, str]]:
+    """Each stack that has a site, and that site."""
+    stacks, (which, dot, site) = stacks_of(module), name.rpartition(".")
+    if not stacks:
+        raise NlmError(
+            f"{type(module).__name__} has no Transformer blocks to look into.\n"
+            "Give a Transformer's module, such as model.module."
+        )
+    if site not in SITES:
+        raise NlmError(f"{site} is not a site. {suggestion(site, SITES)}")
+    has_site = [
+        prefix
+        for prefix, stack in stacks.items()
+        if which + dot in ("", prefix) and (stack.config.cross_attention or "cross_" not in site)
+    ]
+    if not has_site:
+        raise NlmError(f"The model has no {name}.\nChoose from {listing(_sites_in(stacks), 40)}.")
+    kind = type(stacks[has_site[0]].blocks.feed_forward)
+    if site == "feed_forward" and kind.__call__ is not FeedForward.__call__:
+        raise NlmError(f"{kind.__name__} has no one hidden layer.\nUse feed_forward_output.")
+    return [(prefix, site) for prefix in has_site]
+
+
+def _sites_in(stacks: dict[str, Stack]) -> list[str]:
+    return [
+        prefix + site
+        for prefix, stack in stacks.items()
+        for site in SITES
+        if stack.config.cross_attention or "cross_" not in site
+    ]
+
+
+def _counted(axis: str, indices: Any, size: int | None) -> Any:
+    """From 0. An index that matches nothing would leave the model as it is, without a word."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(indices)):
+        return jax.numpy.asarray(indices) % size if size else indices
+    indices = np.asarray(indices)
+    is_whole = indices.dtype.kind in "iu" or not indices.size
+    if not is_whole or not ((indices >= -(size or 0)) & (indices < (size or np.inf))).all():
+        limit = f"to {size - 1}" if size else "up, counted from the start of a text"
+        raise NlmError(f"The {axis} is {indices.tolist()}.\nGive whole numbers from 0 {limit}.")
+    return indices % size if size else indices

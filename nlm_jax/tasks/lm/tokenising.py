@@ -1,0 +1,94 @@
+"""From a corpus of text, conversations or token ids to the tokens that a language model reads."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from nlm_jax.data.corpus import Corpus, Passage
+from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
+from nlm_jax.data.token_ids import COLUMN, NO_LOSS, TokenArrays
+from nlm_jax.errors import NlmError
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.parts import PART, parts
+
+PARTS_AT_ONCE = 128
+
+
+def tokenised(
+    corpus: Corpus | TokenArrays, span: range, model: Blueprint, loss_on: str
+) -> list[TokenFile]:
+    if corpus.has_ids and corpus.largest_id >= (size := model.config.network.vocab_size):
+        raise NlmError(
+            f"{corpus.source} has the id {corpus.largest_id:,}, but {model.name} has {size:,} "
+            "tokens.\nGive the model whose tokenizer made these ids, or that as tokenizer.name."
+        )
+    if isinstance(corpus, TokenArrays):
+        return corpus.within(span)
+    if corpus.has_ids:
+        return [_of_ids(corpus, span)]
+    if corpus.has_chats:
+        return [model.checked_file(_of_chats(corpus, span, model.tokenizer, loss_on))]
+    tokenizer = model.tokenizer
+    before, after = tokenizer.frame
+    after = (after or model.end_ids[:1]) if corpus.has_records else []
+    key = "lm", corpus.fingerprint, False, span, tokenizer.fingerprint(), before, after
+    runs = _runs(corpus.passages(span), tokenizer, before, after)
+    return [model.checked_file(cached_tokens(key, runs, tokenizer.vocab_size))]
+
+
+def _of_ids(corpus: Corpus, span: range) -> TokenFile:
+    def records() -> Iterator[dict[str, list[int]]]:
+        return (json.loads(passage.text) for passage in corpus.passages(span))
+
+    key = "ids", corpus.fingerprint, span
+    tokens = cached_tokens(key, ((r[COLUMN], True) for r in records()), corpus.largest_id + 1)
+    if not corpus.has_labels:
+        return tokens
+    flags = (([i != NO_LOSS for i in r.get("labels", r[COLUMN])], True) for r in records())
+    return replace(tokens, scored=cached_tokens((*key, "scored"), flags, 2))
+
+
+def _of_chats(corpus: Corpus, span: range, tokenizer: Tokenizer, loss_on: str) -> TokenFile:
+    """The template has its own special tokens, so a conversation gets no frame."""
+
+    def chats() -> Iterator[list[dict[str, str]]]:
+        return (json.loads(passage.text) for passage in corpus.passages(span))
+
+    def runs() -> Iterator[Run]:
+        texts = (tokenizer.chat(messages, reply=False) for messages in chats())
+        while some := list(itertools.islice(texts, PARTS_AT_ONCE)):
+            yield from ((ids, True) for ids in tokenizer.encode_bare(some))
+
+    key = "chats", corpus.fingerprint, span, tokenizer.fingerprint()
+    tokens = cached_tokens(key, runs(), tokenizer.vocab_size)
+    if loss_on == "all":
+        return tokens
+    flags = ((tokenizer.assistant_mask(messages).tolist(), True) for messages in chats())
+    return replace(tokens, scored=cached_tokens((*key, "scored"), flags, 2))
+
+
+def _runs(
+    passages: Iterable[Passage], tokenizer: Tokenizer, before: list[int], after: list[int]
+) -> Iterator[Run]:
+    # Some tokenizers mark the start of a text. A stand-in takes that mark for a later part.
+    stand_in, pieces = tokenizer.encode_bare(["a"])[0], _in_parts(passages)
+    while some := list(itertools.islice(pieces, PARTS_AT_ONCE)):
+        texts = [text if first else "a" + text for text, first, _ in some]
+        for (text, first, last), ids in zip(some, tokenizer.encode_bare(texts), strict=True):
+            if first:
+                ids = before + ids
+            elif ids[: len(stand_in)] == stand_in:
+                ids = ids[len(stand_in) :]
+            else:
+                (ids,) = tokenizer.encode_bare([text])
+            yield ids + after * last, first
+
+
+def _in_parts(passages: Iterable[Passage]) -> Iterator[tuple[str, bool, bool]]:
+    """Each part, whether it begins a document, and whether it ends a passage."""
+    for text, first in passages:
+        cut = list(parts(text, PART))
+        for number, part in enumerate(cut, start=1):
+            yield part, first and number == 1, number == len(cut)
