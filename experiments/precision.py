@@ -15,7 +15,8 @@ SEEDS = {"sst2-bert-tiny": range(8), "shakespeare": range(3)}
 
 def scores(name: str, precision: str, out: Path) -> list[float]:
     experiment = Path(__file__).with_name(f"{name}.toml")
-    found = over_seeds(experiment, out / precision, SEEDS[name], {"train.precision": precision})
+    changes = {"train.precision": precision, "optim.name": "adamw"}
+    found = over_seeds(experiment, out / precision, SEEDS[name], changes)
     return [run[METRICS[name]] for run in found["runs"]]
 
 

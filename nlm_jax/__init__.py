@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nlm_jax import heap, layers, models, ops, tokenizers
+    from nlm_jax import heap, layers, models, ops, sklearn, tokenizers
     from nlm_jax.api.model import Model, load
     from nlm_jax.api.run import train
     from nlm_jax.errors import NlmError
@@ -27,6 +27,7 @@ __all__ = [
     "load",
     "models",
     "ops",
+    "sklearn",
     "tokenizers",
     "train",
 ]

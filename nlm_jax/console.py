@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ class _Messages(Console):
 # Markup and emoji codes are off because messages quote the user's own texts.
 stderr = _Messages(stderr=True, markup=False, emoji=False, highlight=False)
 _counts: ContextVar[dict[str, int] | None] = ContextVar("counts", default=None)
+_as_python_warnings: ContextVar[bool] = ContextVar("as_python_warnings", default=False)
 
 
 def inert(text: str) -> str:
@@ -36,6 +38,8 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    if _as_python_warnings.get():
+        warnings.warn(inert(message), stacklevel=2)
     stderr.print(f"Warning: {inert(message)}", style="yellow", soft_wrap=True)
 
 
@@ -70,12 +74,15 @@ def keep_quiet() -> None:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    before, stderr.quiet = stderr.quiet, True
+def quietly(quiet: bool = True, but_warnings: bool = False) -> Iterator[None]:
+    """With `but_warnings`, those become Python's, as a library's caller expects."""
+    before, stderr.quiet = stderr.quiet, quiet or stderr.quiet
+    outside = _as_python_warnings.set(quiet and but_warnings)
     try:
         yield
     finally:
         stderr.quiet = before
+        _as_python_warnings.reset(outside)
 
 
 def is_quiet() -> bool:

@@ -33,6 +33,8 @@ LONGEST = ("test_hosts.py", "test_processes.py", "test_docs.py", "test_gallery.p
 def _missing(marker):
     if marker == "peer" and not all(map(importlib.util.find_spec, PEERS)):
         return "needs PyTorch, Transformers, sentence-transformers, PEFT and gensim"
+    if marker == "onnx" and not importlib.util.find_spec("jax2onnx"):
+        return "needs the extra onnx"
     if marker == "data" and not (Path(os.environ.get("NLM_DATA", "")) / "glue").is_dir():
         return "needs the GLUE files under NLM_DATA"
     if marker == "browser" and not (
@@ -59,7 +61,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    for marker in ("peer", "data", "hub", "browser", "cuda"):
+    for marker in ("peer", "data", "hub", "browser", "cuda", "onnx"):
         if item.get_closest_marker(marker) and (reason := _missing(marker)):
             (pytest.fail if os.environ.get("NLM_NO_SKIPS") else pytest.skip)(reason)
     # A hook and not a fixture, so that it also holds for the runs that a module's fixtures train.

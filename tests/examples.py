@@ -60,5 +60,6 @@ def run(blocks, tiny_bert, reviews, tmp_path, monkeypatch):
             brief = BRIEF if line.startswith(("nlm train ", "nlm sweep ")) else []
             if line.startswith(("nlm train lm --data", "nlm train translate --data")):
                 brief = NARROW + BRIEF
+            brief = [flag for flag in brief if flag.split("=")[1] not in line]
             result = helpers.nlm(*shlex.split(line)[1:], *brief)
             assert result.exit_code == 0, result.stderr

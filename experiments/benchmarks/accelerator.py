@@ -118,7 +118,7 @@ def ours(case: Case) -> dict[str, Any]:
             model=case.preset,
             data=data,
             out=out,
-            settings=settings | {"optim.lr": 1e-5, "mesh.data": 1},
+            settings=settings | {"optim.name": "adamw", "optim.lr": 1e-5, "mesh.data": 1},
         )
         kernel = read_json(out / "config.json")["train"]["attention_kernel"]
     assert model.results

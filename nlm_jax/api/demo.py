@@ -8,9 +8,10 @@ from nlm_jax.api.run import train
 
 # The two examples of Thang Vu's lecture, Transformers (2026). Neither is in the bundled set.
 SENTENCES = ("This movie is great", "There are many meaningless points in the documentary film")
+REVIEWS = resources.files("nlm_jax.api") / "demo_reviews.tsv"
 
 
 def train_demo(out: Path, model: str | None) -> Model:
     """The sentences were written for this project by a language model, and are model-labelled."""
-    with resources.as_file(resources.files("nlm_jax.api") / "demo_reviews.tsv") as data:
+    with resources.as_file(REVIEWS) as data:
         return train("classify", model=model, data=data, out=out, settings={"train.epochs": 4})

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, get_args, overload
 
 import jax
@@ -15,7 +16,7 @@ from nlm_jax.arguments import checked_texts, paired, prompted
 from nlm_jax.buckets import as_url
 from nlm_jax.config.architecture import OF_A_RUN, Precision
 from nlm_jax.config.run import Code, RunConfig
-from nlm_jax.config.settings import Settings, apply, flatten, given
+from nlm_jax.config.settings import Settings, apply, as_settings, flatten, given
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.covering import every_shape
 from nlm_jax.data.inputs import InputLayout, Inputs
@@ -26,6 +27,7 @@ from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of
 from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.report.explanation import Explanation
 from nlm_jax.report.viewer import AttentionView
 from nlm_jax.sharding import make_mesh, shardings_of
 from nlm_jax.tasks import task_named
@@ -100,7 +102,7 @@ class Model:
     """
 
     def __init__(self, folder: ModelFolder, config: RunConfig, precision: str) -> None:
-        self._folder, self._config = folder, config
+        self._folder, self._config, self._precision = folder, config, precision
         self._mesh = make_mesh(**vars(config.mesh))
         custom, name = config.code.task, folder.config.task
         task = CustomTask(custom) if custom else task_named(name) if name else Task()
@@ -170,6 +172,34 @@ class Model:
         details |= {"task": task} if task else {}
         folder.save(path, self.module, details, labels, folder.config.multi_label, dtype=dtype)
 
+    def __copy__(self) -> "Model":
+        other = object.__new__(Model)
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the model's whole folder, since it may be opened on another machine."""
+        with TemporaryDirectory() as scratch:
+            self.save(folder := Path(scratch, "model"))
+            files = {
+                p.relative_to(folder).as_posix(): p.read_bytes()
+                for p in folder.rglob("*")
+                if p.is_file()
+            }
+        settings = {k: v for k, v in as_settings(self._config).items() if k in self._config.given}
+        settings = {key: value for key, value in settings.items() if not key.startswith("mesh.")}
+        options = {
+            "precision": self._precision,
+            "settings": settings,
+        } | self._config.code.of_the_model()
+        return _unpickled, (files, self._folder.name, options, self.results)
+
+    def _detached(self) -> "Model":
+        """From now on it needs nothing from its folder, which may be deleted."""
+        self._folder.detach()
+        self.tokenizer = self._folder.tokenizer
+        return self
+
     def __repr__(self) -> str:
         return f"Model({self._folder.name!r}, task={self.task!r})"
 
@@ -233,6 +263,20 @@ class Model:
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
         """The new text of a language model or a translator, piece by piece as it is generated."""
         return self._predictor.stream(checked_texts([text])[0], _applied(self._config, settings))
+
+    def explain(
+        self,
+        text: str,
+        pair: str | None = None,
+        *,
+        label: str | None = None,
+        settings: Settings | None = None,
+    ) -> Explanation:
+        """A prediction with its `words`, each scored by how much it raises the logit of `label`."""
+        (texts,) = paired([text], pair)
+        found = Explanation(self._predictor.explain(texts, label, _applied(self._config, settings)))
+        found.texts = texts
+        return found
 
     def score(
         self, prompts: Any, continuations: str | Iterable[str], *, settings: Settings | None = None
@@ -308,6 +352,18 @@ class Model:
             config = _applied(apply(self._config, arguments), settings)
             self._task.for_call(config)
             return self._predictor.evaluate(config.data.eval or "", config)
+
+
+def _unpickled(
+    files: dict[str, bytes], name: str, options: dict[str, Any], results: dict[str, Any] | None
+) -> Model:
+    with TemporaryDirectory() as scratch, console.quietly():
+        for file, contents in files.items():
+            Path(scratch, file).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, file).write_bytes(contents)
+        model = load(scratch, **options)._detached()
+    model._folder.name, model.results = name, results
+    return model
 
 
 def _layers_of(module: nnx.Module) -> dict[Any, Any]:

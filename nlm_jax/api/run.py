@@ -22,6 +22,7 @@ from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, given
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.export.card import CARD, model_card
 from nlm_jax.files import atomically, user_path, write_json, write_text
 from nlm_jax.hub.adapter_export import write_adapter
 from nlm_jax.hub.folder import ModelFolder
@@ -139,7 +140,7 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             progress = _train(config, record, job, mesh, run, trackers)
             gc.collect()  # the trainer's arrays, before the model is loaded again
             heap.return_freed_memory()
-            _score_and_report(config, job, progress, mesh, run)
+            _score_and_report(config, record["automatic"], job, progress, mesh, run)
     console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
     return _loaded(run.path, config, job)
 
@@ -221,13 +222,18 @@ def _check_tokenizer(run: RunFolder) -> None:
 
 
 def _score_and_report(
-    config: RunConfig, job: Job, progress: Progress, mesh: Mesh, run: RunFolder
+    config: RunConfig,
+    automatic: Sequence[str],
+    job: Job,
+    progress: Progress,
+    mesh: Mesh,
+    run: RunFolder,
 ) -> None:
     """Score the model as it was saved, so that `nlm eval` gives the same figures."""
     from nlm_jax.report.runs import render_report  # Matplotlib is slow to import
 
-    saved = _loaded(run.model, config, job).module
-    results, details, found = job.score(saved, progress.examples)
+    saved = _loaded(run.model, config, job)
+    results, details, found = job.score(saved.module, progress.examples)
     warnings = list(found)
     metric, baseline = str(config.train.metric), results.get("baseline", {})
     lower = job.task.lower_is_better
@@ -249,5 +255,7 @@ def _score_and_report(
         write_text(
             run.report, render_report(config, settings, results, run.metrics.lines(), details)
         )
+        card = model_card(config, automatic, job.start, saved.labels, results)
+        write_text(run.model / CARD, card)
         write_json(run.results, results)
     run.share()

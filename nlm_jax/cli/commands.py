@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nlm_jax import __version__, console, heap
-from nlm_jax.cli import options, printing, research, startup, teaching, tokenizer
+from nlm_jax.cli import options, printing, research, shipping, startup, teaching, tokenizer
 from nlm_jax.errors import NlmError
 from nlm_jax.tasks import task_named
 
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(shipping.app)
 app.add_typer(research.app)
 app.add_typer(teaching.app)
 app.add_typer(tokenizer.app, name="tokenizer")
@@ -149,6 +150,7 @@ def evaluate(
     model: options.ModelArgument,
     data: Annotated[list[str], typer.Option(metavar="SOURCE", help=options.SOURCE)],
     labels: options.Labels = None,
+    min_confidence: options.MinConfidence = None,
     precision: options.Precision = "float32",
     text: options.Text = None,
     label: options.Label = None,
@@ -183,6 +185,8 @@ def predict(
         ),
     ] = None,
     labels: options.Labels = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Show which words decided.")] = False,
+    min_confidence: options.MinConfidence = None,
     source: options.Input = None,
     output: Annotated[
         Path | None,
@@ -218,7 +222,9 @@ def predict(
         else:
             request = prediction.typed(texts or [], pair or [], task)
         file = prediction.Output(output, overwrite) if output else None
-        show = printing.printer(task.format_predictions, as_json, output)
+        show = printing.printer(
+            task.format_predictions, as_json, output, loaded._config.decode.explain
+        )
         prediction.predict(loaded, request, file, show)
         if output:
             console.say(f"Wrote {request.rows:,} prediction(s) to {output}")

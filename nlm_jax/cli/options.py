@@ -49,6 +49,9 @@ Set = Annotated[
 Labels = Annotated[
     str | None, typer.Option(metavar="A,B,C", help="Classes for an NLI model to choose among.")
 ]
+MinConfidence = Annotated[
+    float | None, typer.Option(metavar="P", help="Give no label where the score is under this.")
+]
 Precision = Annotated[str, typer.Option(metavar="KIND", help="float32, bfloat16 or auto.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a file that is not an earlier output.")
@@ -94,6 +97,8 @@ def settings_from(context: typer.Context) -> dict[str, Any]:
         )
     flags["data.text"] = flags["data.text"] or None
     flags["data.skip_bad_rows"] = flags["data.skip_bad_rows"] or None
+    flags["decode.explain"] = context.params.get("explain") or None
+    flags["decode.min_confidence"] = context.params.get("min_confidence")
     flags["train.branch"] = context.params.get("branch")
     if (labels := context.params.get("labels")) is not None:
         flags["decode.labels"] = [label.strip() for label in labels.split(",")]

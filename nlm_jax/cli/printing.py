@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import typer
+from rich.console import Console
+from rich.text import Text
 
 from nlm_jax import console
 from nlm_jax.errors import NO_ROOM, Interrupted, NlmError, excerpts, explained, listing
 from nlm_jax.files import to_json
+
+STRONGEST = 6  # words of an explanation
 
 
 def show(text: str = "", end: str = "\n") -> None:
@@ -64,14 +68,20 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
 
 
 def printer(
-    lines: Callable[..., Iterable[str]], as_json: bool, output: Path | None = None
+    lines: Callable[..., Iterable[str]],
+    as_json: bool,
+    output: Path | None = None,
+    explains: bool = False,
 ) -> Callable[..., None] | None:
     """`lines` formats some results. Those that go to a file are printed too only as JSON."""
 
     def printed(examples: Sequence[Sequence[str]], predictions: Sequence[dict[str, Any]]) -> None:
         try:
-            for line in map(to_json, predictions) if as_json else lines(examples, predictions):
+            each = map(to_json, predictions) if as_json else lines(examples, predictions)
+            for number, line in enumerate(each):
                 show(line)
+                if explains and not as_json:
+                    _print_words(examples[number], predictions[number])
             sys.stdout.flush()
         except BrokenPipeError:
             if not output:
@@ -79,6 +89,28 @@ def printer(
             console.discard_output(sys.stdout)  # The file is still wanted.
 
     return printed if as_json or not output else None
+
+
+def _print_words(texts: Sequence[str], explained: dict[str, Any]) -> None:
+    """In colour on a terminal, and everywhere as a list of the strongest words."""
+    from nlm_jax.tasks.fine_tuning.explanation import WORD_FIELDS, pieces_of
+
+    terminal = Console(highlight=False, soft_wrap=True)
+    for pieces in pieces_of(texts, explained) if terminal.color_system else ():
+        shaded = ((console.inert(piece), _shade(share)) for piece, share in pieces)
+        terminal.print(Text.assemble("  ", *shaded))
+    words = (word for field in WORD_FIELDS for word in explained.get(field, ()))
+    strongest = sorted(words, key=lambda word: -abs(word["score"]))[:STRONGEST]
+    show("  " + "  ".join(f"{word['text']} {word['score']:+.2f}" for word in strongest))
+
+
+def _shade(share: float) -> str:
+    """Blue is for the answer and orange against it, as in the report."""
+    if abs(share) < 0.05:
+        return ""
+    colour = (0, 114, 178) if share > 0 else (213, 94, 0)
+    red, green, blue = (round(255 - 0.7 * abs(share) * (255 - channel)) for channel in colour)
+    return f"black on rgb({red},{green},{blue})"
 
 
 def print_stream(pieces: Iterable[str]) -> None:

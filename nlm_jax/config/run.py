@@ -177,6 +177,7 @@ class TrainConfig:
     checkpoint_every: Count = 500
     keep_every: Count | None = None
     branch: str | None = None  # RUN@STEP
+    round_shapes: bool = False
     profile: bool = False
 
 
@@ -209,6 +210,8 @@ class DecodeConfig:
     system: str | None = None
     max_answer_tokens: Count = 30
     alignments: bool = False
+    explain: bool = False
+    min_confidence: Probability | None = None
     labels: tuple[str, ...] = ()  # These three are for zero-shot classification.
     hypothesis: str | None = None
     multi_label: bool = False

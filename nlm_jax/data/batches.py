@@ -11,6 +11,7 @@ from nlm_jax.data.packing import (
     Placement,
     Shape,
     place,
+    power_of_two,
     round_up,
     shape_for,
     tightest_shape,
@@ -18,6 +19,7 @@ from nlm_jax.data.packing import (
 
 MOST_SHAPES = 4
 SAMPLED_STEPS = 96
+ROUND_LENGTH = 64  # at least
 # A compilation takes about as long as this many operations, on a small CPU and on an accelerator.
 COMPILATION_FLOPS, ON_AN_ACCELERATOR = 5e11, 1e16
 
@@ -40,6 +42,14 @@ class BatchPlan:
         self._lengths, self._order, self._multiple = lengths, order, row_multiple
         self._compilation, self.batch_size = compilation, order.batch_size
         self.shapes = sorted(self._choose_shapes(steps, flops), key=flops)
+
+    def use_one_round_shape(self) -> None:
+        """It has more padding, but other samples of the same data are likely to get it too."""
+        length = power_of_two(max(self._lengths.max(), ROUND_LENGTH))
+        tokens = self.batch_size * self._lengths.mean() + length / 2
+        most = power_of_two(tokens / length)
+        rows = most * 3 // 4 if most > 2 and most * 3 // 4 * length >= tokens else most
+        self.shapes = [shape_for(self.batch_size, round_up(rows, self._multiple), length)]
 
     def placement(self, step: int) -> tuple[Placement, Shape]:
         """The step's examples in the cheapest shape that holds them."""

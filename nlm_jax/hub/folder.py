@@ -3,9 +3,12 @@
 import dataclasses
 import hashlib
 import json
+import shutil
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -131,6 +134,14 @@ class ModelFolder(Blueprint):
         if self.config.family == "encoder-decoder":
             start_id = self.generation.get("decoder_start_token_id")
             self.config.network = self.network_config(start_id=start_id)
+
+    def detach(self) -> None:
+        """Go on from a copy of its small files, which lasts as long as this object."""
+        weakref.finalize(self, shutil.rmtree, scratch := Path(mkdtemp()), ignore_errors=True)
+        weights = {file.name for file in self.path.glob("*.safetensors")}
+        ignore = lambda at, _: weights if Path(at) == self.path else ()  # noqa: E731
+        self.path = shutil.copytree(self.path, scratch / "folder", ignore=ignore)
+        self.tokenizer = Tokenizer.load(self.path)
 
     def use_new_head(self, task: str, labels: tuple[str, ...]) -> None:
         """From now on it is loaded with this head, whose output layer is random."""

@@ -21,7 +21,8 @@ from nlm_jax.files import atomically, to_json
 from nlm_jax.outputs.workbook import write_workbook
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
-SUFFIXES = [*DELIMITERS, ".xlsx", ".jsonl", ".json"]
+TABLES = [*DELIMITERS, ".xlsx"]
+SUFFIXES = [*TABLES, ".jsonl", ".json"]
 Result = tuple[Input, dict[str, Any]]
 
 
@@ -30,20 +31,28 @@ def write_predictions(path: Path, results: Iterable[Result], count: int) -> None
     suffix = path.suffix.lower()
     if suffix == ".xlsx" and count >= MOST_ROWS:
         raise NlmError(f"{count:,} rows are more than {path} can hold.\nWrite .csv instead.")
+    if suffix in TABLES:
+        write_table(path, _table_rows(results, path.parent))
+        return
     with atomically(path) as draft:
         if suffix == ".npy":
             _write_matrix(draft, results)
-        elif suffix == ".xlsx":
-            write_workbook(draft, _table_rows(results, path.parent))
-        elif suffix in DELIMITERS:
-            # The byte-order mark tells a spreadsheet that the file is UTF-8.
-            with draft.open("w", encoding="utf-8-sig", newline="") as file:
-                rows = (map(_as_text, row) for row in _table_rows(results, path.parent))
-                csv.writer(file, delimiter=DELIMITERS[suffix]).writerows(rows)
         else:
             pieces = {".json": _json_list, ".jsonl": _json_lines, ".txt": _lines}[suffix]
             with draft.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(pieces(results))
+
+
+def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """For a spreadsheet, which must not take a text in it for a formula."""
+    with atomically(path) as draft:
+        if (suffix := path.suffix.lower()) not in DELIMITERS:
+            write_workbook(draft, map(list, rows))
+            return
+        # The byte-order mark tells a spreadsheet that the file is UTF-8.
+        with draft.open("w", encoding="utf-8-sig", newline="") as file:
+            cells = (map(_as_text, row) for row in rows)
+            csv.writer(file, delimiter=DELIMITERS[suffix]).writerows(cells)
 
 
 def _write_matrix(path: Path, results: Iterable[Result]) -> None:

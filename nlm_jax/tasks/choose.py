@@ -71,6 +71,7 @@ class ChoiceRows(InputLayout):
 class Choose(EncoderTask):
     labels: tuple[str, ...] = ()
 
+    can_abstain: ClassVar = True
     name: ClassVar = "choose"
     guess: ClassVar = "ignores the text, and picks the place that is most often right in training"
     kept_together: ClassVar = slice(1)
@@ -122,7 +123,7 @@ class Choose(EncoderTask):
             )
 
     def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
-        return format_top_label((texts[0], prediction["choice"]), prediction)
+        return format_top_label((texts[0], prediction["choice"] or ""), prediction)
 
 
 class Choices(Split):

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 import tokenizers
 from jaxtyping import Bool, Int
+from tokenizers import normalizers
 
 from nlm_jax import console
 from nlm_jax.arguments import checked_texts
@@ -280,6 +281,24 @@ class Tokenizer:
                 types.extend(encoding.type_ids)
                 lengths.append(len(encoding))
         return Encoded(np.array(ids), np.array(types), np.array(lengths), np.array(truncated, bool))
+
+    def encodings(self, texts: tuple[str, ...], max_length: int) -> list[tokenizers.Encoding]:
+        """An example with its tokens' offsets, cut to a length; and then what was cut off."""
+        first = self._encode_cut(texts, max_length)
+        return [first, *first.overflowing]
+
+    def standalone(self, max_length: int, prompt: str = "", lower_case: bool = False) -> str:
+        """A tokenizer.json that cuts and pads a batch by itself, with no config beside it."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.enable_truncation(max_length, direction=self.truncation_side)
+        padding = self.padding_id or 0
+        backend.enable_padding(pad_id=padding, pad_token=self.tokens([padding])[0])
+        steps = [normalizers.Prepend(prompt)] * bool(prompt) + [
+            normalizers.Lowercase()
+        ] * lower_case
+        if steps:
+            backend.normalizer = normalizers.Sequence([*steps, *filter(None, [backend.normalizer])])
+        return str(backend.to_str())
 
     def locate_all(self, examples: Iterable[tuple[str, ...]]) -> Iterator[Located]:
         """Encode texts or pairs whole, with the place of each token of the last text.

@@ -25,6 +25,7 @@ from nlm_jax.sharding import (
     row_axes,
     tracing_on,
 )
+from nlm_jax.training.programs import lowered, run_once
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.state import Outcome, State, signature
 from nlm_jax.training.task import Batch, Task
@@ -90,7 +91,7 @@ class TrainStep:
             )
 
         parameters = jax.device_put(parameters, self._shardings.parameters)
-        rest = jax.jit(start, out_shardings=self._shardings[1:])(parameters, self._buffers)
+        rest = run_once(start, parameters, self._buffers, out_shardings=self._shardings[1:])
         return State(parameters, *rest)
 
     def _first_average(self, parameters: Parameters) -> Parameters:
@@ -273,7 +274,7 @@ class TrainStep:
 def _compile(*programs: jax.stages.Traced) -> list[jax.stages.Compiled]:
     """Compile side by side, since much of a compilation uses only one core."""
     with ThreadPoolExecutor(2) as pool:
-        pending = [pool.submit(program.lower().compile) for program in programs]
+        pending = [pool.submit(lowered(program)) for program in programs]
     heap.return_freed_memory()
     return [program.result() for program in pending]
 

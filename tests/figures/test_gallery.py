@@ -17,6 +17,7 @@ from nlm_jax.figures.lectures.small_translator import QUESTION, sentence_pairs, 
 from tests import helpers
 
 pytestmark = pytest.mark.slow
+NEEDS = {"3": (), "4": pytest.mark.data}  # by a notebook's number; the others need the hub
 ROOT = Path(__file__).parents[2]
 PRETRAINED = {"token-splits", "playground", "token-counts", "coreference", "all-heads"}
 PRETRAINED |= {"residual-stream", "contextual-vectors"}
@@ -112,13 +113,15 @@ def test_the_docs_list_every_figure():
 @pytest.mark.parametrize(
     "path",
     [
-        pytest.param(path, id=path.stem, marks=() if "decoder" in path.stem else pytest.mark.hub)
+        pytest.param(path, id=path.stem, marks=NEEDS.get(path.stem[0], pytest.mark.hub))
         for path in sorted(ROOT.glob("notebooks/*.ipynb"))
     ],
 )
 def test_a_notebook_runs_and_shows_something(path, tiny_bert, tmp_path, monkeypatch):
     # The hub may not have this model, and a folder wins over a hub name.
     shutil.copytree(tiny_bert, tmp_path / "google/bert_uncased_L-2_H-128_A-2")
+    if path.stem.startswith("4"):
+        shutil.copytree(tiny_bert, tmp_path / helpers.MINILM)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

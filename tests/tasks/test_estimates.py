@@ -14,7 +14,7 @@ from sklearn.metrics import f1_score
 from nlm_jax import ops
 from nlm_jax.config.run import TrainConfig
 from nlm_jax.data.examples import Example
-from nlm_jax.tasks.base.intervals import interval, wilson
+from nlm_jax.tasks.base.intervals import intervals, wilson
 from nlm_jax.tasks.classify import Classify
 from nlm_jax.tasks.fine_tuning.calibration import (
     Calibration,
@@ -110,7 +110,7 @@ def test_a_bootstrapped_interval_holds_the_true_score_about_nineteen_times_in_tw
             return task.metrics(outputs[sample[rows]], targets[sample[rows]])
 
         values.append(scorer(np.arange(150))[metric])
-        low, high = interval(metric, values[-1], scorer, 150, 150)
+        low, high = intervals(scorer, 150, 150)[metric]
         held += low <= truth <= high
         widths.append(high - low)
     assert held >= 35

@@ -44,6 +44,7 @@ def train_translator(job: Job) -> Job:
 def _train(task: str, model: str, job: Job, settings: Job, score: str) -> Job:
     """The whole of `nlm train`. Its own clock leaves out compiling, evaluating and saving."""
     settings |= {f"train.{key}": job[key] for key in ("steps", "batch_size", "precision")}
+    settings |= {"optim.name": "adamw"}  # as the peer has
     settings |= {"optim.lr": job["lr"], "train.eval_every": job["steps"]}
     settings |= {} if task == "classify" else {"decode.max_new_tokens": 1}  # the peer writes none
     files = {"data": job["files"]["train"], "eval_data": job["files"]["held_out"]}

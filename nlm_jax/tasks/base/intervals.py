@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 Scorer = Callable[[Int[np.ndarray, " rows"]], dict[str, float]]  # the metrics of some examples
+Intervals = dict[str, tuple[float, float]]
 Z = 1.96  # for 95%
 RESAMPLES = 400
 MOST_RESAMPLED = 2000  # rows; the deviation for more follows from the square-root law
@@ -14,14 +15,21 @@ SHARES = ("accuracy", "exact_match", "f1", "macro_f1", "precision", "recall")
 CORRELATIONS = ("matthews", "pearson", "spearman")
 
 
-def interval(
-    metric: str, value: float, scorer: Scorer, rows: int, distinct: int
+def intervals(scorer: Scorer, rows: int, distinct: int) -> Intervals:
+    """Each metric's 95% interval. Copies of a text are no new evidence, and do not count."""
+    generator, size = np.random.RandomState(0), min(rows, MOST_RESAMPLED)
+    resampled = [scorer(generator.randint(rows, size=size)) for _ in range(RESAMPLES)]
+    return {
+        metric: _interval(metric, value, [one[metric] for one in resampled], size, distinct)
+        for metric, value in scorer(np.arange(rows)).items()
+    }
+
+
+def _interval(
+    metric: str, value: float, resampled: list[float], size: int, distinct: int
 ) -> tuple[float, float]:
-    """The 95% interval. Copies of a text are no new evidence, so only `distinct` rows count."""
     if metric == "accuracy":
         return wilson(value, distinct)
-    generator, size = np.random.RandomState(0), min(rows, MOST_RESAMPLED)
-    resampled = [scorer(generator.randint(rows, size=size))[metric] for _ in range(RESAMPLES)]
     variance = float(np.var(resampled)) * size / distinct
     if metric in SHARES:  # as a share of so many trials that it has the bootstrap's variance
         spread = value * (1 - value)

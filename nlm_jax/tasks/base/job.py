@@ -161,7 +161,10 @@ class PackedJob(Job):
         sampled = order
         if self.config.is_open_ended:  # Other shapes would give other rounding and dropout.
             sampled, steps = self.order(self.config), OPEN_ENDED_STEPS
-        return BatchPlan(self.sizes, order, steps, multiple, self.step_flops, compilation, sampled)
+        plan = BatchPlan(self.sizes, order, steps, multiple, self.step_flops, compilation, sampled)
+        if self.config.train.round_shapes:
+            plan.use_one_round_shape()
+        return plan
 
     def step_flops(self, shape: Shape) -> float:
         """Roughly. Attention counts double, for its softmax and its small matmuls."""

@@ -41,6 +41,11 @@ class Predictor:
     def stream(self, text: str, config: RunConfig) -> Iterator[str]:
         raise NlmError(f"{self._folder.name} does not write text.\nCall the model instead.")
 
+    def explain(self, texts: Texts, label: str | None, config: RunConfig) -> Prediction:
+        raise NlmError(
+            f"{self._folder.name} cannot be explained.\nA classifier or a regressor can."
+        )
+
     def score(self, pairs: Sequence[tuple[Any, str]], config: RunConfig) -> Any:
         raise NlmError(
             f"{self._folder.name} does not write text, and so gives it no probability.\n"

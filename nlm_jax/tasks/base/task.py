@@ -74,6 +74,10 @@ class Task:
     optimizer_from_scratch: ClassVar[str] = "adamw"  # Fine-tuning always takes AdamW.
     needs_mask_token: ClassVar[bool] = False
     writes_text: ClassVar[bool] = False
+    can_abstain: ClassVar[bool] = False
+    can_audit: ClassVar[bool] = False
+    can_explain: ClassVar[bool] = False
+    exported_output: ClassVar[str | None] = "embeddings"  # of an encoder in ONNX
     has_classes: ClassVar[bool] = False  # whose names are the model's labels
     input_layout: ClassVar[InputLayout] = InputLayout()  # of the files that it predicts for
     lower_is_better: tuple[str, ...] = ()  # besides the usual metrics
@@ -112,6 +116,10 @@ class Task:
 
     def for_call(self, config: RunConfig) -> "Task":
         """The task that a trained model is asked to do, which zero-shot labels change."""
+        if config.decode.min_confidence and not self.can_abstain:
+            raise NlmError("Only classify and choose can abstain.\nLeave out --min-confidence.")
+        if config.decode.explain and not self.can_explain:
+            raise NlmError("Only classify and regress can be explained.\nLeave out --explain.")
         if config.decode.labels:
             raise NlmError(
                 "Zero-shot labels need a classifier that was trained for entailment.\n"

@@ -12,6 +12,8 @@ CLASS_SETTINGS = ("data.label_columns", "data.label_separator", "train.class_wei
 
 
 class ClassTask(SequenceTask):
+    can_abstain: ClassVar = True
+    can_audit: ClassVar = True
     name: ClassVar = "classify"
     settings: ClassVar = (*SequenceTask.settings, *CLASS_SETTINGS, "data.exact_labels")
     has_classes: ClassVar = True

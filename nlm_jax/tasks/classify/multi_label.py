@@ -21,6 +21,7 @@ from nlm_jax.tasks.classify.labels import ClassTask, places_by_name, unknown_lab
 from nlm_jax.tasks.fine_tuning.calibration import Calibration, Decisions, platt_scaling
 from nlm_jax.tasks.fine_tuning.mistakes import Mistake, worst, worst_classes_first
 from nlm_jax.tasks.fine_tuning.sequence import Outputs
+from nlm_jax.tasks.fine_tuning.task import UNSURE
 
 Flags = Bool[np.ndarray, "examples classes"]
 
@@ -112,6 +113,8 @@ class MultiLabel(ClassTask):
         }
 
     def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        if prediction["labels"] is None:
+            return f"{UNSURE}  {excerpts(texts)}"
         labels = [f"{name} {prediction['scores'][name]:.0%}" for name in prediction["labels"]]
         return f"{', '.join(labels) or '(none)'}  {excerpts(texts)}"
 

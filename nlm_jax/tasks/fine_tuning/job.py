@@ -1,7 +1,7 @@
 """Fine-tuning an encoder: to classify, score, choose, tag or answer."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from jaxtyping import Bool, Int, PRNGKeyArray
 from nlm_jax import console, hosts
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import RunConfig
+from nlm_jax.data.examples import Example
 from nlm_jax.data.order import ChainedOrder, Leg
 from nlm_jax.data.packing import Placement
 from nlm_jax.errors import Diverged
@@ -25,7 +26,7 @@ from nlm_jax.tasks.base.job import (
     for_the_layout,
 )
 from nlm_jax.tasks.base.start import Begun
-from nlm_jax.tasks.fine_tuning import cross_validation, reading_checks, verdict
+from nlm_jax.tasks.fine_tuning import cross_validation, explanation, reading_checks, verdict
 from nlm_jax.tasks.fine_tuning.baselines import Trial, linear_baselines
 from nlm_jax.tasks.fine_tuning.calibration import rescaled
 from nlm_jax.tasks.fine_tuning.data import SMALL_FILE, FineTuningData
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from nlm_jax.tasks.fine_tuning.task import EncoderTask
 
 BEFORE_BERT_LR = 2e-3
+EXPLAINED = 10  # of the report's mistakes
 MOST_RELATIONS = 3  # entailment has three; a pair with more classes is two fields of one record
 MOST_LINEAR_ROWS = 20_000  # that the probe and the baselines learn from
 
@@ -155,6 +157,11 @@ class FineTuningJob(PackedJob):
         is_whole = len(rows) == len(examples)
         return rows, self.train if is_whole else self.data.split([examples[row] for row in rows])
 
+    def frozen_features(self) -> np.ndarray:
+        """What the head would read of every training example, before any training."""
+        assert isinstance(self.train, Sequences)
+        return self.train.features(self._loaded(), self.mesh)
+
     def _probe(self, frozen: Any) -> Probe:
         if self._probed is None:
             with console.stderr.status("Reading the texts with the frozen encoder"):
@@ -219,7 +226,29 @@ class FineTuningJob(PackedJob):
             return Findings({}, {})
         has_baselines = isinstance(scored, Sequences) and not data.is_plain
         baselines = self._baselines(scored) if has_baselines else {}
-        return verdict.findings(self.config, data, scored, outputs, baselines)
+        found = verdict.findings(self.config, data, scored, outputs, baselines)
+        # The first host writes the report alone, and cannot run a model that spans several.
+        if self.task.can_explain and explanation.can_explain(saved) and not hosts.are_several():
+            wrong = [example for example, *_ in found.for_report.get("mistakes", ())]
+            found.for_report["explained"] = partial(self._explained, saved, scored, outputs, wrong)
+        return found
+
+    def _explained(
+        self, saved: Any, scored: Split, outputs: np.ndarray, wrong: list[Example]
+    ) -> list[Any]:
+        """The worst mistakes' words, by how they move the saved model to the wrong answer."""
+        in_windows = isinstance(scored, Documents)
+        if not wrong or (in_windows and len(wrong[0].texts) > 1):
+            return []
+        explainer = explanation.Explainer(self.start, saved, self.mesh, self.max_length, in_windows)
+        places, wrong = {id(e): n for n, e in enumerate(scored.examples)}, wrong[:EXPLAINED]
+        # They share one shape, and each costs about as much as two steps of training.
+        row, found = int(self.data.split(wrong).sizes.max()), []
+        for example in wrong:
+            output = int(outputs[places[id(example)]].argmax())
+            words = explainer.explain(example.texts, output, 2 * explanation.FEWEST_POINTS, row)
+            found.append(explanation.pieces_of(example.texts, explanation.as_fields(words)))
+        return found
 
     def _baselines(self, scored: Any) -> dict[str, Any]:
         data, (rows, train) = self.data, self._sample

@@ -9,11 +9,20 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from nlm_jax.data.packing import power_of_two
+from nlm_jax.training.programs import lowered
+
 Features: TypeAlias = Float[np.ndarray, "items features"] | scipy.sparse.csr_matrix
 Targets = Shaped[np.ndarray, "items *classes"]
 ITERATIONS = 100
 # The biases are all but free. This keeps that of a class with no rows finite.
 BIAS_PENALTY = 0.01
+
+
+def with_round_rows(array: np.ndarray) -> np.ndarray:
+    """Rows of zeros make them a power of two, so that files of like size share a program."""
+    more = power_of_two(len(array)) - len(array)
+    return np.concatenate([array, np.zeros((more, *array.shape[1:]), array.dtype)])
 
 
 class Linear(NamedTuple):
@@ -39,11 +48,18 @@ class LinearProblem:
         self._targets, self._weights, self.owners = targets, weights, owners
 
     @cached_property
-    def _loss_and_slopes(self) -> Any:
+    def _program(self) -> Any:
         def total(outputs: Array, targets: Array, weights: Array) -> Array:
             return (self._losses(outputs, targets) * weights).sum()
 
-        return jax.jit(jax.value_and_grad(total))
+        outputs = np.zeros((len(self._targets), self.outputs), np.float32)
+        like = map(with_round_rows, (outputs, self._targets, self._weights.astype(np.float32)))
+        return lowered(jax.jit(jax.value_and_grad(total)).trace(*like))()
+
+    def _loss_and_slopes(self, outputs: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray]:
+        arrays = map(with_round_rows, (outputs.astype(np.float32), self._targets, weights))
+        loss, slopes = jax.device_get(self._program(*arrays))
+        return loss, slopes[: len(outputs)]
 
     def fit(self, features: Features, used: Bool[np.ndarray, " items"], c: float) -> Linear:
         """Minimise the summed loss of the `used` items plus |W|^2 / 2c, by L-BFGS.
@@ -67,8 +83,7 @@ class LinearProblem:
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             kernel, bias = model = unpacked(flat)
-            found = self._loss_and_slopes(model(features), self._targets, weights)
-            loss, slopes = jax.device_get(found)
+            loss, slopes = self._loss_and_slopes(model(features), weights)
             penalty = np.square(kernel).sum() / c + BIAS_PENALTY * bias @ bias
             gradient = features.T @ slopes + kernel / c, slopes.sum(0) + BIAS_PENALTY * bias
             return float(loss + penalty / 2), np.vstack(gradient).ravel().astype(np.float64)

@@ -11,8 +11,11 @@ from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
 from nlm_jax.data.covering import every_shape
 from nlm_jax.data.examples import OF_LABELS, Example
+from nlm_jax.data.inputs import Texts
+from nlm_jax.errors import NlmError, suggestion
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks.base.predictor import Examples, Predictor
+from nlm_jax.tasks.base.predictor import Examples, Prediction, Predictor
+from nlm_jax.tasks.fine_tuning import abstaining, explanation
 from nlm_jax.tasks.fine_tuning.split import Split
 
 if TYPE_CHECKING:
@@ -36,7 +39,42 @@ class FineTunedPredictor(Predictor):
             return []
         self._asked(config).check_texts(self._folder, min(map(len, examples)))
         split = self._split([Example(texts, None, "", 0) for texts in examples], config)
-        return split.predictions(split.outputs(self.module, self._mesh))
+        outputs = split.outputs(self.module, self._mesh)
+        predictions = split.predictions(outputs)
+        if config.decode.explain:
+            for texts, prediction, row in zip(examples, predictions, outputs, strict=True):
+                prediction |= self._attribution(texts, int(row.argmax()), config)
+        least = config.decode.min_confidence
+        return [_abstaining(one, least) for one in predictions] if least else predictions
+
+    def explain(self, texts: Texts, label: str | None, config: RunConfig) -> Prediction:
+        """Of any class, and otherwise of the likeliest."""
+        self._task.for_call(apply(config, {"decode.explain": True}))
+        (prediction,) = self.predict([texts], apply(config, {"decode.explain": False}))
+        scores = prediction.get("scores", {})
+        if label is not None and str(label) not in scores:
+            raise NlmError(f"{label} is not a class of the model. {suggestion(str(label), scores)}")
+        label = max(scores, key=scores.get, default=None) if label is None else str(label)
+        output = [*scores].index(label) if scores else 0
+        return prediction | {"label": label} | self._attribution(texts, output, config)
+
+    def _attribution(self, texts: Texts, output: int, config: RunConfig) -> dict[str, Any]:
+        if config.decode.labels or not explanation.can_explain(self.module):
+            raise NlmError(
+                f"{self._folder.name} cannot be explained in this use.\n"
+                "That needs one stack of Transformer blocks, under a head for its own labels."
+            )
+        length, windows = self._max_length(config), self._in_windows(config)
+        found = explanation.Explainer(
+            self._folder, self.module, self._mesh, length, windows
+        ).explain(texts, output)
+        is_rough = found.error > 2 * explanation.TOLERANCE
+        console.warn_of(is_rough, "explanation(s) do not add up to the logit's change within 2%.")
+        return explanation.as_fields(found)
+
+    def _in_windows(self, config: RunConfig) -> bool:
+        stated = config.data.windows
+        return bool(self._folder.details.get("windows") if stated is None else stated)
 
     def warm_up(self, config: RunConfig) -> None:
         split = self._split([Example(self._task.any_texts(), None, "", 0)], config)
@@ -55,16 +93,26 @@ class FineTunedPredictor(Predictor):
         examples = task.adopt_labels(dataset, order_is_given=not folder.details)
         task.check(examples)
         split = self._split(examples, config)
-        return split.metrics(split.outputs(self.module, self._mesh)) | {"rows": len(examples)}
+        found = split.metrics(outputs := split.outputs(self.module, self._mesh))
+        if (least := config.decode.min_confidence) and (decisions := split.decisions(outputs)):
+            found |= abstaining.at_threshold(decisions.by_row(len(examples)), least)
+        return found | {"rows": len(examples)}
 
     def _asked(self, config: RunConfig) -> "EncoderTask":
         return cast("EncoderTask", self._task.for_call(config))
 
     def _split(self, examples: Sequence[Example], config: RunConfig) -> Split:
         max_length = self._max_length(config, self._task.usual_length)
-        if config.data.windows is None:
-            config = apply(config, {"data.windows": self._folder.details.get("windows")})
+        config = apply(config, {"data.windows": self._in_windows(config)})
         split = self._asked(config).split(examples, self._folder, max_length, config)
         cut = f"{self._task.what_is_cut}(s) were cut to fit {max_length} tokens."
         console.warn_of(split.truncated.sum(), cut)
         return split
+
+
+def _abstaining(prediction: Prediction, least: float) -> Prediction:
+    """With several labels, a text is as sure as its least sure class."""
+    scores, is_several = prediction["scores"].values(), "labels" in prediction
+    confidence = min(max(p, 1 - p) for p in scores) if is_several else max(scores)
+    answers = prediction.keys() & {"label", "labels", "choice"} if confidence < least else ()
+    return prediction | dict.fromkeys(answers)

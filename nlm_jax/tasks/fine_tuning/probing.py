@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
 from nlm_jax.sharding import put
-from nlm_jax.tasks.fine_tuning.linear import LinearProblem
+from nlm_jax.tasks.fine_tuning.linear import LinearProblem, with_round_rows
 
 # A probe with a weaker penalty fits the rows outright, and leaves the encoder nothing to learn.
 # The more classes there are, the larger the logits that it takes to tell them apart.
@@ -32,7 +32,7 @@ class Probe:
             return model
         if isinstance(model.head, SequenceHead):
             model = _with(model, _centring(model.head, features[used]))
-            features = np.asarray(model.head.transform(features))
+            features = np.asarray(model.head.transform(with_round_rows(features)))[: len(features)]
         c = C_FOR_EACH_CLASS * max(2, self.problem.outputs)
         kernel, bias = self.problem.fit(features, used, c)
         return _with(model, {"head.output.kernel": kernel, "head.output.bias": bias})

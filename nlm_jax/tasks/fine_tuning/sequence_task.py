@@ -20,6 +20,8 @@ from nlm_jax.tasks.fine_tuning.task import FINE_TUNING_SETTINGS, EncoderTask
 class SequenceTask(EncoderTask):
     settings: ClassVar[tuple[str, ...]] = (*FINE_TUNING_SETTINGS, "data.windows")
     label_kind: ClassVar[LabelKind] = "class"
+    can_explain: ClassVar = True
+    exported_output: ClassVar = "logits"
     probe_tokens: ClassVar = 2_000_000
 
     def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Dataset:

@@ -23,6 +23,7 @@ from nlm_jax.tasks.fine_tuning.job import FineTuningJob
 from nlm_jax.tasks.fine_tuning.predictor import FineTunedPredictor
 from nlm_jax.tasks.fine_tuning.split import Split
 
+UNSURE = "(unsure)"
 FINE_TUNING_SETTINGS = (
     *COMMON_SETTINGS,
     *("data.label", "train.recipe", "train.folds", "train.freeze"),
@@ -33,6 +34,7 @@ class EncoderTask(Task, ABC):
     """A task for a head on an encoder. The registry's instance has no labels yet."""
 
     settings: ClassVar[tuple[str, ...]] = FINE_TUNING_SETTINGS
+    exported_output: ClassVar[str | None] = None
     guess: ClassVar[str]  # what the baseline does
     multi_label: ClassVar[bool] = False
     baseline_reads_texts: ClassVar[bool] = False  # and so must not learn from the rows it answers
@@ -178,4 +180,5 @@ def read_as_trained(
 
 def format_top_label(texts: Sequence[str], prediction: dict[str, Any]) -> str:
     label, width = prediction["label"], max(map(len, prediction["scores"]))
-    return f"{label:<{width}}  {prediction['scores'][label]:6.1%}  {excerpts(texts)}"
+    shown, score = UNSURE if label is None else label, max(prediction["scores"].values())
+    return f"{shown:<{width}}  {score:6.1%}  {excerpts(texts)}"

@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Float
 
 from nlm_jax.config.run import FOLDS, RunConfig
-from nlm_jax.tasks.base.intervals import interval
+from nlm_jax.tasks.base.intervals import Intervals, intervals
 from nlm_jax.tasks.base.job import Findings
 from nlm_jax.tasks.base.metrics import merit
-from nlm_jax.tasks.fine_tuning import reading_checks
+from nlm_jax.tasks.fine_tuning import abstaining, reading_checks
 from nlm_jax.tasks.fine_tuning.data import FineTuningData
 from nlm_jax.tasks.fine_tuning.split import Split
 
@@ -27,8 +27,10 @@ def findings(
     outputs: Float[np.ndarray, "some outputs"],
     baselines: dict[str, dict[str, float]],
 ) -> Findings:
-    headline = _headline(config, data, scored, outputs)
-    results: dict[str, Any] = {"headline": headline} | scored.metrics(outputs)
+    distinct = len(set(data.keys(scored.examples, slice(None))))
+    ranges = intervals(scored.scorer(outputs), len(scored.examples), distinct)
+    headline = _headline(config, data, scored, outputs, ranges)
+    results: dict[str, Any] = {"headline": headline, "intervals": ranges} | scored.metrics(outputs)
     if decisions := scored.decisions(outputs):
         results["calibration_error"] = decisions.calibration_error()
     if not data.held_out.examples and data.task.baseline_reads_texts:
@@ -45,18 +47,19 @@ def findings(
     ]
     details = scored.mistakes(outputs) | {"baseline": data.task.guess}
     if decisions:
-        details |= {"decisions": decisions, "decisions_by_row": decisions.by_row(len(outputs))}
+        by_row = decisions.by_row(len(outputs))
+        details |= {"decisions": decisions, "decisions_by_row": by_row}
+        details["abstaining"] = abstaining.advice(by_row)
     return Findings(results, details, warnings)
 
 
 def _headline(
-    config: RunConfig, data: FineTuningData, scored: Split, outputs: np.ndarray
+    config: RunConfig, data: FineTuningData, scored: Split, outputs: np.ndarray, ranges: Intervals
 ) -> dict[str, Any]:
     scorer, rows = scored.scorer(outputs), len(scored.examples)
     scores = scorer(np.arange(rows))
     metric = str(config.train.metric) if config.train.metric in scores else next(iter(scores))
-    distinct = len(set(data.keys(scored.examples, slice(None))))
-    low, high = interval(metric, scores[metric], scorer, rows, distinct)
+    low, high = ranges[metric]
     basis = _basis(config, data, rows)
     if not data.memory.is_complete:
         basis += " If the starting model was fine-tuned on those rows, the score is too high."

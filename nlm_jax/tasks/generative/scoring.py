@@ -33,7 +33,7 @@ def log_probabilities(
         return sums
     examples = [examples[index] for index in chosen.tolist()]
     whole = [context + continuation for context, continuation, _ in examples]
-    columns = {
+    columns: dict[str, list[Any]] = {
         "ids": [ids[:-1] for ids in whole],
         "targets": [ids[1:] for ids in whole],
         "counted": [[0] * (len(e.context) - 1) + [1] * len(e.continuation) for e in examples],

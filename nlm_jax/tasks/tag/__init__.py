@@ -39,6 +39,7 @@ class Tag(EncoderTask):
 
     labels: tuple[str, ...] = ()
 
+    exported_output: ClassVar = "logits"
     name: ClassVar = "tag"
     guess: ClassVar = "gives each word its commonest tag in training, and a new word none"
     baseline_reads_texts: ClassVar = True

@@ -1,0 +1,75 @@
+"""`nlm audit`: the rows of a file whose labels are likely to be wrong."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from nlm_jax import console, in_memory
+from nlm_jax.api.defaults import resolve
+from nlm_jax.api.preparation import prepare
+from nlm_jax.api.run import train_config
+from nlm_jax.config.run import DataConfig, RunConfig
+from nlm_jax.config.settings import apply
+from nlm_jax.data.examples import Example
+from nlm_jax.errors import NlmError
+from nlm_jax.outputs.predictions import TABLES, write_table
+from nlm_jax.outputs.replacing import output_file
+from nlm_jax.sharding import make_mesh
+from nlm_jax.tasks import task_of
+from nlm_jax.tasks.classify.audit import Audit, audit
+from nlm_jax.tasks.fine_tuning.job import FineTuningJob
+
+EVERY_ROW = {"data.eval": None, "data.eval_share": 0, "train.folds": 0}
+FIELDS = ("line", "text", "label", "suggested", "score", "copies")
+
+
+def audit_labels(config: RunConfig, fine_tunes: bool, out: Path | None, overwrite: bool) -> Audit:
+    if not task_of(config).can_audit:
+        raise NlmError(f"The labels of {config.task} cannot be audited.\nThose of classify can.")
+    config, source = apply(config, EVERY_ROW), config.data.train or ()
+    inputs = [source] if isinstance(source, str) else source
+    with output_file(out, TABLES, overwrite, inputs) if out else nullcontext():
+        with TemporaryDirectory() as scratch:
+            job = prepare(config, Path(scratch, "tokenizer"))
+        assert isinstance(job, FineTuningJob)
+        for warning in job.warnings():
+            console.warn(warning)
+        # Frozen vectors say little of how two texts relate, and a preset's say nothing.
+        if fine_tunes or not job.probes:
+            found = audit(job, lambda *rows: _fine_tuned(config, job.max_length, *rows))
+        else:
+            job.set_up(resolve(config, job, mesh := make_mesh(**vars(config.mesh))), mesh)
+            found = audit(job, None)
+        if out:
+            header = list(found.suspects[0]) if found.suspects else list(FIELDS)
+            write_table(out, [header, *(map(_cell, row.values()) for row in found.suspects)])
+    if found.agreement < found.baseline + (1 - found.baseline) / 3:
+        console.warn(
+            f"The judge agrees with only {found.agreement:.0%} of the labels, where a constant "
+            f"guess agrees with {found.baseline:.0%}. So many of its suspects may be right. "
+            + ("Give more rows." if fine_tunes or not job.probes else "Try --fine-tune.")
+        )
+    return found
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return round(value, 4) if isinstance(value, float) else value
+
+
+def _fine_tuned(
+    config: RunConfig, max_length: int, learned: Sequence[Example], judged: Sequence[Example]
+) -> list[dict[str, Any]]:
+    texts = dict(zip(("text", "pair"), zip(*(e.texts for e in learned), strict=True), strict=False))
+    table = texts | {"label": [example.label for example in learned]}
+    reading = {"text": list(texts), "label": "label", "exact_labels": True, "keep_totals": True}
+    reading |= {"eval_share": 0, "max_length": max_length, "windows": config.data.windows}
+    with in_memory.as_sources(rows=table) as (source,), TemporaryDirectory() as out:
+        config = apply(replace(config, data=DataConfig(source)), {"data": reading})
+        with console.quietly():
+            model = train_config(config, Path(out))
+        return model(*map(list, zip(*(example.texts for example in judged), strict=True)))

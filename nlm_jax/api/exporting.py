@@ -1,0 +1,162 @@
+"""`nlm export`: a model as ONNX, which is checked against the model before it is written."""
+
+import importlib.util
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.special
+import tokenizers
+
+from nlm_jax import console
+from nlm_jax.api.demo import REVIEWS
+from nlm_jax.api.model import Model, load
+from nlm_jax.buckets import as_url
+from nlm_jax.config.settings import Settings
+from nlm_jax.errors import NlmError, TrainingError, first_line
+from nlm_jax.export.card import CARD
+from nlm_jax.files import atomically, user_path, write_json, write_text
+from nlm_jax.models import Encoder, TokenClassifier
+from nlm_jax.parameters import count_parameters
+from nlm_jax.tasks.base.embedder import sentence_settings
+from nlm_jax.tasks.base.inference import outputs_for, token_outputs_for
+
+GRAPH = "model.onnx"
+TOLERANCE = 1e-4  # of a probability, or of another number as a share of the largest
+INT8_TOLERANCE = 0.3  # of the outputs' error, as a share of their size
+MOST_PARAMETERS = 500_000_000  # An ONNX file holds 2 GiB.
+LONGEST_CHECK = 600  # tokens
+
+
+def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[str, Any]:
+    if not importlib.util.find_spec("jax2onnx"):
+        raise NlmError('Exporting needs the extra onnx.\nInstall it: pip install "nlm-jax[onnx]"')
+    if as_url(out := user_path(out)) or out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise NlmError(f"{out} is not a new or empty local folder.\nGive --out one that is.")
+    from nlm_jax.export import graph
+
+    model = load(name, settings=settings)
+    folder, output = model._folder, _output_of(model)
+    sentences = sentence_settings(folder, model._config) if output == "embeddings" else None
+    length = (sentences and sentences.max_length) or model._predictor._max_length(model._config)
+    has_types = model.encoder.config.token_types > 1 and model.tokenizer.gives_token_types
+    examples = _examples(is_pairs=not sentences and len(folder.columns.text) > 1)
+    expected = _our_outputs(model, examples, length, bool(sentences))
+
+    out.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with atomically(out) as draft, console.stderr.status("Exporting"):
+        draft.mkdir()
+        before = (sentences.prompt, sentences.lower_case) if sentences else ()
+        write_text(draft / "tokenizer.json", model.tokenizer.standalone(length, *before))
+        if model.labels:
+            write_json(draft / "labels.json", model.labels)
+        if folder.details and (folder.path / CARD).exists():
+            shutil.copyfile(folder.path / CARD, draft / CARD)
+        module = model.encoder if sentences else model.module
+        try:
+            graph.write_graph(
+                draft / GRAPH, graph.forward(module, length, has_types, sentences), output
+            )
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise TrainingError(
+                f"jax2onnx cannot convert {name}: {first_line(error)}.\nNothing was written."
+            ) from error
+        difference = _checked(model, draft, examples, expected, int8=False)
+        if int8:
+            graph.quantize(draft / GRAPH)
+            difference = _checked(model, draft, examples, expected, int8=True)
+    return {
+        "path": str(out / GRAPH),
+        "output": output,
+        "megabytes": (out / GRAPH).stat().st_size / 1e6,
+        "max_length": length,
+        "compared": "probabilities" if model.labels else "outputs",
+        "largest_difference": difference,
+    }
+
+
+def _output_of(model: Model) -> str:
+    folder, output, config = model._folder, model._task.exported_output, model._config
+    if not (output and isinstance(model.encoder, Encoder)) or model.encoder.config.experts:
+        raise NlmError(
+            f"{folder.name} cannot be exported.\nA classifier, regressor, tagger or embedder can, "
+            "if it is one stack of Transformer blocks with no experts."
+        )
+    if count_parameters(model.module) > MOST_PARAMETERS:
+        raise NlmError(f"{folder.name} is too large for one ONNX file.\nExport a smaller model.")
+    if folder.details.get("windows") and config.data.windows is not False:
+        raise NlmError(
+            f"{folder.name} reads a long text in windows, and an export reads only one.\n"
+            "To export it anyway, and average the windows yourself, add --set data.windows=false."
+        )
+    if config.embed.layer != -1:
+        raise NlmError("An export gives the last layer's vectors.\nLeave out embed.layer.")
+    return output
+
+
+def _examples(is_pairs: bool) -> list[tuple[str, ...]]:
+    """Short and long texts, so that a batch has padding, and one that most models have to cut."""
+    texts = [line.split("\t")[0] for line in REVIEWS.read_text(encoding="utf-8").splitlines()[1:]]
+    texts = ["Yes.", *texts[:14], " ".join(" ".join(texts).split()[: LONGEST_CHECK * 3 // 4])]
+    return [(text, texts[number - 1]) if is_pairs else (text,) for number, text in enumerate(texts)]
+
+
+def _our_outputs(
+    model: Model, examples: Sequence[tuple[str, ...]], length: int, embeds: bool
+) -> list[np.ndarray]:
+    if embeds:
+        with console.quietly():
+            return list(model.embed([text for (text,) in examples]))
+    encoded = model._folder.encode(examples, length)
+    if isinstance(model.module, TokenClassifier):
+        return np.split(token_outputs_for(model.module, encoded, model._mesh), encoded.offsets[1:])
+    return list(outputs_for(model.module, encoded, model._mesh))
+
+
+def run_export(folder: Path, batches: Sequence[Sequence[Any]]) -> list[np.ndarray]:
+    """Each example's outputs, from nothing but the export's own files."""
+    import onnxruntime
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    session, found = onnxruntime.InferenceSession(folder / GRAPH), []
+    for batch in batches:
+        rows = tokenizer.encode_batch([texts if len(texts) > 1 else texts[0] for texts in batch])
+        arrays = np.array([(row.ids, row.attention_mask, row.type_ids) for row in rows], np.int64)
+        names = (given.name for given in session.get_inputs())
+        (outputs,) = session.run(None, dict(zip(names, arrays.swapaxes(0, 1), strict=True)))
+        each = zip(outputs, arrays[:, 1] > 0, strict=True)
+        found += [output[is_token] if output.ndim > 1 else output for output, is_token in each]
+    return found
+
+
+def _checked(
+    model: Model,
+    folder: Path,
+    examples: Sequence[tuple[str, ...]],
+    expected: Sequence[np.ndarray],
+    int8: bool,
+) -> float:
+    """The largest difference from the model, on batches of several shapes."""
+    found = run_export(folder, [examples[:1], examples[1:-3], examples[-3:]])
+    theirs, ours = np.vstack(found), np.vstack(expected)
+    error = float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours))
+    if model.labels:
+        is_several = model._folder.config.multi_label
+        theirs, ours = (
+            scipy.special.expit(x) if is_several else scipy.special.softmax(x, -1)
+            for x in (theirs, ours)
+        )
+    difference = float(np.abs(theirs - ours).max())
+    if int8 and not error <= INT8_TOLERANCE:
+        raise TrainingError(
+            f"In int8, the outputs are off by {error:.0%} of their size, so nothing was written.\n"
+            "Some models have activations too uneven for 8 bits. Leave out --int8."
+        )
+    if not (int8 or difference <= TOLERANCE * max(1, np.abs(ours).max())):
+        raise TrainingError(
+            f"The export differs from the model by {difference:.2g}, so nothing was written.\n"
+            "Use the model's folder in Transformers instead."
+        )
+    return difference

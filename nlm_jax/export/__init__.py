@@ -1,0 +1,1 @@
+"""A model as ONNX, and its model card."""

@@ -1,0 +1,108 @@
+"""The model card. It is shared with the model, so it quotes no row and names no local path."""
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from nlm_jax import __version__
+from nlm_jax.config.presets import ALL_PRESETS
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.settings import KEYS, as_settings, stated_settings
+from nlm_jax.console import inert
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.tokenizers.training import KINDS
+
+CARD = "README.md"
+# What stands for each setting that may hold a path.
+PLACES = {"data.train": "--data DATA", "data.eval": "--eval-data EVAL_DATA"}
+PLACES |= {"train.branch": "--from RUN@STEP"}
+
+
+def model_card(
+    config: RunConfig,
+    automatic: Sequence[str],
+    start: Blueprint,
+    labels: Sequence[str],
+    results: dict[str, Any],
+) -> str:
+    name = start.name.partition("@")[0]
+    if start.revision:
+        lines = ["---", f"base_model: {json.dumps(name)}", "---", ""]
+        base, origin = f"{name}@{start.revision}", f"{_text(name)}, at revision {start.revision}"
+    elif name in ALL_PRESETS:
+        lines, base, origin = [], name, f"the preset {name}, with random weights"
+    else:
+        kind = "a local model" if start.is_trained else "random weights"
+        lines, base, origin = (
+            [],
+            "MODEL",
+            f"{kind} of the type {_text(start.config.values['model_type'])}",
+        )
+    lines += [f"# A model for the task {config.task}", ""]
+    steps = results["best_step"]
+    lines += [f"It was trained with nlm_jax {__version__} for {steps:,} steps, from {origin}."]
+    if labels:
+        lines += ["", "## Labels", "", "In the order of the logits, they are:", ""]
+        lines += [f"- {_text(label)}" for label in labels]
+    lines += ["", "## Scores", "", *_scores(results)]
+    lines += ["", "## Training", "", f"    {_command(config, automatic, base)}", ""]
+    if code := [part for part, kind in config.code.names().items() if kind]:
+        lines += [f"It was called from Python, with its author's own {' and '.join(code)}.", ""]
+    return "\n".join(lines)
+
+
+def _scores(results: dict[str, Any]) -> list[str]:
+    if "baseline" not in results:
+        return ["No data was held out, so the model has no score."]
+    ranges = results.get("intervals", {})
+    lines = [f"| Metric | Score |{' 95% interval |' * bool(ranges)} Trivial baseline |"]
+    lines.append("|---" * (3 + bool(ranges)) + "|")
+    # A source's own score is named after its file.
+    for metric in (name for name in results["baseline"] if "/" not in name):
+        interval = (
+            " {:.4g} to {:.4g} |".format(*ranges[metric])
+            if metric in ranges
+            else " |" * bool(ranges)
+        )
+        lines.append(
+            f"| `{metric}` | {results[metric]:.4g} |{interval} {results['baseline'][metric]:.4g} |"
+        )
+    usual = "They are measured on data that was not trained on."
+    return [*lines, "", results.get("headline", {}).get("basis", usual)]
+
+
+def _command(config: RunConfig, automatic: Sequence[str], base: str) -> str:
+    settings, words = (
+        as_settings(config),
+        ["nlm", "train", config.task, "--model", shlex.quote(base)],
+    )
+    stated = stated_settings(config) | config.given & {"optim.name"}
+    for key in (k for k in KEYS if k in stated and k not in ("model.name", *automatic)):
+        value = settings[key]
+        if key in PLACES:
+            words += [PLACES[key]] * (1 if isinstance(value, str) else len(value))
+            continue
+        if key == "tokenizer.name" and value not in KINDS:
+            value = "TOKENIZER"
+        elif key == "data.weights" and isinstance(value, dict):
+            value = list(value.values())
+        words += [
+            "--set",
+            shlex.quote(f"{key}={_as_toml(value) if not isinstance(value, str) else value}"),
+        ]
+    return re.sub(r"\s", " ", inert(" ".join(words)))
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_toml(k)} = {v}" for k, v in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _text(text: str) -> str:
+    """As code, in which Markdown and HTML have no effect."""
+    text = re.sub(r"\s", " ", inert(text))
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -1,0 +1,180 @@
+"""A text classifier and a text regressor for scikit-learn."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+from jaxtyping import Float
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score
+from sklearn.preprocessing import LabelEncoder, MultiLabelBinarizer
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+)
+
+from nlm_jax import console
+from nlm_jax.api.model import Model
+from nlm_jax.api.run import train
+from nlm_jax.config.settings import flatten
+from nlm_jax.data.values import loose_key
+
+__all__ = ["TextClassifier", "TextRegressor"]
+COLUMNS = ("text", "pair")
+# The labels are a program's, and so are taken as they are.
+USUAL = {"data.keep_totals": True, "data.decimal": "point", "train.round_shapes": True}
+# Scoring is scikit-learn's part, so every row is trained on, unless one of these keys is set.
+SCORING = {"data.eval", "data.eval_share", "train.folds", "train.keep_best", "train.patience"}
+
+
+class _TextEstimator(BaseEstimator):
+    """`model` and `settings` are as for `nlm_jax.train`. X is texts, or two columns of them."""
+
+    model_: Model
+
+    def __init__(
+        self,
+        model: str | Path | None = None,
+        settings: Mapping[str, Any] | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.model, self.settings, self.verbose = model, settings, verbose
+
+    def set_params(self, **params: Any) -> Self:
+        """A search may also vary one setting, under a name such as `settings__optim.lr`."""
+        of_settings = [name for name in params if name.startswith("settings__")]
+        changes = {name.removeprefix("settings__"): params.pop(name) for name in of_settings}
+        super().set_params(**params)
+        if changes:
+            self.settings = flatten(self.settings or {}) | changes
+        return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string, tags.input_tags.one_d_array = True, True
+        tags.input_tags.two_d_array = False
+        return tags
+
+    def _train(self, task: str, columns: list[list[str]], labels: list[Any], **usual: Any) -> None:
+        check_consistent_length(columns[0], labels)
+        asked = flatten(self.settings or {})
+        usual |= USUAL | ({} if asked.keys() & SCORING else {"data.eval_share": 0})
+        table = dict(zip(COLUMNS, columns, strict=False))
+        with TemporaryDirectory() as out, console.quietly(not self.verbose, but_warnings=True):
+            options: Any = {"text": list(table), "label": "label", "settings": usual | asked}
+            model = train(
+                task, model=self.model, data=table | {"label": labels}, out=out, **options
+            )
+            self.model_ = model._detached()
+
+    def _predictions(self, X: Any) -> list[dict[str, Any]]:
+        check_is_fitted(self)
+        return self.model_(*_columns(X))
+
+
+class TextClassifier(ClassifierMixin, _TextEstimator):
+    """y has a class for each text. For several, it has a list of them or a row of 0 and 1."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        self._label_form = _label_form(y)
+        if self._label_form == "one":
+            check_classification_targets(y := column_or_1d(y, warn=True))
+            places = (encoder := LabelEncoder()).fit_transform(y)
+        elif self._label_form == "lists":
+            flags = (encoder := MultiLabelBinarizer()).fit_transform(y)
+        else:
+            flags = (
+                y.toarray()
+                if scipy.sparse.issparse(y)
+                else np.array(y if hasattr(y, "columns") else [*y])
+            )
+            encoder = LabelEncoder().fit(range(flags.shape[1]))
+        self.classes_ = encoder.classes_
+        if len(self.classes_) < 2:
+            raise ValueError("y has only one class, and a classifier needs at least two.")
+        self._names = names = _names(getattr(y, "columns", self.classes_))
+        if self._label_form == "one":
+            labels = [names[place] for place in places]
+        else:
+            labels = [[names[place] for place in np.flatnonzero(row)] for row in flags]
+        self._train("classify", _columns(X), labels, **{"data.exact_labels": True})
+        return self
+
+    def predict_proba(self, X: Any) -> Float[np.ndarray, "texts classes"]:
+        """In the order of `classes_`. A class that no training row had gets 0."""
+        rows = [[p["scores"].get(name, 0.0) for name in self._names] for p in self._predictions(X)]
+        return np.reshape(rows, (-1, len(self.classes_)))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """With several labels it gives rows of 0 and 1, as scikit-learn's metrics take them."""
+        scores = self.predict_proba(X)
+        return self.classes_[scores.argmax(1)] if self._label_form == "one" else (scores > 0.5) * 1
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        predicted = self.predict(X)
+        if _label_form(y) == "lists":  # which may hold a class that training lacked
+            chosen = (self.classes_[row > 0] for row in predicted)
+            both = MultiLabelBinarizer().fit_transform([*y, *chosen])
+            y, predicted = np.split(both, 2)
+        return float(accuracy_score(y, predicted, sample_weight=sample_weight))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+class TextRegressor(RegressorMixin, _TextEstimator):
+    """y has a number for each text."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=float, input_name="y")
+        self._train("regress", _columns(X), y.tolist())
+        return self
+
+    def predict(self, X: Any) -> Float[np.ndarray, " texts"]:
+        return np.array([prediction["value"] for prediction in self._predictions(X)], float)
+
+
+def _columns(X: Any) -> list[list[str]]:
+    is_whole = hasattr(X, "shape") or isinstance(X, str | Mapping)
+    table = np.asarray(X if is_whole else list(X), object)
+    table = table[:, None] if table.ndim == 1 else table
+    if table.ndim != 2 or table.shape[1] not in (1, 2):
+        raise ValueError("X must be a list or a column of texts, or two columns for pairs of them.")
+    for (row, _), text in np.ndenumerate(table):
+        if not isinstance(text, str):
+            raise ValueError(f"Row {row} of X is {text!r}, which is not a text.")
+    return [list(map(str, column)) for column in table.T]
+
+
+def _label_form(y: Any) -> str:
+    if y is None:
+        raise ValueError("The classifier requires y to be passed, but the target y is None.")
+    if getattr(y, "ndim", 1) == 1 and all(
+        isinstance(row, list | tuple | set | np.ndarray) for row in _rows(y)
+    ):
+        is_table = len({len(row) for row in y}) == 1 and all({*row} <= {0, 1} for row in y)
+        return "flags" if is_table and not any(isinstance(row, set) for row in y) else "lists"
+    return "flags" if type_of_target(y) == "multilabel-indicator" else "one"
+
+
+def _rows(y: Any) -> Any:
+    return y if hasattr(y, "__iter__") else np.asarray(y)
+
+
+def _names(classes: Any) -> list[str]:
+    """The model has the classes' own names, if a file could hold those as they are."""
+    names = list(map(str, classes))
+    is_plain = all(re.fullmatch(r"[^\W\d](?:[\w /&+-]*\w)?|0|-?[1-9]\d*", name) for name in names)
+    if is_plain and len({loose_key(name) for name in names}) == len(names):
+        return names
+    return [f"class_{place}" for place in range(len(names))]
