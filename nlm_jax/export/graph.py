@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import onnx
 from jax2onnx import to_onnx
 from jaxtyping import Array, Float, Int
@@ -88,6 +90,7 @@ def write_graph(path: Path, run: Callable[..., Array], output: str) -> None:
     finally:
         jax.clear_caches()
     _take_int64(model.graph)
+    _fold_shapes(model.graph)
     # Its notes on the shapes in between are only hints, and ONNX Runtime infers better ones.
     del model.graph.value_info[:]
     onnx.save(model, path)
@@ -101,13 +104,25 @@ def _take_int64(graph: onnx.GraphProto) -> None:
         given.name, given.type.tensor_type.elem_type = name, onnx.TensorProto.INT64
 
 
+def _fold_shapes(graph: onnx.GraphProto) -> None:
+    """A table whose shape is asked for would stay in the file beside its quantised copy."""
+    shapes = {tensor.name: np.array(tensor.dims, np.int64) for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Shape" and node.input[0] in shapes and not node.attribute:
+            value = onnx.numpy_helper.from_array(shapes[node.input[0]])
+            node.CopyFrom(onnx.helper.make_node("Constant", [], node.output, value=value))
+
+
 def quantize(path: Path) -> None:
     """Weights get 7 bits and a scale for each column, since 8 can overflow without VNNI."""
+    model = onnx.load(path)
+    # The head costs next to nothing, and its errors would go straight into the logits.
+    of_blocks = "Softmax", "LayerNormalization"
+    after_blocks = takewhile(lambda node: node.op_type not in of_blocks, reversed(model.graph.node))
+    options: Any = {"per_channel": True, "reduce_range": True}
+    options["nodes_to_exclude"] = [node.name for node in after_blocks]
     with _without_logging():
-        options = {"per_channel": True, "reduce_range": True}
-        quantize_dynamic(
-            onnx.load(path), path, op_types_to_quantize=["MatMul", "Gather"], **options
-        )
+        quantize_dynamic(model, path, op_types_to_quantize=["MatMul", "Gather"], **options)
 
 
 @contextmanager
