@@ -12,6 +12,7 @@ from flax import nnx
 
 from nlm_jax import console, hardware, in_memory, unstacking
 from nlm_jax.api import tracing
+from nlm_jax.api.exploring import explore
 from nlm_jax.arguments import checked_texts, paired, prompted
 from nlm_jax.buckets import as_url
 from nlm_jax.config.architecture import OF_A_RUN, Precision
@@ -28,6 +29,7 @@ from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.report.explanation import Explanation
+from nlm_jax.report.explorer import Explorer
 from nlm_jax.report.viewer import AttentionView
 from nlm_jax.sharding import make_mesh, shardings_of
 from nlm_jax.tasks import task_named
@@ -321,6 +323,11 @@ class Model:
         For a translator, `pair` is the translation to read, which is otherwise the model's own.
         """
         return AttentionView(self._folder.name, self._trace(text, pair).maps)
+
+    def explore(self, text: str, pair: str | None = None) -> Explorer:
+        """A page that follows the forward pass step by step. `pair` is as for `attention`."""
+        body = self.encoder or self.module
+        return explore(self._folder, self.module, body, self._inputs(text, pair))
 
     def _trace(self, text: str, pair: str | None = None) -> tracing.Trace:
         return tracing.trace(self._folder, self.encoder or self.module, self._inputs(text, pair))

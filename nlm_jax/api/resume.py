@@ -6,7 +6,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from nlm_jax import __version__
-from nlm_jax.api.defaults import resolve, with_kernel
+from nlm_jax.api.defaults import PATIENCE, resolve, with_kernel
 from nlm_jax.config.run import ModelConfig, OptimConfig, RunConfig
 from nlm_jax.config.settings import (
     KEYS,
@@ -65,12 +65,13 @@ def migrated(stored: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _with_new_defaults(stored: dict[str, Any]) -> dict[str, Any]:
-    """Every token had a loss, and no task had an optimizer of its own."""
+    """Every token had a loss, and no task had an optimizer or a patience of its own."""
     has_chats = "train.loss_on" in task_named(stored["task"]).settings
     automatic = ["train.loss_on", "optim.warmup_steps", "optim.cooldown_steps"]
+    automatic += ["train.patience"] * (stored["train"]["patience"] == PATIENCE)
     automatic += [OPTIMIZER] * (stored["optim"]["name"] == "adamw")
     return stored | {
-        "train": stored["train"] | {"loss_on": "all" if has_chats else None},
+        "train": stored["train"] | {"loss_on": "all" if has_chats else None, "branch": None},
         "automatic": [*stored["automatic"], *automatic],
     }
 
@@ -82,7 +83,7 @@ def as_inherited(
     stored, parent = migrated(run.fetched().stored_config()), parent_of(asked, run)
     if parent and stored and stored["train"].get("branch") != asked.train.branch:
         parent = None  # The folder holds another run, which is refused as usual.
-    stored = at_the_branch(parent) if parent else stored
+    stored = _at_the_branch(parent) if parent else stored
     if stored and asked.train.branch:
         if stored["task"] != asked.task:
             raise NlmError(
@@ -105,7 +106,7 @@ def as_begun(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfig:
     return apply(asked, settings)
 
 
-def at_the_branch(parent: Parent) -> dict[str, Any]:
+def _at_the_branch(parent: Parent) -> dict[str, Any]:
     """The parent's config.json, with the weights that its mixture has had up to that step."""
     stored = migrated(parent.stored)
     assert stored is not None
@@ -126,14 +127,18 @@ def settle(
 
     For a new branch, `stored` is its parent's.
     """
-    config, automatic = resolve(asked, job, mesh), automatic_settings(asked)
+    config, automatic = (
+        resolve(_with_its_batch(asked, stored), job, mesh),
+        automatic_settings(asked),
+    )
     if stored is not None:
         changes = _changed_inputs(config, job, flatten(stored))
         config = going_on(config, asked, stored, run, parent, changes, READING | {"model.name"})
         # The kernel must suit the precision that was kept.
         config = apply(config, {"train.attention_kernel": asked.train.attention_kernel})
         config = with_kernel(config, job.start, present_devices())
-        automatic = [k for k in stored["automatic"] if not parent or k in (*automatic, *DIVIDING)]
+        is_new = parent or config.train.steps != stored["train"]["steps"]
+        automatic = [k for k in stored["automatic"] if not is_new or k in (*automatic, *DIVIDING)]
     record = as_tables(config) | {
         "automatic": automatic,
         "fingerprints": job.fingerprints,
@@ -144,6 +149,18 @@ def settle(
     }
     # A run keeps its format, which says how its starting model is read.
     return config, record | ({"format_version": stored["format_version"]} if stored else {})
+
+
+def _with_its_batch(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfig:
+    """More epochs might choose a larger batch, but their steps are to be counted in the run's."""
+    keys = {"train.batch_size", "train.batch_tokens"}
+    if (
+        not stored
+        or stored["task"] != asked.task
+        or not keys <= {*stored["automatic"]} & {*automatic_settings(asked)}
+    ):
+        return asked
+    return apply(asked, {key: flatten(stored)[key] for key in keys})
 
 
 def _changed_inputs(config: RunConfig, job: Job, before: dict[str, Any]) -> list[str]:

@@ -123,6 +123,8 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             config, record = settle(config, job, mesh, stored, run, parent)
             record |= environment(mesh)
             if stored and config.train.steps != stored["train"]["steps"]:
+                if not job.start.is_trained:
+                    _check_tokenizer(run)
                 run.reopen()
             has_finished = run.results.exists()
             if not (has_finished or job.start.is_trained or run.tokenizer.exists()):

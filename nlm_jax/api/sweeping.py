@@ -10,7 +10,7 @@ from typing import Any
 
 from nlm_jax import console, hosts
 from nlm_jax.api.preparation import check_settings
-from nlm_jax.api.resume import at_the_branch
+from nlm_jax.api.resume import as_inherited
 from nlm_jax.api.run import train_config
 from nlm_jax.buckets import write_anywhere
 from nlm_jax.config.experiment_files import read_sweep
@@ -18,7 +18,7 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import Diverged, NlmError
 from nlm_jax.files import to_json, user_path
-from nlm_jax.training.branching import Parent, inherited
+from nlm_jax.training.run_folder import RunFolder
 
 SEED = "train.seed"
 LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
@@ -38,7 +38,7 @@ def sweep(
         raise NlmError(f"{experiment}: two runs would share a folder.\nGive each value once.")
     for name, (_, config) in runs.items():  # so that no run is refused hours from now
         try:
-            check_settings(_whole(config))
+            check_settings(_whole(config, out / name))
         except NlmError as error:
             raise NlmError(f"{experiment}, with {name}: {error}") from None
 
@@ -57,9 +57,8 @@ def sweep(
     return rows
 
 
-def _whole(config: RunConfig) -> RunConfig:
-    branch = config.train.branch
-    return inherited(config, at_the_branch(Parent.named(branch))) if branch else config
+def _whole(config: RunConfig, out: Path) -> RunConfig:
+    return as_inherited(config, RunFolder(out))[0] if config.train.branch else config
 
 
 def _folder_name(point: Mapping[str, Any]) -> str:

@@ -9,12 +9,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.data.packing import power_of_two
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.layers.activations import capture
+from nlm_jax.layers.activations import capture, stacks_of
 from nlm_jax.layers.hooks import SITES
 from nlm_jax.models import EncoderDecoder, Seq2Seq
 from nlm_jax.report.viewer import AttentionMap
@@ -58,11 +59,7 @@ def inputs_of(
     return Inputs(ids, [], target, [folder.config.network.start_id, *target[:-1]])
 
 
-def activations(
-    folder: ModelFolder, body: Any, inputs: Inputs, sites: tuple[str, ...]
-) -> dict[str, np.ndarray]:
-    """What `capture` gives for one example, without the padding. `body` has no head."""
-    folder.check_length(max(len(inputs.ids), len(inputs.read)))
+def arguments_for(folder: ModelFolder, inputs: Inputs) -> dict[str, Ids]:
     ids, segments = _padded(inputs.ids)
     arguments = {"ids": ids, "segments": segments}
     if folder.config.family == "encoder":
@@ -70,6 +67,15 @@ def activations(
     elif inputs.read:
         arguments = dict(zip(arguments, _padded(inputs.read), strict=True))
         arguments |= {"source_ids": ids, "source_segments": segments}
+    return arguments
+
+
+def activations(
+    folder: ModelFolder, body: Any, inputs: Inputs, sites: tuple[str, ...]
+) -> dict[str, np.ndarray]:
+    """What `capture` gives for one example, without the padding. `body` has no head."""
+    folder.check_length(max(len(inputs.ids), len(inputs.read)))
+    arguments = arguments_for(folder, inputs)
     found = {}
     for name, array in jax.device_get(_captured(body, sites, arguments)).items():
         site, source = name.rpartition(".")[2], len(inputs.ids)
@@ -111,15 +117,29 @@ def trace(folder: ModelFolder, body: Any, inputs: Inputs) -> Trace:
     found = activations(folder, body, inputs, (*sites, f"{first}residual_in", f"{first}residual"))
     found = {name: array[:, 0] for name, array in found.items()}
 
+    specials = tuple(
+        labels([i for i in folder.tokenizer.special_ids if i in {*ids, *target, *read}])
+    )
+
     def attention(start: str, query_ids: list[int], key_ids: list[int]) -> AttentionMap:
         weights, *vectors = (found[start + site] for site in OF_A_MAP)
         queries, keys = (array.swapaxes(1, 2) for array in vectors)
-        return AttentionMap(labels(query_ids), labels(key_ids), weights, queries, keys)
+        config = stacks_of(body)[start.removesuffix("cross_")].config
+        visible = None if "cross_" in start else visible_in(config, len(key_ids))
+        tokens = labels(query_ids), labels(key_ids)
+        return AttentionMap(*tokens, weights, queries, keys, visible, specials)
 
     stream = np.concatenate([found[f"{first}residual_in"][:1], found[f"{first}residual"]])
     return Trace(
         {name: attention(*parts) for name, parts in maps.items()}, ids, target, read, stream
     )
+
+
+def visible_in(config: TransformerConfig, length: int) -> np.ndarray | None:
+    """Each layer's mask for self-attention over one text, if any layer hides anything."""
+    indices, layers = jnp.arange(length), map(config.of_layer, range(config.layers))
+    masks = [ops.distance_mask(indices, indices, causal=c.causal, window=c.window) for c in layers]
+    return None if np.all(masks) else np.array(masks)[:, None]
 
 
 _aligned = nnx.jit(Seq2Seq.alignments)

@@ -1,5 +1,6 @@
-"""`nlm figure` and `nlm attention`."""
+"""`nlm figure`, `nlm attention` and `nlm explore`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,12 +78,38 @@ def attention(
 ) -> None:
     """Write a page that shows the attention weights of every layer and head."""
     with printing.short_errors(debug):
-        from nlm_jax.api.model import load
+        _write_page(model, assignments, out, overwrite, lambda loaded: loaded.attention(text, pair))
 
-        with output_file(out, (".html", ".htm"), overwrite):
-            loaded = load(model, settings=parse_assignments(assignments or ()))
-            loaded.attention(text, pair).save(out)
-        console.say(f"Open {out} in a browser.")
+
+@app.command(epilog='Example: nlm explore openai-community/gpt2 "The Transformer is"')
+def explore(
+    model: options.ModelArgument,
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="Of up to 32 tokens.")],
+    pair: Pair = None,
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")] = Path(
+        "explore.html"
+    ),
+    overwrite: options.Overwrite = False,
+    assignments: options.Set = None,
+    debug: options.Debug = False,
+) -> None:
+    """Write a page that follows a model's forward pass step by step, with its numbers."""
+    with printing.short_errors(debug):
+        _write_page(model, assignments, out, overwrite, lambda loaded: loaded.explore(text, pair))
+
+
+def _write_page(
+    model: str,
+    assignments: list[str] | None,
+    out: Path,
+    overwrite: bool,
+    page: Callable[[Any], Any],
+) -> None:
+    from nlm_jax.api.model import load
+
+    with output_file(out, (".html", ".htm"), overwrite):
+        page(load(model, settings=parse_assignments(assignments or ()))).save(out)
+    console.say(f"Open {out} in a browser.")
 
 
 def _print_catalogue(entries: list[dict[str, Any]], as_json: bool) -> None:

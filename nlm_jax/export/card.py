@@ -87,7 +87,7 @@ def _command(config: RunConfig, automatic: Sequence[str], base: str) -> str:
         if key == "tokenizer.name" and value not in KINDS:
             value = "TOKENIZER"
         elif key == "data.weights" and isinstance(value, dict):
-            value = list(value.values())
+            value = "WEIGHTS"  # Their names are those of files.
         words += [
             "--set",
             shlex.quote(f"{key}={_as_toml(value) if not isinstance(value, str) else value}"),

@@ -1,7 +1,7 @@
 """Finding a model's folder: on disk, in a run folder or a bucket, or on the Hugging Face hub."""
 
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,9 @@ def _local(name: str) -> str:
     path, (run, _, step) = user_path(name), name.rpartition("@")
     if run and step.isdecimal() and not path.exists():
         if as_url(run):
-            return on_disk(f"{run}/{KEPT}/{int(step)}")
+            with suppress(NlmError):  # It may also be the step of the run's own model.
+                return on_disk(f"{run}/{KEPT}/{int(step)}")
+            run = on_disk(run)
         if (user_path(run) / "metrics.jsonl").exists():
             return str(_kept(user_path(run), int(step)))
     is_vectors = path.is_file() and suffix_of(path) in (".txt", ".vec")

@@ -51,6 +51,8 @@ def edit(
     copy, ((name, site), *others) = nnx.clone(module), _located(module, site)
     if others:
         raise NlmError(f"The model has two stacks.\nSay encoder.{site} or decoder.{site}.")
+    if site.endswith("attention_scores"):
+        raise NlmError("Scores can only be captured.\nEdit the queries, keys or attention_weights.")
     stack = stacks_of(copy)[name]
     config = stack.config
     heads = config.key_heads if site.endswith(("keys", "values")) else config.heads
@@ -86,25 +88,20 @@ def _located(module: nnx.Module, name: str) -> list[tuple[str, str]]:
         )
     if site not in SITES:
         raise NlmError(f"{site} is not a site. {suggestion(site, SITES)}")
-    has_site = [
-        prefix
-        for prefix, stack in stacks.items()
-        if which + dot in ("", prefix) and (stack.config.cross_attention or "cross_" not in site)
-    ]
-    if not has_site:
-        raise NlmError(f"The model has no {name}.\nChoose from {listing(_sites_in(stacks), 40)}.")
-    kind = type(stacks[has_site[0]].blocks.feed_forward)
-    if site == "feed_forward" and kind.__call__ is not FeedForward.__call__:
-        raise NlmError(f"{kind.__name__} has no one hidden layer.\nUse feed_forward_output.")
-    return [(prefix, site) for prefix in has_site]
+    known = sites_of(module)
+    if found := [(p, site) for p in stacks if which + dot in ("", p) and p + site in known]:
+        return found
+    raise NlmError(f"The model has no {name}.\nChoose from {listing(known, 40)}.")
 
 
-def _sites_in(stacks: dict[str, Stack]) -> list[str]:
+def sites_of(module: nnx.Module) -> list[str]:
     return [
         prefix + site
-        for prefix, stack in stacks.items()
+        for prefix, stack in stacks_of(module).items()
         for site in SITES
         if stack.config.cross_attention or "cross_" not in site
+        if site != "feed_forward"
+        or type(stack.blocks.feed_forward).__call__ is FeedForward.__call__
     ]
 
 

@@ -88,6 +88,8 @@ class Attention(nnx.Module):
             added = self.score_bias(positions, key_positions)
             bias = bias if added is None else added if bias is None else bias + added
         mixed = self._by_best_kernel(queries, keys, values, mask, bias, key)
+        if hook.wants("attention_scores"):
+            hook("attention_scores", self._scores(queries, keys, bias))
         if hook.wants("attention_weights"):
             weights = hook("attention_weights", self._weights(queries, keys, mask, bias, key))
             mixed = self._mixed(weights, values, mask) if hook.edits("attention_weights") else mixed
@@ -189,6 +191,17 @@ class Attention(nnx.Module):
             if can_use_kernels(config):
                 return blockwise_attention(attend, *arrays, mask, key=key)
         return self.attend(*arrays, _dense(mask), bias=bias, key=key)
+
+    def _scores(
+        self,
+        queries: Float[Array, "*batch query width"],
+        keys: Float[Array, "*batch key key_width"],
+        bias: Float[Array, "*#batch heads query key"] | None,
+    ) -> Float[Array, "*batch heads query key"]:
+        heads, key_heads = self.config.heads, self.config.key_heads
+        by_head = ops.split_heads(keys, key_heads).repeat(heads // key_heads, axis=-3)
+        scores = ops.scaled_dot_scores(ops.split_heads(queries, heads), by_head)
+        return scores if bias is None else scores + bias
 
     def _weights(
         self,

@@ -75,7 +75,7 @@ class Block(nnx.Module):
         x = self.residual(x, self._attention_norm, attend, keys[1], read)
         if source is not None:
             x = self.residual(x, self.cross_attention_norm, attend_across, keys[4])
-        return self.residual(x, self.feed_forward_norm, feed_forward, keys[2])
+        return self.residual(hook("residual_mid", x), self.feed_forward_norm, feed_forward, keys[2])
 
     def residual(
         self,
@@ -160,4 +160,4 @@ class Block(nnx.Module):
         where = tokens.at(read).ids.reshape(sources, -1), Positions.of(source.segments).ids
         hook = hook.over(*where, "cross_")
         mixed = self.cross_attention(queries, source.context, mask, hook=hook, key=key)
-        return mixed.reshape(x.shape)
+        return hook("attention_output", mixed).reshape(x.shape)

@@ -1,7 +1,8 @@
 """From token ids to the vectors that the first block reads."""
 
 import math
-from functools import partial
+import operator
+from functools import partial, reduce
 
 import jax.numpy as jnp
 from flax import nnx
@@ -48,24 +49,36 @@ class Embeddings(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
         """`is_target` is for an encoder-decoder's decoder, which may have positions of its own."""
-        config, table, norm = self.config, self.positions, self.norm
-        if is_target and config.decoder_embeddings:
-            table, norm = self.target_positions, self.target_norm
+        config = self.config
+        norm = self.target_norm if is_target and config.decoder_embeddings else self.norm
+        x = reduce(operator.add, self.terms(ids, positions, types, is_target).values())
+        x = ops.dropout(x if norm is None else norm(x), config.dropout, key)
+        return x if self.projection is None else self.projection(x)
+
+    def terms(
+        self,
+        ids: Int[Array, "batch length"],
+        positions: Int[Array, "#batch length"],
+        types: Int[Array, "batch length"] | None,
+        is_target: bool,
+    ) -> dict[str, Float[Array, "#batch length width"]]:
+        """The vectors that are added up."""
+        config = self.config
+        table = self.target_positions if is_target and config.decoder_embeddings else self.positions
         x = ops.embed(for_look_ups(self.tokens[...]), ids).astype(jnp.float32)
         width = x.shape[-1]
-        if config.scale_embeddings:
-            x *= math.sqrt(width)
+        terms = {"token": x * math.sqrt(width) if config.scale_embeddings else x}
         if self.types is not None:
-            x += ops.embed(self.types[...], jnp.zeros_like(ids) if types is None else types)
+            types = jnp.zeros_like(ids) if types is None else types
+            terms["type"] = ops.embed(self.types[...], types)
         if config.positions == "sinusoidal":
-            x += ops.sinusoidal_positions(positions, width)
+            terms["position"] = ops.sinusoidal_positions(positions, width)
         elif config.positions == "sinusoidal_halves":
-            x += ops.sinusoidal_positions(positions, width)[..., in_halves(width)]
+            terms["position"] = ops.sinusoidal_positions(positions, width)[..., in_halves(width)]
         elif table is not None:
             if (padding := config.padding_id) is not None:
                 positions = without_padding(jnp.broadcast_to(positions, ids.shape), ids == padding)
-            x += ops.learned_positions(
+            terms["position"] = ops.learned_positions(
                 for_look_ups(table[...]), positions, offset=config.position_offset
             )
-        x = ops.dropout(x if norm is None else norm(x), config.dropout, key)
-        return x if self.projection is None else self.projection(x)
+        return terms

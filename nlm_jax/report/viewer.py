@@ -2,12 +2,13 @@
 
 import base64
 import html
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from nlm_jax.files import write_text
 from nlm_jax.report.pages import render
@@ -21,38 +22,71 @@ class AttentionMap(NamedTuple):
     weights: Float[np.ndarray, "layers heads query key"]
     queries: Float[np.ndarray, "layers heads query head_width"] | None = None
     keys: Float[np.ndarray, "layers key_heads key head_width"] | None = None
+    visible: Bool[np.ndarray, "layers one query key"] | None = None  # if there is a mask
+    special_tokens: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class AttentionView:
-    """`maps` has those of "encoder", "decoder", "cross" and "rnn" that the model has."""
+class Page(ABC):
+    """One file that needs nothing else, which a notebook shows too."""
 
-    model: str
-    maps: dict[str, AttentionMap] = field(repr=False)
+    @abstractmethod
+    def _page(self) -> str: ...
+
+    @abstractmethod
+    def _height(self) -> int:
+        """Of its frame in a notebook, in pixels."""
 
     def save(self, path: str | Path) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_text(Path(path), self._page())
 
-    def _page(self) -> str:
-        maps = [
-            {"kind": kind} | {name: _packed(part) for name, part in attention._asdict().items()}
-            for kind, attention in self.maps.items()
-        ]
-        return render("attention", model=self.model, maps=maps)
-
     def _repr_html_(self) -> str:
         """A frame keeps the page's style and keys apart from the notebook's."""
+        size, page = (
+            f"width: 100%; height: {self._height()}px; border: 0",
+            html.escape(self._page()),
+        )
+        return f'<iframe title="Inside the model" style="{size}" srcdoc="{page}"></iframe>'
+
+
+@dataclass(frozen=True)
+class AttentionView(Page):
+    """`maps` has those of "encoder", "decoder", "cross" and "rnn" that the model has."""
+
+    model: str
+    maps: dict[str, AttentionMap] = field(repr=False)
+
+    def _page(self) -> str:
+        maps = [{"kind": kind} | attention._asdict() for kind, attention in self.maps.items()]
+        first = _most_telling(next(iter(self.maps.values())))
+        return render("attention", model=self.model, data=packed({"maps": maps, "first": first}))
+
+    def _height(self) -> int:
         rows = max(max(attention.weights.shape[2:]) for attention in self.maps.values())
-        size = f"width: 100%; height: {min(max(260 + 22 * rows, 480), 900)}px; border: 0"
-        page = html.escape(self._page())
-        return f'<iframe title="Attention" style="{size}" srcdoc="{page}"></iframe>'
+        return min(max(280 + 22 * rows, 520), 900)
 
 
-def _packed(part: Any) -> Any:
+def _most_telling(attention: AttentionMap) -> dict[str, int]:
+    """The head that looks hardest beyond itself, its neighbours, the marks and the first token."""
+    queries, keys = np.indices(attention.weights.shape[2:])
+    tokens = attention.key_tokens
+    is_word = np.array(
+        [t not in attention.special_tokens and any(map(str.isalnum, t)) for t in tokens]
+    )
+    is_other = np.array(attention.query_tokens)[:, None] != np.array(tokens)
+    far = attention.weights * ((abs(queries - keys) > 1) & (keys > 0) & is_word & is_other)
+    layer, head = np.unravel_index(far.max(-1).sum(-1).argmax(), far.shape[:2])
+    return {"layer": int(layer), "head": int(head)}
+
+
+def packed(part: Any) -> Any:
     """Three digits are all that is shown, and float16 makes a page a third of JSON's size."""
+    if isinstance(part, dict):
+        return {name: packed(item) for name, item in part.items()}
+    if isinstance(part, list):
+        return list(map(packed, part))
     if not isinstance(part, np.ndarray):
         return part
-    largest = np.finfo(np.float16).max
-    halves = part.clip(-largest, largest).astype("<f2").tobytes()
-    return {"shape": part.shape, "float16": base64.b64encode(halves).decode()}
+    scale = max(1.0, float(np.abs(part).max(initial=0)) / 2**15)  # T5's stream outgrows float16.
+    halves = base64.b64encode((part / scale).astype("<f2").tobytes()).decode()
+    return {"shape": (1, 1, 1, *part.shape)[-4:], "scale": scale, "float16": halves}

@@ -48,6 +48,8 @@ def as_before(
     kept = set(automatic_settings(asked)) & set(stored["automatic"]) - MAY_CHANGE - set(free)
     if asked.train.epochs not in (None, before["train.epochs"]):
         kept.discard("train.steps")
+    if asked.optim.warmup != before["optim.warmup"]:
+        kept.discard("optim.warmup_steps")
     return apply(config, {key: before[key] for key in kept})
 
 

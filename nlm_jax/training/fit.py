@@ -69,7 +69,7 @@ def fit(
                 )
             schedule, mesh = Schedule.of(config), make_mesh(**vars(config.mesh))
             task = Functions(loss, batches, evaluate, schedule.accumulate)
-            if (run.stored_config() or {}).get("train", {}).get("steps") != schedule.steps:
+            if (stored := run.stored_config()) and stored["train"]["steps"] != schedule.steps:
                 run.reopen()
             run.write_config(record | environment(mesh))
             run.publish()

@@ -24,10 +24,11 @@ class _Program:
 def lowered(traced: jax.stages.Traced) -> Callable[[], jax.stages.Compiled]:
     """A function that compiles it, unless the very same program has been compiled before."""
     program = traced.lower()
-    # The text would not tell apart arrays that JAX passes in by itself, and spells out the others.
     if sum(getattr(constant, "size", 1) for constant in traced.jaxpr.consts) > 2**16:
-        return program.compile
-    digest = hashlib.sha256(program.as_text().encode())
+        return program.compile  # These would take longer to compare than they are worth.
+    if "callback" in (text := program.as_text()):
+        return program.compile  # The text does not say which Python function is called.
+    digest = hashlib.sha256(text.encode())
     for constant in traced.jaxpr.consts:
         digest.update(repr(_as_list(constant)).encode())
     return partial(

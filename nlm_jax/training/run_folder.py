@@ -155,16 +155,20 @@ class RunFolder:
             write_json(self._config, {"format_version": FORMAT_VERSION} | config)
 
     def reopen(self) -> None:
-        """Make a finished run unfinished, to be extended. Its model stays, as RUN@STEP."""
-        if not (hosts.is_first() and self.results.exists()):
+        """Clear what a longer run outdates. A finished one's model and findings go to `kept`."""
+        if not hosts.is_first():
             return
-        kept = self.kept(read_json(self.results)["best_step"])
-        for folder, place in (self.model, kept), (self.adapter, Path(f"{kept}-adapter")):
-            if folder.exists() and not place.exists():
-                place.parent.mkdir(exist_ok=True)
-                folder.rename(place)
-        self.publish()
-        for outdated in (self.folds, self.report, self.model, self.results):
+        if self.results.exists():
+            kept = self.kept(read_json(self.results)["best_step"])
+            kept.parent.mkdir(exist_ok=True)
+            shutil.copyfile(self.results, f"{kept}-{self.results.name}")
+            for entry in (
+                entry for entry in (self.model, self.adapter, self.report) if entry.exists()
+            ):
+                remove(place := kept if entry == self.model else Path(f"{kept}-{entry.name}"))
+                entry.rename(place)
+            self.publish()
+        for outdated in (self.folds, self.report, self.adapter, self.model, self.results):
             remove(outdated)
             if self._mirror:
                 self._mirror.remove(outdated.name)

@@ -139,10 +139,16 @@ def test_a_cross_validated_classifier_is_extended_by_epochs(tiny_bert, reviews, 
     def run(name, epochs):
         settings = {"train.epochs": epochs, "train.steps": None, "train.eval_every": None}
         settings |= {"optim.schedule": "constant", "optim.warmup": 0, "train.folds": 1}
+        settings["train.keep_every"] = 100
         return helpers.train(tiny_bert, reviews, tmp_path / name, settings).results["loss"]
 
-    assert run("extended", 1) != run("extended", 2) == run("whole", 2)
+    first, calibrated = run("extended", 1), helpers.contents(tmp_path / "extended/model")
+    shutil.copytree(tmp_path / "extended", tmp_path / "killed")
+    (tmp_path / "killed/results.json").unlink()  # as if it was killed after its folds
+    assert first != run("extended", 2) == run("killed", 2) == run("whole", 2)
     helpers.assert_same_weights(tmp_path / "extended", tmp_path / "whole")
+    kept = helpers.contents(tmp_path / "extended/kept/13")
+    assert sorted(kept.values()) == sorted(calibrated.values())
 
 
 def test_pre_training_goes_on_while_the_held_out_loss_gets_worse(tmp_path):

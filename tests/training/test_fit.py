@@ -262,3 +262,17 @@ def test_anything_with_indices_and_a_length_is_an_iterable():
 
     task = Functions(squared_error, Indexed(), None, 1)
     assert [task.batch(step)[0].item() for step in range(2, 7)] == [2, 0, 1, 2, 0]
+
+
+def test_two_runs_that_differ_only_in_a_callback_do_not_share_a_program():
+    def learned(target):
+        def loss(module, batch, key):
+            wanted = jax.pure_callback(
+                lambda: np.float32(target), jax.ShapeDtypeStruct((), "float32")
+            )
+            return jnp.square(module.bias[...] - wanted).sum()
+
+        options = {"optimizer": optax.sgd(0.5), "steps": 1, "settings": ONE}
+        return nlm_jax.fit(line(), loss, batch_at, **options).bias[...].item()
+
+    assert (learned(2), learned(-5)) == (2, -5)

@@ -1,89 +1,37 @@
-// The three views. Each makes one SVG from a map and what is picked, so saving needs no more.
-"use strict";
-
-const ROW = 22, TOP = 34, FONT = "14px system-ui, sans-serif";
-const BLUE = [0, 114, 178], ORANGE = [213, 94, 0];
-const COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"];
+// The viewer's four views. Each makes one SVG from a map and what is picked, so saving needs no more.
 const ALL = -1;
-const MOST_LINES = 4000; // more are slow to paint, and the faintest cannot be seen among them
+const MOST_LINES = 4000; // More are slow to paint, and the faintest cannot be seen among them.
+// Neighbouring heads are far apart in hue, and differ in lightness too.
+const colourOf = (head) => `hsl(${(205 + head * 137.5) % 360} 80% ${[36, 50, 26][head % 3]}%)`;
 
-const FLOAT16 = Float32Array.from({ length: 65536 }, (_, bits) => {
-  const exponent = (bits >> 10) & 31, fraction = (bits & 1023) / 1024;
-  return (bits >> 15 ? -1 : 1) * (exponent ? 1 + fraction : 2 * fraction) * 2 ** (exponent - 15);
-});
-
-// One head's matrix, as a list of rows. Several query heads may share a head of keys.
-function matrixOf(array, layer, head, heads) {
-  const [, stored, rows, columns] = array.shape, bytes = (array.bytes ??= atob(array.float16));
-  const start = (layer * stored + Math.floor((head * stored) / heads)) * rows * columns;
-  const values = new Float32Array(rows * columns);
-  for (let i = 0, at = 2 * start; i < values.length; i++, at += 2)
-    values[i] = FLOAT16[bytes.charCodeAt(at) | (bytes.charCodeAt(at + 1) << 8)];
-  return Array.from({ length: rows }, (_, row) => values.subarray(row * columns, (row + 1) * columns));
+// A map without its special tokens. The other weights stay as they are.
+function withoutSpecials(map) {
+  const kept = (tokens) => range(tokens.length).filter((i) => !map.special_tokens.includes(tokens[i]));
+  const rows = kept(map.query_tokens), columns = kept(map.key_tokens);
+  if (!rows.length || !columns.length) return map;
+  const tokens = { query_tokens: rows.map((i) => map.query_tokens[i]), key_tokens: columns.map((i) => map.key_tokens[i]) };
+  return { ...map, ...tokens, rows, columns };
 }
 
 function part(map, name, layer, head) {
-  return matrixOf(map[name], layer, head, map.weights.shape[1]);
+  if (!map[name]) return null;
+  const whole = matrixOf(map[name], layer, head, map.weights.shape[1]);
+  if (!map.rows) return whole;
+  const rows = (name === "keys" ? map.columns : map.rows).map((i) => whole[i]);
+  return name in ROLES ? rows : rows.map((row) => Float32Array.from(map.columns, (i) => row[i]));
 }
 
-function add(parent, tag, attributes, text) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  if (text !== undefined) element.textContent = text; // never markup, whatever the token is
-  parent?.append(element);
-  return element;
-}
-
-function sheet(width, height) {
-  const svg = add(null, "svg", { width, height, style: `font: ${FONT}`, fill: "#1c1c1c" });
-  add(svg, "rect", { width, height, fill: "white" });
-  return svg;
-}
-
-function label(svg, x, y, text, anchor = "start", more = {}) {
-  return add(svg, "text", { x, y, "text-anchor": anchor, "dominant-baseline": "central", ...more }, text);
-}
-
-function widest(tokens) {
-  const pen = document.createElement("canvas").getContext("2d");
-  pen.font = FONT;
-  return 16 + Math.max(60, ...tokens.map((token) => pen.measureText(token).width));
-}
-
-// A pixel for each number: blue for those over zero, and orange for those under it.
-function picture(svg, rows, full, place) {
-  const canvas = Object.assign(document.createElement("canvas"), { width: rows[0].length, height: rows.length });
-  const pixels = new ImageData(canvas.width, canvas.height), data = pixels.data;
-  let at = 0;
-  for (const row of rows)
-    for (const value of row) {
-      const colour = value < 0 ? ORANGE : BLUE, depth = Math.abs(value) / full;
-      for (const channel of colour) data[at++] = 255 - Math.min(depth, 1) * (255 - channel);
-      data[at++] = 255;
-    }
-  canvas.getContext("2d").putImageData(pixels, 0, 0);
-  const look = { preserveAspectRatio: "none", style: "image-rendering: pixelated" };
-  add(svg, "image", { href: canvas.toDataURL(), ...place, ...look });
-  return add(svg, "rect", { ...place, fill: "#fff", "fill-opacity": 0, stroke: "#ccc" });
-}
-
-const middle = (row) => TOP + (row + 0.5) * ROW;
-const largest = (rows) => Math.max(1e-9, ...rows.map((row) => Math.max(...row.map(Math.abs))));
-
-function tokenColumn(svg, tokens, side, x, width, shadeOf) {
-  tokens.forEach((token, row) => {
-    const right = side === "query";
-    const group = add(svg, "g", { [`data-${side}`]: row, cursor: "default" });
-    const box = { x, y: TOP + row * ROW, width, height: ROW };
-    add(group, "rect", { ...box, fill: COLOURS[0], "fill-opacity": 0.6 * shadeOf(row) });
-    label(group, right ? x + width - 8 : x + 8, middle(row), token, right ? "end" : "start");
-  });
-}
-
-function headView(map, { layer, head, query, key }) {
-  const heads = head === ALL ? [...Array(map.weights.shape[1]).keys()] : [head];
+function headView(map, { layer, head, query, key, off }) {
+  const every = range(map.weights.shape[1]), heads = head === ALL ? every.filter((own) => !off.includes(own)) : [head];
   const left = widest(map.query_tokens), right = left + 260, wide = widest(map.key_tokens);
-  const svg = sheet(right + wide + 70, TOP + ROW * Math.max(...map.weights.shape.slice(2)) + 8);
+  const rows = Math.max(map.query_tokens.length, map.key_tokens.length, 4), legend = right + wide + 70;
+  const svg = sheet(legend + (head === ALL) * 90 * Math.ceil(every.length / rows), TOP + ROW * rows + 8);
+  for (const own of head === ALL ? every : []) {
+    const x = legend + 90 * Math.floor(own / rows), y = middle(own % rows);
+    const entry = add(svg, "g", { "data-toggle": own, cursor: "pointer", opacity: off.includes(own) ? 0.25 : 1 });
+    add(entry, "rect", { x, y: y - 7, width: 14, height: 14, fill: colourOf(own) });
+    label(entry, x + 20, y, `head ${own + 1}`);
+  }
   label(svg, left - 8, TOP / 2, "looks", "end", { fill: "#5a5a5a" });
   label(svg, right + 8, TOP / 2, "at", "start", { fill: "#5a5a5a" });
   const where = `layer ${layer + 1}, ${head === ALL ? "all heads" : `head ${head + 1}`}`;
@@ -98,7 +46,7 @@ function headView(map, { layer, head, query, key }) {
   for (const { own, from, to, weight } of lines.sort((a, b) => b.weight - a.weight).slice(0, MOST_LINES))
     add(svg, "line", {
       x1: left, y1: middle(from), x2: right, y2: middle(to), "data-from": from, "data-to": to,
-      stroke: COLOURS[head === ALL ? own % COLOURS.length : 0], "stroke-width": 2.5,
+      stroke: head === ALL ? colourOf(own) : css(BLUE), "stroke-width": 2.5,
       "stroke-opacity": (weight / Math.sqrt(heads.length)).toFixed(3),
     });
   tokenColumn(svg, map.query_tokens, "query", 0, left, (row) => (row === query) / 2);
@@ -129,13 +77,13 @@ function modelView(map, picked) {
 function markHead(svg, { layer, head }) {
   for (const frame of svg.querySelectorAll("[data-head]")) {
     const isPicked = +frame.dataset.layer === layer && +frame.dataset.head === head;
-    frame.setAttribute("stroke", isPicked ? COLOURS[1] : "#ccc");
+    frame.setAttribute("stroke", isPicked ? css(ORANGE) : "#ccc");
     frame.setAttribute("stroke-width", isPicked ? 3 : 1);
   }
 }
 
 function vectorsView(map, { layer, head, query }) {
-  const [queries, keys, weights] = ["queries", "keys", "weights"].map((name) => part(map, name, layer, head));
+  const [queries, keys, weights, visible] = ["queries", "keys", "weights", "visible"].map((name) => part(map, name, layer, head));
   const q = queries[query], products = keys.map((k) => k.map((value, i) => value * q[i]));
   const left = widest(map.query_tokens), strip = 200, x = (column) => left + 10 + column * (strip + 14);
   const wide = widest(map.key_tokens);
@@ -143,17 +91,24 @@ function vectorsView(map, { layer, head, query }) {
   const strips = { "query q": queries, "key k": keys, "q × k, number by number": products };
   Object.entries(strips).forEach(([title, rows], column) => {
     label(svg, x(column) + strip / 2, TOP / 2, title, "middle");
-    picture(svg, rows, largest(rows), { x: x(column), y: TOP, width: strip, height: ROW * rows.length });
+    picture(svg, rows, largest(rows), { x: x(column), y: TOP, width: strip, height: ROW * rows.length }, ["queries", "keys"][column]);
   });
-  add(svg, "rect", { x: x(0), y: TOP + query * ROW, width: strip, height: ROW, fill: "none", stroke: "black", "stroke-width": 2 });
+  outline(svg, x(0), TOP + query * ROW, strip);
   label(svg, x(3) + 70, TOP / 2, "q · k / √d", "end");
   label(svg, x(3) + 145, TOP / 2, "weight", "end");
   products.forEach((terms, row) => {
     const score = terms.reduce((sum, term) => sum + term) / Math.sqrt(q.length);
-    label(svg, x(3) + 70, middle(row), score.toFixed(2), "end", { class: "score" });
+    const isMasked = visible && !visible[query][row];
+    if (isMasked) add(svg, "rect", { x: x(1), y: TOP + row * ROW, width: x(3) - x(1), height: ROW, fill: "#eee", "fill-opacity": 0.85 });
+    label(svg, x(3) + 70, middle(row), isMasked ? "masked" : score.toFixed(2), "end", { class: "score" });
     label(svg, x(3) + 145, middle(row), weights[query][row].toFixed(3), "end", { class: "weight" });
   });
   tokenColumn(svg, map.query_tokens, "query", 0, left, (row) => (row === query) / 2);
   tokenColumn(svg, map.key_tokens, "key", x(3) + 155, wide, (row) => weights[query][row]);
   return svg;
+}
+
+function heatView(map, { layer, head, query }) {
+  const [weights, visible] = ["weights", "visible"].map((name) => part(map, name, layer, head));
+  return heatMap(weights, map.query_tokens, map.key_tokens, { query, full: 1, visible });
 }
