@@ -8,13 +8,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.errors import NlmError
 
-_BY_HEAD = ("batch", "position", "head", "width")
-_OF_ATTENTION = dict.fromkeys(("queries", "keys", "values", "heads"), _BY_HEAD)
-_OF_ATTENTION |= dict.fromkeys(
-    ("attention_scores", "attention_weights"), ("batch", "head", "position", "key")
-)
-_OF_ATTENTION["attention_output"] = ("batch", "position", "width")
 _OF_THE_STREAM = ("residual_in", "residual_mid", "feed_forward_output", "residual")
+_OF_ATTENTION: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("queries", "keys", "values", "heads"), ("batch", "position", "head", "width")),
+    "attention_scores": ("batch", "head", "position", "key"),
+    "attention_weights": ("batch", "head", "position", "key"),
+    "attention_output": ("batch", "position", "width"),
+}
 # The axes of each site's activation, in one layer.
 SITES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_OF_THE_STREAM, ("batch", "position", "width")),
