@@ -97,10 +97,11 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
                 else np.array(y if hasattr(y, "columns") else [*y])
             )
             encoder = LabelEncoder().fit(range(flags.shape[1]))
-        self.classes_ = encoder.classes_
+        has_names = self._label_form == "flags" and hasattr(y, "columns")
+        self.classes_ = np.asarray(y.columns) if has_names else encoder.classes_
         if len(self.classes_) < 2:
             raise ValueError("y has only one class, and a classifier needs at least two.")
-        self._names = names = _names(getattr(y, "columns", self.classes_))
+        self._names = names = _names(self.classes_)
         if self._label_form == "one":
             labels = [names[place] for place in places]
         else:

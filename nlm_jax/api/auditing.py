@@ -49,7 +49,7 @@ def audit_labels(config: RunConfig, fine_tunes: bool, out: Path | None, overwrit
     if found.agreement < found.baseline + (1 - found.baseline) / 3:
         console.warn(
             f"The judge agrees with only {found.agreement:.0%} of the labels, where a constant "
-            f"guess agrees with {found.baseline:.0%}. So many of its suspects may be right. "
+            f"guess agrees with {found.baseline:.0%}. The listed labels may be correct. "
             + ("Give more rows." if fine_tunes or not job.probes else "Try --fine-tune.")
         )
     return found

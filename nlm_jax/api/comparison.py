@@ -21,6 +21,10 @@ from nlm_jax.training.run_folder import RunFolder
 COSTS = {"steps": "step", "tokens": "tokens", "flops": "flops", "time": "seconds"}
 SIZES = ("parameters", "tokens", "flops")
 SEED = "train.seed"
+UNLIKE_LOSSES = (
+    "Each run's overall loss is weighted by its own data.weights, so those cannot be compared. "
+    "Go by each source's loss, or give all the runs one data.eval."
+)
 
 
 class Run(NamedTuple):
@@ -61,6 +65,11 @@ def compare(
         for name, _, config, results in runs
     ]
     metrics = list(dict.fromkeys(["loss", *(str(run.config["train.metric"]) for run in runs)]))
+    if "data.weights" in differing and not all(run.config["data.eval"] for run in runs):
+        console.warn(UNLIKE_LOSSES)
+        metrics = list(
+            dict.fromkeys(m for run in runs for m in run.results if m.startswith("loss/"))
+        )
     groups = _groups(runs, [key for key in chosen if key != SEED])
     law = scaling_law.fitted(_best_losses(runs, groups, fit), fit) if fit else None
     if out:
@@ -122,12 +131,18 @@ def _groups(runs: Sequence[Run], keys: Sequence[str]) -> list[tuple[str, ...]]:
         labels = longer if len(set(longer)) > len(set(labels)) else labels
     # Two runs with one seed differ in something else, such as their code or their data's contents.
     seeded = {(label, run.config[SEED]) for label, run in zip(labels, runs, strict=True)}
-    return labels if keys and len(seeded) == len(runs) else [(run.name,) for run in runs]
+    is_few = len({*labels}) == len(runs) <= curves.MOST_IN_A_PANEL
+    has_own_names = is_few and not all("=" in run.name for run in runs)
+    return (
+        labels
+        if keys and len(seeded) == len(runs) and not has_own_names
+        else [(run.name,) for run in runs]
+    )
 
 
 def _short(value: Any) -> str:
     if isinstance(value, list):
-        return " + ".join(map(_short, value))
+        return f"[{', '.join(map(_short, value))}]"
     return "auto" if value is None else "/".join(str(value).split("/")[-2:])
 
 

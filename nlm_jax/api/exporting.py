@@ -80,9 +80,11 @@ def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[st
 def _output_of(model: Model) -> str:
     folder, output, config = model._folder, model._task.exported_output, model._config
     if not (output and isinstance(model.encoder, Encoder)) or model.encoder.config.experts:
+        kind = folder.config.values["model_type"]
         raise NlmError(
-            f"{folder.name} cannot be exported.\nA classifier, regressor, tagger or embedder can, "
-            "if it is one stack of Transformer blocks with no experts."
+            f"{folder.name} cannot be exported, as a model of the type {kind} for {model.task}.\n"
+            "A classifier, regressor, tagger or embedder can, if it is one stack of Transformer "
+            "blocks with no experts."
         )
     if count_parameters(model.module) > MOST_PARAMETERS:
         raise NlmError(f"{folder.name} is too large for one ONNX file.\nExport a smaller model.")

@@ -156,7 +156,9 @@ class Model:
         if dtype not in get_args(Precision):
             raise NlmError(f"The dtype is {dtype!r}, but must be float32 or bfloat16.")
         if any(stack.hooks for stack in stacks_of(self.module).values()):
-            raise NlmError("A folder cannot hold edits of activations.\nSave the unedited model.")
+            raise NlmError(
+                "A folder or a pickle cannot hold edits of activations.\nStore the unedited model."
+            )
         if as_url(path):
             raise NlmError(
                 f"{as_url(path)} is in a bucket.\nSave to a local folder, and copy that."
@@ -339,7 +341,9 @@ class Model:
     def activations(self, text: str, *sites: str, pair: str | None = None) -> dict[str, np.ndarray]:
         """What `nlm_jax.capture` gives at these sites for one text, as a batch of one."""
         body = self.encoder or self.module
-        return tracing.activations(self._folder, body, self._inputs(text, pair), sites)
+        return tracing.activations(
+            self._folder, body, self._inputs(text, pair), (*checked_texts(sites),)
+        )
 
     def edit(self, site: str, value: Any, **only: Any) -> "Model":
         """A model that predicts with an activation replaced, as `nlm_jax.edit` describes."""

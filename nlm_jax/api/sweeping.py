@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax import console, hosts
+from nlm_jax.api.comparison import UNLIKE_LOSSES
 from nlm_jax.api.preparation import check_settings
 from nlm_jax.api.resume import as_inherited
 from nlm_jax.api.run import train_config
@@ -52,6 +53,8 @@ def sweep(
             results = None
         groups[_folder_name({**point, SEED: 0})].append((config, results))
     rows = [_row([key for key in swept if key != SEED], group) for group in groups.values()]
+    if len({repr(config.data.weights) for _, config in runs.values()}) > 1 and not base.data.eval:
+        console.warn(UNLIKE_LOSSES)
     if hosts.is_first():
         write_anywhere(out / "sweep.json", to_json(rows, indent=2) + "\n")
     return rows
@@ -63,6 +66,8 @@ def _whole(config: RunConfig, out: Path) -> RunConfig:
 
 def _folder_name(point: Mapping[str, Any]) -> str:
     def short(value: Any) -> str:
+        if isinstance(value, dict):
+            return "+".join(f"{short(name)}_{item}" for name, item in value.items())
         if isinstance(value, list | tuple):
             return "+".join(map(short, value))
         text = "/".join(value.parts[-2:]) if isinstance(value, Path) else str(value)

@@ -91,7 +91,7 @@ def sweep(
         heap.tune_for_training()
         rows = sweeping.sweep(experiment, out, options.settings_from(context), data_root)
         shown = [
-            row["settings"]
+            {key: list(v) if isinstance(v, tuple) else v for key, v in row["settings"].items()}
             | {"runs": f"{row['runs']}" + f" ({row['diverged']} diverged)" * bool(row["diverged"])}
             | {name: _mean_and_deviation(**figures) for name, figures in row["metrics"].items()}
             for row in rows
@@ -148,7 +148,7 @@ def _one_a_line(
 ) -> list[dict[str, Any]]:
     """A sweep's folders are named by their settings, which are then not said twice."""
     return [
-        ({} if "=" in row["run"] else {"run": row["run"]})
+        ({} if all("=" in each["run"] for each in rows) else {"run": row["run"]})
         | {key: row["settings"][key] for key in keys}
         | {name: row["results"].get(name, "") for name in (*metrics, "steps")}
         for row in rows

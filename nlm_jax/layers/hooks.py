@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -89,10 +90,16 @@ class Hook:
                 new, is_covered = _by_position(new, SITES[edit.site], where)
                 chosen &= is_covered
             return jnp.where(chosen, jnp.broadcast_to(new, x.shape), x).astype(x.dtype)
-        except ValueError as error:
+        except jax.errors.TracerArrayConversionError as error:
             raise NlmError(
-                f"An edit does not fit {edit.site}, whose {', '.join(SITES[edit.site])} axes have "
-                f"the sizes {x.shape}.\nGive a number, a vector, or what capture gave there."
+                "An edit's function runs under jit.\nWrite it with jax.numpy."
+            ) from error
+        except ValueError as error:
+            shape = "" if callable(edit.value) else f" of the shape {jnp.shape(edit.value)}"
+            raise NlmError(
+                f"An edit{shape} does not fit {edit.site}, whose axes are "
+                f"{', '.join(SITES[edit.site])}.\nGive a number, a vector as long as the last "
+                "axis, or what was captured there, with its batch axis."
             ) from error
 
     def _indices(self, site: str, shape: tuple[int, ...]) -> dict[str, Any]:

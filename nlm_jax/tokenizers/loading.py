@@ -38,6 +38,7 @@ FOLLOWED = """
     split_by_punct tokenizer_class truncation_side
 """
 NO_EFFECT = """
+    vocab_size
     backend do_basic_tokenize errors extra_ids is_local local_files_only max_length name_or_path
     never_split pad_to_multiple_of pad_token_type_id padding_side processor_class sp_model_kwargs
     stride trim_offsets truncation_strategy use_default_system_prompt use_fast

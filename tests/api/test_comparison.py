@@ -99,3 +99,10 @@ def test_the_command_prints_a_line_for_each_run_and_the_law(sweep, tmp_path):
     next(sweep.glob("*/costs.jsonl")).unlink()
     refused = helpers.nlm("compare", sweep, "--x", "time", "--out", tmp_path / "page.html")
     assert "has no record of its time" in refused.stderr
+
+
+def test_losses_under_different_weights_are_compared_by_source(tmp_path):
+    for weight in (1, 2):
+        write_run(run := tmp_path / str(weight), {"data.weights": [weight, 1]}, 10, 2.0)
+        helpers.edit_json(run / "results.json", **{"loss/book": 3.0})
+    assert comparison.compare(list(tmp_path.iterdir()), None).metrics == ["loss/book"]

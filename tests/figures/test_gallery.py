@@ -125,4 +125,8 @@ def test_a_notebook_runs_and_shows_something(path, tiny_bert, tmp_path, monkeypa
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    for cell in notebook.cells:
+        printed = "".join(output.get("text", "") for output in cell.get("outputs", []))
+        for tag in cell.metadata.get("tags", []):
+            assert {"exercise": "not written it yet", "answer": "That is right"}[tag] in printed
     assert any({"image/png", "text/html"} & {*output.get("data", {})} for output in outputs)

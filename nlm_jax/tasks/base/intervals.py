@@ -28,7 +28,9 @@ def intervals(scorer: Scorer, rows: int, distinct: int) -> Intervals:
 def _interval(
     metric: str, value: float, resampled: list[float], size: int, distinct: int
 ) -> tuple[float, float]:
-    if metric == "accuracy":
+    counts = np.array(resampled) * size
+    # A tagger's accuracy is of words, and not a count of its rows.
+    if metric == "accuracy" and np.allclose(counts, counts.round()):
         return wilson(value, distinct)
     variance = float(np.var(resampled)) * size / distinct
     if metric in SHARES:  # as a share of so many trials that it has the bootstrap's variance

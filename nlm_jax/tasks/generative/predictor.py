@@ -12,6 +12,7 @@ from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import BadText, NlmError
+from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models import Seq2Seq
 from nlm_jax.tasks.base.predictor import Predictor
 from nlm_jax.tasks.generative.scoring import Scored, log_probabilities
@@ -60,7 +61,9 @@ class GenerativePredictor(Predictor, ABC):
         for index, (context, continuation, source) in enumerate(examples):
             if (length := max(len(context + continuation) - 1, len(source or ()))) > positions:
                 problem = f"has {length:,} tokens with its continuation, but {folder.name} reads"
-                raise BadText(index, str(pairs[index][0]), f"{problem} {positions:,}.\nShorten it.")
+                raise BadText(
+                    index, str(pairs[index][0]), f"{problem} {positions:,}.\n{_for_more(folder)}"
+                )
             if not context:
                 raise BadText(
                     index, "", "is empty, and the model has no start token.\nGive a prompt."
@@ -103,14 +106,8 @@ class GenerativePredictor(Predictor, ABC):
                 problem = f"has {len(prompt):,} tokens, but data.max_length is {positions:,}."
                 raise BadText(index, text, f"{problem}\nShorten it, or raise that.")
             if len(prompt) > positions:
-                learned = folder.config.network.has_last_position
-                raise BadText(
-                    index,
-                    text,
-                    f"has {len(prompt):,} tokens, but {folder.name} reads {positions:,} positions."
-                    "\nShorten it"
-                    + ("." if learned else ", or go beyond its training with data.max_length."),
-                )
+                problem = f"has {len(prompt):,} tokens, but {folder.name} reads {positions:,}"
+                raise BadText(index, text, f"{problem} positions.\n{_for_more(folder)}")
             folder.check_id(max(prompt))
         unknown = folder.tokenizer.unknown_id
         if unknown not in folder.end_ids:
@@ -140,3 +137,9 @@ class GenerativePredictor(Predictor, ABC):
             console.warn_of(len(cut), f"text(s) had not ended within the {max(cut)} positions.")
         elif not config.decode.max_new_tokens:
             console.warn_of(len(cut), "text(s) had not ended. For more, set decode.max_new_tokens.")
+
+
+def _for_more(folder: Blueprint) -> str:
+    if folder.config.network.has_last_position:
+        return "Shorten it."
+    return "Shorten it, or go beyond its training with data.max_length."
