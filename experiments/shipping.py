@@ -26,6 +26,7 @@ from sklearn.model_selection import cross_val_score
 
 import nlm_jax
 from experiments.results import record, recorded
+from experiments.run import BERT_TINY
 from nlm_jax import heap
 from nlm_jax.api.exporting import GRAPH, export_onnx, run_export
 from nlm_jax.sklearn import TextClassifier
@@ -154,7 +155,7 @@ def folds() -> dict[str, Any]:
         return accuracy
 
     texts, labels = zip(*rows_of(DATA / "trec/train.csv"), strict=True)
-    estimator = TextClassifier(settings={"train.epochs": 1})
+    estimator = TextClassifier(BERT_TINY)
     return {
         "accuracy": cross_val_score(estimator, texts, labels, scoring=scoring),
         "compiled": counts,

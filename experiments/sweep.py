@@ -10,7 +10,6 @@ from experiments.results import record
 from nlm_jax import heap
 from nlm_jax.api.comparison import compare
 from nlm_jax.api.sweeping import sweep
-from nlm_jax.training.run_folder import RunFolder
 
 
 def run(experiment: Path, out: Path, fit: str | None) -> None:
@@ -18,9 +17,8 @@ def run(experiment: Path, out: Path, fit: str | None) -> None:
     folder = out / experiment.stem
     result = {"rows": sweep(experiment, folder, {}, None)}
     runs, _, _, law = compare([folder], None, fit=fit)
-    seconds = {r["run"]: RunFolder(folder / r["run"]).costs.lines()[-1]["seconds"] for r in runs}
     losses = {row["run"]: row["results"].get("loss") for row in runs}
-    result |= {"losses": losses, "seconds_of_training": seconds} | ({"law": law} if law else {})
+    result |= {"losses": losses} | ({"law": law} if law else {})
     record(experiment.stem, result)
 
 

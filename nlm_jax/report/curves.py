@@ -128,7 +128,7 @@ def scaling_law(fit: dict[str, Any]) -> Figure:
     )
     for numbers, colour, style, name in styles:
         law = ScalingLaw(*(numbers[field] for field in ScalingLaw._fields))
-        label = f"{law.floor:.3g} + {law.coefficient:.3g} x^−{law.exponent:.3g}, fitted to {name}"
+        label = f"{law.floor:.3g} + {law.coefficient:.4g} x^−{law.exponent:.3g}, fitted to {name}"
         axes.plot(reach, law(reach), style, color=colour, label=label)
     axes.plot(x, losses, "o", color="black", label="measured")
     error = fit["without_largest"]["predicted"] / losses[-1] - 1

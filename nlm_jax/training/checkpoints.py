@@ -31,6 +31,10 @@ class _Manager(ocp.CheckpointManager):
         except ValueError:
             return None
 
+    def reached_preemption(self, step: int) -> bool:
+        """The trainer handles the signal itself, so JAX's service for that is not running."""
+        return False
+
 
 class _Kept(policies.PreservationPolicy):
     """Each says so itself, so that a later change of `train.keep_every` deletes none."""

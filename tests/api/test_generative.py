@@ -126,7 +126,7 @@ def test_a_stream_tokenised_in_parts_has_the_ids_of_the_whole(kind, tmp_path, mo
     monkeypatch.setattr(corpus, "PART", 50)
     (tmp_path / "book.txt").write_text(story := helpers.story(100))
     _, job = job_for("lm", tmp_path / "book.txt", {"tokenizer.name": kind, "data.eval_share": 0})
-    assert job.train.tokens.ids.tolist() == job.start.tokenizer.encode(story)
+    assert job.train.cuts[0].file.ids.tolist() == job.start.tokenizer.encode(story)
 
 
 @pytest.mark.parametrize("task", ["lm", "translate"])
@@ -206,7 +206,7 @@ def test_a_long_document_is_tokenised_in_parts_with_one_start_and_one_end(tmp_pa
     text = "没有空格的文字" * 3000
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
     _, job = job_for("lm", tmp_path / "a.jsonl", {"tokenizer.name": "unigram"})
-    ids, tokenizer = job.train.tokens.ids.tolist(), job.start.tokenizer
+    ids, tokenizer = job.train.cuts[0].file.ids.tolist(), job.start.tokenizer
     assert tokenizer.decode(ids) == text
     assert [at for at, token in enumerate(ids) if token < 4] == [0, len(ids) - 1]
 

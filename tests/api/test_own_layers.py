@@ -56,9 +56,10 @@ class Summed(nnx.Module):
 
 def test_alibi_is_its_formula_and_is_the_same_packed_and_cached():
     model = decoder(attention_class=documented("ALiBi"), positions="none")
-    x, ones = np.random.default_rng(0).normal(size=(1, 6, 16)), jnp.ones_like(IDS)
-    (trace,) = nnx.jit(layers.Stack.trace)(model.stack, x, ones)[1]
-    queries, keys, weights = (np.asarray(part[0, 0]) for part in trace)
+    ones = jnp.ones_like(IDS)
+    _, found = nlm_jax.capture(model, "queries", "keys", "attention_weights")(IDS, ones)
+    queries, keys = (np.asarray(found[site][0, 0]).swapaxes(0, 1) for site in ("queries", "keys"))
+    weights = found["attention_weights"][0, 0]
     for head, slope in enumerate((1 / 4, 1 / 16, 1 / 64, 1 / 256)):
         scores = np.exp(keys[head] @ queries[head, 5] / 2 - slope * np.arange(6)[::-1])
         assert_allclose(weights[head, 5], scores / scores.sum(), atol=1e-5)

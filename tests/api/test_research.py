@@ -16,6 +16,7 @@ from tests import helpers
 from tests.helpers import planned
 
 LLAMA = {"model.name": "llama-3.3-70b", "mesh.fsdp": 32, "mesh.tensor": 2}
+LLAMA |= {"optim.name": "adamw"}
 
 
 @pytest.mark.slow

@@ -124,10 +124,10 @@ def test_the_report_shows_the_mistakes_as_text_and_fetches_nothing(
     held_out = helpers.write_csv(tmp_path / "dev.csv", [("text", "label"), *rows])
     helpers.train(trained, reviews, tmp_path / "run", {"optim.lr": 1e-9}, eval_data=held_out)
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
-    assert html.escape(hostile) in page
+    assert html.escape(hostile) in re.sub(r"</?span[^>]*>", "", page)
     assert not re.search(r"""<script|<link|src=|href="[^#]|url\([^#]""", page)
     assert page.count("<svg") == 4
-    assert re.findall(r"rgba[^>]*>(\d+)<", page) == ["2", "1", "0", "2"]
+    assert re.findall(r"<td[^>]*rgba[^>]*>(\d+)<", page) == ["2", "1", "0", "2"]
 
     printed = capsys.readouterr().err
     assert "'negative' 100 (50%), 'positive' 100 (50%)" in printed
@@ -169,10 +169,14 @@ def test_a_changed_run_is_refused_with_the_change_named(trained, tiny_bert, revi
 
 
 @pytest.mark.slow
-def test_auto_precision_stays_as_it_was_resolved(tiny_bert, reviews, tmp_path, monkeypatch):
+def test_auto_precision_stays_as_it_was_resolved(
+    tiny_bert, reviews, tmp_path, monkeypatch, request
+):
     monkeypatch.chdir(tmp_path)  # a relative --out, too
+    request.addfinalizer(hardware.present_devices.cache_clear)
     for machine in ("float32", "bfloat16"):
         monkeypatch.setattr(hardware, "fastest_precision", lambda machine=machine: machine)
+        hardware.present_devices.cache_clear()
         helpers.train(tiny_bert, reviews, "run", {"train.precision": "auto"})
         assert json.loads(Path("run/config.json").read_text())["train"]["precision"] == "float32"
         Path("run/results.json").unlink()

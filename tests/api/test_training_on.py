@@ -84,7 +84,7 @@ def test_a_run_resumes_with_its_revision_after_the_hubs_model_has_changed(
     assert "has no revision no" in shown[2].stderr
 
 
-def test_conversations_that_are_cut_are_counted_and_the_advice_keeps_them_whole(tmp_path, capsys):
+def test_conversations_too_long_are_counted_and_the_advice_keeps_them_whole(tmp_path, capsys):
     chats = [{"prompt": "a film " * n, "completion": "great"} for n in (1, 9)]
     (data := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     tokenizer = nlm_jax.tokenizers.train_tokenizer("word", ["a film great"], 10)
@@ -94,6 +94,6 @@ def test_conversations_that_are_cut_are_counted_and_the_advice_keeps_them_whole(
     settings = SETTINGS | {"tokenizer.name": tmp_path / "words", "model.name": "llama-tiny"}
     prepare(configured("lm", None, settings, {"data.train": data}), tmp_path / "none")
     said = capsys.readouterr().err
-    assert "1 of 2 conversation(s) are cut" in said and "data.max_length=18" in said
+    assert "1 of 2 conversation(s)" in said and "left out. data.max_length=18" in said
     whole = {"data.train": data, "data.max_length": 18}
     assert len(prepare(configured("lm", None, settings, whole), tmp_path / "none").train.sizes) == 2

@@ -169,7 +169,7 @@ def test_each_example_keeps_its_instruction():
 
 
 def test_token_ids_are_never_read_as_text():
-    assert "'input_ids' holds token ids" in refusal("lm", "token-ids.jsonl")
+    assert "holds token ids, which are for lm" in refusal("mlm", "token-ids.jsonl")
 
 
 def test_exact_chinese_translations_score_100():

@@ -168,8 +168,8 @@ def test_the_explorer_shows_transformers_numbers_on_a_laptop_and_a_projector(vis
         return numbers(page, selector)
 
     step("softmax")
-    for picker, value in ("#layer", "3"), ("#head", "2"), ("#query", "2"):
-        page.select_option(picker, value=value)
+    for picker, index in ("#layer", 3), ("#head", 2), ("#query", 2):
+        page.select_option(picker, index=index)
     for prefix, field in [
         ("", f"{side}attentions"),
         *[("cross_", "cross_attentions")] * bool(pair),

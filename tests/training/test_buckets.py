@@ -9,6 +9,7 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from orbax.checkpoint._src.path import gcs_utils
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
 import nlm_jax
 from nlm_jax import NlmError
@@ -40,7 +41,10 @@ def bucket(tmp_path, monkeypatch):
         fsspec, "filesystem", lambda name, **k: storage if name == "gcs" else usual(name, **k)
     )
     monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: storage)
-    monkeypatch.setattr(gcs_utils, "get_kvstore_for_gcs", store)
+    if hasattr(gcs_utils, "get_kvstore_for_gcs"):
+        monkeypatch.setattr(gcs_utils, "get_kvstore_for_gcs", store)
+    else:  # The onnx extra holds Orbax to 0.11.
+        monkeypatch.setattr(tensorstore_utils, "_get_kvstore_for_gcs", store)
     monkeypatch.setattr(gcs_utils, "is_hierarchical_namespace_enabled", lambda path: False)
     monkeypatch.setenv("NLM_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
