@@ -1,11 +1,13 @@
 """Runs under gs://, on a stand-in that keeps each bucket in a local folder."""
 
+import re
 import shutil
 import signal
 import socket
 
 import fsspec
 import pytest
+import tensorstore
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from orbax.checkpoint._src.path import gcs_utils
@@ -31,9 +33,20 @@ def bucket(tmp_path, monkeypatch):
     def refuse(*_):
         raise AssertionError("a connection was attempted")
 
-    def store(path):
-        return {"driver": "file", "path": str(path).replace("gs://", f"{tmp_path}/")}
+    def local(path):
+        return str(path).replace("gs://", f"{tmp_path}/")
 
+    def guarded(open_store):
+        """TensorStore connects from C++, where the guards on Python's sockets do not reach."""
+
+        def checked(spec, *arguments, **options):
+            if re.search(r"gs:/|gcs", str(spec)):
+                refuse()
+            return open_store(spec, *arguments, **options)
+
+        return checked
+
+    build = tensorstore_utils.build_kvstore_tspec
     storage, usual = StandIn(str(tmp_path), LocalFileSystem(auto_mkdir=True)), fsspec.filesystem
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
@@ -41,10 +54,19 @@ def bucket(tmp_path, monkeypatch):
         fsspec, "filesystem", lambda name, **k: storage if name == "gcs" else usual(name, **k)
     )
     monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: storage)
-    if hasattr(gcs_utils, "get_kvstore_for_gcs"):
-        monkeypatch.setattr(gcs_utils, "get_kvstore_for_gcs", store)
-    else:  # The onnx extra holds Orbax to 0.11.
-        monkeypatch.setattr(tensorstore_utils, "_get_kvstore_for_gcs", store)
+    monkeypatch.setattr(tensorstore, "open", guarded(tensorstore.open))
+    monkeypatch.setattr(tensorstore.KvStore, "open", guarded(tensorstore.KvStore.open))
+    monkeypatch.setattr(
+        tensorstore_utils,
+        "build_kvstore_tspec",
+        lambda directory, *rest, **options: build(local(directory), *rest, **options),
+    )
+    monkeypatch.setattr(
+        gcs_utils,
+        "get_kvstore_for_gcs",
+        lambda path: {"driver": "file", "path": local(path)},
+        raising=False,  # The onnx extra holds Orbax to 0.11, which lacks it.
+    )
     monkeypatch.setattr(gcs_utils, "is_hierarchical_namespace_enabled", lambda path: False)
     monkeypatch.setenv("NLM_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
