@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax import console, hosts
-from nlm_jax.api.comparison import UNLIKE_LOSSES
+from nlm_jax.api.comparison import SEED, UNLIKE_LOSSES
 from nlm_jax.api.preparation import check_settings
 from nlm_jax.api.resume import as_inherited
 from nlm_jax.api.run import train_config
@@ -21,7 +21,6 @@ from nlm_jax.errors import Diverged, NlmError
 from nlm_jax.files import to_json, user_path
 from nlm_jax.training.run_folder import RunFolder
 
-SEED = "train.seed"
 LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
 
 
