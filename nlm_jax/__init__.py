@@ -1,4 +1,7 @@
-"""A functional Transformer zoo for JAX. Names load on first use, so importing this loads no JAX."""
+"""A functional Transformer library for JAX.
+
+Its names are imported on first use, so importing the package does not import JAX.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

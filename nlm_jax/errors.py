@@ -13,7 +13,7 @@ LESS_MEMORY = (
 
 
 class NlmError(Exception):
-    """Something the user can mend. The message says what, where, and what to do."""
+    """An error that the user can fix. Its message says what is wrong, where, and what to do."""
 
     exit_code = 2
 

@@ -15,10 +15,12 @@ _may_tune = False
 
 
 def tune_for_training() -> None:
-    """Let the trainer change glibc's settings. Only a program that owns its process calls this.
+    """Speed up training on a CPU by letting each step reuse the previous step's memory.
 
-    Only the main thread's heap can keep a large block, so JAX is to compute in the calling thread.
-    That takes effect if JAX has not started yet.
+    This changes settings of the whole process, so call it only from your own main program, before
+    anything uses JAX. It allows the trainer to change glibc's `malloc` settings. It also turns off
+    JAX's asynchronous dispatch on the CPU, because only the main thread's heap can keep a large
+    block.
     """
     import jax  # The commands import this module, and `nlm --help` loads no JAX.
 

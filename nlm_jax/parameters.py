@@ -26,7 +26,11 @@ class Graph(Generic[ModuleType]):
 
 
 class AuxiliaryLoss(nnx.Intermediate):
-    """The trainer adds whatever a module sows as this to the mean loss."""
+    """The variable type for a layer's own loss, such as a load-balancing loss.
+
+    A module records a value with `self.sow(AuxiliaryLoss, name, value)`, and the trainer adds it to
+    the mean loss.
+    """
 
 
 @jax.tree_util.register_dataclass

@@ -36,7 +36,7 @@ SCORING = {"data.eval", "data.eval_share", "train.folds", "train.keep_best", "tr
 
 
 class _TextEstimator(BaseEstimator):
-    """`model` and `settings` are as for `nlm_jax.train`. X is texts, or two columns of them."""
+    """What the classifier and the regressor share."""
 
     model_: Model
 
@@ -49,7 +49,7 @@ class _TextEstimator(BaseEstimator):
         self.model, self.settings, self.verbose = model, settings, verbose
 
     def set_params(self, **params: Any) -> Self:
-        """A search may also vary one setting, under a name such as `settings__optim.lr`."""
+        """Set parameters and return `self`. A name like `settings__optim.lr` sets one setting."""
         of_settings = [name for name in params if name.startswith("settings__")]
         changes = {name.removeprefix("settings__"): params.pop(name) for name in of_settings}
         super().set_params(**params)
@@ -81,9 +81,19 @@ class _TextEstimator(BaseEstimator):
 
 
 class TextClassifier(ClassifierMixin, _TextEstimator):
-    """y has a class for each text. For several, it has a list of them or a row of 0 and 1."""
+    """A scikit-learn classifier that fine-tunes a Transformer on texts.
+
+    `model` and `settings` are as in `nlm_jax.train`, and `verbose` shows the progress of training.
+    After `fit`, `model_` is the trained `Model` and `classes_` lists the classes.
+    """
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fine-tune the model, and return `self`.
+
+        `X` is a list or a column of texts, or two columns for pairs of texts. `y` has one class for
+        each text. For multi-label classification, it has a list of classes or a row of zeros and
+        ones for each text.
+        """
         self._label_form = _label_form(y)
         if self._label_form == "one":
             check_classification_targets(y := column_or_1d(y, warn=True))
@@ -110,16 +120,20 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
         return self
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "texts classes"]:
-        """In the order of `classes_`. A class that no training row had gets 0."""
+        """Return each text's class probabilities, in the order of `classes_`.
+
+        A class that no training row had gets a probability of 0.
+        """
         rows = [[p["scores"].get(name, 0.0) for name in self._names] for p in self._predictions(X)]
         return np.reshape(rows, (-1, len(self.classes_)))
 
     def predict(self, X: Any) -> np.ndarray:
-        """With several labels it gives rows of 0 and 1, as scikit-learn's metrics take them."""
+        """Return each text's class or, for a multi-label classifier, a row of zeros and ones."""
         scores = self.predict_proba(X)
         return self.classes_[scores.argmax(1)] if self._label_form == "one" else (scores > 0.5) * 1
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy. A multi-label prediction counts only if all its labels are right."""
         predicted = self.predict(X)
         if _label_form(y) == "lists":  # which may hold a class that training lacked
             chosen = (self.classes_[row > 0] for row in predicted)
@@ -134,14 +148,24 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
 
 
 class TextRegressor(RegressorMixin, _TextEstimator):
-    """y has a number for each text."""
+    """A scikit-learn regressor that fine-tunes a Transformer on texts.
+
+    `model` and `settings` are as in `nlm_jax.train`, and `verbose` shows the progress of training.
+    After `fit`, `model_` is the trained `Model`.
+    """
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fine-tune the model, and return `self`.
+
+        `X` is a list or a column of texts, or two columns for pairs of texts. `y` has one number
+        for each text.
+        """
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=float, input_name="y")
         self._train("regress", _columns(X), y.tolist())
         return self
 
     def predict(self, X: Any) -> Float[np.ndarray, " texts"]:
+        """Return the predicted number for each text."""
         return np.array([prediction["value"] for prediction in self._predictions(X)], float)
 
 

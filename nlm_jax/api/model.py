@@ -59,12 +59,17 @@ def load(
     feed_forward: type[nnx.Module] | None = None,
     norm: type[nnx.Module] | None = None,
 ) -> "Model":
-    """Open a Hugging Face name, a model folder or a run folder.
+    """Load a pretrained or trained model with its tokenizer, and return it as a `Model`.
 
-    `head`, such as "classify", puts a new head with these `labels` on an encoder.
-    `precision` is "float32", "bfloat16" or "auto". `settings` takes those of `mesh`, `decode`,
-    `embed` and `eval`, and those of `data` that say how to read a file. A model that
-    was trained with your own `task`, `attention`, `feed_forward` or `norm` needs the same again.
+    - `model` is a Hugging Face name, a model folder or a run folder.
+    - `head` puts a new head on an encoder. It is "classify", "tag", "regress", "choose" or
+      "answer". An existing head for the same task is kept, unless `labels` differ from its own.
+    - `labels` names the classes or tags of that head, in the order of the logits.
+    - `precision` is "float32", "bfloat16", or "auto" for the faster one on this hardware.
+    - `settings` takes the `mesh`, `decode`, `embed` and `eval` settings, and the `data` settings
+      that say how to read a file.
+    - `task`, `attention`, `feed_forward` and `norm` are your own task and layer classes. A model
+      that was trained with any of them needs the same ones again.
     """
     code = checked(Code(task, attention, feed_forward, norm))
     config = _applied(RunConfig(task="", code=code), settings)
@@ -98,9 +103,16 @@ def checked(code: Code) -> Code:
 
 
 class Model:
-    """A model with its tokenizer, as `load` and `train` return it. Call it on texts.
+    """A model with its tokenizer, as `load` and `train` return it. Call it on texts to predict.
 
-    A method's `settings` go over those of `load` for that call alone, but for the mesh.
+    The `settings` argument of a method overrides the settings given to `load`, for that call only.
+    The `mesh` settings cannot be overridden. Besides `module` and `encoder`, a model has these
+    attributes:
+
+    - `task` is the name of its task, or `None`.
+    - `labels` are its classes or tags, in the order of the logits.
+    - `tokenizer` is its `Tokenizer`.
+    - `results` is the run's `results.json` as a dict, or `None` outside a run folder.
     """
 
     def __init__(self, folder: ModelFolder, config: RunConfig, precision: str) -> None:
@@ -120,15 +132,21 @@ class Model:
 
     @property
     def module(self) -> Any:
+        """The whole NNX module, including its head."""
         return self._predictor.module
 
     @property
     def encoder(self) -> Any:
+        """The encoder's NNX module without its head, or `None` if the model generates text."""
         is_encoder = self._folder.config.family == "encoder"
         return getattr(self.module, "encoder", self.module) if is_encoder else None
 
     def with_module(self, module: nnx.Module) -> "Model":
-        """The same tokenizer and labels around a module of this one's shape, as after training."""
+        """Return a model with this one's tokenizer and labels, and the weights of `module`.
+
+        `module` must have the same layers and shapes as `self.module`, as it does after you train
+        it in your own loop.
+        """
         (graph, ours), arrays = split_parameters(self.module), split_parameters(module)[1]
         shapes = ({(name, array.shape) for name, array in some.items()} for some in (ours, arrays))
         if differing := sorted({name for name, _ in set.symmetric_difference(*shapes)}):
@@ -151,7 +169,13 @@ class Model:
         return other
 
     def save(self, path: str | Path, *, overwrite: bool = False, dtype: str = "float32") -> None:
-        """Write a model folder, which `load` and Transformers open."""
+        """Write a model folder that both `load` and Transformers can open.
+
+        - `path` is a local folder that is new or empty.
+        - `overwrite` allows replacing the whole of a folder that this library saved, unless that
+          folder is a run's model.
+        - `dtype` is the type of the saved weights, "float32" or "bfloat16".
+        """
         folder, path = self._folder, user_path(path)
         if dtype not in get_args(Precision):
             raise NlmError(f"The dtype is {dtype!r}, but must be float32 or bfloat16.")
@@ -233,10 +257,15 @@ class Model:
         labels: Labels = None,
         settings: Settings | None = None,
     ) -> Prediction | list[Prediction]:
-        """A prediction for a text, or a list of them for several. `pair` gives the second texts.
+        """Predict for one text and return a dict, or for several and return a list of dicts.
 
-        For choose, `pair` is a list of choices for all the texts, or a list of them for each.
-        With `labels`, an NLI model chooses among those, zero-shot.
+        Each dict is what `nlm predict --json` prints.
+
+        - `text` is a string, an iterable of strings, or a table with an example in each row.
+        - `pair` gives the second text of each pair. For the task `choose`, it is one list of
+          choices for all the texts, or a separate list for each.
+        - `labels` are the classes among which an NLI model chooses, zero-shot.
+        - `settings` apply to this call, as in `{"decode.beams": 4}`.
         """
         if isinstance(text, str):
             return self([text], pair, labels=labels, settings=settings)[0]
@@ -252,7 +281,10 @@ class Model:
         return self._predictor.predict(examples, config)
 
     def warm_up(self, *, settings: Settings | None = None) -> None:
-        """Compile now for texts of every length, so that no later call or `embed` has to wait."""
+        """Compile for texts of every length, so that later predictions and `embed` do not wait.
+
+        Pass the same `settings` that the later calls will use.
+        """
         config = _applied(self._config, settings)
         self._keep_views()
         self._predictor.warm_up(config)
@@ -265,7 +297,10 @@ class Model:
             self._views = unstacking.views_of(split_parameters(self.module)[1])
 
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
-        """The new text of a language model or a translator, piece by piece as it is generated."""
+        """Yield the text that a language model or a translator generates, piece by piece.
+
+        `text` is the prompt or the source, and `settings` takes the `decode` settings.
+        """
         return self._predictor.stream(checked_texts([text])[0], _applied(self._config, settings))
 
     def explain(
@@ -276,7 +311,11 @@ class Model:
         label: str | None = None,
         settings: Settings | None = None,
     ) -> Explanation:
-        """A prediction with its `words`, each scored by how much it raises the logit of `label`."""
+        """Return the prediction for `text`, with a score for each word in its `words` entry.
+
+        A word's score is how much it raises the logit of `label`, which by default is the predicted
+        label. `pair` is the second text of a pair.
+        """
         (texts,) = paired([text], pair)
         found = Explanation(self._predictor.explain(texts, label, _applied(self._config, settings)))
         found.texts = texts
@@ -285,10 +324,11 @@ class Model:
     def score(
         self, prompts: Any, continuations: str | Iterable[str], *, settings: Settings | None = None
     ) -> Any:
-        """The log-probability of each continuation after its prompt, summed over its tokens.
+        """Return the log-probability of each continuation after its prompt, summed over tokens.
 
-        One text on either side goes with each on the other, and two give one number. A prompt is
-        taken as it is, unless it is a list of messages or `decode.chat` is set.
+        `prompts` and `continuations` are each one text or several. A single text on one side is
+        paired with every text on the other, and two single texts give one float. A prompt is used
+        as it is, unless it is a list of chat messages or `decode.chat` is set.
         """
         pairs, is_one = prompted(prompts, continuations)
         self._keep_views()
@@ -296,9 +336,11 @@ class Model:
         return float(scores[0]) if is_one else scores
 
     def embed(self, text: str | Iterable[str], *, settings: Settings | None = None) -> Any:
-        """A NumPy vector for a text, or a matrix with a row for each of several.
+        """Return a NumPy vector for one text, or a matrix with a row for each of several texts.
 
-        With `embed.pooling` set to "none", a text gives a row for each token, and several a list.
+        `text` is a string, an iterable of strings or a table, and `settings` takes the `embed`
+        settings. With `embed.pooling` set to "none", one text gives a matrix with a row for each
+        token, and several texts give a list of such matrices.
         """
         if isinstance(text, str):
             return self.embed([text], settings=settings)[0]
@@ -320,14 +362,20 @@ class Model:
         return embed(self._folder, self.encoder or self.module, self._mesh, texts, config)
 
     def attention(self, text: str, pair: str | None = None) -> AttentionView:
-        """The attention weights, as arrays and as a page that a notebook displays.
+        """Return the attention weights for `text`, as a view that a notebook displays.
 
-        For a translator, `pair` is the translation to read, which is otherwise the model's own.
+        The view's `maps` hold the arrays, and its `save` method writes an HTML page. `pair` is the
+        second text of a pair. For a translator it is the translation, which by default is the
+        model's own.
         """
         return AttentionView(self._folder.name, self._trace(text, pair).maps)
 
     def explore(self, text: str, pair: str | None = None) -> Explorer:
-        """A page that follows the forward pass step by step. `pair` is as for `attention`."""
+        """Return an HTML page that follows the forward pass on `text` step by step.
+
+        A notebook displays the page, and its `save` method writes it to a file. `pair` has the same
+        meaning as in `attention`.
+        """
         body = self.encoder or self.module
         return explore(self._folder, self.module, body, self._inputs(text, pair))
 
@@ -339,14 +387,22 @@ class Model:
         return tracing.inputs_of(self._folder, self._predictor, texts, self._config)
 
     def activations(self, text: str, *sites: str, pair: str | None = None) -> dict[str, np.ndarray]:
-        """What `nlm_jax.capture` gives at these sites for one text, as a batch of one."""
+        """Return a dict from each of the named `sites` to its activations on `text`.
+
+        Each NumPy array has a leading axis of layers, and then a batch axis of size one. The sites
+        are those of `nlm_jax.capture`, and `pair` has the same meaning as in `attention`.
+        """
         body = self.encoder or self.module
         return tracing.activations(
             self._folder, body, self._inputs(text, pair), (*checked_texts(sites),)
         )
 
     def edit(self, site: str, value: Any, **only: Any) -> "Model":
-        """A model that predicts with an activation replaced, as `nlm_jax.edit` describes."""
+        """Return a model with the same weights, in which `value` replaces an activation.
+
+        `site` and `value` are as in `nlm_jax.edit`. The keyword arguments `layer`, `head`,
+        `position` and `neuron` restrict the edit to those indices.
+        """
         return self.with_module(edit(self.module, site, value, **only))
 
     def evaluate(
@@ -357,7 +413,12 @@ class Model:
         label: str | int | None = None,
         settings: Settings | None = None,
     ) -> dict[str, Any]:
-        """The metrics on a file or a table, as `nlm eval` prints them."""
+        """Score the model on `data`, and return the dict of metrics that `nlm eval` prints.
+
+        - `data` is a path, a glob, a list of two parallel files, or a table in memory.
+        - `text` and `label` choose the columns, by name or by position counted from 1.
+        - `settings` apply to this call, as in `{"eval.lowercase": True}`.
+        """
         with in_memory.as_sources(data=data) as (source,):
             arguments = given({"data.eval": source, "data.text": text, "data.label": label})
             config = _applied(apply(self._config, arguments), settings)

@@ -139,7 +139,14 @@ class Planned:
 
 
 def plan(config: RunConfig, devices: str | None = None) -> Planned:
-    """Without data, every example is taken to be as long as it may be."""
+    """Work out a run's settings, sharding, memory and FLOPs, without allocating its model.
+
+    - `config` describes the run. If it names no data, every example is assumed to have the maximum
+      length.
+    - `devices` is a count and a kind, such as "64xh100". The default is this machine's devices.
+
+    Return a `Planned`, whose `summary()` has what `nlm plan` prints.
+    """
     task = task_of(config)
     machine = hardware.named_devices(devices) if devices else hardware.present_devices()
     mesh = abstract_mesh_for(machine, **vars(config.mesh))

@@ -56,13 +56,27 @@ def train(
     feed_forward: type[nnx.Module] | None = None,
     norm: type[nnx.Module] | None = None,
 ) -> Model:
-    """Train a model as `nlm train` does, or resume the run in `out`, and return it.
+    """Train a model as `nlm train` does, or resume the run in `out`, and return the `Model`.
 
-    `task` is a name, such as "classify" or "lm", a TOML file, or a `TextTask` of your own.
-    `settings` takes the keys of `--set`, such as {"train.epochs": 2}.
+    - `task` is a task's name, such as "classify" or "lm", the path of a TOML experiment file, or an
+      instance of your own `TextTask`.
+    - `model` is the model to start from: a Hugging Face name, a model or run folder, a preset's
+      name, or a config such as `TransformerConfig`. Each task has a default.
+    - `data` is the training data: a path, a glob, a list of those, or a table in memory such as a
+      DataFrame.
+    - `eval_data` is the validation data, in the same forms. Without it, the run is scored on
+      held-out parts of `data`.
+    - `out` is the run folder. The default is a folder under `runs/`.
+    - `text` and `label` choose the columns, by name or by position counted from 1. `text` may list
+      two columns, for pairs of texts.
+    - `settings` is a dict of the settings that `--set` takes, such as `{"train.epochs": 2}`.
+    - `data_root` is the folder to which an experiment file's paths are relative.
+    - `trackers` are functions, each of which is called with every line of the log.
+    - `optimizer` is an optax optimizer to use instead of the `optim` settings.
+    - `attention`, `feed_forward` and `norm` are classes that replace those layers.
 
-    Each of the `trackers` is called with each line of the log. An optax `optimizer` takes the
-    place of the `optim` keys, and `attention`, `feed_forward` and `norm` that of those layers.
+    A mistake in the input raises `NlmError`. Ctrl-C or SIGTERM saves a checkpoint and then raises
+    `KeyboardInterrupt`.
     """
     custom, task = (None, task) if isinstance(task, str | Path) else (task, CustomTask.name)
     code = Code(custom, attention, feed_forward, norm, optimizer)

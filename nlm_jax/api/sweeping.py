@@ -27,7 +27,16 @@ LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
 def sweep(
     experiment: Path, out: Path | None, settings: Mapping[str, Any], data_root: Path | None
 ) -> list[dict[str, Any]]:
-    """A row for each combination but the seed's. A run that has finished is not repeated."""
+    """Train every run of a sweep, skipping those that have finished, and return the results.
+
+    - `experiment` is a TOML file with a `sweep` table.
+    - `out` is the folder that holds the runs. The default is named after the file, under `runs/`.
+    - `settings` override the file's settings in every run, and must not be among those swept.
+    - `data_root` is the folder to which the file's paths are relative.
+
+    The result has a row for each combination of settings other than the seed, with the mean and
+    standard deviation of each metric over the seeds.
+    """
     base, points = read_sweep(experiment, data_root)
     swept = dict.fromkeys(key for point in points for key in point)
     if both := swept.keys() & settings.keys():

@@ -75,7 +75,11 @@ class NetworkConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig(NetworkConfig):
-    """A stack of Transformer blocks and the embeddings under it. The defaults are BERT-base's."""
+    """The architecture of a Transformer: its sizes, attention, norms, positions and embeddings.
+
+    The defaults are those of BERT-base. The config is frozen, so use `dataclasses.replace` to make
+    a variant.
+    """
 
     vocab_size: int = 30_522
     layers: int = 12
@@ -182,20 +186,21 @@ class TransformerConfig(NetworkConfig):
 
     @property
     def has_last_position(self) -> bool:
+        """Whether the model has parameters for each position, and so cannot read a longer text."""
         return self.positions == "learned" or self.absolute_positions
 
     @property
     def has_relative_positions(self) -> bool:
-        """Whether each score gets a learned term, by the distance between its query and key."""
+        """Whether each attention score gets a learned term for the distance to its key."""
         return self.positions in ("relative", "disentangled")
 
     @property
     def stream_dtype(self) -> Precision:
-        """Of the residual stream. With norms first it sums all the sublayers, and so is float32."""
+        """The type of the residual stream, which is always float32 in a pre-norm model."""
         return "float32" if self.norm_first else self.precision
 
     def of_layer(self, index: int) -> Self:
-        """The config that one layer's block follows."""
+        """Return the config of the block in layer `index`, which may be local or global."""
         has_norm = self.first_attention_norm or index > 0
         layer = replace(self, layer_types=(), local_rotary_base=None, first_attention_norm=has_norm)
         if self.layer_types and self.layer_types[index % len(self.layer_types)] == "global":
@@ -204,7 +209,7 @@ class TransformerConfig(NetworkConfig):
         return replace(layer, rotary_base=base, rotary_scaling=None) if base else layer
 
     def of_decoder(self) -> Self:
-        """The config of an encoder-decoder's second stack."""
+        """Return the config of the decoder stack of an encoder-decoder."""
         return replace(
             self,
             layers=self.decoder_layers or self.layers,
@@ -216,27 +221,32 @@ class TransformerConfig(NetworkConfig):
 
     @property
     def widest_window(self) -> int | None:
-        """None if any layer sees the whole text."""
+        """The size of the attention window, or `None` if any layer sees the whole text."""
         depth = max(self.layers, self.decoder_layers or 0)
         return None if "global" in self.layer_types[:depth] else self.window
 
     @property
     def query_width(self) -> int:
-        """Of all the heads, side by side."""
+        """The total width of the queries of all the heads."""
         return self.heads * self.head_width if self.head_width else self.width
 
     @property
     def key_heads(self) -> int:
+        """The number of key-value heads."""
         return self.key_value_heads or self.heads
 
     @property
     def key_width(self) -> int:
+        """The total width of the keys of all the key-value heads."""
         return self.query_width // self.heads * self.key_heads
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    """The two-layer head on one vector for a sequence. The defaults are BERT's."""
+    """The architecture of a task head, which has up to two layers. The defaults are BERT's.
+
+    `outputs` is the number of logits, and `pooling` says how a text's tokens become one vector.
+    """
 
     outputs: int
     activation: Activation = "tanh"

@@ -12,7 +12,7 @@ Score = Literal["cosine", "additive", "location", "general", "dot", "scaled_dot"
 
 @dataclass(frozen=True, kw_only=True)
 class Seq2SeqConfig(NetworkConfig):
-    """A recurrent encoder and decoder. The defaults are Bahdanau's design, at a small size."""
+    """The architecture of a `Seq2Seq`. The defaults are a small version of Bahdanau's model."""
 
     vocab_size: int = 4000
     layers: int = 1
@@ -32,12 +32,13 @@ class Seq2SeqConfig(NetworkConfig):
 
     @property
     def has_last_position(self) -> bool:
+        """Whether the model has parameters for each position, and so cannot read a longer text."""
         return self.attention != "none" and self.score == "location"
 
 
 @dataclass(frozen=True, kw_only=True)
 class BiLMConfig(NetworkConfig):
-    """ELMo's two language models. Each has half the width."""
+    """The architecture of `Elmo`. Each of its two language models has half of `width`."""
 
     vocab_size: int = 4000
     layers: int = 2
@@ -54,7 +55,7 @@ class BiLMConfig(NetworkConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Word2VecConfig(NetworkConfig):
-    """One vector for each word. The defaults are those of Mikolov's program."""
+    """The size and objective of `WordVectors`. The defaults are those of Mikolov's word2vec."""
 
     vocab_size: int = 1_000_000
     layers: int = 0

@@ -92,7 +92,8 @@ BEFORE_BERT = {
     "elmo-small": BiLMConfig(vocab_size=8000),
 }
 _CAUSAL = {name: replace(config, causal=True) for name, config in DECODERS.items()}
-PRESETS = ENCODERS | _CAUSAL | ENCODER_DECODERS  # the Transformers
+PRESETS = ENCODERS | _CAUSAL | ENCODER_DECODERS
+"""The config of each Transformer preset, by its name."""
 BY_FAMILY: dict[Family, dict[str, NetworkConfig]] = {
     "encoder": {**ENCODERS, **BEFORE_BERT},
     "decoder": {**_CAUSAL},

@@ -16,9 +16,12 @@ from nlm_jax.parameters import ModuleType
 
 
 def capture(module: nnx.Module, *sites: str) -> Callable[..., tuple[Any, dict[str, Array]]]:
-    """A function that calls the module, and gives its output and the activations at these sites.
+    """Return a function that calls `module`, and returns its output and its activations.
 
-    Each has a leading axis of layers. An encoder-decoder's are named as "decoder.residual" is.
+    The activations are a dict with an array for each of the `sites`, such as "residual" (the
+    default) or "attention_weights". Each array has a leading axis of layers. In an encoder-decoder,
+    the names start with their stack, as in "decoder.residual". The function works under `jit`,
+    `grad` and `vmap`.
     """
     wanted = [found for site in sites or ["residual"] for found in _located(module, site)]
 
@@ -43,10 +46,11 @@ def edit(
     position: Any = None,
     neuron: Any = None,
 ) -> ModuleType:
-    """A copy of the module, with the same weights, in which `value` replaces an activation.
+    """Return a copy of `module` in which `value` replaces the activation at `site`.
 
-    `value` is a number, an array such as `capture` gives, or a function of the activation. Each
-    other argument is an index or several, which may be traced, and narrows the edit to those.
+    The copy shares the original's weights. `value` is a number, an array such as `capture` returns,
+    or a function of the activation. `layer`, `head`, `position` and `neuron` each take one index or
+    several, and restrict the edit to those. The indices may be traced.
     """
     copy, ((name, site), *others) = nnx.clone(module), _located(module, site)
     if others:

@@ -38,9 +38,9 @@ class HeadNorm(nnx.Module):
 
 
 class Attention(nnx.Module):
-    """Queries come from `x`, keys and values from `context`. In self-attention they are one.
+    """Multi-head attention, with its query, key, value and output projections.
 
-    A variant overrides `transform_queries`, `transform_keys`, `score_bias` or `attend`.
+    To write a variant, override `transform_queries`, `transform_keys`, `score_bias` or `attend`.
     """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
@@ -72,7 +72,11 @@ class Attention(nnx.Module):
         hook: Hook = NO_HOOK,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query width"]:
-        """Self-attention has `positions`, which are also the keys' unless those are given."""
+        """Attend from `x` to `context`, and return a new vector for each token of `x`.
+
+        In self-attention, `context` is `x` itself and `positions` are given. They are also the
+        keys' positions, unless `key_positions` is given. Dropout is on only with a `key`.
+        """
         heads, key_heads = self.config.heads, self.config.key_heads
         key_positions = positions if key_positions is None else key_positions
         if not isinstance(context, KeysValues):
@@ -100,6 +104,7 @@ class Attention(nnx.Module):
         context: Float[Array, "*batch key width"],
         positions: Int[Array, "*batch key"] | None = None,
     ) -> KeysValues:
+        """Project `context` to keys and values, and return them as a KV cache stores them."""
         keys = self.key(context) if self.key_norm is None else self.key_norm(self.key(context))
         keys, values = self.transform_keys(keys, positions), self.value(context)
         return KeysValues(keys.astype(values.dtype), values)
@@ -107,17 +112,19 @@ class Attention(nnx.Module):
     def transform_queries(
         self, queries: Float[Array, "*batch width"], positions: Int[Array, "*batch"] | None
     ) -> Float[Array, "*batch width"]:
+        """Return the projected queries, transformed. The default applies any rotary embedding."""
         return self.apply_rope(queries, positions)
 
     def transform_keys(
         self, keys: Float[Array, "*batch key_width"], positions: Int[Array, "*batch"] | None
     ) -> Float[Array, "*batch key_width"]:
+        """Return the projected keys, transformed. The default applies any rotary embedding."""
         return self.apply_rope(keys, positions)
 
     def score_bias(
         self, positions: Int[Array, "*batch query"], key_positions: Int[Array, "*batch key"]
     ) -> Float[Array, "*batch heads query key"] | None:
-        """What self-attention adds to each score, by where its query and key stand."""
+        """Return a bias to add to self-attention's scores. The default is `None`, for no bias."""
         return None
 
     def attend(
@@ -130,7 +137,7 @@ class Attention(nnx.Module):
         bias: Float[Array, "*#batch heads query key"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query width"]:
-        """softmax(Q K^T / sqrt(d_k) + bias) V in each head."""
+        """Compute `softmax(Q K^T / sqrt(d_k) + bias) V` in each head, and concatenate the heads."""
         config = self.config
         options: Any = {"dropout_rate": config.attention_dropout, "precision": config.precision}
         return ops.multi_head_attention(
@@ -140,7 +147,7 @@ class Attention(nnx.Module):
     def apply_rope(
         self, x: Float[Array, "*batch heads_wide"], positions: Int[Array, "*batch"] | None
     ) -> Float[Array, "*batch heads_wide"]:
-        """Rotate each head by its position, in a model with rotary positions."""
+        """Return `x` with rotary embeddings applied, or unchanged if the model has none."""
         config = self.config
         if config.positions != "rotary" or positions is None:
             return x

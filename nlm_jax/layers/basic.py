@@ -31,7 +31,11 @@ def random_matrix(
 
 
 class Dense(nnx.Module):
-    """y = x W + b, with W stored as (inputs, outputs). `axes` names those two, for sharding."""
+    """A linear layer, `y = x W + b`, with `W` stored as (inputs, outputs).
+
+    `deviation` is the standard deviation of the initial weights. `axes` gives the logical names of
+    the two axes of `W`, which decide how it is sharded.
+    """
 
     def __init__(
         self,
@@ -51,14 +55,16 @@ class Dense(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs), axes=bias_axes) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        """Return `x W + b`."""
         return ops.linear(x, *self.arrays(), precision=self.precision)
 
     def arrays(self) -> tuple[Float[Array, "inputs outputs"], Float[Array, " outputs"] | None]:
+        """Return the weight matrix and the bias, which is `None` if the layer has none."""
         return self.kernel[...], None if self.bias is None else self.bias[...]
 
 
 class Norm(nnx.Module):
-    """Layer norm or RMS norm, as the config says."""
+    """Layer norm or RMS norm, as `config.norm` chooses."""
 
     def __init__(self, config: TransformerConfig, width: int | None = None) -> None:
         self.epsilon, self.centres = config.norm_epsilon, config.norm == "layer"
@@ -67,6 +73,7 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width or config.width)) if has_bias else None
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        """Return each token's vector normalised, in float32."""
         if not self.centres:
             return ops.rms_norm(x, self.scale[...], epsilon=self.epsilon)
         bias = None if self.bias is None else self.bias[...]
@@ -81,7 +88,7 @@ def norm_for(config: TransformerConfig, width: int | None = None) -> Norm:
 
 
 class FeedForward(nnx.Module):
-    """Up to the feed-forward width, through the activation, and down again."""
+    """The position-wise feed-forward network, which is gated if `config.gated` is set."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -96,7 +103,10 @@ class FeedForward(nnx.Module):
     def __call__(
         self, x: Float[Array, "*batch width"], positions: Positions | None = None
     ) -> Float[Array, "*batch width"]:
-        """`positions` is for a variant, which may need to tell the tokens from the padding."""
+        """Apply the network to each token's vector, and return the result.
+
+        `positions` is unused here. A variant may need it to tell tokens from padding.
+        """
         f, precision = ACTIVATIONS[self.config.activation], self.config.precision
         (w1, b1), (w2, b2) = self.up.arrays(), self.down.arrays()
         if self.gate is None:
@@ -105,7 +115,7 @@ class FeedForward(nnx.Module):
         return ops.gated_feed_forward(x, gate, w1, w2, activation=f, precision=precision)
 
     def hidden(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch hidden"]:
-        """The first half of a call: the neurons' activations."""
+        """Return the hidden layer's activations, after the activation function and any gate."""
         f, precision = ACTIVATIONS[self.config.activation], self.config.precision
         up = ops.linear(x, *self.up.arrays(), precision=precision)
         if self.gate is None:
@@ -113,4 +123,5 @@ class FeedForward(nnx.Module):
         return f(ops.linear(x, *self.gate.arrays(), precision=precision)) * up
 
     def from_hidden(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch width"]:
+        """Project the hidden layer's activations back to the model's width."""
         return ops.linear(hidden, *self.down.arrays(), precision=self.config.precision)

@@ -34,9 +34,9 @@ class Past(NamedTuple):
 
 
 class Block(nnx.Module):
-    """Self-attention, cross-attention if the config has it, and a feed-forward network.
+    """A Transformer block: self-attention, optional cross-attention, and a feed-forward network.
 
-    Each has a residual connection and a norm.
+    Each of these sublayers has a residual connection and a norm.
     """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
@@ -66,7 +66,10 @@ class Block(nnx.Module):
         hook: Hook = NO_HOOK,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
-        """The new vector of each token, or only of those at the indices `read`."""
+        """Return the new vector of each token, or only of the tokens at the indices `read`.
+
+        `source` is what cross-attention attends to. `past` is the KV cache in a decoding step.
+        """
         tokens, keys = Positions.of(segments, positions), split_key(key, 5)
         attend = partial(self._attend_to_self, tokens, past, bias, read, hook, keys[0])
         attend_across = partial(self._attend_to_source, tokens, past, source, read, hook, keys[3])
@@ -85,7 +88,7 @@ class Block(nnx.Module):
         key: PRNGKeyArray | None,
         read: Int[Array, "batch out"] | None = None,
     ) -> Float[Array, "batch out width"]:
-        """x + Sublayer(Norm(x)) with norms first, and otherwise Norm(x + Sublayer(x))."""
+        """Return `x + Sublayer(Norm(x))` if pre-norm, or `Norm(x + Sublayer(x))` if post-norm."""
         dropout = partial(ops.dropout, rate=self.config.dropout, key=key)
         stream = tokens_at(x, read).astype(jnp.float32)
         if self.config.norm_first:
@@ -95,7 +98,7 @@ class Block(nnx.Module):
     def keys_values(
         self, x: Float[Array, "batch length width"], positions: Int[Array, "batch length"]
     ) -> KeysValues:
-        """What a KV cache keeps of these tokens."""
+        """Return self-attention's keys and values for these tokens, to store in a KV cache."""
         context = self._attention_norm(x) if self.config.norm_first else x
         return self.attention.keys_values(context, positions)
 

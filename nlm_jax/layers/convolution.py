@@ -9,7 +9,7 @@ from nlm_jax import ops
 
 
 class Convolution(nnx.Module):
-    """Each token reads `size` neighbours, `dilation` apart, and goes through a ReLU."""
+    """A one-dimensional convolution over `size` tokens, `dilation` apart, followed by a ReLU."""
 
     def __init__(self, width: int, size: int = 3, *, dilation: int = 1, rngs: nnx.Rngs) -> None:
         self.dilation, deviation = dilation, (2 / (size * width)) ** 0.5
@@ -21,5 +21,6 @@ class Convolution(nnx.Module):
         x: Float[Array, "*batch length width"],
         segments: Int[Array, "*batch length"] | None = None,
     ) -> Float[Array, "*batch length width"]:
+        """Return a new vector for each token, computed from its neighbours in the same segment."""
         y = ops.convolution(x, self.kernel[...], segments, dilation=self.dilation)
         return jax.nn.relu(y + self.bias[...])

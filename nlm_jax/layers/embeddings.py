@@ -16,9 +16,9 @@ from nlm_jax.sharding import for_look_ups
 
 
 class Embeddings(nnx.Module):
-    """The sum of a token's vector, its position's, and its type's (first or second text).
+    """The input embeddings: the sum of the token, position and token type embeddings.
 
-    Rotary and relative positions add nothing here: they act in attention.
+    Rotary and relative positions add nothing here, because they act inside attention.
     """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
@@ -48,7 +48,11 @@ class Embeddings(nnx.Module):
         is_target: bool = False,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
-        """`is_target` is for an encoder-decoder's decoder, which may have positions of its own."""
+        """Return the input vector of each token, after any norm, dropout and projection.
+
+        Set `is_target` for the decoder of an encoder-decoder, which may have its own position
+        embeddings and norm.
+        """
         config = self.config
         norm = self.target_norm if is_target and config.decoder_embeddings else self.norm
         x = reduce(operator.add, self.terms(ids, positions, types, is_target).values())
@@ -62,7 +66,7 @@ class Embeddings(nnx.Module):
         types: Int[Array, "batch length"] | None,
         is_target: bool,
     ) -> dict[str, Float[Array, "#batch length width"]]:
-        """The vectors that are added up."""
+        """Return the embeddings that are summed: "token", and any "type" and "position"."""
         config = self.config
         table = self.target_positions if is_target and config.decoder_embeddings else self.positions
         x = ops.embed(for_look_ups(self.tokens[...]), ids).astype(jnp.float32)

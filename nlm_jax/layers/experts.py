@@ -26,7 +26,11 @@ class ExpertMatrices(nnx.Module):
 
 
 class MixtureOfExperts(nnx.Module):
-    """It sows its share of the balancing loss, whose whole is the mean over the layers."""
+    """A feed-forward layer that routes each token to a few of many gated experts.
+
+    It sows its share of the load-balancing loss as an `AuxiliaryLoss`. The shares add up to the
+    mean over the layers.
+    """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         assert config.experts
@@ -42,6 +46,10 @@ class MixtureOfExperts(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch length width"], positions: Positions | None = None
     ) -> Float[Array, "batch length width"]:
+        """Return, for each token, the weighted sum of the outputs of its chosen experts.
+
+        With `positions`, padding is left out of the load-balancing loss.
+        """
         config, k = self.config, self.config.experts_per_token
         routing = ops.route(self.router(x), k, normalize=config.normalize_routing)
         is_token = jnp.ones(x.shape[:-1], bool) if positions is None else positions.segments != 0

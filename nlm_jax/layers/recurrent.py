@@ -14,7 +14,10 @@ CellState = tuple[Float[Array, "*batch width"], ...]  # h, and for an LSTM also 
 
 
 class Recurrent(nnx.Module):
-    """One cell, run over each text from its start or, `backward`, from its end."""
+    """A recurrent layer with a "plain", "gru" or "lstm" cell.
+
+    It reads each text from the start or, with `backward`, from the end.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class Recurrent(nnx.Module):
         x: Float[Array, "batch length inputs"],
         segments: Int[Array, "batch length"] | None = None,
     ) -> Float[Array, "batch length width"]:
-        """h at each token. Each segment starts from a state of zeros."""
+        """Return the hidden state at each token. Each segment starts from a state of zeros."""
 
         def step(drive: Array, state: CellState) -> tuple[Array, CellState]:
             state = self.step(drive, state)
@@ -50,6 +53,7 @@ class Recurrent(nnx.Module):
         return ops.recur(step, self.drive(x), first, edges, backward=self.backward)
 
     def step(self, drive: Float[Array, "*batch gates"], state: CellState) -> CellState:
+        """Return the cell's state after one more token, whose projected input is `drive`."""
         kernel, precision = self.kernel[...], self.precision
         drive = drive.astype(jnp.float32)  # The state adds up every step, and so stays float32.
         if self.cell == "lstm":

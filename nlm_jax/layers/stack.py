@@ -35,7 +35,11 @@ TOKENS_WORTH_A_COPY = 128
 
 
 class Stack(nnx.Module):
-    """`blocks` is one Block whose every parameter has a leading axis of layers."""
+    """A stack of Transformer blocks, followed by a final norm in a pre-norm model.
+
+    The attribute `blocks` is a single `Block` in which every parameter has a leading axis of
+    layers. Use `block` to get one layer.
+    """
 
     hooks = Hooks()  # `capture` and `edit` set these on a copy.
 
@@ -63,9 +67,9 @@ class Stack(nnx.Module):
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
-        """The last layer's vector of each token, or only of those at the indices `read`.
+        """Return the last layer's vector for each token, or only for those at the indices `read`.
 
-        What the blocks `sow` is sown on the stack, with a leading axis of layers.
+        Values that the blocks `sow` are sown on the stack, with a leading axis of layers.
         """
         config, bias = self.config, self._bias(x.shape[1])
         if positions is not None and bias is not None:
@@ -175,7 +179,10 @@ class Stack(nnx.Module):
         x: Float[Array, "batch length width"],
         segments: Int[Array, "batch length"],
     ) -> Float[Array, "batch length width"]:
-        """Each token's vector after so many blocks. Only the last is followed by the final norm."""
+        """Return each token's vector after the first `layers` blocks.
+
+        The final norm is applied only if those are all the blocks.
+        """
         if layers == self.config.layers:
             return self(x, segments)
         bias = self._bias(x.shape[1])
@@ -188,7 +195,7 @@ class Stack(nnx.Module):
     def prefill(
         self, x: Float[Array, "batch length width"], positions: Positions, cache: KVCache
     ) -> KVCache:
-        """Fill an empty cache with all the tokens of a prompt at once."""
+        """Run all the tokens of a prompt at once, and return the empty `cache` filled with them."""
         bias = self._bias(x.shape[1])
 
         def layer(block: Block, x: Array, _: None, hook: Hook) -> tuple[Array, KeysValues]:
@@ -198,7 +205,7 @@ class Stack(nnx.Module):
         return cache.with_prompt(self._scan(layer, x, positions)[1], positions)
 
     def read_source(self, source: Source) -> Sources:
-        """The source as each layer's cross-attention keys and values, for `step`."""
+        """Return each layer's cross-attention keys and values for `source`, for use in `step`."""
         project = nnx.vmap(lambda attention: attention.keys_values(source.context))
         keys_values = project(self.blocks.cross_attention)
         return Sources(by_layer(keys_values, self.config.key_heads), source.segments)
@@ -206,9 +213,10 @@ class Stack(nnx.Module):
     def step(
         self, x: Float[Array, "batch 1 width"], cache: KVCache, sources: Sources | None = None
     ) -> tuple[Float[Array, "batch 1 width"], KVCache]:
-        """The last layer's vector of one more token in each row, and the cache with it added.
+        """Run one more token in each row, and return its final vector and the updated cache.
 
-        This loop is unrolled, since `scan` would copy each layer's weights for every token.
+        The loop over layers is unrolled, since `scan` would copy each layer's weights for every
+        token.
         """
         new, bias = cache.next_positions(), self._bias(cache.slots, cache.slot[None])
         positions, layers = cache.positions_with(new), []
@@ -223,7 +231,7 @@ class Stack(nnx.Module):
         return self._output(x), KVCache(tuple(layers), positions, cache.tokens + 1)
 
     def block(self, index: int) -> Block:
-        """A copy of one layer's block, to call or inspect on its own."""
+        """Return a copy of one layer's block, to call or inspect on its own."""
         index = range(self.config.layers)[index]  # JAX would clamp an index that is too large
         graph, parameters = nnx.split(self.blocks)
         block = nnx.merge(graph, of_layer(parameters, index))

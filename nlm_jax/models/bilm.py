@@ -32,7 +32,10 @@ class LayerMix(nnx.Module):
 
 
 class Elmo(nnx.Module):
-    """Contextual vectors. It is called as an `Encoder` is, but reads a whole text by its mean."""
+    """ELMo: a learned mix of the layers of a forward and a backward recurrent language model.
+
+    It is called like an `Encoder`, but represents a whole text by the mean of its tokens.
+    """
 
     def __init__(self, config: BiLMConfig, *, rngs: nnx.Rngs) -> None:
         self.config, half = config, config.width // 2
@@ -52,6 +55,7 @@ class Elmo(nnx.Module):
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
+        """Return a vector for each token or, with `read`, the mean of the text at each index."""
         assert positions is None, "Only a Transformer takes positions."
         segments = jnp.ones_like(ids) if segments is None else segments
         x = self.mix(jnp.stack(self.layers(ids, segments, key), axis=-1))
@@ -60,7 +64,7 @@ class Elmo(nnx.Module):
     def layers(
         self, ids: Ids, segments: Ids, key: PRNGKeyArray | None = None
     ) -> list[Float[Array, "batch length width"]]:
-        """The embeddings and each layer's states, with the two directions side by side."""
+        """Return the embeddings and each layer's states, with the two directions concatenated."""
         keys = split_key(key, 2)
         both = (
             self.one_way(way, ids, segments, subkey) for way, subkey in zip(WAYS, keys, strict=True)
@@ -70,6 +74,7 @@ class Elmo(nnx.Module):
     def one_way(
         self, way: str, ids: Ids, segments: Ids, key: PRNGKeyArray | None
     ) -> list[Float[Array, "batch length half"]]:
+        """Return the embeddings and each layer's states in one direction, as `way` names it."""
         embedding_key, *keys = split_key(key, self.config.layers + 1)
         layers = [self.embeddings(ids, key=embedding_key)]
         for layer, subkey in enumerate(keys):

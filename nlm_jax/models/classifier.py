@@ -57,7 +57,7 @@ class SequenceHead(nnx.Module):
 
 
 class SequenceClassifier(nnx.Module):
-    """Logits for a text or a pair. With one output it is a regressor."""
+    """An encoder with a head that classifies a text or a pair. With one output, it regresses."""
 
     def __init__(self, config: NetworkConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
         self.encoder = encoder_for(config, rngs=rngs)
@@ -73,7 +73,10 @@ class SequenceClassifier(nnx.Module):
         starts: Int[Array, "batch slots"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch *slots outputs"]:
-        """Logits for each row or, in packed rows, for each example that begins at `starts`."""
+        """Return logits for each row or, in packed rows, for the examples that begin at `starts`.
+
+        The other arguments are as in `Encoder`.
+        """
         encoder_key, head_key = split_key(key, 2)
         read = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
         if starts is None and segments is not None:  # A decoder's rows may be padded on the left.
@@ -92,7 +95,7 @@ class SequenceClassifier(nnx.Module):
         positions: Int[Array, "#batch length"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch slots width"]:
-        """The vector that the head reads for each example."""
+        """Return the pooled vector of each example, which is the input of the head."""
         head, segments = self.head.config, jnp.ones_like(ids) if segments is None else segments
         encode = partial(self.encoder, ids, segments, types, positions=positions, key=key)
         if head.pooling == "first":

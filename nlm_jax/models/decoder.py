@@ -15,7 +15,7 @@ from nlm_jax.layers.positions import Positions
 
 
 class Decoder(nnx.Module):
-    """Embeddings, blocks in which each token sees only the past, and logits for the next token."""
+    """A decoder-only Transformer such as GPT-2 or Llama, which predicts the next token."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config = dataclasses.replace(config, causal=True)
@@ -31,7 +31,7 @@ class Decoder(nnx.Module):
         positions: Int[Array, "#batch length"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length vocabulary"]:
-        """For each token, logits for the one after it. The arguments are as in Encoder."""
+        """Return next-token logits at each position. The arguments are as in `Encoder`."""
         return self.logits(
             self.vectors(ids, segments, positions=positions, key=key), self.embeddings
         )
@@ -44,7 +44,7 @@ class Decoder(nnx.Module):
         positions: Int[Array, "#batch length"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
-        """What the logits are read from."""
+        """Return the final hidden states, from which the logits are computed."""
         segments = jnp.ones_like(ids) if segments is None else segments
         embedding_key, stack_key = split_key(key, 2)
         x = self.embeddings(ids, Positions.of(segments, positions).ids, key=embedding_key)
@@ -56,9 +56,10 @@ class Decoder(nnx.Module):
         segments: Int[Array, "batch length"],
         room: int,
     ) -> tuple[Int[Array, " batch"], KVCache, None]:
-        """The arguments of the first `step` after prompts that are padded on the left.
+        """Prefill a KV cache from left-padded prompts, and return the first `step`'s arguments.
 
-        The cache has `room` for that many new tokens.
+        Those are the last token of each prompt, the cache and `None`. The cache has space for
+        `room` new tokens.
         """
         cache = KVCache.empty(self.config, len(ids), ids.shape[1] - 1 + room)
         if ids.shape[1] > 1:
@@ -71,7 +72,7 @@ class Decoder(nnx.Module):
     def step(
         self, tokens: Int[Array, " batch"], cache: KVCache, source: None = None
     ) -> tuple[Float[Array, "batch vocabulary"], KVCache]:
-        """Read one more token in each row, and give logits for the next."""
+        """Read one more token in each row, and return next-token logits and the updated cache."""
         x = self.embeddings(tokens[:, None], cache.next_positions().ids)
         x, cache = self.stack.step(x, cache)
         return self.logits(x[:, 0], self.embeddings), cache

@@ -18,7 +18,7 @@ from nlm_jax.models.word2vec import WordVectors
 
 
 class Encoder(nnx.Module):
-    """Embeddings, then blocks in which each token sees the whole of its own text."""
+    """A Transformer encoder such as BERT, in which each token attends to its whole text."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -35,11 +35,13 @@ class Encoder(nnx.Module):
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
-        """A contextual vector for each token, or only for those at the indices `read`.
+        """Return a contextual vector for each token, or only for those at the indices `read`.
 
-        `segments` numbers the examples in a row from 1, with 0 for padding, so an attention mask
-        of ones and zeros will do. `types` is 1 in the second text of a pair. `positions` count
-        from 0 in each example, unless they are given. Dropout is on only with a `key`.
+        - `segments` numbers the examples in a row from 1, with 0 for padding. An attention mask of
+          ones and zeros is therefore valid.
+        - `types` is 1 in the second text of a pair, and otherwise 0.
+        - `positions` count from 0 in each example by default.
+        - `key` is a random key. Dropout is on only when it is given.
         """
         segments = jnp.ones_like(ids) if segments is None else segments
         embedding_key, stack_key = split_key(key, 2)

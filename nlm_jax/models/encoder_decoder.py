@@ -14,7 +14,7 @@ from nlm_jax.layers.logits import Logits
 
 
 class EncoderDecoder(nnx.Module):
-    """One stack reads the source. Another predicts the target from that, and from its own past."""
+    """An encoder-decoder Transformer, such as the original Transformer, T5 or BART."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -32,9 +32,10 @@ class EncoderDecoder(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length vocabulary"]:
-        """Logits for each next token, where `ids` is the start token and then the true target.
+        """Return next-token logits at each target position, with teacher forcing.
 
-        That is teacher forcing. In packed rows, a source and its target have one segment number.
+        `ids` is the start token followed by the true target. In packed rows, a source and its
+        target have the same segment number.
         """
         x = self.vectors(source_ids, ids, source_segments, segments, key=key)
         return self.logits(x, self.embeddings)
@@ -48,7 +49,7 @@ class EncoderDecoder(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
-        """What the logits are read from."""
+        """Return the decoder's final hidden states, from which the logits are computed."""
         segments = jnp.ones_like(ids) if segments is None else segments
         source_key, embedding_key, stack_key = split_key(key, 3)
         source = self.encode(source_ids, source_segments, key=source_key)
@@ -62,7 +63,7 @@ class EncoderDecoder(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Source:
-        """A contextual vector for each token of the source, with the segments."""
+        """Return the encoder's vector for each source token, together with the segments."""
         segments = jnp.ones_like(ids) if segments is None else segments
         embedding_key, stack_key = split_key(key, 2)
         x = self.embeddings(ids, ops.segment_positions(segments), key=embedding_key)
@@ -74,7 +75,11 @@ class EncoderDecoder(nnx.Module):
         segments: Int[Array, "batch source"],
         room: int,
     ) -> tuple[Int[Array, " batch"], KVCache, Sources]:
-        """The arguments of the first `step` for these sources."""
+        """Encode the sources, and return the arguments of the first `step`.
+
+        Those are the start tokens, an empty KV cache with space for `room` tokens, and the
+        cross-attention keys and values.
+        """
         return (
             jnp.full(len(ids), self.config.start_id, jnp.int32),
             KVCache.empty(self.decoder.config, len(ids), room),
@@ -84,7 +89,7 @@ class EncoderDecoder(nnx.Module):
     def step(
         self, tokens: Int[Array, " batch"], cache: KVCache, source: Sources
     ) -> tuple[Float[Array, "batch vocabulary"], KVCache]:
-        """Read one more token of each target, and give logits for the next."""
+        """Read one more token of each target, and return next-token logits and the new cache."""
         x = self.embeddings(tokens[:, None], cache.next_positions().ids, is_target=True)
         x, cache = self.decoder.step(x, cache, source)
         return self.logits(x[:, 0], self.embeddings), cache

@@ -35,7 +35,11 @@ class WordHead(nnx.Module):
 
 
 class MaskedLanguageModel(nnx.Module):
-    """The next-sentence head is a classifier's, so its hidden layer lives on in fine-tuning."""
+    """An encoder with BERT's pre-training heads, for masked tokens and the next sentence.
+
+    The next-sentence head is an ordinary classifier head, so fine-tuning can reuse its hidden
+    layer.
+    """
 
     def __init__(
         self, config: TransformerConfig, *, next_sentence: bool = True, rngs: nnx.Rngs
@@ -55,9 +59,10 @@ class MaskedLanguageModel(nnx.Module):
         starts: Int[Array, "batch slots"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "batch masks vocabulary"], Float[Array, "batch *slots 2"] | None]:
-        """Logits for the tokens at the indices `masked`, and next-sentence logits for each row.
+        """Return vocabulary logits at the indices `masked`, and next-sentence logits.
 
-        In packed rows, the latter are for each example that begins at `starts`.
+        The next-sentence logits are for each row or, in packed rows, for the examples that begin at
+        `starts`. They are `None` if the model has no such head.
         """
         first = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
         read = jnp.concatenate([masked, first], axis=1)

@@ -57,10 +57,10 @@ class RecurrentEncoder(nnx.Module):
 
 
 class Seq2Seq(nnx.Module):
-    """The decoder starts from the encoder's last state (Sutskever et al. 2014).
+    """A recurrent encoder-decoder, with Bahdanau attention, Luong attention or none.
 
-    Without attention, that one vector is all it has of the source. It is called as an
-    `EncoderDecoder` is.
+    The decoder starts from the encoder's last state (Sutskever et al. 2014). Without attention,
+    that state is all that it sees of the source. The model is called like an `EncoderDecoder`.
     """
 
     def __init__(self, config: Seq2SeqConfig, *, rngs: nnx.Rngs) -> None:
@@ -85,7 +85,7 @@ class Seq2Seq(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length vocabulary"]:
-        """Logits for each next token, where `ids` is the start token and then the true target."""
+        """Return next-token logits, where `ids` is the start token followed by the true target."""
         return self.embeddings.logits(
             self.vectors(source_ids, ids, source_segments, segments, key=key)
         )
@@ -99,7 +99,7 @@ class Seq2Seq(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
-        """What the logits are read from."""
+        """Return the decoder's outputs, from which the logits are computed."""
         run_key, output_key = split_key(key, 2)
         outputs, _ = self._run(source_ids, ids, source_segments, segments, run_key)
         return ops.dropout(outputs, self.config.dropout, output_key)
@@ -111,11 +111,14 @@ class Seq2Seq(nnx.Module):
         source_segments: SourceIds | None = None,
         segments: Ids | None = None,
     ) -> Float[Array, "batch length source"] | None:
-        """The attention weights behind each next token, or None for a model without any."""
+        """Return each target position's attention over the source, or `None` without attention."""
         return self._run(source_ids, ids, source_segments, segments, None)[1]
 
     def start(self, ids: SourceIds, segments: SourceIds, room: int) -> tuple[Array, State, Source]:
-        """The arguments of the first `step`. The state does not grow, unlike a KV cache."""
+        """Encode the sources, and return the arguments of the first `step`.
+
+        `room` is unused, because a recurrent state does not grow as a KV cache does.
+        """
         source = self._encode(ids, segments, None)
         first = jnp.full(len(ids), self.config.start_id, jnp.int32)
         return first, self._first_state(self._last_states(source).sum(1)), source
@@ -123,7 +126,7 @@ class Seq2Seq(nnx.Module):
     def step(
         self, tokens: Int[Array, " batch"], state: State, source: Source
     ) -> tuple[Float[Array, "batch vocabulary"], State]:
-        """Read one more token of each target, and give logits for the next."""
+        """Read one more token of each target, and return next-token logits and the new state."""
         source = Source(*(part.repeat(len(tokens) // len(part), axis=0) for part in source))
         drive = self._cell(0).drive(self.embeddings(tokens))
         _, state = self._advance(drive, source.segments != 0, state, source)

@@ -30,7 +30,7 @@ def token_head(width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> TokenHead |
 
 
 class TokenClassifier(nnx.Module):
-    """Logits for each token."""
+    """An encoder with a head on every token, for tagging or extractive question answering."""
 
     def __init__(self, config: NetworkConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
         self.encoder = encoder_for(config, rngs=rngs)
@@ -45,6 +45,7 @@ class TokenClassifier(nnx.Module):
         positions: Int[Array, "#batch length"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length outputs"]:
+        """Return logits for each token. The arguments are as in `Encoder`."""
         encoder_key, head_key = split_key(key, 2)
         x = self.encoder(ids, segments, types, positions=positions, key=encoder_key)
         return self.head(x, key=head_key)

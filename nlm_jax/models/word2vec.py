@@ -15,7 +15,10 @@ AXES = ("vocabulary", None)
 
 
 class WordVectors(nnx.Module):
-    """It is called as an `Encoder` is, but reads a whole text by the mean of its known words."""
+    """A table of static word vectors, such as word2vec learns.
+
+    It is called like an `Encoder`, but represents a whole text by the mean of its known words.
+    """
 
     def __init__(self, config: Word2VecConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -31,6 +34,7 @@ class WordVectors(nnx.Module):
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
+        """Return a vector for each word or, with `read`, the mean of the text at each index."""
         assert positions is None, "Only a Transformer takes positions."
         segments = jnp.ones_like(ids) if segments is None else segments
         x = ops.dropout(ops.embed(self.words[...], ids), self.config.dropout, key)

@@ -17,7 +17,7 @@ def scaled_dot_scores(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch query key"]:
-    """e_ti = q_t . k_i / sqrt(d_k)."""
+    """Return the scaled dot-product scores, `e_ti = q_t . k_i / sqrt(d_k)`."""
     return matmul(queries, keys.mT, precision) / math.sqrt(queries.shape[-1])
 
 
@@ -30,9 +30,10 @@ def disentangled_scores(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch heads query key"]:
-    """(q_t . K_d + k_i . Q_d) / sqrt(d_k), where d is the bucket of t - i (He et al. 2021).
+    """Return DeBERTa's position scores, `(q_t . K_d + k_i . Q_d) / sqrt(d_k)` (He et al. 2021).
 
-    These are DeBERTa's content-to-position and position-to-content terms, which add to q_t . k_i.
+    Here `d` is the bucket of the distance `t - i`. These content-to-position and
+    position-to-content terms are added to the usual scores.
     """
 
     def against(tokens: Array, distances: Array, buckets: Array) -> Array:
@@ -49,7 +50,7 @@ def attention_weights(
     scores: Float[Array, "*batch query key"],
     visible: Bool[Array, "*#batch #query key"] | None = None,
 ) -> Float[Array, "*batch query key"]:
-    """alpha_t = softmax(e_t) over the visible keys."""
+    """Return the attention weights, `alpha_t = softmax(e_t)` over the visible keys."""
     # `where` gives a query that sees no key all-zero weights, where adding -inf would give NaN.
     return jax.nn.softmax(scores.astype(jnp.float32), where=visible)
 
@@ -57,14 +58,14 @@ def attention_weights(
 def split_heads(
     x: Float[Array, "*batch length width"], heads: int
 ) -> Float[Array, "*batch heads length head_width"]:
-    """Give each head its own slice of the width."""
+    """Split the width into `heads` equal slices, and return them along an axis of heads."""
     return x.reshape(*x.shape[:-1], heads, -1).swapaxes(-2, -3)
 
 
 def join_heads(
     x: Float[Array, "*batch heads length head_width"],
 ) -> Float[Array, "*batch length width"]:
-    """Concat(head_1, ..., head_h)."""
+    """Concatenate the heads along the width, `Concat(head_1, ..., head_h)`."""
     x = x.swapaxes(-2, -3)
     return x.reshape(*x.shape[:-2], -1)
 
@@ -81,10 +82,10 @@ def multi_head_attention(
     key: PRNGKeyArray | None = None,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch query width"]:
-    """c_t = sum_i alpha_ti v_i in each head, with the heads side by side.
+    """Compute `c_t = sum_i alpha_ti v_i` in each head, and return the heads concatenated.
 
-    Keys narrower than the queries have fewer heads, each shared by a group of query heads (Ainslie
-    et al. 2023). `bias` is added to the scores.
+    If the keys are narrower than the queries, each key-value head is shared by a group of query
+    heads (Ainslie et al. 2023). `bias` is added to the scores.
     """
     group = queries.shape[-1] // keys.shape[-1]
     keys, values = (split_heads(x, heads // group).repeat(group, axis=-3) for x in (keys, values))

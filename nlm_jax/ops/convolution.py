@@ -15,7 +15,10 @@ def convolution(
     dilation: int = 1,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch length outputs"]:
-    """y_t = sum_j x_(t + dilation (j - size // 2)) W_j, where x is 0 outside t's own text."""
+    """Convolve along a row: `y_t = sum_j x_(t + dilation (j - size // 2)) W_j`.
+
+    The input counts as 0 outside the segment of token `t`.
+    """
     size, length = len(kernel), x.shape[-2]
     read = jnp.arange(length)[:, None] + dilation * (jnp.arange(size) - size // 2)
     inside, read = (read >= 0) & (read < length), read.clip(0, length - 1)

@@ -20,7 +20,11 @@ class Routing(NamedTuple):
 
 
 def route(logits: Float[Array, "*batch experts"], k: int, *, normalize: bool = True) -> Routing:
-    """p = softmax(x W_r), and g is the k largest p_e. With `normalize`, those sum to 1."""
+    """Choose each token's top `k` experts by the probabilities `p = softmax(logits)`.
+
+    Return `p`, the chosen experts' weights `g`, and their indices. With `normalize`, the weights
+    are rescaled to sum to 1.
+    """
     probabilities = jax.nn.softmax(logits.astype(jnp.float32))
     weights, experts = jax.lax.top_k(probabilities, k)
     total = weights.sum(-1, keepdims=True) if normalize else 1
@@ -37,15 +41,16 @@ def mixture_of_experts(
     activation: Callable[[Array], Array] = jax.nn.silu,
     precision: Precision = "float32",
 ) -> Float[Array, "batch length width"]:
-    """y = sum_e g_e FFN_e(x), over each token's own experts. No token is ever dropped."""
+    """Return `y = sum_e g_e FFN_e(x)` over each token's chosen experts. No token is dropped."""
     expert = partial(gated_feed_forward, activation=activation, precision=precision)
     return weighted_sum_of_experts(expert, (gate, w1, w2), x, routing.experts, routing.weights)
 
 
 def balancing_loss(routing: Routing, is_token: Bool[Array, "*batch"]) -> Float[Array, ""]:
-    """E sum_e f_e P_e, which is k when all E experts are used alike (Fedus et al. 2022).
+    """Return the load-balancing loss, `E sum_e f_e P_e` (Fedus et al. 2022).
 
-    f_e is the share of the tokens that go to expert e, and P_e is their mean probability for it.
+    `f_e` is the share of the tokens that go to expert `e`, and `P_e` is their mean probability for
+    it. The loss is `k` when all `E` experts are used equally.
     """
     experts = routing.probabilities.shape[-1]
     shares = (is_token / jnp.maximum(is_token.sum(), 1)).reshape(-1, 1)

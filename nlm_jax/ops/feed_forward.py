@@ -13,13 +13,13 @@ from nlm_jax.ops.linear import linear
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """x Phi(x), where Phi is the standard normal distribution function. BERT uses this form."""
+    """Return the exact GELU that BERT uses, `x Phi(x)`, where `Phi` is the standard normal CDF."""
     # jax.nn.gelu goes through erfc, which costs more on a CPU.
     return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2)))
 
 
 def gelu_tanh(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """GELU with Phi approximated by a tanh. GPT-2 uses this form."""
+    """Return the GELU that GPT-2 uses, in which a tanh approximates the normal CDF."""
     return jax.nn.gelu(x, approximate=True)
 
 
@@ -42,7 +42,7 @@ def feed_forward(
     activation: Callable[[Array], Array] = jax.nn.relu,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch width"]:
-    """FFN(x) = f(x W1 + b1) W2 + b2."""
+    """Apply the position-wise feed-forward network, `FFN(x) = f(x W1 + b1) W2 + b2`."""
     hidden = recomputed(activation, linear(x, w1, b1, precision=precision))
     return linear(hidden, w2, b2, precision=precision)
 
@@ -56,7 +56,10 @@ def gated_feed_forward(
     activation: Callable[[Array], Array] = jax.nn.silu,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch width"]:
-    """FFN(x) = (f(x W_gate) * x W1) W2, with no biases (Shazeer 2020). SiLU makes it SwiGLU."""
+    """Apply a gated feed-forward network, `FFN(x) = (f(x W_gate) * x W1) W2` (Shazeer 2020).
+
+    It has no biases. With SiLU as `f`, this is SwiGLU.
+    """
     opening, up = linear(x, gate, precision=precision), linear(x, w1, precision=precision)
     hidden = recomputed(lambda opening, up: activation(opening) * up, opening, up)
     return linear(hidden, w2, precision=precision)

@@ -18,7 +18,7 @@ def linear(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch outputs"]:
-    """y = x W + b, which is stored in `precision`."""
+    """Return `y = x W + b`, in the given `precision`."""
     if isinstance(kernel, LowRank):  # LoRA (Hu et al. 2021): y = x W + (x A) B + b
         update = linear(linear(x, kernel.a, precision=precision), kernel.b, precision=precision)
         return linear(x, kernel.base, bias, precision=precision) + update
@@ -31,7 +31,7 @@ def linear(
 def embed(
     table: Float[Array, "entries width"], ids: Int[Array, "*batch"]
 ) -> Float[Array, "*batch width"]:
-    """Row `id` of the table for each id. One outside it is an error, or NaN under `jit`."""
+    """Return the table's row for each id. An id out of range is an error, or NaN under `jit`."""
     if not isinstance(ids, jax.core.Tracer):
         known = np.asarray(ids)
         outside = known[(known < 0) | (known >= len(table))]

@@ -12,9 +12,10 @@ from nlm_jax.ops.linear import matmul, unembed
 def cross_entropy(
     logits: Float[Array, "*batch classes"], labels: Int[Array, "*batch"], *, smoothing: float = 0.0
 ) -> Float[Array, "*batch"]:
-    """-sum_k q_k log softmax(logits)_k, where q is 1 at the label.
+    """Return the cross-entropy, `-sum_k q_k log softmax(logits)_k`, where `q` is one-hot.
 
-    Label smoothing takes that share of q from the label, and spreads it evenly over all classes.
+    Label smoothing takes the share `smoothing` of `q` from the label, and spreads it evenly over
+    all classes.
     """
     logits = logits.astype(jnp.float32)
     classes = logits.shape[-1]
@@ -33,10 +34,11 @@ def negative_sampling_loss(
     noise: Float[Array, "*batch drawn width"],
     negatives: int,
 ) -> Float[Array, ""]:
-    """The sum over the `pairs` of -log s(v . u) - k E log s(-v . n), where s is the sigmoid.
+    """Return word2vec's loss, the sum over `pairs` of `-log s(v . u) - k E log s(-v . n)`.
 
-    Mikolov et al. (2013) draw k words n for each pair. Here a row's pairs share all of its `noise`,
-    which has the same expectation, and makes it one matrix product.
+    Here `s` is the sigmoid and `k` is `negatives`. Mikolov et al. (2013) draw `k` noise words `n`
+    for each pair. Here the pairs of a row share all of its `noise`, which has the same expectation
+    and takes one matmul.
     """
     found = jax.nn.softplus(-matmul(vectors, true.mT, "float32"))
     mistaken = jax.nn.softplus(matmul(vectors, noise.mT, "float32")).mean(-1)

@@ -7,16 +7,17 @@ from jaxtyping import Array, Bool, Int
 def segment_mask(
     query_segments: Int[Array, "*batch query"], key_segments: Int[Array, "*batch key"]
 ) -> Bool[Array, "*batch query key"]:
-    """A token sees its own segment. Segment 0 is padding, which nothing sees.
+    """Return a mask in which each token sees only its own segment. Segment 0 is padding.
 
-    With segments of 1 and 0 this is the padding mask. With more, several texts share a row.
+    With segments of 1 and 0, this is the padding mask. Higher numbers let several texts share a
+    row.
     """
     queries, keys = query_segments[..., :, None], key_segments[..., None, :]
     return (queries == keys) & (keys != 0)
 
 
 def causal_mask(length: int) -> Bool[Array, "length length"]:
-    """A token sees itself and the tokens before it."""
+    """Return a mask in which each token sees itself and the tokens before it."""
     return jnp.tri(length, dtype=bool)
 
 
@@ -27,7 +28,10 @@ def distance_mask(
     causal: bool = False,
     window: int | None = None,
 ) -> Bool[Array, "*batch query key"]:
-    """A token sees those fewer than `window` positions away and, if `causal`, none after it."""
+    """Return a mask in which each token sees those fewer than `window` positions away.
+
+    With `causal`, a token also sees none of the tokens after it.
+    """
     behind = query_positions[..., :, None] - key_positions[..., None, :]
     near = jnp.full(behind.shape, True) if window is None else jnp.abs(behind) < window
     return near & (behind >= 0) if causal else near

@@ -12,7 +12,7 @@ def layer_norm(
     *,
     epsilon: float = 1e-5,
 ) -> Float[Array, "*batch width"]:
-    """(x - mean) / sqrt(variance + epsilon) * gamma + beta."""
+    """Apply layer normalisation, `(x - mean) / sqrt(variance + epsilon) * gamma + beta`."""
     x = x.astype(jnp.float32)
     normed = rms_norm(x - x.mean(-1, keepdims=True), scale, epsilon=epsilon)
     return normed if bias is None else normed + bias
@@ -21,7 +21,7 @@ def layer_norm(
 def rms_norm(
     x: Float[Array, "*batch width"], scale: Float[Array, " width"], *, epsilon: float = 1e-5
 ) -> Float[Array, "*batch width"]:
-    """x / sqrt(mean(x^2) + epsilon) * gamma."""
+    """Apply RMS normalisation, `x / sqrt(mean(x^2) + epsilon) * gamma`."""
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * scale
 
@@ -29,6 +29,6 @@ def rms_norm(
 def qk_norm(
     x: Float[Array, "*batch heads_wide"], scale: Float[Array, " head_width"], *, epsilon: float
 ) -> Float[Array, "*batch heads_wide"]:
-    """RMSNorm(q_h) or RMSNorm(k_h) in each head, which bounds the scores (Henry et al. 2020)."""
+    """Apply RMS norm to each head's queries or keys, to bound the scores (Henry et al. 2020)."""
     heads = x.reshape(*x.shape[:-1], -1, len(scale))
     return rms_norm(heads, scale, epsilon=epsilon).reshape(x.shape).astype(x.dtype)

@@ -13,9 +13,9 @@ from nlm_jax.ops.masks import segment_mask
 
 
 def segment_positions(segments: Int[Array, "*batch length"]) -> Int[Array, "*batch length"]:
-    """Count from 0 in each segment: [1, 1, 1, 2, 2, 0] gives [0, 1, 2, 0, 1, 0].
+    """Return positions that restart in each segment: `[1, 1, 2, 2, 0]` gives `[0, 1, 0, 1, 0]`.
 
-    The count goes on through a hole in a segment: [1, 0, 1] gives [0, 0, 2].
+    The count continues across padding inside a segment: `[1, 0, 1]` gives `[0, 0, 2]`.
     """
     index, last = jnp.arange(segments.shape[-1]), segments.ndim - 1
     latest = jax.lax.cummax(jnp.where(segments != 0, index, 0), axis=last)
@@ -64,14 +64,17 @@ def segment_ends(
 def learned_positions(
     table: Float[Array, "positions width"], positions: Int[Array, "*batch"], *, offset: int = 0
 ) -> Float[Array, "*batch width"]:
-    """PE(pos) is row pos + offset of a trained table."""
+    """Return learned position embeddings: `PE(pos)` is row `pos + offset` of the table."""
     return embed(table, positions + offset)
 
 
 def sinusoidal_positions(
     positions: Int[Array, "*batch"], width: int, *, base: float = 10_000.0
 ) -> Float[Array, "*batch width"]:
-    """PE(pos, 2i) = sin(pos / base^(2i/d)), and PE(pos, 2i + 1) is the cosine of that angle."""
+    """Return sinusoidal position embeddings, `PE(pos, 2i) = sin(pos / base^(2i/d))`.
+
+    `PE(pos, 2i + 1)` is the cosine of the same angle.
+    """
     dimension = jnp.arange(width)
     # Always float32: bfloat16 cannot tell position 256 from 257.
     angles = positions[..., None].astype(jnp.float32) / base ** (dimension // 2 * 2 / width)
@@ -90,9 +93,10 @@ def rotary_positions(
     base: float = 10_000.0,
     scaling: RotaryScaling | None = None,
 ) -> Float[Array, "*batch heads width"]:
-    """Turn each pair (x_i, x_(i + d/2)) by the angle pos / base^(2i/d) (Su et al. 2021).
+    """Apply RoPE: rotate each pair `(x_i, x_(i + d/2))` by the angle `pos / base^(2i/d)`.
 
-    The product of a turned query and a turned key then depends only on how far apart they are.
+    The dot product of a rotated query and a rotated key then depends on their positions only
+    through the distance between them (Su et al. 2021).
     """
     speeds, amplitude = base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1]), 1.0
     if scaling:
@@ -127,9 +131,10 @@ def slowed_shares(
 def distance_buckets(
     distances: Int[np.ndarray, "*shape"], buckets: int, max_distance: int
 ) -> Int[np.ndarray, "*shape"]:
-    """DeBERTa's delta(i, j) for each i - j: a row of a table that has `buckets` on either side.
+    """Return DeBERTa's bucket `delta(i, j)` for each distance `i - j`.
 
-    Half of those are for one distance each, and the rest widen logarithmically.
+    There are `buckets` buckets in each direction. Half of them hold one distance each, and the rest
+    widen logarithmically.
     """
     exact, size = buckets // 2, np.abs(distances)
     far = np.log(np.maximum(size, exact) / exact) / np.log((max_distance - 1) / exact)
@@ -146,10 +151,10 @@ def relative_position_bias(
     causal: bool = False,
     max_distance: int = 128,
 ) -> Float[Array, "heads query key"]:
-    """A learned addition to each score, by the key's distance from the query (Raffel et al. 2020).
+    """Return T5's learned bias for each score, by the key's distance (Raffel et al. 2020).
 
     Short distances have a bucket each, and longer ones share buckets that widen logarithmically.
-    Unless `causal`, the second half of the buckets is for the keys ahead.
+    Unless `causal` is set, the second half of the buckets is for keys after the query.
     """
     buckets = len(table) if causal else len(table) // 2
     exact, distances = buckets // 2, np.arange(max_distance + 1)

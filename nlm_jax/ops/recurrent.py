@@ -25,7 +25,7 @@ def rnn_cell(
     *,
     precision: Precision = "float32",
 ) -> Hidden:
-    """h' = tanh(x W + b + h U) (Elman 1990)."""
+    """Return an Elman (1990) RNN's next state, `h' = tanh(drive + h U)`. `drive` is `x W + b`."""
     return jnp.tanh(drive + linear(h, kernel, precision=precision))
 
 
@@ -36,9 +36,10 @@ def gru_cell(
     *,
     precision: Precision = "float32",
 ) -> Hidden:
-    """h' = z h + (1 - z) tanh(x W + b + r (h U)), with gates to reset and update (Cho et al. 2014).
+    """Return a GRU's next state, `h' = z h + (1 - z) tanh(x W + b + r (h U))` (Cho et al. 2014).
 
-    As in PyTorch, r acts after U, so that a step is one product.
+    `drive` is `x W + b`, `r` is the reset gate and `z` is the update gate. As in PyTorch, `r` is
+    applied after `U`, so that a step takes one matmul.
     """
     x_r, x_z, x_new = jnp.split(drive, 3, axis=-1)
     h_r, h_z, h_new = jnp.split(linear(h, kernel, precision=precision), 3, axis=-1)
@@ -54,7 +55,11 @@ def lstm_cell(
     *,
     precision: Precision = "float32",
 ) -> tuple[Hidden, Hidden]:
-    """h' = o tanh(c'), where c' = f c + i g (Hochreiter and Schmidhuber 1997; Gers et al. 2000)."""
+    """Return an LSTM's next state `(h', c')`, where `c' = f c + i g` and `h' = o tanh(c')`.
+
+    `drive` is `x W + b`. The cell is that of Hochreiter and Schmidhuber (1997), with the forget
+    gate of Gers et al. (2000).
+    """
     i, f, g, o = jnp.split(drive + linear(h, kernel, precision=precision), 4, axis=-1)
     c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
     return sigmoid(o) * jnp.tanh(c), c
@@ -68,10 +73,10 @@ def recur(
     *,
     backward: bool = False,
 ) -> Any:
-    """output_t, state_t = step(input_t, state_(t-1)), along the second axis of every array.
+    """Scan `output_t, state_t = step(input_t, state_(t-1))` along axis 1, and return the outputs.
 
-    Where a text `begins`, the state before it is that token's `first`, so texts can share a row.
-    Going `backward`, a text begins at its last token.
+    Where `begins` is true, the state is reset to that token's entry of `first`, so several texts
+    can share a row. With `backward`, a text begins at its last token.
     """
 
     def advance(state: State, at: Any) -> tuple[State, Any]:

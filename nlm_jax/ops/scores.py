@@ -14,7 +14,7 @@ def dot_scores(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch query key"]:
-    """e_ti = q_t . k_i (Luong et al. 2015)."""
+    """Return the dot-product scores, `e_ti = q_t . k_i` (Luong et al. 2015)."""
     return matmul(queries, keys.mT, precision)
 
 
@@ -24,7 +24,7 @@ def cosine_scores(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch query key"]:
-    """e_ti = q_t . k_i / (|q_t| |k_i|) (Graves et al. 2014)."""
+    """Return the cosine scores, `e_ti = q_t . k_i / (|q_t| |k_i|)` (Graves et al. 2014)."""
 
     def unit(x: Array) -> Array:  # the small term keeps a zero vector's gradient finite
         return x * jax.lax.rsqrt((x**2).sum(-1, keepdims=True) + 1e-12)
@@ -39,7 +39,7 @@ def general_scores(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch query key"]:
-    """e_ti = q_t W k_i (Luong et al. 2015)."""
+    """Return the bilinear ("general") scores, `e_ti = q_t W k_i` (Luong et al. 2015)."""
     return dot_scores(linear(queries, kernel, precision=precision), keys, precision=precision)
 
 
@@ -52,9 +52,10 @@ def additive_scores(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch query key"]:
-    """e_ti = v . tanh([q_t; k_i] W) (Bahdanau et al. 2015), with W in its two halves.
+    """Return the additive scores, `e_ti = v . tanh([q_t; k_i] W)` (Bahdanau et al. 2015).
 
-    A decoder scores the same keys at every step, so it multiplies them once and passes no kernel.
+    `query_kernel` and `key_kernel` are the two halves of `W`. A decoder scores the same keys at
+    every step, so it can project them once and pass `None` as `key_kernel`.
     """
     queries = linear(queries, query_kernel, precision=precision)
     keys = keys if key_kernel is None else linear(keys, key_kernel, precision=precision)
@@ -68,6 +69,9 @@ def location_scores(
     *,
     precision: Precision = "float32",
 ) -> Float[Array, "*batch query key"]:
-    """e_ti = (q_t W)_i (Luong et al. 2015): by where a key is, and not by what it holds."""
+    """Return the location-based scores, `e_ti = (q_t W)_i` (Luong et al. 2015).
+
+    They depend on each key's position, and not on its content.
+    """
     by_position = linear(queries, kernel, precision=precision)
     return jnp.take_along_axis(by_position, key_positions[..., None, :], axis=-1)

@@ -25,25 +25,33 @@ from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
 
 
 class TextTask(ABC):
-    """A target for each text or pair, learnt by an encoder under a head with so many `outputs`."""
+    """The base class for your own task, which has one target for each text or pair of texts.
+
+    Pass an instance to `train`, which fine-tunes an encoder with a new head. A subclass implements
+    `target`, `loss` and `prediction`, and sets `outputs` to the size of the head's output. It may
+    also implement `metrics`, and list the metrics to minimise in `lower_is_better`.
+    """
 
     outputs: int
     lower_is_better: tuple[str, ...] = ()  # of its metrics
 
     @abstractmethod
     def target(self, label: str) -> ArrayLike:
-        """From a label's text, in one shape for all. Raise ValueError if it is not valid."""
+        """Convert the text of a label to a number or an array, of the same shape for all labels.
+
+        Raise `ValueError` if the label is not valid.
+        """
 
     @abstractmethod
     def loss(self, output: Float[Array, " outputs"], target: Array) -> Float[Array, ""]:
-        """Of one example, in JAX."""
+        """Return the scalar loss of one example, computed in JAX."""
 
     @abstractmethod
     def prediction(self, output: Float[np.ndarray, " outputs"]) -> dict[str, Any]:
-        """What the model returns for one text."""
+        """Return the dict that the model gives for one text, from the head's output."""
 
     def metrics(self, outputs: Outputs, targets: Targets) -> dict[str, float]:
-        """Scores of all the examples, besides their loss."""
+        """Return scores other than the loss, from the outputs and targets of all the examples."""
         return {}
 
 

@@ -26,7 +26,12 @@ class Merge(NamedTuple):
 
 
 def learn_merges(texts: Iterable[str], *, cross_spaces: bool = False) -> Iterator[Merge]:
-    """Each merge in turn, until no pair occurs twice. A tie goes to the pair that comes first."""
+    """Yield the merges of byte-pair encoding in order, until no pair occurs twice.
+
+    Each merge has its `left` and `right` parts, the new `token`, and the number of `times` that the
+    pair occurred. A tie goes to the pair that occurs first. With `cross_spaces`, a token may span
+    several words.
+    """
     texts = [texts] if isinstance(texts, str) else texts
     words = texts if cross_spaces else (word for text in texts for word in re.findall(WORD, text))
     corpus = _Corpus(Counter(words))

@@ -57,7 +57,12 @@ def _with_whole_characters(tokens: list[str]) -> list[str]:
 
 
 class Tokenizer:
-    """Kinds differ in how they are trained. All are stored as tokenizer.json, and run from it."""
+    """Converts text to token ids and back, for both published and newly trained tokenizers.
+
+    Every kind of tokenizer is stored as `tokenizer.json` and run from that file. The stable
+    interface is `load`, `save`, `encode`, `decode`, `batch`, `tokens`, `labels`, `chat` and
+    `vocab_size`. The other members may change between releases.
+    """
 
     def __init__(
         self, backend: tokenizers.Tokenizer, config: dict[str, Any], folder: Path | None = None
@@ -67,6 +72,7 @@ class Tokenizer:
 
     @staticmethod
     def load(folder: str | Path) -> "Tokenizer":
+        """Load and return the tokenizer whose files are in `folder`."""
         folder = Path(folder)
         if not folder.is_dir():
             raise NlmError(f"{folder} is not a folder.\nGive the one that holds tokenizer.json.")
@@ -75,20 +81,26 @@ class Tokenizer:
 
     @cached_property
     def for_targets(self) -> "Tokenizer":
-        """Marian splits the language that it writes by another model, into the same vocabulary."""
+        """The tokenizer for target texts, which is this one except in a Marian model.
+
+        Marian splits its target language with a second SentencePiece model, into the same
+        vocabulary.
+        """
         if not (self._folder and (self._folder / "target.spm").exists()):
             return self
         return Tokenizer(load_backend(self._folder, self._config, for_targets=True), self._config)
 
     @property
     def vocab_size(self) -> int:
+        """The number of tokens in the vocabulary, including the special tokens."""
         return int(self._backend.get_vocab_size())
 
     def encode(self, text: str, pair: str | None = None) -> list[int]:
-        """The ids of a text or a pair, with the model's special tokens around them."""
+        """Return the ids of a text or a pair of texts, with the model's special tokens added."""
         return list(self._backend.encode(text, pair).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text that `ids` stand for, without the special tokens."""
         return self._cleaned(self._backend.decode(list(ids)))
 
     def batch(
@@ -97,7 +109,12 @@ class Tokenizer:
         pairs: Iterable[str] | None = None,
         max_length: int | None = None,
     ) -> dict[str, Int[np.ndarray, "texts length"]]:
-        """A module's arguments, padded on the right: `ids`, `segments` and, for pairs, `types`."""
+        """Encode texts as a dict of right-padded arrays, to be passed as `module(**batch)`.
+
+        The dict has `ids`, and `segments`, which is 1 for tokens and 0 for padding. If `pairs`
+        gives a second text for each text, it also has the token `types`. Texts are truncated to
+        `max_length` tokens, which defaults to the tokenizer's own limit.
+        """
         columns = [checked_texts(some) for some in (texts, pairs) if some is not None]
         if len(columns[0]) != len(columns[-1]):
             raise NlmError("There are not as many pairs as texts.\nGive one for each.")
@@ -111,21 +128,23 @@ class Tokenizer:
 
     @property
     def max_length(self) -> int | None:
-        """The longest input that the folder's authors meant, if they state one."""
+        """The maximum input length that the tokenizer's config states, or `None`."""
         stated = self._config.get("model_max_length", self._config.get("max_len"))
         return int(stated) if isinstance(stated, int | float) and 0 < stated < 2**31 else None
 
     @property
     def truncation_side(self) -> str:
+        """The side from which a long text loses tokens, "right" or "left"."""
         return str(self._config.get("truncation_side", "right"))
 
     @property
     def gives_token_types(self) -> bool:
+        """Whether the model takes token types, which tell the two texts of a pair apart."""
         return "token_type_ids" in self._config.get("model_input_names", ())
 
     @property
     def unsettled_characters(self) -> int:
-        """How far back from the end of a decoded text a later token can change it."""
+        """The number of characters at the end of a decoded text that a later token can change."""
         is_bpe = isinstance(self._backend.model, tokenizers.models.BPE)
         cleans = self._config.get("clean_up_tokenization_spaces") and not is_bpe
         return max(map(len, _LOOSE)) if cleans else 0
@@ -136,29 +155,37 @@ class Tokenizer:
         return text
 
     def generated_text(self, ids: Sequence[int], ends: Sequence[int] = ()) -> str:
-        """Unlike `decode`, this drops only padding, start and end: T5 writes <extra_id_0>."""
+        """Decode generated ids, dropping only the padding, start and end tokens.
+
+        Unlike `decode`, this keeps other special tokens, such as T5's `<extra_id_0>`. `ends` lists
+        further end tokens to drop.
+        """
         silent = {self.padding_id, self.start_id, self.end_id, *ends} & {*self.special_ids}
         tokens = _with_whole_characters(self.tokens([i for i in ids if i not in silent]))
         decoder = self._backend.decoder
         return self._cleaned(decoder.decode(tokens) if decoder else " ".join(tokens))
 
     def tokens(self, ids: Sequence[int]) -> list[str]:
-        """The vocabulary's entry for each id."""
+        """Return the vocabulary's entry for each id."""
         return [self._backend.id_to_token(int(index)) or "" for index in ids]
 
     def labels(self, ids: Sequence[int]) -> list[str]:
-        """Each token as a person would read it: a space as _, and part of a character as bytes."""
+        """Return each token in a readable form, with spaces and partial characters made visible."""
         tokens = self.tokens(ids)
         if isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel):
             tokens = [_from_bytes(token) for token in tokens]
         return [console.visible(token.replace("\u2581", " ")) for token in tokens]
 
     def chat(self, messages: Messages, *, reply: bool = True) -> str:
-        """A conversation as the model reads one, up to where its `reply` begins."""
+        """Format a conversation with the model's chat template, and return the text.
+
+        `messages` is a list of dicts with a `role` and a `content`. With `reply`, the text ends
+        where the assistant's next reply begins.
+        """
         return render_chat(self._config, messages, reply)
 
     def assistant_mask(self, messages: Messages) -> Bool[np.ndarray, " tokens"]:
-        """Which tokens of a whole conversation are the assistant's, with those that end a reply."""
+        """Return a mask of the assistant's tokens in a conversation, including its end tokens."""
         encoding = self._backend.encode(self.chat(messages, reply=False), add_special_tokens=False)
         starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
         reply_end = "" if self.reply_end_id is None else self.tokens([self.reply_end_id])[0]
@@ -169,37 +196,44 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether the tokenizer has a chat template."""
         return bool(self._config.get("chat_template"))
 
     @cached_property
     def reply_end_id(self) -> int | None:
-        """The special token with which the chat template closes a reply, if it does."""
+        """The id of the special token with which the chat template ends a reply, or `None`."""
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "REPLY"}]
         (after,) = self.encode_bare([self.chat(messages, reply=False).rpartition("REPLY")[2]])
         return next((index for index in after if index in self.special_ids), None)
 
     @property
     def start_id(self) -> int | None:
+        """The id of the start token (BOS or CLS), or `None`."""
         return self._special_id("bos_token", "cls_token", usual=("<s>", "[CLS]", "<|endoftext|>"))
 
     @property
     def end_id(self) -> int | None:
+        """The id of the end token (EOS or SEP), or `None`."""
         return self._special_id("eos_token", "sep_token", usual=("</s>", "[SEP]", "<|endoftext|>"))
 
     @property
     def padding_id(self) -> int | None:
+        """The id of the padding token, or `None`."""
         return self._special_id("pad_token", usual=("<pad>", "[PAD]"))
 
     @property
     def unknown_id(self) -> int | None:
+        """The id of the unknown token, or `None`."""
         return self._special_id("unk_token", usual=("<unk>", "[UNK]"))
 
     @property
     def mask_id(self) -> int | None:
+        """The id of the mask token, or `None`."""
         return self._special_id("mask_token", usual=("[MASK]", "<mask>"))
 
     @cached_property
     def special_ids(self) -> list[int]:
+        """The ids of all the special tokens, in ascending order."""
         added = self._backend.get_added_tokens_decoder()
         return sorted(index for index, token in added.items() if token.special)
 
@@ -213,7 +247,7 @@ class Tokenizer:
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that `encode` puts before a text, and those after it."""
+        """The ids of the special tokens that `encode` puts before a text, and of those after it."""
         encoding = self._backend.encode("a")
         added = encoding.special_tokens_mask
         first, last = added.index(0), len(added) - added[::-1].index(0)
@@ -221,19 +255,19 @@ class Tokenizer:
 
     @cached_property
     def separators(self) -> list[int]:
-        """The special tokens between the two texts of a pair."""
+        """The ids of the special tokens between the two texts of a pair."""
         encoding, (before, after) = self._backend.encode("a", "a"), self.frame
         added = np.array(encoding.ids)[np.array(encoding.special_tokens_mask, bool)].tolist()
         return list(added[len(before) : len(added) - len(after)])
 
     def with_padding(self, index: int) -> "Tokenizer":
-        """The same, but that Transformers will pad with this token."""
+        """Return a copy whose config makes the token with id `index` the padding token."""
         return Tokenizer(
             self._backend, self._config | {"pad_token": self.tokens([index])[0]}, self._folder
         )
 
     def with_mask(self) -> "Tokenizer":
-        """This one or, if it has no mask token, a copy with [MASK] as one more."""
+        """Return this tokenizer if it has a mask token, or else a copy with `[MASK]` added."""
         if self.mask_id is not None:
             return self
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
@@ -242,7 +276,7 @@ class Tokenizer:
         return Tokenizer(backend, self._config | changes)
 
     def framed(self, framing: Framing) -> "Tokenizer":
-        """A copy that puts the start token, the end token, both or neither around a text."""
+        """Return a copy that adds the start token, the end token, both or neither to each text."""
         if self.end_id is None:
             raise NlmError("The tokenizer has no end token.\nName one as eos_token in its config.")
         ids = self.end_id if self.start_id is None else self.start_id, self.end_id
@@ -263,12 +297,12 @@ class Tokenizer:
         return Tokenizer(backend, config | {"model_input_names": inputs})
 
     def encode_bare(self, texts: Iterable[str]) -> list[list[int]]:
-        """The ids of each text, with no frame."""
+        """Return the ids of each text, without adding special tokens."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
     def encode_all(self, examples: Sequence[tuple[str, ...]], max_length: int) -> Encoded:
-        """Encode texts or pairs, cutting the longer text where one exceeds `max_length`."""
+        """Encode texts or pairs, truncating to `max_length`. A pair's longer text is cut first."""
         ids, types, lengths, truncated = array("i"), array("b"), array("i"), array("b")
         for start in range(0, len(examples), CHUNK):
             chunk = examples[start : start + CHUNK]
@@ -283,12 +317,12 @@ class Tokenizer:
         return Encoded(np.array(ids), np.array(types), np.array(lengths), np.array(truncated, bool))
 
     def encodings(self, texts: tuple[str, ...], max_length: int) -> list[tokenizers.Encoding]:
-        """An example with its tokens' offsets, cut to a length; and then what was cut off."""
+        """Return an example's truncated encoding, with offsets, and then those of its overflow."""
         first = self._encode_cut(texts, max_length)
         return [first, *first.overflowing]
 
     def standalone(self, max_length: int, prompt: str = "", lower_case: bool = False) -> str:
-        """A tokenizer.json that cuts and pads a batch by itself, with no config beside it."""
+        """Return the text of a `tokenizer.json` that truncates and pads without a config file."""
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.enable_truncation(max_length, direction=self.truncation_side)
         padding = self.padding_id or 0
@@ -301,7 +335,7 @@ class Tokenizer:
         return str(backend.to_str())
 
     def locate_all(self, examples: Iterable[tuple[str, ...]]) -> Iterator[Located]:
-        """Encode texts or pairs whole, with the place of each token of the last text.
+        """Encode texts or pairs without truncation, with the offsets of the last text's tokens.
 
         Accents are composed first, as they are in the files that models are trained on.
         """
@@ -331,11 +365,12 @@ class Tokenizer:
         return backend
 
     def fingerprint(self) -> str:
+        """Return a SHA-256 digest of the tokenizer's definition and config."""
         parts = self._backend.encode_special_tokens, self._config
         return hashlib.sha256(f"{self._backend.to_str()}{parts}".encode()).hexdigest()
 
     def behaviour(self) -> list[Any]:
-        """What it does, which neither saving its files again nor a new library changes."""
+        """Return a summary of its behaviour that survives saving again and library upgrades."""
         pair = self._backend.encode("The Café's 12 naïve  ideas!\n大型", "ALL of it")
         return [
             sorted(self._backend.get_vocab().items()),
@@ -344,7 +379,10 @@ class Tokenizer:
         ]
 
     def save(self, folder: str | Path, max_length: int | None = None) -> None:
-        """Write the files with which Transformers tokenises, and truncates, as we do."""
+        """Write the tokenizer's files to `folder`, for `load` and for Transformers.
+
+        If `max_length` is given, it is stored as the length at which inputs are truncated.
+        """
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         for name in FILES:

@@ -36,7 +36,14 @@ def train_tokenizer(
     cross_spaces: bool = False,
     trace: Trace | None = None,
 ) -> Tokenizer:
-    """`vocab_size` counts the special tokens. Only "bpe" may `cross_spaces`, and calls `trace`."""
+    """Train a tokenizer on `texts`, and return it.
+
+    - `kind` is "word", "character", "bpe", "unigram", "sentencepiece-bpe", "byte-bpe" or
+      "wordpiece".
+    - `vocab_size` is the largest size of the vocabulary, including the special tokens.
+    - `cross_spaces` lets a token span several words. It is only for "bpe".
+    - `trace` is a function that is called with each merge. It is only for "bpe".
+    """
     if kind not in KINDS:
         raise NlmError(f"{kind} is not a kind of tokenizer. {suggestion(kind, KINDS)}")
     if kind != "bpe" and (cross_spaces or trace):

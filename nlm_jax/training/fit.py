@@ -48,11 +48,22 @@ def fit(
     settings: Mapping[str, Any] | None = None,
     trackers: Sequence[Tracker] = (),
 ) -> ModuleType:
-    """Train a copy of a module, or resume the run in `out`, and return that copy.
+    """Train a copy of an NNX module, or resume the run in `out`, and return the trained copy.
 
-    `loss(module, batch, key)` gives a mean or (sum, weight), optionally with a dict of further
-    numbers to log. `batches` is a function of the step, or an iterable. `evaluate(module)` gives a
-    dict of numbers. `settings` takes the `mesh` and `optim` keys, and some of `train`.
+    - `module` is any `nnx.Module`. Its `nnx.Param`s are trained, and the original is unchanged.
+    - `loss(module, batch, key)` returns a mean or a `(sum, weight)` pair. Either may be followed by
+      a dict of other numbers to log.
+    - `batches` is a function from the step number to a batch, or an iterable of batches. A batch is
+      any pytree of arrays.
+    - `steps` is the number of optimizer steps.
+    - `optimizer` is an optax optimizer, which is used without gradient clipping. By default, the
+      `optim` settings choose one.
+    - `out` is the run folder for the checkpoints and the log. Without it, nothing is saved.
+    - `evaluate(module)` returns a dict of numbers to log. By default it is called ten times.
+    - `settings` takes the `mesh` and `optim` settings, and these `train` settings: `seed`,
+      `accumulate`, `eval_every`, `log_every`, `checkpoint_every`, `keep_every`, `branch`,
+      `profile`, `keep_best` and `patience`.
+    - `trackers` are functions, each of which is called with every line of the log.
     """
     asked = _asked(steps, optimizer, settings or {})
     hosts.join()
