@@ -21,10 +21,6 @@ from nlm_jax.training.run_folder import RunFolder
 COSTS = {"steps": "step", "tokens": "tokens", "flops": "flops", "time": "seconds"}
 SIZES = ("parameters", "tokens", "flops")
 SEED = "train.seed"
-UNLIKE_LOSSES = (
-    "Each run's overall loss is weighted by its own data.weights, so those cannot be compared. "
-    "Go by each source's loss, or give all the runs one data.eval."
-)
 
 
 class Run(NamedTuple):
@@ -65,8 +61,7 @@ def compare(
         for name, _, config, results in runs
     ]
     metrics = list(dict.fromkeys(["loss", *(str(run.config["train.metric"]) for run in runs)]))
-    if "data.weights" in differing and not all(run.config["data.eval"] for run in runs):
-        console.warn(UNLIKE_LOSSES)
+    if warn_of_unlike_losses("data.weights" in differing, [r.config["data.eval"] for r in runs]):
         metrics = list(
             dict.fromkeys(m for run in runs for m in run.results if m.startswith("loss/"))
         )
@@ -89,6 +84,16 @@ def compare(
     return Comparison(rows, chosen, metrics, law)
 
 
+def warn_of_unlike_losses(weights_differ: bool, evaluation_data: Sequence[Any]) -> bool:
+    """Whether the runs' overall losses cannot be compared."""
+    if are_unlike := weights_differ and not all(evaluation_data):
+        console.warn(
+            "Each run's overall loss is weighted by its own data.weights, so those cannot be "
+            "compared. Go by each source's loss, or give all the runs one data.eval."
+        )
+    return are_unlike
+
+
 def _opened(paths: Sequence[Path]) -> list[Run]:
     given = [user_path(path) for path in paths]
     folders = [path for path in given if not path.is_file()] or given  # a glob finds sweep.json too
@@ -96,7 +101,7 @@ def _opened(paths: Sequence[Path]) -> list[Run]:
     places = [Path(folder.name).resolve() for folder in opened]
     common, runs = os.path.commonpath([place.parent for place in places]), []
     for folder, place in zip(opened, places, strict=True):
-        if (stored := folder.stored_config() if folder.path.is_dir() else None) is None:
+        if (stored := folder.stored_config()) is None:
             raise NlmError(f"{folder.name} is not a run folder.\nGive the --out of nlm train.")
         name, results = str(place.relative_to(common)), {}
         if folder.results.exists():
@@ -155,7 +160,8 @@ def _figures(
     )
     # Perplexity is the loss again, on another scale.
     keys = [f"eval_{name}" for name in metrics if name != "perplexity"]
-    costs, figures = [_costs(run, against) for run in runs], []
+    costs = [_costs(run, against) if log else None for run, log in zip(runs, logs, strict=True)]
+    figures = []
     for key in dict.fromkeys([*keys, *of_sources, "loss"]):
         found = []
         for group, log, cost in zip(groups, logs, costs, strict=True):
@@ -181,7 +187,7 @@ def _in_order(setting: str) -> tuple[float, str]:
 
 def _costs(run: Run, against: str) -> np.ndarray | None:
     """The steps that were logged, and what had been spent by each."""
-    if against == "steps" or not run.folder.metrics.lines():
+    if against == "steps":
         return None
     points = [
         (c["step"], c[COSTS[against]]) for c in run.folder.costs.lines() if COSTS[against] in c

@@ -41,7 +41,7 @@ def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[st
     folder, output = model._folder, _output_of(model)
     sentences = sentence_settings(folder, model._config) if output == "embeddings" else None
     length = (sentences and sentences.max_length) or model._predictor._max_length(model._config)
-    has_types = model.encoder.config.token_types > 1 and model.tokenizer.gives_token_types
+    has_types = folder.has_token_types
     examples = _examples(is_pairs=not sentences and len(folder.columns.text) > 1)
     expected = _our_outputs(model, examples, length, bool(sentences))
 

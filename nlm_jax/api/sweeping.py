@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax import console, hosts
-from nlm_jax.api.comparison import SEED, UNLIKE_LOSSES
+from nlm_jax.api.comparison import SEED, warn_of_unlike_losses
 from nlm_jax.api.preparation import check_settings
 from nlm_jax.api.resume import as_inherited
 from nlm_jax.api.run import train_config
@@ -61,8 +61,8 @@ def sweep(
             results = None
         groups[_folder_name({**point, SEED: 0})].append((config, results))
     rows = [_row([key for key in swept if key != SEED], group) for group in groups.values()]
-    if len({repr(config.data.weights) for _, config in runs.values()}) > 1 and not base.data.eval:
-        console.warn(UNLIKE_LOSSES)
+    weights = {repr(config.data.weights) for _, config in runs.values()}
+    warn_of_unlike_losses(len(weights) > 1, [config.data.eval for _, config in runs.values()])
     if hosts.is_first():
         write_anywhere(out / "sweep.json", to_json(rows, indent=2) + "\n")
     return rows

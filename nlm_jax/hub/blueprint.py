@@ -78,6 +78,12 @@ class Blueprint:
         return "bfloat16" in (values.get("dtype"), values.get("torch_dtype"))
 
     @property
+    def has_token_types(self) -> bool:
+        """Whether the model reads which text of a pair each token is in."""
+        types = getattr(self.config.network, "token_types", 0)
+        return types > 1 and self.tokenizer.gives_token_types
+
+    @property
     def end_ids(self) -> list[int]:
         """Every token that is said to end a text. The first is the one that training teaches."""
         stated = [values.get("eos_token_id") for values in (self.config.values, self.generation)]
@@ -159,8 +165,7 @@ class Blueprint:
 
     def checked(self, encoded: Encoded) -> Encoded:
         self.check_id(encoded.ids.max(initial=0))
-        has_types = getattr(self.config.network, "token_types", 0) > 1
-        if not (has_types and self.tokenizer.gives_token_types):
+        if not self.has_token_types:
             encoded.types[:] = 0
         return encoded
 

@@ -23,7 +23,7 @@ class Parent(NamedTuple):
         if not (place and step.isdecimal()):
             place, step = name, ""
         run = RunFolder(user_path(place)).fetched(with_model=False)
-        if (stored := run.stored_config() if run.path.is_dir() else None) is None:
+        if (stored := run.stored_config()) is None:
             raise NlmError(f"{place} is not a run folder.\nGive --from RUN@STEP.")
         if not (steps := run.checkpoint_steps()):
             raise NlmError(

@@ -85,7 +85,7 @@ class Explainer(NamedTuple):
         tokenizer, network = self.blueprint.tokenizer, self.model.encoder.config
         blanks = tokenizer.mask_id, tokenizer.padding_id, tokenizer.unknown_id, tokenizer.end_id, 0
         blank = next(i for i in blanks if i is not None and i < network.vocab_size)
-        has_types = getattr(network, "token_types", 0) > 1 and tokenizer.gives_token_types
+        has_types = self.blueprint.has_token_types
         each = zip(window.ids, window.sequence_ids, strict=True)
         columns = {
             "ids": window.ids,
