@@ -12,6 +12,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import typer
 from flax import nnx
 from safetensors.numpy import load_file, save_file
@@ -199,7 +200,7 @@ def contents(folder):
 
 
 def _labels(drawing):
-    """Each text that is really drawn, with its box. An axis holds spare ones that are not."""
+    """Each text that is drawn, with its box and size. An axis holds spare ones that are not."""
     from matplotlib.text import Text
 
     from nlm_jax.figures.drawing import styled
@@ -208,7 +209,8 @@ def _labels(drawing):
 
     def recording(text, renderer):
         if text.get_visible() and text.get_text().strip():
-            found[id(text)] = text.get_text(), text.get_window_extent(renderer).padded(-1)
+            box = text.get_window_extent(renderer).padded(-1)
+            found[id(text)] = text.get_text(), box, text.get_fontsize()
         draw(text, renderer)
 
     with styled(), mock.patch.object(Text, "draw", recording), warnings.catch_warnings():
@@ -218,13 +220,17 @@ def _labels(drawing):
 
 
 def texts_in(drawing):
-    return [text for text, _ in _labels(drawing)]
+    return [text for text, *_ in _labels(drawing)]
 
 
 def assert_legible(drawing):
+    """It is a slide, with labels of 18 points or more, none of them clipped or on another."""
     labels, page = _labels(drawing), drawing.figure.bbox
     assert labels
-    for text, box in labels:
+    assert page.width / page.height == pytest.approx(16 / 9)
+    assert page.width / drawing.figure.dpi == pytest.approx(40 / 3)
+    for text, box, size in labels:
+        assert size >= 18, (drawing.name, text, size)
         assert page.contains(*box.p0) and page.contains(*box.p1), (drawing.name, text)
-    for (text, box), (other, beside) in itertools.combinations(labels, 2):
+    for (text, box, _), (other, beside, _) in itertools.combinations(labels, 2):
         assert not box.overlaps(beside), (drawing.name, text, other)

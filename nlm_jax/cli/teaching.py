@@ -9,6 +9,7 @@ import typer
 from nlm_jax import console
 from nlm_jax.cli import options, printing
 from nlm_jax.config.settings import given, parse_assignments
+from nlm_jax.errors import NlmError
 from nlm_jax.files import to_json
 from nlm_jax.outputs.replacing import output_file
 
@@ -36,9 +37,14 @@ def figure(
     results: Annotated[
         str | None, typer.Option(metavar="DIR", help="Your own results of the experiments.")
     ] = None,
+    style: Annotated[
+        str, typer.Option(metavar="slide|handout", help="A handout also has the figure's note.")
+    ] = "slide",
+    title: Annotated[str | None, typer.Option(metavar="TEXT", help="Your own title.")] = None,
+    no_title: Annotated[bool, typer.Option("--no-title", help="Leave the title off.")] = False,
     assignments: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Another input, such as width=64."),
+        typer.Option("--set", metavar="KEY=VALUE", help="Another input, such as layer=3."),
     ] = None,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -49,17 +55,24 @@ def figure(
 
         flags = {"text": text, "pair": pair, "model": model, "data": data, "results": results}
         inputs = given(flags) | parse_assignments(assignments or ())
+        if "style" in inputs or "title" in inputs:
+            raise NlmError("style and title are not inputs.\nUse --style and --title.")
+        if title and (no_title or name == "all"):
+            raise NlmError("--title names one figure.\nLeave out --no-title, and name the figure.")
+        title = "" if no_title else title
         if name is None:
             _print_catalogue(gallery.catalogue(), as_json)
         elif name == "all":
-            entries = gallery.save_all(out, inputs)
+            entries = gallery.save_all(out, inputs, style, titles=title is None)
             drawn = sum("skipped" not in entry for entry in entries)
             console.say(f"{drawn} of {len(entries)} figures are in {out / 'index.html'}")
             if as_json:
                 _print_catalogue(entries, as_json)
         else:
-            (drawing := gallery.figure(name, **inputs)).save(out)
+            (drawing := gallery.figure(name, style=style, title=title, **inputs)).save(out)
             console.say(f"The figure is {out / name}.svg, .png and .pdf, with its numbers in .json")
+            if frames := drawing.frames:
+                console.say(f"It builds up in the frames {frames[0].name} to {frames[-1].name}")
             if as_json:
                 print(to_json(drawing.numbers))
 

@@ -3,32 +3,31 @@
 Sizes are in points, and y runs down the page.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
-from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
-from matplotlib.path import Path
-from matplotlib.textpath import text_to_path
+from matplotlib.patches import FancyBboxPatch
 
-from nlm_jax.report.style import GREY, INK, families, legible, tint
+from nlm_jax.report.style import tint
 
 START, CENTRE, END = 0.0, 0.5, 1.0
-LEADING = 1.35
+
+
+class Page(Axes):
+    frame = 1  # of a figure that builds up, counted from 1
 
 
 @dataclass(eq=False)
 class Box:
-    width: float
-    height: float
-    paint: Callable[[Axes, float, float], object] = lambda page, x, y: None
-    corner: tuple[float, float] = (0, 0)  # where it was last placed
+    width: float = 0
+    height: float = 0
+    paint: Callable[[Page, float, float], object] = lambda page, x, y: None
+    page: Page | None = None  # where it was last placed
+    corner: tuple[float, float] = (0, 0)
 
-    def place(self, page: Axes, x: float, y: float) -> None:
-        self.corner = x, y
+    def place(self, page: Page, x: float, y: float) -> None:
+        self.page, self.corner = page, (x, y)
         self.paint(page, x, y)
 
     def port(self, side: str) -> tuple[float, float]:
@@ -37,39 +36,9 @@ class Box:
         return self.corner[0] + across * self.width, self.corner[1] + down * self.height
 
 
-@functools.lru_cache(4096)
-def width_of(line: str, size: float = 12, bold: bool = False) -> float:
-    font = FontProperties(family=families(), size=size, weight="bold" if bold else "normal")
-    return float(text_to_path.get_text_width_height_descent(legible(line), font, False)[0])
-
-
-def label(words: str, size: float = 12, colour: str = INK, bold: bool = False) -> Box:
-    if "\n" in words:
-        return column(*(label(line, size, colour, bold) for line in words.split("\n")), gap=0)
-    weight = "bold" if bold else "normal"
-
-    def paint(page: Axes, x: float, y: float) -> None:
-        page.text(x, y + size, legible(words), size=size, color=colour, weight=weight)
-
-    return Box(width_of(words, size, bold), LEADING * size, paint)
-
-
-def aside(words: str) -> Box:
-    return label(words, 11, GREY)
-
-
-def paragraph(words: str, width: float, size: float, colour: str = INK, bold: bool = False) -> Box:
-    lines = [""]
-    for word in words.split():
-        if lines[-1] and width_of(f"{lines[-1]} {word}", size, bold) > width:
-            lines.append("")
-        lines[-1] = f"{lines[-1]} {word}".lstrip()
-    return column(*(label(line, size, colour, bold) for line in lines), gap=0, align=START)
-
-
 def grid(
     cells: Sequence[Sequence[Box]],
-    gaps: tuple[float, float] = (14, 10),
+    gaps: tuple[float, float] = (16, 10),
     across: float | Sequence[float] = CENTRE,
     down: float = CENTRE,
 ) -> Box:
@@ -79,7 +48,7 @@ def grid(
     heights = [max((box.height for box in row), default=0) for row in cells]
     shares = across if isinstance(across, Sequence) else [across] * count
 
-    def paint(page: Axes, left: float, y: float) -> None:
+    def paint(page: Page, left: float, y: float) -> None:
         for row, height in zip(cells, heights, strict=True):
             x = left
             for box, width, share in zip(row, widths, shares, strict=False):
@@ -92,12 +61,24 @@ def grid(
     )
 
 
-def row(*boxes: Box, gap: float = 14, align: float = CENTRE) -> Box:
+def row(*boxes: Box, gap: float = 16, align: float = CENTRE) -> Box:
     return grid([boxes], (gap, 0), down=align)
 
 
 def column(*boxes: Box, gap: float = 10, align: float = CENTRE) -> Box:
     return grid([[box] for box in boxes], (0, gap), across=align)
+
+
+def spaced(boxes: Iterable[Box], pitch: float, align: float = END) -> Box:
+    """A column with one box every `pitch` points, to stand beside the rows of a matrix."""
+    kept = list(boxes)
+    width = max(box.width for box in kept)
+
+    def paint(page: Page, x: float, y: float) -> None:
+        for n, box in enumerate(kept):
+            box.place(page, x + align * (width - box.width), y + (n + 0.5) * pitch - box.height / 2)
+
+    return Box(width, pitch * len(kept), paint)
 
 
 def flow(boxes: Iterable[Box], width: float, gap: float = 3) -> Box:
@@ -110,64 +91,34 @@ def flow(boxes: Iterable[Box], width: float, gap: float = 3) -> Box:
     return column(*(row(*line, gap=gap) for line in lines), gap=gap, align=START)
 
 
-def titled(title: str, box: Box) -> Box:
-    return column(label(title, bold=True), box, gap=5)
+def overlay(*boxes: Box) -> Box:
+    """On top of each other, centred."""
+    width, height = max(box.width for box in boxes), max(box.height for box in boxes)
 
-
-def framed(inner: Box, colour: str, width: float = 0, pad: float = 6, fill: float = 0.2) -> Box:
-    width, height = max(width, inner.width + 2 * pad), inner.height + 1.4 * pad
-
-    def paint(page: Axes, x: float, y: float) -> None:
-        patch = FancyBboxPatch((x, y), width, height, "round,pad=0,rounding_size=4")
-        patch.set(facecolor=tint(colour, fill), edgecolor=colour, linewidth=0.8)
-        page.add_artist(patch)
-        inner.place(page, x + (width - inner.width) / 2, y + 0.7 * pad)
+    def paint(page: Page, x: float, y: float) -> None:
+        for box in boxes:
+            box.place(page, x + (width - box.width) / 2, y + (height - box.height) / 2)
 
     return Box(width, height, paint)
 
 
-@dataclass(frozen=True)
-class Wire:
-    """An arrow between two boxes of one figure. `sides` are where it leaves and arrives."""
+def framed(inner: Box, colour: str, width: float = 0, pad: float = 8, fill: float = 0.2) -> Box:
+    width, height = max(width, inner.width + 2 * pad), inner.height + pad
 
-    start: Box
-    end: Box
-    sides: str = "tb"
-    colour: str = GREY
-    weight: float = 1.2
-    turn: float | None = None  # with right angles, this far to the right of where it leaves
-
-    def paint(self, page: Axes) -> None:
-        points = [self.start.port(self.sides[0]), self.end.port(self.sides[1])]
-        if self.turn is not None:
-            points[1:1] = [(points[0][0] + self.turn, y) for _, y in points]
-        patch = FancyArrowPatch(path=Path(points), arrowstyle="->", mutation_scale=10)
-        patch.set(color=self.colour, linewidth=self.weight, zorder=1.5)
+    def paint(page: Page, x: float, y: float) -> None:
+        patch = FancyBboxPatch((x, y), width, height, "round,pad=0,rounding_size=5")
+        patch.set(facecolor=tint(colour, fill), edgecolor=colour, linewidth=1.1)
         page.add_artist(patch)
+        inner.place(page, x + (width - inner.width) / 2, y + pad / 2)
+
+    return Box(width, height, paint)
 
 
-def wired(inner: Box, wires: Iterable[Wire]) -> Box:
-    kept = list(wires)
+def from_frame(first: int, box: Box, last: float = float("inf")) -> Box:
+    """It keeps its room in the other frames, so that nothing moves as a figure builds up."""
 
-    def paint(page: Axes, x: float, y: float) -> None:
-        inner.place(page, x, y)
-        for wire in kept:
-            wire.paint(page)
+    def paint(page: Page, x: float, y: float) -> None:
+        if first <= page.frame <= last:
+            box.place(page, x, y)
 
-    return Box(inner.width, inner.height, paint)
-
-
-def chart(plot: Callable[[Axes], object], width: float = 380, height: float = 240) -> Box:
-    """Ordinary axes of that size, with the room that their labels turn out to need."""
-    trial = Figure((width / 72, height / 72), dpi=72).add_axes((0, 0, 1, 1))
-    plot(trial)
-    used = trial.get_tightbbox()
-    assert used is not None
-
-    def paint(page: Axes, x: float, y: float) -> None:
-        figure = page.figure.figure
-        across, down = figure.get_size_inches() * 72
-        left, bottom = (x - used.x0) / across, 1 - (y + used.y1) / down
-        plot(figure.add_axes((left, bottom, width / across, height / down)))
-
-    return Box(used.width, used.height, paint)
+    return Box(box.width, box.height, paint)

@@ -1,78 +1,83 @@
-"""A figure on its page, and the files that it is saved as."""
+"""A figure, and the files that it is saved as."""
 
 import io
-import json
+import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from nlm_jax.figures.boxes import START, Box, column, paragraph
-from nlm_jax.files import atomically, to_json, write_json
+from nlm_jax.figures.text import SIZE
+from nlm_jax.files import atomically, read_json, write_json
 from nlm_jax.report import style
 
-MARGIN, NARROWEST = 16, 540  # points
 UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
-
-
-class Sheet(NamedTuple):
-    """What a figure's function returns."""
-
-    title: str  # its point
-    body: Box
-    numbers: dict[str, Any]
-    note: str  # how to read it, and where the numbers are from
+# Verdana has nearly the widths of DejaVu Sans, and comes with Windows and macOS.
+READERS_FONTS = b"font-family: 'DejaVu Sans', Verdana, sans-serif"
+ON_A_SLIDE: dict[Any, Any] = {
+    "font.size": SIZE,
+    "axes.titlesize": SIZE,
+    "axes.labelpad": 8,
+    "lines.linewidth": 3,
+    "lines.markersize": 9,
+    "mathtext.fontset": "stixsans",
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",  # Words stay text, which can be edited.
+}
 
 
 @dataclass(frozen=True)
 class Drawing:
-    """`numbers` are those drawn, and `figure` is Matplotlib's. A notebook displays it."""
+    """One of the lectures' figures. A notebook displays it.
+
+    `numbers` are those drawn, `note` gives the method, and `figure` is Matplotlib's. `frames` are
+    the steps in which it builds up, if it has any.
+    """
 
     name: str
     title: str
     note: str = field(repr=False)
     numbers: dict[str, Any] = field(repr=False)
     figure: Figure = field(repr=False)
+    frames: tuple["Drawing", ...] = field(default=(), repr=False)
 
     def save(self, folder: str | Path) -> None:
-        """As NAME.svg, NAME.png, NAME.pdf and NAME.json."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for kind in UNDATED:
-            with atomically(Path(folder, f"{self.name}.{kind}")) as draft:
-                draft.write_bytes(self._as(kind))
-        about = {"title": self.title, "note": self.note, "numbers": self.numbers}
-        write_json(Path(folder, f"{self.name}.json"), about)
+        """Write NAME.svg, NAME.png, NAME.pdf and NAME.json, and frames as NAME-1.svg and so on."""
+        (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+        self._remove_later_frames(folder)
+        for drawing in (self, *self.frames):
+            for kind in UNDATED:
+                with atomically(folder / f"{drawing.name}.{kind}") as draft:
+                    draft.write_bytes(drawing._as(kind))
+        about = {"title": self.title, "note": self.note, "frames": [f.title for f in self.frames]}
+        write_json(folder / f"{self.name}.json", about | {"numbers": self.numbers})
+
+    def _remove_later_frames(self, folder: Path) -> None:
+        """Those of an earlier, longer drawing would pass for this one's."""
+        if not (folder / f"{self.name}-{len(self.frames) + 1}.svg").exists():
+            return
+        earlier = read_json(path) if (path := folder / f"{self.name}.json").exists() else {}
+        for number in range(len(self.frames), len(earlier.get("frames", ()))):
+            for kind in UNDATED:
+                (folder / f"{self.name}-{number + 1}.{kind}").unlink(missing_ok=True)
 
     def _as(self, kind: str, dpi: int = 144) -> bytes:
         buffer = io.BytesIO()
         with styled():
             self.figure.savefig(buffer, format=kind, dpi=dpi, metadata=UNDATED[kind])
-        return buffer.getvalue()
+        if kind != "svg":
+            return buffer.getvalue()
+        return re.sub(
+            rb"font-family: 'DejaVu Sans', 'nlm_jax[^;\"]*", READERS_FONTS, buffer.getvalue()
+        )
 
     def _repr_png_(self) -> bytes:
-        return self._as("png", dpi=96)
+        return self._as("png", dpi=72)
 
 
 def styled() -> AbstractContextManager[None]:
     """Whatever the user's own Matplotlib settings are, and leaving them as they are."""
-    return matplotlib.style.context(["default", style.settings()])
-
-
-def on_a_page(name: str, sheet: Sheet) -> Drawing:
-    width = max(sheet.body.width, NARROWEST)
-    whole = column(
-        paragraph(sheet.title, width, 17, bold=True),
-        column(sheet.body, Box(width, 0), gap=0),
-        paragraph(sheet.note, width, 11, "#555555"),
-        gap=16,
-        align=START,
-    )
-    across, down = whole.width + 2 * MARGIN, whole.height + 2 * MARGIN
-    page = (figure := Figure((across / 72, down / 72))).add_axes((0, 0, 1, 1))
-    page.set(xlim=(0, across), ylim=(down, 0))
-    page.set_axis_off()
-    whole.place(page, MARGIN, MARGIN)
-    return Drawing(name, sheet.title, sheet.note, json.loads(to_json(sheet.numbers)), figure)
+    return matplotlib.style.context(["default", style.settings(), ON_A_SLIDE])

@@ -10,9 +10,11 @@ import numpy as np
 
 from nlm_jax import console
 from nlm_jax.arguments import checked_texts
+from nlm_jax.config.settings import given
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing, suggestion
-from nlm_jax.figures.drawing import Drawing, Sheet, on_a_page, styled
+from nlm_jax.figures.drawing import Drawing, styled
 from nlm_jax.figures.lectures import TOPICS
+from nlm_jax.figures.pages import STYLES, Sheet
 from nlm_jax.files import write_text
 from nlm_jax.report.pages import render
 
@@ -20,20 +22,36 @@ FIGURES: dict[str, Callable[..., Sheet]] = {
     draw.__name__.replace("_", "-"): draw for topic in TOPICS.values() for draw in topic
 }
 LONGEST_TEXT, MOST_TEXTS, LONGEST_SIDE, LARGEST = 400, 24, 12, 1024
+COUNTED = (
+    "layer",
+    "head",
+    "heads",
+    "steps",
+)  # These are whole numbers, even where the default is None.
 
 
-def figure(name: str, /, **inputs: Any) -> Drawing:
-    """Draw one figure. `inputs`, such as `text` and `model`, take the place of the lecture's."""
+def figure(
+    name: str, /, *, style: str = "slide", title: str | None = None, **inputs: Any
+) -> Drawing:
+    """Draw one of the lectures' figures.
+
+    - `style` is "slide", which is 16:9, or "handout", which also has the figure's note.
+    - `title` replaces the figure's own title, and "" leaves it off.
+    - `inputs`, such as `text` and `model`, take the place of the lecture's example.
+    """
+    if style not in STYLES:
+        raise NlmError(f"{style} is not a style.\nGive one of {listing(STYLES)}.")
     if name not in FIGURES:
         raise NlmError(f"{name} is not a figure. {suggestion(name, FIGURES)}")
     usual = inputs_of(name)
     if unknown := inputs.keys() - usual.keys():
         takes = f"It takes {listing(usual)}." if usual else "It takes no input."
         raise NlmError(f"{name} has no use for {listing(sorted(unknown))}.\n{takes}")
-    checked = {key: _like(usual[key], value, key) for key, value in inputs.items()}
+    checked = {key: _like(usual[key], value, key) for key, value in given(inputs).items()}
+    title = title and _text(*checked_texts([title]))
     try:
         with styled():
-            return on_a_page(name, FIGURES[name](**checked))
+            return STYLES[style](name, FIGURES[name](**checked), title)
     except (LookupError, TypeError, AttributeError) as error:
         if not checked.get("results"):
             raise
@@ -57,7 +75,9 @@ def catalogue() -> list[dict[str, Any]]:
     ]
 
 
-def save_all(folder: Path, inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
+def save_all(
+    folder: Path, inputs: Mapping[str, Any], style: str = "slide", titles: bool = True
+) -> list[dict[str, Any]]:
     """The catalogue, with each figure's title and note or the reason that it was `skipped`."""
     if others := inputs.keys() - {"results"}:
         raise NlmError(f"Figures differ in what {listing(others)} means.\nName one, and not all.")
@@ -65,12 +85,14 @@ def save_all(folder: Path, inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
     entries = catalogue()
     for number, entry in enumerate(entries, start=1):
         try:
-            drawing = figure(entry["name"], **(inputs if "results" in entry["inputs"] else {}))
+            own = inputs if "results" in entry["inputs"] else {}
+            drawing = figure(entry["name"], style=style, title=None if titles else "", **own)
         except Unavailable as error:
             entry["skipped"] = str(error).partition("\n")[0]
         else:
             drawing.save(folder)
-            entry |= {"title": drawing.title, "note": drawing.note}
+            frames = [frame.title for frame in drawing.frames]
+            entry |= {"title": drawing.title, "note": drawing.note, "frames": frames}
         skipped = f" is skipped: {entry['skipped']}" if "skipped" in entry else ""
         console.say(f"{number}/{len(entries)}  {entry['name']}{skipped}")
     write_text(folder / "index.html", render("gallery", topics=list(TOPICS), entries=entries))
@@ -79,7 +101,7 @@ def save_all(folder: Path, inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _like(default: Any, value: Any, key: str) -> Any:
     """The value as the kind of thing that the default is. From a command line, all are text."""
-    if isinstance(default, int):
+    if isinstance(default, int) or key in COUNTED:
         if not (str(value).isdecimal() and 1 <= int(value) <= LARGEST):
             raise NlmError(f"{key} is {value!r}.\nGive a whole number from 1 to {LARGEST:,}.")
         return int(value)

@@ -1,145 +1,169 @@
 """Boxes that show numbers and tokens."""
 
-import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from nlm_jax.figures.boxes import (
-    END,
-    START,
-    Box,
-    aside,
-    column,
-    flow,
-    framed,
-    grid,
-    label,
-    width_of,
-)
-from nlm_jax.report.style import BLUE, GREEN, GREY, INK, PINK, SHADES, SKY, YELLOW, legible
+from nlm_jax.figures.boxes import END, START, Box, Page, column, flow, framed, grid, row
+from nlm_jax.figures.roles import ATTENTION, FAINT, OUTPUT, PLAIN, TOKEN
+from nlm_jax.figures.text import SIZE, aside, formula, label, shown, width_of
+from nlm_jax.report.style import INK, legible, tint
 
-CELL = 25  # high, with a number in it
-
-
-def shown(number: float, digits: int = 2) -> str:
-    return f"{round(float(number), digits) + 0.0:.{digits}f}".replace("-", "\N{MINUS SIGN}")
+CELL = 28  # high, with a number in it
+LINE = 22  # high, with only a name beside it
+Line = list[str | Box]  # of a table
 
 
 def matrix(
     values: Any,
-    title: str = "",
+    colour: str = TOKEN,
+    title: str | Box = "",
     rows: Sequence[str] = (),
     columns: Sequence[str] = (),
     *,
     digits: int | None = 2,
-    full: float | None = None,
-    cell: tuple[float, float] = (16, 16),
+    span: tuple[float, float] | None = None,
+    cell: tuple[float, float] = (CELL, CELL),
     marked: Collection[tuple[int, int]] = (),
 ) -> Box:
-    """Blue above zero and orange below, deepest at `full`. With no `digits`, only the shades."""
-    values = np.atleast_2d(np.asarray(values, float))
-    full = full or 1.6 * np.nanmax(np.abs(values)) or 1  # pale enough for black numbers
-    numbers = {} if digits is None else {at: shown(v, digits) for at, v in np.ndenumerate(values)}
-    if numbers:
-        cell = max(CELL, *(width_of(number) + 10 for number in numbers.values())), CELL
-    (across, down), longest = cell, max((width_of(name, 11) for name in columns), default=0)
-    upright = longest + 4 <= across
-    left = max((width_of(name, 11) + 6 for name in rows), default=0)
-    top = (18 if upright else longest + 6) if columns else 0
-    width, height = values.shape[1] * across, len(values) * down
+    """Cells in a role's colour, which deepens over `span`. With no `digits`, only the shades.
 
-    def paint(page: Axes, x: float, y: float) -> None:
+    Numbers with no `span` all get one pale shade.
+    """
+    values = np.atleast_2d(np.asarray(values, float))
+    numbers = {} if digits is None else {at: _entry(v, digits) for at, v in np.ndenumerate(values)}
+    depths = np.full(values.shape, 0.2) if numbers and not span else _depths(values, span)
+    across, down = max([cell[0], *(width_of(n) + 10 for n in numbers.values())]), cell[1]
+    longest = max(map(width_of, columns), default=0)
+    upright = longest + 4 <= across
+    left = max((width_of(name) + 8 for name in rows), default=0)
+    top = (LINE + 3 if upright else longest + 8) if columns else 0
+    width, height = values.shape[1] * across, len(values) * down
+    depths = np.where(values == -np.inf, 0, depths)
+    shades = LinearSegmentedColormap.from_list("role", ["white", colour], N=64)
+
+    def paint(page: Page, x: float, y: float) -> None:
         x, y = x + left, y + top
-        edges = x, x + width, y + height, y
-        image = page.imshow(values, SHADES, extent=edges, aspect="auto", interpolation="none")
-        image.set_clim(-full, full)
-        if min(cell) > 20:
-            page.vlines(np.arange(x, x + width, across), y, y + height, "white", lw=1)
-            page.hlines(np.arange(y, y + height, down), x, x + width, "white", lw=1)
-        page.add_artist(Rectangle((x, y), width, height, fill=False, ec=GREY, lw=0.6, zorder=2))
+        xs = [x + across * j for j in range(values.shape[1] + 1)]
+        ys = [y + down * i for i in range(len(values) + 1)]
+        lines = {"edgecolors": "white", "linewidth": 1} if min(across, down) > 10 else {}
+        page.pcolormesh(xs, ys, depths, cmap=shades, vmin=0, vmax=1, **lines)  # type: ignore[arg-type]
+        page.add_artist(Rectangle((x, y), width, height, fill=False, ec=colour, lw=1.1, zorder=2))
         for (i, j), number in numbers.items():
-            colour = "white" if abs(values[i, j]) > 0.75 * full else INK
-            at = x + (j + 0.5) * across, y + (i + 0.5) * down + 4.3
-            page.text(*at, number, ha="center", color=colour)
+            ink = "white" if depths[i, j] > 0.7 else INK
+            page.text(xs[j] + across / 2, ys[i] + down / 2 + 6.4, number, ha="center", color=ink)
         for i, j in marked:
-            corner = x + j * across, y + i * down
-            page.add_artist(Rectangle(corner, across, down, fill=False, ec=INK, lw=1.8, zorder=2))
+            corner = xs[j], ys[i]
+            page.add_artist(Rectangle(corner, across, down, fill=False, ec=INK, lw=2.4, zorder=2))
         for i, name in enumerate(rows):
-            page.text(x - 6, y + (i + 0.5) * down + 4, legible(name), size=11, ha="right")
+            page.text(x - 8, ys[i] + down / 2 + 6.4, legible(name), ha="right")
         turned: dict[str, Any] = {} if upright else {"rotation": 90, "va": "bottom"}
         for j, name in enumerate(columns):
-            page.text(x + (j + 0.5) * across, y - 5, legible(name), size=11, ha="center", **turned)
+            page.text(xs[j] + across / 2, y - 7, legible(name), ha="center", **turned)
 
     body = Box(left + width, top + height, paint)
     if not title:
         return body
-    heading = label(title, bold=True)
+    heading = label(title) if isinstance(title, str) else title
     indent = left if heading.width <= width else 0
-    return column(grid([[Box(indent, 0), heading]], (0, 0)), body, gap=4)
+    return column(row(Box(indent), heading, gap=0), body, gap=5)
 
 
-def vector(values: Any, title: str = "", rows: Sequence[str] = (), **options: Any) -> Box:
-    return matrix(np.asarray(values)[:, None], title, rows, **options)
+def _entry(value: float, digits: int) -> str:
+    return "\N{MINUS SIGN}∞" if value == -np.inf else shown(value, digits)
 
 
-def weight_map(weights: Any, title: str, rows: Sequence[str], columns: Sequence[str]) -> Box:
-    """With its numbers, where there are few enough to read."""
-    digits = 2 if max(len(rows), len(columns)) <= 9 else None
-    return matrix(weights, title, rows, columns, digits=digits, full=1)
+def _depths(values: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
+    low, high = span or span_of(values)
+    return np.clip((values - low) / ((high - low) or 1), 0, 1)
 
 
-def sign(symbol: str, meaning: str = "") -> Box:
-    return column(*[aside(meaning)] * bool(meaning), label(symbol, 18), gap=0)
+def span_of(values: Any) -> tuple[float, float]:
+    """The range of all but the outliers, which would leave the other cells one shade."""
+    low, high = np.quantile(values, [0.02, 0.98])
+    return float(low), float(high)
 
 
-def chip(token: str, colour: str = BLUE, width: float = 0) -> Box:
-    return framed(label(token), colour, width, pad=4)
+def vector(values: Any, *arguments: Any, **options: Any) -> Box:
+    return matrix(np.asarray(values)[:, None], *arguments, **options)
 
 
-def chips(tokens: Sequence[str], width: float = 560) -> Box:
-    colours = itertools.cycle((SKY, YELLOW, GREEN, PINK))
-    return flow(map(chip, tokens, colours), width)
+def strip(values: Any, colour: str, width: float = 120, height: float = 20, **options: Any) -> Box:
+    """A long vector as shades, from its lowest number in white to its highest."""
+    return matrix(values, colour, digits=None, cell=(width / len(values), height), **options)
 
 
-def bar(share: float, colour: str = BLUE, length: float = 120) -> Box:
-    def paint(page: Axes, x: float, y: float) -> None:
-        page.add_artist(Rectangle((x, y), length, 13, fc="#EEEEEE", lw=0))
-        page.add_artist(Rectangle((x, y), share * length, 13, fc=colour, lw=0))
-
-    return Box(length, 13, paint)
+def block(rows: int, columns: int, colour: str, title: str | Box = "", side: float = 22) -> Box:
+    """A matrix of which only the shape matters."""
+    values = np.full((rows, columns), 0.35)
+    return matrix(values, colour, title, digits=None, span=(0, 1), cell=(side, side))
 
 
-def bars(names: Sequence[str], shares: Any, length: float = 120, digits: int = 3) -> Box:
+def sign(tex: str) -> Box:
+    return formula(tex, size=26)
+
+
+def arrow(meaning: str | Box = "", tex: str = r"\longrightarrow") -> Box:
+    above = aside(meaning) if isinstance(meaning, str) else meaning
+    return column(above, formula(tex, FAINT, 24), Box(0, above.height), gap=0)
+
+
+def chip(token: str, colour: str = TOKEN, width: float = 0) -> Box:
+    return framed(label(token), colour, width, pad=6)
+
+
+def chips(tokens: Sequence[str], width: float = 700, new: str | None = None) -> Box:
+    """The `new` token stands out."""
+    boxes = (
+        framed(
+            label(token), OUTPUT if token == new else TOKEN, pad=3, fill=0.2 + 0.2 * (token == new)
+        )
+        for token in tokens
+    )
+    return flow(boxes, width, gap=2)
+
+
+def part(name: str | Box, colour: str, detail: str = "", width: float = 0) -> Box:
+    """A layer in a diagram."""
+    lines = [label(name) if isinstance(name, str) else name, *[aside(detail)] * bool(detail)]
+    return framed(column(*lines, gap=0), colour, width, pad=7)
+
+
+def bar(share: float, colour: str = ATTENTION, length: float = 120, height: float = SIZE) -> Box:
+    def paint(page: Page, x: float, y: float) -> None:
+        page.add_artist(Rectangle((x, y), length, height, fc=tint(PLAIN, 0.12), lw=0))
+        page.add_artist(Rectangle((x, y), share * length, height, fc=colour, lw=0))
+
+    return Box(length, height, paint)
+
+
+def bars(
+    names: Sequence[str], shares: Any, colour: str = ATTENTION, length: float = 120, digits: int = 2
+) -> Box:
     lines = [
-        [label(name), bar(share, length=length), label(shown(share, digits))]
+        [label(name), bar(share, colour, length), label(shown(share, digits))]
         for name, share in zip(names, np.asarray(shares), strict=True)
     ]
-    return grid(lines, (7, 3), across=END)
+    return grid(lines, (8, 3), across=END)
 
 
-def table(header: Sequence[str], *parts: Sequence[Sequence[str]], words: int = 1) -> Box:
-    """The first columns are `words`, and the rest numbers. Parts are blue and black in turn."""
-    lines = [[label(name, bold=True) for name in header]]
-    for part, colour in zip(parts, itertools.cycle((INK, BLUE))):
-        lines += [[label(entry, colour=colour) for entry in line] for line in part]
-    return grid(lines, (20, 7), across=[START] * words + [END] * len(header), down=END)
+def table(
+    header: Sequence[str],
+    lines: Sequence[Line],
+    align: float = END,
+    gaps: tuple[float, float] = (22, 8),
+) -> Box:
+    """The first column holds names. `align` places the others."""
+    cells = [[label(name, bold=True) for name in header]]
+    cells += [[label(own) if isinstance(own, str) else own for own in line] for line in lines]
+    body = grid(cells, gaps, across=[START] + [align] * len(header))
+    rule = max(box.height for box in cells[0]) + gaps[1] / 2
 
+    def paint(page: Page, x: float, y: float) -> None:
+        body.place(page, x, y)
+        page.plot([x, x + body.width], [y + rule] * 2, color=PLAIN, lw=1)
 
-def logarithmic(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
-    """Matplotlib's own labels for these are TeX, which is off."""
-    axis = getattr(axes, f"{which}axis")
-    axes.set(**{f"{which}scale": "log"})
-    if len(ticks):
-        axis.set_ticks(ticks)
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    axis.set_minor_formatter(NullFormatter())
-
-
-def legend(axes: Axes) -> None:
-    """Below the axes, where it can hide no line."""
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2, fontsize=11)
+    return Box(body.width, body.height, paint)

@@ -34,14 +34,14 @@ _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _BYTE = re.compile("<0x[0-9A-F]{2}>")  # SentencePiece's token for a byte
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + n): b for n, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+BYTE_OF |= {chr(256 + n): b for n, b in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
 def _from_bytes(token: str) -> str:
-    if not set(token) <= _BYTE_OF.keys():  # an added token is stored as it is written
+    if not set(token) <= BYTE_OF.keys():  # an added token is stored as it is written
         return token
-    return bytes(_BYTE_OF[c] for c in token).decode(errors="backslashreplace")
+    return bytes(BYTE_OF[c] for c in token).decode(errors="backslashreplace")
 
 
 def _with_whole_characters(tokens: list[str]) -> list[str]:

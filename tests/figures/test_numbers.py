@@ -1,13 +1,16 @@
 """The numbers behind the figures that need no model, against the slides and NumPy."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from tokenizers.pre_tokenizers import ByteLevel
 
 from nlm_jax import NlmError, figure, load
-from nlm_jax.figures.lectures.pretrained import _place
+from nlm_jax.figures.lectures.heads import output_kernel
+from nlm_jax.figures.lectures.subjects import TIRED, place_of
 from tests import helpers
 
 
@@ -47,10 +50,75 @@ def test_bpe_takes_a_corpus(tmp_path):
 
 
 def test_self_attention_follows_the_formula():
-    found = numbers("self-attention")
-    q, k, v = (np.array(found["x"]) @ found["kernels"][name] for name in "QKV")
-    exponentials = np.exp(q @ k.T / np.sqrt(3))
+    roles, found = numbers("query-key-value", text=TIRED), numbers("self-attention", text=TIRED)
+    q, k, v = (np.array(roles["x"]) @ roles["kernels"][name] for name in "QKV")
+    exponentials = np.exp(q @ k.T / 2)
     assert_allclose(found["z"], exponentials / exponentials.sum(1, keepdims=True) @ v, atol=1e-5)
+    assert found["tokens"][found["word"]] == "it"
+
+
+def test_the_attention_figures_take_a_models_layer_and_head(tiny_bert):
+    model, text = load(tiny_bert), "the film was great"
+    weights = model.attention(text).maps["encoder"].weights
+    found = numbers("self-attention", text=text, word="film", model=model, layer=2, head=2)
+    assert_allclose(found["weights"], weights[1, 1], atol=1e-6)
+    assert_allclose(found["z"], model.activations(text, "heads")["heads"][1, 0, :, 1], atol=1e-5)
+    assert_allclose(
+        numbers("multi-head", text=text, model=model, layer=2)["weights"], weights[1], atol=1e-6
+    )
+    (looks,) = numbers("coreference", text=text, word="film", model=model, layer=1, head=2)[
+        "sentences"
+    ]
+    assert_allclose(looks["weights"], weights[0, 1, 2], atol=1e-6)
+    with pytest.raises(NlmError, match=r"layer is 3\.\nGive one from 1 to 2"):
+        figure("self-attention", text=text, model=model, layer=3)
+
+
+def test_the_decoding_figures_take_a_language_model():
+    model = load(Path(__file__).parents[1] / "released/format-1/decoder/model")
+    text, keys = helpers.story(1)[:12], {"decode.max_new_tokens": 3, "decode.temperature": 0}
+    assert (
+        numbers("inference-steps", model=model, text=text, steps=3)["translation"]
+        == model(text, settings=keys)["text"]
+    )
+    searched = numbers("beam-search", model=model, text=text, steps=3)["translation"]
+    assert searched == model(text, settings=keys | {"decode.beams": 2})["text"]
+    length = len(model.tokenizer.encode(text))
+    counts = numbers("kv-cache", model=model, text=text, steps=3)["computed"]
+    assert counts == {"without a cache": 3 * length + 3, "with a cache": length + 2}
+
+
+def test_the_mask_zeroes_later_weights_and_bytes_get_gpt_2s_symbols():
+    found = numbers("masked-scores")
+    exponentials = np.tril(np.exp(found["scores"]))
+    assert_allclose(found["weights"], exponentials / exponentials.sum(1, keepdims=True), atol=1e-6)
+    ((symbols, _),) = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(
+        "a café 🤗"
+    )
+    assert "".join(numbers("byte-mapping")["symbols"]) == symbols
+
+
+def test_a_title_is_replaced_or_left_off_and_only_a_handout_has_the_note(tmp_path):
+    slide, handout = figure("layer-norm"), figure("layer-norm", style="handout", title="$Mine$")
+    assert slide.note not in " ".join(helpers.texts_in(slide))
+    assert slide.note in " ".join(helpers.texts_in(handout))
+    assert "$Mine$" in helpers.texts_in(handout) and slide.title not in helpers.texts_in(handout)
+    assert helpers.nlm("figure", "layer-norm", "--no-title", "--out", tmp_path).exit_code == 0
+    assert slide.title.split()[-1] not in (tmp_path / "layer-norm.svg").read_text("utf-8")
+
+
+def test_a_shorter_drawing_removes_the_surplus_frames_and_nothing_else(tmp_path):
+    figure("bpe-merges", text="ababab cdcd", merges=2).save(tmp_path)
+    (tmp_path / "bpe-merges-3.svg").write_text("mine")
+    figure("bpe-merges", text="abab", merges=1).save(tmp_path)
+    assert sorted(path.stem[-1] for path in tmp_path.glob("*.svg")) == ["1", "3", "s"]
+
+
+def test_too_much_for_a_slide_is_shrunk_with_a_warning(capsys):
+    drawing = figure("masks", text="a " * 16)
+    assert "under the usual 18" in capsys.readouterr().err
+    with pytest.raises(AssertionError, match="masks"):
+        helpers.assert_legible(drawing)
 
 
 def test_masks_heads_and_norms_follow_their_formulas():
@@ -59,14 +127,14 @@ def test_masks_heads_and_norms_follow_their_formulas():
     assert masks["window"] == (abs(column - row) < 2).tolist()
     assert masks["padding"][0] == [True] * 5 + [False] * 2
     heads = numbers("multi-head")
-    assert_allclose(np.sum(heads["weights"], -1), np.ones((8, 2)), atol=1e-5)
-    assert_allclose(heads["z"], np.array(heads["joined"]) @ heads["kernel"], atol=1e-5)
+    assert_allclose(np.sum(heads["weights"], -1), np.ones((8, 4)), atol=1e-5)
+    assert_allclose(heads["z"], np.array(heads["joined"]) @ output_kernel(8), atol=1e-5)
     x, y = map(np.array, numbers("layer-norm").values())
     assert_allclose(y, ((x.T - x.mean(1)) / x.std(1)).T, atol=1e-4)
 
 
 def test_a_product_is_exact_or_refused():
-    assert numbers("matrix-product")["c"] == [[2, 7], [10, -8]]
+    assert numbers("matrix-product")["c"] == [[13, 1], [6, -3]]
     with pytest.raises(NlmError, match="more digits than float32"):
         figure("matrix-product", a=[[12345, 6789]], b=[[4321], [9877]])
 
@@ -82,11 +150,13 @@ def test_a_product_is_exact_or_refused():
 )
 def test_a_word_is_found_by_its_place_in_the_text(name, text, word, token):
     model = load(name, settings={"mesh.data": 1})
-    assert model.tokenizer.tokens(model.tokenizer.encode(text))[_place(model, text, word)] == token
+    assert (
+        model.tokenizer.tokens(model.tokenizer.encode(text))[place_of(model, text, word)] == token
+    )
 
 
 def test_positions_start_at_zero_one_and_the_longest_wave_is_under_the_slides():
-    assert numbers("embedding-plus-position")["positions"][0] == [0, 1, 0, 1, 0, 1]
+    assert numbers("embedding-plus-position")["positions"][0] == [0, 1, 0, 1]
     assert round(numbers("waves")["wavelengths_over_2_pi"]["510"]) == 9647
 
 
@@ -103,7 +173,7 @@ def test_the_glue_averages_are_the_slides_but_for_elmos():
 
 def test_a_diagram_has_the_shapes_of_its_model(tiny_bert):
     assert "× 80" in helpers.texts_in(figure("decoder-only"))  # noqa: RUF001
-    words = f"16 → {len(helpers.VOCABULARY)}"
+    words = f"1 of {len(helpers.VOCABULARY)}"
     assert words in helpers.texts_in(figure("bert-pre-training", model=tiny_bert))
 
 
@@ -136,7 +206,10 @@ def test_markup_stays_text_and_no_character_is_an_empty_box(tmp_path):
         ("softmax", {"z": [1, float("nan")]}, "Give numbers"),
         ("matrix-product", {"a": [[1, 2]]}, "2 columns and b has 3 rows"),
         ("sinusoids", {"width": "0"}, "whole number from 1"),
-        ("self-attention", {"text": "a " * 10}, "has 10 words"),
+        ("self-attention", {"text": "a " * 17}, "has 17 words"),
+        ("self-attention", {"word": "cat"}, "has no word 'cat'"),
+        ("self-attention", {"layer": 2}, "Give --model too"),
+        ("softmax", {"style": "poster"}, "not a style"),
         ("self-attention", {"text": ["a", "b"]}, "takes one"),
         ("self-attention", {"text": " "}, "does not fit"),
         ("decoder-only", {"model": "bert-base"}, "another kind of model"),

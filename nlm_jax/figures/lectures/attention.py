@@ -1,38 +1,43 @@
-"""Attention by hand: small enough that every number can be shown."""
+"""Scores and masks, small enough that every number can be shown."""
 
 import jax.numpy as jnp
 import numpy as np
 from matplotlib.axes import Axes
 
 from nlm_jax import ops
-from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import END, START, aside, chart, column, grid, label, row, titled
-from nlm_jax.figures.drawing import Sheet
+from nlm_jax.figures.boxes import END, START, Box, column, from_frame, grid, overlay, row
+from nlm_jax.figures.charts import chart, lines, logarithmic_x
+from nlm_jax.figures.lectures.heads import BY_HAND, by_hand
 from nlm_jax.figures.lectures.subjects import UNTRAINED, drawn, embedded, words_of
-from nlm_jax.figures.shapes import bars, legend, logarithmic, matrix, sign, vector
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, VALUE
+from nlm_jax.figures.shapes import LINE, arrow, matrix, table, vector
+from nlm_jax.figures.text import aside, formula, label, named
+from nlm_jax.figures.wires import Wire, wired
+from nlm_jax.report.style import BLUE, ORANGE
 
-WIDTH, HEAD_WIDTH, MOST_HEADS = 4, 3, 16
-THINKING, LIBRARY = "Thinking Machines", "Where is the library"
+WIDTH, LIBRARY, SPANISH = 3, "Where is the library", "<SOS> Dónde está la biblioteca"
+QUERY_STATE = [[2.0, 1.0, -2.0]]
 
 
 def attention_step(text: str = LIBRARY) -> Sheet:
     """One step of an RNN's attention: scores, weights, context."""
     words = words_of(text)
-    states, query = jnp.array(embedded(words, WIDTH)), jnp.array(drawn("decoder", 1, WIDTH))
+    states, query = jnp.array(embedded(words, WIDTH)), jnp.array(QUERY_STATE)
     weights = ops.attention_weights(scores := ops.dot_scores(query, states))
-    context = ops.linear(weights, states)
-    steps = row(
-        matrix(states, "encoder states h", words),
-        sign("→", "s · h"),
-        vector(scores[0], "scores"),
-        sign("→", "softmax"),
-        vector(weights[0], "weights α", full=1),
+    context, down = ops.linear(weights, states), float(np.clip(250 / len(words), LINE, 40))
+    s = matrix(query, QUERY, named("decoder state", "s", QUERY), digits=1, cell=(54, down))
+    h = matrix(
+        states, VALUE, named("encoder states", "h_i", VALUE), words, digits=1, cell=(54, down)
     )
+    e = vector(scores[0], ATTENTION, formula(r"s \cdot h_i"), cell=(70, down))
+    alpha = vector(weights[0], ATTENTION, formula(r"\alpha_i"), span=(0, 1), cell=(70, down))
+    c = matrix(context, OUTPUT, formula(r"c = \Sigma_i\, \alpha_i\, h_i", OUTPUT), cell=(54, down))
+    cells = [[Box(), s], [h, from_frame(2, e), from_frame(3, alpha), from_frame(4, c)]]
+    wires = Wire(s, e, "bt", QUERY), Wire(h, e, "rl"), Wire(e, alpha, "rl"), Wire(alpha, c, "rl")
     return Sheet(
-        "The decoder reads a weighted sum of the encoder's states",
-        column(
-            matrix(query, "decoder state s"), steps, matrix(context, "context c = Σ α h"), gap=16
-        ),
+        "The context is a weighted sum of the encoder's states",
+        wired(grid(cells, (40, 34)), (*wires, Wire(h, c, "bb", VALUE, turn=22))),
         {
             "states": states,
             "query": query,
@@ -40,137 +45,90 @@ def attention_step(text: str = LIBRARY) -> Sheet:
             "weights": weights,
             "context": context,
         },
-        "The decoder does this for each token that it writes. The states here are random.",
+        "The decoder does this for each token that it writes. The states here are made up.",
+        [
+            "The decoder has one state, and the encoder one for each word",
+            "Each encoder state gets a score",
+            "The softmax turns the scores into weights",
+        ],
     )
 
 
 def score_functions(text: str = LIBRARY) -> Sheet:
     """The six ways to score a state."""
     words = words_of(text)
-    h, s = jnp.array(embedded(words, WIDTH)), jnp.array(2 * drawn("decoder", 1, WIDTH))
+    h, s = jnp.array(embedded(words, WIDTH)), jnp.array(drawn("decoder", 1, WIDTH))
     w, u, v = (jnp.array(drawn(name, WIDTH, WIDTH)) for name in "wuv")
     by_place = jnp.array(drawn("places", WIDTH, len(words)))
     scores = {
-        "cosine": ("s · h / (‖s‖ ‖h‖)", ops.cosine_scores(s, h)),
-        "additive": ("v · tanh(W [s; h])", ops.additive_scores(s, h, w, u, v[0])),
-        "location": ("(W s) at h's position", ops.location_scores(s, jnp.arange(len(h)), by_place)),
-        "general": ("s W h", ops.general_scores(s, h, w)),
-        "dot": ("s · h", ops.dot_scores(s, h)),
-        "scaled dot": ("s · h / √d", ops.scaled_dot_scores(s, h)),
+        "cosine": ops.cosine_scores(s, h),
+        "additive": ops.additive_scores(s, h, w, u, v[0]),
+        "location": ops.location_scores(s, jnp.arange(len(h)), by_place),
+        "general": ops.general_scores(s, h, w),
+        "dot": ops.dot_scores(s, h),
+        "scaled dot": ops.scaled_dot_scores(s, h),
     }
-    weights = {name: ops.attention_weights(own)[0] for name, (_, own) in scores.items()}
-    panels = [
-        titled(name, column(aside(formula), bars(words, weights[name], 90, 2), gap=4))
-        for name, (formula, _) in scores.items()
+    described = (
+        (r"s^\top h_i\ /\ (\Vert s \Vert\, \Vert h_i \Vert)", "", "Graves et al. 2014"),
+        (r"v^\top \tanh(W\, [s; h_i])", r"v,\ W", "Bahdanau et al. 2015"),
+        (r"(W s)_i", "W", "Luong et al. 2015"),
+        (r"s^\top W\, h_i", "W", "Luong et al. 2015"),
+        (r"s^\top h_i", "", "Luong et al. 2015"),
+        (r"s^\top h_i\ /\ \sqrt{d}", "", "Vaswani et al. 2017"),
+    )
+    cells = [
+        [
+            name,
+            formula(tex, size=24),
+            formula(learned, size=24) if learned else "nothing",
+            aside(paper),
+        ]
+        for name, (tex, learned, paper) in zip(scores, described, strict=True)
     ]
     return Sheet(
-        "Six score functions weigh the same states differently",
-        grid([panels[:3], panels[3:]], (30, 18)),
-        {"s": s, "h": h, "weights": weights},
-        f"The bars are the softmax of each score, for one decoder state s. {UNTRAINED}",
+        "Six ways to score an encoder state for a decoder state",
+        table(["name", "score", "learns", "from"], cells, START, (44, 20)),
+        {
+            "s": s,
+            "h": h,
+            "weights": {n: ops.attention_weights(own)[0] for n, own in scores.items()},
+        },
+        "s is the decoder's state, and h an encoder's. The figure scores-compared shows them "
+        f"trained. The JSON file has each one's weights on the text. {UNTRAINED}",
     )
 
 
 def score_scaling() -> Sheet:
     """What dividing by √d does to the softmax."""
     widths, draws = [4**power for power in range(6)], np.random.default_rng(0)
-    largest: dict[str, list[float]] = {"q · k": [], "q · k / √d": []}
+    largest: dict[str, list[float]] = {"not scaled": [], "scaled": []}
     for width in widths:
         queries, keys = (jnp.array(draws.normal(size=(n, width))) for n in (500, 16))
         for name, score in zip(largest, (ops.dot_scores, ops.scaled_dot_scores), strict=True):
             largest[name].append(float(ops.attention_weights(score(queries, keys)).max(-1).mean()))
 
     def plot(axes: Axes) -> None:
-        for (name, values), style in zip(largest.items(), ("o-", "s--"), strict=True):
-            axes.plot(widths, values, style, label=name)
-        logarithmic(axes, "x", widths)
-        axes.set(xlabel="width d of a head", ylabel="largest of 16 weights", ylim=(0, 1))
-        legend(axes)
+        curves = {name: (widths, own) for name, own in largest.items()}
+        lines(axes, curves, "width d of a head", "largest of 16 weights")
+        logarithmic_x(axes, widths)
+        axes.set_ylim(0, 1.03)
 
+    formulas = (
+        formula(r"q \cdot k", BLUE, 26),
+        Box(0, 190),
+        formula(r"q \cdot k\ /\ \sqrt{d}", ORANGE, 26),
+    )
     return Sheet(
-        "Without the √d, a wide head puts nearly all its weight on one key",
-        chart(plot, 440),
+        "Unscaled, a wide head puts nearly all weight on one key",
+        row(chart(plot, 660), column(*formulas, align=START), gap=4, align=START),
         {"widths": widths, "largest_weight": largest},
-        "The mean over 500 queries. Queries and keys are standard normal, so q · k has the "
-        "deviation √d. A softmax that is nearly one-hot passes almost no gradient.",
+        "Each point is the mean over 500 queries. Queries and keys are standard normal, so q · k "
+        "has the standard deviation √d. A softmax that is nearly one-hot passes almost no "
+        "gradient.",
     )
 
 
-def self_attention(text: str = THINKING) -> Sheet:
-    """Words through Q, K, V, scores, softmax and output."""
-    words = words_of(text)
-    x = jnp.array(embedded(words, WIDTH))
-    kernels = {name: jnp.array(drawn(name, WIDTH, HEAD_WIDTH)) for name in "QKV"}
-    q, k, v = made = [ops.linear(x, kernel) for kernel in kernels.values()]
-    weights = ops.attention_weights(scores := ops.scaled_dot_scores(q, k))
-    z = ops.linear(weights, v)
-    roles = "queries Q", "keys K", "values V"
-    projections = [
-        column(
-            matrix(kernel, f"W_{name}"), sign("↓", f"X W_{name}"), matrix(own, role, words), gap=4
-        )
-        for (name, kernel), own, role in zip(kernels.items(), made, roles, strict=True)
-    ]
-    mixing = row(
-        matrix(scores, "scores Q Kᵀ / √3", words, words),
-        sign("→", "softmax"),
-        matrix(weights, "weights", (), words, full=1),
-        sign("→", "times V"),
-        matrix(z, "output Z"),
-        align=END,
-    )
-    return Sheet(
-        "Self-attention: each word's output is a weighted mix of all the values",
-        column(matrix(x, "embeddings X", words), row(*projections, gap=26), mixing, gap=22),
-        {
-            "x": x,
-            "kernels": kernels,
-            "q": q,
-            "k": k,
-            "v": v,
-            "scores": scores,
-            "weights": weights,
-            "z": z,
-        },
-        f"A row of the weights is how much that word takes from each. {UNTRAINED}",
-    )
-
-
-def multi_head(text: str = THINKING, heads: int = 8) -> Sheet:
-    """Eight heads, joined and projected."""
-    if heads > MOST_HEADS:
-        raise NlmError(f"heads is {heads}.\nThe figure has room for {MOST_HEADS}.")
-    words, wide = words_of(text), heads * HEAD_WIDTH
-    x = jnp.array(embedded(words, WIDTH))
-    q, k, v = (ops.linear(x, jnp.array(2 * drawn(name, WIDTH, wide))) for name in "QKV")
-    scores = ops.scaled_dot_scores(ops.split_heads(q, heads), ops.split_heads(k, heads))
-    weights, joined = ops.attention_weights(scores), ops.multi_head_attention(q, k, v, heads=heads)
-    output = ops.linear(joined, kernel := jnp.array(drawn("O", wide, WIDTH) / heads))
-    full, side = float(abs(joined).max()), min(24, 72 / len(words))
-    each = [
-        [aside("weights"), *(matrix(w, digits=None, full=1, cell=(side, side)) for w in weights)],
-        [
-            aside("outputs"),
-            *(matrix(z, digits=None, full=full) for z in ops.split_heads(joined, heads)),
-        ],
-    ]
-    names = [label(""), *(label(f"head {number + 1}", bold=True) for number in range(heads))]
-    projection = row(
-        matrix(joined, f"joined: {len(words)} × {wide}", words, digits=None),
-        sign("·"),
-        matrix(kernel, "W_O", digits=None, cell=(12, 5)),
-        sign("="),
-        matrix(output, "Z"),
-    )
-    return Sheet(
-        "Each head attends in its own way, and one matrix mixes their outputs",
-        column(grid([names, *each]), sign("↓"), projection),
-        {"x": x, "weights": weights, "joined": joined, "kernel": kernel, "z": output},
-        f"Each head has its own W_Q, W_K and W_V. Blue is above zero, orange below. {UNTRAINED}",
-    )
-
-
-def masks(text: str = "<SOS> Dónde está la biblioteca", window: int = 2) -> Sheet:
+def masks(text: str = SPANISH, window: int = 2) -> Sheet:
     """Causal, padding and window masks."""
     words = words_of(text)
     padded, places = [*words, "<pad>", "<pad>"], jnp.arange(len(words))
@@ -181,16 +139,49 @@ def masks(text: str = "<SOS> Dónde está la biblioteca", window: int = 2) -> Sh
         f"window of {window}": (ops.distance_mask(places, places, window=window), words),
     }
     panels = (
-        matrix(mask, name, names, names, digits=None, full=1.2, cell=(22, 22))
+        matrix(mask, ATTENTION, label(name, bold=True), names, names, digits=None, span=(0, 1.2))
         for name, (mask, names) in found.items()
     )
     return Sheet(
         "A mask says which tokens each token may see",
-        row(*panels, gap=26, align=START),
+        column(
+            row(*panels, gap=30, align=START),
+            aside("A row sees the columns that are blue."),
+            gap=20,
+        ),
         {name.split()[0]: mask for name, (mask, _) in found.items()},
-        "A row sees the columns that are blue. The others get a weight of zero. A decoder is "
-        "causal, so that it cannot read the word that it is to predict.",
+        "The tokens that a row cannot see get a weight of zero. A decoder is causal, so that it "
+        "cannot read the word that it is to predict.",
     )
 
 
-FIGURES = attention_step, score_functions, score_scaling, self_attention, multi_head, masks
+def masked_scores(text: str = SPANISH) -> Sheet:
+    """The causal mask, applied to the scores."""
+    found = by_hand(text, None, 1)
+    words, scores, mask = found.tokens, found.scores[0], ops.causal_mask(len(found.tokens))
+    weights, cell = ops.attention_weights(jnp.array(scores), mask), (54, 36)
+    before, after = (
+        matrix(own, ATTENTION, "scores", words, words, digits=1, cell=cell)
+        for own in (scores, np.where(mask, scores, -np.inf))
+    )
+    mixed = matrix(weights, ATTENTION, "weights", (), words, span=(0, 1), cell=cell)
+    softmax = column(arrow("softmax"), Box(0, len(words) * cell[1] / 2 - 46))
+    return Sheet(
+        "After the softmax, no token looks at a later one",
+        row(
+            overlay(from_frame(1, before, 1), from_frame(2, after)),
+            from_frame(3, softmax),
+            from_frame(3, mixed),
+            align=END,
+        ),
+        {"scores": scores, "weights": weights},
+        "A row is a query, and a column is a key. exp(−∞) is 0, so each row still sums to 1. "
+        f"{BY_HAND}",
+        [
+            "Every token has a score for every other",
+            "The mask sets the scores of later tokens to −∞",
+        ],
+    )
+
+
+FIGURES = attention_step, score_functions, score_scaling, masks, masked_scores

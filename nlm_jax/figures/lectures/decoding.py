@@ -1,213 +1,237 @@
 """The running example at inference: token by token, in beams, and with a cache."""
 
-import timeit
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from matplotlib.axes import Axes
+from scipy.special import log_softmax, softmax
 
-from nlm_jax.api.model import Model
-from nlm_jax.api.tracing import Trace
-from nlm_jax.config.run import DecodeConfig
-from nlm_jax.decoding import beams
+from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import (
+    END,
     START,
     Box,
-    Wire,
-    aside,
-    chart,
     column,
     framed,
+    from_frame,
     grid,
-    label,
+    overlay,
     row,
-    titled,
-    wired,
+    spaced,
 )
-from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.lectures.small_translator import QUESTION, translator
-from nlm_jax.figures.lectures.subjects import name_of, traced
-from nlm_jax.figures.lectures.translation import SPECIALS, logits_for
-from nlm_jax.figures.shapes import bars, chip, chips, legend, logarithmic, matrix, shown, sign
-from nlm_jax.models import EncoderDecoder
-from nlm_jax.report.style import GREEN, GREY
+from nlm_jax.figures.lectures.generation import Greedy, forward, greedy, search
+from nlm_jax.figures.lectures.small_translator import QUESTION
+from nlm_jax.figures.lectures.subjects import MOST_TOKENS, name_of
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import ATTENTION, FAINT, KEY, OUTPUT, PLAIN, TOKEN, VALUE
+from nlm_jax.figures.shapes import arrow, chip, chips, matrix, part, vector
+from nlm_jax.figures.text import aside, formula, label, shown
+from nlm_jax.figures.wires import Wire, upwards, wired
+from nlm_jax.report.style import INK, tint
 
-TIMED_LENGTHS, WIDEST_BEAM, SHOWN_STEPS = (16, 64, 256), 8, 6
+STEPS, WIDEST_BEAM, PRUNED = 5, 8, 2
+SPECIALS = "A translator's first token and </s> are the slides' <SOS> and <EOS>."
 
 
-def inference_steps(text: str = QUESTION, model: Any = None) -> Sheet:
-    """Greedy decoding, one step for each token."""
-    loaded, about = translator(model)
-    trace, labels = traced(loaded, text), loaded.tokenizer.labels
-    read, logits = logits_for(loaded, trace)
-    lines, steps = [], []
-    for step, p in enumerate(np.asarray(jax.nn.softmax(logits)), start=1):
-        best, so_far = np.argsort(-p)[:3].tolist(), labels(read[:step])
-        steps.append({"inputs": so_far, "candidates": labels(best), "probabilities": p[best]})
-        chosen = chip(labels(trace.target)[step - 1], GREEN)
-        lines.append(
-            [
-                aside(f"step {step}"),
-                chips(so_far, 300),
-                sign("→"),
-                bars(labels(best), p[best], 70),
-                sign("→"),
-                chosen,
-            ]
-        )
+def output_layer(text: str = QUESTION, model: Any = None, step: int = 2) -> Sheet:
+    """From the last vector to logits, to probabilities, to one token."""
+    found = _decoded(model, text, step)
+    if step > len(found.written):
+        raise NlmError(f"step is {step}.\nThe text ends after {len(found.written)} steps.")
+    read, labels = found.first + found.written[: step - 1], found.model.tokenizer.labels
+    h, logits = (own[-1] for own in forward(found.model, found.source, read))
+    p, best, ids = softmax(logits), int(logits.argmax()), np.argsort(-logits)[:6].tolist()
+    cell, marked = (80, 38), [(ids.index(best), 0)]
+    steps = row(
+        vector(h, TOKEN, formula("h"), digits=None, cell=(34, 6 * cell[1] / len(h))),
+        arrow(formula("W h + b")),
+        vector(logits[ids], TOKEN, "logits", labels(ids), digits=1, cell=cell),
+        arrow("softmax"),
+        vector(p[ids], OUTPUT, "probabilities", digits=3, span=(0, 1), cell=cell, marked=marked),
+        arrow("argmax"),
+        chip(labels([best])[0], OUTPUT),
+    )
+    sizes = (
+        f"h has {len(h):,} numbers. These are the {len(ids)} likeliest of {len(logits):,} tokens."
+    )
     return Sheet(
-        "At inference, each new token becomes the next step's input",
-        column(
-            row(aside("source"), chips(labels(trace.ids))),
-            grid(lines, (14, 14), across=[START, START, START, 1, START, START]),
-            gap=16,
-            align=START,
-        ),
-        {"steps": steps, "translation": loaded.tokenizer.decode(trace.target)},
-        f"The three likeliest tokens of each step, of which the first is taken. {SPECIALS} {about}",
+        "The last vector becomes a probability for every token",
+        column(row(aside("so far"), chips(labels(read))), steps, aside(sizes), gap=22),
+        {"h": h, "ids": ids, "logits": logits[ids], "probabilities": p[ids], "best": best},
+        f"h is the last layer's output for the last token, shown as shades. {found.about}",
     )
 
 
-def beam_search(text: str = QUESTION, model: Any = None, width: int = 3) -> Sheet:
+def inference_steps(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> Sheet:
+    """Greedy decoding, one step for each token."""
+    found = _decoded(model, text, steps)
+    labels, columns, numbers, wires = found.model.tokenizer.labels, [], [], []
+    read, written = found.first + found.written, labels(found.written)
+    inputs = [chip(token) for token in labels(read[len(found.first) - 1 : -1])]
+    outputs = [chip(token, OUTPUT) for token in written]
+    for step, p in enumerate(softmax(found.logits, axis=-1)):
+        best, so_far = np.argsort(-p)[:3].tolist(), labels(read[: len(found.first) + step])
+        numbers.append({"inputs": so_far, "candidates": labels(best), "probabilities": p[best]})
+        rivals = [
+            [label(name), label(shown(own))]
+            for name, own in zip(labels(best), p[best], strict=True)
+        ]
+        likeliest = framed(grid(rivals, (8, 2), [START, END]), OUTPUT, pad=5, fill=0.04)
+        own = upwards(
+            inputs[step], part("decoder", ATTENTION, width=110), likeliest, outputs[step], gap=32
+        )
+        columns.append(from_frame(step + 1, own))
+        if step:
+            turn = (columns[step - 1].width - outputs[step - 1].width) / 2 + 11
+            wires.append(Wire(outputs[step - 1], inputs[step], "rl", OUTPUT, 2, turn=turn))
+    return Sheet(
+        "Each new token becomes the next step's input",
+        column(wired(row(*columns, gap=22), wires), _given(found), gap=30),
+        {"steps": numbers, "translation": found.model.tokenizer.decode(found.written)},
+        "Each step shows its three likeliest tokens, of which the first is taken. The decoder also "
+        f"sees all the earlier tokens. {SPECIALS} {found.about}",
+        [f'Step {n}: the likeliest token is "{token}"' for n, token in enumerate(written[:-1], 1)],
+    )
+
+
+def beam_search(
+    text: str = "I love the library", model: Any = None, width: int = 2, steps: int = STEPS
+) -> Sheet:
     """The tree of a beam search."""
     if width > WIDEST_BEAM:
         raise NlmError(f"width is {width}.\nThe figure has room for {WIDEST_BEAM} beams.")
-    loaded, about = translator(model)
-    states = list(_searching(loaded, trace := traced(loaded, text), width))
-    labels, last = loaded.tokenizer.labels, states[-1]
-    best = tuple(last.tokens[0, : last.lengths[0]].tolist())
-    levels: list[dict[tuple[int, ...], float]] = [{(): 0.0}]
-    for step, state in enumerate(states[: len(best)], start=1):
-        kept = zip(
-            state.beams[0, :, :step].tolist(), state.log_probabilities[0].tolist(), strict=True
-        )
-        ranked = sorted(kept, key=lambda beam: -beam[1])
-        levels.append({tuple(ids): log_p for ids, log_p in ranked if np.isfinite(log_p)})
-    # The last step's survivors are those that did not end, and lose to the one that did.
-    levels[-1] = {best: float(last.scores[0]) * len(best) ** DecodeConfig().length_penalty}
-
-    nodes: dict[tuple[int, ...], Box] = {}
-    for ids, log_p in (item for level in levels for item in level.items()):
-        name = labels(ids[-1:] or [loaded.module.config.start_id])[0]
-        inside = column(label(name), aside(shown(log_p)), gap=0)
-        nodes[ids] = framed(inside, GREEN if ids == best[: len(ids)] else GREY, 62, pad=4)
-    tree = row(*(column(*map(nodes.__getitem__, level)) for level in levels), gap=34, align=START)
-    wires = (
-        Wire(nodes[ids[:-1]], node, "rl", *((GREEN, 2.2) if ids == best[: len(ids)] else (GREY, 1)))
-        for ids, node in nodes.items()
-        if ids
+    found = _decoded(model, text, steps)
+    (levels, best), labels = (
+        search(found, width, steps, width + PRUNED),
+        found.model.tokenizer.labels,
     )
-    steps = [[{"tokens": labels(i), "log_p": p} for i, p in level.items()] for level in levels[1:]]
+    root = chip(labels(found.first)[-1])
+    nodes: dict[tuple[int, ...], Box] = {(): root}
+    columns, wires, last = [root], [], len(levels) + 1
+    for step, level in enumerate(levels, start=1):
+        for ids, log_p, is_kept in level:
+            inside = column(
+                label(labels(ids)[-1], INK if is_kept else PLAIN),
+                label(shown(log_p), INK if is_kept else PLAIN),
+                gap=0,
+            )
+            plain = framed(inside, TOKEN if is_kept else tint(PLAIN, 0.4), 100, 6, 0.2 * is_kept)
+            wins = ids == best[: len(ids)]
+            winner = from_frame(last, framed(inside, OUTPUT, 100, 6, 0.3))
+            nodes[ids] = overlay(from_frame(1, plain, last - 1), winner) if wins else plain
+            wires.append(
+                Wire(
+                    nodes[ids[:-1]],
+                    nodes[ids],
+                    "rl",
+                    *((FAINT, 2) if is_kept else (tint(PLAIN, 0.5), 1)),
+                )
+            )
+        columns.append(from_frame(step, column(*(nodes[beam.ids] for beam in level), gap=14)))
+    log_p = next(beam.log_p for beam in levels[-1] if beam.ids == best)
+    greedy_log_p = float(log_softmax(found.logits, axis=-1).max(-1).sum())
+    decode = found.model.tokenizer.decode
+    results = [
+        [label(name, colour), label(" ".join(labels(ids)), colour), label(shown(own), colour)]
+        for name, ids, own, colour in (
+            ("beam search", best, log_p, OUTPUT),
+            ("greedy", found.written, greedy_log_p, FAINT),
+        )
+    ]
+    tree = wired(row(*columns, gap=40), wires)
     return Sheet(
-        f"Beam search keeps the {width} likeliest beginnings",
+        "Beam search finds a likelier text than greedy decoding"
+        if log_p > greedy_log_p + 1e-3
+        else f"Beam search keeps the {width} likeliest beginnings",
         column(
-            row(aside("source"), chips(labels(trace.ids))), wired(tree, wires), gap=16, align=START
+            _given(found), tree, from_frame(last, grid(results, (24, 4), [END, START, END])), gap=22
         ),
-        {"steps": steps, "translation": loaded.tokenizer.decode(best)},
-        "Under each token is the log-probability of the text up to it. Green is the text that ends "
-        f"with the best score. Others that end are not drawn. {about}",
+        {
+            "steps": [
+                [{"tokens": labels(b.ids), "log_p": b.log_p, "kept": b.is_kept} for b in own]
+                for own in levels
+            ],
+            "translation": decode(best),
+            "greedy": {"translation": decode(found.written), "log_p": greedy_log_p},
+        },
+        "Under each token is the log-probability of the text up to it, and the pale candidates are "
+        f"pruned. The search stops after at most {steps} steps. {found.about}",
+        [f"Step {n}: the {width} likeliest beginnings are kept" for n in range(1, last)],
     )
 
 
-def kv_cache(text: str = QUESTION, model: Any = None) -> Sheet:
-    """The cache filling, and the time of a step with it and without."""
-    loaded, about = translator(model)
-    if not isinstance(module := loaded.module, EncoderDecoder):
+def kv_cache(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> Sheet:
+    """The keys and values that each step computes, with a cache and without."""
+    found = _decoded(model, text, steps)
+    if not isinstance(config := found.model._folder.config.network, TransformerConfig):
         raise NlmError(f"{name_of(model)} is an RNN, and has no cache.\nGive a Transformer.")
-    trace = traced(loaded, text)
-    read = trace.read[:SHOWN_STEPS]
-    source = jnp.array([trace.ids])
-    _, cache, encoded = _start(module, source, len(read))
-    names, snapshots = loaded.tokenizer.labels(read), []
-    for token in read:
-        _, cache = _step(module, jnp.array([token]), cache, encoded)
-        snapshots.append(np.asarray(cache.layers[0].joined().keys[0, :, :12]))
-    full = float(np.abs(snapshots[-1]).max())
-    panels = (
-        matrix(keys, f"step {n + 1}", () if n else names, digits=None, full=full, cell=(8, 18))
-        for n, keys in enumerate(snapshots)
+    tokens = found.model.tokenizer.labels(found.first + found.written[:-1])
+    lengths = range(len(found.first), len(tokens) + 1)
+    # A multiplication and an addition for each weight of W^K and W^V, in every layer.
+    for_a_token = 4 * config.width * config.key_width * (config.decoder_layers or config.layers)
+    side = float(np.clip(170 / len(tokens), 11, 30))
+
+    def pair(is_computed: bool) -> Box:
+        shade = 0.85 if is_computed else 0.1
+        halves = (
+            matrix([shade], colour, digits=None, span=(0, 1), cell=(side - 3, 28))
+            for colour in (KEY, VALUE)
+        )
+        return row(*halves, gap=0)
+
+    panels, counts = [], {}
+    for name, known in {
+        "without a cache": [0] * len(lengths),
+        "with a cache": [0, *lengths[:-1]],
+    }.items():
+        heading = matrix(
+            np.zeros(len(tokens)), "white", columns=tokens, digits=None, cell=(2 * side, 0)
+        )
+        rows = [
+            from_frame(step, row(*(pair(at >= cached) for at in range(length)), gap=6))
+            for step, (length, cached) in enumerate(zip(lengths, known, strict=True), start=1)
+        ]
+        counts[name] = computed = sum(lengths) - sum(known)
+        total = label(f"{computed} computed: {computed * for_a_token:,} FLOPs")
+        triangle = column(heading, *rows, gap=5, align=START)
+        panels.append([label(name, bold=True), triangle, from_frame(len(lengths), total)])
+    numbered = (from_frame(n, aside(f"step {n}")) for n in range(1, len(lengths) + 1))
+    key = (
+        label("key", KEY),
+        label("and"),
+        label("value:", VALUE),
+        pair(True),
+        label("computed"),
+        Box(10),
+        pair(False),
+        label("read from the cache"),
     )
-    times = _times(module, source)
-
-    def plot(axes: Axes) -> None:
-        for (name, seconds), style in zip(times.items(), ("o-", "s--"), strict=True):
-            axes.plot(TIMED_LENGTHS, 1000 * np.array(seconds), style, label=name)
-        logarithmic(axes, "x", TIMED_LENGTHS)
-        axes.set(xlabel="tokens so far", ylabel="milliseconds for the next", ylim=(0, None))
-        legend(axes)
-
-    filling = titled("The first layer's keys", row(*panels, gap=12))
+    body = grid(
+        [*zip([Box(), spaced(numbered, 33), Box()], *panels, strict=True)], (40, 10), down=END
+    )
     return Sheet(
-        "With a cache, each token's keys and values are computed once",
-        column(filling, chart(plot, 400, 190), gap=20),
-        {"keys": snapshots, "lengths": TIMED_LENGTHS, "seconds": times},
-        "Each step writes one row, of which 12 numbers are shown. Without the cache, the decoder "
-        f"reads all the tokens again. The times are this {jax.default_backend().upper()}'s, each "
-        f"the best of ten. {about}",
+        "With a cache, each key and value is computed once",
+        column(body, row(*key, gap=7), gap=22),
+        {
+            "tokens": tokens,
+            "computed": counts,
+            "flops": {n: c * for_a_token for n, c in counts.items()},
+        },
+        "The FLOPs are counted for the keys and values of self-attention alone, in all the layers. "
+        f"Without a cache, the rest of each block is computed again too. {found.about}",
+        [f"Step {n} needs the key and value of every token so far" for n in range(1, len(lengths))],
     )
 
 
-@nnx.jit(static_argnums=2)
-def _start(module: Any, source: jax.Array, max_new_tokens: int) -> tuple[Any, Any, Any]:
-    return module.start(source, jnp.ones_like(source), max_new_tokens)
+def _decoded(model: Any, text: str, steps: int) -> Greedy:
+    if steps > MOST_TOKENS:
+        raise NlmError(f"{steps} steps are too many.\nThe figure has room for {MOST_TOKENS}.")
+    return greedy(model, text, steps)
 
 
-@nnx.jit
-def _step(module: Any, tokens: jax.Array, cache: Any, source: Any) -> tuple[jax.Array, Any]:
-    return module.step(tokens, cache, source)
+def _given(found: Greedy) -> Box:
+    name = "source" if found.source else "prompt"
+    return row(aside(name), chips(found.model.tokenizer.labels(found.prompt)))
 
 
-def _searching(model: Model, trace: Trace, width: int) -> Iterator[beams.Searched]:
-    """The library's own search, stopped after each step."""
-    max_new_tokens, ends = 2 * len(trace.target), jnp.array(model._folder.end_ids)
-    first, cache, source = _start(model.module, jnp.array([trace.ids]), max_new_tokens)
-
-    @nnx.jit
-    def advance(module: Any, state: beams.Searched, source: Any) -> beams.Searched:
-        step, penalty = partial(module.step, source=source), DecodeConfig().length_penalty
-        return beams.advance(
-            step, state, state.steps + 1, jnp.array([max_new_tokens]), ends, penalty
-        )
-
-    state = beams.begin(first, cache, max_new_tokens, width)
-    while not state.done[0] and state.steps < max_new_tokens:
-        yield jax.device_get(state := advance(model.module, state, source))
-
-
-def _times(module: EncoderDecoder, source: jax.Array) -> dict[str, list[float]]:
-    """Both sides are compiled, and neither encodes the source again."""
-    graph, parameters = nnx.split(module)
-
-    @jax.jit
-    def cached(parameters: Any, *arguments: Any) -> jax.Array:
-        return nnx.merge(graph, parameters).step(*arguments)[0]
-
-    @jax.jit
-    def afresh(parameters: Any, ids: jax.Array, encoded: Any) -> jax.Array:
-        model = nnx.merge(graph, parameters)
-        x = model.embeddings(ids, jnp.arange(ids.shape[1])[None])
-        return model.logits(
-            model.decoder(x, jnp.ones_like(ids), source=encoded)[:, -1], model.embeddings
-        )
-
-    def seconds(run: Any, *arguments: Any) -> float:
-        return min(
-            timeit.repeat(
-                lambda: run(parameters, *arguments).block_until_ready(), number=1, repeat=11
-            )[1:]
-        )
-
-    encoded = nnx.jit(EncoderDecoder.encode)(module, source)
-    return {
-        "with the cache": [seconds(cached, *_start(module, source, n)) for n in TIMED_LENGTHS],
-        "without": [seconds(afresh, jnp.ones((1, n), int), encoded) for n in TIMED_LENGTHS],
-    }
-
-
-FIGURES = inference_steps, beam_search, kv_cache
+FIGURES = output_layer, inference_steps, beam_search, kv_cache

@@ -1,27 +1,37 @@
 """The lectures' claims, as the experiments measured them."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.pairs import read_pairs
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import END, START, Box, aside, chart, grid, label, row
-from nlm_jax.figures.drawing import Sheet
+from nlm_jax.figures.boxes import END, START, Box, column, grid, row
+from nlm_jax.figures.charts import SERIES, chart, legend, lines, logarithmic_x, logarithmic_y
 from nlm_jax.figures.lectures.records import recorded
 from nlm_jax.figures.lectures.small_translator import translator
 from nlm_jax.figures.lectures.subjects import name_of
-from nlm_jax.figures.shapes import bar, legend, logarithmic, shown
-from nlm_jax.report.style import legible
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import PLAIN
+from nlm_jax.figures.shapes import bar
+from nlm_jax.figures.text import aside, label, shown, titled
+from nlm_jax.report.style import BLUE
 from nlm_jax.tasks.translate.translations import bleu_by_length as scored_by_length
 
-STYLES = ("o-", "s--", "^-.", "D:", "v-", "P--")
-Curves = Mapping[str, tuple[Sequence[Any], Sequence[float]]]
+RUNGS = {
+    "word2vec-frozen": "word vectors, frozen",
+    "word2vec": "word vectors, fine-tuned",
+    "bilm-frozen": "small biLM, frozen",
+    "bilm": "small biLM, fine-tuned",
+    "bert-tiny": "BERT-tiny",
+    "minilm": "MiniLM",
+    "bert-base": "BERT-base",
+}
+MODELS = {"bilm": "small biLM", "bert-base": "BERT-base"}
+LAYERS = {"rnn": "plain RNN", "lstm": "LSTM", "transformer": "Transformer"}
 
 
 def bleu_by_length(results: Any = None, model: tuple = (), data: Any = None) -> Sheet:
@@ -32,128 +42,199 @@ def bleu_by_length(results: Any = None, model: tuple = (), data: Any = None) -> 
         sources, targets = zip(*read_pairs(str(data), DataConfig()).read(), strict=True)
         written = {name_of(m): [out["text"] for out in translator(m)[0](sources)] for m in model}
         groups = {name: scored_by_length(sources, own, targets) for name, own in written.items()}
-        about = f"Greedy translations of {data}."
+        about = f"The pairs are those of {data}."
     else:
         found, about = recorded("bottleneck", results)
         groups = {name: own["test_by_length"] for name, own in found["models"].items()}
-        epochs = found["settings"]["train.epochs"]
-        about = f"Multi30k's test set, after epoch {epochs}, with one seed. {about}"
+        about = (
+            "The two RNNs differ only in attention. They translate Multi30k's captions from "
+            "German, one to four joined into a source, and each was trained with one seed. "
+            f"{about}"
+        )
     curves = {
-        name: ([own["words"] for own in group], [own["bleu"] for own in group])
+        name: ([_span(own["words"]) for own in group], [own["bleu"] for own in group])
         for name, group in groups.items()
     }
+
+    def plot(axes: Axes) -> None:
+        lines(axes, curves, "words in the source", "BLEU")
+        axes.set_ylim(0, 1.1 * max(max(own) for _, own in curves.values()) or 1)
+        legend(axes)
+
     return Sheet(
-        "What a long source does to each translator",
-        _lines(curves, "words in the source", "BLEU", floor=0),
+        "BLEU by the length of the source"
+        if model or results
+        else "Without attention, BLEU falls as the source grows",
+        chart(plot, 580),
         groups,
-        f"The preset rnn has no attention. BLEU is lower-cased. {about}",
+        f"BLEU is lower-cased, for greedy translations. {about}",
     )
 
 
 def scores_compared(results: Any = None) -> Sheet:
     """The six score functions, each in a trained RNN."""
     found, about = recorded("scores", results)
-    bleus = {name: own["bleu"] for name, own in found["scores"].items()}
+    bleus = {name.replace("_", " "): own["bleu"] for name, own in found["scores"].items()}
+    ranked, seeds = (
+        dict(sorted(bleus.items(), key=lambda item: -item[1]["mean"])),
+        len(found["seeds"]),
+    )
+    epochs = found["settings"]["train.epochs"]
+    runs = "one seed, so small gaps may be chance" if seeds == 1 else f"the mean of {seeds} seeds"
     return Sheet(
-        "How much the score function matters",
-        _ranked(bleus, 1, "BLEU"),
+        f"In a short run, {next(iter(ranked))} scores did best",
+        _ranked(ranked, 1, f"BLEU after {epochs} epochs: {runs}"),
         bleus,
-        f"Luong's decoder on Multi30k's validation set, after epoch "
-        f"{found['settings']['train.epochs']}. {about}",
+        f"Each is in Luong's decoder, and is scored on Multi30k's validation set. {about}",
     )
 
 
 def complexity(results: Any = None) -> Sheet:
-    """The complexity table's three columns, and the time."""
+    """The FLOPs of each kind of layer, on both sides of n = d."""
     found, about = recorded("complexity", results)
-    titles = {
-        "flops": "FLOPs",
-        "seconds": "seconds",
-        "sequential": "sequential products",
-        "path": "longest path",
-    }
-    panels = []
-    for key, title in titles.items():
-        own = {name: layer[key] for name, layer in found["layers"].items()}
-        curves = {
-            f"{name}: {shown(fit['exponent'], 1)}": (fit["lengths"], fit["values"])
-            for name, fit in own.items()
-        }
-        panels.append(_lines(curves, "length n", title, log="xy", size=(340, 170)))
+    kinds = "self-attention", "recurrent", "convolutional", "restricted self-attention"
+    fits = {kind: found["layers"][kind]["flops"] for kind in kinds}
+
+    def plot(axes: Axes) -> None:
+        lines(
+            axes,
+            {n: (own["lengths"], own["values"]) for n, own in fits.items()},
+            "length n",
+            "FLOPs of one layer",
+        )
+        logarithmic_x(axes, fits["recurrent"]["lengths"])
+        logarithmic_y(axes)
+        axes.axvline(found["width"], color=PLAIN, lw=1.5, ls=":")
+        axes.text(
+            found["width"] / 1.08,
+            0.92,
+            f"n = d = {found['width']}",
+            ha="right",
+            transform=axes.get_xaxis_transform(),
+        )
+        legend(axes)
+
     return Sheet(
-        "Self-attention pays n² for short paths and no waiting",
-        grid([panels[:2], panels[2:]], (24, 20), across=END),
+        "Self-attention is cheaper than an RNN only while n < d",
+        chart(plot, 580),
         found["layers"],
-        "Beside each name is the fitted power of n. The table of Vaswani et al. (2017) has a "
-        "cost of n² for self-attention and n for the rest; n steps for the recurrent layer "
-        f"alone; and paths of 1, n, log n (which needs dilation) and n/r. {about}",
+        "The FLOPs of the matrix products are counted in the traced program. As in the table of "
+        "Vaswani et al. (2017), attention is counted without its projections. The convolution is "
+        f"{found['kernel']} wide, and the window {found['window']}. {about}",
     )
 
 
 def gradients(results: Any = None) -> Sheet:
-    """The size of a gradient, against distance and against depth."""
+    """The size of a gradient, against the distance that it travels."""
     found, about = recorded("gradients", results)
-    distance = {name: (range(len(own)), own) for name, own in found["distance"].items()}
-    depth, spread = (
-        {name: (range(1, len(own) + 1), own) for name, own in found[key].items()}
-        for key in ("depth", "spread")
-    )
-    gradient, block, size = "size of the gradient", "block, from the bottom", (330, 200)
+    curves = {
+        LAYERS[name]: (range(len(own)), own) for name, own in reversed(found["distance"].items())
+    }
+
+    def plot(axes: Axes) -> None:
+        lines(axes, curves, "tokens back from the output", "size of the gradient")
+        logarithmic_y(axes)
+        legend(axes)
+
     return Sheet(
-        "A gradient fades with distance in an RNN, and not in a Transformer",
-        row(
-            _lines(distance, "tokens back", gradient, log="y", size=(260, 200)),
-            _lines(depth, block, gradient, floor=0, size=size),
-            _lines(spread, block, "spread of the tokens", floor=0, size=size),
-            gap=16,
-            align=START,
-        ),
-        {key: found[key] for key in ("distance", "depth", "spread")},
-        "With random weights, as the median of three seeds. Without residuals the norms keep the "
-        f"gradient from vanishing, but all tokens collapse into one vector. {about}",
+        "Gradients fade with distance in RNNs, but not in attention",
+        chart(plot, 600),
+        {"distance": found["distance"]},
+        "This is the gradient of the last output with respect to each input, with random weights, "
+        f"as the median of three seeds. {about}",
+    )
+
+
+def residuals_compared(results: Any = None) -> Sheet:
+    """Training curves at three depths, with residual connections and without."""
+    found, about = recorded("residuals", results)
+
+    def panel(name: str, is_last: bool) -> Box:
+        def plot(axes: Axes) -> None:
+            means = {
+                f"{depth} block{'s' * (depth != '1')}": (
+                    found["steps"],
+                    np.mean(runs, axis=0).tolist(),
+                )
+                for depth, runs in found["losses"][name].items()
+            }
+            lines(axes, means, "step", "" if is_last else "training loss")
+            axes.axhline(found["unigram"], color=PLAIN, lw=1.5, ls=":", label="no context")
+            axes.set(title=name, ylim=(1.8, 3.8))
+            if is_last:
+                legend(axes)
+
+        return chart(plot, 280, 300)
+
+    first, second = found["losses"]
+    return Sheet(
+        "Training with residual connections and without"
+        if results
+        else "Without residuals, a deep Transformer does not learn",
+        row(panel(first, False), panel(second, True)),
+        {key: found[key] for key in ("steps", "unigram", "losses")},
+        f"Each curve is the mean of {len(found['seeds'])} seeds, for a post-norm language model "
+        "on Shakespeare's characters. The dotted line is the loss of their frequencies alone. "
+        f"{about}",
     )
 
 
 def positions_compared(results: Any = None) -> Sheet:
     """Kinds of position, on a task that needs word order."""
     found, about = recorded("word-order", results)
-    tests = {"as_long": "as long as in training", "longer": "longer"}
-    accuracy = {
-        test: {n: own["accuracy"][test] for n, own in found["positions"].items()} for test in tests
-    }
+    runs = {name: 100 * np.array(own) for name, own in reversed(found["accuracy"].items())}
+
+    def plot(axes: Axes) -> None:
+        curves = {name: (found["lengths"], own.mean(0)) for name, own in runs.items()}
+        lines(
+            axes,
+            curves,
+            f"tokens in the text (trained on {found['trained_length']})",
+            "accuracy, %",
+        )
+        for own, (colour, _) in zip(runs.values(), SERIES, strict=False):
+            axes.fill_between(
+                found["lengths"], own.min(0), own.max(0), color=colour, alpha=0.12, lw=0
+            )
+        axes.set(xticks=found["lengths"], ylim=(40, 103))
+        legend(axes)
+
     return Sheet(
-        "Who bites whom? With no positions, a Transformer can only guess",
-        row(
-            *(
-                _ranked(accuracy[test], 100, f"accuracy, % ({name})")
-                for test, name in tests.items()
-            ),
-            gap=30,
-        ),
-        accuracy,
-        f"Generated sentences, each in both orders, so that guessing gives 50%. {about}",
+        "Without positions, a model can only guess who bites whom",
+        chart(plot, 620),
+        {key: found[key] for key in ("lengths", "accuracy")},
+        'A text has a clause like "dog bites man" at a random place, and comes in both orders, '
+        f"so guessing gives 50%. Lines are the mean of {len(found['seeds'])} seeds, and bands "
+        f"their range. {about}",
     )
 
 
 def bank(results: Any = None) -> Sheet:
     """The two senses of "bank", in word2vec, the biLM and BERT."""
     found, about = recorded("bank", results)
-    panels = []
-    top = max(own["between_senses"] for layers in found["models"].values() for own in layers)
-    for name, layers in found["models"].items():
-        numbers = [own["layer"] for own in layers]
-        curves = {
-            key.replace("_", " "): (numbers, [own[key] for own in layers])
-            for key in ("between_senses", "within_a_sense")
-        }
-        panels.append(
-            _lines(curves, f"layer of {name}", "cosine distance", "", 0, 1.1 * top, (220, 180))
-        )
+    tops = {MODELS.get(name, name): own[-1] for name, own in found["models"].items()}
+    kinds = {"within_a_sense": ("same sense", PLAIN), "between_senses": ("other sense", BLUE)}
+    most, cells = max(own[key] for own in tops.values() for key in kinds) or 1, []
+    for name, own in tops.items():
+        for first, (key, (kind, colour)) in zip((True, False), kinds.items(), strict=True):
+            cells.append(
+                [
+                    label(name * first, bold=True),
+                    label(kind),
+                    bar(own[key] / most, colour, 420, 28),
+                    label(shown(own[key])),
+                ]
+            )
+        cells.append([Box(0, 14)])
     return Sheet(
-        'word2vec has one "bank", and contextual models move its senses apart',
-        row(*panels, gap=10),
+        'word2vec has one "bank", and BERT tells its senses apart',
+        titled(
+            aside('cosine distance between two vectors of "bank"'),
+            grid(cells[:-1], (16, 8), [START, END, START, END]),
+            END,
+        ),
         found["models"],
-        f"The mean distance between the word's vectors in {len(found['money'])} model-labelled "
+        f"The bars are mean distances in the top layer, over {len(found['money'])} model-labelled "
         f"sentences about money and {len(found['river'])} about rivers. {about}",
     )
 
@@ -163,14 +244,22 @@ def labels_saved(results: Any = None) -> Sheet:
     found, about = recorded("labels-saved", results)
     curves: dict[str, tuple[list[int], list[float]]] = {}
     for own in found["results"]:
-        examples, accuracies = curves.setdefault(f"{own['start']} weights", ([], []))
+        examples, accuracies = curves.setdefault(own["start"], ([], []))
         examples.append(own["examples"])
         accuracies.append(100 * own["mean"])
+
+    def plot(axes: Axes) -> None:
+        lines(axes, curves, "labelled examples", "accuracy on SST-2 dev, %")
+        logarithmic_x(axes, examples)
+        axes.set_ylim(bottom=50)
+        legend(axes)
+
     return Sheet(
         "Pre-training saves labelled data",
-        _lines(curves, "labelled examples", "accuracy on SST-2 dev, %", log="x", floor=50),
+        chart(plot, 620),
         {"results": found["results"]},
-        f"BERT-tiny, as the mean of {len(found['seeds'])} seeds. Guessing gives 51%. {about}",
+        f"BERT-tiny starts from its pretrained weights or from random ones. Each point is the mean "
+        f"of {len(found['seeds'])} seeds, and guessing gives 51%. {about}",
     )
 
 
@@ -178,52 +267,32 @@ def ladder(results: Any = None) -> Sheet:
     """SST-2 with word vectors, a biLM and BERT."""
     found, about = recorded("ladder", results)
     rungs = {own["name"]: own for own in found["rungs"]}
+    once = [RUNGS.get(name, name) for name, own in rungs.items() if len(own["runs"]) == 1]
     return Sheet(
         "From word vectors to BERT, on one task",
-        _ranked(rungs, 100, "accuracy on SST-2 dev, %"),
+        _ranked(
+            {RUNGS.get(n, n): own for n, own in rungs.items()},
+            100,
+            f"accuracy on SST-2 dev, %, from {found['examples']:,} examples",
+        ),
         rungs,
-        f"Each is trained on {found['examples']:,} examples. The word vectors and the biLM were "
-        f"pretrained on a far smaller corpus than the other two. {about}",
+        f"Each is the mean of {len(found['seeds'])} seeds"
+        + f", but for one seed of {' and '.join(once)}" * bool(once)
+        + f". The word vectors and the biLM were pretrained on far less text. {about}",
     )
 
 
-def _lines(
-    curves: Curves,
-    x: str,
-    y: str,
-    log: str = "",
-    floor: float | None = None,
-    ceiling: float | None = None,
-    size: tuple[int, int] = (440, 240),
-) -> Box:
-    def plot(axes: Axes) -> None:
-        for number, (name, (xs, ys)) in enumerate(curves.items()):
-            style, every = STYLES[number % len(STYLES)], max(1, len(xs) // 8) if len(xs) > 16 else 1
-            axes.plot(xs, ys, style, label=legible(name), markevery=every, clip_on=False)
-        if all(isinstance(value, int) for value in xs):
-            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-        for which in log:
-            logarithmic(axes, which, xs if which == "x" else ())
-        axes.set(xlabel=x, ylabel=y)
-        axes.set_ylim(floor, ceiling)
-        legend(axes)
-
-    return chart(plot, *size)
+def _span(words: str) -> str:
+    return "–".join(dict.fromkeys(words.split(" to ")))
 
 
 def _ranked(results: Mapping[str, Mapping[str, Any]], scale: float, measure: str) -> Box:
-    """A bar for each mean, with the runs behind it."""
-    most = max(1, *(own["mean"] for own in results.values()))  # a share's bar is full at 100%
-    number = partial(shown, digits=1)
-    several = any(len(own["runs"]) > 1 for own in results.values())
-    lines = [[label(""), label(measure, bold=True), label(""), aside("each seed" * several)]]
-    for name, own in results.items():
-        runs = aside(", ".join(map(number, scale * np.array(own["runs"]))) * several)
-        mean = label(number(scale * own["mean"]))
-        lines.append(
-            [label(name.replace("_", " ")), bar(own["mean"] / most, length=200), mean, runs]
-        )
-    return grid(lines, (10, 8), across=[END, START, END, START])
+    most = max(1, *(own["mean"] for own in results.values()))  # A share's bar is full at 100%.
+    cells = [
+        [label(name), bar(own["mean"] / most, BLUE, 440, 26), label(shown(scale * own["mean"], 1))]
+        for name, own in results.items()
+    ]
+    return column(grid(cells, (14, 14), END), aside(measure), gap=18)
 
 
 FIGURES = (
@@ -231,6 +300,7 @@ FIGURES = (
     scores_compared,
     complexity,
     gradients,
+    residuals_compared,
     positions_compared,
     bank,
     labels_saved,

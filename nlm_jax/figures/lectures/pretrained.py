@@ -1,40 +1,34 @@
 """What a pretrained Transformer does with a sentence."""
 
-import re
-import unicodedata
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.collections import LineCollection
+from matplotlib.patches import Rectangle
 
 from nlm_jax.api.model import Model
-from nlm_jax.config.networks import Word2VecConfig
-from nlm_jax.data.text import composed
-from nlm_jax.errors import NlmError, excerpt
-from nlm_jax.figures.boxes import (
-    END,
-    START,
-    Box,
-    Wire,
-    aside,
-    chart,
-    column,
-    grid,
-    label,
-    paragraph,
-    row,
-    titled,
-    wired,
+from nlm_jax.errors import NlmError
+from nlm_jax.figures.boxes import END, START, Box, Page, column, framed, grid, overlay, row, spaced
+from nlm_jax.figures.lectures.heads import captured, followed
+from nlm_jax.figures.lectures.subjects import (
+    BERT,
+    TIRED,
+    check_known,
+    index_of,
+    name_of,
+    opened,
+    place_of,
+    traced,
 )
-from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.lectures.subjects import BERT, name_of, opened, traced
-from nlm_jax.figures.shapes import bar, chip, legend, matrix, shown
-from nlm_jax.report.style import BLUE, ORANGE, tint
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import ATTENTION, FEED_FORWARD, OUTPUT, PLAIN, QUERY, TOKEN
+from nlm_jax.figures.shapes import LINE, matrix, part, span_of, strip
+from nlm_jax.figures.text import aside, formula, label, paragraph, shown, titled
+from nlm_jax.figures.wires import Wire, wired
+from nlm_jax.report.style import INK, tint
 from nlm_jax.report.viewer import AttentionMap
 
-TIRED = "The animal didn't cross the street because it was too tired."
-WIDE = "The animal didn't cross the street because it was too wide."
 # Model-labelled. The noun comes first in half of them, so that no head wins by position.
 PRONOUNS = (
     ("The dog ignored the ball because it was asleep.", "dog"),
@@ -49,96 +43,158 @@ PRONOUNS = (
 BANKS = (
     "She keeps all her money in a bank.",
     "He asked the bank for a loan.",
-    "I arrived at the bank after crossing the street.",
-    "I arrived at the bank after crossing the river.",
+    "The bank raised its interest rates.",
+    "We fished from the bank of the river.",
     "Reeds grow along the bank of the stream.",
-    "She prefers to just sit on a bank and relax.",
+    "The boat drifted to the muddy bank.",
 )
-SHOWN_OF_A_VECTOR = 64
+SHOWN_OF_A_VECTOR = 24
 
 
 def coreference(
-    text: tuple[str, ...] = (TIRED, WIDE), model: Any = BERT, word: str = "it"
+    text: tuple[str, ...] = (TIRED,),
+    model: Any = BERT,
+    word: tuple[str, ...] = ("it",),
+    layer: int | None = None,
+    head: int | None = None,
 ) -> Sheet:
-    """Where "it" looks, when the animal is too tired and when the street is too wide."""
-    loaded = opened(model)
-    on_nouns = np.mean([_to_its_noun(loaded, *labelled) for labelled in PRONOUNS], axis=0)
-    layer, head = map(int, np.unravel_index(on_nouns.argmax(), on_nouns.shape))
-    panels, sentences = [], []
-    for sentence in text:
-        own, at = _own_attention(loaded, sentence), _place(loaded, sentence, word)
-        weights = own.weights[layer, head, at]
-        sentences.append({"tokens": own.key_tokens, "weights": weights})
-        panels.append(_fan(own.query_tokens[at], own.key_tokens, weights))
-    return Sheet(
-        f'Where "{word}" looks, in layer {layer + 1}, head {head + 1}',
-        row(*panels, gap=40, align=START),
-        {"layer": layer + 1, "head": head + 1, "sentences": sentences},
-        f"The model is {name_of(model)}. Of its {on_nouns.size} heads, this one gives the most "
-        f'weight from "it" to the right noun in {len(PRONOUNS)} other, model-labelled sentences: '
-        f"{on_nouns.max():.2f} on average, against {on_nouns.mean():.2f} for all the heads. The "
-        "sentences shown had no part in the choice, so the head may get them wrong.",
-    )
-
-
-def all_heads(text: str = TIRED, model: Any = BERT) -> Sheet:
-    """Every layer and head at a glance."""
-    own = _own_attention(opened(model), text)
-    _, heads, length, _ = own.weights.shape
-    side = min(max(600 / heads, 24), 110) / length
-    lines = [
-        [
-            label(""),
-            *(aside(f"head {head + 1}" if heads <= 12 else f"{head + 1}") for head in range(heads)),
-        ]
-    ]
-    for layer, maps in enumerate(np.sqrt(own.weights)):
-        squares = (matrix(weights, digits=None, full=1, cell=(side, side)) for weights in maps)
-        lines.append([aside(f"layer {layer + 1}"), *squares])
-    return Sheet(
-        "Heads differ in where they look",
-        grid(lines, (4, 4)),
-        {"tokens": own.key_tokens, "weights": own.weights.astype(float).round(4)},
-        f"{name_of(model)} on: {' '.join(own.key_tokens)}. In each square a row looks at the "
-        "columns, and the shade is the root of the weight. A diagonal is a head that looks at a "
-        "neighbour, and a column is one token that all look at.",
-    )
-
-
-def residual_stream(text: str = TIRED, model: Any = BERT, word: str = "it") -> Sheet:
-    """One token's vector, layer by layer."""
-    loaded = opened(model)
-    if (stream := traced(loaded, text).stream) is None:
-        raise NlmError(f"{name_of(model)} has no residual stream.\nGive a Transformer.")
-    vectors = stream[:, _place(loaded, text, word)]
-    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-    kept = {
-        "the layer before": (units[1:] * units[:-1]).sum(1),
-        "the embedding": units[1:] @ units[0],
-    }
-    names = ["embedding", *(f"layer {number}" for number in range(1, len(vectors)))]
-    start = units[:, :SHOWN_OF_A_VECTOR]
-
-    def plot(axes: Axes) -> None:
-        for (name, cosines), style in zip(kept.items(), ("o-", "s--"), strict=True):
-            axes.plot(range(1, len(vectors)), cosines, style, label=name)
-        axes.set(
-            xlabel="layer", ylabel="cosine with", ylim=(min(0, *map(min, kept.values())), 1.03)
+    """Where "it" looks, when the animal is too tired."""
+    if len(word) not in (1, len(text)):
+        raise NlmError(
+            f"There are {len(word)} words for {len(text)} texts.\nGive one, or one for each."
         )
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        legend(axes)
-
-    title, full = f"Its first {start.shape[1]} numbers, at length 1", 2.5 * float(start.std())
+    loaded, panels, sentences = opened(model), [], []
+    is_ours = layer is head is None
+    layer, head, how = _head_for_pronouns(loaded, layer, head)
+    for sentence, pronoun in zip(text, word * (len(text) // len(word)), strict=True):
+        own, at = _own_attention(loaded, sentence), place_of(loaded, sentence, pronoun)
+        weights, tokens = own.weights[layer, head, at], own.key_tokens
+        sentences.append(
+            {
+                "tokens": tokens,
+                "word": tokens[at],
+                "weights": weights,
+                "most": tokens[weights.argmax()],
+            }
+        )
+        panels.append(_arches(tokens, at, weights, max(40, 300 / len(text) - 110)))
+    looks = (f'"{own["word"]}" looks most at "{own["most"]}"' for own in sentences[:2])
     return Sheet(
-        f'Each block updates the vector of "{word}", and does not replace it',
-        row(
-            matrix(start, title, names, digits=None, full=full, cell=(5, 17)),
-            chart(plot, 240, 190),
-            gap=26,
+        f"In layer {layer + 1}, head {head + 1}, {', and '.join(dict.fromkeys(looks))}"
+        if len(text) <= 2
+        else f"Where a word looks in layer {layer + 1}, head {head + 1}",
+        column(*panels, gap=16),
+        {"layer": layer + 1, "head": head + 1, "sentences": sentences},
+        f"The model is {name_of(model)}. {how}"
+        + ' One head is no proof of understanding: with "too wide" in place of "too tired", this '
+        'one still prefers "animal" to "street".'
+        * (model == BERT and is_ours and text == (TIRED,)),
+    )
+
+
+def all_heads(
+    text: str = TIRED, model: Any = BERT, layer: int | None = None, head: int = 1
+) -> Sheet:
+    """Every layer and head at a glance, and one of them with its tokens."""
+    own = _own_attention(opened(model), text)
+    layers, heads, length, _ = own.weights.shape
+    chosen = index_of("layer", layer or min(3, layers), layers), index_of("head", head, heads)
+    side = max(LINE + 4, 340 / max(layers, heads))
+
+    def paint(page: Page, x: float, y: float) -> None:
+        # One image of all the squares, with a line of pixels between them, is quick to draw.
+        padded = np.pad(
+            np.sqrt(own.weights), [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=np.nan
+        )
+        squares = padded.swapaxes(1, 2).reshape(layers * (length + 2), -1)
+        edges = x, x + heads * side, y + layers * side, y
+        page.imshow(
+            squares, "Blues", extent=edges, aspect="auto", interpolation="none", vmin=0, vmax=1
+        )
+        corner = x + chosen[1] * side, y + chosen[0] * side
+        page.add_artist(Rectangle(corner, side, side, fill=False, ec=OUTPUT, lw=3))
+
+    def numbered(count: int) -> list[Box]:
+        return [overlay(label(str(n + 1)), Box(side, side)) for n in range(count)]
+
+    overview = grid(
+        [
+            [Box(), Box(), titled(aside("head"), row(*numbered(heads), gap=0))],
+            [
+                aside("layer"),
+                column(*numbered(layers), gap=0),
+                Box(heads * side, layers * side, paint),
+            ],
+        ],
+        (4, 0),
+    )
+    name = label(f"layer {chosen[0] + 1}, head {chosen[1] + 1}", OUTPUT, bold=True)
+    return Sheet(
+        "Each head has its own pattern of attention",
+        row(overview, titled(name, _lines_between(own.key_tokens, own.weights[chosen])), gap=50),
+        {"tokens": own.key_tokens, "weights": own.weights.astype(float).round(4)},
+        f"The model is {name_of(model)}. In each square a row looks at the columns, and the shade "
+        "is the root of the weight. A diagonal is a head that looks at a neighbour, and a column "
+        "is one token that all look at. On the right, each token on the left looks at those on "
+        "the right.",
+    )
+
+
+def residual_stream(
+    text: str = TIRED, model: Any = BERT, word: str | None = None, layer: int = 1
+) -> Sheet:
+    """One token's vector on its way through a block."""
+    loaded = opened(model)
+    sites = "residual_in", "attention_output", "residual_mid", "feed_forward_output", "residual"
+    (tokens, found), at = captured(loaded, text, layer, *sites), followed(loaded, text, word)
+    vectors = {site: own[at] for site, own in zip(sites, found, strict=True)}
+    norm_first = loaded._folder.config.network.norm_first  # type: ignore[attr-defined]
+    starts = [own[:SHOWN_OF_A_VECTOR] for own in vectors.values()]
+    colours = TOKEN, ATTENTION, TOKEN, FEED_FORWARD, TOKEN
+    strips = [
+        strip(own, colour, 130, 30, span=span_of(starts))
+        for own, colour in zip(starts, colours, strict=True)
+    ]
+    sums = [part("add" if norm_first else "add, norm", PLAIN) for _ in range(2)]
+    names = ("norm,\n" * norm_first + name for name in ("self-attention", "feed-forward"))
+    sublayers = [*map(part, names, colours[1::2])]
+    updates = [
+        titled(label("update", c), own) for own, c in zip(strips[1::2], colours[1::2], strict=True)
+    ]
+    stream = [strips[0], sums[0], strips[2], sums[1], strips[4]]
+    branches = [sublayers[0], updates[0], sublayers[1], updates[1], Box()]
+    branches = [
+        column(Box(0, 22), own, gap=6) if n % 2 == 0 else own for n, own in enumerate(branches)
+    ]
+    wires = [Wire(*ends, "rl", TOKEN, 4) for ends in pairwise(stream)]
+    for n in range(2):
+        wires += [
+            Wire(stream[2 * n], sublayers[n], "tb", TOKEN),
+            Wire(sublayers[n], strips[2 * n + 1], "rl", colours[2 * n + 1]),
+            Wire(strips[2 * n + 1], sums[n], "bt", colours[2 * n + 1], 2.5),
+        ]
+    below = [
+        aside(f'"{tokens[at]}", into\nblock {layer}'),
+        Box(),
+        Box(),
+        Box(),
+        aside(f"out of\nblock {layer}"),
+    ]
+    rule = (
+        r"x \leftarrow x + \mathrm{Sublayer}(\mathrm{Norm}(x))"
+        if norm_first
+        else r"x \leftarrow \mathrm{LayerNorm}(x + \mathrm{Sublayer}(x))"
+    )
+    return Sheet(
+        "Each sublayer adds an update to the residual stream",
+        column(
+            wired(grid([branches, [Box(0, 50)], stream, below], (44, 10)), wires),
+            formula(rule, size=26),
+            gap=34,
         ),
-        {"vectors": vectors, "cosine_with": kept},
-        "Attention and the feed-forward layer each add to the vector that they read. Blue is above "
-        f"zero, orange below. This is the word's first token, for {name_of(model)} on: {text}",
+        vectors,
+        f"The shades are the first {len(starts[0])} numbers of each vector, on one scale, for the "
+        f"word's first token. The model is {name_of(model)}, and the text is: {text}",
     )
 
 
@@ -147,21 +203,36 @@ def contextual_vectors(
 ) -> Sheet:
     """The vector of "bank", in different sentences."""
     loaded, found = opened(model), {}
-    places = [_place(loaded, sentence, word) for sentence in text]
+    check_known(loaded, " ".join(text))
+    places = [place_of(loaded, sentence, word) for sentence in text]
     for name, layer in {"embeddings": 0, "last layer": -1}.items():
         tokens = loaded.embed(text, settings={"embed.pooling": "none", "embed.layer": layer})
         vectors = np.array([own[at] for own, at in zip(tokens, places, strict=True)])
         units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
         found[name] = units @ units.T
     numbered = [str(number) for number in range(1, len(text) + 1)]
-    key = [[label(n), paragraph(own, 520, 12)] for n, own in zip(numbered, text, strict=True)]
-    maps = (matrix(own, name, numbered, numbered, full=1.1) for name, own in found.items())
+    sentences = [paragraph(own, 480) for own in text]
+    down = max(min(48, 300 / len(text)), *(own.height for own in sentences))
+    cosines = found["last layer"]
+    span = float(cosines.min()) - 0.05, 1.15
+    shades = matrix(
+        cosines,
+        TOKEN,
+        f'cosine of two "{word}" vectors',
+        numbered,
+        numbered,
+        span=span,
+        cell=(56, down),
+    )
+    names = spaced(sentences, down)
     return Sheet(
-        f'"{word}" starts with one vector, and its sentence makes it another',
-        column(grid(key, (10, 2), across=START), row(*maps, gap=30), gap=16),
+        f'Each sentence gives "{word}" its own vector',
+        row(names, shades, align=END),
         {"sentences": text, "cosines": found},
-        f"The cosine between its first token's vectors in two sentences, in {name_of(model)}. "
-        "The embeddings differ only by position. In word2vec every cosine would be 1.",
+        f"The vectors are those of the word's first token, in the last layer of {name_of(model)}. "
+        "In word2vec every cosine would be 1."
+        + ' The slide\'s "sit on a bank and relax" is left out, since BERT does not take it for a '
+        "river's." * (text == BANKS and model == BERT),
     )
 
 
@@ -172,42 +243,71 @@ def _own_attention(model: Model, text: str) -> AttentionMap:
     return next(iter(maps.values()))
 
 
-def _place(model: Model, text: str, word: str) -> int:
-    """The index of the first token of a word, counting any special tokens and prefix."""
-    text, pattern = composed(text), re.escape(composed(word))
-    if not any(unicodedata.east_asian_width(letter) == "W" for letter in word):  # no spaces there
-        pattern = rf"(?<!\w){pattern}(?!\w)"
-    if len(word.split()) != 1 or not (found := re.search(pattern, text, re.IGNORECASE)):
-        raise NlmError(f"{excerpt(text)} has no word {word!r}.\nName one with --set word=WORD.")
-    if isinstance(model._folder.config.network, Word2VecConfig):
-        raise NlmError(f"{name_of(model)} has one vector for a word.\nGive a contextual model.")
-    prefix = composed(model._folder.prefix(model._config.data.prefix))
-    (located,) = model.tokenizer.locate_all([(prefix + text,)])
-    starts, stops = located.spans.T
-    is_bare_space = np.isin(model.tokenizer.tokens(located.ids.tolist()), "\u2581")
-    is_bare_space = is_bare_space[located.first : located.first + len(starts)]
-    reached = (starts < stops) & (stops > len(prefix) + found.start()) & ~is_bare_space
-    return located.first + int(reached.argmax())
+def _head_for_pronouns(model: Model, layer: int | None, head: int | None) -> tuple[int, int, str]:
+    """The indices of the user's head, or of the best among those that the user leaves open."""
+    network: Any = model._folder.config.network
+    counts = {"layer": (layer, network.layers), "head": (head, getattr(network, "heads", 1))}
+    allowed = [
+        [index_of(name, n, most)] if n else [*range(most)] for name, (n, most) in counts.items()
+    ]
+    if layer and head:
+        return layer - 1, head - 1, "The layer and the head were given."
+    on_nouns = np.mean([_to_its_noun(model, *labelled) for labelled in PRONOUNS], axis=0)
+    among = on_nouns[np.ix_(*allowed)]
+    best = np.unravel_index(among.argmax(), among.shape)
+    how = (
+        f'Of {among.size} heads, this one gives the most weight from "it" to the right noun in '
+        f"{len(PRONOUNS)} other, model-labelled sentences: {among.max():.2f} on average, against "
+        f"{among.mean():.2f} for all of them."
+    )
+    return allowed[0][best[0]], allowed[1][best[1]], how
 
 
 def _to_its_noun(model: Model, sentence: str, noun: str) -> np.ndarray:
     weights = _own_attention(model, sentence).weights
-    return weights[:, :, _place(model, sentence, "it"), _place(model, sentence, noun)]
+    return weights[:, :, place_of(model, sentence, "it"), place_of(model, sentence, noun)]
 
 
-def _fan(word: str, tokens: list[str], weights: np.ndarray) -> Box:
-    source, ends = chip(word, ORANGE), [Box(2, 2) for _ in tokens]
-    lines = [
-        [end, label(token), bar(weight, length=80), label(shown(weight))]
-        for end, token, weight in zip(ends, tokens, weights, strict=True)
+def _arches(tokens: list[str], at: int, weights: np.ndarray, rise: float) -> Box:
+    words = [
+        framed(label(token), QUERY, pad=3, fill=0.3)
+        if n == at
+        else framed(label(token), ATTENTION, pad=3, fill=0.7 * weight)
+        for n, (token, weight) in enumerate(zip(tokens, weights, strict=True))
     ]
+    strong = [n for n in range(len(tokens)) if weights[n] >= 0.02]
+    below = [overlay(label(shown(w)), Box(48)) if w >= 0.04 else Box() for w in weights]
+    far = max([1, *(abs(n - at) for n in strong)])
     wires = (
-        Wire(source, end, "rl", tint(BLUE, min(1, 0.15 + 2 * weight)), 0.5 + 4 * weight)
-        for end, weight in zip(ends, weights, strict=True)
-        if weight >= 0.02
+        Wire(
+            words[at],
+            words[n],
+            "tt",
+            tint(ATTENTION, min(1, 0.25 + 1.5 * weights[n])),
+            1 + 12 * weights[n],
+            arch=rise * (abs(n - at) / far) ** 0.7,
+            head=False,
+        )
+        for n in strong
+        if n != at
     )
-    targets = grid(lines, (6, 3), across=[START, START, START, END])
-    return titled(f"… {' '.join(tokens[-4:-1])}", wired(row(source, targets, gap=60), wires))
+    return column(Box(0, rise), wired(grid([words, below], (2, 6)), wires), gap=6)
+
+
+def _lines_between(tokens: list[str], weights: np.ndarray) -> Box:
+    down, across = max(LINE - 0.5, min(34, 340 / len(tokens))), 130
+
+    def paint(page: Page, x: float, y: float) -> None:
+        pairs = np.argwhere(weights >= 0.02)
+        ends = [[(x, y + (i + 0.5) * down), (x + across, y + (j + 0.5) * down)] for i, j in pairs]
+        strength = weights[*pairs.T].clip(0, 1)
+        page.add_collection(LineCollection(ends, colors=ATTENTION, alpha=strength, linewidths=3))
+
+    left, right = (
+        spaced((label(token, colour) for token in tokens), down, side)
+        for colour, side in ((QUERY, END), (INK, START))
+    )
+    return row(left, Box(across, down * len(tokens), paint), right, gap=8)
 
 
 FIGURES = coreference, all_heads, residual_stream, contextual_vectors

@@ -1,12 +1,16 @@
-"""The two tables of Vu's lecture, with this library's own results under them."""
+"""The tables of Vu's lecture. Our own results stand apart, since they are on other data."""
 
 from typing import Any
 
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.drawing import Sheet
+from nlm_jax.figures.boxes import CENTRE, Box, column, framed, row
 from nlm_jax.figures.lectures.records import recorded
 from nlm_jax.figures.lectures.subjects import name_of, opened
-from nlm_jax.figures.shapes import table
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import ATTENTION, PLAIN
+from nlm_jax.figures.shapes import Line, table
+from nlm_jax.figures.text import aside, formula, label, titled
+from nlm_jax.report.style import BLUE, INK
 
 # Vaswani et al. (2017): BLEU and training FLOPs, for English to German and then to French.
 WMT = {
@@ -32,91 +36,137 @@ GLUE_METRICS |= {
 }
 GLUE = {
     "Pre-OpenAI SOTA": (80.6, 80.1, 66.1, 82.3, 93.2, 35.0, 81.0, 86.0, 61.7),
-    "BiLSTM + ELMo + attention": (76.4, 76.1, 64.8, 79.8, 90.4, 36.0, 73.3, 84.9, 56.8),
+    "BiLSTM + ELMo": (76.4, 76.1, 64.8, 79.8, 90.4, 36.0, 73.3, 84.9, 56.8),
     "OpenAI GPT": (82.1, 81.4, 70.3, 87.4, 91.3, 45.4, 80.0, 82.3, 56.0),
     "BERT-base": (84.6, 83.4, 71.2, 90.5, 93.5, 52.1, 85.8, 88.9, 66.4),
     "BERT-large": (86.7, 85.9, 72.1, 92.7, 94.9, 60.5, 86.5, 89.3, 70.1),
 }
-RECORDED_AS = {
-    "mnli": "MNLI-m",
-    "qqp": "QQP",
-    "cola": "CoLA",
-    "stsb": "STS-B",
-    "mrpc": "MRPC",
-    "rte": "RTE",
+RECORDED_AS = {"SST-2": "sst2", "CoLA": "cola", "STS-B": "stsb", "MRPC": "mrpc", "RTE": "rte"}
+# Vaswani et al. (2017): the cost of a layer, its sequential steps, and its longest path.
+COMPLEXITY = {
+    "self-attention": (r"n^2 \cdot d", "1", "1"),
+    "recurrent": (r"n \cdot d^2", "n", "n"),
+    "convolutional": (r"k \cdot n \cdot d^2", "1", r"\log_k n"),
+    "restricted self-attention": (r"r \cdot n \cdot d", "1", "n / r"),
 }
 
 
+def three_architectures() -> Sheet:
+    """Where attention has taken the place of recurrence."""
+    uses = {
+        "within the encoder": ("RNN or CNN", "RNN or CNN", "attention"),
+        "within the decoder": ("RNN or CNN", "RNN or CNN", "attention"),
+        "between the two": ("one fixed vector", "attention", "attention"),
+    }
+    cells: list[Line] = [
+        [
+            where,
+            *(
+                framed(label(own), ATTENTION if own == "attention" else PLAIN, 180, 16)
+                for own in kinds
+            ),
+        ]
+        for where, kinds in uses.items()
+    ]
+    return Sheet(
+        "The Transformer uses attention everywhere",
+        table(["", "seq2seq", "seq2seq with\nattention", "Transformer"], cells, CENTRE, (22, 26)),
+        uses,
+        "The comparison is Lena Voita's, as Vu's lecture shows it.",
+    )
+
+
+def complexity_table() -> Sheet:
+    """The cost, the sequential steps and the path length of four kinds of layer."""
+    cells: list[Line] = [
+        [name, *(formula(f"O({own})", size=24) for own in row)] for name, row in COMPLEXITY.items()
+    ]
+    header = ["layer", "cost", "sequential\nsteps", "longest\npath"]
+    return Sheet(
+        "Self-attention pays n² for short paths and no waiting",
+        column(
+            table(header, cells, CENTRE, (50, 22)),
+            aside("n is the length, d the width, k the kernel's size, and r the window's."),
+            gap=30,
+        ),
+        COMPLEXITY,
+        "The table is that of Vaswani et al. (2017). The convolution's path needs dilation, and is "
+        "O(n / k) without it. The figure complexity shows the costs as counted.",
+    )
+
+
 def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
-    """BLEU against training cost: the paper's, and ours."""
+    """BLEU against training cost, as published."""
+
+    def cells(*numbers: Any) -> Line:
+        return [
+            "" if n is None else _power(n) if at % 2 else f"{n:.1f}" for at, n in enumerate(numbers)
+        ]
+
+    ours, about = {}, ""
     if model:
         runs = {name_of(own): opened(own).results or {} for own in model}
         if lacking := [name for name, run in runs.items() if "bleu" not in run]:
             raise NlmError(f"{lacking[0]} has no BLEU.\nGive a translate run that held pairs out.")
         ours = {name: (run["bleu"], run["flops"]) for name, run in runs.items()}
-        data, about = "their own data", "Each is from that run's results.json."
-    else:
-        found, about = recorded("bottleneck", results)
+    elif results:
+        found, about = recorded("translators", results)
         ours = {
             n: (own["test_bleu"], own["validation"]["flops"]) for n, own in found["models"].items()
         }
-        (long,), data = recorded("multi30k", results)[0]["runs"][:1], "Multi30k"
-        ours["transformer-small, for longer"] = long["test"]["bleu"], long["flops"]
-
-    def cells(numbers: tuple) -> list[str]:
-        kinds = (".1f", ".1e") * 2
-        return [
-            "" if n is None else format(n, kind).replace("+", "")
-            for n, kind in zip(numbers, kinds, strict=False)
-        ]
-
+    rows = [
+        [label(name, BLUE if "Transformer" in name else INK), *cells(*own)]
+        for name, own in WMT.items()
+    ]
+    published = table(
+        ["", "German\nBLEU", "\nFLOPs", "French\nBLEU", "\nFLOPs"], rows, gaps=(34, 10)
+    )
+    apart = table(
+        ["on other data", "BLEU", "FLOPs"], [[name, *cells(*own)] for name, own in ours.items()]
+    )
     return Sheet(
-        "The Transformer translated better, for fewer FLOPs",
-        table(
-            ["", "", "BLEU", "FLOPs", "BLEU, French", "FLOPs, French"],
-            [[name, "published", *cells(numbers)] for name, numbers in WMT.items()],
-            [[name, f"ours, on {data}", *cells(numbers)] for name, numbers in ours.items()],
-            words=2,
-        ),
+        "The big Transformer beat ensembles, for fewer FLOPs",
+        row(published, *[framed(apart, PLAIN, pad=14, fill=0.08)] * bool(ours), gap=40),
         {"published": WMT, "ours": ours},
-        "The published rows are those of Vaswani et al. (2017), from English to German and to "
-        f"French. Ours are on other data, so they compare only with each other. {about}",
+        "The table is that of Vaswani et al. (2017), for translation from English on WMT 2014. "
+        + "The framed runs are on other data, so they compare only with each other. " * bool(ours)
+        + about,
     )
 
 
 def glue_table(results: Any = None) -> Sheet:
-    """The GLUE table: BERT's paper's, and ours."""
-    found, about = recorded("glue-bert-tiny", results)
-    means = {RECORDED_AS[task]: own["mean"] for task, own in found["tasks"].items()}
-    runs = {
-        "BERT-tiny": means | {"SST-2": recorded("sst2-bert-tiny", results)[0]["mean"]},
-        "BERT-base": {"MRPC": recorded("mrpc", results)[0]["mean"]},
-    }
-    ours = {
-        name: {task: 100 * own[GLUE_METRICS[task]] for task, own in tasks.items()}
-        for name, tasks in runs.items()
-    }
+    """The GLUE table of BERT's paper, and BERT-base as fine-tuned here."""
+    runs = {task: recorded(name, results) for task, name in RECORDED_AS.items()}
+    ours = {task: 100 * found["mean"][GLUE_METRICS[task]] for task, (found, _) in runs.items()}
     averages = {name: sum(scores) / len(scores) for name, scores in GLUE.items()}
+    rows = [
+        [
+            label(text, BLUE if "BERT" in name else INK)
+            for text in (name, *(f"{s:.1f}" for s in (*own, averages[name])))
+        ]
+        for name, own in GLUE.items()
+    ]
+    header = [
+        "published, test",
+        *(task.replace("MNLI-", "MNLI\n") for task in GLUE_METRICS),
+        "mean",
+    ]
+    here = row(*(label(f"{task} {score:.1f}") for task, score in ours.items()), gap=28)
+    apart = titled("BERT-base fine-tuned by nlm_jax, on the dev sets", here)
     return Sheet(
         "BERT raised the score on every GLUE task",
-        table(
-            ["", "", *GLUE_METRICS, "Average"],
-            [
-                [name, "published, test", *(f"{s:.1f}" for s in (*own, averages[name]))]
-                for name, own in GLUE.items()
-            ],
-            [
-                [name, "ours, dev", *(f"{own[t]:.1f}" if t in own else "" for t in GLUE_METRICS)]
-                for name, own in ours.items()
-            ],
-            words=2,
-        ),
+        column(table(header, rows, gaps=(14, 14)), framed(apart, PLAIN, pad=18, fill=0.08), gap=44),
         {"tasks": list(GLUE_METRICS), "published": GLUE, "averages": averages, "ours": ours},
-        "The published rows are those of Devlin et al. (2019). F1 is given for QQP and MRPC, "
-        "Matthews for CoLA, Spearman for STS-B, and otherwise accuracy. The averages are "
-        "recomputed, which makes the slide's 71.0 for ELMo 70.9. Dev scores do not compare with "
-        f"test scores, and our MNLI and QQP are small subsets. {about}",
+        "The table is that of Devlin et al. (2019). F1 is given for QQP and MRPC, Matthews for "
+        "CoLA, Spearman for STS-B, and otherwise accuracy. The means are recomputed, which makes "
+        "the slide's 71.0 for ELMo 70.9. Our scores are of one seed, and dev scores do not "
+        f"compare with test scores. {runs['CoLA'][1]}",
     )
 
 
-FIGURES = vaswani_table, glue_table
+def _power(number: float) -> Box:
+    digits, exponent = f"{number:.1e}".split("e")
+    return formula(rf"{digits} \cdot 10^{{{int(exponent)}}}")
+
+
+FIGURES = three_architectures, complexity_table, vaswani_table, glue_table

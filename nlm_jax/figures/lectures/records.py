@@ -21,4 +21,7 @@ def recorded(name: str, results: Any) -> tuple[dict[str, Any], str]:
         raise Unavailable(f"No {name}.json has been recorded.\nRun it, and give --results.")
     found = read_json(path)
     where = os.fspath(path) if own else f"the project's {name}.json"
-    return found, f"Recorded, not run now: {where}, on {found['machine']['cpu'].split(',')[0]}."
+    return (
+        found,
+        f"The numbers are from {where}, measured on {found['machine']['cpu'].split(',')[0]}.",
+    )

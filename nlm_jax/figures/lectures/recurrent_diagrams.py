@@ -6,23 +6,14 @@ from typing import Any
 
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    START,
-    Box,
-    Wire,
-    aside,
-    column,
-    grid,
-    label,
-    row,
-    titled,
-    wired,
-)
-from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.lectures.blocks import config_of, part
+from nlm_jax.figures.boxes import END, Box, column, grid, row
+from nlm_jax.figures.lectures.configs import config_of
 from nlm_jax.figures.lectures.subjects import name_of, words_of
-from nlm_jax.figures.shapes import chip
-from nlm_jax.report.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, YELLOW
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, TOKEN, VALUE
+from nlm_jax.figures.shapes import chip, chips, part
+from nlm_jax.figures.text import aside, formula, label, titled
+from nlm_jax.figures.wires import Wire, wired
 
 SOURCE, TARGET = "Where is the library", "Dónde está la biblioteca"
 
@@ -30,36 +21,106 @@ SOURCE, TARGET = "Where is the library", "Dónde está la biblioteca"
 def seq2seq(text: str = SOURCE, pair: str | None = None, model: Any = "rnn") -> Sheet:
     """An RNN translator, and its bottleneck."""
     config = config_of(model, Seq2SeqConfig, "encoder-decoder")
+    source, target = words_of(text), _target(text, pair)
+    encoder, read = _states("h", VALUE, len(source)), [*map(chip, source)]
+    decoder, fed = _states("s", QUERY, len(target) + 1), [*map(chip, ["<s>", *target])]
+    outputs, bridge = (
+        [chip(word, OUTPUT) for word in (*target, "</s>")],
+        part("one\nvector", OUTPUT),
+    )
+    blank = [Box() for _ in range(len(source) + 1)]
+    cells = [[*blank, *outputs], [*encoder, bridge, *decoder], [*read, Box(), *fed]]
+    wires = [Wire(*ends, "rl") for ends in pairwise(cells[1])]
+    wires += [
+        Wire(*ends) for ends in zip(read + fed + decoder, encoder + decoder + outputs, strict=True)
+    ]
+    names = label("encoder", VALUE, bold=True), Box(340), label("decoder", QUERY, bold=True)
     return Sheet(
-        "Without attention, one vector has to carry the whole source",
-        _translator(dataclasses.replace(config, attention="none"), text, pair),
+        "Without attention, one vector carries the whole source",
+        column(wired(grid(cells, (20, 50)), wires), row(*names), gap=26),
         dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. However long the source is, the decoder is given "
-        f"{config.width} numbers.",
+        f"However long the source is, the decoder of {name_of(model)} is given {config.width} "
+        "numbers.",
     )
 
 
 def seq2seq_attention(
     text: str = SOURCE, pair: str | None = None, model: Any = "rnn-bahdanau"
 ) -> Sheet:
-    """The same with Bahdanau's attention, or Luong's."""
+    """One step of Bahdanau's attention."""
     config = config_of(model, Seq2SeqConfig, "encoder-decoder")
     if config.attention == "none":
         raise NlmError(f"{name_of(model)} has no attention.\nDraw seq2seq, or give rnn-luong.")
-    how = {
-        "bahdanau": "Bahdanau's decoder asks with its previous state, and reads the answer.",
-        "luong": "Luong's decoder asks with its new state, and predicts from the answer.",
-    }
+    is_luong, source, target = (
+        config.attention == "luong",
+        words_of(text),
+        [*_target(text, pair), "</s>"],
+    )
+    encoder, read = _states("h", VALUE, len(source)), [*map(chip, source)]
+    decoder, fed = _states("s", QUERY, 2), [*map(chip, ["<s>", target[0]])]
+    weights = [
+        part(formula(rf"\alpha_{{{n + 1}}}"), ATTENTION, width=54) for n in range(len(source))
+    ]
+    output, context = (
+        chip(target[1], OUTPUT),
+        part(formula(r"c = \Sigma_i\, \alpha_i\, h_i"), VALUE),
+    )
+    left = column(context, grid([weights, encoder, read], (34, 62)), gap=62)
+    right = grid([[Box(), output], [Box(0, 30)], decoder, fed], (80, 62))
+    wires = [Wire(*ends) for ends in zip(read + fed, encoder + decoder, strict=True)]
+    wires += [Wire(*ends, "rl") for ends in pairwise(encoder + decoder)]
+    wires += [Wire(b, a, "lr") for a, b in pairwise(encoder) if config.bidirectional]
+    wires += [Wire(*ends, "tb", VALUE, 2) for ends in zip(encoder, weights, strict=True)]
+    wires += [Wire(own, context, "tb", VALUE, 2) for own in weights]
+    wires += [Wire(*ends, "lr", QUERY, 2) for ends in pairwise(weights[::-1])]
+    wires += [Wire(decoder[is_luong], weights[-1], "tr", QUERY, 2.5), Wire(decoder[1], output)]
+    wires.append(
+        Wire(context, output, "rl", VALUE, 2.5)
+        if is_luong
+        else Wire(context, decoder[1], "rt", VALUE, 2.5)
+    )
+    query = "s_2" if is_luong else "s_1"
+    rule = formula(rf"\alpha_i = \mathrm{{softmax}}_i\ \mathrm{{score}}({query}, h_i)", ATTENTION)
     return Sheet(
-        "With attention, the decoder looks back at every source state",
-        _translator(config, text, pair),
+        "Luong's decoder attends with its new state, then predicts"
+        if is_luong
+        else "Bahdanau's decoder attends with its previous state",
+        column(wired(row(left, right, gap=110, align=END), wires), rule, gap=22),
         dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. One step's attention is drawn. "
-        f"{how[config.attention]}",
+        f"From the config of {name_of(model)}, whose score is {config.score.replace('_', ' ')}. "
+        "The decoder's second step is drawn. Purple is the query, and green is what the sum is "
+        "made of.",
     )
 
 
-def word2vec(text: str = "this movie is really great", model: Any = "skip-gram") -> Sheet:
+def luong_attention(text: str = SOURCE, pair: str | None = None) -> Sheet:
+    """One step of Luong's attention."""
+    return seq2seq_attention(text, pair, "rnn-luong")
+
+
+def sequential_parallel(text: str = SOURCE) -> Sheet:
+    """An RNN waits for each token, and self-attention does not."""
+    words, panels = words_of(text), []
+    for name, is_recurrent in {"RNN": True, "self-attention": False}.items():
+        inputs, colour = [*map(chip, words)], VALUE if is_recurrent else ATTENTION
+        states = [part(f"step {n * is_recurrent + 1}", colour) for n in range(len(words))]
+        wires = [
+            Wire(word, state)
+            for n, word in enumerate(inputs)
+            for state in (states[n : n + 1] if is_recurrent else states)
+        ]
+        wires += [Wire(*ends, "rl", colour, 2.5) for ends in pairwise(states) if is_recurrent]
+        panels.append(titled(name, wired(grid([states, inputs], (24, 120)), wires)))
+    return Sheet(
+        "An RNN takes a step for each word; attention takes one",
+        row(*panels, gap=70),
+        {"steps": {"rnn": len(words), "self-attention": 1}},
+        "A step here is work that has to wait for earlier work, within one layer. It holds for "
+        "reading a text, and for training. Generating still takes a step for each token.",
+    )
+
+
+def word2vec(text: str = "She keeps money in banks", model: Any = "skip-gram") -> Sheet:
     """CBOW and skip-gram."""
     config, words = config_of(model, Word2VecConfig, "encoder"), words_of(text)
     if len(words) < 2:
@@ -67,104 +128,70 @@ def word2vec(text: str = "this movie is really great", model: Any = "skip-gram")
     middle = len(words) // 2
     context = [w for at, w in enumerate(words) if 0 < abs(at - middle) <= config.window]
 
-    def panel(title: str, given: list[str], hidden: str, predicted: list[str]) -> Box:
+    def panel(title: str, does: str, given: list[str], hidden: str, predicted: list[str]) -> Box:
         inputs, outputs = (
-            [chip(w, BLUE, 60) for w in given],
-            [chip(w, GREEN, 60) for w in predicted],
+            [chip(w, TOKEN, 84) for w in given],
+            [chip(w, OUTPUT, 84) for w in predicted],
         )
-        vector = part(hidden, YELLOW, f"{config.width} numbers")
-        wires = [Wire(box, vector, "rl") for box in inputs] + [
-            Wire(vector, box, "rl") for box in outputs
+        middle = part(hidden, TOKEN)
+        wires = [Wire(box, middle, "rl") for box in inputs] + [
+            Wire(middle, box, "rl") for box in outputs
         ]
-        return titled(title, wired(row(column(*inputs), vector, column(*outputs), gap=36), wires))
+        body = row(column(*inputs, gap=22), middle, column(*outputs, gap=22), gap=50)
+        return titled(title, column(aside(does), wired(body, wires), gap=20))
 
+    cbow = panel("CBOW", "the context predicts the word", context, "mean\nvector", [words[middle]])
+    skip_gram = panel(
+        "skip-gram", "the word predicts its context", [words[middle]], "its\nvector", context
+    )
     return Sheet(
-        "word2vec learns a vector for each word from the words around it",
-        row(
-            panel("CBOW: the context predicts the word", context, "mean vector", [words[middle]]),
-            panel(
-                "Skip-gram: the word predicts its context", [words[middle]], "its vector", context
-            ),
-            gap=44,
-        ),
+        "word2vec learns a word's vector from the words around it",
+        column(chips(words, new=words[middle]), row(cbow, skip_gram, gap=80), gap=30),
         dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. The context is up to {config.window} words each "
-        "way.",
+        f"In {name_of(model)}, a vector has {config.width} numbers, and the context is up to "
+        f"{config.window} words each way.",
     )
 
 
-def elmo(text: str = "sit on a bank", model: Any = "elmo-small") -> Sheet:
+def elmo(text: str = "a bank loan", model: Any = "elmo-small") -> Sheet:
     """ELMo's two language models, and the mix of their layers."""
     config, words = config_of(model, BiLMConfig, "encoder"), words_of(text)
-    cell, half = config.cell.upper(), str(config.width // 2)
-    wires, panels, lasts = [], [], []
-    for way, colour in {"forward": SKY, "backward": YELLOW}.items():
-        rows = [[chip(word, BLUE, 50) for word in words]]
-        rows += [[part(cell, colour, half) for _ in words] for _ in range(config.layers)]
+    at, wires, panels, taken = (len(words) - 1) // 2, [], [], []
+    for way in ("forward", "backward"):
+        names = [words] + [[config.cell.upper()] * len(words)] * config.layers
+        rows = [
+            [chip(name, OUTPUT if n == at else TOKEN, 66) for n, name in enumerate(own)]
+            for own in names
+        ]
         wires += [Wire(*ends) for own in zip(*rows, strict=True) for ends in pairwise(own)]
         for line in rows[1:]:
             along = pairwise(line if way == "forward" else line[::-1])
             wires += [Wire(*ends, "rl" if way == "forward" else "lr") for ends in along]
-        panels.append(column(grid(rows[::-1], (20, 20)), label(f"{way} language model", bold=True)))
-        lasts.append(rows[-1][-1])
-    joined = part(
-        f'the states at "{words[-1]}", side by side',
-        PINK,
-        f"{config.layers + 1} layers × {config.width}",
-    )
-    mixed = part("a learned mix of the layers", GREEN, f"{config.width} numbers")
-    wires += [*(Wire(last, joined, "tb", ORANGE, 1.8) for last in lasts), Wire(joined, mixed)]
-    top = row(Box(panels[0].width - 60, 0), column(mixed, joined, gap=18))
+        panels.append(column(grid(rows[::-1], (24, 50)), label(way, bold=True), gap=14))
+        taken.append([line[at] for line in rows])
+    joined = [chip(f"{'+ ' * bool(n)}layer {n}", OUTPUT, 110) for n in range(config.layers + 1)]
+    for level, box in enumerate(joined):
+        # Each state reaches its layer's pair over the cells that stand in between.
+        wires += [Wire(own[level], box, "tt", OUTPUT, 2, arch=20) for own in taken]
+    mixed = part("the layers' weighted sum is", OUTPUT, f'the vector of "{words[at]}"')
+    middle = column(column(*joined[::-1], gap=50), label("concatenated", bold=True), gap=14)
+    wires += [Wire(a, b, "tb", OUTPUT, 2) for a, b in pairwise([*joined, mixed])]
     return Sheet(
-        "ELMo reads a sentence both ways, so a word's vector depends on it",
-        wired(column(top, row(*panels, gap=44), gap=40), wires),
+        "ELMo joins a word's states from both directions",
+        wired(column(mixed, row(panels[0], middle, panels[1], gap=50), gap=56), wires),
         dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. The embeddings count as a layer. Each direction is "
-        "trained to predict the next token that it would read.",
+        f"From the config of {name_of(model)}. The embeddings count as layer 0, and the sum's "
+        "weights are learned for each task. Each direction is trained to predict the next token "
+        "that it would read.",
     )
 
 
-def _translator(config: Seq2SeqConfig, text: str, pair: str | None) -> Box:
-    source, target = words_of(text), words_of(pair or (TARGET if text == SOURCE else "y₁ y₂ y₃"))
-    size = f"{config.layers} × " * (config.layers > 1) + str(config.width)
-    cell = config.cell.upper() if config.cell != "plain" else "RNN"
-    encoder = [part("bi" * config.bidirectional + cell, SKY, size) for _ in source]
-    decoder = [part(cell, YELLOW, size) for _ in range(len(target) + 1)]
-    inputs = [chip(word) for word in (*source, "<s>", *target)]
-    outputs = [chip(word, GREEN) for word in (*target, "</s>")]
-    looks = config.attention != "none"
-    bridge = part("last state", GREY if looks else ORANGE, str(config.width))
-    cells, blank = [*encoder, bridge, *decoder], [Box(0, 0) for _ in range(len(source) + 1)]
-    lines = [[*blank, *outputs], cells, [*inputs[: len(source)], Box(0, 0), *inputs[len(source) :]]]
-    wires = [Wire(*ends, "rl") for ends in pairwise(cells)]
-    wires += [Wire(b, a, "lr") for a, b in pairwise(encoder) if config.bidirectional]
-    wires += [
-        Wire(*ends)
-        for ends in zip([*inputs, *decoder], [*encoder, *decoder, *outputs], strict=True)
-    ]
-    body = grid(lines, (18, 22))
-    if not looks:
-        return wired(column(body, aside("encoder on the left, decoder on the right")), wires)
-
-    weights = part(
-        f"{config.score.replace('_', ' ')} scores, softmax", PINK, "a weight for each word"
-    )
-    context = part("weighted sum", PINK, str(config.width))
-    wires += [Wire(state, weights, "tb", PINK) for state in encoder] + [
-        Wire(weights, context, "rl", PINK)
-    ]
-    if config.attention == "bahdanau":
-        wires += [Wire(bridge, weights, "tb", ORANGE), Wire(context, decoder[0], "bl", ORANGE, 1.8)]
-    else:
-        wires += [
-            Wire(decoder[0], weights, "tb", ORANGE),
-            Wire(context, outputs[0], "bl", ORANGE, 1.8),
-        ]
-    # It ends above the last state, so that its arrows pass to the left of the outputs.
-    top = row(weights, context, gap=24)
-    shift = grid([line[: len(source) + 1] for line in lines], (18, 22)).width + 12 - top.width
-    top, body = row(Box(max(0, shift), 0), top, gap=0), row(Box(max(0, -shift), 0), body, gap=0)
-    return wired(column(top, body, gap=14, align=START), wires)
+def _target(text: str, pair: str | None) -> list[str]:
+    return words_of(pair or (TARGET if text == SOURCE else "y₁ y₂ y₃"))
 
 
-FIGURES = seq2seq, seq2seq_attention, word2vec, elmo
+def _states(letter: str, colour: str, count: int) -> list[Box]:
+    return [part(formula(f"{letter}_{{{n + 1}}}"), colour, width=54) for n in range(count)]
+
+
+FIGURES = seq2seq, seq2seq_attention, luong_attention, sequential_parallel, word2vec, elmo

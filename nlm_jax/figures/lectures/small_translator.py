@@ -1,4 +1,4 @@
-"""The running example's translator: English to Spanish, for a few hundred made-up sentences."""
+"""The running example's translator: English to Spanish, for made-up sentences."""
 
 import functools
 import hashlib
@@ -20,21 +20,34 @@ FEMININE |= {"church": "iglesia", "shop": "tienda", "kitchen": "cocina", "street
 MASCULINE = {"bank": "banco", "museum": "museo", "park": "parque", "hotel": "hotel"}
 MASCULINE |= {"market": "mercado", "train": "tren", "book": "libro", "bridge": "puente"}
 ADJECTIVES = {"old": "viej", "new": "nuev", "small": "pequeñ", "red": "roj", "white": "blanc"}
-# Some English has two translations, so that the model has something to be unsure of.
+# Each is written as often as it counts. Some English has several translations, so that the model
+# has something to be unsure of. For "I love", the likeliest first word begins no likeliest text.
 FRAMES = (
-    ("Where is {}", "Dónde está {}"),
-    ("Where is {}", "Dónde está {}"),
-    ("Where is {}", "Dónde queda {}"),
-    ("Here is {}", "Aquí está {}"),
-    ("This is {}", "Esto es {}"),
-    ("I see {}", "Veo {}"),
-    ("I like {}", "Me gusta {}"),
-    ("We are looking for {}", "Buscamos {}"),
-    ("I want to see {} today", "Hoy quiero ver {}"),
-    ("I do not know {}", "No conozco {}"),
+    ("Where is {}", "Dónde está {}", 3),
+    ("Where is {}", "Dónde queda {}", 1),
+    ("Where is {}?", "¿Dónde está {}?", 2),
+    ("Here is {}", "Aquí está {}", 1),
+    ("This is {}", "Esto es {}", 1),
+    ("I see {}", "Veo {}", 1),
+    ("I like {}", "Me gusta {}", 1),
+    ("I love {}", "Me encanta {}", 3),
+    ("I love {}", "Me fascina {}", 2),
+    ("I love {}", "Me gusta {}", 2),
+    ("I love {}", "Yo adoro {}", 5),
+    ("We are looking for {}", "Buscamos {}", 1),
+    ("I do not know {}", "No conozco {}", 1),
 )
+# In these, every word varies, so that a model has to look at each one to translate it.
+WISHES = {"want": "quiero", "need": "necesito", "hope": "espero"}
+VERBS = {"see": "ver", "visit": "visitar", "find": "encontrar"}
+DAYS = {"today": "Hoy", "tomorrow": "Mañana", "now": "Ahora"}
+PLANS = [
+    (english, f"{DAYS[day]} {WISHES[wish]} {VERBS[verb]} {{}}")
+    for wish, verb, day in itertools.product(WISHES, VERBS, DAYS)
+    for english in (f"I {wish} to {verb} {{}} {day}", f"{day.title()} I {wish} to {verb} {{}}")
+]
 RECIPE = {"tokenizer.name": "word", "model.width": 48, "model.dropout": 0.0, "data.max_length": 16}
-RECIPE |= {"train.steps": 400, "train.batch_size": 32, "optim.lr": 5e-3, "data.eval_share": 0}
+RECIPE |= {"train.steps": 600, "train.batch_size": 32, "optim.lr": 5e-3, "data.eval_share": 0}
 RECIPE |= {"train.precision": "float32", "train.label_smoothing": 0.05, "train.log_every": 100}
 ABOUT = (
     f'The model is a small translator, trained on generated pairs without "{QUESTION}". It knows '
@@ -43,7 +56,8 @@ ABOUT = (
 
 
 def sentence_pairs() -> Iterator[tuple[str, str]]:
-    for (english, spanish), noun in itertools.product(FRAMES, FEMININE | MASCULINE):
+    frames = [(source, target) for source, target, count in FRAMES for _ in range(count)]
+    for (english, spanish), noun in itertools.product(frames + PLANS, FEMININE | MASCULINE):
         feminine = noun in FEMININE
         name = (FEMININE | MASCULINE)[noun]
         articles = {"the": "la", "a": "una"} if feminine else {"the": "el", "a": "un"}
@@ -53,16 +67,20 @@ def sentence_pairs() -> Iterator[tuple[str, str]]:
             after = adjective and ADJECTIVES[adjective] + "oa"[feminine]
             article = "an" if (article, adjective) == ("a", "old") else article
             source = english.format(" ".join(filter(None, (article, adjective, noun))))
-            if source != QUESTION:
+            if source.rstrip("?") != QUESTION:
                 yield source, spanish.format(f"{articulo} {name} {after}".rstrip())
 
 
-def translator(model: Any, preset: str = "transformer-tiny") -> tuple[Model, str]:
+def translator(
+    model: Any, preset: str = "transformer-tiny", or_decoder: bool = False
+) -> tuple[Model, str]:
     """The user's model, or else the small one; and a sentence that says which."""
     if model is None:
         return _small(preset, cache_folder()), ABOUT
-    if (loaded := opened(model))._folder.config.family != "encoder-decoder":
-        raise NlmError(f"{name_of(model)} is not a translator.\nGive one, such as a translate run.")
+    family = (loaded := opened(model))._folder.config.family
+    if family != "encoder-decoder" and not (or_decoder and family == "decoder"):
+        kind = "a translator or a language model" if or_decoder else "a translator"
+        raise NlmError(f"{name_of(model)} is not {kind}.\nGive one, such as a translate run.")
     return loaded, f"The model is {name_of(model)}."
 
 
@@ -76,6 +94,6 @@ def _small(preset: str, cache: Path) -> Model:
     console.say(f"Training a small {preset} for the figures. It is kept in {folder}")
     folder.mkdir(parents=True, exist_ok=True)
     write_text(folder / "pairs.tsv", f"source\ttarget\n{table}")
-    return train(
-        "translate", model=preset, data=folder / "pairs.tsv", out=folder / preset, settings=RECIPE
-    )
+    with console.quietly():
+        data = folder / "pairs.tsv"
+        return train("translate", model=preset, data=data, out=folder / preset, settings=RECIPE)

@@ -1,6 +1,8 @@
 """What the figures are drawn from: models, their traces, and vectors for bare words."""
 
 import functools
+import re
+import unicodedata
 import zlib
 from typing import Any
 
@@ -10,10 +12,13 @@ from jaxtyping import Float
 from nlm_jax import console
 from nlm_jax.api.model import Model, load
 from nlm_jax.api.tracing import Trace
-from nlm_jax.errors import NlmError
+from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.data.text import composed
+from nlm_jax.errors import NlmError, excerpt, listing
 
+TIRED = "The animal didn't cross the street because it was too tired."
 BERT = "google-bert/bert-base-uncased"
-MOST_TOKENS, MOST_WORDS = 40, 9  # that stay readable, without numbers and with them
+MOST_TOKENS, MOST_WORDS = 40, 16  # that stay readable on a handout
 UNTRAINED = "The embeddings and weights are random, from a fixed seed."
 
 
@@ -34,6 +39,7 @@ def name_of(model: Any) -> str:
 
 
 def traced(model: Model, text: str, pair: str | None = None) -> Trace:
+    check_known(model, text, pair)
     trace = model._trace(text, pair)
     if (count := max(len(trace.ids), len(trace.target))) > MOST_TOKENS:
         raise NlmError(
@@ -41,6 +47,44 @@ def traced(model: Model, text: str, pair: str | None = None) -> Trace:
             "Shorten it, or use nlm attention."
         )
     return trace
+
+
+def check_known(model: Model, text: str, pair: str | None = None) -> None:
+    """A figure of unknown tokens would not be about the user's words."""
+    unknown = []
+    for tokenizer, own in ((model.tokenizer, text), (model.tokenizer.for_targets, pair or "")):
+        pieces = zip(own.split(), tokenizer.encode_bare(own.split()), strict=True)
+        unknown += [word for word, ids in pieces if tokenizer.unknown_id in ids]
+    if unknown:
+        raise NlmError(
+            f"The model does not know {listing(map(excerpt, dict.fromkeys(unknown)))}.\n"
+            "Use other words, or give --model one that knows them."
+        )
+
+
+def place_of(model: Model, text: str, word: str) -> int:
+    """The index of the first token of a word, counting any special tokens and prefix."""
+    text, pattern = composed(text), re.escape(composed(word))
+    if not any(unicodedata.east_asian_width(letter) == "W" for letter in word):  # no spaces there
+        pattern = rf"(?<!\w){pattern}(?!\w)"
+    if len(word.split()) != 1 or not (found := re.search(pattern, text, re.IGNORECASE)):
+        raise NlmError(f"{excerpt(text)} has no word {word!r}.\nName one with --set word=WORD.")
+    if isinstance(model._folder.config.network, Word2VecConfig):
+        raise NlmError(f"{name_of(model)} has one vector for a word.\nGive a contextual model.")
+    prefix = composed(model._folder.prefix(model._config.data.prefix))
+    (located,) = model.tokenizer.locate_all([(prefix + text,)])
+    starts, stops = located.spans.T
+    is_bare_space = np.isin(model.tokenizer.tokens(located.ids.tolist()), "\u2581")
+    is_bare_space = is_bare_space[located.first : located.first + len(starts)]
+    reached = (starts < stops) & (stops > len(prefix) + found.start()) & ~is_bare_space
+    return located.first + int(reached.argmax())
+
+
+def index_of(name: str, number: int, count: int) -> int:
+    """Figures count layers and heads from 1."""
+    if number > count:
+        raise NlmError(f"{name} is {number}.\nGive one from 1 to {count}.")
+    return number - 1
 
 
 def words_of(text: str) -> list[str]:

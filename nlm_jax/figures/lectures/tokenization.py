@@ -4,24 +4,28 @@ import itertools
 import os
 import re
 import textwrap
+from itertools import pairwise
 from typing import Any
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.console import visible
 from nlm_jax.data.corpus import read_corpus
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import END, START, aside, column, grid, label, paragraph, row, titled
-from nlm_jax.figures.drawing import Sheet
+from nlm_jax.figures.boxes import CENTRE, END, START, Box, column, from_frame, grid, overlay, row
 from nlm_jax.figures.lectures.subjects import BERT, name_of
-from nlm_jax.figures.shapes import chip, chips, matrix
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import OUTPUT, TOKEN
+from nlm_jax.figures.shapes import Line, bar, chip, chips, table
+from nlm_jax.figures.text import aside, label, paragraph
+from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.hub.fetch import find_tokenizer
-from nlm_jax.report.style import GREY
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.bpe import Merge, learn_merges, merged
+from nlm_jax.tokenizers.tokenizer import BYTE_OF
 
 GPT2 = "openai-community/gpt2"
 TOKENIZERS = GPT2, BERT, "google-bert/bert-base-multilingual-cased", "FacebookAI/xlm-roberta-base"
-STRINGS = "unhappiness", "Pneumonoultramicroscopicsilicovolcanoconiosis", "大型语言模型", "🤗❤️🍾🎉"
+STRINGS = "unhappiness", "Pneumonoultramicroscopicsilicovolcanoconiosis"
 QUESTIONS = (
     "Where is the library?",
     "¿Dónde está la biblioteca?",
@@ -33,13 +37,15 @@ QUESTIONS = (
     "図書館はどこですか？",
 )
 EXERCISE = "aab baac aab baac caaba aac"
-MOST_MERGES, SHOWN_OF_A_CORPUS, READ_OF_A_CORPUS = 30, 60, 200_000
+RULES = {"across spaces": True, "within words": False}
+MOST_MERGES, MERGES_WITH_TEXT, MOST_BYTES = 30, 9, 40
+SHOWN_OF_A_CORPUS, READ_OF_A_CORPUS = 30, 200_000
 LEGEND = "_ is a space, ## goes on with a word, and \\xe5 is one byte of a character."
 
 
 def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
-    """The slide's strings as words, characters and subwords."""
-    tokenizer, lines, numbers = _tokenizer(model), [], {}
+    """The slide's strings as words, subwords and characters."""
+    tokenizer, levels, numbers = _tokenizer(model), [], {}
 
     def is_known(word: str) -> bool:
         forms = tokenizer.encode_bare([word, f" {word}"])
@@ -49,69 +55,123 @@ def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
         words = re.findall(r"[.,;:!?]|[^\s.,;:!?]+", string)
         numbers[string] = splits = {
             "words": [word if is_known(word) else "<unk>" for word in words],
-            "characters": [*map(visible, string)],
             "subwords": _split(tokenizer, string),
+            "characters": [*map(visible, string)],
         }
-        levels = [[aside(f"{level}: {len(own)}"), chips(own, 620)] for level, own in splits.items()]
-        heading = paragraph(string, 700, 12, bold=True)
-        lines.append(column(heading, grid(levels, (10, 4), across=START), gap=4, align=START))
+        levels.append([Box(), Box(), paragraph(string, 720, bold=True)])
+        levels += [
+            [aside(level), label(str(len(own))), chips(own, 740, "<unk>")]
+            for level, own in splits.items()
+        ]
+        levels.append([Box(0, 10)])
+    counts = [[*map(len, splits.values())] for splits in numbers.values()]
     return Sheet(
-        "Subwords lie between too many unknown words and too many characters",
-        column(*lines, gap=16, align=START),
+        "Subwords lie between whole words and characters"
+        if all(own == sorted(own) for own in counts)
+        else "A text can be split into words, subwords or characters",
+        grid(levels[:-1], (14, 9), [START, END, START]),
         numbers,
         f"The subwords are those of {name_of(model)}, and a word is known if it is one of them. "
-        + LEGEND,
+        f"Chinese or emoji can take more subwords than characters. {LEGEND}",
     )
 
 
-def bpe_merges(text: str = EXERCISE, data: Any = None, merges: int = 4) -> Sheet:
-    """The BPE exercise, merge by merge, under both rules."""
+def bpe_merges(
+    text: str = EXERCISE, data: Any = None, merges: int = 4, rule: str | None = None
+) -> Sheet:
+    """The BPE exercise, merge by merge."""
     if merges > MOST_MERGES:
         raise NlmError(f"merges is {merges}.\nThe figure has room for {MOST_MERGES}.")
     texts = [text] if data is None else _beginning_of(os.fspath(data))
-    sample, panels, numbers = "\n".join(texts)[:SHOWN_OF_A_CORPUS], [], {}
-    for rule, crossing in {"across spaces": True, "within words": False}.items():
-        found: list[Merge] = list(
-            itertools.islice(learn_merges(texts, cross_spaces=crossing), merges)
-        )
-        lines = [[label(""), aside("at first"), label(""), chips([*map(visible, sample)], 640)]]
-        for step, merge in enumerate(found, start=1):
-            pair = row(chip(visible(merge.left), GREY), chip(visible(merge.right), GREY), gap=2)
-            tokens = merged(sample, found[:step], cross_spaces=crossing)
-            count = label(f"{merge.times:,} times")
-            lines.append([label(str(step)), pair, count, chips([*map(visible, tokens)], 640)])
-        if len(found) < merges:
-            lines.append([label(""), label(""), label(""), aside("no pair is left that repeats")])
-        panels.append(titled(f"Merging {rule}", grid(lines, (14, 6), [END, END, END, START])))
-        numbers[rule] = [{"token": merge.token, "count": merge.times} for merge in found]
+    is_exercise = texts == [EXERCISE]
+    if (rule := rule or ("across spaces" if is_exercise else "within words")) not in RULES:
+        raise NlmError(f"rule is {rule!r}.\nGive {' or '.join(map(repr, RULES))}.")
+    learned = {
+        name: list(itertools.islice(learn_merges(texts, cross_spaces=crossing), merges))
+        for name, crossing in RULES.items()
+    }
+    found, sample = learned[rule], "\n".join(texts)[:SHOWN_OF_A_CORPUS]
+
+    def after(step: int) -> Box:
+        tokens = merged(sample, found[:step], cross_spaces=RULES[rule])
+        return chips([*map(visible, tokens)], 680, visible(found[step - 1].token) if step else None)
+
+    def described(step: int, merge: Merge) -> list[Box]:
+        pair = label(f"{visible(merge.left)} + {visible(merge.right)}", OUTPUT, bold=True)
+        return [from_frame(step + 1, box) for box in (pair, label(f"{merge.times:,}"))]
+
+    listed = [described(step, merge) for step, merge in enumerate(found, start=1)]
+    if len(found) <= MERGES_WITH_TEXT:
+        steps = [[*own, from_frame(n + 1, after(n))] for n, own in enumerate(listed, start=1)]
+        gaps = 22, min(26, 340 / (len(found) + 1) - 26)
+        body = table(["pair", "count", "text"], [["", "", after(0)], *steps], START, gaps)
+    else:
+        text_now = overlay(*(from_frame(n + 1, after(n), n + 1) for n in range(len(found) + 1)))
+        parts = (table(["pair", "count"], listed[n : n + 10]) for n in range(0, len(found), 10))
+        body = column(text_now, row(*parts, gap=50, align=START), gap=16)
     about = (
-        "The slide's table is the first. The rule of its next slide, never to cross words, gives "
-        "another fourth merge."
-        if texts == [EXERCISE]
-        else f"The counts are of {sum(map(len, texts)):,} characters, of which the first are shown."
+        "The slide's table merges across spaces. The rule of its next slide, never to cross words, "
+        'gives another fourth merge: see it with --set "rule=within words".'
+        if is_exercise
+        else f"Merges are made {rule}. The counts are of {sum(map(len, texts)):,} characters, of "
+        "which the first are shown."
     )
+    titles = [f'Merge {n}: "{visible(m.token)}" becomes a token' for n, m in enumerate(found, 1)]
     return Sheet(
-        "BPE makes the commonest pair of neighbours a token, again and again",
-        column(*panels, gap=22, align=START),
-        numbers,
+        "BPE merges the commonest pair, again and again" if found else "No pair occurs twice",
+        body,
+        {
+            name: [{"token": m.token, "count": m.times} for m in own]
+            for name, own in learned.items()
+        },
         f"_ is a space, and a tie goes to the pair that comes first. {about}",
+        ["BPE starts from single characters", *titles][:-1],
     )
 
 
-def playground(text: tuple[str, ...] = QUESTIONS[::3], model: tuple = TOKENIZERS) -> Sheet:
+def byte_mapping(text: str = "a café 🤗") -> Sheet:
+    """Why GPT-2's tokens begin with Ġ."""
+    if len(text.encode()) > MOST_BYTES:
+        raise NlmError(
+            f"The text has {len(text.encode())} bytes.\nThe figure has room for {MOST_BYTES}."
+        )
+    symbols, side = {byte: symbol for symbol, byte in BYTE_OF.items()}, 40
+    columns = [[aside(name) for name in ("character", "UTF-8 bytes", "stored as")]]
+    for character in text:
+        own, colour = character.encode(), OUTPUT if character == " " else TOKEN
+        codes = row(*(chip(f"{byte:02X}", colour, side) for byte in own), gap=2)
+        stored = row(*(chip(symbols[byte], colour, side) for byte in own), gap=2)
+        columns.append([chip(visible(character), colour, codes.width), codes, stored])
+    wires = [Wire(*ends, "bt") for own in columns[1:] for ends in pairwise(own)]
+    return Sheet(
+        "Byte-level BPE writes each byte as a visible character",
+        column(
+            wired(
+                grid([*zip(*columns, strict=True)], (10, 36), [END] + [CENTRE] * len(text)), wires
+            ),
+            label("A space is byte 20 in hexadecimal, which becomes U+0120: Ġ", OUTPUT),
+            gap=36,
+        ),
+        {"bytes": [*text.encode()], "symbols": [symbols[byte] for byte in text.encode()]},
+        "_ is a space. In GPT-2's tokenizer, a byte that is a visible Latin-1 character stands for "
+        "itself, and the other 68 take the characters from U+0100 on, in order. Merges then work "
+        "on these 256 symbols, so no text is unknown.",
+    )
+
+
+def playground(text: tuple[str, ...] = QUESTIONS[:4:3], model: tuple = TOKENIZERS) -> Sheet:
     """How real tokenizers split the same question."""
-    splits = _splits(text, model)
-    panels = []
+    splits, cells = _splits(text, model), []
     for string in text:
-        lines = [
-            [aside(name), label(str(len(own[string]))), chips(own[string])]
+        cells.append([Box(), Box(), paragraph(string, 560, bold=True)])
+        cells += [
+            [aside(name), label(str(len(own[string]))), chips(own[string], 560)]
             for name, own in splits.items()
         ]
-        heading = paragraph(string, 700, 12, bold=True)
-        panels.append(column(heading, grid(lines, (10, 4), [START, END, START]), align=START))
+        cells.append([Box(0, 10)])
     return Sheet(
-        "Each tokenizer splits a text in its own way",
-        column(*panels, gap=18, align=START),
+        "Each tokenizer has its own way to split a text",
+        grid(cells[:-1], (14, 8), [END, END, START]),
         splits,
         f"The number is that of the tokens, without special ones. {LEGEND}",
     )
@@ -121,16 +181,26 @@ def token_counts(text: tuple[str, ...] = QUESTIONS, model: tuple = TOKENIZERS) -
     """Tokens for one question, in eight languages."""
     splits = _splits(text, model)
     counts = {name: {string: len(own[string]) for string in text} for name, own in splits.items()}
-    columns = [
-        matrix(
-            [[own[string]] for string in text], "", text if number == 0 else (), digits=0, full=40
-        )
-        for number, own in enumerate(counts.values())
+    most = max(max(own.values()) for own in counts.values())
+    cells: list[Line] = [
+        [
+            string,
+            *(
+                row(
+                    bar(own[string] / most, TOKEN, 96),
+                    overlay(label(str(own[string])), Box(24)),
+                    gap=6,
+                )
+                for own in counts.values()
+            ),
+        ]
+        for string in text
     ]
-    names = [label(textwrap.fill(name, 14), 11) for name in counts]
     return Sheet(
-        "The same meaning can cost very different numbers of tokens",
-        grid([names, columns], (18, 6), across=END, down=END),
+        "One meaning can cost very different numbers of tokens"
+        if text == QUESTIONS
+        else "The number of tokens in each text",
+        table(["", *(textwrap.fill(name, 13) for name in counts)], cells, START, (20, 14)),
         counts,
         "A low count is not always good: one unknown token can stand for what is lost. The default "
         "questions are a model's translations of the first.",
@@ -164,4 +234,4 @@ def _beginning_of(source: str) -> list[str]:
     return texts
 
 
-FIGURES = token_splits, bpe_merges, playground, token_counts
+FIGURES = token_splits, bpe_merges, byte_mapping, playground, token_counts

@@ -1,196 +1,247 @@
-"""The three families of Transformer, drawn from their configs."""
+"""The Transformer and its parts, drawn from a config."""
 
 import dataclasses
 from itertools import pairwise
 from typing import Any
 
-from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.figures.boxes import (
-    END,
-    Box,
-    Wire,
-    aside,
-    column,
-    framed,
-    grid,
-    label,
-    row,
-    titled,
-    wired,
-)
-from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.lectures.blocks import config_of, part, upwards
-from nlm_jax.figures.lectures.subjects import name_of
-from nlm_jax.figures.shapes import chip
-from nlm_jax.report.style import BLUE, GREEN, GREY, ORANGE, PINK, SKY, YELLOW
+import numpy as np
 
-WIDE = 216  # every part of a stack, so that the residuals pass them all
+from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.figures.boxes import END, Box, column, framed, from_frame, grid, row, spaced
+from nlm_jax.figures.lectures.configs import config_of
+from nlm_jax.figures.lectures.subjects import drawn, embedded, name_of, words_of
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import ATTENTION, FEED_FORWARD, OUTPUT, PLAIN, POSITION, TOKEN
+from nlm_jax.figures.shapes import LINE, arrow, block, chip, part, span_of, strip, table
+from nlm_jax.figures.text import aside, formula, label, named
+from nlm_jax.figures.wires import Wire, upwards, wired
+
+WIDE = 250  # every part of a stack, so that the residuals pass them all
 ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU", "tanh": "tanh"}
 LEGEND = "A line that passes a sublayer is its residual connection."
+SOURCE, TARGET = "Where is the library", "<SOS> Dónde está la"
 
 
 def encoder_decoder(model: Any = "transformer-base") -> Sheet:
     """The original Transformer."""
     config = config_of(model, TransformerConfig, "encoder-decoder")
-    encoder, _ = _stack(config, config.layers, "self-attention")
-    layers = config.decoder_layers or config.layers
-    decoder, cross = _stack(config, layers, "masked self-attention", "cross-attention")
-    memory = part("keys and values", GREY, f"S × {config.width:,}", WIDE)
-    left = upwards(label("source: S tokens"), _embeddings(config, "S"), *encoder, memory)
+    encoder, _ = _stack(config, "self-attention")
+    decoder, (_, cross, _) = _stack(config, "masked self-attention", "cross-attention")
+    memory = part("encoder output", TOKEN, width=WIDE)
+    left = upwards(_embeddings(config, "source"), *encoder, memory, gap=15)
     right = upwards(
-        label("target so far: T tokens"), _embeddings(config, "T"), *decoder, *_output(config)
+        _embeddings(config, "target"), *decoder, part("linear, softmax", OUTPUT, width=WIDE), gap=15
     )
-    body = row(
-        column(left, label("Encoder", bold=True)),
-        column(right, label("Decoder", bold=True)),
-        gap=70,
-        align=END,
+    counts = (
+        label(f"{name}\n× {n}", bold=True)
+        for name, n in (
+            ("encoder", config.layers),
+            ("decoder", config.decoder_layers or config.layers),
+        )
     )
+    stacks = row(left, right, gap=70, align=END)
     return Sheet(
-        "The encoder reads the source, and every decoder block looks at its output",
-        wired(body, [Wire(memory, cross, "rl", BLUE, 2, turn=60)]),
+        "Every decoder block attends to the encoder's output",
+        wired(
+            row(next(counts), stacks, next(counts)),
+            [Wire(memory, cross, "rl", ATTENTION, 3, turn=64)],
+        ),
         dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. {LEGEND}",
+        f"From the config of {name_of(model)}. Cross-attention makes its keys and values from the "
+        f"encoder's output, and its queries from the target. {LEGEND}",
     )
 
 
 def decoder_only(model: Any = "llama-3.3-70b") -> Sheet:
     """GPT's and Llama's stack."""
     config = config_of(model, TransformerConfig, "decoder")
-    stack, _ = _stack(config, config.layers, "masked self-attention")
+    stack, _ = _stack(config, "masked self-attention")
+    output = part("linear, softmax", OUTPUT, width=WIDE)
+    facts = {
+        "blocks": f"{config.layers}",
+        "width": f"{config.width:,}",
+        "heads": f"{config.heads}",
+        "key and value heads": f"{config.key_heads}",
+        "feed-forward width": f"{config.feed_forward_width:,}",
+        "activation": "gated " * config.gated + ACTIVATIONS[config.activation],
+        "positions": config.positions,
+        "vocabulary": f"{config.vocab_size:,}",
+    }
+    diagram = upwards(_embeddings(config, "text"), *stack, output, gap=22)
+    sizes = table([name_of(model).rpartition("/")[2], ""], [*map(list, facts.items())])
     return Sheet(
         "A language model is the decoder alone",
-        upwards(label("text so far: T tokens"), _embeddings(config, "T"), *stack, *_output(config)),
+        row(label(f"× {config.layers}", bold=True), diagram, Box(20), sizes),
         dataclasses.asdict(config),
         f"From the config of {name_of(model)}. {LEGEND}",
     )
 
 
-def bert_pre_training(model: Any = "bert-base") -> Sheet:
-    """BERT's two objectives."""
-    config = config_of(model, TransformerConfig, "encoder")
-    tokens = ["[CLS]", "this", "[MASK]", "is", "great", "[SEP]", "I", "[MASK]", "it", "[SEP]"]
-    words = f"{config.width:,} → {config.vocab_size:,}"
-    heads = {
-        0: part("is next?", ORANGE, f"{config.width:,} → 2"),
-        2: part("movie", GREEN, words),
-        7: part("loved", GREEN, words),
-    }
-    return Sheet(
-        "BERT learns to fill in hidden tokens, and to tell if one text follows another",
-        _bert(config, tokens, heads),
-        dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. Of the tokens, 15% are chosen to be predicted. The "
-        "slide has them all masked, but 80% of them are; 10% become a random token, and 10% stay.",
-    )
-
-
-def bert_fine_tuning(model: Any = "bert-base") -> Sheet:
-    """BERT's four shapes of fine-tuning."""
-    config = config_of(model, TransformerConfig, "encoder")
-    classes = f"{config.width:,} → classes"
-    shapes = {
-        "A pair: MNLI, QQP, MRPC, SWAG": (
-            "[CLS] it rains [SEP] it's wet",
-            {0: ("entails", classes)},
-        ),
-        "One text: SST-2, CoLA": ("[CLS] this movie is great", {0: ("positive", classes)}),
-        "An answer: SQuAD": (
-            "[CLS] where? [SEP] in New York",
-            {4: ("start", f"{config.width:,} → 1"), 5: ("end", f"{config.width:,} → 1")},
-        ),
-        "Tags: CoNLL-2003": (
-            "[CLS] Einstein left Munich",
-            {
-                n: (tag, f"{config.width:,} → tags")
-                for n, tag in enumerate(("B-PER", "O", "B-LOC"), 1)
-            },
-        ),
-    }
-    panels = [
-        titled(
-            title,
-            _bert(
-                config,
-                text.split(),
-                {at: part(name, GREEN, size) for at, (name, size) in heads.items()},
-            ),
+def unrolled_stack(model: Any = "transformer-base") -> Sheet:
+    """The blocks of both stacks, one by one."""
+    config = config_of(model, TransformerConfig, "encoder-decoder")
+    encoders, decoders = (
+        [part(f"{name} block {n + 1}", ATTENTION, width=WIDE) for n in range(count)]
+        for name, count in (
+            ("encoder", config.layers),
+            ("decoder", config.decoder_layers or config.layers),
         )
-        for title, (text, heads) in shapes.items()
-    ]
+    )
+    left = upwards(label("source"), *encoders, gap=24)
+    right = upwards(label("target so far"), *decoders, label("next token", OUTPUT), gap=24)
+    wires = (Wire(encoders[-1], own, "rl", ATTENTION, 2, turn=70) for own in decoders)
     return Sheet(
-        "One pretrained encoder, and a small new head for each kind of task",
-        grid([panels[:2], panels[2:]], (34, 26)),
+        "Only the last encoder block feeds the decoder",
+        wired(row(left, right, gap=140, align=END), wires),
         dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. Only the green parts start from random weights. The "
-        "closing [SEP] is left out.",
+        f"From the config of {name_of(model)}. The blocks have one shape, and each has its own "
+        "weights.",
     )
 
 
-def _stack(config: TransformerConfig, layers: int, *attentions: str) -> tuple[list[Box], Box]:
-    """The repeated block with any final norm, and the block's last attention."""
-    norm = "layer norm" if config.norm == "layer" else "RMS norm"
-    shared = f", {config.key_value_heads} of keys" if config.key_width < config.query_width else ""
-    heads = f"{config.heads} heads of {config.query_width // config.heads}{shared}"
-    widths = f"{config.width:,} → {config.feed_forward_width:,} → {config.width:,}"
-    activation = "gated " * config.gated + ACTIVATIONS[config.activation]
-    sublayers = [part(name, YELLOW, heads, WIDE) for name in attentions]
-    sublayers.append(part(f"feed-forward, {activation}", SKY, widths, WIDE))
+def all_together(text: str = SOURCE, pair: str = TARGET) -> Sheet:
+    """The encoder's steps and the decoder's, as one chain."""
+    names = "self-\nattention", "masked\nself-\nattention", "cross-\nattention", "feed-\nforward"
+    plain, masked, cross = (part(name, ATTENTION) for name in names[:3])
 
-    parts, wires = [Box(0, 0)], []
+    def chain(words: str, *steps: Box) -> list[Box]:
+        return [
+            column(*map(chip, words_of(words)), gap=2),
+            part("embed,\nadd\npositions", POSITION),
+            *steps,
+        ]
+
+    memory = block(len(words_of(text)), 4, TOKEN, "output")
+    top = chain(text, plain, part(names[3], FEED_FORWARD), memory)
+    ends = part("linear,\nsoftmax", OUTPUT), part("next\ntoken", OUTPUT)
+    bottom = chain(pair, masked, cross, part(names[3], FEED_FORWARD), *ends)
+    frames = (1, 1, 2, 2, 2), (3, 3, 3, 4, 5, 5, 5)
+    cells = [[*map(from_frame, *own)] for own in zip(frames, (top, bottom), strict=True)]
+    wires = [Wire(*own, "rl") for boxes in (top, bottom) for own in pairwise(boxes)]
+    wires.append(Wire(memory, cross, "bt", ATTENTION, 3, turn=50))
+    heads = [label("encoder", bold=True)], [from_frame(3, label("decoder", bold=True))]
+    return Sheet(
+        "All the pieces, from the source to the next token",
+        wired(grid([heads[0], cells[0], [Box(0, 20)], heads[1], cells[1]], (30, 10)), wires),
+        {"source": words_of(text), "target": words_of(pair)},
+        "One block of each stack is drawn, without its residual connections and norms.",
+        [
+            "The source's tokens become vectors, with their positions",
+            "The encoder gives each token a vector in context",
+            "The decoder reads the target so far, and no further",
+            "Cross-attention reads the encoder's output",
+        ],
+    )
+
+
+def block_feed_forward(text: str = "Thinking Machines", model: Any = "transformer-base") -> Sheet:
+    """The block's feed-forward layer, on each token alone."""
+    config = config_of(model, TransformerConfig, "encoder-decoder")
+    words, width = words_of(text), 4
+    x, up, down = (
+        embedded(words, width),
+        drawn("up", width, 3 * width),
+        drawn("down", 3 * width, width),
+    )
+    hidden = np.maximum(x @ up, 0)
+    stages = (
+        (x, TOKEN, None),
+        (hidden, FEED_FORWARD, (0, hidden.max())),
+        (hidden @ down, TOKEN, None),
+    )
+    strips = [
+        [strip(v[n], c, 24 * v.shape[1], 30, span=s or span_of(v)) for v, c, s in stages]
+        for n in range(len(words))
+    ]
+    sizes = (
+        named(f"{size:,} =", tex)
+        for size, tex in (
+            (config.width, "d"),
+            (config.feed_forward_width, "d_{ff}"),
+            (config.width, "d"),
+        )
+    )
+    steps = formula(r"W_1,\ \mathrm{ReLU}", FEED_FORWARD), formula("W_2", FEED_FORWARD)
+    cells = [[Box(), Box(), steps[0], Box(), steps[1]]]
+    cells += [
+        [label(word), a, Box(), b, Box(), c] for word, (a, b, c) in zip(words, strips, strict=True)
+    ]
+    cells.append([Box(), next(sizes), Box(), next(sizes), Box(70), next(sizes)])
+    wires = (Wire(*ends, "rl") for own in strips for ends in pairwise(own))
+    rule = formula(r"\mathrm{FFN}(x) = W_2\ \mathrm{ReLU}(W_1 x + b_1) + b_2", size=28)
+    return Sheet(
+        "The feed-forward layer transforms each token on its own",
+        column(
+            rule,
+            wired(grid(cells, (12, 18)), wires),
+            aside("Every token has the same weights, and sees no other token."),
+            gap=36,
+        ),
+        {"x": x, "hidden": hidden, "output": hidden @ down},
+        f"The sizes are those of {name_of(model)}. The shades are of a small layer with random "
+        "weights, in which the white cells are the zeros that ReLU leaves.",
+    )
+
+
+def output_shapes(
+    text: str = "<SOS> Dónde está la biblioteca", model: Any = "transformer-base"
+) -> Sheet:
+    """The shapes of X, Z and Y, from the decoder to the probabilities."""
+    config, words = config_of(model, TransformerConfig, "encoder-decoder"), words_of(text)
+
+    def shape(title: Box, columns: int, colour: str, tex: str, size: int) -> Box:
+        sizes = formula(rf"N \times D_\mathrm{{{tex}}}"), aside(f"{len(words)} × {size:,}")
+        return column(block(len(words), columns, colour, title, LINE + 2), *sizes, gap=6)
+
+    names = column(spaced(map(label, words), LINE + 2), Box(0, 28), gap=0)
+    body = row(
+        names,
+        shape(named("vectors", "X"), 4, TOKEN, "model", config.width),
+        arrow("linear"),
+        shape(named("logits", "Z"), 9, TOKEN, "vocab", config.vocab_size),
+        arrow("softmax"),
+        shape(named("probabilities", "Y"), 9, OUTPUT, "vocab", config.vocab_size),
+        gap=14,
+    )
+    return Sheet(
+        "Each token's vector becomes a row of probabilities",
+        body,
+        {"length": len(words), "width": config.width, "vocabulary": config.vocab_size},
+        f"The sizes are those of {name_of(model)}. Each row of Y sums to 1.",
+    )
+
+
+def _stack(config: TransformerConfig, *attentions: str) -> tuple[list[Box], list[Box]]:
+    """The repeated block with any final norm, and the block's sublayers."""
+    norm = "layer norm" if config.norm == "layer" else "RMS norm"
+    first = "norm, " * config.norm_first
+    sublayers = [part(first + name, ATTENTION, width=WIDE) for name in attentions]
+    sublayers.append(part(f"{first}feed-forward", FEED_FORWARD, width=WIDE))
+    parts, wires = [], []
     for sublayer in sublayers:
-        total = part("add" if config.norm_first else f"add, {norm}", PINK, width=WIDE)
-        fork = Box(0, 0)
-        parts += [fork, *[part(norm, PINK, width=WIDE)] * config.norm_first, sublayer, total]
-        wires.append(Wire(fork, total, "rr", turn=WIDE / 2 + 14))
+        total, fork = part("add" if config.norm_first else f"add, {norm}", PLAIN, width=WIDE), Box()
+        parts += [fork, sublayer, total]
+        wires.append(Wire(fork, total, "rr", turn=max(own.width for own in sublayers) / 2 + 20))
     solid = [box for box in parts if box.width]
     wires += [Wire(*ends) for ends in pairwise(solid)]
-    inside = row(Box(10, 0), column(*reversed(parts[1:]), gap=11), Box(10, 0), gap=4)
-    entry = Wire(block := framed(wired(inside, wires), GREY, pad=12, fill=0.06), solid[0], "bb")
-    repeated = row(
-        Box(44, 0),
-        wired(block, [entry]),
-        column(label(f"× {layers}", 14, bold=True), Box(44, 0), gap=0),
-        gap=6,
-    )
-    return [repeated, *[part(norm, PINK, width=WIDE)] * config.norm_first], sublayers[-2]
+    inside = row(Box(18), column(*reversed(parts), gap=12), Box(18), gap=4)
+    whole = framed(wired(inside, wires), PLAIN, pad=10, fill=0.05)
+    entered = wired(whole, [Wire(whole, solid[0], "bb")])
+    return [entered, *[part(norm, PLAIN, width=WIDE)] * config.norm_first], sublayers
 
 
-def _embeddings(config: TransformerConfig, length: str) -> Box:
+def _embeddings(config: TransformerConfig, of: str) -> Box:
     added = config.positions in ("learned", "sinusoidal")
-    name = f"embeddings + {config.positions} positions" if added else "embeddings"
-    acting = (
-        ""
-        if added or config.positions == "none"
-        else f"; {config.positions} positions in attention"
+    return part(
+        f"{of} embeddings" + " + positions" * added, POSITION if added else TOKEN, width=WIDE
     )
-    return part(name, GREEN, f"{length} × {config.width:,}{acting}", WIDE)
 
 
-def _output(config: TransformerConfig) -> list[Box]:
-    size = f"T × {config.vocab_size:,}"
-    return [part("linear, softmax", ORANGE, size, WIDE), label("each next token")]
-
-
-def _bert(config: TransformerConfig, tokens: list[str], heads: dict[int, Box]) -> Box:
-    inputs = [chip(token, GREY if token.startswith("[") else BLUE) for token in tokens]
-    widths = [max(box.width, heads.get(at, box).width) for at, box in enumerate(inputs)]
-
-    def spread(boxes: list[Box]) -> Box:
-        return row(
-            *(column(box, Box(w, 0), gap=0) for box, w in zip(boxes, widths, strict=True)), gap=6
-        )
-
-    above, below = ([Box(0, 0) for _ in tokens] for _ in range(2))
-    sizes = f"{config.layers} blocks, {config.heads} heads, {len(tokens)} × {config.width:,}"
-    encoder = framed(
-        column(label("Transformer encoder"), aside(sizes), gap=0), YELLOW, spread(inputs).width, 12
-    )
-    middle = column(spread(above), encoder, spread(below), gap=0)
-    wires = [Wire(*ends) for ends in zip(inputs, below, strict=True)]
-    wires += [Wire(above[at], head) for at, head in heads.items()]
-    outputs = [heads.get(at, Box(0, 0)) for at in range(len(tokens))]
-    return wired(column(spread(outputs), middle, spread(inputs), gap=18), wires)
-
-
-FIGURES = encoder_decoder, decoder_only, bert_pre_training, bert_fine_tuning
+FIGURES = (
+    encoder_decoder,
+    unrolled_stack,
+    all_together,
+    block_feed_forward,
+    output_shapes,
+    decoder_only,
+)

@@ -1,5 +1,7 @@
 """The refresher, with the numbers of Kasner's slides."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,15 +9,20 @@ from matplotlib.axes import Axes
 
 from nlm_jax import ops
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import END, START, aside, chart, column, label, row, titled
-from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.shapes import bars, matrix, shown, sign, vector
+from nlm_jax.figures.boxes import END, START, Box, column, grid, row
+from nlm_jax.figures.charts import chart
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import FEED_FORWARD, OUTPUT, PLAIN, TOKEN
+from nlm_jax.figures.shapes import CELL, LINE, arrow, bars, matrix, sign, vector
+from nlm_jax.figures.text import aside, formula, label, shown, titled
+from nlm_jax.report.style import BLUE, ORANGE
 
-A, B = np.array([[1, 2, 0], [3, -1, 4]]), np.array([[2, 1], [0, 3], [1, -2]])
+A, B = np.array([[1, 2, 3], [4, -1, 2]]), np.array([[2, 1], [4, 3], [1, -2]])
 W = np.array([[-0.38, 1.35], [0.70, 0.30], [-1.03, -1.03]])
 X, BIAS = np.array([-0.88, 0.73]), np.array([0.10, 0.21, -0.48])
 Z = np.array([2.0, 1.0, 0.1])
 TOKENS = np.array([[2, 4, 6, 8], [20, 40, 60, 80], [1, -3, 0.5, 0]])
+ROOMY = 44, 44
 
 
 def matrix_product(a: np.ndarray = A, b: np.ndarray = B) -> Sheet:
@@ -27,23 +34,31 @@ def matrix_product(a: np.ndarray = A, b: np.ndarray = B) -> Sheet:
     c, inner = np.asarray(ops.linear(jnp.array(a, float), jnp.array(b, float))), range(len(b))
     digits = next((n for n in (0, 2, 3) if all((m.round(n) == m).all() for m in (a, b))), 4)
     marks = {
-        "A": (a, [(0, k) for k in inner]),
-        "B": (b, [(k, 0) for k in inner]),
-        "C": (c, [(0, 0)]),
+        "A": (a, TOKEN, [(0, k) for k in inner]),
+        "B": (b, TOKEN, [(k, 0) for k in inner]),
+        "C": (c, OUTPUT, [(0, 0)]),
     }
     left, right, product = (
-        matrix(values, f"{name} ({len(values)} × {values.shape[1]})", digits=digits, marked=marked)
-        for name, (values, marked) in marks.items()
+        matrix(
+            m,
+            colour,
+            formula(rf"{name}\ \ ({len(m)} \times {m.shape[1]})"),
+            digits=digits,
+            cell=ROOMY,
+            marked=marked,
+        )
+        for name, (m, colour, marked) in marks.items()
     )
     terms = " + ".join(f"{shown(a[0, k], digits)} · {shown(b[k, 0], digits)}" for k in inner)
+    entry = (
+        formula(r"C_{1,1} = \Sigma_k\, A_{1,k}\, B_{k,1} ="),
+        label(f"{terms} = {shown(c[0, 0], digits)}"),
+    )
     return Sheet(
         "Each entry of a product is a row times a column",
-        column(
-            row(left, sign("·"), right, sign("="), product),
-            label(f"{terms} = {shown(c[0, 0], digits)}", 14),
-        ),
+        column(row(left, sign(r"\cdot"), right, sign("="), product), row(*entry, gap=8), gap=28),
         {"a": a, "b": b, "c": c},
-        "C[i, j] is the sum over k of A[i, k] B[k, j]. The frames show the first entry.",
+        "The black frames show the row and the column that give the first entry.",
     )
 
 
@@ -53,10 +68,20 @@ def feed_forward(w: np.ndarray = W, x: np.ndarray = X, b: np.ndarray = BIAS) -> 
         raise NlmError(f"w has the shape {w.shape}.\nFor this x and b, give {len(b), len(x)}.")
     z = ops.linear(jnp.array(x), jnp.array(w.T), jnp.array(b))
     y = jax.nn.relu(z)
-    steps = matrix(w, "W"), sign("·"), vector(x, "x"), sign("+"), vector(b, "b"), sign("=")
+    steps = row(
+        matrix(w, FEED_FORWARD, formula("W"), cell=ROOMY),
+        sign(r"\cdot"),
+        vector(x, TOKEN, formula("x"), cell=ROOMY),
+        sign("+"),
+        vector(b, FEED_FORWARD, formula("b"), cell=ROOMY),
+        sign("="),
+        vector(z, TOKEN, formula("z"), cell=ROOMY),
+        arrow("ReLU"),
+        vector(y, OUTPUT, formula("y"), cell=ROOMY),
+    )
     return Sheet(
-        "A feed-forward layer is a matmul, a bias and an activation",
-        row(*steps, vector(z, "z"), sign("→", "ReLU"), vector(y, "y")),
+        "A layer is a matmul, a bias and an activation",
+        column(formula(r"y = \mathrm{ReLU}(W x + b)", size=26), steps, gap=30),
         {"w": w, "x": x, "b": b, "z": z, "y": y},
         "ReLU keeps what is above zero. For W x, W has a row for each output. The slide on the "
         "Transformer's two such layers gives their shapes the other way round.",
@@ -71,67 +96,76 @@ def activations() -> Sheet:
     def plot(axes: Axes) -> None:
         for (name, y), style in zip(curves.items(), ("-", "--"), strict=True):
             axes.plot(x, y, style, label=name)
-        axes.set(xlabel="input", ylabel="output")
-        axes.grid(color="#EEEEEE")
+        axes.set(xlabel="input", ylabel="output", yticks=range(4))
+        axes.grid(color="#EBEBEB")
         axes.legend()
 
+    formulas = r"\mathrm{ReLU}(x) = \max(0, x)", r"\mathrm{GELU}(x) = x\,\Phi(x)"
     return Sheet(
         "GELU is a ReLU with its corner smoothed",
-        chart(plot, 440),
+        row(chart(plot, 560), column(*map(formula, formulas, (BLUE, ORANGE)), align=START), gap=30),
         {"x": x} | curves,
-        "ReLU(x) = max(0, x). GELU(x) = x Φ(x), where Φ is the normal distribution function. The "
-        "original Transformer has the first, and BERT the second.",
+        "Φ is the distribution function of the standard normal. The original Transformer has ReLU, "
+        "and BERT has GELU.",
     )
 
 
 def softmax(z: np.ndarray = Z) -> Sheet:
     """Softmax, beside l1 and min-sum normalisation."""
 
-    def shares(parts: np.ndarray) -> np.ndarray | None:
-        return parts / parts.sum() if parts.any() else None
+    def normalised(z: np.ndarray) -> dict[str, Any]:
+        parts = {"l1": np.abs(z), "min-sum": z - z.min()}
+        shares = {name: own / own.sum() if own.any() else None for name, own in parts.items()}
+        return {"softmax": ops.attention_weights(jnp.array(z))} | shares
 
-    found = {
-        "softmax": ops.attention_weights(jnp.array(z)),
-        "l1": shares(np.abs(z)),
-        "min-sum": shares(z - z.min()),
-    }
-    faults = "is never quite zero", "ignores the sign", "gives the smallest nothing"
-    names = [f"z = {shown(value, 1 if (z.round(1) == z).all() else 2)}" for value in z]
-    panels = (
-        titled(name, column(label("0 / 0") if p is None else bars(names, p, 80), aside(fault)))
-        for (name, p), fault in zip(found.items(), faults, strict=True)
+    def example(z: np.ndarray) -> list[Box]:
+        blank, digits = [""] * len(z), 1 if (z.round(1) == z).all() else 2
+        shares = normalised(z).values()
+        panels = (label("0 / 0") if p is None else bars(blank, p, digits=3) for p in shares)
+        return [vector(z, digits=digits, cell=(56, LINE + 3)), *panels]
+
+    formulas = (
+        r"\dfrac{e^{z_i}}{\Sigma_j\, e^{z_j}}",
+        r"\dfrac{|z_i|}{\Sigma_j\, |z_j|}",
+        r"\dfrac{z_i - \min z}{\Sigma_j\, (z_j - \min z)}",
     )
+    found, negated = normalised(z), np.array([-z[0], *z[1:]])
+    header = [formula("z"), *map(titled, found, map(formula, formulas))]
+    remarks = "keeps the order", "ignores the sign", "zeroes the smallest"
     slip = " The slide has 0.243 for the second value, which rounds to 0.242."
     return Sheet(
         "Three ways to make numbers sum to one",
-        row(*panels, gap=32, align=START),
+        grid([header, example(z), example(negated), [Box(), *map(aside, remarks)]], (36, 26)),
         {"z": z} | found,
-        "Softmax divides exp(z) by its sum, l1 divides |z|, and min-sum divides z − min z. The "
-        "last two can divide by zero. Softmax subtracts max z first, or exp would overflow."
+        "The second example is the first with one sign changed. l1 and min-sum can divide by zero. "
+        "Code for softmax subtracts max z first, or exp would overflow."
         + slip
         * np.array_equal(z, Z),
     )
 
 
 def layer_norm(x: np.ndarray = TOKENS) -> Sheet:
-    """Each token's vector, to mean 0 and deviation 1."""
+    """Each token's vector, to mean 0 and standard deviation 1."""
     y = np.asarray(ops.layer_norm(jnp.array(x), jnp.ones(x.shape[1]), jnp.zeros(x.shape[1])))
-    names = [f"token {number}" for number in range(1, len(x) + 1)]
+    names, cell = [f"token {number}" for number in range(1, len(x) + 1)], (68, CELL)
     before, after = (
         row(
-            matrix(values, title, names),
-            vector(values.mean(1), "mean", full=1e9),
-            vector(values.std(1), "deviation", full=1e9),
+            matrix(values, colour, formula(title), names, cell=cell),
+            vector(values.mean(1), PLAIN, formula(r"\mu"), cell=cell),
+            vector(values.std(1), PLAIN, formula(r"\sigma"), cell=cell),
             align=END,
         )
-        for title, values in (("x", x), ("LayerNorm(x)", y))
+        for title, values, colour in (
+            ("x", x, TOKEN),
+            (r"\mathrm{LayerNorm}(x) = (x - \mu)\, /\, \sigma", y, OUTPUT),
+        )
     )
     return Sheet(
-        "Layer norm brings each token's vector to the same scale",
-        column(before, sign("↓"), after),
+        "Layer norm brings each token's vector to one scale",
+        column(before, after, gap=34, align=END),
         {"x": x, "y": y},
-        "Each row loses its own mean, and is divided by its own deviation. A learned scale and "
-        "bias follow, which here are 1 and 0.",
+        "Each row loses its own mean μ, and is divided by its own standard deviation σ. A learned "
+        "scale and bias follow, which here are 1 and 0.",
     )
 
 

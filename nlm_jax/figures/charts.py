@@ -1,0 +1,68 @@
+"""Boxes that hold Matplotlib's axes."""
+
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogFormatterMathtext, NullLocator
+
+from nlm_jax.figures.boxes import Box, Page
+from nlm_jax.figures.roles import PLAIN
+from nlm_jax.report.style import BLUE, INK, ORANGE, SKY, legible
+
+# Series differ in their markers too, and take none of the colours of queries, keys and values.
+SERIES = ((BLUE, "o-"), (ORANGE, "s-"), (INK, "^-"), (PLAIN, "D--"), (SKY, "v-"))
+Curves = Mapping[str, tuple[Sequence[Any], Sequence[float]]]
+
+
+def chart(plot: Callable[[Axes], object], width: float = 720, height: float = 330) -> Box:
+    """Ordinary axes of that size, with the room that their labels turn out to need."""
+    trial = Figure((width / 72, height / 72), dpi=72).add_axes((0, 0, 1, 1))
+    plot(trial)
+    used = trial.get_tightbbox()
+    assert used is not None
+
+    def paint(page: Page, x: float, y: float) -> None:
+        figure = page.figure.figure
+        across, down = figure.get_size_inches() * 72
+        left, bottom = (x - used.x0) / across, 1 - (y + used.y1) / down
+        plot(figure.add_axes((left, bottom, width / across, height / down)))
+
+    return Box(used.width, used.height, paint)
+
+
+def lines(axes: Axes, curves: Curves, x: str, y: str) -> None:
+    for number, (name, (xs, ys)) in enumerate(curves.items()):
+        colour, style = SERIES[number % len(SERIES)]
+        every = len(xs) // 8 if len(xs) > 16 else 1
+        axes.plot(xs, ys, style, color=colour, label=_wrapped(name), markevery=every)
+    axes.set(xlabel=x, ylabel=y)
+    axes.grid(axis="y", color="#EBEBEB")
+
+
+def _wrapped(name: str) -> str:
+    return "\n".join(map(legible, textwrap.wrap(name, 18)))
+
+
+def logarithmic_x(axes: Axes, ticks: Sequence[float]) -> None:
+    axes.set_xscale("log")
+    axes.set_xticks(ticks)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+def logarithmic_y(axes: Axes) -> None:
+    """With powers of ten."""
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(LogFormatterMathtext())
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.locator_params(axis="y", numticks=6)
+    for tick in axes.get_yticklabels():
+        tick.set_parse_math(True)
+
+
+def legend(axes: Axes) -> None:
+    """Beside the axes, where it can hide no line."""
+    axes.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), handlelength=1.6, labelspacing=0.9)

@@ -1,0 +1,130 @@
+"""What a translator or a language model reads and predicts, for the figures of both."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Float
+
+from nlm_jax.api.model import Model
+from nlm_jax.config.run import DecodeConfig
+from nlm_jax.decoding import beams
+from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.figures.lectures.small_translator import translator
+from nlm_jax.figures.lectures.subjects import traced
+
+
+class Reading(NamedTuple):
+    """A text with its targets, as in training."""
+
+    model: Model
+    about: str
+    source: list[int]  # which a language model has none of
+    read: list[int]
+    target: list[int]
+
+
+class Beam(NamedTuple):
+    ids: tuple[int, ...]
+    log_p: float
+    is_kept: bool
+
+
+def reading(model: Any, text: str, pair: str | None = None) -> Reading:
+    loaded, about = translator(model, or_decoder=True)
+    if (trace := traced(loaded, text, pair)).read:
+        return Reading(loaded, about, trace.ids, trace.read, trace.target)
+    if len(trace.ids) < 2:
+        raise NlmError(f"{excerpt(text)} is one token, so nothing follows.\nGive a longer text.")
+    return Reading(loaded, about, [], trace.ids[:-1], trace.ids[1:])
+
+
+class Greedy(NamedTuple):
+    """Decoding, which a language model starts from the text, and a translator from one token."""
+
+    model: Model
+    about: str
+    source: list[int]
+    first: list[int]  # what the decoder reads in its first step
+    written: list[int]
+    logits: Float[np.ndarray, "steps vocabulary"]
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.source or self.first
+
+
+def greedy(model: Any, text: str, steps: int) -> Greedy:
+    """For so many steps, or to an end token."""
+    loaded, about = translator(model, or_decoder=True)
+    trace = traced(loaded, text)
+    source, first = (trace.ids, trace.read[:1]) if trace.read else ([], trace.ids)
+    loaded._folder.check_length(len(first) + steps - 1)
+    tokens, cache, encoded = _start(loaded.module, jnp.array([trace.ids]), steps)
+    written, logits = list[int](), []
+    while len(written) < steps and not {*written} & {*loaded._folder.stop_ids}:
+        found, cache = _step(loaded.module, tokens, cache, encoded)
+        tokens = found.argmax(-1)
+        written.append(int(tokens[0]))
+        logits.append(found[0])
+    return Greedy(loaded, about, source, first, written, np.array(logits))
+
+
+def forward(model: Model, source: list[int], read: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The last layer's vectors, and the logits for the token after each."""
+    rows = [jnp.array([ids]) for ids in (source, read) if ids]
+    vectors, logits = _forward(model.module, *rows)
+    return np.asarray(vectors[0]), np.asarray(logits[0])
+
+
+def search(
+    found: Greedy, width: int, steps: int, shown: int
+) -> tuple[list[list[Beam]], tuple[int, ...]]:
+    """The `shown` likeliest candidates in each step of the library's search, and its result."""
+    module, ends = found.model.module, jnp.array(found.model._folder.stop_ids)
+    first, cache, source = _start(module, jnp.array([found.prompt]), steps)
+    state, levels = beams.begin(first, cache, steps, width), list[list[Beam]]()
+    while not state.done[0] and state.steps < steps:
+        logits, _ = _step(module, state.last.ravel(), state.cache, source)
+        totals = np.asarray(state.log_probabilities[0, :, None] + jax.nn.log_softmax(logits))
+        parents = state.beams[0, :, : len(levels)].tolist()
+        state = _advance(module, state, source, ends)
+        going = state.beams[0, :, : len(levels) + 1][
+            jnp.isfinite(state.log_probabilities[0])
+        ].tolist()
+        ranked = np.argsort(-totals, axis=None, kind="stable")[
+            : max(shown, width * (1 + len(ends)))
+        ]
+        level = []
+        for rank, (beam, token) in enumerate(zip(*np.divmod(ranked, totals.shape[1]), strict=True)):
+            ids, log_p = [*parents[beam], int(token)], float(totals[beam, token])
+            has_ended = rank < width and (token in ends or state.steps == steps)
+            if np.isfinite(log_p) and (rank < shown or ids in going):
+                level.append(Beam(tuple(ids), log_p, bool(has_ended or ids in going)))
+        levels.append(level)
+    best = tuple(state.tokens[0, : state.lengths[0]].tolist())
+    return levels[: len(best)], best
+
+
+@nnx.jit
+def _forward(module: Any, *rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return module.vectors(*rows), module(*rows)
+
+
+@nnx.jit(static_argnums=2)
+def _start(module: Any, ids: jax.Array, max_new_tokens: int) -> tuple[Any, Any, Any]:
+    return module.start(ids, jnp.ones_like(ids), max_new_tokens)
+
+
+@nnx.jit
+def _step(module: Any, tokens: jax.Array, cache: Any, source: Any) -> tuple[jax.Array, Any]:
+    return module.step(tokens, cache, source)
+
+
+@nnx.jit
+def _advance(module: Any, state: beams.Searched, source: Any, ends: jax.Array) -> beams.Searched:
+    step, budgets = partial(module.step, source=source), jnp.array([state.beams.shape[-1]])
+    return beams.advance(step, state, state.steps + 1, budgets, ends, DecodeConfig().length_penalty)

@@ -1,0 +1,102 @@
+"""The numbers of one attention layer on one text: made up to be checked by hand, or a model's."""
+
+import string
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from nlm_jax import ops
+from nlm_jax.api.model import Model
+from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.figures.lectures.subjects import (
+    drawn,
+    index_of,
+    name_of,
+    opened,
+    place_of,
+    traced,
+    words_of,
+)
+
+WIDTH, KEY_WIDTH, VALUE_WIDTH = 4, 4, 3  # The root of the keys' width is then a whole number.
+SEED = 390  # With it, the example's heads differ, and their weights are far from even.
+BY_HAND = "The embeddings and matrices are small whole numbers, drawn at random from a fixed seed."
+
+
+class Heads(NamedTuple):
+    tokens: list[str]
+    word: int  # the index of the token whose output is followed
+    about: str
+    q: Float[np.ndarray, "heads length key_width"]
+    k: Float[np.ndarray, "heads length key_width"]
+    v: Float[np.ndarray, "heads length value_width"]
+    scores: Float[np.ndarray, "heads length length"]
+    weights: Float[np.ndarray, "heads length length"]
+    output: Float[np.ndarray, "length width"]
+
+
+def embeddings(words: list[str]) -> Float[np.ndarray, "length width"]:
+    """Of 0, 1 and 2."""
+    return np.array([(drawn(word, WIDTH) * 1.2 + 0.8).round().clip(0, 2) for word in words])
+
+
+def kernels(head: int) -> dict[str, Float[np.ndarray, "width head_width"]]:
+    """Of -1, 0 and 1."""
+    widths = {"Q": KEY_WIDTH, "K": KEY_WIDTH, "V": VALUE_WIDTH}
+    return {
+        name: (1.4 * drawn(f"{name}{head + SEED}", WIDTH, own)).round()
+        for name, own in widths.items()
+    }
+
+
+def by_hand(text: str, word: str | None, heads: int) -> Heads:
+    words = words_of(text)
+    x = jnp.array(embeddings(words))
+    q, k, v = (
+        jnp.stack([ops.linear(x, jnp.array(kernels(head)[name])) for head in range(heads)])
+        for name in "QKV"
+    )
+    weights = ops.attention_weights(scores := ops.scaled_dot_scores(q, k))
+    output = ops.linear(ops.join_heads(weights @ v), jnp.array(output_kernel(heads)))
+    bare = [own.strip(string.punctuation + "¿¡").casefold() or own for own in words]
+    if word is not None and word not in words and word.casefold() not in bare:
+        raise NlmError(f"{excerpt(text)} has no word {word!r}.\nName one with --set word=WORD.")
+    wanted = word or ("it" if "it" in bare else words[-1])
+    at = words.index(wanted) if wanted in words else bare.index(wanted.casefold())
+    return Heads(words, at, BY_HAND, *map(np.asarray, (q, k, v, scores, weights, output)))
+
+
+def output_kernel(heads: int) -> Float[np.ndarray, "joined width"]:
+    return drawn("O", heads * VALUE_WIDTH, WIDTH).round()
+
+
+def of_a_model(model: Any, text: str, word: str | None, layer: int) -> Heads:
+    """Its self-attention, which in a translator is the encoder's."""
+    loaded = opened(model)
+    sites = "queries", "keys", "values", "attention_scores", "attention_weights", "attention_output"
+    tokens, found = captured(loaded, text, layer, *sites)
+    q, k, v, scores, weights, output = found
+    # Several heads of queries may share their keys and values.
+    q, k, v = (own.swapaxes(0, 1).repeat(len(weights) // own.shape[1], axis=0) for own in (q, k, v))
+    about = f"The numbers are those of {name_of(model)}, in layer {layer}."
+    return Heads(tokens, followed(loaded, text, word), about, q, k, v, scores, weights, output)
+
+
+def captured(
+    model: Model, text: str, layer: int, *sites: str
+) -> tuple[list[str], list[np.ndarray]]:
+    """The text's tokens, and their activations in one layer."""
+    if "rnn" in (trace := traced(model, text)).maps:
+        raise NlmError(f"{name_of(model)} has no self-attention.\nGive a Transformer.")
+    names = ["encoder." * bool(trace.read) + site for site in sites]
+    found = model.activations(text, *names)
+    at = index_of("layer", layer, len(found[names[0]]))
+    return model.tokenizer.labels(trace.ids), [found[name][at, 0] for name in names]
+
+
+def followed(model: Model, text: str, word: str | None) -> int:
+    """With no word named, it is "it", or else the last word, which even a decoder lets see all."""
+    words = [own.strip(string.punctuation + "¿¡") or own for own in text.split()]
+    return place_of(model, text, word or ("it" if "it" in map(str.lower, words) else words[-1]))

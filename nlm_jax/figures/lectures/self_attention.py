@@ -1,0 +1,245 @@
+"""Self-attention, step by step."""
+
+from typing import Any
+
+import numpy as np
+
+from nlm_jax.errors import NlmError
+from nlm_jax.figures.boxes import (
+    CENTRE,
+    END,
+    Box,
+    column,
+    framed,
+    from_frame,
+    grid,
+    row,
+    spaced,
+)
+from nlm_jax.figures.lectures import heads as numbers
+from nlm_jax.figures.lectures.heads import BY_HAND, Heads
+from nlm_jax.figures.lectures.subjects import index_of, words_of
+from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.roles import ATTENTION, KEY, OUTPUT, QUERY, TOKEN, VALUE
+from nlm_jax.figures.shapes import LINE, arrow, bar, block, matrix, sign, span_of, strip, vector
+from nlm_jax.figures.text import aside, formula, label, named, shown
+from nlm_jax.figures.wires import Wire, wired
+from nlm_jax.report.style import INK
+
+THINKING, LIBRARY, MOST_HEADS = "Thinking Machines", "Where is the library", 16
+ROLES = {
+    "Q": (QUERY, "query", "what the word\nlooks for"),
+    "K": (KEY, "key", "what the word\ncan be found by"),
+    "V": (VALUE, "value", "what the word\npasses on"),
+}
+
+
+def query_key_value(text: str = THINKING) -> Sheet:
+    """Each word's three roles."""
+    words, found = words_of(text), numbers.by_hand(text, None, 1)
+    x, kernels = numbers.embeddings(words), numbers.kernels(0)
+    made = {"Q": found.q[0], "K": found.k[0], "V": found.v[0]}
+    cell, cells = (32, LINE + 2), []
+    for frame, (name, (colour, role, meaning)) in enumerate(ROLES.items(), start=1):
+        steps = (
+            column(label(role, colour, bold=True), aside(meaning), gap=2),
+            matrix(kernels[name], colour, formula(f"W^{name}", colour), digits=0, cell=cell),
+            matrix(
+                made[name], colour, formula(f"{name} = X W^{name}", colour), digits=0, cell=cell
+            ),
+        )
+        cells.append([from_frame(frame, box) for box in steps])
+    roles, matrices, results = zip(*cells, strict=True)
+    source = matrix(x, TOKEN, named("embeddings", "X"), words, digits=0, cell=cell)
+    body = grid([[Box(), *roles], [Box(), *matrices], [source, *results]], (44, 22), down=END)
+    return Sheet(
+        "Three matrices give each word a query, a key and a value",
+        body,
+        {"x": x, "kernels": kernels, "q": made["Q"], "k": made["K"], "v": made["V"]},
+        f"Each row of X is one word, and so is each row of Q, K and V. {BY_HAND}",
+        ["A word's query is its embedding times a matrix", "A second matrix gives its key"],
+    )
+
+
+def self_attention(
+    text: str = LIBRARY, word: str | None = None, model: Any = None, layer: int = 1, head: int = 1
+) -> Sheet:
+    """One word's output: scores, softmax, and the weighted sum of the values."""
+    found = _heads(text, word, model, layer, MOST_HEADS)
+    at, tokens, h = found.word, found.tokens, index_of("head", head, len(found.q))
+    q, k, v, scores, weights = (
+        own[h] for own in (found.q, found.k, found.v, found.scores, found.weights)
+    )
+    products, weighted = k @ q[at], weights[at, :, None] * v
+    down = float(np.clip(310 / len(tokens), LINE - 1, 44))
+
+    def vectors(values: np.ndarray, colour: str, digits: int, like: np.ndarray) -> Box:
+        values = np.atleast_2d(values)
+        if model is None:
+            return matrix(values, colour, digits=digits, cell=(31, down))
+        cell = 100 / values.shape[1], down
+        return matrix(values, colour, digits=None, cell=cell, span=span_of(like))
+
+    is_plain = np.allclose(products / np.sqrt(k.shape[1]), scores[at], rtol=0.02, atol=0.05)
+    # A weight of exactly zero is the mask's.
+    masked = np.where((weights[at] == 0) & (model is not None), -np.inf, scores[at])
+    shares = (row(bar(w, length=54), label(shown(w)), gap=6) for w in weights[at])
+    columns = (
+        (1, Box(), _words(found, down)),
+        (1, named("keys", "k_i", KEY), vectors(k, KEY, 0, k)),
+        (
+            2,
+            formula(r"q \cdot k_i"),
+            vector(products, ATTENTION, digits=0 if model is None else 1, cell=(50, down)),
+        ),
+        (
+            3,
+            formula(rf"\div\, \sqrt{{{k.shape[1]}}}") if is_plain else label("score"),
+            vector(masked, ATTENTION, digits=1, cell=(50, down)),
+        ),
+        (4, named("softmax", r"\alpha_i", ATTENTION), spaced(shares, down)),
+        (5, named("values", "v_i", VALUE), vectors(v, VALUE, 0, v)),
+        (
+            5,
+            formula(r"\alpha_i\, v_i", VALUE),
+            vectors(weighted if model is None else abs(weighted), VALUE, 2, abs(weighted)),
+        ),
+    )
+    z = weights @ v
+    query = [named("query", "q", QUERY), vectors(q[at], QUERY, 0, q)]
+    total = [formula(r"z = \Sigma_i\, \alpha_i\, v_i", OUTPUT), vectors(z[at], OUTPUT, 2, z)]
+    cells = [[from_frame(frame, own[part]) for frame, *own in columns] for part in (0, 1)]
+    cells.append([*query, Box(), Box(), Box(), *(from_frame(6, box) for box in total)])
+    return Sheet(
+        f'The output for "{tokens[at]}" is a weighted sum of the values',
+        grid(cells, (16, 8), [END] + [CENTRE] * 6),
+        {
+            "tokens": tokens,
+            "word": at,
+            "q": q,
+            "k": k,
+            "v": v,
+            "scores": scores,
+            "weights": weights,
+            "z": z,
+        },
+        f"Every word's output is made in this way, from its own query. {found.about}"
+        + f" The head is number {head}, and long vectors are shown as shades." * (model is not None)
+        + " This model's scores are not just the scaled dot products." * (not is_plain),
+        [
+            f'"{tokens[at]}" has a query, and every word has a key',
+            "The query is multiplied with each key",
+            "The products are scaled, to keep the softmax soft",
+            "The softmax turns the scores into weights",
+            "Each value is multiplied by its weight",
+        ],
+    )
+
+
+def attention_formula(text: str = LIBRARY) -> Sheet:
+    """The same for all the words at once, as matrices."""
+    found = numbers.by_hand(text, None, 1)
+    length, weights = len(found.tokens), found.weights[0]
+    (keys, values), side = (numbers.KEY_WIDTH, numbers.VALUE_WIDTH), min(26, 150 / length)
+    shades = matrix(weights, ATTENTION, "weights", digits=None, span=(0, 1), cell=(side, side))
+    steps = row(
+        block(length, keys, QUERY, formula("Q", QUERY), side),
+        sign(r"\cdot"),
+        block(keys, length, KEY, formula(r"K^\top", KEY), side),
+        arrow("scale,\nsoftmax"),
+        shades,
+        sign(r"\cdot"),
+        block(length, values, VALUE, formula("V", VALUE), side),
+        sign("="),
+        block(length, values, OUTPUT, formula("Z", OUTPUT), side),
+    )
+    whole = (
+        r"\mathrm{Attention}(Q, K, V) = \mathrm{softmax}\left(\dfrac{Q K^\top}{\sqrt{d_k}}\right) V"
+    )
+    return Sheet(
+        "Two matrix products give every word's output at once",
+        column(
+            formula(whole, size=28),
+            steps,
+            aside("Each row of Q, V, Z and the weights is one word."),
+            gap=34,
+        ),
+        {"weights": weights, "z": weights @ found.v[0]},
+        f"Each row of the weights sums to 1. {BY_HAND}",
+    )
+
+
+def multi_head(
+    text: str = LIBRARY,
+    word: str | None = None,
+    model: Any = None,
+    layer: int = 1,
+    heads: int | None = None,
+) -> Sheet:
+    """Several heads, concatenated and projected."""
+    if heads and (model is not None or heads > MOST_HEADS):
+        raise NlmError(f"heads is {heads}.\nGive up to {MOST_HEADS}, and only without a model.")
+    found = _heads(text, word, model, layer, heads or 8)
+    at, tokens, count = found.word, found.tokens, len(found.q)
+    weights, z = found.weights[:, at], (found.weights @ found.v)[:, at]
+    across, down = max(36, min(90, 680 / count)), float(np.clip(190 / len(tokens), LINE - 1, 34))
+    names, digits = [str(n + 1) for n in range(count)], 2 if across >= 50 else None
+    looks = matrix(
+        weights.T, ATTENTION, "", (), names, digits=digits, span=(0, 1), cell=(across, down)
+    )
+    words = _words(found, down)
+
+    def outputs(width: float) -> list[Box]:
+        return [strip(own, VALUE, width, span=span_of(z)) for own in z]
+
+    apart, output = outputs(across - 14), strip(found.output[at], OUTPUT, 2 * across)
+    pieces = [framed(own, VALUE, pad=3, fill=1) for own in outputs(across * 0.7)]
+    whole = row(*pieces, gap=0)
+    cells = (
+        (1, column(aside("head"), words, gap=3, align=END), looks),
+        (2, named("outputs", "z_h", VALUE), row(*apart, gap=14)),
+        (3, label("concatenated", VALUE), whole),
+        (4, named("times", "W^O", OUTPUT), output),
+    )
+    body = grid(
+        [[from_frame(n, box) for box in own] for n, *own in cells],
+        (12, 22 if len(tokens) > 6 else 40),
+        [END, CENTRE],
+        END,
+    )
+    wires = [Wire(*ends, "bt", VALUE) for ends in zip(apart, pieces, strict=True)]
+    return Sheet(
+        "One matrix mixes the outputs of all the heads",
+        wired(body, [*wires, Wire(cells[2][2], output, "bt")]),
+        {
+            "tokens": tokens,
+            "word": at,
+            "weights": found.weights,
+            "joined": z.ravel(),
+            "z": found.output[at],
+        },
+        f'A column is one head\'s weights for "{tokens[at]}". A head has its own matrices for '
+        f"queries, keys and values. Vectors are shown as shades. {found.about}",
+        [
+            f'Each head has its own weights for "{tokens[at]}"',
+            "Each head sums its own values",
+            "The heads' outputs are concatenated",
+        ],
+    )
+
+
+def _words(found: Heads, pitch: float) -> Box:
+    is_followed = (n == found.word for n in range(len(found.tokens)))
+    pairs = zip(found.tokens, is_followed, strict=True)
+    return spaced((label(token, QUERY if own else INK, own) for token, own in pairs), pitch)
+
+
+def _heads(text: str, word: str | None, model: Any, layer: int, heads: int) -> Heads:
+    if model is not None:
+        return numbers.of_a_model(model, text, word, layer)
+    if layer != 1:
+        raise NlmError("The worked example has one layer.\nGive --model too, to pick another.")
+    return numbers.by_hand(text, word, heads)
+
+
+FIGURES = query_key_value, self_attention, attention_formula, multi_head

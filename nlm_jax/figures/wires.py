@@ -1,0 +1,65 @@
+"""Arrows between boxes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+from matplotlib.patches import FancyArrowPatch
+from matplotlib.path import Path
+
+from nlm_jax.figures.boxes import Box, Page, column, row
+from nlm_jax.figures.roles import FAINT
+
+
+@dataclass(frozen=True)
+class Wire:
+    """`sides` are where it leaves and arrives. It is drawn in the frames that show both ends."""
+
+    start: Box
+    end: Box
+    sides: str = "tb"
+    colour: str = FAINT
+    weight: float = 1.5
+    turn: float | None = (
+        None  # It has right angles, and turns this far right of or below its start.
+    )
+    arch: float = 0  # It is a curve, which rises this far.
+    head: bool = True
+
+    def paint(self, page: Page) -> None:
+        if not self.start.page is self.end.page is page:
+            return
+        (x0, y0), (x1, y1) = self.start.port(self.sides[0]), self.end.port(self.sides[1])
+        points, codes = [(x0, y0), (x1, y1)], None
+        if self.arch:
+            points[1:1] = [(x, y0 - self.arch * 4 / 3) for x in (x0, x1)]
+            codes = [Path.MOVETO, *[Path.CURVE4] * 3]
+        elif self.turn is not None and self.sides[0] in "lr":
+            points[1:1] = [(x0 + self.turn, y) for y in (y0, y1)]
+        elif self.turn is not None:
+            points[1:1] = [(x, y0 + self.turn) for x in (x0, x1)]
+        distinct = points if codes else list(dict.fromkeys(points))  # A head needs a direction.
+        style = "->" if self.head else "-"
+        patch = FancyArrowPatch(path=Path(distinct, codes), arrowstyle=style, mutation_scale=14)
+        patch.set(color=self.colour, linewidth=self.weight, zorder=1.5)
+        page.add_artist(patch)
+
+
+def wired(inner: Box, wires: Iterable[Wire]) -> Box:
+    kept = list(wires)
+
+    def paint(page: Page, x: float, y: float) -> None:
+        inner.place(page, x, y)
+        for wire in kept:
+            wire.paint(page)
+
+    return Box(inner.width, inner.height, paint)
+
+
+def upwards(*parts: Box, gap: float = 18) -> Box:
+    """Each feeds the next, from the bottom of the page."""
+    return wired(column(*reversed(parts), gap=gap), (Wire(*ends) for ends in pairwise(parts)))
+
+
+def rightwards(*parts: Box, gap: float = 26) -> Box:
+    return wired(row(*parts, gap=gap), (Wire(*ends, "rl") for ends in pairwise(parts)))
