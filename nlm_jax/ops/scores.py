@@ -59,6 +59,8 @@ def additive_scores(
     """
     queries = linear(queries, query_kernel, precision=precision)
     keys = keys if key_kernel is None else linear(keys, key_kernel, precision=precision)
+    # A CPU would round each of the many sums to 16 bits in software, which is far slower.
+    queries, keys = queries.astype(jnp.float32), keys.astype(jnp.float32)
     return (jnp.tanh(queries[..., :, None, :] + keys[..., None, :, :]) * vector).sum(-1)
 
 
