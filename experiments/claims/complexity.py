@@ -1,10 +1,10 @@
 """The table of Vaswani et al. (2017): each kind of layer's cost, sequential steps and path length.
 
-As in the table, attention is counted without its projections. Run it on an idle machine.
+As in the table, attention is counted without its projections. The lengths lie on both sides of
+the width, where the table's n² d and n d² change places.
 """
 
 import math
-import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -19,8 +19,8 @@ from experiments.results import record
 from nlm_jax import layers, ops
 from nlm_jax.kernels.windowed import chunks, neighbourhoods
 
-WIDTH, KERNEL, WINDOW = 128, 3, 16
-LENGTHS, PATH_LENGTHS = (256, 512, 1024, 2048, 4096), (32, 64, 128, 256)
+WIDTH, KERNEL, WINDOW = 512, 3, 16
+LENGTHS, PATH_LENGTHS = (32, 128, 512, 2048, 8192), (32, 64, 128, 256)
 Layer = Callable[[jax.Array], jax.Array]
 RECURRENT = layers.Recurrent(WIDTH, WIDTH, "plain", rngs=nnx.Rngs(0))
 
@@ -66,11 +66,9 @@ def products(program: Any) -> tuple[int, int]:
 
 
 def cost(layer: Layer, length: int) -> dict[str, float]:
-    x = jax.random.normal(jax.random.key(0), (1, length, WIDTH))
+    x = jax.ShapeDtypeStruct((1, length, WIDTH), jnp.float32)
     flops, sequential = products(jax.make_jaxpr(lambda x: layer(x))(x))
-    run = jax.jit(lambda x: layer(x))
-    seconds = min(timeit.repeat(lambda: run(x).block_until_ready(), number=1, repeat=30))
-    return {"flops": flops, "seconds": seconds, "sequential": sequential}
+    return {"flops": flops, "sequential": sequential}
 
 
 def path_length(layer_at: Callable[[int], Layer], length: int) -> int:

@@ -1,68 +1,73 @@
-"""Is a Transformer without positions blind to word order, and do the three kinds mend that?"""
+"""Is a Transformer without positions blind to word order, and which kinds work on longer texts?
+
+A text is "dog bites man" or "man bites dog" at a random place among other words. So in training
+either noun stands everywhere, and a longer text changes nothing but the length.
+"""
 
 import dataclasses
-import random
-import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 import nlm_jax
 from experiments.claims import SEEDS, runs_folder
 from experiments.results import record
+from nlm_jax import ops
 from nlm_jax.models import PRESETS, Encoder
 
 POSITIONS = ("none", "sinusoidal", "learned", "rotary")
-RECIPE = {"model.name": "bert-tiny", "model.width": 64, "tokenizer.name": "word", "optim.lr": 1e-3}
-RECIPE |= {"train.steps": 600, "train.eval_every": 1_000_000, "data.max_length": 64}
-RECIPE |= {"train.recipe": "plain"}
-ANIMALS, PEOPLE = ("dog", "cat", "horse", "wolf"), ("man", "woman", "child", "baker")
-VERBS, FILLERS = ("bites", "chases", "sees"), ("old", "small", "quiet", "tired", "young", "happy")
+TRAINED, TESTED = 16, (16, 24, 32, 48, 64)  # tokens in a text
+STEPS, BATCH, TESTS, RECIPE = 1500, 32, 1000, {"optim.lr": 1e-3}
+ANIMALS, PEOPLE, VERBS, OTHERS = range(4), range(4, 8), range(8, 11), range(11, 20)
+SHAPE = {"width": 64, "feed_forward_width": 256, "vocab_size": OTHERS.stop, "dropout": 0.0}
+# The original Transformer's scale, without which the sinusoids would drown the embeddings.
+CONFIG = dataclasses.replace(PRESETS["bert-tiny"], scale_embeddings=True, **SHAPE)
 
 
-def sentences(path: Path, count: int, fillers: range) -> Path:
+class WhoActs(nnx.Module):
+    def __init__(self, positions: Any, rngs: nnx.Rngs) -> None:
+        self.encoder = Encoder(dataclasses.replace(CONFIG, positions=positions), rngs=rngs)
+        self.head = nnx.Linear(CONFIG.width, 2, rngs=rngs)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        """The verb's vector decides, since a mean over the text would shrink with its length."""
+        is_verb = (ids >= VERBS.start) & (ids < VERBS.stop)
+        return self.head(jnp.where(is_verb[..., None], self.encoder(ids), 0).sum(1))
+
+
+def texts(count: int, length: int, *seeds: int) -> dict[str, np.ndarray]:
     """Each comes in both orders, so its words alone say nothing about who acts."""
-    draws, lines = random.Random(path.name), ["text,label"]
-    for _ in range(count // 2):
-        animal, person = (
-            " ".join([*draws.choices(FILLERS, k=draws.choice(fillers)), draws.choice(nouns)])
-            for nouns in (ANIMALS, PEOPLE)
-        )
-        verb = draws.choice(VERBS)
-        lines += [f"{animal} {verb} {person},animal", f"{person} {verb} {animal},person"]
-    path.write_text("\n".join(lines), encoding="utf-8")
-    return path
+    draws, half = np.random.default_rng(seeds), count // 2
+    clause = np.stack([draws.choice(words, half) for words in (ANIMALS, VERBS, PEOPLE)], axis=1)
+    ids = np.tile(draws.choice(OTHERS, (half, length)), (2, 1))
+    places = np.tile(draws.integers(length - 2, size=(half, 1)) + np.arange(3), (2, 1))
+    np.put_along_axis(ids, places, np.concatenate([clause, clause[:, ::-1]]), axis=1)
+    return {"ids": ids, "labels": np.repeat([0, 1], half)}
 
 
-def difference(positions: Any) -> float:
-    """Between the mean vectors of "dog bites man" and "man bites dog", with random weights."""
-    config = dataclasses.replace(PRESETS["bert-tiny"], vocab_size=3, positions=positions)
-    ids = np.array([[0, 1, 2], [2, 1, 0]])
-    one, other = nnx.jit(lambda: Encoder(config, rngs=nnx.Rngs(0))(ids).mean(1))()
-    return float(np.linalg.norm(one - other) / np.linalg.norm(one))
+def loss(module: WhoActs, batch: dict[str, jax.Array], key: jax.Array) -> jax.Array:
+    return ops.cross_entropy(module(batch["ids"]), batch["labels"]).mean()
 
 
-def measure(positions: str, train: Path, tests: dict[str, Path], out: Path) -> dict[str, Any]:
-    found: dict[str, list[float]] = {name: [] for name in tests}
-    for seed in SEEDS:
-        settings = RECIPE | {"model.positions": positions, "train.seed": seed, "data.eval_share": 0}
-        model = nlm_jax.train(
-            "classify", data=train, out=out / f"{positions}-{seed}", settings=settings
-        )
-        for name, test in tests.items():
-            found[name].append(model.evaluate(test)["accuracy"])
-    accuracy = {name: {"mean": statistics.mean(runs), "runs": runs} for name, runs in found.items()}
-    return {"difference": difference(positions), "accuracy": accuracy}
+predict = nnx.jit(lambda module, ids: module(ids).argmax(-1))
+
+
+def accuracies(positions: str, seed: int, out: Path) -> list[float]:
+    """At each length."""
+    module, batches = WhoActs(positions, nnx.Rngs(seed)), partial(texts, BATCH, TRAINED, 0, seed)
+    run = out / f"{positions}-{seed}"
+    trained = nlm_jax.fit(module, loss, batches, steps=STEPS, out=run, settings=RECIPE)
+    tests = (texts(TESTS, length, 1) for length in TESTED)
+    return [float((predict(trained, test["ids"]) == test["labels"]).mean()) for test in tests]
 
 
 if __name__ == "__main__":
-    (out := runs_folder(__doc__) / "word-order").mkdir(exist_ok=True)
-    train = sentences(out / "train.csv", 8000, range(7))
-    tests = {
-        "as_long": sentences(out / "as-long.csv", 1000, range(7)),
-        "longer": sentences(out / "longer.csv", 1000, range(10, 21)),
-    }
-    results = {positions: measure(positions, train, tests, out) for positions in POSITIONS}
-    record("word-order", {"settings": RECIPE, "seeds": SEEDS, "positions": results})
+    out = runs_folder(__doc__) / "word-order"
+    found = {kind: [accuracies(kind, seed, out) for seed in SEEDS] for kind in POSITIONS}
+    about = {"settings": RECIPE, "steps": STEPS, "seeds": SEEDS, "trained_length": TRAINED}
+    record("word-order", about | {"lengths": TESTED, "accuracy": found})
