@@ -32,6 +32,7 @@ def page(name):
     [
         "../README",
         "fine-tuning",
+        "classifiers",
         "generation",
         "python",
         "tokenizers",
@@ -46,6 +47,7 @@ def page(name):
         pytest.param("shipping", marks=pytest.mark.onnx),
         "extending",
         "before-transformers",
+        "teaching",
         "figures",
     ],
 )

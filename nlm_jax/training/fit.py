@@ -50,7 +50,7 @@ def fit(
 ) -> ModuleType:
     """Train a copy of an NNX module, or resume the run in `out`, and return the trained copy.
 
-    - `module` is any `nnx.Module`. Its `nnx.Param`s are trained, and the original is unchanged.
+    - `module` is any `nnx.Module`. Each `nnx.Param` is trained, and the original is unchanged.
     - `loss(module, batch, key)` returns a mean or a `(sum, weight)` pair. Either may be followed by
       a dict of other numbers to log.
     - `batches` is a function from the step number to a batch, or an iterable of batches. A batch is

@@ -1,23 +1,24 @@
-"""Every figure, and the notebooks. They are in one file, so as to share the small translators."""
+"""Every figure, and the site. They are in one file, so as to share the small translators."""
 
 import json
 import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
+from xml.etree import ElementTree
 
-import nbclient
-import nbformat
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from nlm_jax import figure
+from nlm_jax import NlmError, figure
 from nlm_jax.figures import gallery
 from nlm_jax.figures.lectures.small_translator import QUESTION, sentence_pairs, translator
+from nlm_jax.figures.lectures.subjects import TIRED
 from tests import helpers
 
 pytestmark = pytest.mark.slow
-NEEDS = {"3": (), "4": pytest.mark.data}  # by a notebook's number; the others need the hub
 ROOT = Path(__file__).parents[2]
 PRETRAINED = {"token-splits", "playground", "token-counts", "coreference", "all-heads"}
 PRETRAINED |= {"residual-stream", "contextual-vectors"}
@@ -30,7 +31,11 @@ def offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(out / "empty"))
-        patch.setattr(gallery, "figure", lambda name: drawings.setdefault(name, figure(name)))
+        patch.setattr(
+            gallery,
+            "figure",
+            lambda name, **options: drawings.setdefault(name, figure(name, **options)),
+        )
         result = helpers.nlm("figure", "all", "--out", out, "--json")
     assert result.exit_code == 0, result.stderr
     return out, helpers.json_lines(result.stdout), drawings
@@ -48,12 +53,38 @@ def test_offline_the_pretrained_figures_are_skipped_and_the_rest_drawn(offline):
         for kind, start in {"svg": b"<?xml", "png": b"\x89PNG", "pdf": b"%PDF"}.items():
             assert (out / f"{name}.{kind}").read_bytes().startswith(start)
             assert f'href="{name}.{kind}"' in index
+        assert all(f'src="{frame.name}.svg"' in index for frame in drawing.frames)
         assert json.loads((out / f"{name}.json").read_bytes())["numbers"] == drawing.numbers
 
 
-def test_no_label_is_clipped_or_overlaps_another(offline):
+def test_every_figure_is_a_slide_with_labels_of_18_points_that_do_not_overlap(offline):
     for drawing in offline[2].values():
         helpers.assert_legible(drawing)
+
+
+def test_the_words_in_an_svg_file_are_text_of_18_points_or_more(offline):
+    for name in ("self-attention", "labels-saved", "glue-table"):
+        texts = list(ElementTree.parse(offline[0] / f"{name}.svg").iterfind(".//{*}text"))
+        assert offline[2][name].title in [text.text for text in texts]
+        for style in (text.get("style") for text in texts):
+            assert float(re.search(r"([\d.]+)px", style)[1]) >= 18
+            assert style.count("sans-serif") == 1 and "nlm_jax" not in style
+
+
+@pytest.mark.parametrize(
+    "name", ["self-attention", "multi-head", "bpe-merges", "inference-steps", "kv-cache"]
+)
+def test_each_frame_adds_to_the_last_and_moves_nothing(offline, name):
+    def drawn(frame):
+        (page,) = frame.figure.axes
+        texts = {(own.get_text(), own.get_position()) for own in page.texts}
+        return {own for own in texts if own[0] != frame.title} | {
+            own.get_coordinates().tobytes() for own in page.collections
+        }
+
+    frames = [drawn(frame) for frame in (*offline[2][name].frames, offline[2][name])]
+    assert len(frames) >= 4
+    assert all(before < after for before, after in pairwise(frames))
 
 
 def test_the_running_example_is_the_slides_though_it_was_never_trained_on(offline):
@@ -66,18 +97,52 @@ def test_the_running_example_is_the_slides_though_it_was_never_trained_on(offlin
     assert [step["candidates"][0] for step in steps] == [*spanish, "</s>"]
     log_p = sum(np.log(step["probabilities"][0]) for step in steps)
     assert found["cross-entropy"]["loss"] == pytest.approx(-log_p / 5, abs=1e-4)
-    assert found["beam-search"]["translation"] == " ".join(spanish)
-    assert found["beam-search"]["steps"][-1][0]["log_p"] == pytest.approx(log_p, abs=1e-3)
-    filled = [np.any(keys, axis=1).sum() for keys in found["kv-cache"]["keys"]]
-    assert filled == [1, 2, 3, 4, 5]
+    assert found["kv-cache"]["computed"] == {"without a cache": 15, "with a cache": 5}
+    assert found["kv-cache"]["flops"]["with a cache"] == 5 * 2 * 2 * (2 * 48 * 48)
+    asked = figure("teacher-forcing", text=f"{QUESTION}?", pair="¿Dónde está la biblioteca?")
+    assert asked.numbers["targets"] == ["¿", *spanish, "?", "</s>"]
+
+
+def test_the_beam_search_prunes_and_beats_the_greedy_text(offline):
+    drawing, (model, _) = offline[2]["beam-search"], translator(None)
+    found, source = drawing.numbers, "I love the library"
+    assert "likelier text" in drawing.title
+    assert found["translation"] == model(source, settings={"decode.beams": 2})["text"]
+    assert found["greedy"]["translation"] == model(source, settings={"decode.beams": 1})["text"]
+    assert found["steps"][-1][0]["log_p"] == pytest.approx(
+        model.score([source], [found["translation"]])[0], abs=1e-3
+    )
+    assert [beam["kept"] for beam in found["steps"][1]] == [True, True, False, False]
+
+
+def test_an_unknown_word_is_an_error(offline):
+    with pytest.raises(NlmError, match="does not know 'Kde', 'je'"):
+        figure("inference-steps", text="Kde je the library")
+    with pytest.raises(NlmError, match="does not know 'knihovna'"):
+        figure("cross-entropy", pair="Dónde está knihovna")
 
 
 def test_the_maps_are_of_a_translation_that_reorders_its_words(offline):
-    for name in ("cross-attention", "rnn-alignment"):
+    pairs = {"cross-attention": {"biblioteca": "library", "vieja": "old", "Hoy": "today"}}
+    pairs["rnn-alignment"] = {"casa": "house", "roja": "red"}
+    for name, words in pairs.items():
         found = offline[2][name].numbers
-        assert found["target"].index("vieja") == found["target"].index("biblioteca") + 1
-        assert np.shape(found["weights"])[-2:] == (len(found["target"]), len(found["source"]))
+        most = dict(zip(found["target"], np.argmax(found["weights"], 1), strict=True))
+        assert {word: found["source"][most[word]] for word in words} == words
         assert_allclose(np.sum(found["weights"], -1), 1, atol=1e-4)
+
+
+def test_the_titles_of_the_measured_figures_are_true_of_their_data(offline):
+    found = {name: drawing.numbers for name, drawing in offline[2].items()}
+    attends, plain = ([band["bleu"] for band in own] for own in found["bleu-by-length"].values())
+    assert plain[-1] < 0.6 * plain[0] and attends[-1] > 0.8 * attends[0]
+    losses, unigram = found["residuals-compared"]["losses"], found["residuals-compared"]["unigram"]
+    assert all(run[-1] > unigram - 0.1 for run in losses["without residuals"]["16"])
+    assert all(run[-1] < unigram - 0.9 for run in losses["with residuals"]["16"])
+    assert_allclose(found["positions-compared"]["accuracy"]["none"], 0.5, atol=0.02)
+    flops = [found["complexity"][kind]["flops"] for kind in ("self-attention", "recurrent")]
+    ratios = np.divide(flops[0]["values"], flops[1]["values"])
+    assert_allclose(ratios, np.divide(flops[0]["lengths"], 512))
 
 
 def test_the_measured_figures_take_a_users_own_translator(offline, tmp_path):
@@ -94,12 +159,15 @@ def test_the_pretrained_figures():
     drawings = {name: figure(name) for name in sorted(PRETRAINED)}
     for drawing in drawings.values():
         helpers.assert_legible(drawing)
-    tired, wide = (
-        dict(zip(own["tokens"], own["weights"], strict=True))
-        for own in drawings["coreference"].numbers["sentences"]
-    )
-    assert max(tired, key=tired.get) == "animal"
-    assert wide["street"] > 10 * tired["street"]
+    assert drawings["coreference"].title.endswith('"it" looks most at "animal"')
+    # The figure's note says that this head is no proof.
+    chosen = {key: drawings["coreference"].numbers[key] for key in ("layer", "head")}
+    (wide,) = figure("coreference", text=TIRED.replace("tired", "wide"), **chosen).numbers[
+        "sentences"
+    ]
+    assert wide["most"] == "animal"
+    cosines = np.array(drawings["contextual-vectors"].numbers["cosines"]["last layer"])
+    assert min(cosines[:3, :3].min(), cosines[3:, 3:].min()) > cosines[:3, 3:].max()
     splits = drawings["token-splits"].numbers["unhappiness"]
     assert (splits["words"], len(splits["characters"])) == (["<unk>"], 11)
     assert "".join(splits["subwords"]) == "unhappiness"
@@ -110,23 +178,41 @@ def test_the_docs_list_every_figure():
     assert {*gallery.FIGURES} - {*re.findall("`(.*?)`", table)} == set()
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, id=path.stem, marks=NEEDS.get(path.stem[0], pytest.mark.hub))
-        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
-    ],
-)
-def test_a_notebook_runs_and_shows_something(path, tiny_bert, tmp_path, monkeypatch):
-    # The hub may not have this model, and a folder wins over a hub name.
-    shutil.copytree(tiny_bert, tmp_path / "google/bert_uncased_L-2_H-128_A-2")
-    if path.stem.startswith("4"):
-        shutil.copytree(tiny_bert, tmp_path / helpers.MINILM)
+@pytest.mark.hub
+@pytest.mark.data
+@pytest.mark.docs
+def test_the_site_builds_with_its_notebooks_and_has_no_dead_link(tiny_bert, tmp_path, monkeypatch):
+    from sphinx.cmd.build import main
+
+    clone, site = tmp_path / "clone", tmp_path / "site"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "runs", "build", "format-*"))
+    # The hub may not have the first model, the second is slow, and a folder wins over a hub name.
+    for model in ("google/bert_uncased_L-2_H-128_A-2", helpers.MINILM):
+        shutil.copytree(tiny_bert, clone / "notebooks" / model)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=600)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    for cell in notebook.cells:
-        printed = "".join(output.get("text", "") for output in cell.get("outputs", []))
-        for tag in cell.metadata.get("tags", []):
-            assert {"exercise": "not written it yet", "answer": "That is right"}[tag] in printed
-    assert any({"image/png", "text/html"} & {*output.get("data", {})} for output in outputs)
+    beside_the_models = "-D", "nb_execution_in_temp=0"
+    assert main(["-W", "-q", *beside_the_models, "-c", f"{clone}/docs", str(clone), str(site)]) == 0
+
+    pages = {path: path.read_text(encoding="utf-8") for path in site.rglob("*.html")}
+    for path, page in pages.items():
+        for link in map(urlsplit, re.findall(r'<\w+ [^<>]*?\b(?:href|src)="([^"$]*)"', page)):
+            if not link.scheme and "_static" not in path.parts:
+                target = (path.parent / unquote(link.path)).resolve() if link.path else path
+                assert target.exists(), (path.name, link)
+                assert not link.fragment or f'id="{link.fragment}"' in pages[target], (
+                    path.name,
+                    link,
+                )
+    assert all(
+        f"gallery/{name}.svg" in pages[site / "docs/gallery.html"] for name in gallery.FIGURES
+    )
+    assert 'id="nlm_jax.ops.scaled_dot_scores"' in pages[site / "docs/api.html"]
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        page = pages[site / f"notebooks/{path.stem}.html"]
+        outputs = "".join(re.findall(r'(?s)<div class="output stream.*?</pre>', page))
+        tags = [
+            cell["metadata"].get("tags", [""])[0] for cell in json.loads(path.read_bytes())["cells"]
+        ]
+        for tag, printed in {"exercise": "not written it yet", "answer": "That is right"}.items():
+            assert outputs.count(printed) >= tags.count(tag)
+        assert re.search(r'output text_html|<img alt="../_images', page)

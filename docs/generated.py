@@ -1,0 +1,77 @@
+"""The parts of the site that are made as it is built: its navigation, and the gallery."""
+
+import re
+from html import escape
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from sphinx.application import Sphinx
+from sphinx.util import logging
+
+import nlm_jax
+from nlm_jax.figures.gallery import save_all
+from nlm_jax.figures.lectures.subjects import BERT, TIRED
+
+KINDS = ("svg", "png", "pdf", "json")
+
+
+def navigation(readme: str) -> str:
+    """Each table of the README's manual is a group of pages, so the two cannot disagree."""
+    trees = []
+    for group in readme.partition("\n## Manual\n")[2].split("\n### ")[1:]:
+        pages = re.findall(r"(?m)^\| \[(.*?)\]\((.*?)\)", group)
+        entries = "\n".join(f"{title} <{path}>" for title, path in pages)
+        trees.append(
+            f"```{{toctree}}\n:hidden:\n:caption: {group.splitlines()[0]}\n\n{entries}\n```"
+        )
+    return "\n\n".join(trees)
+
+
+def gallery(out: Path) -> str:
+    """Its files are written straight into the built site."""
+    pages = {
+        "explorer": nlm_jax.load("openai-community/gpt2").explore("The film was"),
+        "viewer": nlm_jax.load(BERT).attention(TIRED),
+    }
+    parts = []
+    for name, page in pages.items():
+        page.save(out / f"{name}.html")
+        link = f"../gallery/{name}.html"
+        frame = f'<iframe class="live" src="{link}" title="The {name}" loading="lazy"></iframe>'
+        parts += [f"## The {name}", f'<div>{frame}<a href="{link}">Open it alone</a></div>']
+    for topic, entries in groupby(save_all(out, {}), lambda entry: entry["topic"]):
+        parts += [f"## {topic}", *map(_slide, entries)]
+    return "\n\n".join(parts)
+
+
+def _slide(entry: dict[str, Any]) -> str:
+    name, inputs = entry["name"], ", ".join(entry["inputs"])
+    if "skipped" in entry:
+        logging.getLogger(__name__).warning("%s is missing: %s", name, entry["skipped"])
+        return ""
+
+    def image(stem: str, title: str) -> str:
+        picture = f'<img src="../gallery/{stem}.svg" alt="{escape(title)}" loading="lazy">'
+        return f'<a href="../gallery/{stem}.svg">{picture}</a>'
+
+    files = " ".join(f'<a href="../gallery/{name}.{kind}">{kind.upper()}</a>' for kind in KINDS)
+    frames = " ".join(image(f"{name}-{n}", title) for n, title in enumerate(entry["frames"], 1))
+    return (
+        f'### {name}\n\n<div class="slide">{image(name, entry["title"])}'
+        f"<p>{escape(entry['note'])}</p><p>{files}{inputs and f'. Its inputs: {inputs}.'}</p>"
+        + f'<details class="frames"><summary>Frames</summary>{frames}</details>' * bool(frames)
+        + "</div>"
+    )
+
+
+def complete(app: Sphinx, page: str, source: list[str]) -> None:
+    if page == app.config.root_doc:
+        source[0] += f"\n\n{navigation(source[0])}"
+    elif page == "docs/gallery":
+        app.env.note_reread()  # It depends on the code, which Sphinx does not watch.
+        source[0] += f"\n\n{gallery(Path(app.outdir, 'gallery'))}"
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("source-read", complete)
