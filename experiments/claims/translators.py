@@ -7,7 +7,6 @@ from experiments.claims import runs_folder
 from experiments.claims.translation import files, translator
 from experiments.results import record
 from nlm_jax.tasks.translate.translations import metrics
-from nlm_jax.training.run_folder import RunFolder
 
 RECIPE = {"train.epochs": 3, "tokenizer.vocab_size": 4000, "train.seed": 0, "decode.beams": 5}
 MODELS = ("rnn-bahdanau", "rnn", "rnn-luong", "transformer-tiny")
@@ -18,17 +17,7 @@ def measure(name: str, out: Path) -> dict[str, Any]:
     sources, targets = (path.read_text("utf-8").splitlines() for path in files("test_2016_flickr"))
     written = model(sources, settings={"decode.beams": RECIPE["decode.beams"]})
     outputs = [each["text"] for each in written]
-    results = model.results or {}
-    for_a_step = results["flops"] / results["steps"]
-    return {
-        "validation": results,
-        "test_bleu": metrics(outputs, targets, lowercase=True)["bleu"],
-        "greedy_validation_by_flops": [
-            {"flops": line["step"] * for_a_step, "bleu": line["eval_bleu"]}
-            for line in RunFolder(out / name).metrics.lines()
-            if "eval_bleu" in line
-        ],
-    }
+    return {"validation": model.results, "test_bleu": metrics(outputs, targets, True)["bleu"]}
 
 
 if __name__ == "__main__":

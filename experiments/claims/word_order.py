@@ -1,7 +1,8 @@
 """Is a Transformer without positions blind to word order, and which kinds work on longer texts?
 
 A text is "dog bites man" or "man bites dog" at a random place among other words. So in training
-either noun stands everywhere, and a longer text changes nothing but the length.
+a noun's position does not give its role away. Longer texts are tested with the clause anywhere,
+and with it among the positions that training has seen.
 """
 
 import dataclasses
@@ -40,12 +41,12 @@ class WhoActs(nnx.Module):
         return self.head(jnp.where(is_verb[..., None], self.encoder(ids), 0).sum(1))
 
 
-def texts(count: int, length: int, *seeds: int) -> dict[str, np.ndarray]:
-    """Each comes in both orders, so its words alone say nothing about who acts."""
+def texts(count: int, length: int, within: int, *seeds: int) -> dict[str, np.ndarray]:
+    """Each comes in both orders, with its clause among the first `within` tokens."""
     draws, half = np.random.default_rng(seeds), count // 2
     clause = np.stack([draws.choice(words, half) for words in (ANIMALS, VERBS, PEOPLE)], axis=1)
     ids = np.tile(draws.choice(OTHERS, (half, length)), (2, 1))
-    places = np.tile(draws.integers(length - 2, size=(half, 1)) + np.arange(3), (2, 1))
+    places = np.tile(draws.integers(within - 2, size=(half, 1)) + np.arange(3), (2, 1))
     np.put_along_axis(ids, places, np.concatenate([clause, clause[:, ::-1]]), axis=1)
     return {"ids": ids, "labels": np.repeat([0, 1], half)}
 
@@ -57,17 +58,26 @@ def loss(module: WhoActs, batch: dict[str, jax.Array], key: jax.Array) -> jax.Ar
 predict = nnx.jit(lambda module, ids: module(ids).argmax(-1))
 
 
-def accuracies(positions: str, seed: int, out: Path) -> list[float]:
+def trained(positions: str, seed: int, out: Path) -> WhoActs:
+    module, run = WhoActs(positions, nnx.Rngs(seed)), out / f"{positions}-{seed}"
+    batches = partial(texts, BATCH, TRAINED, TRAINED, 0, seed)
+    return nlm_jax.fit(module, loss, batches, steps=STEPS, out=run, settings=RECIPE)
+
+
+def accuracies(module: WhoActs, within: int) -> list[float]:
     """At each length."""
-    module, batches = WhoActs(positions, nnx.Rngs(seed)), partial(texts, BATCH, TRAINED, 0, seed)
-    run = out / f"{positions}-{seed}"
-    trained = nlm_jax.fit(module, loss, batches, steps=STEPS, out=run, settings=RECIPE)
-    tests = (texts(TESTS, length, 1) for length in TESTED)
-    return [float((predict(trained, test["ids"]) == test["labels"]).mean()) for test in tests]
+    tests = (texts(TESTS, length, min(length, within), 1) for length in TESTED)
+    return [float((predict(module, test["ids"]) == test["labels"]).mean()) for test in tests]
 
 
 if __name__ == "__main__":
     out = runs_folder(__doc__) / "word-order"
-    found = {kind: [accuracies(kind, seed, out) for seed in SEEDS] for kind in POSITIONS}
+    modules = {kind: [trained(kind, seed, out) for seed in SEEDS] for kind in POSITIONS}
+    found = {
+        name: {
+            kind: [accuracies(module, within) for module in own] for kind, own in modules.items()
+        }
+        for name, within in {"accuracy": max(TESTED), "at_trained_positions": TRAINED}.items()
+    }
     about = {"settings": RECIPE, "steps": STEPS, "seeds": SEEDS, "trained_length": TRAINED}
-    record("word-order", about | {"lengths": TESTED, "accuracy": found})
+    record("word-order", about | {"lengths": TESTED} | found)

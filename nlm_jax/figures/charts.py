@@ -37,7 +37,9 @@ def lines(axes: Axes, curves: Curves, x: str, y: str) -> None:
     for number, (name, (xs, ys)) in enumerate(curves.items()):
         colour, style = SERIES[number % len(SERIES)]
         every = len(xs) // 8 if len(xs) > 16 else 1
-        axes.plot(xs, ys, style, color=colour, label=_wrapped(name), markevery=every)
+        axes.plot(
+            xs, ys, style, color=colour, label=_wrapped(name), markevery=(number % every, every)
+        )
     axes.set(xlabel=x, ylabel=y)
     axes.grid(axis="y", color="#EBEBEB")
 

@@ -32,7 +32,8 @@ class Wire:
         (x0, y0), (x1, y1) = self.start.port(self.sides[0]), self.end.port(self.sides[1])
         points, codes = [(x0, y0), (x1, y1)], None
         if self.arch:
-            points[1:1] = [(x, y0 - self.arch * 4 / 3) for x in (x0, x1)]
+            loop = self.arch * (self.start is self.end)
+            points[1:1] = [(x, y0 - self.arch * 4 / 3) for x in (x0 - loop, x1 + loop)]
             codes = [Path.MOVETO, *[Path.CURVE4] * 3]
         elif self.turn is not None and self.sides[0] in "lr":
             points[1:1] = [(x0 + self.turn, y) for y in (y0, y1)]

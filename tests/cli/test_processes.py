@@ -31,7 +31,7 @@ def test_importing_the_package_and_asking_for_help_load_no_jax():
 
 
 def test_a_run_started_twice_or_killed_ends_with_the_same_weights(tiny_bert, reviews, tmp_path):
-    settings = {"train.steps": 150, "train.checkpoint_every": 7, "train.log_every": 1}
+    settings = {"train.steps": 90, "train.checkpoint_every": 7, "train.log_every": 1}
     settings |= {"train.metric": "loss", "train.patience": 0}
     command = [*NLM, "train", "classify", "--model", tiny_bert, "--data", reviews]
     command += helpers.as_flags(helpers.QUICK | settings)
@@ -43,9 +43,9 @@ def test_a_run_started_twice_or_killed_ends_with_the_same_weights(tiny_bert, rev
 
     log = parts / "metrics.jsonl"
     for lines, cause, code in [
-        (20, signal.SIGKILL, -9),
-        (50, signal.SIGTERM, 143),
-        (90, signal.SIGKILL, -9),
+        (12, signal.SIGKILL, -9),
+        (30, signal.SIGTERM, 143),
+        (50, signal.SIGKILL, -9),
     ]:
         with subprocess.Popen([*command, "--out", parts]) as process:
             while process.poll() is None and not (

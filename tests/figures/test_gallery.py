@@ -139,7 +139,16 @@ def test_the_titles_of_the_measured_figures_are_true_of_their_data(offline):
     losses, unigram = found["residuals-compared"]["losses"], found["residuals-compared"]["unigram"]
     assert all(run[-1] > unigram - 0.1 for run in losses["without residuals"]["16"])
     assert all(run[-1] < unigram - 0.9 for run in losses["with residuals"]["16"])
-    assert_allclose(found["positions-compared"]["accuracy"]["none"], 0.5, atol=0.02)
+    trained = {kind: min(runs)[0] for kind, runs in found["positions-compared"]["accuracy"].items()}
+    assert trained == pytest.approx(
+        {"none": 0.5, "sinusoidal": 1, "learned": 1, "rotary": 1}, abs=0.02
+    )
+    faded = {name: own[100] / own[10] for name, own in found["gradients"]["distance"].items()}
+    assert max(faded["rnn"], faded["lstm"]) < 1e-3 < 0.5 < faded["transformer"]
+    word2vec, *_, bert = (layers[-1] for layers in found["bank"].values())
+    assert word2vec["between_senses"] == 0 < bert["within_a_sense"] < bert["between_senses"]
+    means = [own["mean"] for own in found["labels-saved"]["results"]]
+    assert np.greater(means[::2], means[1::2]).all()
     flops = [found["complexity"][kind]["flops"] for kind in ("self-attention", "recurrent")]
     ratios = np.divide(flops[0]["values"], flops[1]["values"])
     assert_allclose(ratios, np.divide(flops[0]["lengths"], 512))
@@ -154,21 +163,25 @@ def test_the_measured_figures_take_a_users_own_translator(offline, tmp_path):
     assert min(group["bleu"] for group in groups) > 80
 
 
+@pytest.fixture(scope="module")
+def pretrained():
+    return {name: figure(name) for name in sorted(PRETRAINED)}
+
+
 @pytest.mark.hub
-def test_the_pretrained_figures():
-    drawings = {name: figure(name) for name in sorted(PRETRAINED)}
-    for drawing in drawings.values():
+def test_the_pretrained_figures(pretrained):
+    for drawing in pretrained.values():
         helpers.assert_legible(drawing)
-    assert drawings["coreference"].title.endswith('"it" looks most at "animal"')
+    assert pretrained["coreference"].title.endswith('"it" looks most at "animal"')
     # The figure's note says that this head is no proof.
-    chosen = {key: drawings["coreference"].numbers[key] for key in ("layer", "head")}
+    chosen = {key: pretrained["coreference"].numbers[key] for key in ("layer", "head")}
     (wide,) = figure("coreference", text=TIRED.replace("tired", "wide"), **chosen).numbers[
         "sentences"
     ]
     assert wide["most"] == "animal"
-    cosines = np.array(drawings["contextual-vectors"].numbers["cosines"]["last layer"])
+    cosines = np.array(pretrained["contextual-vectors"].numbers["cosines"]["last layer"])
     assert min(cosines[:3, :3].min(), cosines[3:, 3:].min()) > cosines[:3, 3:].max()
-    splits = drawings["token-splits"].numbers["unhappiness"]
+    splits = pretrained["token-splits"].numbers["unhappiness"]
     assert (splits["words"], len(splits["characters"])) == (["<unk>"], 11)
     assert "".join(splits["subwords"]) == "unhappiness"
 
@@ -181,7 +194,9 @@ def test_the_docs_list_every_figure():
 @pytest.mark.hub
 @pytest.mark.data
 @pytest.mark.docs
-def test_the_site_builds_with_its_notebooks_and_has_no_dead_link(tiny_bert, tmp_path, monkeypatch):
+def test_the_site_builds_with_its_notebooks_and_has_no_dead_link(
+    offline, pretrained, tiny_bert, tmp_path, monkeypatch
+):
     from sphinx.cmd.build import main
 
     clone, site = tmp_path / "clone", tmp_path / "site"
@@ -190,6 +205,8 @@ def test_the_site_builds_with_its_notebooks_and_has_no_dead_link(tiny_bert, tmp_
     for model in ("google/bert_uncased_L-2_H-128_A-2", helpers.MINILM):
         shutil.copytree(tiny_bert, clone / "notebooks" / model)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    # The other tests have drawn them all.
+    monkeypatch.setattr(gallery, "figure", lambda name, **_: (offline[2] | pretrained)[name])
     beside_the_models = "-D", "nb_execution_in_temp=0"
     assert main(["-W", "-q", *beside_the_models, "-c", f"{clone}/docs", str(clone), str(site)]) == 0
 

@@ -43,6 +43,18 @@ def test_bpe_gives_the_exercises_table_only_across_spaces():
     assert found["within words"][3]["token"] != "aab "
 
 
+def test_bpe_shows_all_of_a_typed_text():
+    drawing = figure("bpe-merges", text="low " * 12 + "widest", merges=2)
+    assert "d" in helpers.texts_in(drawing)
+
+
+@pytest.mark.hub
+def test_t5s_scores_are_its_products_plus_a_bias_for_distance():
+    found = numbers("self-attention", model="google-t5/t5-small", text="The cat sat down")
+    bias = np.array(found["scores"]) - np.array(found["q"]) @ np.transpose(found["k"])
+    assert_allclose(bias[1:, 1:], bias[:-1, :-1], atol=1e-3)
+
+
 def test_bpe_takes_a_corpus(tmp_path):
     (corpus := tmp_path / "corpus.txt").write_text("xy xy xz\n" * 10)
     found = numbers("bpe-merges", data=corpus, merges=1)
@@ -55,6 +67,7 @@ def test_self_attention_follows_the_formula():
     exponentials = np.exp(q @ k.T / 2)
     assert_allclose(found["z"], exponentials / exponentials.sum(1, keepdims=True) @ v, atol=1e-5)
     assert found["tokens"][found["word"]] == "it"
+    assert len({*map(tuple, roles["x"]), (0, 0, 0, 0)}) == len(TIRED.split()) + 1
 
 
 def test_the_attention_figures_take_a_models_layer_and_head(tiny_bert):
@@ -173,7 +186,7 @@ def test_the_glue_averages_are_the_slides_but_for_elmos():
 
 def test_a_diagram_has_the_shapes_of_its_model(tiny_bert):
     assert "× 80" in helpers.texts_in(figure("decoder-only"))  # noqa: RUF001
-    words = f"1 of {len(helpers.VOCABULARY)}"
+    words = f"2 blocks, 2 heads, width 16, vocabulary {len(helpers.VOCABULARY)}"
     assert words in helpers.texts_in(figure("bert-pre-training", model=tiny_bert))
 
 
@@ -183,7 +196,7 @@ def test_a_users_own_result_takes_the_recorded_ones_place(tmp_path):
     (tmp_path / "labels-saved.json").write_text(json.dumps(own))
     drawing = figure("labels-saved", results=tmp_path)
     assert drawing.numbers["results"] == rows
-    assert "an abacus" in drawing.note
+    assert "an abacus" in drawing.note and "saves" not in drawing.title
     (tmp_path / "labels-saved.json").write_text("{}")
     with pytest.raises(NlmError, match="is not as its experiment records it"):
         figure("labels-saved", results=tmp_path)

@@ -11,8 +11,8 @@ from nlm_jax.figures.lectures.heads import BY_HAND, by_hand
 from nlm_jax.figures.lectures.subjects import UNTRAINED, drawn, embedded, words_of
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, VALUE
-from nlm_jax.figures.shapes import LINE, arrow, matrix, table, vector
-from nlm_jax.figures.text import aside, formula, label, named
+from nlm_jax.figures.shapes import LINE, Line, arrow, matrix, table, vector
+from nlm_jax.figures.text import aside, formula, label, named, shown
 from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.report.style import BLUE, ORANGE
 
@@ -54,9 +54,9 @@ def attention_step(text: str = LIBRARY) -> Sheet:
     )
 
 
-def score_functions(text: str = LIBRARY) -> Sheet:
-    """The six ways to score a state."""
-    words = words_of(text)
+def score_functions(text: str | None = None) -> Sheet:
+    """The six ways to score a state, and with a text, their weights on its words."""
+    words = words_of(text or LIBRARY)
     h, s = jnp.array(embedded(words, WIDTH)), jnp.array(drawn("decoder", 1, WIDTH))
     w, u, v = (jnp.array(drawn(name, WIDTH, WIDTH)) for name in "wuv")
     by_place = jnp.array(drawn("places", WIDTH, len(words)))
@@ -76,25 +76,18 @@ def score_functions(text: str = LIBRARY) -> Sheet:
         (r"s^\top h_i", "", "Luong et al. 2015"),
         (r"s^\top h_i\ /\ \sqrt{d}", "", "Vaswani et al. 2017"),
     )
-    cells = [
-        [
-            name,
-            formula(tex, size=24),
-            formula(learned, size=24) if learned else "nothing",
-            aside(paper),
-        ]
-        for name, (tex, learned, paper) in zip(scores, described, strict=True)
-    ]
+    weights = {name: np.asarray(ops.attention_weights(own)[0]) for name, own in scores.items()}
+    cells: list[Line] = []
+    for name, (tex, learned, paper) in zip(scores, described, strict=True):
+        facts: Line = [formula(learned, size=24) if learned else "nothing", aside(paper)]
+        cells.append([name, formula(tex, size=24), *(map(shown, weights[name]) if text else facts)])
+    header = ["name", "score", *(words if text else ["learns", "from"])]
     return Sheet(
         "Six ways to score an encoder state for a decoder state",
-        table(["name", "score", "learns", "from"], cells, START, (44, 20)),
-        {
-            "s": s,
-            "h": h,
-            "weights": {n: ops.attention_weights(own)[0] for n, own in scores.items()},
-        },
+        table(header, cells, START, (24 if text else 44, 20)),
+        {"s": s, "h": h, "weights": weights} if text else {},
         "s is the decoder's state, and h an encoder's. The figure scores-compared shows them "
-        f"trained. The JSON file has each one's weights on the text. {UNTRAINED}",
+        "trained." + f" The numbers are the softmax of each score. {UNTRAINED}" * bool(text),
     )
 
 

@@ -38,18 +38,20 @@ def bert_pre_training(
     first, second = words_of(text), words_of(pair)
     tokens, heads = (
         ["[CLS]", *first, "[SEP]", *second, "[SEP]"],
-        {0: part("is next?", OUTPUT, "2 classes")},
+        {0: chip("is next?", OUTPUT)},
     )
     for at in (1 + (len(first) - 1) // 2, 2 + len(first) + (len(second) - 1) // 2):
-        heads[at], tokens[at] = part(tokens[at], OUTPUT, f"1 of {config.vocab_size:,}"), "[MASK]"
+        heads[at], tokens[at] = chip(tokens[at], OUTPUT), "[MASK]"
     sizes = f"{config.layers} blocks, {config.heads} heads, width {config.width:,}"
+    sizes += f", vocabulary {config.vocab_size:,}"
     return Sheet(
         "BERT predicts masked tokens, and whether a text is next",
         column(label("targets", OUTPUT, bold=True), _bert(tokens, heads, sizes, 44)),
         dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. The top row holds the targets, not a model's "
-        "predictions. Of the tokens, 15% are chosen to be predicted. The slide has them all "
-        "masked, but 80% of them are; 10% become a random token, and 10% stay.",
+        f"From the config of {name_of(model)}. Each word stands for one token here, though BERT "
+        "splits rare ones. The top row holds the targets, not a model's predictions. Of the "
+        "tokens, 15% are chosen to be predicted. The slide has them all masked, but 80% of them "
+        "are; 10% become a random token, and 10% stay.",
     )
 
 

@@ -11,13 +11,16 @@ from nlm_jax.hub.fetch import find_config
 Config = TypeVar("Config", bound=NetworkConfig)
 
 
-def config_of(model: Any, kind: type[Config], family: Family) -> Config:
+def config_of(model: Any, kind: type[Config], *families: Family) -> Config:
     """Of a preset or of any model, whose weights are not needed."""
-    presets = {name: own for name, own in BY_FAMILY[family].items() if isinstance(own, kind)}
+    presets = {n: own for f in families for n, own in BY_FAMILY[f].items() if isinstance(own, kind)}
     if (name := name_of(model)) in presets:
         return presets[name]
     if name not in ALL_PRESETS:
         found = find_config(name)
-        if found.family == family and isinstance(found.network, kind):
+        if found.family in families and isinstance(found.network, kind):
             return found.network
-    raise NlmError(f"{name} is another kind of model.\nGive one such as {listing(presets)}.")
+    raise NlmError(
+        f"{name} is another kind of model.\n"
+        f"Give one of the {' or '.join(families)} family, such as {listing(presets)}."
+    )

@@ -44,7 +44,7 @@ def output_layer(text: str = QUESTION, model: Any = None, step: int = 2) -> Shee
     cell, marked = (80, 38), [(ids.index(best), 0)]
     steps = row(
         vector(h, TOKEN, formula("h"), digits=None, cell=(34, 6 * cell[1] / len(h))),
-        arrow(formula("W h + b")),
+        arrow("linear"),
         vector(logits[ids], TOKEN, "logits", labels(ids), digits=1, cell=cell),
         arrow("softmax"),
         vector(p[ids], OUTPUT, "probabilities", digits=3, span=(0, 1), cell=cell, marked=marked),
@@ -142,7 +142,7 @@ def beam_search(
     return Sheet(
         "Beam search finds a likelier text than greedy decoding"
         if log_p > greedy_log_p + 1e-3
-        else f"Beam search keeps the {width} likeliest beginnings",
+        else f"Beam search with a width of {width}",
         column(
             _given(found), tree, from_frame(last, grid(results, (24, 4), [END, START, END])), gap=22
         ),
@@ -154,9 +154,10 @@ def beam_search(
             "translation": decode(best),
             "greedy": {"translation": decode(found.written), "log_p": greedy_log_p},
         },
-        "Under each token is the log-probability of the text up to it, and the pale candidates are "
-        f"pruned. The search stops after at most {steps} steps. {found.about}",
-        [f"Step {n}: the {width} likeliest beginnings are kept" for n in range(1, last)],
+        "Under each token is the log-probability of the text up to it, and the pale candidates "
+        f"are pruned. The search stops after at most {steps} steps. Of the texts that end, the "
+        f"one with the highest log-probability per token wins. {found.about}",
+        [f"Step {n}: the unlikely beginnings are pruned" for n in range(1, last)],
     )
 
 

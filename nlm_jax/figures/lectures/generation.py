@@ -92,12 +92,9 @@ def search(
         totals = np.asarray(state.log_probabilities[0, :, None] + jax.nn.log_softmax(logits))
         parents = state.beams[0, :, : len(levels)].tolist()
         state = _advance(module, state, source, ends)
-        going = state.beams[0, :, : len(levels) + 1][
-            jnp.isfinite(state.log_probabilities[0])
-        ].tolist()
-        ranked = np.argsort(-totals, axis=None, kind="stable")[
-            : max(shown, width * (1 + len(ends)))
-        ]
+        is_alive = jnp.isfinite(state.log_probabilities[0])
+        going = state.beams[0, is_alive, : len(levels) + 1].tolist()
+        ranked = np.argsort(-totals, axis=None, kind="stable")[: shown + width * len(ends)]
         level = []
         for rank, (beam, token) in enumerate(zip(*np.divmod(ranked, totals.shape[1]), strict=True)):
             ids, log_p = [*parents[beam], int(token)], float(totals[beam, token])
@@ -106,7 +103,9 @@ def search(
                 level.append(Beam(tuple(ids), log_p, bool(has_ended or ids in going)))
         levels.append(level)
     best = tuple(state.tokens[0, : state.lengths[0]].tolist())
-    return levels[: len(best)], best
+    # The text ends here, so those that would have gone on in its place are of no interest.
+    *earlier, last = levels[: len(best)]
+    return [*earlier, [b._replace(is_kept=n < width) for n, b in enumerate(last[:shown])]], best
 
 
 @nnx.jit

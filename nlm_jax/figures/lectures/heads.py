@@ -1,5 +1,6 @@
 """The numbers of one attention layer on one text: made up to be checked by hand, or a model's."""
 
+import itertools
 import string
 from typing import Any, NamedTuple
 
@@ -38,8 +39,13 @@ class Heads(NamedTuple):
 
 
 def embeddings(words: list[str]) -> Float[np.ndarray, "length width"]:
-    """Of 0, 1 and 2."""
-    return np.array([(drawn(word, WIDTH) * 1.2 + 0.8).round().clip(0, 2) for word in words])
+    """Of 0, 1 and 2. Different words have different vectors, and none is all zeros."""
+    vectors: dict[str, list[float]] = {}
+    for word in dict.fromkeys(words):
+        draws = (drawn(word + "'" * attempt, WIDTH) for attempt in itertools.count())
+        rounded = ((own * 1.2 + 0.8).round().clip(0, 2).tolist() for own in draws)
+        vectors[word] = next(own for own in rounded if any(own) and own not in vectors.values())
+    return np.array([vectors[word] for word in words])
 
 
 def kernels(head: int) -> dict[str, Float[np.ndarray, "width head_width"]]:
@@ -80,6 +86,8 @@ def of_a_model(model: Any, text: str, word: str | None, layer: int) -> Heads:
     q, k, v, scores, weights, output = found
     # Several heads of queries may share their keys and values.
     q, k, v = (own.swapaxes(0, 1).repeat(len(weights) // own.shape[1], axis=0) for own in (q, k, v))
+    if not getattr(loaded._folder.config.network, "scale_scores", True):
+        q = q / np.sqrt(q.shape[-1])  # T5's are captured times √d, since it does not divide.
     about = f"The numbers are those of {name_of(model)}, in layer {layer}."
     return Heads(tokens, followed(loaded, text, word), about, q, k, v, scores, weights, output)
 

@@ -62,9 +62,11 @@ def bleu_by_length(results: Any = None, model: tuple = (), data: Any = None) -> 
         legend(axes)
 
     return Sheet(
-        "BLEU by the length of the source"
-        if model or results
-        else "Without attention, BLEU falls as the source grows",
+        _title(
+            model or results,
+            "Without attention, BLEU falls as the source grows",
+            "BLEU by the length of the source",
+        ),
         chart(plot, 580),
         groups,
         f"BLEU is lower-cased, for greedy translations. {about}",
@@ -115,7 +117,11 @@ def complexity(results: Any = None) -> Sheet:
         legend(axes)
 
     return Sheet(
-        "Self-attention is cheaper than an RNN only while n < d",
+        _title(
+            results,
+            "Self-attention is cheaper than an RNN only while n < d",
+            "The cost of each kind of layer",
+        ),
         chart(plot, 580),
         found["layers"],
         "The FLOPs of the matrix products are counted in the traced program. As in the table of "
@@ -137,7 +143,11 @@ def gradients(results: Any = None) -> Sheet:
         legend(axes)
 
     return Sheet(
-        "Gradients fade with distance in RNNs, but not in attention",
+        _title(
+            results,
+            "Gradients fade with distance in RNNs, but not in attention",
+            "The size of a gradient, by distance",
+        ),
         chart(plot, 600),
         {"distance": found["distance"]},
         "This is the gradient of the last output with respect to each input, with random weights, "
@@ -160,7 +170,7 @@ def residuals_compared(results: Any = None) -> Sheet:
             }
             lines(axes, means, "step", "" if is_last else "training loss")
             axes.axhline(found["unigram"], color=PLAIN, lw=1.5, ls=":", label="no context")
-            axes.set(title=name, ylim=(1.8, 3.8))
+            axes.set(title=name, ylim=None if results else (1.8, 3.8))
             if is_last:
                 legend(axes)
 
@@ -168,9 +178,11 @@ def residuals_compared(results: Any = None) -> Sheet:
 
     first, second = found["losses"]
     return Sheet(
-        "Training with residual connections and without"
-        if results
-        else "Without residuals, a deep Transformer does not learn",
+        _title(
+            results,
+            "Without residuals, a deep Transformer does not learn",
+            "Training with residual connections and without",
+        ),
         row(panel(first, False), panel(second, True)),
         {key: found[key] for key in ("steps", "unigram", "losses")},
         f"Each curve is the mean of {len(found['seeds'])} seeds, for a post-norm language model "
@@ -196,11 +208,15 @@ def positions_compared(results: Any = None) -> Sheet:
             axes.fill_between(
                 found["lengths"], own.min(0), own.max(0), color=colour, alpha=0.12, lw=0
             )
-        axes.set(xticks=found["lengths"], ylim=(40, 103))
+        axes.set(xticks=found["lengths"], ylim=(min(40, axes.get_ylim()[0]), 103))
         legend(axes)
 
     return Sheet(
-        "Without positions, a model can only guess who bites whom",
+        _title(
+            results,
+            "Without positions, a model can only guess who bites whom",
+            "Kinds of position, on a task of word order",
+        ),
         chart(plot, 620),
         {key: found[key] for key in ("lengths", "accuracy")},
         'A text has a clause like "dog bites man" at a random place, and comes in both orders, '
@@ -227,7 +243,11 @@ def bank(results: Any = None) -> Sheet:
             )
         cells.append([Box(0, 14)])
     return Sheet(
-        'word2vec has one "bank", and BERT tells its senses apart',
+        _title(
+            results,
+            'word2vec has one "bank", and BERT tells its senses apart',
+            "The senses of one word, in each model",
+        ),
         titled(
             aside('cosine distance between two vectors of "bank"'),
             grid(cells[:-1], (16, 8), [START, END, START, END]),
@@ -251,11 +271,11 @@ def labels_saved(results: Any = None) -> Sheet:
     def plot(axes: Axes) -> None:
         lines(axes, curves, "labelled examples", "accuracy on SST-2 dev, %")
         logarithmic_x(axes, examples)
-        axes.set_ylim(bottom=50)
+        axes.set_ylim(bottom=min(50, axes.get_ylim()[0]))
         legend(axes)
 
     return Sheet(
-        "Pre-training saves labelled data",
+        _title(results, "Pre-training saves labelled data", "Accuracy by the number of labels"),
         chart(plot, 620),
         {"results": found["results"]},
         f"BERT-tiny starts from its pretrained weights or from random ones. Each point is the mean "
@@ -280,6 +300,11 @@ def ladder(results: Any = None) -> Sheet:
         + f", but for one seed of {' and '.join(once)}" * bool(once)
         + f". The word vectors and the biLM were pretrained on far less text. {about}",
     )
+
+
+def _title(is_yours: Any, finding: str, subject: str) -> str:
+    """What our results show need not be true of a user's."""
+    return subject if is_yours else finding
 
 
 def _span(words: str) -> str:

@@ -96,7 +96,9 @@ def position_similarity(length: int = 64, width: int = 128) -> Sheet:
         axes.set(xlabel="position", title=f"cosine with position {middle}")
 
     return Sheet(
-        "Near positions have similar encodings",
+        "Near positions have similar encodings"
+        if length > 1 and np.argmax(similarity[0, 1:]) == 0
+        else "How alike the encodings of two positions are",
         row(chart(everything, 310, 310), chart(one_row, 330, 310), gap=40),
         {"similarity": similarity},
         f"The width d is {width}. The cosine of two encodings depends only on their distance.",

@@ -226,7 +226,9 @@ def contextual_vectors(
     )
     names = spaced(sentences, down)
     return Sheet(
-        f'Each sentence gives "{word}" its own vector',
+        f'Each sentence gives "{word}" its own vector'
+        if len(text) > 1 and np.triu(cosines, 1).max() < 0.995
+        else f'How alike the vectors of "{word}" are',
         row(names, shades, align=END),
         {"sentences": text, "cosines": found},
         f"The vectors are those of the word's first token, in the last layer of {name_of(model)}. "
@@ -285,11 +287,10 @@ def _arches(tokens: list[str], at: int, weights: np.ndarray, rise: float) -> Box
             "tt",
             tint(ATTENTION, min(1, 0.25 + 1.5 * weights[n])),
             1 + 12 * weights[n],
-            arch=rise * (abs(n - at) / far) ** 0.7,
+            arch=max(30, rise * (abs(n - at) / far) ** 0.7),
             head=False,
         )
         for n in strong
-        if n != at
     )
     return column(Box(0, rise), wired(grid([words, below], (2, 6)), wires), gap=6)
 

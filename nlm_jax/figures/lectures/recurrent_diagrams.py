@@ -11,8 +11,8 @@ from nlm_jax.figures.lectures.configs import config_of
 from nlm_jax.figures.lectures.subjects import name_of, words_of
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, TOKEN, VALUE
-from nlm_jax.figures.shapes import chip, chips, part
-from nlm_jax.figures.text import aside, formula, label, titled
+from nlm_jax.figures.shapes import chip, part
+from nlm_jax.figures.text import aside, formula, label, named, titled
 from nlm_jax.figures.wires import Wire, wired
 
 SOURCE, TARGET = "Where is the library", "Dónde está la biblioteca"
@@ -72,8 +72,8 @@ def seq2seq_attention(
     wires += [Wire(b, a, "lr") for a, b in pairwise(encoder) if config.bidirectional]
     wires += [Wire(*ends, "tb", VALUE, 2) for ends in zip(encoder, weights, strict=True)]
     wires += [Wire(own, context, "tb", VALUE, 2) for own in weights]
-    wires += [Wire(*ends, "lr", QUERY, 2) for ends in pairwise(weights[::-1])]
-    wires += [Wire(decoder[is_luong], weights[-1], "tr", QUERY, 2.5), Wire(decoder[1], output)]
+    wires += [Wire(decoder[is_luong], own, "tb", QUERY) for own in weights]
+    wires.append(Wire(decoder[1], output))
     wires.append(
         Wire(context, output, "rl", VALUE, 2.5)
         if is_luong
@@ -85,7 +85,11 @@ def seq2seq_attention(
         "Luong's decoder attends with its new state, then predicts"
         if is_luong
         else "Bahdanau's decoder attends with its previous state",
-        column(wired(row(left, right, gap=110, align=END), wires), rule, gap=22),
+        column(
+            wired(row(left, right, gap=110, align=END), wires),
+            row(named("the query is", query, QUERY), rule, gap=50),
+            gap=22,
+        ),
         dataclasses.asdict(config),
         f"From the config of {name_of(model)}, whose score is {config.score.replace('_', ' ')}. "
         "The decoder's second step is drawn. Purple is the query, and green is what the sum is "
@@ -146,7 +150,11 @@ def word2vec(text: str = "She keeps money in banks", model: Any = "skip-gram") -
     )
     return Sheet(
         "word2vec learns a word's vector from the words around it",
-        column(chips(words, new=words[middle]), row(cbow, skip_gram, gap=80), gap=30),
+        column(
+            row(*(chip(w, OUTPUT if n == middle else TOKEN) for n, w in enumerate(words)), gap=3),
+            row(cbow, skip_gram, gap=80),
+            gap=30,
+        ),
         dataclasses.asdict(config),
         f"In {name_of(model)}, a vector has {config.width} numbers, and the context is up to "
         f"{config.window} words each way.",

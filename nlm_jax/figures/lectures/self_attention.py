@@ -81,9 +81,15 @@ def self_attention(
         return matrix(values, colour, digits=None, cell=cell, span=span_of(like))
 
     is_plain = np.allclose(products / np.sqrt(k.shape[1]), scores[at], rtol=0.02, atol=0.05)
-    # A weight of exactly zero is the mask's.
-    masked = np.where((weights[at] == 0) & (model is not None), -np.inf, scores[at])
-    shares = (row(bar(w, length=54), label(shown(w)), gap=6) for w in weights[at])
+    is_masked = (weights[at] == 0) & (model is not None)  # Only a mask gives exactly zero.
+    masked = np.where(is_masked, -np.inf, scores[at])
+    shares = (
+        aside("masked") if hidden else row(bar(w, length=54), label(shown(w)), gap=6)
+        for w, hidden in zip(weights[at], is_masked, strict=True)
+    )
+    if model is not None:  # A value's shades fade with its weight.
+        low = span_of(v)[0]
+        weighted = low + weights[at, :, None] / weights[at].max() * (v - low)
     columns = (
         (1, Box(), _words(found, down)),
         (1, named("keys", "k_i", KEY), vectors(k, KEY, 0, k)),
@@ -102,7 +108,7 @@ def self_attention(
         (
             5,
             formula(r"\alpha_i\, v_i", VALUE),
-            vectors(weighted if model is None else abs(weighted), VALUE, 2, abs(weighted)),
+            vectors(weighted, VALUE, 2, v),
         ),
     )
     z = weights @ v
@@ -125,11 +131,14 @@ def self_attention(
         },
         f"Every word's output is made in this way, from its own query. {found.about}"
         + f" The head is number {head}, and long vectors are shown as shades." * (model is not None)
-        + " This model's scores are not just the scaled dot products." * (not is_plain),
+        + " This model's scores are not just q · k / √d: T5's, for one, have a bias for distance."
+        * (not is_plain),
         [
             f'"{tokens[at]}" has a query, and every word has a key',
             "The query is multiplied with each key",
-            "The products are scaled, to keep the softmax soft",
+            "The products are scaled, to keep the softmax soft"
+            if is_plain
+            else "This model has its own way from products to scores",
             "The softmax turns the scores into weights",
             "Each value is multiplied by its weight",
         ],

@@ -38,7 +38,8 @@ QUESTIONS = (
 )
 EXERCISE = "aab baac aab baac caaba aac"
 RULES = {"across spaces": True, "within words": False}
-MOST_MERGES, MERGES_WITH_TEXT, MOST_BYTES = 30, 9, 40
+MOST_MERGES, MOST_BYTES = 30, 40
+TALLEST = 350  # points, beyond which the text is shown once, and not beside each merge
 SHOWN_OF_A_CORPUS, READ_OF_A_CORPUS = 30, 200_000
 LEGEND = "_ is a space, ## goes on with a word, and \\xe5 is one byte of a character."
 
@@ -47,14 +48,13 @@ def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
     """The slide's strings as words, subwords and characters."""
     tokenizer, levels, numbers = _tokenizer(model), [], {}
 
-    def is_known(word: str) -> bool:
-        forms = tokenizer.encode_bare([word, f" {word}"])
-        return any(len(ids) == 1 and ids != [tokenizer.unknown_id] for ids in forms)
+    def whole(word: str) -> str:
+        (ids,) = tokenizer.encode_bare([word])
+        return word.strip() if len(ids) == 1 and ids != [tokenizer.unknown_id] else "<unk>"
 
     for string in text:
-        words = re.findall(r"[.,;:!?]|[^\s.,;:!?]+", string)
         numbers[string] = splits = {
-            "words": [word if is_known(word) else "<unk>" for word in words],
+            "words": [*map(whole, re.findall(r" ?(?:[.,;:!?]|[^\s.,;:!?]+)", string))],
             "subwords": _split(tokenizer, string),
             "characters": [*map(visible, string)],
         }
@@ -90,7 +90,9 @@ def bpe_merges(
         name: list(itertools.islice(learn_merges(texts, cross_spaces=crossing), merges))
         for name, crossing in RULES.items()
     }
-    found, sample = learned[rule], "\n".join(texts)[:SHOWN_OF_A_CORPUS]
+    found, sample = learned[rule], "\n".join(texts)
+    if data is not None and len(sample) > SHOWN_OF_A_CORPUS:
+        sample = sample[: SHOWN_OF_A_CORPUS - 1] + "…"
 
     def after(step: int) -> Box:
         tokens = merged(sample, found[:step], cross_spaces=RULES[rule])
@@ -101,20 +103,20 @@ def bpe_merges(
         return [from_frame(step + 1, box) for box in (pair, label(f"{merge.times:,}"))]
 
     listed = [described(step, merge) for step, merge in enumerate(found, start=1)]
-    if len(found) <= MERGES_WITH_TEXT:
+    if not found or (len(found) + 1) * (after(0).height + 8) <= TALLEST:
         steps = [[*own, from_frame(n + 1, after(n))] for n, own in enumerate(listed, start=1)]
-        gaps = 22, min(26, 340 / (len(found) + 1) - 26)
+        gaps = 22, min(26, TALLEST / (len(found) + 1) - after(0).height)
         body = table(["pair", "count", "text"], [["", "", after(0)], *steps], START, gaps)
     else:
         text_now = overlay(*(from_frame(n + 1, after(n), n + 1) for n in range(len(found) + 1)))
-        parts = (table(["pair", "count"], listed[n : n + 10]) for n in range(0, len(found), 10))
+        tall = -(-len(found) // 3)
+        parts = (table(["pair", "count"], listed[n : n + tall]) for n in range(0, len(found), tall))
         body = column(text_now, row(*parts, gap=50, align=START), gap=16)
     about = (
         "The slide's table merges across spaces. The rule of its next slide, never to cross words, "
         'gives another fourth merge: see it with --set "rule=within words".'
         if is_exercise
-        else f"Merges are made {rule}. The counts are of {sum(map(len, texts)):,} characters, of "
-        "which the first are shown."
+        else f"Merges are made {rule}. The counts are of {sum(map(len, texts)):,} characters."
     )
     titles = [f'Merge {n}: "{visible(m.token)}" becomes a token' for n, m in enumerate(found, 1)]
     return Sheet(

@@ -19,7 +19,7 @@ from nlm_jax.figures.wires import Wire, upwards, wired
 WIDE = 250  # every part of a stack, so that the residuals pass them all
 ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU", "tanh": "tanh"}
 LEGEND = "A line that passes a sublayer is its residual connection."
-SOURCE, TARGET = "Where is the library", "<SOS> Dónde está la"
+SOURCE, TARGET = "Where is the library", "Dónde está la"
 
 
 def encoder_decoder(model: Any = "transformer-base") -> Sheet:
@@ -114,7 +114,7 @@ def all_together(text: str = SOURCE, pair: str = TARGET) -> Sheet:
     memory = block(len(words_of(text)), 4, TOKEN, "output")
     top = chain(text, plain, part(names[3], FEED_FORWARD), memory)
     ends = part("linear,\nsoftmax", OUTPUT), part("next\ntoken", OUTPUT)
-    bottom = chain(pair, masked, cross, part(names[3], FEED_FORWARD), *ends)
+    bottom = chain(f"<SOS> {pair}", masked, cross, part(names[3], FEED_FORWARD), *ends)
     frames = (1, 1, 2, 2, 2), (3, 3, 3, 4, 5, 5, 5)
     cells = [[*map(from_frame, *own)] for own in zip(frames, (top, bottom), strict=True)]
     wires = [Wire(*own, "rl") for boxes in (top, bottom) for own in pairwise(boxes)]
@@ -136,7 +136,7 @@ def all_together(text: str = SOURCE, pair: str = TARGET) -> Sheet:
 
 def block_feed_forward(text: str = "Thinking Machines", model: Any = "transformer-base") -> Sheet:
     """The block's feed-forward layer, on each token alone."""
-    config = config_of(model, TransformerConfig, "encoder-decoder")
+    config = config_of(model, TransformerConfig, "encoder", "decoder", "encoder-decoder")
     words, width = words_of(text), 4
     x, up, down = (
         embedded(words, width),
@@ -178,8 +178,9 @@ def block_feed_forward(text: str = "Thinking Machines", model: Any = "transforme
             gap=36,
         ),
         {"x": x, "hidden": hidden, "output": hidden @ down},
-        f"The sizes are those of {name_of(model)}. The shades are of a small layer with random "
-        "weights, in which the white cells are the zeros that ReLU leaves.",
+        f"The sizes are those of {name_of(model)}. The formula is the original Transformer's. The "
+        "shades are of a small layer with random weights, in which the white cells are the zeros "
+        "that ReLU leaves.",
     )
 
 
@@ -187,7 +188,10 @@ def output_shapes(
     text: str = "<SOS> Dónde está la biblioteca", model: Any = "transformer-base"
 ) -> Sheet:
     """The shapes of X, Z and Y, from the decoder to the probabilities."""
-    config, words = config_of(model, TransformerConfig, "encoder-decoder"), words_of(text)
+    config, words = (
+        config_of(model, TransformerConfig, "decoder", "encoder-decoder"),
+        words_of(text),
+    )
 
     def shape(title: Box, columns: int, colour: str, tex: str, size: int) -> Box:
         sizes = formula(rf"N \times D_\mathrm{{{tex}}}"), aside(f"{len(words)} × {size:,}")

@@ -104,15 +104,13 @@ def cross_attention(
     loaded, about = translator(model)
     if (own := traced(loaded, text, pair).maps.get("cross")) is None:
         raise NlmError(f"{name_of(model)} is an RNN.\nDraw rnn-alignment, or give a Transformer.")
-    weights = own.weights
+    weights, which = own.weights, []
     for name, number in {"layer": layer, "head": head}.items():
         weights = weights[index_of(name, number, len(weights))] if number else weights.mean(0)
-    which = (
-        f"{f'layer {layer}' if layer else 'all layers'}, {f'head {head}' if head else 'all heads'}"
-    )
+        which.append(f"{name} {number}" if number else f"mean of the {name}s")
     return Sheet(
         "In cross-attention, the target asks and the source answers",
-        _alignment(weights, own.query_tokens, own.key_tokens, which),
+        _alignment(weights, own.query_tokens, own.key_tokens, ", ".join(which)),
         {"source": own.key_tokens, "target": own.query_tokens, "weights": weights},
         "A row is where the decoder looks while it predicts that token. With no layer or no head "
         f"given, it is the mean of them all. {about}",
@@ -137,7 +135,7 @@ def rnn_alignment(
 
 def _alignment(weights: np.ndarray, target: list[str], source: list[str], which: str = "") -> Box:
     across, down = (
-        float(np.clip(660 / len(source), LINE, 76)),
+        float(np.clip(630 / len(source), LINE, 76)),
         float(np.clip(300 / len(target), LINE, 40)),
     )
     digits = 2 if across >= 50 else None
@@ -145,7 +143,7 @@ def _alignment(weights: np.ndarray, target: list[str], source: list[str], which:
     shades = matrix(
         weights, ATTENTION, heading, target, source, digits=digits, span=(0, 1), cell=(across, down)
     )
-    return column(row(label("target:\nqueries", QUERY, bold=True), shades), aside(which))
+    return column(row(label("token being\npredicted", QUERY, bold=True), shades), aside(which))
 
 
 def _about(found: Reading, text: str, pair: str | None) -> str:
