@@ -16,12 +16,15 @@ from nlm_jax.tasks.translate.translations import metrics
 from nlm_jax.training.run_folder import RunFolder
 
 RECIPE = {"model.name": "rnn-bahdanau", "model.width": 128, "model.dropout": 0.1}
-RECIPE |= {"model.score": "scaled_dot", "train.precision": "float32"}
+RECIPE |= {"train.precision": "float32"}
 RECIPE |= {"tokenizer.vocab_size": 2000, "data.max_length": 128, "eval.lowercase": True}
 # The rate is constant, so that a curve that flattens does not owe that to a schedule.
 RECIPE |= {"optim.schedule": "constant", "optim.lr": 4e-3, "optim.warmup_steps": 100}
 RECIPE |= {"train.epochs": 20, "train.metric": "loss", "train.patience": 2, "train.seed": 0}
-MODELS = {"with attention": "bahdanau", "without attention": "none"}
+MODELS = {
+    "with attention": {"model.attention": "bahdanau", "model.score": "scaled_dot"},
+    "without attention": {"model.attention": "none"},
+}
 MOST_WORDS, BAND, TESTS_IN_A_BAND = 60, 10, 300
 Pair = tuple[str, str]
 
@@ -61,18 +64,23 @@ def tests_by_length() -> dict[str, list[Pair]]:
     }
 
 
-def measure(attention: str, out: Path) -> dict[str, Any]:
+def measure(attention: dict[str, str], out: Path) -> dict[str, Any]:
     data = {"data": write_joined("train", out), "eval_data": write_joined("val", out)}
-    settings = RECIPE | {"model.attention": attention}
-    model = nlm_jax.train("translate", **data, out=out / attention, settings=settings)
+    run = out / attention["model.attention"]
+    model = nlm_jax.train("translate", **data, out=run, settings=RECIPE | attention)
     bands = []
     for words, pairs in tests_by_length().items():
         sources, targets = zip(*pairs, strict=True)
         outputs = [each["text"] for each in model(sources, settings={"decode.beams": 1})]
         bleu = metrics(outputs, targets, lowercase=True)["bleu"]
         bands.append({"words": words, "sentences": len(pairs), "bleu": bleu})
-    curve = [line for line in RunFolder(out / attention).metrics.lines() if "eval_loss" in line]
-    return {"validation": model.results, "test_by_length": bands, "curve": curve}
+    curve = [line for line in RunFolder(run).metrics.lines() if "eval_loss" in line]
+    return {
+        "attention": attention,
+        "validation": model.results,
+        "test_by_length": bands,
+        "curve": curve,
+    }
 
 
 if __name__ == "__main__":

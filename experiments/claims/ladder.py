@@ -1,15 +1,19 @@
-"""The GLUE table's ladder at a small scale: SST-2 with word vectors, a biLM and BERT."""
+"""The GLUE table's ladder at a small scale: SST-2 with word vectors, a biLM and BERT.
+
+A rung that is already recorded is not trained again. Delete ladder.json to train them all.
+"""
 
 import random
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import nlm_jax
 from experiments.claims import DATA, SEEDS, runs_folder
 from experiments.claims.pretrained import bilm, word_vectors
-from experiments.results import record
+from experiments.results import record, recorded
 from experiments.run import BERT_TINY
 
 EXAMPLES = 10_000
@@ -18,7 +22,7 @@ RECIPE |= {"train.recipe": "plain"}
 
 
 def rung(
-    name: str, model: str | Path, train: Path, frozen: bool = False, seeds: Sequence[int] = SEEDS
+    name: str, model: str | Path, train: Path, frozen: bool, seeds: Sequence[int]
 ) -> dict[str, Any]:
     runs = []
     for seed in seeds:
@@ -39,13 +43,19 @@ if __name__ == "__main__":
     header, *rows = (DATA / "glue/SST-2/train.tsv").read_text("utf-8").splitlines(keepends=True)
     (train := out / "ladder/train.tsv").parent.mkdir(exist_ok=True)
     train.write_text(header + "".join(random.Random(0).sample(rows, EXAMPLES)), encoding="utf-8")
-    vectors, elmo = word_vectors(out), bilm(out)
+    vectors, elmo = partial(word_vectors, out), partial(bilm, out)
+    starts = {
+        "word2vec-frozen": (vectors, SEEDS),
+        "word2vec": (vectors, SEEDS),
+        "bilm-frozen": (elmo, SEEDS),
+        "bilm": (elmo, SEEDS),
+        "bert-tiny": (lambda: BERT_TINY, SEEDS),
+        "minilm": (lambda: "sentence-transformers/all-MiniLM-L6-v2", SEEDS[:1]),
+        "bert-base": (lambda: "google-bert/bert-base-uncased", SEEDS[:1]),
+    }
+    done = {own["name"]: own for own in recorded("ladder").get("rungs", ())}
     rungs = [
-        rung("word2vec-frozen", vectors, train, frozen=True),
-        rung("word2vec", vectors, train),
-        rung("bilm-frozen", elmo, train, frozen=True),
-        rung("bilm", elmo, train),
-        rung("bert-tiny", BERT_TINY, train),
-        rung("minilm", "sentence-transformers/all-MiniLM-L6-v2", train, seeds=SEEDS[:1]),
+        done.get(name) or rung(name, start(), train, name.endswith("frozen"), seeds)
+        for name, (start, seeds) in starts.items()
     ]
     record("ladder", {"examples": EXAMPLES, "settings": RECIPE, "seeds": SEEDS, "rungs": rungs})

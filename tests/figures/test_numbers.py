@@ -89,7 +89,7 @@ def test_the_attention_figures_take_a_models_layer_and_head(tiny_bert):
 
 def test_the_decoding_figures_take_a_language_model():
     model = load(Path(__file__).parents[1] / "released/format-1/decoder/model")
-    text, keys = helpers.story(1)[:12], {"decode.max_new_tokens": 3, "decode.temperature": 0}
+    text, keys = "and plot", {"decode.max_new_tokens": 3, "decode.temperature": 0}
     assert (
         numbers("inference-steps", model=model, text=text, steps=3)["translation"]
         == model(text, settings=keys)["text"]
