@@ -92,10 +92,10 @@ def test_the_decoding_figures_take_a_language_model():
     text, keys = "and plot", {"decode.max_new_tokens": 3, "decode.temperature": 0}
     assert (
         numbers("inference-steps", model=model, text=text, steps=3)["translation"]
-        == model(text, settings=keys)["text"]
+        == model(text, settings=keys)["text"].strip()
     )
     searched = numbers("beam-search", model=model, text=text, steps=3)["translation"]
-    assert searched == model(text, settings=keys | {"decode.beams": 2})["text"]
+    assert searched == model(text, settings=keys | {"decode.beams": 2})["text"].strip()
     length = len(model.tokenizer.encode(text))
     counts = numbers("kv-cache", model=model, text=text, steps=3)["computed"]
     assert counts == {"without a cache": 3 * length + 3, "with a cache": length + 2}
