@@ -24,7 +24,6 @@ ON_A_SLIDE: dict[Any, Any] = {
     "lines.linewidth": 3,
     "lines.markersize": 9,
     "mathtext.fontset": "stixsans",
-    "pdf.fonttype": 42,
     "svg.fonttype": "none",  # Words stay text, which can be edited.
 }
 

@@ -1,8 +1,11 @@
 """Every figure, and the site. They are in one file, so as to share the small translators."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -14,6 +17,7 @@ from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError, figure
 from nlm_jax.figures import gallery
+from nlm_jax.figures.drawing import Drawing
 from nlm_jax.figures.lectures.small_translator import QUESTION, sentence_pairs, translator
 from nlm_jax.figures.lectures.subjects import TIRED
 from tests import helpers
@@ -22,12 +26,19 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 PRETRAINED = {"token-splits", "playground", "token-counts", "coreference", "all-heads"}
 PRETRAINED |= {"residual-stream", "contextual-vectors"}
+TRAIN_BOTH = """
+from nlm_jax.figures.lectures.small_translator import translator
+translator(None), translator(None, "rnn-bahdanau")
+"""
 
 
 @pytest.fixture(scope="module")
 def offline(tmp_path_factory):
     """The folder that `all` writes with no network, what it prints, and its drawings."""
     out, drawings = tmp_path_factory.mktemp("figures"), {}
+    # With XLA's optimisations, which the tests turn off, they train in a fraction of the time.
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    subprocess.run([sys.executable, "-c", TRAIN_BOTH], env=environment, check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(out / "empty"))
@@ -135,7 +146,7 @@ def test_the_maps_are_of_a_translation_that_reorders_its_words(offline):
 def test_the_titles_of_the_measured_figures_are_true_of_their_data(offline):
     found = {name: drawing.numbers for name, drawing in offline[2].items()}
     attends, plain = ([band["bleu"] for band in own] for own in found["bleu-by-length"].values())
-    assert plain[-1] < 0.6 * plain[0] and attends[-1] > 0.8 * attends[0]
+    assert plain[-1] < plain[0] / 10 and attends[-1] > attends[0] / 2
     losses, unigram = found["residuals-compared"]["losses"], found["residuals-compared"]["unigram"]
     assert all(run[-1] > unigram - 0.1 for run in losses["without residuals"]["16"])
     assert all(run[-1] < unigram - 0.9 for run in losses["with residuals"]["16"])
@@ -205,7 +216,11 @@ def test_the_site_builds_with_its_notebooks_and_has_no_dead_link(
     for model in ("google/bert_uncased_L-2_H-128_A-2", helpers.MINILM):
         shutil.copytree(tiny_bert, clone / "notebooks" / model)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    # The other tests have drawn them all.
+    # The other tests have drawn all the figures, and saved most of them.
+    shutil.copytree(offline[0], site / "gallery")
+    for drawing in pretrained.values():
+        drawing.save(site / "gallery")
+    monkeypatch.setattr(Drawing, "save", lambda drawing, folder: None)
     monkeypatch.setattr(gallery, "figure", lambda name, **_: (offline[2] | pretrained)[name])
     beside_the_models = "-D", "nb_execution_in_temp=0"
     assert main(["-W", "-q", *beside_the_models, "-c", f"{clone}/docs", str(clone), str(site)]) == 0

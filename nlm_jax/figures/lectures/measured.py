@@ -64,7 +64,7 @@ def bleu_by_length(results: Any = None, model: tuple = (), data: Any = None) -> 
     return Sheet(
         _title(
             model or results,
-            "Without attention, BLEU falls as the source grows",
+            "Without attention, BLEU collapses on long sources",
             "BLEU by the length of the source",
         ),
         chart(plot, 580),
