@@ -1,5 +1,6 @@
 """A figure, and the files that it is saved as."""
 
+import functools
 import io
 import re
 from contextlib import AbstractContextManager
@@ -9,6 +10,9 @@ from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
+from matplotlib.patheffects import Normal
+from matplotlib.text import Text
 
 from nlm_jax.figures.text import SIZE
 from nlm_jax.files import atomically, read_json, write_json
@@ -65,6 +69,9 @@ class Drawing:
 
     def _as(self, kind: str, dpi: int = 144) -> bytes:
         buffer = io.BytesIO()
+        for text in self.figure.findobj(Text):
+            if not all(map(_is_in_dejavu, text.get_text())):  # Its reader may have no font for it.
+                text.set_path_effects([Normal()])
         with styled():
             self.figure.savefig(buffer, format=kind, dpi=dpi, metadata=UNDATED[kind])
         if kind != "svg":
@@ -75,6 +82,13 @@ class Drawing:
 
     def _repr_png_(self) -> bytes:
         return self._as("png", dpi=72)
+
+
+@functools.cache
+def _is_in_dejavu(character: str) -> bool:
+    return character.isspace() or bool(
+        get_font(findfont("DejaVu Sans")).get_char_index(ord(character))
+    )
 
 
 def styled() -> AbstractContextManager[None]:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -207,6 +208,12 @@ def test_markup_stays_text_and_no_character_is_an_empty_box(tmp_path):
     drawing = figure("attention-step", text=" ".join(words))
     helpers.assert_legible(drawing)
     assert {*words[:6], "🤗❤🍾🎉", "<U+13000>"} <= {*helpers.texts_in(drawing)}
+    drawing.save(tmp_path)
+    texts = [
+        own.text
+        for own in ElementTree.parse(tmp_path / "attention-step.svg").iterfind(".//{*}text")
+    ]
+    assert "</script>" in texts and "大型语言模型" not in texts  # That one is drawn as outlines.
     result = helpers.nlm("figure", "softmax", "--set", "z=[/s]<b>", "--out", tmp_path)
     assert (result.exit_code, "[/s]<b>" in result.stderr) == (2, True)
 
