@@ -223,14 +223,17 @@ def texts_in(drawing):
     return [text for text, *_ in _labels(drawing)]
 
 
-def assert_legible(drawing):
-    """It is a slide, with labels of 18 points or more, none of them clipped or on another."""
+def assert_legible(drawing, least_size=0):
+    """No label is clipped, on another, or too small."""
     labels, page = _labels(drawing), drawing.figure.bbox
     assert labels
-    assert page.width / page.height == pytest.approx(16 / 9)
-    assert page.width / drawing.figure.dpi == pytest.approx(40 / 3)
     for text, box, size in labels:
-        assert size >= 18, (drawing.name, text, size)
+        assert size >= least_size, (drawing.name, text, size)
         assert page.contains(*box.p0) and page.contains(*box.p1), (drawing.name, text)
     for (text, box, _), (other, beside, _) in itertools.combinations(labels, 2):
         assert not box.overlaps(beside), (drawing.name, text, other)
+
+
+def assert_is_a_slide(drawing):
+    assert drawing.figure.get_size_inches().tolist() == pytest.approx([40 / 3, 7.5])
+    assert_legible(drawing, least_size=18)

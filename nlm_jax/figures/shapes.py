@@ -14,7 +14,7 @@ from nlm_jax.report.style import INK, legible, tint
 
 CELL = 28  # high, with a number in it
 LINE = 22  # high, with only a name beside it
-Line = list[str | Box]  # of a table
+Line = Sequence[str | Box]  # of a table
 
 
 def matrix(

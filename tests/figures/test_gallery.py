@@ -70,7 +70,7 @@ def test_offline_the_pretrained_figures_are_skipped_and_the_rest_drawn(offline):
 
 def test_every_figure_is_a_slide_with_labels_of_18_points_that_do_not_overlap(offline):
     for drawing in offline[2].values():
-        helpers.assert_legible(drawing)
+        helpers.assert_is_a_slide(drawing)
 
 
 def test_the_words_in_an_svg_file_are_text_of_18_points_or_more(offline):
@@ -182,7 +182,7 @@ def pretrained():
 @pytest.mark.hub
 def test_the_pretrained_figures(pretrained):
     for drawing in pretrained.values():
-        helpers.assert_legible(drawing)
+        helpers.assert_is_a_slide(drawing)
     assert pretrained["coreference"].title.endswith('"it" looks most at "animal"')
     # The figure's note says that this head is no proof.
     chosen = {key: pretrained["coreference"].numbers[key] for key in ("layer", "head")}

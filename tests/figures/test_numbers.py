@@ -132,7 +132,7 @@ def test_too_much_for_a_slide_is_shrunk_with_a_warning(capsys):
     drawing = figure("masks", text="a " * 16)
     assert "under the usual 18" in capsys.readouterr().err
     with pytest.raises(AssertionError, match="masks"):
-        helpers.assert_legible(drawing)
+        helpers.assert_is_a_slide(drawing)
 
 
 def test_masks_heads_and_norms_follow_their_formulas():
@@ -206,7 +206,7 @@ def test_a_users_own_result_takes_the_recorded_ones_place(tmp_path):
 def test_markup_stays_text_and_no_character_is_an_empty_box(tmp_path):
     words = ["</script>", "<b>", "$x$", "$\\frac$", "[/s]", "大型语言模型", "🤗❤️🍾🎉", "\U00013000"]
     drawing = figure("attention-step", text=" ".join(words))
-    helpers.assert_legible(drawing)
+    helpers.assert_is_a_slide(drawing)
     assert {*words[:6], "🤗❤🍾🎉", "<U+13000>"} <= {*helpers.texts_in(drawing)}
     drawing.save(tmp_path)
     texts = [

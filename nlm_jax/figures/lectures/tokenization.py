@@ -106,7 +106,7 @@ def bpe_merges(
     if not found or (len(found) + 1) * (after(0).height + 8) <= TALLEST:
         steps = [[*own, from_frame(n + 1, after(n))] for n, own in enumerate(listed, start=1)]
         gaps = 22, min(26, TALLEST / (len(found) + 1) - after(0).height)
-        body = table(["pair", "count", "text"], [["", "", after(0)], *steps], START, gaps)
+        body = table(["pair", "count", "text"], [[Box(), Box(), after(0)], *steps], START, gaps)
     else:
         text_now = overlay(*(from_frame(n + 1, after(n), n + 1) for n in range(len(found) + 1)))
         tall = -(-len(found) // 3)

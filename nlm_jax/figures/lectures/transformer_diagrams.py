@@ -68,7 +68,7 @@ def decoder_only(model: Any = "llama-3.3-70b") -> Sheet:
         "vocabulary": f"{config.vocab_size:,}",
     }
     diagram = upwards(_embeddings(config, "text"), *stack, output, gap=22)
-    sizes = table([name_of(model).rpartition("/")[2], ""], [*map(list, facts.items())])
+    sizes = table([name_of(model).rpartition("/")[2], ""], [*facts.items()])
     return Sheet(
         "A language model is the decoder alone",
         row(label(f"× {config.layers}", bold=True), diagram, Box(20), sizes),
