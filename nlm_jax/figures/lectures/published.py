@@ -41,7 +41,7 @@ GLUE = {
     "BERT-base": (84.6, 83.4, 71.2, 90.5, 93.5, 52.1, 85.8, 88.9, 66.4),
     "BERT-large": (86.7, 85.9, 72.1, 92.7, 94.9, 60.5, 86.5, 89.3, 70.1),
 }
-RECORDED_AS = {"CoLA": "cola", "STS-B": "stsb", "MRPC": "mrpc"}
+RECORDED_AS = {"CoLA": "cola", "STS-B": "stsb", "MRPC": "mrpc", "RTE": "rte"}
 # Vaswani et al. (2017): the cost of a layer, its sequential steps, and its longest path.
 COMPLEXITY = {
     "self-attention": (r"n^2 \cdot d", "1", "1"),
