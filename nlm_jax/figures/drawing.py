@@ -12,6 +12,7 @@ import matplotlib.style
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 from matplotlib.patheffects import Normal
+from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
 
 from nlm_jax.figures.text import SIZE
@@ -21,15 +22,6 @@ from nlm_jax.report import style
 UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
 # Verdana has nearly the widths of DejaVu Sans, and comes with Windows and macOS.
 READERS_FONTS = b"font-family: 'DejaVu Sans', Verdana, sans-serif"
-ON_A_SLIDE: dict[Any, Any] = {
-    "font.size": SIZE,
-    "axes.titlesize": SIZE,
-    "axes.labelpad": 8,
-    "lines.linewidth": 3,
-    "lines.markersize": 9,
-    "mathtext.fontset": "stixsans",
-    "svg.fonttype": "none",  # Words stay text, which can be edited.
-}
 
 
 @dataclass(frozen=True)
@@ -93,4 +85,22 @@ def _is_in_dejavu(character: str) -> bool:
 
 def styled() -> AbstractContextManager[None]:
     """Whatever the user's own Matplotlib settings are, and leaving them as they are."""
-    return matplotlib.style.context(["default", style.settings(), ON_A_SLIDE])
+    settings: dict[Any, Any] = {
+        "font.family": style.families(),
+        "font.size": SIZE,
+        "text.color": style.INK,
+        "text.parse_math": False,  # a $ in a text is a $
+        "text.hinting": "no_hinting",  # which would make the PNG's text wider than was measured
+        "axes.prop_cycle": cycler(color=style.COLOURS),
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.titlesize": SIZE,
+        "axes.labelpad": 8,
+        "legend.frameon": False,
+        "lines.linewidth": 3,
+        "lines.markersize": 9,
+        "mathtext.fontset": "stixsans",
+        "svg.fonttype": "none",  # Words stay text, which can be edited.
+        "svg.hashsalt": "nlm",
+    }
+    return matplotlib.style.context(["default", settings])

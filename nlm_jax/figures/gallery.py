@@ -22,12 +22,8 @@ FIGURES: dict[str, Callable[..., Sheet]] = {
     draw.__name__.replace("_", "-"): draw for topic in TOPICS.values() for draw in topic
 }
 LONGEST_TEXT, MOST_TEXTS, LONGEST_SIDE, LARGEST = 400, 24, 12, 1024
-COUNTED = (
-    "layer",
-    "head",
-    "heads",
-    "steps",
-)  # These are whole numbers, even where the default is None.
+# These are whole numbers, even where the default is None.
+COUNTED = ("layer", "head", "heads", "steps")
 
 
 def figure(

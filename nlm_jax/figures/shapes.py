@@ -106,9 +106,9 @@ def sign(tex: str) -> Box:
     return formula(tex, size=26)
 
 
-def arrow(meaning: str | Box = "", tex: str = r"\longrightarrow") -> Box:
-    above = aside(meaning) if isinstance(meaning, str) else meaning
-    return column(above, formula(tex, FAINT, 24), Box(0, above.height), gap=0)
+def arrow(meaning: str) -> Box:
+    above = aside(meaning)
+    return column(above, formula(r"\longrightarrow", FAINT, 24), Box(0, above.height), gap=0)
 
 
 def chip(token: str, colour: str = TOKEN, width: float = 0) -> Box:

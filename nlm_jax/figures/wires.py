@@ -20,9 +20,7 @@ class Wire:
     sides: str = "tb"
     colour: str = FAINT
     weight: float = 1.5
-    turn: float | None = (
-        None  # It has right angles, and turns this far right of or below its start.
-    )
+    turn: float | None = None  # It has right angles, this far right of or below its start.
     arch: float = 0  # It is a curve, which rises this far.
     head: bool = True
 

@@ -3,11 +3,9 @@
 import functools
 import unicodedata
 from pathlib import Path
-from typing import Any
 
 from matplotlib import font_manager
 from matplotlib.colors import LinearSegmentedColormap, to_hex, to_rgb
-from matplotlib.rcsetup import cycler
 
 # From Okabe and Ito's colour-blind palette.
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
@@ -56,21 +54,3 @@ def legible(text: str) -> str:
     text = unicodedata.normalize("NFC", text)
     shown = "".join(c for c in text if c not in VARIATION_SELECTORS) or text
     return "".join(c if ord(c) in _drawable() else f"<U+{ord(c):04X}>" for c in shown)
-
-
-def settings() -> dict[Any, Any]:
-    return {
-        "font.family": families(),
-        "font.size": 12,
-        "text.color": INK,
-        "text.parse_math": False,  # a $ in a text is a $
-        "text.hinting": "no_hinting",  # which would make the PNG's text wider than was measured
-        "axes.prop_cycle": cycler(color=COLOURS),
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.titlesize": 13,
-        "legend.frameon": False,
-        "lines.linewidth": 2,
-        "svg.fonttype": "path",  # so that the reader needs no font
-        "svg.hashsalt": "nlm",
-    }

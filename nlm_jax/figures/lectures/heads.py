@@ -17,7 +17,7 @@ from nlm_jax.figures.lectures.subjects import (
     name_of,
     opened,
     place_of,
-    traced,
+    traced_transformer,
     words_of,
 )
 
@@ -66,7 +66,7 @@ def by_hand(text: str, word: str | None, heads: int) -> Heads:
     )
     weights = ops.attention_weights(scores := ops.scaled_dot_scores(q, k))
     output = ops.linear(ops.join_heads(weights @ v), jnp.array(output_kernel(heads)))
-    bare = [own.strip(string.punctuation + "¿¡").casefold() or own for own in words]
+    bare = [_bare(own).casefold() for own in words]
     if word is not None and word not in words and word.casefold() not in bare:
         raise NlmError(f"{excerpt(text)} has no word {word!r}.\nName one with --set word=WORD.")
     wanted = word or ("it" if "it" in bare else words[-1])
@@ -96,8 +96,7 @@ def captured(
     model: Model, text: str, layer: int, *sites: str
 ) -> tuple[list[str], list[np.ndarray]]:
     """The text's tokens, and their activations in one layer."""
-    if "rnn" in (trace := traced(model, text)).maps:
-        raise NlmError(f"{name_of(model)} has no self-attention.\nGive a Transformer.")
+    trace = traced_transformer(model, text)
     names = ["encoder." * bool(trace.read) + site for site in sites]
     found = model.activations(text, *names)
     at = index_of("layer", layer, len(found[names[0]]))
@@ -106,5 +105,9 @@ def captured(
 
 def followed(model: Model, text: str, word: str | None) -> int:
     """With no word named, it is "it", or else the last word, which even a decoder lets see all."""
-    words = [own.strip(string.punctuation + "¿¡") or own for own in text.split()]
+    words = [*map(_bare, text.split())]
     return place_of(model, text, word or ("it" if "it" in map(str.lower, words) else words[-1]))
+
+
+def _bare(word: str) -> str:
+    return word.strip(string.punctuation + "¿¡") or word

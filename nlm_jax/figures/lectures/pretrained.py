@@ -19,7 +19,7 @@ from nlm_jax.figures.lectures.subjects import (
     name_of,
     opened,
     place_of,
-    traced,
+    traced_transformer,
 )
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, FEED_FORWARD, OUTPUT, PLAIN, QUERY, TOKEN
@@ -239,10 +239,7 @@ def contextual_vectors(
 
 
 def _own_attention(model: Model, text: str) -> AttentionMap:
-    maps = traced(model, text).maps
-    if "rnn" in maps:
-        raise NlmError(f"{name_of(model)} has no self-attention.\nGive a Transformer.")
-    return next(iter(maps.values()))
+    return next(iter(traced_transformer(model, text).maps.values()))
 
 
 def _head_for_pronouns(model: Model, layer: int | None, head: int | None) -> tuple[int, int, str]:

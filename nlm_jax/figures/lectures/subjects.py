@@ -49,6 +49,12 @@ def traced(model: Model, text: str, pair: str | None = None) -> Trace:
     return trace
 
 
+def traced_transformer(model: Model, text: str) -> Trace:
+    if "rnn" in (trace := traced(model, text)).maps:
+        raise NlmError(f"{name_of(model)} has no self-attention.\nGive a Transformer.")
+    return trace
+
+
 def check_known(model: Model, text: str, pair: str | None = None) -> None:
     """A figure of unknown tokens would not be about the user's words."""
     unknown = []
