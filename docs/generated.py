@@ -1,7 +1,6 @@
 """The parts of the site that are made as it is built: its navigation, and the gallery."""
 
 import re
-from html import escape
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,7 @@ from sphinx.util import logging
 import nlm_jax
 from nlm_jax.figures.gallery import save_all
 from nlm_jax.figures.lectures.subjects import BERT, TIRED
-
-KINDS = ("svg", "png", "pdf", "json")
+from nlm_jax.report.pages import render
 
 
 def navigation(readme: str) -> str:
@@ -46,23 +44,10 @@ def gallery(out: Path) -> str:
 
 
 def _slide(entry: dict[str, Any]) -> str:
-    name, inputs = entry["name"], ", ".join(entry["inputs"])
     if "skipped" in entry:
-        logging.getLogger(__name__).warning("%s is missing: %s", name, entry["skipped"])
+        logging.getLogger(__name__).warning("%s is missing: %s", entry["name"], entry["skipped"])
         return ""
-
-    def image(stem: str, title: str) -> str:
-        picture = f'<img src="../gallery/{stem}.svg" alt="{escape(title)}" loading="lazy">'
-        return f'<a href="../gallery/{stem}.svg">{picture}</a>'
-
-    files = " ".join(f'<a href="../gallery/{name}.{kind}">{kind.upper()}</a>' for kind in KINDS)
-    frames = " ".join(image(f"{name}-{n}", title) for n, title in enumerate(entry["frames"], 1))
-    return (
-        f'### {name}\n\n<div class="slide">{image(name, entry["title"])}'
-        f"<p>{escape(entry['note'])}</p><p>{files}{inputs and f'. Its inputs: {inputs}.'}</p>"
-        + f'<details class="frames"><summary>Frames</summary>{frames}</details>' * bool(frames)
-        + "</div>"
-    )
+    return f"### {entry['name']}\n\n{render('slide', entry=entry, folder='../gallery/')}"
 
 
 def complete(app: Sphinx, page: str, source: list[str]) -> None:

@@ -4,8 +4,9 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from importlib.util import find_spec
 from typing import IO
 
 from rich.console import Console
@@ -31,6 +32,15 @@ def inert(text: str) -> str:
 def discard_output(stream: IO[str]) -> None:
     """From now on, and with what it has buffered."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def can_animate() -> bool:
+    """In a notebook Rich needs ipywidgets for that, and warns if they are missing."""
+    return find_spec("ipywidgets") is not None if stderr.is_jupyter else stderr.is_terminal
+
+
+def spinner(activity: str) -> AbstractContextManager[object]:
+    return stderr.status(activity) if can_animate() else nullcontext()
 
 
 def say(message: str) -> None:

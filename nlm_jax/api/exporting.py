@@ -46,7 +46,7 @@ def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[st
     expected = _our_outputs(model, examples, length, bool(sentences))
 
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with atomically(out) as draft, console.stderr.status("Exporting"):
+    with atomically(out) as draft, console.spinner("Exporting"):
         draft.mkdir()
         before = (sentences.prompt, sentences.lower_case) if sentences else ()
         write_text(draft / "tokenizer.json", model.tokenizer.standalone(length, *before))

@@ -65,7 +65,7 @@ def plan(
             planned = planning.plan(config, devices)
             summary = planned.summary()
             if compiles or hlo:
-                with console.stderr.status("Compiling the training step"):
+                with console.spinner("Compiling the training step"):
                     summary["compiled"], program = planned.compiled()
             if hlo:
                 write_text(hlo, program)

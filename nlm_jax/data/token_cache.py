@@ -81,7 +81,7 @@ def _is_whole(folder: Path, dtype: type) -> bool:
 def _write(folder: Path, runs: Iterable[Run], dtype: type) -> None:
     folder.mkdir()
     lengths = array("q")
-    with (folder / "ids").open("wb") as file, console.stderr.status("Tokenising"):
+    with (folder / "ids").open("wb") as file, console.spinner("Tokenising"):
         for ids, begins in runs:
             if begins:
                 lengths.append(0)

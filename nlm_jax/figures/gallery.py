@@ -44,7 +44,7 @@ def figure(
         takes = f"It takes {listing(usual)}." if usual else "It takes no input."
         raise NlmError(f"{name} has no use for {listing(sorted(unknown))}.\n{takes}")
     checked = {key: _like(usual[key], value, key) for key, value in given(inputs).items()}
-    title = title and _text(*checked_texts([title]))
+    title = title and _text(title, "title")
     try:
         with styled():
             return STYLES[style](name, FIGURES[name](**checked), title)
@@ -91,7 +91,8 @@ def save_all(
             entry |= {"title": drawing.title, "note": drawing.note, "frames": frames}
         skipped = f" is skipped: {entry['skipped']}" if "skipped" in entry else ""
         console.say(f"{number}/{len(entries)}  {entry['name']}{skipped}")
-    write_text(folder / "index.html", render("gallery", topics=list(TOPICS), entries=entries))
+    index = render("gallery", topics=list(TOPICS), entries=entries, folder="")
+    write_text(folder / "index.html", index)
     return entries
 
 
@@ -109,11 +110,14 @@ def _like(default: Any, value: Any, key: str) -> Any:
         wanted = "one" if most == 1 else f"1 to {most}"
         raise NlmError(f"{key} is given {len(values)} times.\nThis figure takes {wanted}.")
     if key in ("text", "pair", "word"):
-        values = [_text(words) for words in checked_texts(values)]
+        values = [_text(words, key) for words in values]
     return tuple(values) if isinstance(default, tuple) else values[0]
 
 
-def _text(words: str) -> str:
+def _text(words: Any, key: str) -> str:
+    if not isinstance(words, str):
+        raise NlmError(f"{key} is {excerpt(repr(words))}.\nGive the {key} itself, as a string.")
+    checked_texts([words])
     if not words.strip() or len(words) > LONGEST_TEXT:
         raise NlmError(f"{excerpt(words)} does not fit.\nGive 1 to {LONGEST_TEXT} characters.")
     return words

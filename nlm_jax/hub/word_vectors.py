@@ -74,7 +74,7 @@ def as_model_folder(path: Path) -> Path:
 
 
 def _convert(path: Path, folder: Path) -> None:
-    with console.stderr.status("Reading the word vectors"):
+    with console.spinner("Reading the word vectors"):
         vectors = read_vectors(path)
     table = np.pad(np.array([*vectors.values()]), ((FIRST_WORD, 0), (0, 0)))
     shape = replace(Word2VecConfig(), vocab_size=len(table), width=table.shape[1])

@@ -19,7 +19,7 @@ SHOWN = {
 class Display:
     def __init__(self, start: int, steps: int) -> None:
         self._steps = steps
-        self._live = console.stderr.is_terminal or console.stderr.is_jupyter
+        self._live = console.can_animate()
         self._bar = Progress(
             TextColumn("{task.description:<10}"),
             BarColumn(bar_width=None),

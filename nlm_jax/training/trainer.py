@@ -124,7 +124,7 @@ class _Trainer:
             else TrainStep(graph, task, schedule, mesh, parameters, frozen, buffers)
         )
         # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
-        with console.stderr.status("Compiling the training step"):
+        with console.spinner("Compiling the training step"):
             for batch in task.example_batches():
                 self.train_step.compile(batch)
         self.state, self.progress = self.train_step.initial_state(parameters), Progress()

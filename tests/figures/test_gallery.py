@@ -30,6 +30,14 @@ TRAIN_BOTH = """
 from nlm_jax.figures.lectures.small_translator import translator
 translator(None), translator(None, "rnn-bahdanau")
 """
+# Sphinx changes the signatures of what it documents, so it gets a process of its own.
+BUILD_SITE = """
+import json, sys
+from nlm_jax.figures import gallery
+from sphinx.cmd.build import main
+gallery.save_all = lambda *_: json.load(sys.stdin)
+sys.exit(main(sys.argv[1:]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -208,8 +216,6 @@ def test_the_docs_list_every_figure():
 def test_the_site_builds_with_its_notebooks_and_has_no_dead_link(
     offline, pretrained, tiny_bert, tmp_path, monkeypatch
 ):
-    from sphinx.cmd.build import main
-
     clone, site = tmp_path / "clone", tmp_path / "site"
     shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "runs", "build", "format-*"))
     # The hub may not have the first model, the second is slow, and a folder wins over a hub name.
@@ -222,8 +228,11 @@ def test_the_site_builds_with_its_notebooks_and_has_no_dead_link(
         drawing.save(site / "gallery")
     monkeypatch.setattr(Drawing, "save", lambda drawing, folder: None)
     monkeypatch.setattr(gallery, "figure", lambda name, **_: (offline[2] | pretrained)[name])
+    entries = json.dumps(gallery.save_all(site / "gallery", {}))
     beside_the_models = "-D", "nb_execution_in_temp=0"
-    assert main(["-W", "-q", *beside_the_models, "-c", f"{clone}/docs", str(clone), str(site)]) == 0
+    arguments = "-W", "-q", *beside_the_models, "-c", clone / "docs", clone, site
+    command = [sys.executable, "-c", BUILD_SITE, *arguments]
+    subprocess.run(command, input=entries, text=True, check=True)
 
     pages = {path: path.read_text(encoding="utf-8") for path in site.rglob("*.html")}
     for path, page in pages.items():
@@ -247,4 +256,5 @@ def test_the_site_builds_with_its_notebooks_and_has_no_dead_link(
         ]
         for tag, printed in {"exercise": "not written it yet", "answer": "That is right"}.items():
             assert outputs.count(printed) >= tags.count(tag)
+        assert "ipywidgets" not in page  # Rich warns if it is asked to animate without them.
         assert re.search(r'output text_html|<img alt="../_images', page)

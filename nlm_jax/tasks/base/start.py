@@ -69,7 +69,7 @@ def open_start(
     elif isinstance(network, Word2VecConfig):
         asked = config.tokenizer
         most, lowercase = asked.vocab_size or network.vocab_size, asked.lowercase is not False
-        with console.stderr.status("Counting the words"):
+        with console.spinner("Counting the words"):
             words = common_words(texts, most, asked.min_count or MIN_COUNT, lowercase)
         tokenizer = tokenizer_of(words)
     else:
@@ -217,7 +217,7 @@ def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: in
     if not _is_stored(name):
         # A preset's size suits subwords. An alphabet is taken whole, however large.
         size = asked or (2**16 if name == "character" else size)
-        with console.stderr.status("Training the tokenizer"):
+        with console.spinner("Training the tokenizer"):
             return train_tokenizer(name, texts, size)
     if asked:
         raise NlmError(f"{name} has its vocabulary already.\nLeave out tokenizer.vocab_size.")

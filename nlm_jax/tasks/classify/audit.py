@@ -88,10 +88,10 @@ def audit(job: "FineTuningJob", fine_tune: FineTune | None) -> Audit:
 
 def _probed(job: "FineTuningJob", split: Sequences, folds: Sequence[np.ndarray]) -> Scores:
     """Linear models of the frozen encoder's vectors, which a few wrong labels hardly move."""
-    with console.stderr.status("Reading the texts with the frozen encoder"):
+    with console.spinner("Reading the texts with the frozen encoder"):
         features = job.frozen_features()
     outputs = np.zeros((len(features), split.task.outputs), np.float32)
-    with console.stderr.status("Judging each fold by the others"):
+    with console.spinner("Judging each fold by the others"):
         for fold in folds:
             outputs[fold] = split.problem.fit(features, ~fold, BASELINE_C)(features[fold])
     return _scores(split, split.predictions(split.cross_calibrated(outputs)))

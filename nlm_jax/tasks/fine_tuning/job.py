@@ -164,7 +164,7 @@ class FineTuningJob(PackedJob):
 
     def _probe(self, frozen: Any) -> Probe:
         if self._probed is None:
-            with console.stderr.status("Reading the texts with the frozen encoder"):
+            with console.spinner("Reading the texts with the frozen encoder"):
                 self._probed = self._sample[1].probe(frozen, self.mesh)
         return self._probed
 
@@ -190,7 +190,7 @@ class FineTuningJob(PackedJob):
         start = split_parameters(self._untrained(~self.data.folds[number]))[1]
         schedule = cross_validation.schedule_steps(leg, self._legs[0].steps).tolist()
         batches = ((at, self.batch(first + n)[0]) for n, at in enumerate(schedule))
-        with console.stderr.status(f"Training for {leg.steps:,} steps without it"):
+        with console.spinner(f"Training for {leg.steps:,} steps without it"):
             model = rehearse(step, start, batches, self.mesh)
         outputs = self._outputs(self.data.fold(number), model)
         if not np.isfinite(outputs).all():
@@ -261,5 +261,5 @@ class FineTuningJob(PackedJob):
         if self.start.is_trained:
             model = self._loaded()
             frozen = self._probe(model).features, scored.features(model, self.mesh)
-        with console.stderr.status("Fitting the baselines"):
+        with console.spinner("Fitting the baselines"):
             return linear_baselines(train, scored, trials, frozen)
