@@ -51,7 +51,6 @@ if __name__ == "__main__":
         "bilm": (elmo, SEEDS),
         "bert-tiny": (lambda: BERT_TINY, SEEDS),
         "minilm": (lambda: "sentence-transformers/all-MiniLM-L6-v2", SEEDS[:1]),
-        "bert-base": (lambda: "google-bert/bert-base-uncased", SEEDS[:1]),
     }
     done = {own["name"]: own for own in recorded("ladder").get("rungs", ())}
     rungs = [

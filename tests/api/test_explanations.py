@@ -125,6 +125,10 @@ def test_predict_abstains_under_a_confidence_and_eval_counts_the_same_rows(train
         8 / 15,
         expected.count("positive") / 8,
     )
+    assert (
+        "none is answered"
+        in helpers.nlm("eval", trained, "--data", file, "--min-confidence", 1).stderr
+    )
     flags = "--input", file, "--min-confidence", least
     assert helpers.nlm("predict", trained, *flags).stdout.count("(unsure)") == 7
     helpers.nlm("predict", trained, *flags, "--output", tmp_path / "out.csv")

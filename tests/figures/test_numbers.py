@@ -191,6 +191,17 @@ def test_a_diagram_has_the_shapes_of_its_model(tiny_bert):
     assert words in helpers.texts_in(figure("bert-pre-training", model=tiny_bert))
 
 
+def test_a_token_is_called_masked_only_if_a_mask_hides_it(tiny_bert):
+    inputs = {"text": "the film was great", "word": "film"}
+    sharp = load(tiny_bert, settings={"mesh.data": 1}).edit("queries", lambda q: 1e7 * q)
+    drawing = figure("self-attention", model=sharp, **inputs)
+    assert 0 in drawing.numbers["weights"][2] and "masked" not in helpers.texts_in(drawing)
+    decoder = Path(__file__).parents[1] / "released/format-1/decoder/model"
+    drawing = figure("self-attention", model=decoder, **inputs)
+    later = len(drawing.numbers["tokens"]) - 1 - drawing.numbers["word"]
+    assert helpers.texts_in(drawing).count("masked") == later > 0
+
+
 def test_a_users_own_result_takes_the_recorded_ones_place(tmp_path):
     rows = [{"examples": n, "start": "mine", "mean": 0.5 + n / 100} for n in (10, 20)]
     own = {"results": rows, "seeds": [0], "machine": {"cpu": "an abacus"}}
@@ -228,6 +239,7 @@ def test_markup_stays_text_and_no_character_is_an_empty_box(tmp_path):
         ("sinusoids", {"width": "0"}, "whole number from 1"),
         ("self-attention", {"text": "a " * 17}, "has 17 words"),
         ("self-attention", {"word": "cat"}, "has no word 'cat'"),
+        ("self-attention", {"word": 2}, "Give the word itself"),
         ("self-attention", {"layer": 2}, "Give --model too"),
         ("softmax", {"style": "poster"}, "not a style"),
         ("self-attention", {"text": ["a", "b"]}, "takes one"),

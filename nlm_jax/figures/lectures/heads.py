@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from nlm_jax import ops
 from nlm_jax.api.model import Model
@@ -20,6 +20,7 @@ from nlm_jax.figures.lectures.subjects import (
     traced_transformer,
     words_of,
 )
+from nlm_jax.report.viewer import AttentionMap
 
 WIDTH, KEY_WIDTH, VALUE_WIDTH = 4, 4, 3  # The root of the keys' width is then a whole number.
 SEED = 390  # With it, the example's heads differ, and their weights are far from even.
@@ -36,6 +37,7 @@ class Heads(NamedTuple):
     scores: Float[np.ndarray, "heads length length"]
     weights: Float[np.ndarray, "heads length length"]
     output: Float[np.ndarray, "length width"]
+    visible: Bool[np.ndarray, "length length"] | None = None  # if there is a mask
 
 
 def embeddings(words: list[str]) -> Float[np.ndarray, "length width"]:
@@ -82,25 +84,27 @@ def of_a_model(model: Any, text: str, word: str | None, layer: int) -> Heads:
     """Its self-attention, which in a translator is the encoder's."""
     loaded = opened(model)
     sites = "queries", "keys", "values", "attention_scores", "attention_weights", "attention_output"
-    tokens, found = captured(loaded, text, layer, *sites)
+    attention, found = captured(loaded, text, layer, *sites)
     q, k, v, scores, weights, output = found
     # Several heads of queries may share their keys and values.
     q, k, v = (own.swapaxes(0, 1).repeat(len(weights) // own.shape[1], axis=0) for own in (q, k, v))
     if not getattr(loaded._folder.config.network, "scale_scores", True):
         q = q / np.sqrt(q.shape[-1])  # T5's are captured times √d, since it does not divide.
     about = f"The numbers are those of {name_of(model)}, in layer {layer}."
-    return Heads(tokens, followed(loaded, text, word), about, q, k, v, scores, weights, output)
+    tokens, at = attention.key_tokens, followed(loaded, text, word)
+    visible = None if attention.visible is None else attention.visible[layer - 1, 0]
+    return Heads(tokens, at, about, q, k, v, scores, weights, output, visible)
 
 
 def captured(
     model: Model, text: str, layer: int, *sites: str
-) -> tuple[list[str], list[np.ndarray]]:
-    """The text's tokens, and their activations in one layer."""
+) -> tuple[AttentionMap, list[np.ndarray]]:
+    """The text's self-attention, which has its tokens, and their activations in one layer."""
     trace = traced_transformer(model, text)
     names = ["encoder." * bool(trace.read) + site for site in sites]
     found = model.activations(text, *names)
     at = index_of("layer", layer, len(found[names[0]]))
-    return model.tokenizer.labels(trace.ids), [found[name][at, 0] for name in names]
+    return next(iter(trace.maps.values())), [found[name][at, 0] for name in names]
 
 
 def followed(model: Model, text: str, word: str | None) -> int:

@@ -28,7 +28,6 @@ RUNGS = {
     "bilm": "small biLM, fine-tuned",
     "bert-tiny": "BERT-tiny",
     "minilm": "MiniLM",
-    "bert-base": "BERT-base",
 }
 MODELS = {"bilm": "small biLM", "bert-base": "BERT-base"}
 LAYERS = {"rnn": "plain RNN", "lstm": "LSTM", "transformer": "Transformer"}

@@ -146,7 +146,8 @@ def residual_stream(
     """One token's vector on its way through a block."""
     loaded = opened(model)
     sites = "residual_in", "attention_output", "residual_mid", "feed_forward_output", "residual"
-    (tokens, found), at = captured(loaded, text, layer, *sites), followed(loaded, text, word)
+    attention, found = captured(loaded, text, layer, *sites)
+    tokens, at = attention.key_tokens, followed(loaded, text, word)
     vectors = {site: own[at] for site, own in zip(sites, found, strict=True)}
     norm_first = loaded._folder.config.network.norm_first  # type: ignore[attr-defined]
     starts = [own[:SHOWN_OF_A_VECTOR] for own in vectors.values()]

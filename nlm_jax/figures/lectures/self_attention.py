@@ -81,7 +81,7 @@ def self_attention(
         return matrix(values, colour, digits=None, cell=cell, span=span_of(like))
 
     is_plain = np.allclose(products / np.sqrt(k.shape[1]), scores[at], rtol=0.02, atol=0.05)
-    is_masked = (weights[at] == 0) & (model is not None)  # Only a mask gives exactly zero.
+    is_masked = np.zeros(len(tokens), bool) if found.visible is None else ~found.visible[at]
     masked = np.where(is_masked, -np.inf, scores[at])
     shares = (
         aside("masked") if hidden else row(bar(w, length=54), label(shown(w)), gap=6)

@@ -96,6 +96,8 @@ class FineTunedPredictor(Predictor):
         found = split.metrics(outputs := split.outputs(self.module, self._mesh))
         if (least := config.decode.min_confidence) and (decisions := split.decisions(outputs)):
             found |= abstaining.at_threshold(decisions.by_row(len(examples)), least)
+            if not found["coverage"]:
+                console.warn(f"No row has a confidence of {least}, so none is answered.")
         return found | {"rows": len(examples)}
 
     def _asked(self, config: RunConfig) -> "EncoderTask":
