@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -129,7 +130,7 @@ def ids_of(record: dict[str, str]) -> str | None:
     """A record's ids without their padding, and any labels, as JSON. None if they are unfit."""
     try:
         cells = (record.get(name, "") for name in (COLUMN, "attention_mask", "labels"))
-        ids, mask, labels = ([int(item) for item in parse_list(cell) or ()] for cell in cells)
+        ids, mask, labels = ([*map(_whole, parse_list(cell) or ())] for cell in cells)
     except (ValueError, TypeError):
         return None
     if not (ids and min(ids) >= 0 and max(ids) < LARGEST):
@@ -142,3 +143,8 @@ def ids_of(record: dict[str, str]) -> str | None:
         return None
     ids, labels = map(list, zip(*kept, strict=True))
     return json.dumps({COLUMN: ids} | ({"labels": labels} if labels != ids else {}))
+
+
+def _whole(item: Any) -> int:
+    """A table library writes 24 as 24.0 once a column has had a missing value."""
+    return int(item.removesuffix(".0") if isinstance(item, str) else item)

@@ -116,7 +116,7 @@ def test_token_ids_train_as_their_text_does(sources, tmp_path):
     ids = np.array(model.tokenizer.encode(sources[0].read_text()))
     np.save(tmp_path / "ids.npy", ids)
     ids.astype(np.uint16).tofile(tmp_path / "ids.bin")
-    padded = {"input_ids": [0, *ids.tolist()], "attention_mask": [0] + [1] * len(ids)}
+    padded = {"input_ids": [0, *ids.tolist()], "attention_mask": [0.0] + [1.0] * len(ids)}
     write_records(tmp_path / "ids.jsonl", [padded])
     for name in ("ids.npy", "ids.bin", "ids.jsonl"):
         settings = whole | {"tokenizer.name": tmp_path / "text/tokenizer"}
