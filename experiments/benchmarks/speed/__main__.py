@@ -20,7 +20,7 @@ from experiments.benchmarks.speed.running import (
     prepared,
     run,
 )
-from experiments.results import record, recorded
+from experiments.results import cpu, record, recorded
 
 RESULT = "benchmark-speed"
 Figures = dict[str, Any]
@@ -116,7 +116,8 @@ def main() -> None:
             title = name if precision == "float32" else f"{name}-{precision}"
             result = compare(name, precision, arguments.rounds)
             print(_in_words(title, result), flush=True)
-            rows = recorded(RESULT).get("rows", {}) | {title: result}
+            # The other rows may be from another machine.
+            rows = recorded(RESULT).get("rows", {}) | {title: result | {"cpu": cpu()}}
             record(
                 RESULT,
                 {"rows": rows},
