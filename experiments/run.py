@@ -57,4 +57,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--test", type=Path, nargs="+", default=[], help="a file, or parallel ones")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="where the runs go")
-    run(**vars(parser.parse_args()))
+    parser.add_argument("--epochs", type=int, help="instead of the file's")
+    options = vars(parser.parse_args())
+    epochs = options.pop("epochs")
+    run(**options, changes={"train.epochs": epochs} if epochs else None)
