@@ -41,7 +41,7 @@ GLUE = {
     "BERT-base": (84.6, 83.4, 71.2, 90.5, 93.5, 52.1, 85.8, 88.9, 66.4),
     "BERT-large": (86.7, 85.9, 72.1, 92.7, 94.9, 60.5, 86.5, 89.3, 70.1),
 }
-RECORDED_AS = {"CoLA": "cola", "STS-B": "stsb", "MRPC": "mrpc", "RTE": "rte"}
+RECORDED_AS = {"SST-2": "sst2", "CoLA": "cola", "STS-B": "stsb", "MRPC": "mrpc", "RTE": "rte"}
 # Vaswani et al. (2017): the cost of a layer, its sequential steps, and its longest path.
 COMPLEXITY = {
     "self-attention": (r"n^2 \cdot d", "1", "1"),
@@ -159,8 +159,8 @@ def glue_table(results: Any = None) -> Sheet:
         {"tasks": list(GLUE_METRICS), "published": GLUE, "averages": averages, "ours": ours},
         "The table is that of Devlin et al. (2019). F1 is given for QQP and MRPC, Matthews for "
         "CoLA, Spearman for STS-B, and otherwise accuracy. The means are recomputed, which makes "
-        "the slide's 71.0 for ELMo 70.9. Our scores are of one seed, and dev scores do not "
-        f"compare with test scores. {runs['CoLA'][1]}",
+        "the slide's 71.0 for ELMo 70.9. The project's runs have one seed and three epochs, "
+        f"or one epoch for SST-2. Dev scores do not compare with test scores. {runs['CoLA'][1]}",
     )
 
 
