@@ -130,4 +130,7 @@ def _copied(cache: Any, origins: Int[Array, " beams"]) -> Any:
         read = jax.lax.optimization_barrier(_gathered(cache, origins[to]))
         return jax.tree.map(lambda x, new: x.at[to].set(new) if x.ndim else x, cache, read)
 
-    return jax.lax.fori_loop(0, moves.sum(), copy, cache)
+    # To write one row of a bfloat16 array, XLA would widen all of it. It leaves integers alone.
+    bits = jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, cache)
+    bits = jax.lax.fori_loop(0, moves.sum(), copy, bits)
+    return jax.tree.map(lambda x, old: x.view(old.dtype), bits, cache)
