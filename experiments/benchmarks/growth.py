@@ -31,7 +31,7 @@ def costs(command: str, rows: int, scratch: Path) -> dict[str, float]:
         flags = ["classify", f"--model={BERT_TINY}", f"--data={data}", "--set=train.epochs=1"]
         flags += ["--set=train.recipe=plain", f"--out={scratch}/run-{rows}"]
     else:
-        flags = [str(run), f"--input={data}", f"--output={scratch}/predictions.csv"]
+        flags = [str(run), f"--input={data}", f"--output={scratch}/predictions-{rows}.csv"]
     empty_cache = {"NLM_CACHE": str(scratch / f"cache-{command}-{rows}")}
     _, found = measured([sys.executable, "-m", "nlm_jax", command, *flags], empty_cache)
     return {"rows": rows} | found
