@@ -8,6 +8,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
+from flax import nnx
+
 import nlm_jax
 from nlm_jax.files import FORMAT_VERSION, write_json
 
@@ -19,7 +22,8 @@ NETWORK = {"model.layers": 1, "model.dropout": 0.1, "tokenizer.name": "word"}
 NETWORK |= {"data.max_length": 16, "optim.lr": 0.01, "decode.max_new_tokens": 4}
 TRANSFORMER = NETWORK | {"model.heads": 2}
 DEEP = TRANSFORMER | {"model.layers": 3, "model.attention_dropout": 0.1}
-RUNS = {  # the task, the preset, the data and the settings
+TUNED = {"model.width": None, "optim.lr": 0.01, "decode.max_new_tokens": 4}
+RUNS = {  # the task, the model, the data and the settings
     "encoder": ("classify", "bert-tiny", "reviews.csv", TRANSFORMER),
     "decoder": ("lm", "llama-tiny", "story.txt", TRANSFORMER),
     "encoder-decoder": ("translate", "transformer-tiny", "pairs.tsv", TRANSFORMER),
@@ -33,18 +37,37 @@ RUNS = {  # the task, the preset, the data and the settings
     "rnn": ("translate", "rnn-bahdanau", "pairs.tsv", NETWORK),
     "bilm": ("bilm", "elmo-tiny", "story.txt", NETWORK),
     "word2vec": ("word2vec", "skip-gram", "story.txt", {}),
+    "masked": ("mlm", "bert-tiny", "story.txt", TRANSFORMER),
+    "folds": ("classify", "masked/model", "reviews.csv", TUNED | {"train.eval_every": None}),
+    "lora": ("lm", "decoder/model", "story.txt", TUNED | {"train.lora_rank": 2}),
 }
 
 
 def train(name):
     """In the working folder, which has the data."""
-    task, preset, data, settings = RUNS[name]
-    return nlm_jax.train(task, model=preset, data=data, out=name, settings=SETTINGS | settings)
+    task, model, data, settings = RUNS[name]
+    return nlm_jax.train(task, model=model, data=data, out=name, settings=SETTINGS | settings)
+
+
+def fit():
+    """Train a bare module with Muon, and return what it gives for one input."""
+
+    def loss(module, x, key):
+        return ((module(x) - np.pi * x[:, :2]) ** 2).mean()
+
+    def batch(step):
+        return np.random.RandomState(step).normal(size=(8, 4))
+
+    settings = {"train.checkpoint_every": 3, "optim.name": "muon", "optim.lr": 0.1, "mesh.data": 1}
+    module = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+    trained = nlm_jax.fit(module, loss, batch, steps=6, out="fit", settings=settings)
+    return trained(np.ones(4)).tolist()
 
 
 def outputs(model):
     settings = {"decode.max_new_tokens": 4}
-    predictions = [] if model.task == "bilm" else model(TEXTS, settings=settings)
+    texts = [f"{text} [MASK]" for text in TEXTS] if model.task == "mlm" else TEXTS
+    predictions = [] if model.task == "bilm" else model(texts, settings=settings)
     return {"predictions": predictions, "embeddings": model.embed(TEXTS).tolist()}
 
 
@@ -57,9 +80,11 @@ def main():
         Path("story.txt").write_text(helpers.story(40))
         pairs = (f"{text}\t{' '.join(text.split()[::-1])}\n" for text, _ in reviews)
         Path("pairs.tsv").write_text("source\ttarget\n" + "".join(pairs))
-        write_json(Path("outputs.json"), {name: outputs(train(name)) for name in RUNS})
-        for mark in Path().rglob("commit_success.txt"):  # where Orbax notes the whole path
-            mark.write_text(mark.read_text().replace(f"{Path.cwd()}/", ""))
+        found = {name: outputs(train(name)) for name in RUNS}
+        write_json(Path("outputs.json"), found | {"fit": fit()})
+        # Orbax notes a checkpoint's whole path, and an adapter that of its base.
+        for file in (*Path().rglob("commit_success.txt"), *Path().rglob("adapter_config.json")):
+            file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
         never_read = shutil.ignore_patterns("tensorboard", "report.html", ".lock")
         shutil.copytree(scratch, HERE / f"format-{FORMAT_VERSION}", ignore=never_read)
 
