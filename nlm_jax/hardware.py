@@ -8,26 +8,39 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from nlm_jax.errors import LESS_MEMORY, NlmError, TrainingError, first_line, listing
 
-CPU_ACTIVATION_BYTES = 2 << 30
+SPARE_ON_A_CPU = 2 << 30  # bytes
 MEMORY_SHARES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX reads both
 OUT_OF_MEMORY = "RESOURCE_EXHAUSTED|[Oo]ut of memory"
-# The makers' figures: GB of memory, and dense bfloat16 TFLOP/s. Then what JAX's name for it holds.
+
+
+class Accelerator(NamedTuple):
+    """The maker's figures."""
+
+    gigabytes: int
+    teraflops: int  # dense, in bfloat16
+    name: str  # a pattern for JAX's name of it
+    capability: tuple[int, int] | None = None  # NVIDIA's compute capability
+
+
 ACCELERATORS = {
-    "l4": (24, 121, r"\bL4\b"),
-    "a100": (80, 312, "A100"),
-    "h100": (80, 989, "H100"),
-    "h200": (141, 989, "H200"),
-    "tpu-v4": (32, 275, "TPU v4"),
-    "tpu-v5e": (16, 197, "TPU v5( lite|e)"),
-    "tpu-v5p": (95, 459, "TPU v5p?$"),
-    "tpu-v6e": (32, 918, "TPU v6"),
+    "l4": Accelerator(24, 121, r"\bL4\b", (8, 9)),
+    "a100": Accelerator(80, 312, "A100", (8, 0)),
+    "h100": Accelerator(80, 989, "H100", (9, 0)),
+    "h200": Accelerator(141, 989, "H200", (9, 0)),
+    "tpu-v4": Accelerator(32, 275, "TPU v4"),
+    "tpu-v5e": Accelerator(16, 197, "TPU v5( lite|e)"),
+    "tpu-v5p": Accelerator(95, 459, "TPU v5p?$"),
+    "tpu-v6e": Accelerator(32, 918, "TPU v6"),
 }
+AMPERE, HOPPER = (8, 0), (9, 0)
+LEVEL_O1 = 19  # in XLA's enumeration, which JAX 0.10 takes only as a number
 
 
 @dataclass(frozen=True)
@@ -38,28 +51,35 @@ class Devices:
     memory: int | None  # bytes of each; None for a CPU, whose memory is the host's
     peak_flops: float | None  # of each
     precision: str  # the faster one
+    capability: tuple[int, ...] | None = None  # of an NVIDIA GPU
 
     @property
-    def activation_budget(self) -> int:
-        """The bytes that one may spend on the activations of a backward pass."""
-        return self.memory // 3 if self.memory else CPU_ACTIVATION_BYTES
+    def are_here(self) -> bool:
+        return self == present_devices()
 
-    def fitting(self, bytes_each: float, on_a_cpu: int, most: int) -> int:
-        """How many tokens or rows inference takes at once on each, as a power of two."""
+    @property
+    def is_hopper_or_later(self) -> bool:
+        return self.capability is not None and self.capability >= HOPPER
+
+    def fitting(self, bytes_each: float, held: int, on_a_cpu: int, most: int) -> int:
+        """Return how many tokens or rows inference takes at once on each, as a power of two.
+
+        They get a quarter of what the `held` weights leave, since an optimizer may have the rest.
+        """
         if self.memory is None:
             return on_a_cpu
-        count = min(most, max(1, int(self.activation_budget / bytes_each)))
+        count = min(most, max(1, int((self.memory - held) / 4 / bytes_each)))
         return 1 << (count.bit_length() - 1)
 
     def holds_unsharded(self, parameters: float) -> bool:
         """Whether one can spare a whole copy of so many, and two of their gradients."""
-        return 3 * 4 * parameters <= self.activation_budget
+        return 3 * 4 * parameters <= (self.memory // 3 if self.memory else SPARE_ON_A_CPU)
 
 
 @cache
 def present_devices() -> Devices:
     device = jax.local_devices()[0]
-    known = (peak for _, peak, name in ACCELERATORS.values() if re.search(name, device.device_kind))
+    known = (a.teraflops for a in ACCELERATORS.values() if re.search(a.name, device.device_kind))
     peak, limit = next(known, None), (device.memory_stats() or {}).get("bytes_limit")
     maker = "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
     return Devices(
@@ -69,7 +89,13 @@ def present_devices() -> Devices:
         limit,
         peak and peak * 1e12,
         fastest_precision(),
+        _capability(device),
     )
+
+
+def _capability(device: Any) -> tuple[int, ...] | None:
+    stated = str(getattr(device, "compute_capability", ""))
+    return tuple(map(int, stated.split("."))) if re.fullmatch(r"\d+\.\d+", stated) else None
 
 
 def named_devices(name: str) -> Devices:
@@ -81,9 +107,10 @@ def named_devices(name: str) -> Devices:
             f"Write it as in 64xh100, with one of {listing(ACCELERATORS)}."
         )
     count, kind = int(found[1]), found[2]
-    gigabytes, peak, _ = ACCELERATORS[kind]
+    gigabytes, peak, _, capability = ACCELERATORS[kind]
     maker, usable = ("tpu", 1.0) if kind.startswith("tpu") else ("cuda", _usable_on_a_gpu())
-    return Devices(count, maker, kind, round(usable * gigabytes * 1e9), peak * 1e12, "bfloat16")
+    memory = round(usable * gigabytes * 1e9)
+    return Devices(count, maker, kind, memory, peak * 1e12, "bfloat16", capability)
 
 
 def _usable_on_a_gpu() -> float:
@@ -109,8 +136,7 @@ def fastest_precision() -> str:
         flags = set(_cpu_flags())
         native = "amx_bf16" in flags or {"avx512_bf16", "AuthenticAMD"} <= flags
     elif device.platform == "gpu":
-        major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-        native = not major.isdigit() or int(major) >= 8  # NVIDIA's cards have it since Ampere
+        native = (_capability(device) or AMPERE) >= AMPERE
     else:
         native = True
     return "bfloat16" if native else "float32"
@@ -121,6 +147,19 @@ def _cpu_flags() -> list[str]:
         return Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
     except OSError:
         return []
+
+
+def compiler_options(platform: str, devices: int, deterministic: bool) -> dict[str, Any]:
+    """Return XLA's options for a training step. Only a GPU needs any."""
+    if platform != "gpu":
+        return {}
+    # XLA might otherwise skip a rounding to bfloat16, and store the array in float32.
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    if devices > 1:  # This level overlaps the collectives with the computation.
+        options["optimization_level"] = LEVEL_O1
+    if deterministic:  # Sums then take no atomics, and kernels are not chosen by timing them.
+        options["xla_gpu_deterministic_ops"] = True
+    return options
 
 
 @contextmanager

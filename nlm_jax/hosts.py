@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from zlib import crc32
 
 import jax
 import numpy as np
@@ -83,6 +84,15 @@ def of_the_first(number: int) -> int:
     return int(multihost_utils.broadcast_one_to_all(np.uint32(number))) if are_several() else number
 
 
+def check_alike(what: str) -> None:
+    """Refuse to go on unless every host says the same, since each would wait for the others."""
+    if are_several() and np.ptp(multihost_utils.process_allgather(np.uint32(crc32(what.encode())))):
+        raise NlmError(
+            f"The hosts have chosen differently, and this one has {what}.\n"
+            "Run nlm check on each of them, to find the one whose devices differ."
+        )
+
+
 def on_host(array: jax.Array) -> np.ndarray:
     """All of it, even if other hosts hold some. Then they must all ask."""
     if array.is_fully_addressable:
@@ -113,7 +123,7 @@ class _Remote:
         return self.last[layer]
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
-        return np.stack([self._layer(layer) for layer in range(len(self.stack))])
+        return np.stack([self._layer(layer) for layer in range(self.shape[0])])
 
 
 def on_the_first(use: Callable[[dict[str, Any]], None], arrays: dict[str, jax.Array]) -> None:
@@ -123,7 +133,7 @@ def on_the_first(use: Callable[[dict[str, Any]], None], arrays: dict[str, jax.Ar
     found, layers = dict[str, Any](), list[tuple[jax.Array, int]]()
     for name, array in arrays.items():
         found[name] = _Remote(array, 1 + len(layers)) if array.ndim > 2 else on_host(array)
-        layers += [(array, layer) for layer in range(len(array) if array.ndim > 2 else 0)]
+        layers += [(array, layer) for layer in range(array.shape[0] if array.ndim > 2 else 0)]
     if is_first():
         try:
             return use(found)

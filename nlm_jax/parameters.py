@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 from jaxtyping import Array, Float
 
@@ -33,6 +34,14 @@ class AuxiliaryLoss(nnx.Intermediate):
     """
 
 
+def with_sown(call: Any, *arguments: Any, **options: Any) -> tuple[Array, dict[str, Any]]:
+    """Call a module or its method, and give the result with the variables that were sown."""
+    kinds: Any = (*nnx.Intermediate.__subclasses__(), nnx.Intermediate)
+    result, *states = nnx.capture(call, *kinds)(*arguments, **options)
+    sown = (item for state in states for item in nnx.to_flat_state(state))
+    return result, {"_".join(map(str, path)): variable for path, variable in sown}
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LowRank:
@@ -46,12 +55,26 @@ class LowRank:
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def __getitem__(self, index: Any) -> Any:
-        """A layer reads a parameter as `kernel[...]`."""
-        return self if index is ... else self.__jax_array__()[index]
+        """Add up only the layer that is asked for. A layer reads a parameter as `kernel[...]`."""
+        if index is ...:
+            return self
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        if self.ndim == 2 or first is ...:
+            return self.__jax_array__()[index]
+        layers = LowRank(self.base[first], self.a[first], self.b[first]).__jax_array__()
+        return layers[(slice(None),) * (layers.ndim - self.ndim + 1) + tuple(rest)]
 
     def __jax_array__(self) -> Float[Array, "*layers inputs outputs"]:
         return self.base + jnp.matmul(self.a, self.b, precision="highest")
+
+    def __array__(self, *_: Any, **__: Any) -> Float[np.ndarray, "layers inputs outputs"]:
+        """Add up a layer at a time, so that no device holds the whole sum."""
+        return np.stack([np.asarray(self[layer]) for layer in range(self.shape[0])])
 
 
 def dotted(path: AttributePath) -> str:
@@ -71,6 +94,13 @@ def split_parameters(module: ModuleType) -> tuple[Graph[ModuleType], Parameters]
 def join_parameters(graph: Graph[ModuleType], parameters: Parameters) -> ModuleType:
     arrays = {path: parameters[dotted(path)] for path in graph.paths}
     return nnx.merge(graph.definition, traverse_util.unflatten_dict(arrays))
+
+
+def in_float32(module: ModuleType) -> ModuleType:
+    """Widen a loaded model's matrices, since bfloat16 would round away the steps of training."""
+    graph, parameters = split_parameters(module)
+    matrices = {n: a.astype(jnp.float32) for n, a in parameters.items() if is_matrix(n)}
+    return join_parameters(graph, parameters | matrices)
 
 
 def buffer_names(module: nnx.Module) -> list[str]:

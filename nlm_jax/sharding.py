@@ -133,6 +133,12 @@ def batch_shardings(batch: Any, mesh: AnyMesh) -> Any:
     return jax.tree.map(sharding, batch)
 
 
+def bytes_on_a_device(arrays: Any) -> int:
+    """Count the bytes of one device's shards of a tree of arrays, which may be abstract."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in leaves)
+
+
 def from_layers(layers: Iterable[np.ndarray], like: jax.ShapeDtypeStruct) -> jax.Array:
     """An array from its slices along the first axis, which is whole on every device.
 
@@ -167,7 +173,7 @@ def local_rows(placement: np.ndarray, mesh: AnyMesh, others: int) -> np.ndarray:
 
 
 def mesh_of(parameters: dict[str, jax.Array]) -> Mesh | None:
-    mesh = getattr(next(iter(parameters.values())).sharding, "mesh", None)
+    mesh = getattr(jax.tree.leaves(parameters)[0].sharding, "mesh", None)
     return mesh if mesh is not None and mesh.axis_names == AXES else None
 
 
@@ -234,6 +240,38 @@ def on_each_share(f: Callable[[Any, Any], Any], whole: Any, rows: Any, axes: Seq
     manual = {*axes, *(axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)}
     specs: Any = {"in_specs": (PartitionSpec(), split), "out_specs": split}
     return jax.shard_map(stacked, axis_names=manual, check_vma=False, **specs)(whole, rows)
+
+
+def on_whole_matrices(
+    f: Callable[[jax.Array], jax.Array], stack: jax.Array, sharding: NamedSharding
+) -> jax.Array:
+    """Apply f, which keeps shapes, to a stack of matrices whose rows or columns are sharded.
+
+    The devices trade their parts, so that each has a few of the matrices whole, and then trade
+    back. The compiler would instead gather the whole stack on every device.
+    """
+    spec = (*sharding.spec, *[None] * (stack.ndim - len(sharding.spec)))
+    over = tuple(axis for axis in spec[-2:] if axis)
+    if not over:
+        return f(stack)
+    down, across = (sharding.mesh.shape[axis] if axis else 1 for axis in spec[-2:])
+
+    def on_a_device(shard: jax.Array) -> jax.Array:
+        *_, rows, columns = shard.shape
+        count = shard.size // (rows * columns)
+        x = jnp.pad(
+            shard.reshape(count, rows, columns), ((0, -count % (down * across)), (0, 0), (0, 0))
+        )
+        parts = jax.lax.all_to_all(x, over, 0, 0, tiled=True).reshape(
+            down, across, -1, rows, columns
+        )
+        whole = f(parts.transpose(2, 0, 3, 1, 4).reshape(-1, down * rows, across * columns))
+        parts = whole.reshape(-1, down, rows, across, columns).transpose(1, 3, 0, 2, 4)
+        x = jax.lax.all_to_all(parts.reshape(x.shape), over, 0, 0, tiled=True)
+        return x[:count].reshape(shard.shape)
+
+    specs: Any = {"in_specs": sharding.spec, "out_specs": sharding.spec}
+    return jax.shard_map(on_a_device, mesh=sharding.mesh, check_vma=False, **specs)(stack)
 
 
 def summed_over_experts(f: Callable[[Any, Any, Any], Any], matrices: Any, rows: Any) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from nlm_jax.parameters import Parameters
+from nlm_jax.parameters import LowRank, Parameters
 
 
 class Views:
@@ -24,8 +24,10 @@ def views_of(parameters: Parameters) -> list[Views]:
     """`arranged` uses them for as long as they are kept. Only one CPU needs any."""
 
     def needs_views(name: str, array: Array) -> bool:
+        if ".blocks." not in name or isinstance(array, LowRank):
+            return False
         device, *others = array.devices()
-        return ".blocks." in name and device.platform == "cpu" and not others
+        return device.platform == "cpu" and not others
 
     stacks = (array for name, array in parameters.items() if needs_views(name, array))
     return [_by_stack.get(id(s)) or _by_stack.setdefault(id(s), Views(s)) for s in stacks]

@@ -8,6 +8,7 @@ import json
 import random
 import sys
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from nlm_jax.cli.commands import app
 from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
 from nlm_jax.parameters import join_parameters, split_parameters
 
+RELEASED = Path(__file__).parent / "released"
 NLM = [sys.executable, "-m", "nlm_jax"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GOOD, BAD = ["great", "lovely", "fine"], ["awful", "dull", "poor"]

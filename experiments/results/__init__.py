@@ -12,11 +12,11 @@ from nlm_jax import __version__
 from nlm_jax.files import read_json, write_json
 
 
-def record(name: str, result: dict[str, Any], peers: Sequence[str] = ()) -> None:
-    """Write a result with the hardware and the versions that gave it."""
+def record(name: str | Path, result: dict[str, Any], peers: Sequence[str] = ()) -> None:
+    """Write a result with the hardware and the versions that gave it, by name or to a path."""
     versions = {"nlm-jax": __version__} | {name: version(name) for name in ("jax", "flax", *peers)}
     machine = {"cpu": cpu(), "cores": os.cpu_count(), "python": platform.python_version()}
-    path = Path(__file__).with_name(f"{name}.json")
+    path = name if isinstance(name, Path) else Path(__file__).with_name(f"{name}.json")
     write_json(path, result | {"machine": machine, "versions": versions})
     print(f"Recorded in {path}")
 

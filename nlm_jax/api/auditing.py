@@ -15,6 +15,7 @@ from nlm_jax.config.run import DataConfig, RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data.examples import Example
 from nlm_jax.errors import NlmError
+from nlm_jax.hardware import present_devices
 from nlm_jax.outputs.predictions import TABLES, write_table
 from nlm_jax.outputs.replacing import output_file
 from nlm_jax.sharding import make_mesh
@@ -41,7 +42,8 @@ def audit_labels(config: RunConfig, fine_tunes: bool, out: Path | None, overwrit
         if fine_tunes or not job.probes:
             found = audit(job, lambda *rows: _fine_tuned(config, job.max_length, *rows))
         else:
-            job.set_up(resolve(config, job, mesh := make_mesh(**vars(config.mesh))), mesh)
+            mesh = make_mesh(**vars(config.mesh))
+            job.set_up(resolve(config, job, mesh, present_devices()), mesh)
             found = audit(job, None)
         if out:
             header = list(found.suspects[0]) if found.suspects else list(FIELDS)

@@ -4,16 +4,15 @@ import math
 from typing import Any
 
 from nlm_jax import console
+from nlm_jax.api.device_settings import kernel_for
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, RunConfig
 from nlm_jax.config.settings import OPTIMIZER, apply, automatic_settings
 from nlm_jax.errors import NlmError, listing, suggestion
-from nlm_jax.hardware import Devices, present_devices
+from nlm_jax.hardware import Devices
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.layers.kernel_choice import Choice, choose_kernel
-from nlm_jax.models.cost import block_activation_bytes, block_weights
 from nlm_jax.sharding import AnyMesh, row_devices
-from nlm_jax.tasks.base.job import Advice, Job, training_config
+from nlm_jax.tasks.base.job import Advice, Job
 from nlm_jax.tasks.base.task import Task
 from nlm_jax.training.optimizers import usual_settings
 from nlm_jax.training.schedule import usual_log_interval
@@ -21,16 +20,12 @@ from nlm_jax.training.schedule import usual_log_interval
 PARTIAL_LR = 1e-3  # a head alone, or LoRA, has few parameters and all of them new
 ON_AN_ACCELERATOR = 8192  # tokens in a step, which keep its matmul units busy
 PLENTY = 1000  # steps
-MOST_LR_GROWTH = 2
 PATIENCE = 5
 LONGEST_EVAL_INTERVAL = 5000  # an epoch of a large corpus can take days
 
 
-def resolve(
-    config: RunConfig, job: Job, mesh: AnyMesh, devices: Devices | None = None
-) -> RunConfig:
-    """The config with a value for each automatic setting, on these devices or those present."""
-    devices = devices or present_devices()
+def resolve(config: RunConfig, job: Job, mesh: AnyMesh, devices: Devices) -> RunConfig:
+    """Give a value to each automatic setting, but for those of `device_settings.fitted`."""
     automatic = automatic_settings(config)
     config = with_usual_optimizer(config, job.task, job.start)
     advice, metrics = job.advice(config), job.metric_names
@@ -40,7 +35,7 @@ def resolve(
     is_partial = config.train.freeze or config.train.lora_rank
     growth = _batch_growth(config, job, advice, devices)
     lr = PARTIAL_LR if is_partial else advice.settings["optim.lr"]
-    lr *= min(math.sqrt(growth), MOST_LR_GROWTH)  # Adam's rule (Malladi et al. 2022)
+    lr *= math.sqrt(growth)  # Adam's rule (Malladi et al. 2022)
     advised = advice.settings | usual_settings(config.optim, lr, advice.settings["optim.beta2"])
     advised |= {key: growth * advised[key] for key in advised if key.startswith("train.batch_")}
     if config.code.optimizer:
@@ -70,15 +65,7 @@ def resolve(
         "train.log_every": train.log_every or usual_log_interval(steps),
         "mesh.data": mesh.shape["data"],
     }
-    parts = fitting(
-        config,
-        job.start.config.network,
-        job.activation_bytes(),
-        order.batch_size,
-        mesh,
-        devices,
-    )
-    return with_kernel(apply(config, values | parts), job.start, devices)
+    return for_a_fused_kernel(apply(config, values), job.start, devices)
 
 
 def with_usual_optimizer(config: RunConfig, task: Task, start: Blueprint) -> RunConfig:
@@ -87,25 +74,31 @@ def with_usual_optimizer(config: RunConfig, task: Task, start: Blueprint) -> Run
     return apply(config, {OPTIMIZER: task.optimizer_from_scratch})
 
 
-def _batch_growth(config: RunConfig, job: Job, advice: Advice, devices: Devices) -> int:
-    """A task's usual batch suits a CPU. It doubles to fill accelerators, while steps are plenty."""
-    train, is_transformer = config.train, isinstance(job.start.config.network, TransformerConfig)
-    if devices.platform == "cpu" or train.batch_size or train.batch_tokens or not is_transformer:
+def _batch_growth(asked: RunConfig, job: Job, advice: Advice, devices: Devices) -> int:
+    """Double a task's usual batch to fill accelerators, while its usual epochs have many steps.
+
+    The growth ignores `train.epochs`, so that steps stay in proportion to epochs. A stated rate or
+    number of steps was meant for the usual batch, which it therefore keeps.
+    """
+    train = asked.train
+    stated = train.batch_size, train.batch_tokens, train.steps, asked.optim.lr, asked.code.optimizer
+    if devices.platform == "cpu" or advice.most_growth == 1 or any(stated):
         return 1
-    usual = advice.settings
-    tokens = usual.get("train.batch_tokens") or usual["train.batch_size"] * job.sizes.mean()
-    steps = (train.epochs or advice.epochs[0]) * job.sizes.sum() / tokens
-    most = min(ON_AN_ACCELERATOR * devices.count / tokens, steps / max(advice.fewest_steps, PLENTY))
+    size = advice.settings["train.batch_size"]
+    to_fill = ON_AN_ACCELERATOR * devices.count / (size * job.sizes.mean())
+    steps = advice.epochs[0] * len(job.sizes) / size
+    most = min(advice.most_growth, to_fill, steps / max(advice.fewest_steps, PLENTY))
     return 2 ** max(0, math.floor(math.log2(most)))
 
 
-def with_kernel(config: RunConfig, start: Blueprint, devices: Devices) -> RunConfig:
-    return apply(config, {"train.attention_kernel": kernel_for(config, start, devices).kernel})
-
-
-def kernel_for(config: RunConfig, start: Blueprint, devices: Devices) -> Choice:
-    model = training_config(start, apply(config, {"train.attention_kernel": None}))
-    return choose_kernel(model, devices, config.train.attention_kernel)
+def for_a_fused_kernel(config: RunConfig, start: Blueprint, devices: Devices) -> RunConfig:
+    """Turn off a trained model's attention dropout, if that alone keeps it from a fused kernel."""
+    is_stated = (config.model.dropout, config.model.attention_dropout) != (None, None)
+    has_dropout = start.is_trained and getattr(start.config.network, "attention_dropout", False)
+    if is_stated or not has_dropout or config.train.recipe == "plain":
+        return config
+    without = apply(config, {"model.attention_dropout": 0.0})
+    return config if kernel_for(without, start, devices).kernel == "blockwise" else without
 
 
 def _eval_interval(per_epoch: int, steps: int) -> int:
@@ -115,44 +108,6 @@ def _eval_interval(per_epoch: int, steps: int) -> int:
     else:
         interval = per_epoch * math.ceil(max(10, steps / 20) / per_epoch)
     return min(interval, max(LONGEST_EVAL_INTERVAL, steps // 100))
-
-
-def fitting(
-    config: RunConfig,
-    model: NetworkConfig,
-    example_bytes: float,
-    batch_size: int,
-    mesh: AnyMesh,
-    devices: Devices,
-) -> dict[str, Any]:
-    """Enough micro-batches for each to fit in memory. Long texts on a laptop need several.
-
-    Blocks are run twice only where even the smallest micro-batch would not fit, where the weights
-    that each block gathers from its shards would not, or where each micro-batch would otherwise
-    have to reduce its gradients.
-    """
-    train, budget, tensor = config.train, devices.activation_budget, mesh.shape["tensor"]
-    is_halved = devices.platform != "cpu" and (train.precision or devices.precision) == "bfloat16"
-    for_one = example_bytes / tensor / (1 + is_halved)
-    rows = math.ceil(batch_size / row_devices(mesh))
-    parts = train.accumulate or _dividing(rows, for_one * rows / budget)
-    too_large = for_one * max(1, rows / parts) > 2 * budget
-    if mesh.shape["fsdp"] > 1:
-        weights = block_weights(model) / tensor
-        reduces_often = not (parts == 1 or train.accumulate or devices.holds_unsharded(weights))
-        too_large |= reduces_often or 2 * weights > budget
-    usual = True if too_large else "cheap"
-    rematerialize = usual if train.rematerialize is None else train.rematerialize
-    if rematerialize is True and isinstance(model, TransformerConfig) and not train.accumulate:
-        inputs = 4 * model.width * (1 + is_halved) * tensor / block_activation_bytes(model, 1)
-        parts = _dividing(rows, for_one * min(1, inputs + 1 / model.layers) * rows / budget)
-    return {"train.accumulate": parts, "train.rematerialize": rematerialize}
-
-
-def _dividing(rows: int, at_least: float) -> int:
-    """A number of micro-batches into which the rows go with at most one in thirty left empty."""
-    counts = range(math.ceil(at_least), rows)
-    return next((parts for parts in counts if -rows % parts <= rows / 30), rows)
 
 
 def check_mesh(config: RunConfig, model: NetworkConfig, mesh: AnyMesh) -> None:

@@ -1,113 +1,230 @@
-"""What a training step needs on each device, from its trace alone."""
+"""What a run needs on each device. `nlm plan` prints this, and the run's defaults follow it."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+from flax import nnx
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
-from nlm_jax.models.cost import block_activation_bytes
-from nlm_jax.parameters import Parameters
-from nlm_jax.sharding import AnyMesh, row_devices
-from nlm_jax.training.state import State
+from nlm_jax.config.run import RunConfig
+from nlm_jax.hardware import Devices
+from nlm_jax.kernels.chunked_loss import chunk_count
+from nlm_jax.models.activation_memory import FLOAT32, Rows, in_one_block, item_size, kept_by_block
+from nlm_jax.parameters import Parameters, split_parameters
+from nlm_jax.sharding import AnyMesh, bytes_on_a_device, platform, row_devices
+from nlm_jax.tasks.base.inference import capacity_for
+from nlm_jax.tasks.base.job import Load
+from nlm_jax.training.adaptation import Adaptation
+from nlm_jax.training.muon import is_orthogonalised
+from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.step import TrainStep
 from nlm_jax.training.task import Batch, SparseTask
 
-WHOLE_ON_EACH = 0.35  # of a block's activations, which the tensor axis does not split
-
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """In bytes. The first three last through a step, and each other belongs to one phase."""
 
     parameters: int
     gradients: int
     optimizer: int
-    activations: int  # kept from the forward pass for the backward one
-    working: int  # weights that are gathered or rounded, and a table's gradient
+    activations: int  # of the backward pass
+    working: int  # weights that the backward pass gathers or rounds, and partial gradients
+    update: int = 0
+    evaluation: int = 0
+    saving: int = 0
+
+    @property
+    def in_a_step(self) -> int:
+        in_passing = max(self.activations + self.working, self.update)
+        return self.parameters + self.optimizer + self.gradients + in_passing
+
+    @property
+    def between_steps(self) -> int:
+        """The gradients are freed before the model is evaluated or saved."""
+        return self.parameters + self.optimizer + max(self.evaluation, self.saving)
+
+    @property
+    def total(self) -> int:
+        return max(self.in_a_step, self.between_steps)
 
 
-def bytes_on_a_device(arrays: Iterable[Any]) -> int:
-    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in arrays)
+class State(NamedTuple):
+    """A run's arrays, as shapes with their shardings."""
+
+    trained: Parameters
+    frozen: Parameters
+    optimizer: int  # its bytes on a device
+    can_gather: bool  # whether micro-batches share one unsharded copy of the weights
+
+    @staticmethod
+    def of(step: TrainStep) -> "State":
+        state = step.abstract_state
+        optimizer = bytes_on_a_device((state.optimizer, state.average))
+        return State(state.parameters, step.abstract_frozen, optimizer, step.can_gather)
 
 
-def of_the_optimizer(state: State) -> int:
-    return bytes_on_a_device(jax.tree.leaves((state.optimizer, state.average)))
+def abstract_step(
+    model: nnx.Module,
+    task: Any,
+    config: RunConfig,
+    mesh: AnyMesh,
+    devices: Devices,
+    accumulate: int = 1,
+) -> TrainStep:
+    """Make the training step of a model whose arrays have only shapes and shardings."""
+    (graph, parameters), train = split_parameters(model), config.train
+    adaptation = Adaptation.of(train)
+    trained, frozen = jax.eval_shape(lambda p: adaptation.split(p, 0), parameters)
+    trained, frozen = ({n: parameters.get(n, a) for n, a in d.items()} for d in (trained, frozen))
+    schedule = Schedule(
+        steps=1,
+        optim=dataclasses.replace(config.optim, beta2=config.optim.beta2 or 0.999),
+        custom_optimizer=config.code.optimizer,
+        precision=train.precision or "float32",
+        deterministic=train.deterministic,
+        accumulate=accumulate,
+        adaptation=adaptation,
+    )
+    return TrainStep(graph, task, schedule, mesh, trained, frozen, None, devices)
 
 
 def estimate(
-    step: TrainStep, batch: Batch, accumulate: int, config: NetworkConfig, mesh: AnyMesh
+    config: RunConfig,
+    network: NetworkConfig,
+    load: Load,
+    state: State,
+    mesh: AnyMesh,
+    devices: Devices,
 ) -> Memory:
-    state, frozen = step.abstract_state, step.abstract_frozen
-    trained = state.parameters
-    trained_bytes, everything = bytes_on_a_device(trained.values()), trained | frozen
-    parts = accumulate * row_devices(mesh)
-    micro = jax.tree.map(lambda a: a[: max(1, len(a) // parts)], batch)
-    fsdp, tensor = mesh.shape["fsdp"], mesh.shape["tensor"]
-    split = WHOLE_ON_EACH + (1 - WHOLE_ON_EACH) / tensor
-
-    weights = {shape for name, p in everything.items() for shape in _shapes_of(name, p.shape)}
-    activations = logits = copies = 0.0
-    has_logits = False
-    for kept in _kept_for_backward(step, micro):
-        has_logits |= config.vocab_size in kept.shape
-        size = kept.size * getattr(kept.dtype, "itemsize", 4)
-        if kept.shape in weights:
-            # A slice of the stack stays in its shards. What was rounded or summed was gathered.
-            copies += size / tensor / (fsdp if kept.ndim > 2 and kept.dtype == "float32" else 1)
-        elif kept.shape[-1:] == (config.vocab_size,):
-            logits += size / tensor
-        else:
-            activations += size * split
-
-    block = 0.0
-    if isinstance(config, TransformerConfig) and config.rematerialize is True:
-        rows, length = max(a.shape[:2] for a in jax.tree.leaves(micro["inputs"]))
-        block = rows * length * block_activation_bytes(config, length) * split
-    gathered, whole_gradients = 0.0, accumulate > 1 and fsdp > 1 and step.can_gather
-    if whole_gradients:  # Each device has all the weights, their gradients and the sum of those.
-        gathered = (
-            4 * sum(p.size * (1 + 2 * (n in trained)) for n, p in everything.items()) / tensor
-        )
-    elif fsdp > 1:  # One block's weights and gradients, and the same three for the logits' table.
-        block_weights = sum(
-            math.prod(p.shape[1:]) for n, p in everything.items() if ".blocks." in n
-        )
-        table = config.vocab_size * config.width / (1 if config.vocab_size % tensor else tensor)
-        gathered = 8 * block_weights / tensor + 12 * table * has_logits
+    everything, trained = state.trained | state.frozen, bytes_on_a_device(state.trained)
+    held = bytes_on_a_device(everything)
     return Memory(
-        parameters=bytes_on_a_device(everything.values()),
-        gradients=trained_bytes * (2 if accumulate > 1 and not whole_gradients else 1),
-        optimizer=of_the_optimizer(state),
-        activations=round(activations + max(logits, block)),  # the logits are freed first
-        working=round(copies + gathered),
+        parameters=held + load.models_kept * trained,
+        gradients=trained,
+        optimizer=state.optimizer,
+        activations=activations(config, network, load, mesh),
+        working=round(_working(config, network, load, state, mesh)),
+        update=round(_update(config, network, state, mesh)),
+        evaluation=round(_evaluation(network, load, state, mesh, devices)),
+        # One layer's matrix, or one table, is gathered and perhaps has LoRA's update added.
+        saving=2 * FLOAT32 * max(_layer_size(name, p) for name, p in everything.items()),
     )
 
 
 def of_tables(tables: Parameters, task: SparseTask, batch: Batch, mesh: AnyMesh) -> Memory:
-    """For a step that reads only some rows, and keeps one number of state for each."""
+    """Estimate for a step that reads only some rows, and keeps one number of state for each."""
     read = jax.eval_shape(task.rows_read, batch)
-    rows = sum(4 * ids.size * tables[name].shape[1] for name, ids in read.items())
+    rows = sum(FLOAT32 * ids.size * tables[name].shape[1] for name, ids in read.items())
     rows //= row_devices(mesh)
-    sums = sum(4 * table.shape[0] for table in tables.values())
-    return Memory(bytes_on_a_device(tables.values()), rows, sums, rows, 0)
+    sums = sum(FLOAT32 * table.shape[0] for table in tables.values())
+    return Memory(bytes_on_a_device(tables), rows, sums, rows, 0)
 
 
-def _kept_for_backward(step: TrainStep, batch: Batch) -> list[Any]:
-    def forward(trained: Parameters, frozen: Parameters, batch: Batch) -> Any:
-        key = jax.random.key(0)
-        return jax.vjp(lambda p: step.loss(p, frozen, batch, key), trained, has_aux=True)[1]
+def activations(config: RunConfig, network: NetworkConfig, load: Load, mesh: AnyMesh) -> int:
+    """Estimate the peak of one micro-batch's activations."""
+    train, rows, stacks = config.train, _rows(load, mesh), stacks_in(network, load.has_source)
+    # A device has whole rows of each micro-batch.
+    parts = row_devices(mesh) * (train.accumulate or 1)
+    tokens = load.length * math.ceil(load.tokens / load.length / parts)
+    kept = sum((s.layers or 1) * kept_by_block(s, rows, bool(train.lora_rank)) for s in stacks)
+    # An accelerator has a recomputed block's activations beside their gradients.
+    copies = 2 if train.rematerialize is True and rows.platform != "cpu" else 1
+    running = max(in_one_block(stack, rows, copies) for stack in stacks)
+    if train.freeze:  # No gradient goes through the blocks.
+        return round(tokens * running)
+    # The logits are freed before the last block's backward pass.
+    return round(tokens * kept + max(tokens * running, _logits(network, load, tokens, mesh)))
 
-    abstract = step.abstract_state.parameters, step.abstract_frozen
-    whole = jax.tree.map(lambda p: jax.ShapeDtypeStruct(p.shape, p.dtype), abstract)
-    program = jax.make_jaxpr(forward)(*whole, batch).jaxpr
-    given = set(map(id, program.invars))
-    return list({id(v): v.aval for v in program.outvars if id(v) not in given}.values())
+
+def _rows(load: Load, mesh: AnyMesh) -> Rows:
+    return Rows(load.length, platform(mesh), mesh.shape["tensor"], load.texts)
 
 
-def _shapes_of(name: str, shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """Of a matrix either way round; of a stack of them, also without the last, and the last."""
-    layers = [shape[:1], (shape[0] - 1,), ()] if ".blocks." in name else [()]
-    matrix = shape[len(layers[0]) :]
-    if len(matrix) == 2:
-        yield from (some + either for some in layers for either in (matrix, matrix[::-1]))
+def stacks_in(network: NetworkConfig, has_source: bool) -> list[NetworkConfig]:
+    """Return the config of each stack of layers."""
+    if not isinstance(network, TransformerConfig):
+        return [network, network] if has_source else [network]
+    return [network, network.of_decoder()] if has_source or network.through_decoder else [network]
+
+
+def _logits(network: NetworkConfig, load: Load, tokens: int, mesh: AnyMesh) -> float:
+    """Count the logits that exist at once, with their gradients."""
+    count = load.logit_share * tokens * network.vocab_size / _vocabulary_split(network, mesh)
+    if load.logit_share < 1:  # Masked tokens get all their logits at once.
+        return 2 * FLOAT32 * count
+    chunks = chunk_count(tokens * network.vocab_size, load.length, platform(mesh))
+    return 2 * item_size(network, platform(mesh)) * count / chunks
+
+
+def _vocabulary_split(network: NetworkConfig, mesh: AnyMesh) -> int:
+    return 1 if network.vocab_size % mesh.shape["tensor"] else mesh.shape["tensor"]
+
+
+def _working(
+    config: RunConfig, network: NetworkConfig, load: Load, state: State, mesh: AnyMesh
+) -> float:
+    is_sharded, has_parts = mesh.shape["fsdp"] > 1, (config.train.accumulate or 1) > 1
+    gradients = bytes_on_a_device(state.trained)
+    if is_sharded and has_parts and state.can_gather:
+        # Each device has all the weights, their gradients and the sum of those.
+        return mesh.shape["fsdp"] * (
+            bytes_on_a_device(state.trained | state.frozen) + 2 * gradients
+        )
+    of_parts = has_parts * gradients * (2 if is_sharded else 1)
+    return of_parts + _gathered(network, load, state, mesh, with_gradients=not state.frozen)
+
+
+def _gathered(
+    network: NetworkConfig, load: Load, state: State, mesh: AnyMesh, with_gradients: bool
+) -> float:
+    """Count the weights that are gathered from their shards: a block's, or the logits' table."""
+    if mesh.shape["fsdp"] == 1:
+        return 0
+    size = item_size(network, platform(mesh))
+    stacks = {n: p for n, p in (state.trained | state.frozen).items() if ".blocks." in n}
+    block = sum(_layer_size(name, p) for name, p in stacks.items()) / mesh.shape["tensor"]
+    table = bool(load.logit_share) * network.vocab_size * network.width
+    largest = max(block, table / _vocabulary_split(network, mesh))
+    # A stack that is sharded along its last axis is first copied into another layout.
+    copied = (p for p in stacks.values() if p.sharding.spec[-1:] == ("fsdp",))
+    copies = size * sum(math.prod(p.sharding.shard_shape(p.shape)) for p in copied)
+    return copies + largest * (2 * size + FLOAT32 * with_gradients)
+
+
+def _update(config: RunConfig, network: NetworkConfig, state: State, mesh: AnyMesh) -> float:
+    if config.code.optimizer or config.optim.name == "adafactor":
+        return bytes_on_a_device(state.trained)  # The updates may all exist before any is applied.
+    if config.optim.name != "muon":
+        return 0
+    stacks = [_whole_matrices(p) for name, p in state.trained.items() if is_orthogonalised(name)]
+    # A stack that the devices trade has three further copies.
+    traded = 3 * max(stacks, default=0) * (mesh.shape["fsdp"] * mesh.shape["tensor"] > 1)
+    return item_size(network, platform(mesh)) * (sum(stacks) + traded)
+
+
+def _whole_matrices(stack: Any) -> int:
+    """Count the elements of the matrices that one device orthogonalises."""
+    shard, matrix = stack.sharding.shard_shape(stack.shape), math.prod(stack.shape[-2:])
+    return math.ceil(math.prod(shard) / matrix) * matrix
+
+
+def _evaluation(
+    network: NetworkConfig, load: Load, state: State, mesh: AnyMesh, devices: Devices
+) -> float:
+    everything = state.trained | state.frozen
+    held = bytes_on_a_device(everything)
+    tokens = max(load.length, capacity_for(network, held, mesh, devices).tokens)
+    rows = _rows(load, mesh)._replace(texts=1)
+    running = tokens * max(in_one_block(s, rows) for s in stacks_in(network, load.has_source))
+    needed = max(running, _logits(network, load, tokens, mesh) / 2)
+    # The saved model is loaded again to be scored, and only a writer's base stays in bfloat16.
+    if network.precision == "float32" or load.logit_share < 1:
+        widened = sum(bytes_on_a_device(p) for p in state.frozen.values() if p.dtype.itemsize == 2)
+        needed += max(0, widened - state.optimizer)
+    return needed + _gathered(network, load, state, mesh, with_gradients=False)
+
+
+def _layer_size(name: str, parameter: Any) -> int:
+    return math.prod(parameter.shape[1:] if ".blocks." in name else parameter.shape)

@@ -41,7 +41,7 @@ from nlm_jax.tasks.fine_tuning.new_head import put_head
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
-OF_TRAINING = ("dropout", *OF_A_RUN)
+OF_A_STEP = ("dropout", *OF_A_RUN)
 Pair = str | Iterable[str] | Iterable[Sequence[str]] | None
 Labels = Iterable[str] | None
 Data = Any  # a file or a glob, two that are parallel, or a table in memory
@@ -132,8 +132,23 @@ class Model:
 
     @property
     def module(self) -> Any:
-        """The whole NNX module, including its head."""
+        """The whole NNX module, including its head.
+
+        Weights that are stored in bfloat16 are widened to float32 now, so that it can be trained.
+        """
+        if self._predictor.widen():
+            self._views = None
+        return self._module
+
+    @property
+    def _module(self) -> Any:
         return self._predictor.module
+
+    @property
+    def _body(self) -> Any:
+        """The encoder without its head, or the whole of a model that generates text."""
+        is_encoder = self._folder.config.family == "encoder"
+        return getattr(self._module, "encoder", self._module) if is_encoder else self._module
 
     @property
     def encoder(self) -> Any:
@@ -147,22 +162,22 @@ class Model:
         `module` must have the same layers and shapes as `self.module`, as it does after you train
         it in your own loop.
         """
-        (graph, ours), arrays = split_parameters(self.module), split_parameters(module)[1]
+        (graph, ours), arrays = split_parameters(self._module), split_parameters(module)[1]
         shapes = ({(name, array.shape) for name, array in some.items()} for some in (ours, arrays))
         if differing := sorted({name for name, _ in set.symmetric_difference(*shapes)}):
             raise NlmError(f"The module differs in {listing(differing, 4)}.\nKeep their shapes.")
-        if _layers_of(module) != _layers_of(self.module):
+        if _layers_of(module) != _layers_of(self._module):
             raise NlmError(
                 "The module has other layers or another config, which a saved folder would not say."
                 "\nGive one that has only other weights, or pass your classes to load."
             )
-        placed = jax.device_put(arrays, shardings_of(self.module, self._mesh))
+        placed = jax.device_put(arrays, shardings_of(self._module, self._mesh))
         other = copy.copy(self)
         other._predictor, other.results = copy.copy(self._predictor), None
         other._views = None
         other._predictor.module = join_parameters(graph, placed)
         for stack, theirs in zip(
-            *(stacks_of(m).values() for m in (other.module, module)), strict=True
+            *(stacks_of(m).values() for m in (other._module, module)), strict=True
         ):
             if stack.hooks or theirs.hooks:
                 stack.hooks = theirs.hooks
@@ -179,7 +194,7 @@ class Model:
         folder, path = self._folder, user_path(path)
         if dtype not in get_args(Precision):
             raise NlmError(f"The dtype is {dtype!r}, but must be float32 or bfloat16.")
-        if any(stack.hooks for stack in stacks_of(self.module).values()):
+        if any(stack.hooks for stack in stacks_of(self._module).values()):
             raise NlmError(
                 "A folder or a pickle cannot hold edits of activations.\nStore the unedited model."
             )
@@ -198,7 +213,7 @@ class Model:
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         labels = folder.config.labels if task else ()
         details |= {"task": task} if task else {}
-        folder.save(path, self.module, details, labels, folder.config.multi_label, dtype=dtype)
+        folder.save(path, self._module, details, labels, folder.config.multi_label, dtype=dtype)
 
     def __copy__(self) -> "Model":
         other = object.__new__(Model)
@@ -294,7 +309,7 @@ class Model:
 
     def _keep_views(self) -> None:
         if self._views is None:
-            self._views = unstacking.views_of(split_parameters(self.module)[1])
+            self._views = unstacking.views_of(split_parameters(self._module)[1])
 
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
         """Yield the text that a language model or a translator generates, piece by piece.
@@ -359,7 +374,7 @@ class Model:
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
         self._keep_views()
-        return embed(self._folder, self.encoder or self.module, self._mesh, texts, config)
+        return embed(self._folder, self._body, self._mesh, texts, config)
 
     def attention(self, text: str, pair: str | None = None) -> AttentionView:
         """Return the attention weights for `text`, as a view that a notebook displays.
@@ -376,11 +391,11 @@ class Model:
         A notebook displays the page, and its `save` method writes it to a file. `pair` has the same
         meaning as in `attention`.
         """
-        body = self.encoder or self.module
-        return explore(self._folder, self.module, body, self._inputs(text, pair))
+        body = self._body
+        return explore(self._folder, self._module, body, self._inputs(text, pair))
 
     def _trace(self, text: str, pair: str | None = None) -> tracing.Trace:
-        return tracing.trace(self._folder, self.encoder or self.module, self._inputs(text, pair))
+        return tracing.trace(self._folder, self._body, self._inputs(text, pair))
 
     def _inputs(self, text: str, pair: str | None) -> tracing.Inputs:
         (texts,) = paired([text], pair)
@@ -392,7 +407,7 @@ class Model:
         Each NumPy array has a leading axis of layers, and then a batch axis of size one. The sites
         are those of `nlm_jax.capture`, and `pair` has the same meaning as in `attention`.
         """
-        body = self.encoder or self.module
+        body = self._body
         return tracing.activations(
             self._folder, body, self._inputs(text, pair), (*checked_texts(sites),)
         )
@@ -403,7 +418,7 @@ class Model:
         `site` and `value` are as in `nlm_jax.edit`. The keyword arguments `layer`, `head`,
         `position` and `neuron` restrict the edit to those indices.
         """
-        return self.with_module(edit(self.module, site, value, **only))
+        return self.with_module(edit(self._module, site, value, **only))
 
     def evaluate(
         self,
@@ -443,7 +458,7 @@ def _layers_of(module: nnx.Module) -> dict[Any, Any]:
 
     def fields(layer: nnx.Module) -> dict[str, Any]:
         config = vars(layer.config) if hasattr(layer, "config") else {}
-        return {name: value for name, value in config.items() if not name.endswith(OF_TRAINING)}
+        return {name: value for name, value in config.items() if not name.endswith(OF_A_STEP)}
 
     return {path: (type(layer), fields(layer)) for path, layer in nnx.iter_modules(module)}
 

@@ -3,37 +3,42 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from flax import nnx
 
 from nlm_jax import hardware
 from nlm_jax.api import absent_gpus, defaults, hlo, memory
+from nlm_jax.api.device_settings import fitted, kernel_for
 from nlm_jax.api.preparation import prepare
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.data.packing import round_up
 from nlm_jax.errors import NlmError
-from nlm_jax.layers.kernel_choice import choose_kernel
 from nlm_jax.layers.stack import configured
-from nlm_jax.models.cost import block_activation_bytes, training_flops
+from nlm_jax.models.cost import training_flops
 from nlm_jax.parameters import count_parameters, join_parameters, parameter_axes, split_parameters
 from nlm_jax.sharding import RULES, AnyMesh, abstract_mesh_for, mesh_over, row_devices
 from nlm_jax.tasks import task_of
-from nlm_jax.tasks.base.job import training_config
+from nlm_jax.tasks.base.job import Load, training_config
 from nlm_jax.tasks.base.start import open_without_weights
 from nlm_jax.tasks.base.task import Task
-from nlm_jax.training.adaptation import Adaptation
-from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.step import TrainStep
 from nlm_jax.training.task import Batch, SparseTask
 
 LONGEST = 2048  # tokens in a row, with no data to go by, unless data.max_length says otherwise
+
+
+class Compiled(NamedTuple):
+    figures: dict[str, Any]
+    gradients: str  # the optimised HLO of each program
+    update: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,24 +49,15 @@ class Planned:
     task: Any
     batch: Batch  # the largest
     accumulate: int  # the parts into which the trainer divides it
+    load: Load
+    attention: str  # which kernel it takes, and why
     flops: float  # of a step
     mesh: AnyMesh
     devices: hardware.Devices
 
     def step(self) -> TrainStep:
-        graph, parameters = split_parameters(self.model)
-        adaptation = Adaptation.of(self.config.train)
-        trained, frozen = jax.eval_shape(lambda p: adaptation.split(p, 0), parameters)
-        trained, frozen = (
-            {n: parameters.get(n, a) for n, a in d.items()} for d in (trained, frozen)
-        )
-        schedule = Schedule(
-            steps=1,
-            optim=dataclasses.replace(self.config.optim, beta2=0.0),  # which changes no shape
-            accumulate=self.accumulate,
-            adaptation=adaptation,
-        )
-        return TrainStep(graph, self.task, schedule, self.mesh, trained, frozen, None, self.devices)
+        where = self.mesh, self.devices
+        return memory.abstract_step(self.model, self.task, self.config, *where, self.accumulate)
 
     def on(self, devices: Sequence[Any]) -> Self:
         """Moved from its imagined mesh to one of these devices, still with nothing allocated."""
@@ -73,25 +69,36 @@ class Planned:
         }
         return dataclasses.replace(self, mesh=mesh, model=join_parameters(graph, placed))
 
-    def compiled(self) -> tuple[dict[str, Any], str]:
-        """What XLA makes of the gradients' program: some figures, and its optimised HLO."""
+    def compiled(self) -> Compiled:
+        """Run XLA's compiler on the two programs of a step."""
         if isinstance(self.task, SparseTask):
             raise NlmError(f"--compile is not for {self.config.task}.\nLeave it out.")
-        is_here = self.devices == hardware.present_devices()
-        step = self.on(jax.devices() if is_here else absent_gpus.stand_ins(self.devices)).step()
-        program = step.trace(self.batch).lower().compile()
-        text, found, state = str(program.as_text()), program.memory_analysis(), step.abstract_state
-        assert found is not None
-        needed = {
-            "arguments": found.argument_size_in_bytes,  # the parameters, gradients and batch
-            "temporary": found.temp_size_in_bytes,
-            "optimizer": memory.of_the_optimizer(state),
+        here = nullcontext(jax.devices())
+        with here if self.devices.are_here else absent_gpus.stand_ins(self.devices) as devices:
+            step = self.on(devices).step()
+            lowered = step.trace(self.batch).lower(), step.trace_update().lower()
+        with ThreadPoolExecutor(2) as pool:
+            programs = list(pool.map(jax.stages.Lowered.compile, lowered))
+        gradients, update = (str(program.as_text()) for program in programs)
+        figures = {
+            "memory_per_device": self._by_xla(*(program.memory_analysis() for program in programs)),
+            "collectives": hlo.collectives(gradients),
+            "update_collectives": hlo.collectives(update),
+            "attention_kernel": hlo.attention_kernel(gradients),
         }
-        return {
-            "memory_per_device": needed | {"total": sum(needed.values())},
-            "collectives": hlo.collectives(text),
-            "attention_kernel": hlo.attention_kernel(text),
-        }, text
+        return Compiled(figures, gradients, update)
+
+    def _by_xla(self, of_gradients: Any, of_update: Any) -> dict[str, int]:
+        estimated = self._memory()
+        needed = {
+            "arguments": of_gradients.argument_size_in_bytes,  # the parameters, gradients and batch
+            "temporary": of_gradients.temp_size_in_bytes,
+            "optimizer": estimated.optimizer,
+            "update": of_update.temp_size_in_bytes,
+        }
+        in_passing = max(needed["temporary"], needed["update"])
+        in_a_step = needed["arguments"] + needed["optimizer"] + in_passing
+        return needed | {"total": max(in_a_step, estimated.between_steps)}
 
     def summary(self) -> dict[str, Any]:
         needed = self._memory()
@@ -99,12 +106,10 @@ class Planned:
             "config": {"task": self.config.task} | as_settings(self.config),
             "devices": dataclasses.asdict(self.devices),
             "mesh": dict(self.mesh.shape),
-            "attention": choose_kernel(
-                self.network, self.devices, self.config.train.attention_kernel
-            ).describe(),
+            "attention": self.attention,
             "parameters": count_parameters(self.model),
             "sharding": self._sharding(),
-            "memory_per_device": needed._asdict() | {"total": sum(needed)},
+            "memory_per_device": needed._asdict() | {"total": needed.total},
             "flops_per_step": self.flops,
         }
 
@@ -113,12 +118,8 @@ class Planned:
             return memory.of_tables(
                 split_parameters(self.model)[1], self.task, self.batch, self.mesh
             )
-        step, accumulate = self.step(), self.config.train.accumulate or 1
-        if getattr(self.network, "attention_kernel", None) == "cudnn":
-            # Only a machine with cuDNN can trace that kernel. Splash keeps the same arrays.
-            model = configured(nnx.clone(self.model), attention_kernel="splash")
-            step = dataclasses.replace(self, model=model).step()
-        return memory.estimate(step, self.batch, accumulate, self.network, self.mesh)
+        state = memory.State.of(self.step())
+        return memory.estimate(self.config, self.network, self.load, state, self.mesh, self.devices)
 
     def _sharding(self) -> dict[str, Any]:
         axes, found = parameter_axes(self.model), {}
@@ -155,11 +156,15 @@ def plan(config: RunConfig, devices: str | None = None) -> Planned:
     with TemporaryDirectory() as scratch:
         job = prepare(config, Path(scratch, "tokenizer"))
     config = defaults.resolve(config, job, mesh, machine)
+    load, attention = job.load(config), kernel_for(config, job.start, machine).describe()
+    config = fitted(config, job.task, job.start, load, mesh, machine)
     model = job.set_up(config, mesh)
     batch = max(job.example_batches(), key=lambda b: sum(a.size for a in jax.tree.leaves(b)))
     flops = job.work().flops * job.order(config).batch_size
     parts = job.schedule().accumulate
-    return Planned(config, job.network, model, job, batch, parts, flops, mesh, machine)
+    return Planned(
+        config, job.network, model, job, batch, parts, load, attention, flops, mesh, machine
+    )
 
 
 def _without_data(
@@ -170,8 +175,6 @@ def _without_data(
     defaults.check_mesh(config, shape, mesh)
     start.check_length(length := config.data.max_length or min(shape.max_positions, LONGEST))
     size = train.batch_size or max(math.ceil((train.batch_tokens or 0) / length), devices)
-    blocks = (shape.layers or 1) * (2.5 if family == "encoder-decoder" else 1)
-    for_one = blocks * length * block_activation_bytes(shape, length)
     known = {
         "model.name": start.name,
         "data.max_length": length,
@@ -179,14 +182,18 @@ def _without_data(
         "train.precision": train.precision or machine.precision,
         "mesh.data": mesh.shape["data"],
     }
-    config = defaults.with_usual_optimizer(config, task, start)
-    config = apply(config, known | defaults.fitting(config, shape, for_one, size, mesh, machine))
-    config = defaults.with_kernel(config, start, machine)
+    config = apply(defaults.with_usual_optimizer(config, task, start), known)
+    config = defaults.for_a_fused_kernel(config, start, machine)
+    load = Load(size * length, length, task.logit_share(train), family == "encoder-decoder")
+    attention = kernel_for(config, start, machine).describe()
+    config = fitted(config, task, start, load, mesh, machine)
 
     parts = config.train.accumulate or 1
     ids = np.ones((round_up(size, devices * parts), length), np.int32)
-    network = training_config(start, config, packed=False)
+    network = training_config(start, config)
     sketch = task.sketch(start, network, mesh, ids, train)
-    source_length = length * (family == "encoder-decoder")
-    flops = size * training_flops(shape, length, source_length, sketch.logit_share)
-    return Planned(config, network, sketch.model, sketch, sketch.batch, parts, flops, mesh, machine)
+    model = configured(sketch.model, packed=False)
+    flops = size * training_flops(shape, length, length * load.has_source, load.logit_share)
+    return Planned(
+        config, network, model, sketch, sketch.batch, parts, load, attention, flops, mesh, machine
+    )

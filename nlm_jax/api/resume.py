@@ -6,7 +6,8 @@ from typing import Any
 from jax.sharding import Mesh
 
 from nlm_jax import __version__
-from nlm_jax.api.defaults import PATIENCE, resolve, with_kernel
+from nlm_jax.api.defaults import PATIENCE, resolve
+from nlm_jax.api.device_settings import fitted
 from nlm_jax.config.run import ModelConfig, OptimConfig, RunConfig
 from nlm_jax.config.settings import (
     KEYS,
@@ -18,7 +19,7 @@ from nlm_jax.config.settings import (
     flatten,
 )
 from nlm_jax.errors import NlmError
-from nlm_jax.hardware import present_devices
+from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.tasks import task_named
 from nlm_jax.tasks.base.job import Job
 from nlm_jax.training.branching import Parent, inherited, parent_of
@@ -127,18 +128,15 @@ def settle(
 
     For a new branch, `stored` is its parent's.
     """
-    config, automatic = (
-        resolve(_with_its_batch(asked, stored), job, mesh),
-        automatic_settings(asked),
-    )
+    devices, automatic = present_devices(), automatic_settings(asked)
+    config = resolve(_with_its_batch(asked, stored), job, mesh, devices)
     if stored is not None:
         changes = _changed_inputs(config, job, flatten(stored))
         config = going_on(config, asked, stored, run, parent, changes, READING | {"model.name"})
-        # The kernel must suit the precision that was kept.
-        config = apply(config, {"train.attention_kernel": asked.train.attention_kernel})
-        config = with_kernel(config, job.start, present_devices())
+        config = _with_its_parts(config, stored, devices) if run.has_checkpoints() else config
         is_new = parent or config.train.steps != stored["train"]["steps"]
         automatic = [k for k in stored["automatic"] if not is_new or k in (*automatic, *DIVIDING)]
+    config = fitted(config, job.task, job.start, job.load(config), mesh, devices)
     record = as_tables(config) | {
         "automatic": automatic,
         "fingerprints": job.fingerprints,
@@ -161,6 +159,19 @@ def _with_its_batch(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfi
     ):
         return asked
     return apply(asked, {key: flatten(stored)[key] for key in keys})
+
+
+def _with_its_parts(config: RunConfig, stored: dict[str, Any], devices: Devices) -> RunConfig:
+    """Keep the micro-batches on the same devices, since dropout's masks depend on them."""
+    is_same = stored.get("devices", {}).get("kind") == devices.kind
+    if config.train.accumulate or not is_same or stored["mesh"] != vars(config.mesh):
+        return config
+    is_automatic = "train.accumulate" in stored["automatic"]
+    return (
+        apply(config, {"train.accumulate": stored["train"]["accumulate"]})
+        if is_automatic
+        else config
+    )
 
 
 def _changed_inputs(config: RunConfig, job: Job, before: dict[str, Any]) -> list[str]:

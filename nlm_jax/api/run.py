@@ -13,11 +13,11 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nlm_jax import console, hardware, heap, hosts, in_memory
-from nlm_jax.api.defaults import kernel_for
+from nlm_jax.api.device_settings import kernel_for
 from nlm_jax.api.model import Data, Model, checked, load
 from nlm_jax.api.preparation import applicable_settings, prepare
 from nlm_jax.api.resume import as_inherited, settle
-from nlm_jax.config.architecture import OF_A_RUN, NetworkConfig
+from nlm_jax.config.architecture import OF_TRAINING, NetworkConfig
 from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import Code, RunConfig
 from nlm_jax.config.settings import Settings, apply, given
@@ -105,7 +105,7 @@ def _usual_folder(task: str | Path, config: RunConfig) -> Path:
 def _with_network(code: Code, network: NetworkConfig) -> tuple[Code, dict[str, Any]]:
     """Move a config's classes into the code, and its fields of training into settings."""
     usual = {field.name: field.default for field in fields(network)}
-    of_training = usual.keys() & set(OF_A_RUN) - {"packed", "matrix_dtype"}
+    of_training = usual.keys() & set(OF_TRAINING)
     settings = {f"train.{n}": v for n in of_training if (v := getattr(network, n)) != usual[n]}
     classes: Any = network.replacements | code.replacements
     plain: Any = {n: usual[n] for n in usual if n in of_training or n.endswith("_class")}
@@ -153,6 +153,9 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             console.say("\n".join(job.describe()))
             for warning in job.warnings():
                 console.warn(warning)
+            hosts.check_alike(
+                f"the {config.train.attention_kernel} kernel, in {config.train.accumulate} part(s)"
+            )
             progress = _train(config, record, job, mesh, run, trackers)
             gc.collect()  # the trainer's arrays, before the model is loaded again
             heap.return_freed_memory()
@@ -195,7 +198,7 @@ def _train(
         f"{schedule.steps:,} steps of {batch}, {rate}, "
         f"in {train.precision} on {hardware.describe_devices(mesh)}"
     )
-    console.say(kernel_for(config, job.start, hardware.present_devices()).describe())
+    console.say(_about_attention(config, record["automatic"], job))
     run.write_config(record)
     job.record_examples(run)
     run.publish()
@@ -217,6 +220,14 @@ def _train(
         write_adapter(run.adapter, run.model, job.start, updates, train.lora_alpha)
     run.share()
     return progress
+
+
+def _about_attention(config: RunConfig, automatic: Sequence[str], job: Job) -> str:
+    asked = {key: None for key in automatic if key == "train.attention_kernel"}
+    line = kernel_for(apply(config, asked), job.start, hardware.present_devices()).describe()
+    if "model.attention_dropout" in automatic and config.model.attention_dropout == 0:
+        line += " Attention dropout is off for its sake; set model.attention_dropout to keep it."
+    return line
 
 
 def _meter(config: RunConfig, job: Job, mesh: Mesh) -> Meter:
@@ -249,7 +260,7 @@ def _score_and_report(
     from nlm_jax.report.runs import render_report  # Matplotlib is slow to import
 
     saved = _loaded(run.model, config, job)
-    results, details, found = job.score(saved.module, progress.examples)
+    results, details, found = job.score(saved._module, progress.examples)
     warnings = list(found)
     metric, baseline = str(config.train.metric), results.get("baseline", {})
     lower = job.task.lower_is_better

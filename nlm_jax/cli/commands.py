@@ -8,7 +8,16 @@ from typing import Annotated
 import typer
 
 from nlm_jax import __version__, console, heap
-from nlm_jax.cli import options, printing, research, shipping, startup, teaching, tokenizer
+from nlm_jax.cli import (
+    checking,
+    options,
+    printing,
+    research,
+    shipping,
+    startup,
+    teaching,
+    tokenizer,
+)
 from nlm_jax.errors import NlmError
 from nlm_jax.tasks import task_named
 
@@ -22,6 +31,7 @@ app = typer.Typer(
 )
 app.add_typer(shipping.app)
 app.add_typer(research.app)
+app.add_typer(checking.app)
 app.add_typer(teaching.app)
 app.add_typer(tokenizer.app, name="tokenizer")
 

@@ -1,7 +1,7 @@
 """The commands for planning experiments, running many, and comparing them."""
 
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,7 +33,10 @@ def plan(
         bool, typer.Option("--compile", help="Compile the step, and report XLA's own figures.")
     ] = False,
     hlo: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Compile, and write the optimised HLO.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Compile, and write the HLO of the gradients and update."
+        ),
     ] = None,
     overwrite: options.Overwrite = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="As in train; not used.")] = None,
@@ -61,14 +64,17 @@ def plan(
         sources["data.eval"] = options.source_from(eval_data)
         config = configured(task, data_root, sources, options.settings_from(context))
         inputs = [*(data or ()), *(eval_data or ())]
-        with output_file(hlo, [hlo.suffix.lower()], overwrite, inputs) if hlo else nullcontext():
+        files = [hlo, hlo.with_name(f"{hlo.stem}.update{hlo.suffix}")] if hlo else []
+        with ExitStack() as outputs:
+            for file in files:
+                outputs.enter_context(output_file(file, [file.suffix.lower()], overwrite, inputs))
             planned = planning.plan(config, devices)
             summary = planned.summary()
             if compiles or hlo:
                 with console.spinner("Compiling the training step"):
-                    summary["compiled"], program = planned.compiled()
-            if hlo:
-                write_text(hlo, program)
+                    summary["compiled"], *programs = planned.compiled()
+                for file, program in zip(files, programs, strict=False):
+                    write_text(file, program)
         print(to_json(summary) if as_json else _plan_in_words(summary))
 
 
@@ -219,11 +225,12 @@ def _plan_in_words(plan: dict[str, Any]) -> str:
     if compiled := plan.get("compiled"):
         needed, how = compiled["memory_per_device"], "by XLA"
         lines += [f"Fused attention in the program: {compiled['attention_kernel'] or 'none'}"]
-        lines += ["Collectives in a step, with what each device hands to them:"]
-        lines += [
-            f"  {kind:<18} {each['calls']:6,} calls {each['bytes'] / 1e6:12,.2f} MB"
-            for kind, each in compiled["collectives"].items()
-        ] or ["  none"]
+        for program, field in ("gradients", "collectives"), ("update", "update_collectives"):
+            lines += [f"Collectives for the {program}, with what each device hands to them:"]
+            lines += [
+                f"  {kind:<18} {each['calls']:6,} calls {each['bytes'] / 1e6:12,.2f} MB"
+                for kind, each in compiled[field].items()
+            ] or ["  none"]
     lines += [f"Memory on each device, {how}:"]
     lines += [f"  {name:<12} {size / 1e9:10,.3f} GB" for name, size in needed.items()]
     if limit := devices["memory"]:

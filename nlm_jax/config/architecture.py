@@ -10,7 +10,7 @@ Cell = Literal["plain", "gru", "lstm"]
 Family = Literal["encoder", "decoder", "encoder-decoder"]
 # "mean_block" is the mean in the form that one more block computes: see models.classifier.
 Pooling = Literal["first", "last", "mean", "mean_block"]
-Kernel = Literal["blockwise", "cudnn", "splash"]
+Kernel = Literal["blockwise", "cudnn", "cudnn-masked", "splash"]
 LayerType = Literal["local", "global"]
 NormKind = Literal["layer", "rms"]
 PositionKind = Literal[
@@ -19,7 +19,8 @@ PositionKind = Literal[
 Precision = Literal["float32", "bfloat16"]
 Rematerialize = bool | Literal["cheap"]
 # The fields that say how a run computes, and not what a model is.
-OF_A_RUN = ("precision", "rematerialize", "attention_kernel", "packed", "matrix_dtype")
+OF_TRAINING = ("precision", "rematerialize", "attention_kernel")  # each is a `train` setting too
+OF_A_RUN = (*OF_TRAINING, "packed", "most_texts", "matrix_dtype")
 REPLACEABLE = ("attention", "feed_forward", "norm")
 # Far above any published model's. Even a larger one's abstract arrays could fill the memory.
 LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}
@@ -150,6 +151,7 @@ class TransformerConfig(NetworkConfig):
     attention_dropout: float = 0.1
     attention_kernel: Kernel = "blockwise"
     packed: bool = True  # False promises that each row is one text, with any padding after it
+    most_texts: int | None = None  # promises at most so many texts in a row, each in one piece
     # What a block computes again in the backward pass: all of it, nothing, or all but its matmuls.
     rematerialize: Rematerialize = "cheap"
 

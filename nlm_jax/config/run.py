@@ -178,6 +178,7 @@ class TrainConfig:
     keep_every: Count | None = None
     branch: str | None = None  # RUN@STEP
     round_shapes: bool = False
+    deterministic: bool = False
     profile: bool = False
 
 

@@ -1,5 +1,6 @@
 """Batches for inference. They come in few shapes, so that calls reuse what is compiled."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,6 +21,11 @@ class Capacity(NamedTuple):
     devices: int = 1  # over which the rows are split
     tokens: int = 1024  # of a full batch on each
     calls: int = 1  # So many small batches are run, rather than a larger one that is part empty.
+    texts: int | None = None  # the most in a row, where a kernel has a limit
+
+    def slot(self, length: int) -> int:
+        """Return the fewest tokens that a text takes in a row of this length."""
+        return max(SLOT, math.ceil(length / (self.texts or length)))
 
 
 ONE_SMALL_DEVICE = Capacity()
@@ -60,13 +66,17 @@ def every_shape(longest: int) -> Iterator[None]:
 def _in_rows(
     sizes: Lengths, examples: Int[np.ndarray, " some"], length: int, capacity: Capacity
 ) -> Iterator[tuple[Placement, int]]:
-    shape = tightest_shape(sizes[examples], length, 1, len(examples))
-    placement = place(sizes[examples], shape)
+    sizes, slots = (
+        np.maximum(sizes[examples], capacity.slot(length)),
+        length // capacity.slot(length),
+    )
+    shape = tightest_shape(sizes, length, 1, len(examples))
+    placement = place(sizes, shape)
     assert placement is not None
-    placement = np.where(placement == EMPTY, EMPTY, examples[placement])[:, : length // SLOT]
+    placement = np.where(placement == EMPTY, EMPTY, examples[placement])[:, :slots]
     counts = _row_counts(length, capacity)
     rows = next((rows for rows in counts if shape.rows <= capacity.calls * rows), counts[-1])
-    padding = (0, -shape.rows % rows), (0, length // SLOT - placement.shape[1])
+    padding = (0, -shape.rows % rows), (0, slots - placement.shape[1])
     placement = np.pad(placement, padding, constant_values=EMPTY)
     for start in range(0, len(placement), rows):
         yield placement[start : start + rows], length
@@ -77,7 +87,7 @@ def _empty_batches(longest: int, capacity: Capacity) -> Iterator[tuple[Placement
     for length in _doubling(SHORTEST_IN_BULK, longest):
         shapes |= {(rows, length) for rows in _row_counts(length, capacity)}
     for rows, length in sorted(shapes):
-        yield np.full((rows, length // SLOT), EMPTY), length
+        yield np.full((rows, length // capacity.slot(length)), EMPTY), length
 
 
 def _row_counts(length: int, capacity: Capacity) -> list[int]:

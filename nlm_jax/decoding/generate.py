@@ -29,9 +29,9 @@ from nlm_jax.errors import NlmError
 from nlm_jax.hardware import present_devices
 from nlm_jax.hosts import of_the_first, on_host
 from nlm_jax.layers.kernel_choice import for_inference
-from nlm_jax.models.cost import block_activation_bytes
+from nlm_jax.models.activation_memory import Rows, in_one_block
 from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import mesh_of, row_devices, split_rows, tracing_on
+from nlm_jax.sharding import bytes_on_a_device, mesh_of, row_devices, split_rows, tracing_on
 
 Tokens = list[int]
 # Rows, with beams included, and the cache's slots over all the rows: on a CPU, and at most.
@@ -99,9 +99,9 @@ def generate(
 ) -> Iterator[tuple[int, Tokens]]:
     """A prompt's index and its new tokens: once at the end or, in a `stream`, as they grow."""
     assert isinstance(model, nnx.Module)
-    graph, parameters = split_parameters(for_inference(model))
+    graph, parameters = split_parameters(for_inference(model, most_texts=1))
     weights, mesh = for_steps(parameters, model.config.precision), mesh_of(parameters)
-    limits = _limits(model.config, mesh)
+    limits = _limits(model.config, bytes_on_a_device(parameters), mesh)
     stream = stream and strategy.beams == 1  # the best beam is known only at the end
     for indices, rows, length, max_new_tokens in _batches(
         prompts, budgets, strategy.beams, *limits
@@ -137,15 +137,15 @@ def padded_size(tokens: int) -> int:
     return power_of_two(max(16, tokens))
 
 
-def _limits(config: NetworkConfig, mesh: Mesh | None) -> tuple[int, int]:
+def _limits(config: NetworkConfig, held: int, mesh: Mesh | None) -> tuple[int, int]:
     """The most rows and slots. A cache counts twice, since beams and the prefill copy it."""
-    devices, each = present_devices(), block_activation_bytes(config, 1)
+    devices, each = present_devices(), in_one_block(config, Rows(1))
     if isinstance(config, TransformerConfig):
         layers = config.decoder_layers or config.layers
         each += 2 * 2 * layers * config.key_width * jnp.dtype(config.precision).itemsize
     shares = row_devices(mesh) if mesh and devices.memory else 1
-    rows = devices.fitting(16 * config.vocab_size, ROWS, MOST_ROWS)
-    return shares * rows, shares * devices.fitting(each, SLOTS, MOST_SLOTS)
+    rows = devices.fitting(16 * config.vocab_size, held, ROWS, MOST_ROWS)
+    return shares * rows, shares * devices.fitting(each, held, SLOTS, MOST_SLOTS)
 
 
 def _batches(

@@ -3,12 +3,17 @@
 A step does few FLOPs for each weight, so its time is that of reading them.
 """
 
+import optax
+
 from nlm_jax import unstacking
 from nlm_jax.config.architecture import Precision
 from nlm_jax.parameters import Parameters, is_matrix
 
 
 def for_steps(parameters: Parameters, precision: Precision) -> Parameters:
-    stacks = {n: a.astype(precision) if is_matrix(n) else a for n, a in parameters.items()}
+    stacks = parameters
+    if precision == "bfloat16":  # In float32, a matrix that is held in bfloat16 stays so.
+        matrices = {name: array for name, array in parameters.items() if is_matrix(name)}
+        stacks = parameters | optax.tree.cast(matrices, precision)
     _kept_meanwhile = unstacking.views_of(stacks)
     return unstacking.arranged(stacks)

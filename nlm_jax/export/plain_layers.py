@@ -57,7 +57,7 @@ class _Attention(Attention):
         values: Array,
         mask: MaskSpec,
         bias: Array | None,
-        key: None,
+        *_: Any,
     ) -> Float[Array, "batch query width"]:
         heads, key_heads = self.config.heads, self.config.key_heads
         keys, values = (ops.split_heads(x, key_heads) for x in (keys, values))

@@ -90,6 +90,10 @@ class Weights:
         matrices = (t for t in self._places.values() if len(t.shape) > 1 and min(t.shape) > 1)
         return not self._updates and all(tensor.dtype == "BF16" for tensor in matrices)
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self._paths)
+
     def _name_of(self, parameter: str, task: str | None = None) -> str:
         return parts_of(self._config, task, parameter, (), self._base)[0].name
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax.kernels.masks import Attend, MaskSpec
 from nlm_jax.kernels.padding import padded
@@ -23,23 +23,31 @@ def blockwise_attention(
     mask: MaskSpec,
     *,
     key: PRNGKeyArray | None = None,
+    **by_query: Int[Array, "batch query"] | None,
 ) -> Float[Array, "batch query width"]:
-    """Run the plain op on one block of queries at a time, and again in the backward pass."""
+    """Run the plain op on one block of queries at a time, and again in the backward pass.
+
+    The op also gets its block of each array in `by_query`.
+    """
     length = queries.shape[1]
     if length <= LONGEST_PLAIN:
-        return attend(queries, keys, values, mask.dense(), key=key)
+        return attend(queries, keys, values, mask.dense(), key=key, **by_query)
     count = math.ceil(length / BLOCK)
 
-    def blocks(x: Array) -> Array:
+    def in_blocks(x: Array) -> Array:
         return padded(x, BLOCK).reshape(len(x), count, BLOCK, *x.shape[2:]).swapaxes(0, 1)
 
     @jax.checkpoint
     def one_block(block: tuple[Any, ...]) -> Array:
-        queries, segments, indices, key = block
+        (queries, segments, indices, by_query), key = block
         visible = mask._replace(query_segments=segments, query_indices=indices).dense()
-        return attend(queries, keys, values, visible, key=key)
+        return attend(queries, keys, values, visible, key=key, **by_query)
 
-    indices = jnp.arange(count * BLOCK).reshape(count, BLOCK)
-    draws = None if key is None else split_key(key, count)
-    mixed = jax.lax.map(one_block, (blocks(queries), blocks(mask.query_segments), indices, draws))
+    indices = jnp.arange(length)[None] if mask.query_indices is None else mask.query_indices
+    by_query = jax.tree.map(lambda x: jnp.broadcast_to(x, queries.shape[:2]), by_query)
+    blocks = jax.tree.map(in_blocks, (queries, mask.query_segments, indices, by_query))
+    # Tied to the queries, the masks differ by layer. A loop over layers would otherwise compute
+    # them all beforehand, and store them.
+    blocks = jax.lax.optimization_barrier(blocks)
+    mixed = jax.lax.map(one_block, (blocks, None if key is None else split_key(key, count)))
     return mixed.swapaxes(0, 1).reshape(len(queries), count * BLOCK, -1)[:, :length]

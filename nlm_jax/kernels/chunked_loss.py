@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from nlm_jax.sharding import on_each_share, platform, row_axes
+from nlm_jax.kernels.padding import TILE
+from nlm_jax.sharding import RULES, on_each_share, platform, row_axes
 
 LOGITS_AT_ONCE = 2**23  # on a CPU, whose caches they should fit
 LOGITS_ON_AN_ACCELERATOR = 2**28
@@ -29,11 +30,26 @@ def in_chunks(
     return on_each_share(partial(_of_a_share, loss), layer, rows, axes).sum()
 
 
-def _chunks(labels: Array, table: Array) -> int:
-    """A power of two, since that divides most rows."""
-    at_once = LOGITS_AT_ONCE if platform() == "cpu" else LOGITS_ON_AN_ACCELERATOR
-    wanted = min(labels.size * len(table) // at_once, MOST_CHUNKS, labels.shape[1])
+def in_whole_tiles(table: Float[Array, "vocabulary width"]) -> Float[Array, "padded width"]:
+    """Add rows of zeros, since an accelerator's matmuls are slower on a size such as 50,257."""
+    is_split = jax.sharding.get_abstract_mesh().shape.get(RULES["vocabulary"], 1) > 1
+    if platform() == "cpu" or is_split:  # Padding would move rows between the devices.
+        return table
+    return jnp.pad(jnp.asarray(table), ((0, -len(table) % TILE), (0, 0)))
+
+
+def logits_at_once(platform: str) -> int:
+    return LOGITS_AT_ONCE if platform == "cpu" else LOGITS_ON_AN_ACCELERATOR
+
+
+def chunk_count(logits: int, length: int, platform: str) -> int:
+    """Return a power of two, since that divides most rows."""
+    wanted = min(logits // logits_at_once(platform), MOST_CHUNKS, length)
     return 1 << max(0, wanted.bit_length() - 1)
+
+
+def _chunks(labels: Array, table: Array) -> int:
+    return chunk_count(labels.size * len(table), labels.shape[1], platform())
 
 
 def _of_a_share(loss: Callable[..., Array], layer: OutputLayer, rows: tuple[Array, ...]) -> Array:
@@ -60,6 +76,8 @@ def _with_tangent(loss: Callable[..., Array], inputs: Any, tangents: Any) -> tup
     xs, layer, labels, weights = inputs
 
     def add(total: OutputLayer, chunk: Any) -> tuple[OutputLayer, Any]:
+        # Each chunk waits for the one before it. A GPU would otherwise compute all logits first.
+        total, chunk = jax.lax.optimization_barrier((total, chunk))
         value, found = jax.value_and_grad(loss, (0, 1, 3))(chunk[0], layer, *chunk[1:])
         return jax.tree.map(jnp.add, total, found[1]), (value, found[0], found[2])
 

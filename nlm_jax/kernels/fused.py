@@ -1,19 +1,18 @@
 """Fused attention: cuDNN's flash attention on a GPU, and splash attention on a TPU."""
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from nlm_jax.config.architecture import Kernel
+from nlm_jax.kernels import cudnn
 from nlm_jax.kernels.masks import MaskSpec
-from nlm_jax.kernels.padding import padded
+from nlm_jax.kernels.padding import TILE, padded
 from nlm_jax.sharding import for_each_shard
-
-# Splash needs whole tiles. With a mask, some cuDNNs give NaN without them (PyTorch issue 196678).
-TILE = 128
 
 
 def fused_attention(
@@ -25,44 +24,48 @@ def fused_attention(
     *,
     heads: int,
     packed: bool = True,
+    most_texts: int | None = None,
     interpret: bool = False,
 ) -> Float[Array, "batch query width"]:
-    """Both kernels compute in bfloat16, and neither has dropout. Padding's results are arbitrary.
+    """Attend in bfloat16, without dropout. The results for padding are arbitrary.
 
-    Unless the rows are `packed`, each is one text with any padding after it.
+    `packed` and `most_texts` are the promises about the rows that `TransformerConfig` describes.
     """
     length, head_width = queries.shape[1], queries.shape[2] // heads
-    # Otherwise cuDNN follows the rule itself, and no mask is built.
-    needs_mask = packed or bool(mask.window and not mask.causal)
-    multiple = TILE if kernel == "splash" or needs_mask else 1
+    way = way_of(kernel, mask.causal, mask.window, packed, most_texts)
+    # Splash needs whole tiles. With a mask, cuDNN up to 9.25 can give NaN without them.
+    multiple = TILE if way in ("splash", "mask") else 1
+    attend: Any = {
+        "splash": partial(_splash, interpret=interpret),
+        "lengths": cudnn.by_lengths,
+        "offsets": partial(cudnn.by_offsets, texts=most_texts or 0),
+        "mask": cudnn.by_mask,
+    }[way]
 
     def in_heads(x: Array) -> Float[Array, "batch padded heads head_width"]:
         x = padded(x, multiple).astype(jnp.bfloat16)
         return x.reshape(*x.shape[:2], -1, head_width)
 
     def on_a_shard(vectors: tuple[Array, Array, Array], segments: tuple[Array, Array]) -> Array:
-        rule = MaskSpec(*segments, mask.causal, mask.window)
-        if kernel == "splash":
-            return _splash(*vectors, rule, interpret)
-        return _cudnn(*vectors, rule, needs_mask)
+        return attend(*vectors, MaskSpec(*segments, mask.causal, mask.window))
 
     vectors = tuple(map(in_heads, (queries, keys, values)))
     mixed = for_each_shard(on_a_shard, vectors, tuple(padded(some, multiple) for some in mask[:2]))
     return mixed[:, :length].reshape(queries.shape)
 
 
-def _cudnn(queries: Array, keys: Array, values: Array, mask: MaskSpec, needs_mask: bool) -> Array:
-    options: dict[str, Any] = {"is_causal": mask.causal}
-    if mask.window and not needs_mask:  # Older cuDNNs refuse a window together with a mask.
-        options["local_window_size"] = mask.window - 1, 0
-    if needs_mask:  # Padding is shown every key, since a query that sees none would give NaN.
-        options["mask"] = (mask.dense() | (mask.query_segments == 0)[..., None])[:, None]
-    elif not mask.causal:  # A causal query never looks as far as the padding.
-        is_text = mask.key_segments != 0
-        options["key_value_seq_lengths"] = jnp.maximum(is_text.sum(1, dtype=jnp.int32), 1)
-        # cuDNN need not write the gradients beyond a length, so this zeroes them.
-        keys, values = (jnp.where(is_text[..., None, None], x, 0) for x in (keys, values))
-    return jax.nn.dot_product_attention(queries, keys, values, implementation="cudnn", **options)
+def way_of(
+    kernel: Kernel, causal: bool, window: int | None, packed: bool, most_texts: int | None
+) -> Literal["splash", "lengths", "offsets", "mask"]:
+    """Say how a kernel learns which keys a query sees."""
+    if kernel == "splash":
+        return "splash"
+    if kernel == "blockwise" or (window and not causal):  # cuDNN's own window only looks back.
+        return "mask"
+    if not packed:
+        return "lengths"
+    has_room = most_texts is not None and most_texts <= cudnn.MOST_TEXTS
+    return "offsets" if kernel == "cudnn" and has_room else "mask"
 
 
 def _splash(queries: Array, keys: Array, values: Array, mask: MaskSpec, interpret: bool) -> Array:

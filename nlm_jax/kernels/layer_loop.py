@@ -24,8 +24,12 @@ MOST_UNROLLED = {"layers": 32, "width": 2048}
 def unrolls(config: TransformerConfig, stacked: Any) -> bool:
     if any(map(is_unstacked, jax.tree.leaves(stacked, is_unstacked))):
         return True
+    return is_unrolled(config, platform())
+
+
+def is_unrolled(config: TransformerConfig, platform: str) -> bool:
     is_small = all(getattr(config, name) <= most for name, most in MOST_UNROLLED.items())
-    return platform() == "gpu" and is_small and config.rematerialize is not True
+    return platform == "gpu" and is_small and config.rematerialize is not True
 
 
 def over_layers(run: Run, x: Array, stacked: Any, count: int, unroll: bool) -> tuple[Array, Any]:

@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
+TILE = 128  # An accelerator multiplies matrices in blocks of this size.
+
 
 def padded(
     x: Shaped[Array, "batch length *rest"], multiple: int

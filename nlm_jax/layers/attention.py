@@ -4,19 +4,21 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.kernels.blockwise import blockwise_attention
-from nlm_jax.kernels.fused import fused_attention
+from nlm_jax.kernels.blockwise import LONGEST_PLAIN, blockwise_attention
+from nlm_jax.kernels.fused import fused_attention, way_of
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.kernels.windowed import windowed_attention
 from nlm_jax.layers.basic import Dense, initial_deviation
 from nlm_jax.layers.hooks import NO_HOOK, Hook
 from nlm_jax.layers.positions import Bias, Distances
+from nlm_jax.parameters import with_sown
 
 
 class KeysValues(NamedTuple):
@@ -88,14 +90,13 @@ class Attention(nnx.Module):
         values = hook.by_head("values", context.values, key_heads)
         if isinstance(bias, Distances):
             bias = self._disentangled(queries, keys, bias)
-        if positions is not None and key_positions is not None:
-            added = self.score_bias(positions, key_positions)
-            bias = bias if added is None else added if bias is None else bias + added
-        mixed = self._by_best_kernel(queries, keys, values, mask, bias, key)
+        where = positions, key_positions
+        mixed = self._by_best_kernel(queries, keys, values, mask, bias, key, *where)
         if hook.wants("attention_scores"):
-            hook("attention_scores", self._scores(queries, keys, bias))
+            hook("attention_scores", self._scores(queries, keys, self._whole_bias(bias, *where)))
         if hook.wants("attention_weights"):
-            weights = hook("attention_weights", self._weights(queries, keys, mask, bias, key))
+            weights = self._weights(queries, keys, mask, self._whole_bias(bias, *where), key)
+            weights = hook("attention_weights", weights)
             mixed = self._mixed(weights, values, mask) if hook.edits("attention_weights") else mixed
         return self.output(hook.by_head("heads", mixed, heads))
 
@@ -177,6 +178,18 @@ class Attention(nnx.Module):
         precision = self.config.precision
         return ops.disentangled_scores(q, k, q_d, k_d, distances.buckets, precision=precision)
 
+    def _whole_bias(
+        self,
+        bias: Float[Array, "*#batch heads query key"] | None,
+        positions: Int[Array, "*batch query"] | None,
+        key_positions: Int[Array, "*batch key"] | None,
+    ) -> Float[Array, "*#batch heads query key"] | None:
+        """Add a variant's `score_bias` to that of any relative positions."""
+        if positions is None or key_positions is None:
+            return bias
+        added = self.score_bias(positions, key_positions)
+        return bias if added is None else added if bias is None else bias + added
+
     def _by_best_kernel(
         self,
         queries: Float[Array, "*batch query width"],
@@ -185,19 +198,40 @@ class Attention(nnx.Module):
         mask: Bool[Array, "*#batch #query key"] | MaskSpec | None,
         bias: Float[Array, "*#batch heads query key"] | None,
         key: PRNGKeyArray | None,
+        positions: Int[Array, "*batch query"] | None,
+        key_positions: Int[Array, "*batch key"] | None,
     ) -> Float[Array, "*batch query width"]:
         config, arrays = self.config, (queries, keys, values)
-        if isinstance(mask, MaskSpec) and mask.is_whole_row and bias is None:
-            attend = partial(self.attend, bias=None)
-            if config.attention_kernel != "blockwise" and can_use_kernels(config):
-                return fused_attention(
-                    config.attention_kernel, *arrays, mask, heads=config.heads, packed=config.packed
-                )
-            if mask.window and queries.shape[1] > 3 * mask.window:
+        options: Any = {"bias": bias, "positions": positions, "key_positions": key_positions}
+        attend = partial(self._attend_with_bias, **options)
+        if bias is not None or not isinstance(mask, MaskSpec):
+            return attend(*arrays, _dense(mask), key=key)
+        if mask.is_whole_row and type(self).score_bias is Attention.score_bias:
+            kernel = config.attention_kernel if can_be_fused(type(self)) else "blockwise"
+            layout: Any = {"packed": config.packed, "most_texts": config.most_texts}
+            # Chunks that are as long as a narrow window cost less than a mask of the whole row.
+            is_narrow = mask.window and queries.shape[1] > 3 * mask.window
+            if is_narrow and way_of(kernel, mask.causal, mask.window, **layout) == "mask":
                 return windowed_attention(attend, *arrays, mask, key=key)
-            if can_use_kernels(config):
-                return blockwise_attention(attend, *arrays, mask, key=key)
-        return self.attend(*arrays, _dense(mask), bias=bias, key=key)
+            if kernel != "blockwise":
+                return fused_attention(kernel, *arrays, mask, heads=config.heads, **layout)
+        if queries.shape[1] > LONGEST_PLAIN and self._sows(arrays, mask, key=key, **options):
+            return attend(*arrays, mask.dense(), key=key)
+        return blockwise_attention(attend, *arrays, mask, key=key, positions=positions)
+
+    def _attend_with_bias(
+        self, *operands: Any, bias: Any, positions: Any, key_positions: Any, key: Any
+    ) -> Float[Array, "*batch query width"]:
+        whole_bias = self._whole_bias(bias, positions, key_positions)
+        return self.attend(*operands, bias=whole_bias, key=key)
+
+    def _sows(self, arrays: tuple[Array, ...], mask: MaskSpec, **options: Any) -> bool:
+        """Whether a variant sows a value as it attends, which could not leave a loop of blocks."""
+
+        def sown() -> Any:
+            return with_sown(nnx.clone(self)._attend_with_bias, *arrays, mask.dense(), **options)[1]
+
+        return not can_be_fused(type(self)) and bool(jax.eval_shape(sown))
 
     def _scores(
         self,
@@ -236,9 +270,8 @@ class Attention(nnx.Module):
         return ops.join_heads(weights @ by_head).astype(values.dtype)
 
 
-def can_use_kernels(config: TransformerConfig) -> bool:
-    """A kernel can stand in for a variant that changes only the queries and keys."""
-    kind: Any = config.attention_class or Attention
+def can_be_fused(kind: Any) -> bool:
+    """A fused kernel can stand in for a variant that changes only the queries and keys."""
     return kind.attend is Attention.attend and kind.score_bias is Attention.score_bias
 
 

@@ -1,24 +1,27 @@
 """Which attention kernel a run gets, and why."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
-import jax
 from flax import nnx
 
+from nlm_jax import console
 from nlm_jax.config.architecture import Kernel, NetworkConfig, TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.hardware import Devices, present_devices
-from nlm_jax.layers.attention import can_use_kernels
-from nlm_jax.layers.stack import Stack, configured
+from nlm_jax.layers.attention import Attention, can_be_fused
+from nlm_jax.layers.kernel_trials import Trial, fault_in, trials_for
+from nlm_jax.layers.stack import configured
 from nlm_jax.parameters import ModuleType
 
-FUSED: dict[str, Kernel] = {"cuda": "cudnn", "tpu": "splash"}
+FUSED: dict[str, tuple[Kernel, ...]] = {"cuda": ("cudnn", "cudnn-masked"), "tpu": ("splash",)}
 
 
 class Choice(NamedTuple):
     kernel: Kernel
-    reason: str = ""  # why it is not a fused one
+    reason: str = ""  # why it is not the fastest one
     is_used: bool = True
 
     def describe(self) -> str:
@@ -26,44 +29,81 @@ class Choice(NamedTuple):
         return f"Attention: {name}" + (f", since {self.reason}." if self.reason else ".")
 
 
-def choose_kernel(model: NetworkConfig, devices: Devices, asked: Kernel | None) -> Choice:
-    """No setting is given up for a fused kernel's sake."""
-    fused, obstacle = FUSED.get(devices.platform), _obstacle(model, devices)
-    if asked not in (None, "blockwise") and (obstacle or asked != fused):
-        raise NlmError(
-            f"train.attention_kernel is {asked}, but {obstacle or f'these devices have {fused}'}."
-            "\nLeave it out."
+def choose_kernel(
+    stacks: Sequence[NetworkConfig],
+    devices: Devices,
+    asked: Kernel | None = None,
+    deterministic: bool = False,
+) -> Choice:
+    """Choose for a model whose stacks have these configs.
+
+    On devices that are here, a fused kernel must first pass its trials against the plain op.
+    """
+    fused = FUSED.get(devices.platform, ())
+    obstacle = next(filter(None, (obstacle_to_fusing(stack, devices) for stack in stacks)), None)
+    if asked not in (None, "blockwise") and (obstacle or asked not in fused):
+        problem = obstacle or f"these devices have {fused[0]}"
+        raise NlmError(f"train.attention_kernel is {asked}, but {problem}.\nLeave it out.")
+    if obstacle or asked == "blockwise":
+        is_used = isinstance(stacks[0], TransformerConfig)
+        return Choice("blockwise", obstacle or "train.attention_kernel says so", is_used)
+    reason = ""
+    for kernel in fused[fused.index(asked) if asked else 0 :]:
+        if kernel == "cudnn" and not devices.is_hopper_or_later:
+            reason = "cuDNN takes packed rows without a mask only from Hopper on"
+        elif devices.are_here and not _passes(kernel, stacks, deterministic):
+            reason = f"{kernel} failed its trial on this device"
+        else:
+            return Choice(kernel, reason)
+    return Choice("blockwise", reason)
+
+
+def _passes(kernel: Kernel, stacks: Sequence[Any], deterministic: bool) -> bool:
+    trials = (trial for stack in stacks for trial in trials_for(kernel, stack, deterministic))
+    return all(map(_passes_trial, trials))
+
+
+@cache  # A process says it once.
+def _passes_trial(trial: Trial) -> bool:
+    if fault := fault_in(trial):
+        console.warn(
+            f"The {trial.kernel} attention kernel is not used, since {fault} in a trial with a "
+            f"{trial.mask} mask. nlm check shows what else works here."
         )
-    if fused and not obstacle and asked != "blockwise":
-        return Choice(fused)
-    is_used = isinstance(model, TransformerConfig) and can_use_kernels(model)
-    return Choice("blockwise", obstacle or "train.attention_kernel says so", is_used)
+    return not fault
 
 
-def for_inference(model: ModuleType) -> ModuleType:
-    """With the fused kernel if there is one, since dropout is then no obstacle."""
-    if jax.default_backend() == "cpu":
+def stacks_of_any(module: nnx.Module, **changes: Any) -> list[TransformerConfig]:
+    """Return each distinct config of the attention layers in any module, with these changes."""
+    layers = (layer for _, layer in nnx.iter_modules(module) if isinstance(layer, Attention))
+    changes["attention_kernel"] = "blockwise"
+    configs = (replace(layer.config, attention_class=type(layer), **changes) for layer in layers)
+    return list(dict.fromkeys(configs))
+
+
+def for_inference(model: ModuleType, most_texts: int) -> ModuleType:
+    """Give the model a fused kernel if there is one, since dropout is no obstacle in inference."""
+    devices = present_devices()
+    if devices.platform not in FUSED or not (stacks := stacks_of_any(model, attention_dropout=0.0)):
         return model
-    stacks = (part for _, part in nnx.iter_modules(model) if isinstance(part, Stack))
-    if (stack := next(stacks, None)) is None:
-        return model
-    plain = replace(stack.config, attention_dropout=0.0)
-    kernel = choose_kernel(plain, present_devices(), None).kernel
-    return configured(nnx.clone(model), attention_dropout=0.0, attention_kernel=kernel)
+    changes = {"attention_dropout": 0.0, "packed": True, "most_texts": most_texts}
+    kernel = choose_kernel(stacks, devices).kernel
+    return configured(nnx.clone(model), attention_kernel=kernel, **changes)
 
 
-def _obstacle(model: NetworkConfig, devices: Devices) -> str | None:
+def obstacle_to_fusing(model: NetworkConfig, devices: Devices) -> str | None:
     if not isinstance(model, TransformerConfig):
         return "the model is not a Transformer"
     head_width = model.query_width // model.heads
-    if model.attention_class and not can_use_kernels(model):
+    widest = 256 if devices.is_hopper_or_later else 128
+    if model.attention_class and not can_be_fused(model.attention_class):
         return f"{model.attention_class.__name__} changes more than the queries and keys"
     if devices.platform not in FUSED or devices.precision != "bfloat16":
         return f"there is no fused kernel for this hardware ({devices.kind})"
     if model.has_relative_positions:
         return "the fused kernel takes no relative position bias"
-    if devices.platform == "cuda" and (head_width % 8 or head_width > 128):
-        return f"cuDNN needs a head's width, {head_width}, to be a multiple of 8 up to 128"
+    if devices.platform == "cuda" and (head_width % 8 or head_width > widest):
+        return f"cuDNN needs a head's width, {head_width}, to be a multiple of 8 up to {widest}"
     if model.precision != "bfloat16":
         return "the fused kernel needs train.precision=bfloat16"
     if model.attention_dropout:

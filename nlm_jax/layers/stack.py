@@ -18,13 +18,13 @@ from nlm_jax.kernels.bfloat16 import projections_saveable
 from nlm_jax.kernels.blockwise import LONGEST_PLAIN
 from nlm_jax.kernels.layer_loop import over_layers, unrolls, with_last_apart
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers.attention import KeysValues
+from nlm_jax.layers.attention import Attention, KeysValues
 from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
 from nlm_jax.layers.block import Block, Past, Source
 from nlm_jax.layers.cache import KVCache, Sources, by_layer
 from nlm_jax.layers.hooks import Hook, Hooks
 from nlm_jax.layers.positions import Bias, Distances, Positions, tokens_at
-from nlm_jax.parameters import ModuleType, of_layer
+from nlm_jax.parameters import ModuleType, of_layer, with_sown
 from nlm_jax.sharding import rows_stay_split
 
 # From a block, its input, its dropout key and its hook, to its output and anything else to keep.
@@ -60,7 +60,7 @@ class Stack(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "batch length width"],
-        segments: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"] | None = None,
         *,
         positions: Int[Array, "#batch length"] | None = None,
         source: Source | None = None,
@@ -69,8 +69,11 @@ class Stack(nnx.Module):
     ) -> Float[Array, "batch out width"]:
         """Return the last layer's vector for each token, or only for those at the indices `read`.
 
-        Values that the blocks `sow` are sown on the stack, with a leading axis of layers.
+        Without `segments`, each row is one whole text. Values that the blocks `sow` are sown on the
+        stack, with a leading axis of layers.
         """
+        is_whole = segments is None and source is None
+        segments = jnp.ones(x.shape[:2], int) if segments is None else segments
         config, bias = self.config, self._bias(x.shape[1])
         if positions is not None and bias is not None:
             raise NlmError("Relative positions come from the tokens' order.\nLeave out positions.")
@@ -78,8 +81,9 @@ class Stack(nnx.Module):
         def layer(
             block: Block, x: Array, key: Any, hook: Hook, read: Any = None
         ) -> tuple[Array, Any]:
+            block = configured(block, packed=False) if is_whole else block
             inputs = {"positions": positions, "source": source, "bias": bias, "read": read}
-            x, sown = _captured(block, rows_stay_split(x), segments, hook=hook, key=key, **inputs)
+            x, sown = with_sown(block, rows_stay_split(x), segments, hook=hook, key=key, **inputs)
             return rows_stay_split(x), sown
 
         keys = None if key is None else split_key(key, config.layers)
@@ -188,7 +192,7 @@ class Stack(nnx.Module):
         bias = self._bias(x.shape[1])
 
         def layer(block: Block, x: Array, _: None, hook: Hook) -> tuple[Array, None]:
-            return _captured(block, x, segments, bias=bias, hook=hook)[0], None
+            return with_sown(block, x, segments, bias=bias, hook=hook)[0], None
 
         return self._scan(layer, x, Positions.of(segments), None, layers)[0].astype(jnp.float32)
 
@@ -200,7 +204,7 @@ class Stack(nnx.Module):
 
         def layer(block: Block, x: Array, _: None, hook: Hook) -> tuple[Array, KeysValues]:
             kept = block.keys_values(x, positions.ids)
-            return _captured(block, x, positions.segments, bias=bias, hook=hook)[0], kept
+            return with_sown(block, x, positions.segments, bias=bias, hook=hook)[0], kept
 
         return cache.with_prompt(self._scan(layer, x, positions)[1], positions)
 
@@ -227,7 +231,7 @@ class Stack(nnx.Module):
             past = Past(layers[-1].joined(), positions)
             source = sources and Source(sources.layers[index].joined(), sources.segments)
             inputs = {"past": past, "source": source, "bias": bias, "hook": hook}
-            x = hook("residual", _captured(block, x, new.segments, positions=new.ids, **inputs)[0])
+            x = hook("residual", with_sown(block, x, new.segments, positions=new.ids, **inputs)[0])
         return self._output(x), KVCache(tuple(layers), positions, cache.tokens + 1)
 
     def block(self, index: int) -> Block:
@@ -274,12 +278,7 @@ def configured(module: ModuleType, **changes: Any) -> ModuleType:
     for _, layer in nnx.iter_modules(module):
         if isinstance(getattr(layer, "config", None), TransformerConfig):
             layer.config = dataclasses.replace(layer.config, **changes)
+        if isinstance(layer, Attention) and "precision" in changes:
+            for projection in (layer.query, layer.key, layer.value, layer.output):
+                projection.precision = changes["precision"]
     return module
-
-
-def _captured(block: Block, *arguments: Any, **options: Any) -> tuple[Array, dict[str, Any]]:
-    """Call a block, and give its output with the variables that it has sown, by name."""
-    kinds: Any = (*nnx.Intermediate.__subclasses__(), nnx.Intermediate)
-    x, *states = nnx.capture(block, *kinds)(*arguments, **options)
-    sown = (item for state in states for item in nnx.to_flat_state(state))
-    return x, {"_".join(map(str, path)): variable for path, variable in sown}

@@ -1,9 +1,7 @@
-"""The FLOPs and memory of training a model, from its config alone."""
+"""The FLOPs of training a model, from its config alone."""
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
-from nlm_jax.kernels.blockwise import BLOCK, LONGEST_PLAIN
-from nlm_jax.layers.attention import can_use_kernels
 from nlm_jax.layers.recurrent import GATES
 
 
@@ -23,7 +21,7 @@ def training_flops(
     if not isinstance(config, TransformerConfig):
         return 6.0 * length * config.width  # the mean of some word vectors
     queries, keys = 2 * config.width * config.query_width, 2 * config.width * config.key_width
-    block = queries + keys + (2 + config.gated) * config.width * _hidden_units(config)
+    block = queries + keys + (2 + config.gated) * config.width * hidden_units(config)
     source_length = length if config.through_decoder else source_length
 
     def stack(tokens: float) -> float:
@@ -38,17 +36,8 @@ def training_flops(
     return 6.0 * (config.layers * stack(source_length) + decoder + logits)
 
 
-def block_weights(config: NetworkConfig) -> float:
-    """Roughly how many all the blocks have. A token meets each once, but for the idle experts'."""
-    weights = training_flops(config, 1, with_logits=0) / 6
-    if isinstance(config, TransformerConfig) and config.experts:
-        idle = config.experts - config.experts_per_token
-        weights += 3 * idle * config.layers * config.width * config.feed_forward_width
-    return weights
-
-
-def _hidden_units(config: TransformerConfig) -> int:
-    """That one token goes through in a block."""
+def hidden_units(config: TransformerConfig) -> int:
+    """Count the hidden units that one token goes through in a block."""
     return config.feed_forward_width * (config.experts_per_token if config.experts else 1)
 
 
@@ -63,19 +52,3 @@ def _seq2seq_products(config: Seq2SeqConfig, length: float, source_length: float
     return width * (
         source_length * for_source + length * (for_target + attends * scoring + config.vocab_size)
     )
-
-
-def block_activation_bytes(config: NetworkConfig, length: int) -> int:
-    """Roughly what one token leaves in one block, or recurrent layer, for the backward pass."""
-    if not isinstance(config, TransformerConfig):
-        is_additive = isinstance(config, Seq2SeqConfig) and config.score == "additive"
-        return 4 * config.width * (16 + length * is_additive)
-    keys_seen = min(length, 3 * (config.widest_window or length))
-    if (
-        keys_seen == length > LONGEST_PLAIN
-        and not config.has_relative_positions
-        and can_use_kernels(config)
-    ):
-        keys_seen = BLOCK  # the weights of one block of queries, spread over the row's tokens
-    wide = (2 + config.gated) * _hidden_units(config)
-    return 4 * (10 * config.width + wide + 3 * config.heads * keys_seen)

@@ -45,9 +45,9 @@ class Decoder(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length width"]:
         """Return the final hidden states, from which the logits are computed."""
-        segments = jnp.ones_like(ids) if segments is None else segments
+        tokens = Positions.of(jnp.ones_like(ids) if segments is None else segments, positions)
         embedding_key, stack_key = split_key(key, 2)
-        x = self.embeddings(ids, Positions.of(segments, positions).ids, key=embedding_key)
+        x = self.embeddings(ids, tokens.ids, key=embedding_key)
         return self.stack(x, segments, positions=positions, key=stack_key)
 
     def start(

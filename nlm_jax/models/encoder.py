@@ -43,9 +43,9 @@ class Encoder(nnx.Module):
         - `positions` count from 0 in each example by default.
         - `key` is a random key. Dropout is on only when it is given.
         """
-        segments = jnp.ones_like(ids) if segments is None else segments
+        tokens = Positions.of(jnp.ones_like(ids) if segments is None else segments, positions)
         embedding_key, stack_key = split_key(key, 2)
-        x = self.embeddings(ids, Positions.of(segments, positions).ids, types, key=embedding_key)
+        x = self.embeddings(ids, tokens.ids, types, key=embedding_key)
         return self.stack(x, segments, positions=positions, read=read, key=stack_key)
 
 

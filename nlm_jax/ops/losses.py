@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.config.architecture import Precision
-from nlm_jax.kernels.chunked_loss import OutputLayer, in_chunks
+from nlm_jax.kernels.chunked_loss import OutputLayer, in_chunks, in_whole_tiles
 from nlm_jax.ops.linear import matmul, unembed
 
 
@@ -58,8 +58,8 @@ def vocabulary_loss(
     """The weighted sum of the cross-entropies of the logits x E^T + b, where E is the table."""
 
     def loss(x: Array, layer: OutputLayer, labels: Array, weights: Array) -> Array:
-        logits = unembed(x, layer[0], precision, precision)
+        logits = unembed(x, layer[0], precision, precision)[..., : len(table)]
         logits = logits if layer[1] is None else logits + layer[1]
         return (cross_entropy(logits, labels, smoothing=smoothing) * weights).sum()
 
-    return in_chunks(loss, x, (table, bias), labels, weights)
+    return in_chunks(loss, x, (in_whole_tiles(table), bias), labels, weights)

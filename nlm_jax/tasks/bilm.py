@@ -42,6 +42,9 @@ class BidirectionalLM(PlainTextTask):
     def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> "BiLMPredictor":
         return BiLMPredictor(folder, precision, mesh)
 
+    def logit_share(self, train: TrainConfig) -> float:
+        return 1.0
+
     def sketch(
         self,
         start: Blueprint,

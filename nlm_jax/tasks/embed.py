@@ -46,6 +46,7 @@ from nlm_jax.tasks.base.job import (
     PackedJob,
     announced,
     fine_tuning_rate,
+    for_the_layout,
 )
 from nlm_jax.tasks.base.predictor import Examples, Prediction, Predictor
 from nlm_jax.tasks.base.start import Begun, open_start
@@ -195,6 +196,7 @@ class ContrastiveJob(PackedJob):
 
     def loss(self, model: Encoder, batch: dict, key: PRNGKeyArray | None) -> tuple[Array, Array]:
         inputs, texts, parts = batch["inputs"], batch["texts"], self.config.train.accumulate or 1
+        model = for_the_layout(model, batch)
         if parts == 1:
             vectors = pooled(model, inputs, self.settings.pooling, key)
         else:

@@ -68,10 +68,8 @@ class Adaptation:
         }
 
     def joined(self, trained: Parameters, frozen: Parameters) -> Parameters:
-        """For a step. A sum would be as large as W, and so would its gradient."""
-        return frozen | trained | self.updates(trained, frozen)
+        """Return a whole model's parameters, with each adapted matrix as its three terms.
 
-    def merged(self, trained: Parameters, frozen: Parameters) -> Parameters:
-        """The parameters of an ordinary model."""
-        sums = {name: u.__jax_array__() for name, u in self.updates(trained, frozen).items()}
-        return frozen | trained | sums
+        Their sum would be a float32 copy of W, and would have a gradient as large.
+        """
+        return frozen | trained | self.updates(trained, frozen)

@@ -25,7 +25,7 @@ LENGTH = _keys("train", "steps epochs")
 MAY_CHANGE = (
     _keys("mesh")
     | _keys("train", "accumulate rematerialize attention_kernel export_dtype profile")
-    | _keys("train", "log_every checkpoint_every keep_every round_shapes")
+    | _keys("train", "log_every checkpoint_every keep_every round_shapes deterministic")
 )
 # None of these changes the shape of the state, or the place in the data that a step stands for.
 IN_A_BRANCH = (

@@ -13,11 +13,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from nlm_jax import __version__, hardware, hosts
+from nlm_jax import __version__, console, hardware, hosts
 from nlm_jax.config.run import Code, RunConfig
-from nlm_jax.config.settings import apply, as_settings, as_tables, automatic_settings, flatten
+from nlm_jax.config.settings import (
+    apply,
+    as_settings,
+    as_tables,
+    automatic_settings,
+    flatten,
+    given,
+)
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import user_path, write_json
+from nlm_jax.layers.kernel_choice import choose_kernel, stacks_of_any
+from nlm_jax.layers.stack import configured
 from nlm_jax.parameters import ModuleType, buffer_names, join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh, shardings_of_any
 from nlm_jax.training.branching import inherited, parent_of
@@ -33,7 +42,8 @@ from nlm_jax.training.trainer import run_training
 
 OF_TRAINING = ["seed", "accumulate", "eval_every", "log_every", "profile", "keep_best", "patience"]
 OF_TRAINING += ["checkpoint_every", "keep_every", "branch"]
-KEYS = ("mesh.", "optim.", *(f"train.{name}" for name in OF_TRAINING))
+OF_TRAINING += ["precision", "attention_kernel", "deterministic"]
+KEYS = ("mesh.", "optim.", "model.attention_dropout", *(f"train.{name}" for name in OF_TRAINING))
 
 
 def fit(
@@ -62,7 +72,9 @@ def fit(
     - `evaluate(module)` returns a dict of numbers to log. By default it is called ten times.
     - `settings` takes the `mesh` and `optim` settings, and these `train` settings: `seed`,
       `accumulate`, `eval_every`, `log_every`, `checkpoint_every`, `keep_every`, `branch`,
-      `profile`, `keep_best` and `patience`.
+      `profile`, `keep_best`, `patience` and `deterministic`. `train.precision`,
+      `train.attention_kernel` and `model.attention_dropout` apply to the library's layers within
+      the loss.
     - `trackers` are functions, each of which is called with every line of the log.
     """
     asked = _asked(steps, optimizer, settings or {})
@@ -79,7 +91,9 @@ def fit(
                     "There is nothing to tell the best module by.\nGive fit an evaluate."
                 )
             schedule, mesh = Schedule.of(config), make_mesh(**vars(config.mesh))
-            task = Functions(loss, batches, evaluate, schedule.accumulate)
+            task = Functions(
+                _with_kernel(loss, module, config), batches, evaluate, schedule.accumulate
+            )
             if (stored := run.stored_config()) and stored["train"]["steps"] != schedule.steps:
                 run.reopen()
             run.write_config(record | environment(mesh))
@@ -100,6 +114,21 @@ def fit(
     return trained
 
 
+def _with_kernel(loss: Loss, module: nnx.Module, config: RunConfig) -> Loss:
+    """Have the library's layers take the run's precision and kernel, within the loss alone."""
+    train = config.train
+    changes = given(
+        {"precision": train.precision, "attention_dropout": config.model.attention_dropout}
+    )
+    if not (stacks := stacks_of_any(module, **changes)):
+        return loss
+    devices = hardware.present_devices()
+    choice = choose_kernel(stacks, devices, train.attention_kernel, train.deterministic)
+    console.say(choice.describe())
+    changes["attention_kernel"] = choice.kernel
+    return lambda copy, batch, key: loss(configured(copy, **changes), batch, key)
+
+
 def _asked(steps: int, optimizer: Optimizer | None, settings: Mapping[str, Any]) -> RunConfig:
     asked = apply(RunConfig("fit", code=Code(optimizer=optimizer)), settings)
     if foreign := [key for key in flatten(settings) if not key.startswith(KEYS)]:
@@ -110,12 +139,15 @@ def _asked(steps: int, optimizer: Optimizer | None, settings: Mapping[str, Any])
 def _resolved(asked: RunConfig) -> RunConfig:
     steps, optimizer = asked.train.steps or 0, asked.code.optimizer
     check_optimizer(asked.optim, optimizer)
+    devices = hardware.present_devices()
     usual = {
         "train.accumulate": 1,
         "train.eval_every": math.ceil(steps / 10),
         "train.log_every": usual_log_interval(steps),
         "train.keep_best": bool(asked.train.patience),
         "train.metric": "loss",
+        # On a CPU, a module keeps the precision that it was given.
+        "train.precision": None if devices.platform == "cpu" else devices.precision,
         **({} if optimizer else usual_settings(asked.optim, lr=1e-3, beta2=0.999)),
     }
     stated = as_settings(asked)

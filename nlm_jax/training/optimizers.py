@@ -6,9 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import optax
 from jaxtyping import ArrayLike
 
+from nlm_jax.config.architecture import Precision
 from nlm_jax.config.run import OptimConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.parameters import Parameters
+from nlm_jax.sharding import Shardings
+from nlm_jax.training.muon import muon
 
 Optimizer: TypeAlias = optax.GradientTransformation
 
@@ -18,50 +21,27 @@ def _decays(parameters: Parameters) -> dict[str, bool]:
     return {name: not name.endswith(("bias", "scale")) for name in parameters}
 
 
-def _adamw(config: OptimConfig) -> Optimizer:
+def _adamw(config: OptimConfig, *_: Any) -> Optimizer:
     assert config.beta2 is not None
     return optax.scale_by_adam(config.beta1, config.beta2, config.eps)
 
 
-def _muon(config: OptimConfig) -> Optimizer:
-    """Orthogonalise the updates of the kernels (Jordan et al. 2024), and use Adam for the rest."""
-
-    def matrices(parameters: Parameters) -> dict[str, Any]:
-        # The layers of a stack are a batch of matrices.
-        return {
-            name: optax.contrib.MuonDimensionNumbers(-2, -1)
-            if name.endswith("kernel") and not name.startswith("head.output.")
-            else None
-            for name in parameters
-        }
-
-    assert config.beta2 is not None
-    # At this RMS an update is as large as AdamW's, so that one rate suits both (Liu et al. 2025).
-    return optax.contrib.muon(
-        learning_rate=-1.0,  # This undoes its change of sign, which `build` makes for them all.
-        eps=config.eps,
-        adam_b1=config.beta1,
-        adam_b2=config.beta2,
-        muon_weight_dimension_numbers=matrices,
-        consistent_rms=0.2,
-    )
-
-
-def _lion(config: OptimConfig) -> Optimizer:
+def _lion(config: OptimConfig, *_: Any) -> Optimizer:
     assert config.beta2 is not None
     return optax.scale_by_lion(config.beta1, config.beta2)
 
 
-def _adafactor(config: OptimConfig) -> Optimizer:
+def _adafactor(config: OptimConfig, *_: Any) -> Optimizer:
     return optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0))
 
 
-def _sgd(config: OptimConfig) -> Optimizer:
+def _sgd(config: OptimConfig, *_: Any) -> Optimizer:
     return optax.trace(config.beta1)
 
 
 class NamedOptimizer(NamedTuple):
-    direction: Callable[[OptimConfig], Optimizer]  # of an update, before weight decay and the rate
+    # This gives the direction of an update, before weight decay and the rate.
+    direction: Callable[[OptimConfig, Precision, Shardings], Optimizer]
     reads: tuple[str, ...]  # which of TUNED
     lr_factor: float = 1.0  # on a default rate, which is AdamW's
     beta2: float | None = None  # where it does not take the task's default
@@ -70,17 +50,25 @@ class NamedOptimizer(NamedTuple):
 TUNED = ("beta1", "beta2", "eps")
 OPTIMIZERS = {
     "adamw": NamedOptimizer(_adamw, TUNED),
-    "muon": NamedOptimizer(_muon, TUNED),
+    "muon": NamedOptimizer(muon, TUNED),
     "lion": NamedOptimizer(_lion, ("beta1", "beta2"), lr_factor=0.2, beta2=0.99),
     "adafactor": NamedOptimizer(_adafactor, ()),
     "sgd": NamedOptimizer(_sgd, ("beta1",), lr_factor=100.0),
 }
 
 
-def build(config: OptimConfig, lr: ArrayLike) -> Optimizer:
-    """Every one of them has decoupled weight decay (Loshchilov and Hutter 2019)."""
+def build(
+    config: OptimConfig,
+    lr: ArrayLike,
+    precision: Precision = "float32",
+    shardings: Shardings | None = None,
+) -> Optimizer:
+    """Build the named optimizer, with decoupled weight decay (Loshchilov and Hutter 2019).
+
+    Muon's matmuls follow the run's `precision` and the parameters' `shardings`.
+    """
     return optax.chain(
-        OPTIMIZERS[config.name].direction(config),
+        OPTIMIZERS[config.name].direction(config, precision, shardings or {}),
         optax.add_decayed_weights(config.weight_decay, _decays),
         optax.scale_by_learning_rate(lr),
     )

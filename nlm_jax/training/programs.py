@@ -21,14 +21,17 @@ class _Program:
     lowered: list[jax.stages.Lowered] = field(compare=False)  # until it has been compiled
 
 
-def lowered(traced: jax.stages.Traced) -> Callable[[], jax.stages.Compiled]:
-    """A function that compiles it, unless the very same program has been compiled before."""
+def lowered(traced: jax.stages.Traced, options: Any = None) -> Callable[[], jax.stages.Compiled]:
+    """Return a function that compiles it, unless the very same program has been compiled before.
+
+    The compiler's `options` tell apart programs that have the same text.
+    """
     program = traced.lower()
     if sum(getattr(constant, "size", 1) for constant in traced.jaxpr.consts) > 2**16:
         return program.compile  # These would take longer to compare than they are worth.
     if "callback" in (text := program.as_text()):
         return program.compile  # The text does not say which Python function is called.
-    digest = hashlib.sha256(text.encode())
+    digest = hashlib.sha256(f"{options}{text}".encode())
     for constant in traced.jaxpr.consts:
         digest.update(repr(_as_list(constant)).encode())
     return partial(

@@ -7,7 +7,9 @@ from typing import Self
 import optax
 from jaxtyping import ArrayLike
 
+from nlm_jax.config.architecture import Precision
 from nlm_jax.config.run import OptimConfig, RunConfig
+from nlm_jax.sharding import Shardings
 from nlm_jax.training import optimizers
 from nlm_jax.training.adaptation import Adaptation
 
@@ -20,6 +22,8 @@ class Schedule:
     optim: OptimConfig
     custom_optimizer: optimizers.Optimizer | None = None  # which is used as it is, without clipping
     seed: int = 0
+    precision: Precision = "float32"  # of the optimizer's own matmuls
+    deterministic: bool = False
     accumulate: int = 1
     patience: int = 0  # evaluations without a new best before stopping; 0 never stops
     eval_every: int = 1
@@ -40,6 +44,8 @@ class Schedule:
             optim=config.optim,
             custom_optimizer=config.code.optimizer,
             seed=train.seed,
+            precision=train.precision or "float32",
+            deterministic=train.deterministic,
             accumulate=train.accumulate,
             patience=train.patience or 0,
             eval_every=train.eval_every,
@@ -71,9 +77,11 @@ class Schedule:
         }
         return (self.optim.lr or 0) * min(up, after_warmup[self.optim.schedule])
 
-    def optimizer(self, lr: ArrayLike = 0.0) -> optax.GradientTransformationExtraArgs:
+    def optimizer(
+        self, lr: ArrayLike = 0.0, shardings: Shardings | None = None
+    ) -> optax.GradientTransformationExtraArgs:
         return optax.with_extra_args_support(
-            self.custom_optimizer or optimizers.build(self.optim, lr)
+            self.custom_optimizer or optimizers.build(self.optim, lr, self.precision, shardings)
         )
 
     def average_share(self, step: int) -> float:

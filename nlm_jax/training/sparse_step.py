@@ -8,8 +8,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from nlm_jax.hardware import compiler_options
 from nlm_jax.parameters import Graph, Parameters, join_parameters
-from nlm_jax.sharding import AnyMesh, by_rows, put, replicated
+from nlm_jax.sharding import AnyMesh, by_rows, platform, put, replicated
 from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.state import Outcome, State, signature
 from nlm_jax.training.task import Batch, SparseTask
@@ -39,6 +40,7 @@ class SparseStep:
             in_shardings=(self._state, by_rows(mesh), whole),
             out_shardings=(self._state, whole),
             donate_argnums=0,
+            compiler_options=compiler_options(platform(mesh), mesh.size, schedule.deterministic),
         )
         self._step_for: dict[Any, jax.stages.Compiled] = {}
 

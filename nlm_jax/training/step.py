@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import heap
-from nlm_jax.hardware import Devices, present_devices
+from nlm_jax.hardware import Devices, compiler_options, present_devices
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.parameters import AuxiliaryLoss, Graph, Parameters, join_parameters, split_parameters
 from nlm_jax.sharding import (
@@ -33,8 +33,6 @@ from nlm_jax.training.task import Batch, Task
 Scalar = Float[Array, ""]
 # The loss, its weight and any metrics; the gradients; and the buffers.
 Sums = tuple[tuple[Scalar, Scalar, dict[str, Scalar]], Parameters, Parameters]
-# Otherwise XLA may skip a rounding to bfloat16, and store the array in float32.
-ROUNDED_AS_WRITTEN: dict[str, Any] = {"xla_allow_excess_precision": False}
 
 
 class TrainStep:
@@ -72,6 +70,7 @@ class TrainStep:
             return like[path[-1].key].sharding if is_alike else replicated(mesh)
 
         self._shardings: State = jax.tree.map_with_path(sharding, self._like)
+        self._options = compiler_options(platform(mesh), mesh.size, schedule.deterministic)
         self._backward_for: dict[Any, jax.stages.Compiled] = {}
         self._update: jax.stages.Compiled | None = None
         # Each step writes its gradients over the last step's. A CPU would otherwise fetch and
@@ -112,7 +111,7 @@ class TrainStep:
             out_shardings=(whole, sharded, whole),
             donate_argnums=1,
             keep_unused=True,
-            compiler_options=ROUNDED_AS_WRITTEN if platform(mesh) == "gpu" else None,
+            compiler_options=self._options,
         )
         rows = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), batch)
         step = np.int32(0)
@@ -120,19 +119,24 @@ class TrainStep:
             like.parameters, like.parameters, self._frozen, rows, step, like.buffers
         )
 
-    def compile(self, batch: Batch) -> None:
-        if self._update is not None:
-            (self._backward_for[signature(batch)],) = _compile(self.trace(batch))
-            return
+    def trace_update(self) -> jax.stages.Traced:
+        """The program of the optimizer's update. This needs no devices either."""
         whole, state, like = replicated(self._mesh), self._shardings, self._like
-        update = jax.jit(
+        return jax.jit(
             self._updated,
             in_shardings=(state, state.parameters, *[whole] * 4),
             out_shardings=(state, whole),
             donate_argnums=0,
+            compiler_options=self._options,
         ).trace(like, like.parameters, *np.zeros(4, np.float32))
-        zeros = jax.jit(lambda: _zeros(like.parameters), out_shardings=state.parameters).trace()
-        programs = _compile(self.trace(batch), update, zeros)
+
+    def compile(self, batch: Batch) -> None:
+        if self._update is not None:
+            (self._backward_for[signature(batch)],) = _compile(self._options, self.trace(batch))
+            return
+        like, sharded = self._like.parameters, self._shardings.parameters
+        zeros = jax.jit(lambda: _zeros(like), out_shardings=sharded).trace()
+        programs = _compile(self._options, self.trace(batch), self.trace_update(), zeros)
         self._backward_for[signature(batch)], self._update, self._zeros = programs
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
@@ -182,7 +186,7 @@ class TrainStep:
 
     def model(self, weights: Parameters) -> nnx.Module:
         """The whole model, its frozen parameters included."""
-        return join_parameters(self._graph, self._schedule.adaptation.merged(weights, self._frozen))
+        return join_parameters(self._graph, self._schedule.adaptation.joined(weights, self._frozen))
 
     def release_memory(self) -> None:
         """Give up the gradients' memory until the next step, to make room for other work."""
@@ -260,7 +264,7 @@ class TrainStep:
         # Averaging and clipping are one factor, so the gradients are read once more, not copied.
         clipping = 1 if schedule.custom_optimizer else jnp.minimum(1, schedule.optim.clip / norm)
         gradients = optax.tree.scale(clipping / weight, summed)
-        updates, optimizer = schedule.optimizer(lr).update(
+        updates, optimizer = schedule.optimizer(lr, self._shardings.parameters).update(
             gradients, state.optimizer, state.parameters, value=loss_sum / weight
         )
         parameters = optax.apply_updates(state.parameters, updates)
@@ -271,10 +275,10 @@ class TrainStep:
         return _with_dtypes(State(parameters, optimizer, state.buffers, average), state), norm
 
 
-def _compile(*programs: jax.stages.Traced) -> list[jax.stages.Compiled]:
+def _compile(options: dict[str, Any], *programs: jax.stages.Traced) -> list[jax.stages.Compiled]:
     """Compile side by side, since much of a compilation uses only one core."""
     with ThreadPoolExecutor(2) as pool:
-        pending = [pool.submit(lowered(program)) for program in programs]
+        pending = [pool.submit(lowered(program, options)) for program in programs]
     heap.return_freed_memory()
     return [program.result() for program in pending]
 

@@ -56,7 +56,7 @@ class Progress:
 class Trained(NamedTuple):
     model: Any
     progress: Progress
-    updates: dict[str, LowRank]  # LoRA's, which have been added into the model
+    updates: dict[str, LowRank]  # LoRA's, which are among the model's parameters
 
 
 class _Running(NamedTuple):

@@ -13,12 +13,16 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 from nlm_jax import hardware
+from nlm_jax.api.defaults import resolve
+from nlm_jax.api.preparation import prepare
+from nlm_jax.api.run import configured
+from nlm_jax.config.settings import apply
 from nlm_jax.decoding import generate
 from nlm_jax.kernels import chunked_loss, layer_loop
 from nlm_jax.layers import kernel_choice
 from nlm_jax.models import PRESETS, Decoder, Encoder
+from nlm_jax.sharding import make_mesh
 from nlm_jax.tasks.base import inference
-from nlm_jax.tasks.base.job import UNPACKED
 from tests import helpers
 from tests.helpers import planned
 
@@ -52,6 +56,25 @@ def test_a_step_for_two_hosts_of_h100s_is_in_bfloat16_fused_and_reduced_once(tmp
     results = re.findall(r"= (.*) (?:fusion|custom-call)\(", program)
     hidden = re.findall(r"(\w+)\[(?:2,512|1024),1536\]", " ".join(results))
     assert set(hidden) == {"bf16"}
+    update = (tmp_path / "step.update.txt").read_text()
+    assert "all-to-all" in update and "all-gather" not in update
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+def test_packed_rows_with_wide_heads_compile_deterministically_without_a_mask(tmp_path):
+    lines = (json.dumps({"text": helpers.story(1 + n % 40, n)}) for n in range(200))
+    (data := tmp_path / "documents.jsonl").write_text("\n".join(lines))
+    settings = TINY_LM | {"data.max_length": 384, "model.head_width": 256, "tokenizer.name": "word"}
+    settings |= {"train.deterministic": True, "train.batch_size": 16}
+    command = [*helpers.NLM, "plan", "lm", "--devices", "1xh100", "--hlo", tmp_path / "step.hlo"]
+    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": os.environ.get("NLM_CUDA_PATH", "")}
+    subprocess.run(
+        [*command, "--data", data, *helpers.as_flags(settings)], env=environment, check=True
+    )
+    program = (tmp_path / "step.hlo").read_text()
+    assert set(re.findall(r"__cudnn\$(\w+)", program)) == {"fmhaSoftmax", "fmhaSoftmaxBackward"}
+    assert int(re.search(r'"max_seg_per_batch": ?(\d+)', program)[1]) > 1
 
 
 def test_compiling_without_the_plug_in_says_what_to_install(monkeypatch):
@@ -68,7 +91,7 @@ def test_gradients_are_reduced_once_whatever_the_chunks_and_micro_batches(
     monkeypatch.setattr(chunked_loss, "LOGITS_AT_ONCE", 2**12)
     settings = {"train.batch_size": 16, "train.accumulate": accumulate, "model.tied_output": False}
     plan = planned("lm", TINY_LM | settings | mesh)
-    summary = plan.summary() | {"compiled": plan.compiled()[0]}
+    summary = plan.summary() | {"compiled": plan.compiled().figures}
     assert 0.5 < reduced_over_the_gradient(summary) <= 1.1
 
 
@@ -114,17 +137,48 @@ def test_unrolled_layers_give_the_loops_outputs_and_gradients(read, monkeypatch)
         assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_a_large_file_gets_a_batch_and_a_rate_for_the_hardware_and_a_small_one_does_not(tmp_path):
-    def train(lines, devices, **more):
-        (path := tmp_path / f"{lines}.txt").write_text(helpers.story(lines))
-        settings = {"data.train": str(path), "tokenizer.name": "character", "train.epochs": 100}
-        plan = planned("lm", TINY_LM | settings | more, devices)
-        return plan.config.train.batch_size, plan.config.optim.lr, UNPACKED in plan.batch
+def test_steps_are_in_proportion_to_epochs_and_a_stated_rate_keeps_the_batch(tiny_bert, tmp_path):
+    rows = ((f"{text} {n}", label) for n, (text, label) in enumerate(helpers.reviews(50_000)))
+    data = helpers.write_csv(tmp_path / "large.csv", [("text", "label"), *rows])
+    config = configured("classify", None, {"model.name": tiny_bert, "data.train": data}, {})
+    job, mesh = prepare(config, tmp_path / "tokenizer"), make_mesh(data=1)
 
-    batch, lr, _ = train(5000, None)
-    assert train(5000, "1xh100") == (4 * batch, pytest.approx(2 * lr, rel=0.05), True)
-    assert train(5000, "1xh100", **{"train.batch_size": 8})[:2] == (8, lr)
-    assert train(200, "1xh100")[:2] == (batch, lr)
+    def resolved(devices, **stated):
+        found = resolve(apply(config, stated), job, mesh, devices)
+        return found.train.batch_size, found.optim.lr, found.train.steps
+
+    h100 = hardware.named_devices("1xh100")
+    batch, lr, _ = resolved(hardware.present_devices())
+    once, *more = (resolved(h100, **{"train.epochs": epochs}) for epochs in (1, 3, 10))
+    assert once[:2] == (4 * batch, pytest.approx(2 * lr, rel=0.05))
+    assert more == [(*once[:2], 3 * once[2]), (*once[:2], 10 * once[2])]
+    assert resolved(h100, **{"optim.lr": 1e-4})[:2] == (batch, 1e-4)
+    assert resolved(h100, **{"train.batch_size": 8})[:2] == (8, lr)
+
+
+def test_a_language_model_has_the_same_batch_and_rate_on_any_device(tmp_path):
+    np.save(data := tmp_path / "ids.npy", np.arange(10**7, dtype=np.int16) % 50)
+    here, there = (planned("lm", {"data.train": str(data)}, d).config for d in (None, "8xh100"))
+    assert (here.train.batch_size, here.optim.lr) == (there.train.batch_size, there.optim.lr)
+
+
+@pytest.mark.parametrize(
+    "stated", [{"model.dropout": 0.2}, {"model.attention_dropout": 0.1}, {"train.recipe": "plain"}]
+)
+def test_attention_dropout_that_is_asked_for_is_kept(stated, tiny_bert):
+    def kernel(settings):
+        settings = settings | {"model.name": str(tiny_bert)}
+        return planned("classify", settings, "1xh100").config.train.attention_kernel
+
+    assert (kernel({}), kernel(stated)) == ("cudnn", "blockwise")
+
+
+@pytest.mark.parametrize(("gpus", "deterministic"), [(1, True), (4, False)])
+def test_the_update_gets_xlas_options_for_gpus(gpus, deterministic):
+    step = planned("lm", {"train.deterministic": deterministic}, f"{gpus}xh100").step()
+    options = dict(step.trace_update()._params["compiler_options_kvs"])
+    assert options.get("xla_gpu_deterministic_ops", False) == deterministic
+    assert ("optimization_level" in options) == (gpus > 1)
 
 
 def test_inference_fills_a_gpu_and_takes_its_fused_kernel_despite_dropout(monkeypatch):
@@ -134,14 +188,14 @@ def test_inference_fills_a_gpu_and_takes_its_fused_kernel_despite_dropout(monkey
 
     def sizes():
         placement, length = next(inference.batches(model, lengths, mesh))
-        return len(placement) * length, *generate._limits(config, None)
+        return len(placement) * length, *generate._limits(config, 0, None)
 
     assert sizes() == (1024, 64, 8192)
     for module in (inference, generate, kernel_choice):
         monkeypatch.setattr(module, "present_devices", lambda: hardware.named_devices("1xh100"))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(inference, "bytes_on_a_device", lambda weights: 0)
     tokens, rows, slots = sizes()
     assert (tokens, rows) == (2**15, 256)
     assert 1e9 < slots * 12 * 2 * 768 * 2 < 20e9  # the cache's bytes
-    assert kernel_choice.for_inference(model).stack.blocks.config.attention_kernel == "cudnn"
+    assert kernel_choice.for_inference(model, 1).stack.blocks.config.attention_kernel == "cudnn"
     assert model.stack.blocks.attention.config == model.config

@@ -125,7 +125,7 @@ def test_a_variant_of_the_queries_and_keys_keeps_the_fused_kernel():
 
     def kernel(kind):
         config = dataclasses.replace(PRESETS["nanogpt"], precision="bfloat16", attention_class=kind)
-        chosen = choose_kernel(config, hardware.named_devices("1xtpu-v5e"), None).kernel
+        chosen = choose_kernel([config], hardware.named_devices("1xtpu-v5e"), None).kernel
         config = dataclasses.replace(config, attention_kernel=chosen)
         graph, state = nnx.split(nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0))))
         return str(jax.make_jaxpr(lambda state: nnx.merge(graph, state)(IDS))(state))

@@ -112,7 +112,7 @@ def test_lora_starts_as_the_model_it_adapts():
     lora, parameters = Adaptation(trained=(), adapted=("w",), rank=2), {"w": np.ones((3, 4, 5))}
     trained, frozen = lora.split(parameters, seed=0)
     assert sum(array.size for array in trained.values()) == 3 * 2 * (4 + 5)
-    assert (lora.merged(trained, frozen)["w"] == 1).all()
+    assert (lora.joined(trained, frozen)["w"][0] == 1).all()
 
 
 def test_lora_is_refused_on_random_weights(reviews, tmp_path):

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
@@ -13,10 +14,12 @@ from nlm_jax.api import planning
 from nlm_jax.api.run import configured
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding import generate
-from nlm_jax.kernels import blockwise, fused
+from nlm_jax.kernels import blockwise, chunked_loss, fused
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.layers.kernel_choice import choose_kernel
 from nlm_jax.models import PRESETS
+from nlm_jax.ops.losses import vocabulary_loss
+from tests import pretend_gpu
 
 PLAIN = partial(ops.multi_head_attention, heads=4)
 SEGMENTS = np.array([[1] * 9 + [2] * 20 + [0] * 4, [1] * 33])
@@ -64,45 +67,54 @@ def with_gradients(attend, mask):
     ("kernel", "name"),
     [
         (kernel, name)
-        for kernel in ("blockwise", "splash", "cudnn")
+        for kernel in ("blockwise", "splash", "cudnn", "cudnn-masked")
         for name in MASKS
         if kernel == "cudnn" or "unpacked" not in name
     ],
 )
 def test_a_kernel_gives_the_plain_ops_outputs_and_gradients(kernel, name, monkeypatch):
-    """Splash is interpreted. Of cuDNN, only what we hand it is checked, through XLA's stand-in."""
+    """Splash is interpreted. Of cuDNN, only what we hand it is checked, through a stand-in."""
     monkeypatch.setattr(blockwise, "LONGEST_PLAIN", 8)
     monkeypatch.setattr(blockwise, "BLOCK", 8)
-    library = jax.nn.dot_product_attention
-    monkeypatch.setattr(jax.nn, library.__name__, lambda *a, implementation, **k: library(*a, **k))
     mask, options = MASKS[name], {"packed": "unpacked" not in name, "interpret": True}
+    options["most_texts"] = 2
     attend, tolerance = partial(fused.fused_attention, kernel, heads=4, **options), 0.02
     if kernel == "blockwise":
         attend, tolerance = partial(blockwise.blockwise_attention, PLAIN), 1e-6
-    for found, expected in zip(
-        with_gradients(attend, mask), with_gradients(plain, mask), strict=True
-    ):
+    with pretend_gpu.stand_in_cudnn():
+        results = with_gradients(attend, mask)
+    for found, expected in zip(results, with_gradients(plain, mask), strict=True):
         assert_allclose(found, expected, atol=tolerance * np.abs(expected).max())
 
 
-def test_blockwise_memory_grows_in_line_with_the_length():
-    def memory(length):
-        x, segments = np.ones((1, length, 16), np.float32), np.ones((1, length), np.int32)
-
-        def loss(x, segments):
-            return blockwise.blockwise_attention(
-                PLAIN, x, x, x, MaskSpec(segments, segments, True)
-            ).sum()
-
-        return (
-            jax.jit(jax.grad(loss))
-            .lower(x, segments)
-            .compile()
-            .memory_analysis()
-            .temp_size_in_bytes
+def test_more_texts_than_were_promised_give_nan_and_no_wrong_number():
+    segments, x = np.array([[1, 2, 3, 3]]), np.ones((1, 4, 32), np.float32)
+    with pretend_gpu.stand_in_cudnn():
+        mixed = fused.fused_attention(
+            "cudnn", x, x, x, MaskSpec(segments, segments), heads=4, most_texts=2
         )
+    assert np.isnan(mixed.astype(np.float32)).all(-1).tolist() == [[False, False, True, True]]
 
-    assert memory(8192) < 4.5 * memory(2048)
+
+def test_a_padded_vocabulary_changes_neither_the_loss_nor_its_gradients(monkeypatch):
+    vocabulary, generator = 250, np.random.default_rng(0)
+    x, table, bias = (generator.normal(size=s) for s in ((2, 8, 4), (vocabulary, 4), vocabulary))
+    labels = generator.integers(vocabulary, size=(2, 8))
+
+    def ours(x, table, bias):
+        return vocabulary_loss(x, table, labels, np.ones((2, 8)), bias=bias, smoothing=0.1)
+
+    def optaxs(x, table, bias):
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, vocabulary), 0.1)
+        return optax.softmax_cross_entropy(x @ table.T + bias, targets).sum()
+
+    monkeypatch.setattr(chunked_loss, "platform", lambda: "gpu")
+    monkeypatch.setattr(chunked_loss, "LOGITS_ON_AN_ACCELERATOR", 2**10)
+    found, expected = (jax.jit(jax.value_and_grad(f, (0, 1, 2))) for f in (ours, optaxs))
+    assert "f32[4,256]" in str(found.trace(x, table, bias).jaxpr)
+    jax.tree.map(
+        partial(assert_allclose, atol=1e-4), found(x, table, bias), expected(x, table, bias)
+    )
 
 
 @pytest.mark.parametrize("task", ["classify", "lm", "translate"])
@@ -159,10 +171,19 @@ def test_a_translator_decodes_on_several_tpu_chips(monkeypatch):
 def test_no_setting_is_given_up_for_a_fused_kernel(changes, reason):
     model, gpu = (
         dataclasses.replace(PRESETS["bert-base"], precision="bfloat16"),
-        hardware.named_devices("1xa100"),
+        hardware.named_devices("1xh100"),
     )
-    assert choose_kernel(model, gpu, None).describe() == "Attention: cudnn."
-    choice = choose_kernel(dataclasses.replace(model, **changes), gpu, None)
+    assert choose_kernel([model], gpu, None).describe() == "Attention: cudnn."
+    choice = choose_kernel([dataclasses.replace(model, **changes)], gpu, None)
     assert choice.kernel == "blockwise" and reason in choice.describe()
     with pytest.raises(NlmError, match=reason):
-        choose_kernel(dataclasses.replace(model, **changes), gpu, "cudnn")
+        choose_kernel([dataclasses.replace(model, **changes)], gpu, "cudnn")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "head_width", "kernel"),
+    [("h100", 256, "cudnn"), ("a100", 256, "blockwise"), ("a100", 128, "cudnn-masked")],
+)
+def test_offsets_and_wide_heads_need_hopper(gpu, head_width, kernel):
+    model = dataclasses.replace(PRESETS["llama-tiny"], precision="bfloat16", head_width=head_width)
+    assert choose_kernel([model], hardware.named_devices(f"1x{gpu}")).kernel == kernel

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import OptimConfig
+from nlm_jax.sharding import make_mesh
 from nlm_jax.training import optimizers
 from nlm_jax.training.schedule import Schedule
 from tests import helpers
@@ -70,6 +71,29 @@ def test_muon_orthogonalises_each_layers_matrix_and_leaves_embeddings_to_adam():
         assert_allclose(values - np.diag(np.diag(values)), 0, atol=1e-3)
     signs = updates["tokens"] / np.sign(gradients["tokens"])
     assert signs.max() < 0 and np.ptp(signs) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("precision", "spec", "tolerance"),
+    [
+        ("float32", (), 1e-5),
+        ("float32", (None, "fsdp", "tensor"), 1e-5),
+        ("float32", (None, "tensor", None), 1e-5),
+        ("float32", ("tensor", None, "fsdp"), 1e-5),
+        ("bfloat16", (None, "tensor", "fsdp"), 5e-3),
+    ],
+)
+def test_muon_is_optaxs_however_its_matrices_are_sharded(precision, spec, tolerance, monkeypatch):
+    monkeypatch.setitem(SHAPES, "blocks.up.kernel", (6, 10, 4))
+    shardings = {"blocks.up.kernel": jax.NamedSharding(make_mesh(1, 2, 2), jax.P(*spec))}
+    config = dataclasses.replace(CONFIG, name="muon", weight_decay=0)
+    layers = dict.fromkeys(SHAPES) | {"blocks.up.kernel": optax.contrib.MuonDimensionNumbers(1, 2)}
+    options = {"eps": 1e-3, "adam_b1": 0.8, "adam_b2": 0.9, "consistent_rms": 0.2}
+    theirs = optax.contrib.muon(0.1, muon_weight_dimension_numbers=layers, **options)
+    ours = after_three_steps(optimizers.build(config, 0.1, precision, shardings))
+    jax.tree.map(
+        lambda a, b: assert_allclose(a, b, atol=tolerance), ours, after_three_steps(theirs)
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,24 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.data.covering import Capacity, cover
 from nlm_jax.data.packing import EMPTY, Lengths, Placement, fill, fill_tokens, token_places
-from nlm_jax.hardware import present_devices
+from nlm_jax.hardware import Devices, present_devices
+from nlm_jax.kernels.cudnn import MOST_TEXTS
 from nlm_jax.layers.kernel_choice import for_inference
 from nlm_jax.models import SequenceClassifier, TokenClassifier
-from nlm_jax.models.cost import block_activation_bytes
+from nlm_jax.models.activation_memory import Rows, in_one_block
 from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import by_rows, put, replicated, row_devices, tracing_on
+from nlm_jax.sharding import (
+    AnyMesh,
+    by_rows,
+    bytes_on_a_device,
+    put,
+    replicated,
+    row_devices,
+    tracing_on,
+)
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.unstacking import arranged
 
@@ -89,12 +99,19 @@ def _features(model: SequenceClassifier, inputs: dict[str, Array]) -> Array:
 
 
 def batches(model: Any, lengths: Lengths, mesh: Mesh) -> Iterator[tuple[Placement, int]]:
-    """As large as suits the devices. A CPU's products are at full speed in a small one."""
     config, devices = getattr(model, "config", None) or model.encoder.config, present_devices()
-    # By the model's limit, so that every call gets the shapes that were warmed up.
-    for_a_token = block_activation_bytes(config, config.max_positions) + 4 * config.vocab_size
-    tokens = devices.fitting(for_a_token, on_a_cpu=1024, most=2**15)
-    return cover(lengths, Capacity(row_devices(mesh), tokens, 1 if devices.memory else 4))
+    held = bytes_on_a_device(nnx.state(model)) if devices.memory else 0
+    return cover(lengths, capacity_for(config, held, mesh, devices))
+
+
+def capacity_for(config: NetworkConfig, held: int, mesh: AnyMesh, devices: Devices) -> Capacity:
+    """Size the batches for the devices. A CPU's matmuls are at full speed in a small one."""
+    if devices.memory is None:
+        return Capacity(row_devices(mesh), tokens=1024, calls=4)
+    # This goes by the model's limit, so that every call gets the shapes that were warmed up.
+    for_a_token = in_one_block(config, Rows(config.max_positions))
+    tokens = devices.fitting(for_a_token + 4 * config.vocab_size, held, 1024, most=2**15)
+    return Capacity(row_devices(mesh), tokens, texts=MOST_TEXTS)
 
 
 def results(
@@ -102,10 +119,10 @@ def results(
 ) -> Iterator[tuple[About, Any]]:
     """Run `function(model, batch)`, compiled, with the rows split over the mesh.
 
-    Each NumPy result comes with what came with its batch. The host stays a batch ahead, so
-    the devices never wait for it.
+    The rows must be laid out by `batches`, or hold one text each. Each NumPy result comes with what
+    came with its batch. The host stays a batch ahead, so the devices never wait for it.
     """
-    graph, parameters = split_parameters(for_inference(model))
+    graph, parameters = split_parameters(for_inference(model, MOST_TEXTS))
     parameters, running = arranged(parameters), deque[tuple[About, Any]]()
     for about, batch in work:
         placed = batch if mesh.size == 1 else put(batch, by_rows(mesh))

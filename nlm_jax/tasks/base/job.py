@@ -1,10 +1,13 @@
 """What `train` needs of a task for one run."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
@@ -13,11 +16,11 @@ from nlm_jax.config.architecture import NetworkConfig, Precision, TransformerCon
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batches import COMPILATION_FLOPS, ON_AN_ACCELERATOR, BatchPlan
 from nlm_jax.data.order import Order
-from nlm_jax.data.packing import EMPTY, Lengths, Placement, Shape
+from nlm_jax.data.packing import EMPTY, Lengths, Placement, Shape, shape_for
 from nlm_jax.data.reading import Reading
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.layers.stack import configured
-from nlm_jax.models.cost import block_activation_bytes, training_flops
+from nlm_jax.models.cost import training_flops
 from nlm_jax.sharding import local_rows, platform, row_devices
 from nlm_jax.tasks.base.history import training_order
 from nlm_jax.tasks.base.metrics import merit
@@ -33,7 +36,6 @@ if TYPE_CHECKING:
 
 NOTHING_HELD_OUT = "Nothing is held out, so the last model is kept, without a score."
 OPEN_ENDED_STEPS = 1000  # that batches are planned for, in a run that may be extended
-UNPACKED = "unpacked"
 ReadingType = TypeVar("ReadingType", bound=Reading)
 
 
@@ -43,6 +45,27 @@ class Advice(NamedTuple):
     settings: dict[str, Any]
     fewest_steps: int
     epochs: tuple[int, int]  # the usual number, and the most that are spent on reaching those steps
+    most_growth: int = 1  # of the batch on accelerators, as far as an experiment has backed it
+
+
+class Load(NamedTuple):
+    """What a step's batch holds, as far as its memory goes."""
+
+    tokens: float
+    length: int  # of its rows, which is that of the longest example
+    logit_share: float = 0.0  # of the tokens, which get logits over the vocabulary
+    has_source: bool = False  # of about as many tokens again, for an encoder
+    texts: int = 1  # in a row, at most
+    models_kept: int = 0  # while another is trained, as in cross-validation
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layout:
+    """What a batch promises a fused kernel about its rows. It is known when compiling."""
+
+    packed: bool
+    most_texts: int
 
 
 class Findings(NamedTuple):
@@ -82,12 +105,13 @@ class Job(ABC):
         examples = [self.fingerprints["data.train"], self.max_length, config.data.held_out_share]
         return training_order(self.sizes, config.train, examples, self.start.history)
 
-    def activation_bytes(self) -> float:
-        """Roughly what an average example leaves for the backward pass."""
-        config = self.start.config.network
-        layers = config.layers or 1.0  # Word vectors have none.
-        layers *= 2.5 if getattr(config, "through_decoder", False) else 1
-        return layers * block_activation_bytes(config, int(self.sizes.max())) * self.sizes.mean()
+    def load(self, config: RunConfig) -> Load:
+        size, length = self.order(config).batch_size, int(self.sizes.max())
+        mean = self.mixture.mean_size if self.mixture else self.sizes.mean()
+        rows = math.ceil(size * mean / length)
+        texts = 1 if size <= rows else shape_for(size, rows, length).slots
+        has_source = self.start.config.family == "encoder-decoder"
+        return Load(size * mean, length, self.task.logit_share(config.train), has_source, texts)
 
     def work(self) -> Work:
         tokens = float(self.sizes.mean())
@@ -146,8 +170,6 @@ class Job(ABC):
 class PackedJob(Job):
     """A job whose examples are packed into rows."""
 
-    has_single_texts = False  # whether each example is one segment of its row
-
     @abstractmethod
     def fill(self, placement: Placement, length: int) -> Batch:
         """The batch that has these training examples in its rows."""
@@ -184,16 +206,21 @@ class PackedJob(Job):
         return [self._marked(np.full((s.rows, s.slots), EMPTY), s, 0) for s in self.plan.shapes]
 
     def _marked(self, placement: Placement, shape: Shape, examples: int) -> Batch:
-        """With a row for each example, cuDNN needs no mask. The mark is known when compiling."""
-        has_room = max(examples, self.plan.batch_size) <= shape.rows
-        takes_cudnn = self.config.train.attention_kernel == "cudnn"
-        is_unpacked = has_room and takes_cudnn and self.has_single_texts
-        return self.fill(placement, shape.length) | ({UNPACKED: ()} if is_unpacked else {})
+        return self.with_layout(self.fill(placement, shape.length), shape, examples)
+
+    def with_layout(self, batch: Batch, shape: Shape, examples: int) -> Batch:
+        """Tell cuDNN how many texts a row may hold, so that it needs no mask."""
+        if not str(self.config.train.attention_kernel).startswith("cudnn"):
+            return batch
+        starts = batch["inputs"].get("starts")
+        texts = shape.slots if starts is None else starts.shape[1]  # An example may have several.
+        has_own_rows = max(examples, self.plan.batch_size) <= shape.rows and texts == shape.slots
+        return batch | {"layout": Layout(not has_own_rows, texts)}
 
 
 def for_the_layout(model: Any, batch: Batch) -> Any:
-    """Tell a step's copy of the model if no row of the batch has several texts."""
-    return configured(model, packed=False) if UNPACKED in batch else model
+    """Pass a batch's promises about its rows on to a step's copy of the model."""
+    return configured(model, **vars(batch["layout"])) if "layout" in batch else model
 
 
 def announced(reading: ReadingType) -> ReadingType:
@@ -213,7 +240,7 @@ def describe_new(layers: Sequence[str]) -> list[str]:
     return [f"New, with random weights: {', and '.join(parts)}."] if parts else []
 
 
-def training_config(start: Blueprint, config: RunConfig, packed: bool = True) -> NetworkConfig:
+def training_config(start: Blueprint, config: RunConfig) -> NetworkConfig:
     dropout, attention_dropout = config.model.dropout, config.model.attention_dropout
     # A preset has no dropout of attention weights, unless that is asked for by name.
     if attention_dropout is None and start.is_trained:
@@ -225,7 +252,6 @@ def training_config(start: Blueprint, config: RunConfig, packed: bool = True) ->
         precision=config.train.precision,
         rematerialize=config.train.rematerialize,
         attention_kernel=config.train.attention_kernel,
-        packed=packed,
         matrix_dtype=matrix_dtype(start, config),
     )
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
+import psutil
 from jax.sharding import Mesh
 
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.data.inputs import Texts
 from nlm_jax.errors import NlmError
+from nlm_jax.hardware import present_devices
 from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.parameters import in_float32
 
 Examples = Sequence[Texts]
 Prediction = dict[str, Any]
@@ -20,7 +23,21 @@ class Predictor:
 
     def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
         self._folder, self._mesh = folder, mesh
-        self.module: Any = self._load(folder.network_config(precision=precision))
+        is_rounded = self._rounds_weights(precision)
+        self._is_narrowed = not is_rounded and _stays_in_bfloat16(folder, precision)
+        held = "bfloat16" if is_rounded or self._is_narrowed else "float32"
+        self.module: Any = self._load(folder.network_config(precision=precision, matrix_dtype=held))
+
+    def _rounds_weights(self, precision: str) -> bool:
+        """Whether its matrices are held in bfloat16, however they are stored."""
+        return False
+
+    def widen(self) -> bool:
+        """Hold in float32 what was left as it is stored, and say whether there was any."""
+        was_narrowed, self._is_narrowed = self._is_narrowed, False
+        if was_narrowed:
+            self.module = in_float32(self.module)
+        return was_narrowed
 
     def _load(self, config: NetworkConfig) -> Any:
         return self._folder.encoder(config, self._mesh)
@@ -76,3 +93,12 @@ class Predictor:
         limits = folder.config.network.max_positions, folder.tokenizer.max_length, usual
         stored = folder.details.get("max_length", min(filter(None, limits)))
         return int(config.data.max_length or stored)
+
+
+def _stays_in_bfloat16(folder: ModelFolder, precision: str) -> bool:
+    """Whether matrices that are stored in bfloat16 are held so, which changes no result."""
+    if not folder.is_in_bfloat16:
+        return False
+    # A CPU decodes about three times as fast from float32, so there it is used where there is room.
+    has_room = 2 * folder.weights.stored_bytes <= psutil.virtual_memory().total / 3
+    return precision == "bfloat16" or present_devices().platform != "cpu" or not has_room

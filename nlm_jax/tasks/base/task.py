@@ -43,7 +43,6 @@ class Sketch(NamedTuple):
 
     model: Any  # of abstract arrays
     batch: Batch
-    logit_share: float = 0.0  # of the tokens, which get logits over the vocabulary
     loss: Callable[[Any, Batch, PRNGKeyArray | None], tuple[Any, Any]] = stand_in_loss
 
 
@@ -99,6 +98,10 @@ class Task:
     def job(self, config: RunConfig, begun: Begun) -> Job:
         """Read and check a run's data, and open the model that it starts from."""
         raise NotImplementedError
+
+    def logit_share(self, train: TrainConfig) -> float:
+        """Return the share of the tokens that get logits over the vocabulary."""
+        return 0.0
 
     def sketch(
         self,

@@ -20,6 +20,7 @@ from nlm_jax.parameters import split_parameters
 from nlm_jax.tasks.base.job import (
     Advice,
     Findings,
+    Load,
     PackedJob,
     describe_new,
     fine_tuning_rate,
@@ -55,7 +56,7 @@ class FineTuningJob(PackedJob):
         self.start, self.task, self.train = start, task, data.train
         self.fingerprints, self.max_length = data.fingerprints, data.max_length
         self.metric_names, self.sizes = task.metric_names, data.train.sizes
-        self.loss_unit, self.has_single_texts = task.scale**2, isinstance(data.train, Sequences)
+        self.loss_unit = task.scale**2
 
         has_new_head = start.is_trained and not data.continues
         # Frozen vectors do not hold how two texts relate, so a probe of that would fit noise.
@@ -100,7 +101,16 @@ class FineTuningJob(PackedJob):
         # encoder needs more of them, because its rate is lower.
         after_probe = 3.6 * math.sqrt(rows) * max(1, network.width / 384)
         fewest = math.ceil(after_probe) if self.probes else 150
-        return Advice(settings, fewest_steps=fewest, epochs=(epochs, 20))
+        # experiments/hardware_defaults.py backs a larger batch for classes of whole texts.
+        is_whole = self.task.has_classes and isinstance(self.train, Sequences) and not in_windows
+        is_partial = config.train.freeze or config.train.lora_rank
+        grows = (
+            self.probes and is_whole and isinstance(network, TransformerConfig) and not is_partial
+        )
+        return Advice(settings, fewest, (epochs, 20), most_growth=4 if grows else 1)
+
+    def load(self, config: RunConfig) -> Load:
+        return super().load(config)._replace(models_kept=int(bool(self.data.folds)))
 
     def plan_batches(self) -> None:
         """The folds' batches are planned with the run's, so that they share its compiled step."""

@@ -13,7 +13,6 @@ from nlm_jax.data.packing import Placement, Shape
 from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.decoding.generate import Strategy
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.models.cost import block_activation_bytes
 from nlm_jax.parameters import count_parameters
 from nlm_jax.sharding import AnyMesh
 from nlm_jax.tasks.base.job import PackedJob, for_the_layout
@@ -27,7 +26,6 @@ NEXT_TOKEN_SETTINGS = (*COMMON_SETTINGS, "train.batch_tokens", "train.label_smoo
 
 class GenerativeJob(PackedJob):
     train: Sequences
-    has_single_texts = True
 
     def __init__(self, config: RunConfig, start: Blueprint) -> None:
         self.start, positions = start, start.config.network.max_positions
@@ -49,14 +47,6 @@ class GenerativeJob(PackedJob):
                 f"{unknown:,.0f} tokens ({unknown / counts.sum():.2%}) are not in the vocabulary. "
                 "The model can neither tell them apart nor write them."
             )
-
-    def activation_bytes(self) -> float:
-        config, sizes = self.start.config.network, self.train.sizes
-        blocks = config.layers * (2.5 if self.start.config.family == "encoder-decoder" else 1)
-        for_a_token = blocks * block_activation_bytes(config, int(sizes.max()))
-        return (for_a_token + 8 * config.vocab_size) * (
-            self.mixture.mean_size if self.mixture else sizes.mean()
-        )
 
     def work(self) -> Work:
         return Work(self.train.mean_tokens, self.train.flops(self.start.config.network))
@@ -87,4 +77,4 @@ def next_token_sketch(
         ["ids", "segments", *["source_ids", "source_segments"] * has_source], ids
     )
     batch = {"inputs": inputs, "targets": ids}
-    return Sketch(start.generator(network, mesh), batch, logit_share=1.0, loss=summed_loss)
+    return Sketch(start.generator(network, mesh), batch, loss=summed_loss)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,10 @@ from nlm_jax.tasks.generative.text_generator import TextGenerator
 
 class GenerativePredictor(Predictor, ABC):
     def _load(self, config: NetworkConfig) -> Any:
-        return self._folder.generator(replace(config, matrix_dtype=config.precision), self._mesh)
+        return self._folder.generator(config, self._mesh)
+
+    def _rounds_weights(self, precision: str) -> bool:
+        return precision == "bfloat16"
 
     def predict(
         self, examples: Sequence[tuple[str, ...]], config: RunConfig

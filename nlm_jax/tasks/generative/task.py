@@ -32,6 +32,9 @@ class GenerativeTask(Task):
     writes_text: ClassVar = True
     input_layout: ClassVar[InputLayout] = PromptRows()
 
+    def logit_share(self, train: TrainConfig) -> float:
+        return 1.0
+
     def sketch(
         self,
         start: Blueprint,

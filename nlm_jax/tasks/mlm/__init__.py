@@ -40,6 +40,9 @@ class MaskedLanguageModelling(PlainTextTask):
     def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> MaskPredictor:
         return MaskPredictor(folder, precision, mesh)
 
+    def logit_share(self, train: TrainConfig) -> float:
+        return train.mask_share
+
     def sketch(
         self,
         start: Blueprint,
@@ -51,7 +54,7 @@ class MaskedLanguageModelling(PlainTextTask):
         model = start.masked_model(network, start.config.can_tell_next_sentences, mesh)
         masked = ids[:, : math.ceil(train.mask_share * ids.shape[1])]
         inputs = {"ids": ids, "segments": ids, "masked": masked}
-        return Sketch(model, {"inputs": inputs}, logit_share=train.mask_share)
+        return Sketch(model, {"inputs": inputs})
 
     def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
         lines = (

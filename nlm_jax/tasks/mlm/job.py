@@ -12,13 +12,14 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.data.packing import EMPTY, Placement
 from nlm_jax.errors import NlmError
 from nlm_jax.models import MaskedLanguageModel
-from nlm_jax.models.cost import block_activation_bytes, training_flops
+from nlm_jax.models.cost import training_flops
 from nlm_jax.tasks.base.job import (
     NOTHING_HELD_OUT,
     Advice,
     Findings,
     PackedJob,
     describe_new,
+    for_the_layout,
 )
 from nlm_jax.tasks.base.mixture import Mixture
 from nlm_jax.tasks.base.plain_text import read_corpora
@@ -117,11 +118,6 @@ class PreTrainingJob(PackedJob):
             return Advice(settings, fewest_steps=100, epochs=(3, 20))
         return Advice(settings, fewest_steps=5000, epochs=(1, 100))
 
-    def activation_bytes(self) -> float:
-        config, sizes = self.start.config.network, self.train.spans.sizes
-        blocks = config.layers * block_activation_bytes(config, int(sizes.max()))
-        return (blocks + 8 * config.vocab_size * self.train.masking.share) * self.mixture.mean_size
-
     def work(self) -> Work:
         tokens, share = self.mixture.mean_size, self.train.masking.share
         return Work(tokens, training_flops(self.start.config.network, tokens, 0, share))
@@ -133,13 +129,14 @@ class PreTrainingJob(PackedJob):
     def batch(self, step: int) -> tuple[dict, int]:
         """Every host lays out the whole batch, since the masks are drawn in its order."""
         placement, shape = self.plan.placement(step)
-        return self.fill(placement, shape.length, step), int((placement != EMPTY).sum())
+        batch, examples = self.fill(placement, shape.length, step), int((placement != EMPTY).sum())
+        return self.with_layout(batch, shape, examples), examples
 
     def fill(self, placement: Placement, length: int, step: int = 0) -> dict[str, Any]:
         return self.train.fill(placement, length, [self.config.train.seed, step, 1])
 
     def loss(self, model: Any, batch: dict, key: PRNGKeyArray | None) -> tuple[Any, Any]:
-        return pre_training_loss(model, batch, key)
+        return pre_training_loss(for_the_layout(model, batch), batch, key)
 
     def evaluate(self, model: MaskedLanguageModel) -> dict[str, float]:
         return self._over_sources(lambda text: text.metrics(model, self.mesh))

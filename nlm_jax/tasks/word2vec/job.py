@@ -86,9 +86,6 @@ class Word2VecJob(Job):
         }
         return Advice(settings, fewest_steps=1500, epochs=(5, 100))
 
-    def activation_bytes(self) -> float:
-        return 32 * (self.objective.config.width + ROW) * self.train.sizes.mean()
-
     def work(self) -> Work:
         words, config = float(self.train.sizes.mean()), self.objective.config
         products = 2 * (ROW + config.window) * config.width

@@ -1,0 +1,1 @@
+"""Training, prediction and decoding on one accelerator, beside Transformers on PyTorch."""

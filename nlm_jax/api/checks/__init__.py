@@ -1,0 +1,88 @@
+"""`nlm check`: whether this machine computes what the plain ops on a CPU do."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from nlm_jax import console
+from nlm_jax.api.checks import of_kernels, of_models
+from nlm_jax.errors import first_line
+from nlm_jax.hardware import Devices, present_devices
+from nlm_jax.layers import kernel_trials
+from nlm_jax.layers.kernel_choice import FUSED
+from nlm_jax.layers.kernel_trials import MASKS, Trial, distinct_layouts
+
+# The largest relative error that rounding explains.
+LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
+
+
+class Check(NamedTuple):
+    name: str
+    case: str
+    limit: float
+    error: Callable[[], float]
+
+
+def run_checks() -> Iterator[dict[str, Any]]:
+    """Yield the result of each check as it ends. One that raises has failed."""
+    for name, case, limit, measure in checks_for(present_devices()):
+        began, error, problem = time.perf_counter(), None, None
+        try:
+            with console.spinner(f"Checking {name}: {case}"), console.quietly():
+                error = measure()
+        except Exception as failure:  # The other checks may tell why.
+            problem = f"{type(failure).__name__}: {first_line(failure)}"
+        yield {
+            "check": name,
+            "case": case,
+            "passed": error is not None and error <= limit,
+            "error": error,
+            "limit": limit,
+            "problem": problem,
+            "seconds": round(time.perf_counter() - began, 1),
+        }
+
+
+def checks_for(devices: Devices) -> Iterator[Check]:
+    for trial in _trials(devices):
+        case = f"{trial.mask} mask, {trial.layout} rows, heads of {trial.head_width}"
+        is_fused = trial.kernel not in ("blockwise", "windowed")
+        limit = kernel_trials.TOLERANCE if is_fused else LIMITS["float32"]
+        error = partial(kernel_trials.largest_error, trial)
+        yield Check(f"{trial.kernel} attention", case, limit, error)
+    for precision, limit in LIMITS.items():
+        for name, measure in of_kernels.CHECKS.items():
+            yield Check(name, precision, limit, partial(measure, precision))
+    for model, precision in of_models.STEPS:
+        error = partial(of_models.step_error, model, precision, of_models.ONE_DEVICE)
+        yield Check("training step", f"{model}, {precision}", LIMITS[precision], error)
+    for precision, limit in LIMITS.items():
+        yield Check("cached decoding", precision, limit, partial(of_models.cache_error, precision))
+    yield Check("resume", "bit for bit, with train.deterministic", 0, of_models.resume_error)
+    for mesh in _meshes(devices.count):
+        case = ", ".join(f"{axis} {size}" for axis, size in mesh.items())
+        error = partial(of_models.step_error, "decoder", "bfloat16", mesh)
+        yield Check("step on a mesh", case, LIMITS["bfloat16"], error)
+        if mesh.get("tensor") or (mesh.get("fsdp") and devices.count % 2):
+            error = partial(of_models.sharded_muon_error, mesh)
+            yield Check("Muon on a mesh", case, LIMITS["float32"], error)
+
+
+def _trials(devices: Devices) -> Iterator[Trial]:
+    yield from (Trial("blockwise", mask, "any") for mask in MASKS)
+    yield from (Trial("windowed", mask, "any") for mask in MASKS if "window" in mask)
+    if devices.platform not in FUSED or devices.precision != "bfloat16":
+        return
+    kernel = next(k for k in FUSED[devices.platform] if k != "cudnn" or devices.is_hopper_or_later)
+    for mask in MASKS:
+        yield from (Trial(kernel, mask, layout) for layout in distinct_layouts(kernel, mask))
+    for width in (128, 256) if devices.is_hopper_or_later or kernel == "splash" else (128,):
+        yield from (Trial(kernel, "causal", layout, width) for layout in ("single", "packed"))
+
+
+def _meshes(count: int) -> Iterator[dict[str, int]]:
+    if count > 1:
+        yield from ({"data": count}, {"data": 1, "fsdp": count})
+    if count % 2 == 0:
+        yield {"data": 1, "fsdp": count // 2, "tensor": 2}

@@ -1,0 +1,80 @@
+"""Muon (Jordan et al. 2024): momentum, orthogonalised one matrix at a time."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Float
+
+from nlm_jax.config.architecture import Precision
+from nlm_jax.config.run import OptimConfig
+from nlm_jax.ops.linear import matmul
+from nlm_jax.parameters import Parameters
+from nlm_jax.sharding import Shardings, on_whole_matrices
+
+Matrices = Float[Array, "*stack rows columns"]
+COEFFICIENTS = 3.4445, -4.775, 2.0315
+ITERATIONS = 5
+# At this RMS an update is as large as AdamW's, so that one rate suits both (Liu et al. 2025).
+RMS = 0.2
+
+
+def is_orthogonalised(name: str) -> bool:
+    return name.endswith("kernel") and not name.startswith("head.output.")
+
+
+def muon(
+    config: OptimConfig, precision: Precision, shardings: Shardings
+) -> optax.GradientTransformation:
+    """Orthogonalise the updates of the kernels, and use Adam for the rest."""
+
+    def labels(parameters: Parameters) -> dict[str, str]:
+        return {name: "muon" if is_orthogonalised(name) else "adam" for name in parameters}
+
+    def each_layer(updates: Parameters) -> Any:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), updates)
+
+    def orthogonalise(updates: Parameters, _: Any) -> Parameters:
+        return jax.tree.map_with_path(
+            lambda path, x: _update(x, precision, shardings.get(path[0].key)), updates
+        )
+
+    assert config.beta2 is not None
+    # With no iterations of its own, this gives the momentum with a Frobenius norm of 1.
+    momentum = optax.contrib.scale_by_muon(
+        ns_steps=0, eps=config.eps, weight_dimension_numbers=each_layer
+    )
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps, nesterov=True)
+    return optax.partition(
+        {"muon": optax.chain(momentum, optax.stateless(orthogonalise)), "adam": adam}, labels
+    )
+
+
+def _update(momentum: Matrices, precision: Precision, sharding: NamedSharding | None) -> Matrices:
+    iterate, x = partial(newton_schulz, precision=precision), momentum.astype(precision)
+    x = iterate(x) if sharding is None else on_whole_matrices(iterate, x, sharding)
+    return RMS * math.sqrt(max(x.shape[-2:])) * x.astype(momentum.dtype)
+
+
+def newton_schulz(x: Matrices, precision: Precision) -> Matrices:
+    """Move singular values from at most 1 to about 1, by X <- a X + (b A + c A^2) X, A = X X^T."""
+    if x.shape[-2] > x.shape[-1]:  # A is then the smaller of the two products.
+        return newton_schulz(x.mT, precision).mT
+    a, b, c = COEFFICIENTS
+    product = partial(matmul, precision=precision, dtype=precision)
+
+    def iteration(_: Array, x: Matrices) -> Matrices:
+        gram = product(x, x.mT)
+        polynomial = _sum(b, gram, c, product(gram, gram))
+        return _sum(a, x, 1, product(polynomial, x))
+
+    return jax.lax.fori_loop(0, ITERATIONS, iteration, x)
+
+
+def _sum(a: float, x: Matrices, b: float, y: Matrices) -> Matrices:
+    """Return a X + b Y. It is taken in float32, since bfloat16 would round the coefficients."""
+    return (a * x.astype(jnp.float32) + b * y.astype(jnp.float32)).astype(x.dtype)
