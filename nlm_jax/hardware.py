@@ -159,6 +159,7 @@ def compiler_options(platform: str, devices: int, deterministic: bool) -> dict[s
         options["optimization_level"] = LEVEL_O1
     if deterministic:  # Sums then take no atomics, and kernels are not chosen by timing them.
         options["xla_gpu_deterministic_ops"] = True
+        options["xla_gpu_enable_triton_gemm"] = False  # In JAX 0.11, these have no untimed choice.
     return options
 
 
