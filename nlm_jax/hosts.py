@@ -84,11 +84,12 @@ def of_the_first(number: int) -> int:
     return int(multihost_utils.broadcast_one_to_all(np.uint32(number))) if are_several() else number
 
 
-def check_alike(what: str) -> None:
-    """Refuse to go on unless every host says the same, since each would wait for the others."""
-    if are_several() and np.ptp(multihost_utils.process_allgather(np.uint32(crc32(what.encode())))):
+def check_alike(*choices: object) -> None:
+    """Refuse to go on unless the hosts have chosen alike, since each would wait for the others."""
+    digest = np.uint32(crc32(repr(choices).encode()))
+    if are_several() and np.ptp(multihost_utils.process_allgather(digest)):
         raise NlmError(
-            f"The hosts have chosen differently, and this one has {what}.\n"
+            "The hosts have chosen different attention kernels or micro-batches.\n"
             "Run nlm check on each of them, to find the one whose devices differ."
         )
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as library
 
 from nlm_jax import hardware
-from nlm_jax.layers import kernel_choice, kernel_trials
+from nlm_jax.layers import kernel_trials
 
 XLAS_ATTENTION = jax.nn.dot_product_attention
 
@@ -80,7 +80,7 @@ def stand_in_cudnn():
 def as_h100s():
     """Yield the list of the ways in which cuDNN is called."""
     h100s = dataclasses.replace(hardware.named_devices("1xh100"), count=jax.device_count())
-    caches = hardware.present_devices, kernel_trials.fault_in, kernel_choice._passes_trial
+    caches = hardware.present_devices, kernel_trials._passes
     try:
         for cache in caches:
             cache.cache_clear()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -24,8 +25,11 @@ ACTIVATIONS_ON_A_CPU = 2**30  # bytes
 ONE_ROW_ON_A_CPU = 2**32
 
 
-def kernel_for(config: RunConfig, start: Blueprint, devices: Devices) -> Choice:
+def kernel_for(config: RunConfig, start: Blueprint, devices: Devices, texts: int = 1) -> Choice:
+    """Choose the kernel for training on rows of at most so many texts."""
     network = training_config(start, apply(config, {"train.attention_kernel": None}))
+    if isinstance(network, TransformerConfig):
+        network = replace(network, packed=texts > 1, most_texts=texts)
     stacks = memory.stacks_in(network, has_source=start.config.family == "encoder-decoder")
     return choose_kernel(stacks, devices, config.train.attention_kernel, config.train.deterministic)
 
@@ -33,17 +37,20 @@ def kernel_for(config: RunConfig, start: Blueprint, devices: Devices) -> Choice:
 def fitted(
     config: RunConfig, task: Task, start: Blueprint, load: Load, mesh: AnyMesh, devices: Devices
 ) -> RunConfig:
-    """Take the fastest settings under which the run fits, or else those that need least memory."""
-    config = apply(config, {"train.attention_kernel": kernel_for(config, start, devices).kernel})
+    """Choose the fastest settings under which a step fits, or the smallest step if none does."""
+    kernel = kernel_for(config, start, devices, load.texts).kernel
+    config = apply(config, {"train.attention_kernel": kernel})
     if "train.accumulate" not in task.settings:
         return apply(config, {"train.accumulate": 1, "train.rematerialize": "cheap"})
-    rows = math.ceil(load.tokens / load.length / row_devices(mesh))
+    rows = math.ceil(load.rows / row_devices(mesh))
 
     @cache
-    def state() -> memory.State:
+    def state() -> memory.RunArrays:
         outline, ids = abstract_mesh_for(devices, *mesh.shape.values()), np.ones((1, 1), np.int32)
         sketch = task.sketch(start, training_config(start, config), outline, ids, config.train)
-        return memory.State.of(memory.abstract_step(sketch.model, sketch, config, outline, devices))
+        return memory.RunArrays.of(
+            memory.abstract_step(sketch.model, sketch, config, outline, devices)
+        )
 
     def share_needed(candidate: RunConfig) -> float:
         network, parts = training_config(start, candidate), candidate.train.accumulate or 1

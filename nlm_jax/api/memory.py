@@ -24,7 +24,7 @@ from nlm_jax.training.task import Batch, SparseTask
 
 
 class Memory(NamedTuple):
-    """In bytes. The first three last through a step, and each other belongs to one phase."""
+    """The bytes on one device: the first three throughout a step, and the others in one phase."""
 
     parameters: int
     gradients: int
@@ -50,7 +50,7 @@ class Memory(NamedTuple):
         return max(self.in_a_step, self.between_steps)
 
 
-class State(NamedTuple):
+class RunArrays(NamedTuple):
     """A run's arrays, as shapes with their shardings."""
 
     trained: Parameters
@@ -59,10 +59,10 @@ class State(NamedTuple):
     can_gather: bool  # whether micro-batches share one unsharded copy of the weights
 
     @staticmethod
-    def of(step: TrainStep) -> "State":
-        state = step.abstract_state
-        optimizer = bytes_on_a_device((state.optimizer, state.average))
-        return State(state.parameters, step.abstract_frozen, optimizer, step.can_gather)
+    def of(step: TrainStep) -> "RunArrays":
+        arrays = step.abstract_state
+        optimizer = bytes_on_a_device((arrays.optimizer, arrays.average))
+        return RunArrays(arrays.parameters, step.abstract_frozen, optimizer, step.can_gather)
 
 
 def abstract_step(
@@ -94,20 +94,20 @@ def estimate(
     config: RunConfig,
     network: NetworkConfig,
     load: Load,
-    state: State,
+    arrays: RunArrays,
     mesh: AnyMesh,
     devices: Devices,
 ) -> Memory:
-    everything, trained = state.trained | state.frozen, bytes_on_a_device(state.trained)
+    everything, trained = arrays.trained | arrays.frozen, bytes_on_a_device(arrays.trained)
     held = bytes_on_a_device(everything)
     return Memory(
         parameters=held + load.models_kept * trained,
         gradients=trained,
-        optimizer=state.optimizer,
+        optimizer=arrays.optimizer,
         activations=activations(config, network, load, mesh),
-        working=round(_working(config, network, load, state, mesh)),
-        update=round(_update(config, network, state, mesh)),
-        evaluation=round(_evaluation(network, load, state, mesh, devices)),
+        working=round(_working(config, network, load, arrays, mesh)),
+        update=round(_update(config, network, arrays, mesh)),
+        evaluation=round(_evaluation(network, load, arrays, mesh, devices)),
         # One layer's matrix, or one table, is gathered and perhaps has LoRA's update added.
         saving=2 * FLOAT32 * max(_layer_size(name, p) for name, p in everything.items()),
     )
@@ -127,7 +127,7 @@ def activations(config: RunConfig, network: NetworkConfig, load: Load, mesh: Any
     train, rows, stacks = config.train, _rows(load, mesh), stacks_in(network, load.has_source)
     # A device has whole rows of each micro-batch.
     parts = row_devices(mesh) * (train.accumulate or 1)
-    tokens = load.length * math.ceil(load.tokens / load.length / parts)
+    tokens = load.length * math.ceil(load.rows / parts)
     kept = sum((s.layers or 1) * kept_by_block(s, rows, bool(train.lora_rank)) for s in stacks)
     # An accelerator has a recomputed block's activations beside their gradients.
     copies = 2 if train.rematerialize is True and rows.platform != "cpu" else 1
@@ -163,45 +163,49 @@ def _vocabulary_split(network: NetworkConfig, mesh: AnyMesh) -> int:
 
 
 def _working(
-    config: RunConfig, network: NetworkConfig, load: Load, state: State, mesh: AnyMesh
+    config: RunConfig, network: NetworkConfig, load: Load, arrays: RunArrays, mesh: AnyMesh
 ) -> float:
     is_sharded, has_parts = mesh.shape["fsdp"] > 1, (config.train.accumulate or 1) > 1
-    gradients = bytes_on_a_device(state.trained)
-    if is_sharded and has_parts and state.can_gather:
+    gradients = bytes_on_a_device(arrays.trained)
+    if is_sharded and has_parts and arrays.can_gather:
         # Each device has all the weights, their gradients and the sum of those.
         return mesh.shape["fsdp"] * (
-            bytes_on_a_device(state.trained | state.frozen) + 2 * gradients
+            bytes_on_a_device(arrays.trained | arrays.frozen) + 2 * gradients
         )
-    of_parts = has_parts * gradients * (2 if is_sharded else 1)
-    return of_parts + _gathered(network, load, state, mesh, with_gradients=not state.frozen)
+    gathered = _gathered(network, load, arrays, mesh, 0 if arrays.frozen else FLOAT32)
+    return gathered + gradients * (2 if is_sharded else 1) if has_parts else gathered
 
 
 def _gathered(
-    network: NetworkConfig, load: Load, state: State, mesh: AnyMesh, with_gradients: bool
+    network: NetworkConfig, load: Load, arrays: RunArrays, mesh: AnyMesh, of_a_gradient: int
 ) -> float:
     """Count the weights that are gathered from their shards: a block's, or the logits' table."""
     if mesh.shape["fsdp"] == 1:
         return 0
     size = item_size(network, platform(mesh))
-    stacks = {n: p for n, p in (state.trained | state.frozen).items() if ".blocks." in n}
+    stacks = {n: p for n, p in (arrays.trained | arrays.frozen).items() if ".blocks." in n}
     block = sum(_layer_size(name, p) for name, p in stacks.items()) / mesh.shape["tensor"]
-    table = bool(load.logit_share) * network.vocab_size * network.width
+    table = network.vocab_size * network.width if load.logit_share else 0
     largest = max(block, table / _vocabulary_split(network, mesh))
     # A stack that is sharded along its last axis is first copied into another layout.
     copied = (p for p in stacks.values() if p.sharding.spec[-1:] == ("fsdp",))
     copies = size * sum(math.prod(p.sharding.shard_shape(p.shape)) for p in copied)
-    return copies + largest * (2 * size + FLOAT32 * with_gradients)
+    # Experts are picked out of their stack before they are rounded, and are copied for each round.
+    experts = [p for p in stacks.values() if p.ndim > 3]
+    copies += (2 if of_a_gradient else 1) * bytes_on_a_device(experts)
+    copies += of_a_gradient * sum(math.prod(p.shape[1:]) for p in experts) / mesh.shape["tensor"]
+    return copies + largest * (2 * size + of_a_gradient)
 
 
-def _update(config: RunConfig, network: NetworkConfig, state: State, mesh: AnyMesh) -> float:
+def _update(config: RunConfig, network: NetworkConfig, arrays: RunArrays, mesh: AnyMesh) -> float:
     if config.code.optimizer or config.optim.name == "adafactor":
-        return bytes_on_a_device(state.trained)  # The updates may all exist before any is applied.
+        return bytes_on_a_device(arrays.trained)  # The updates may all exist before any is applied.
     if config.optim.name != "muon":
         return 0
-    stacks = [_whole_matrices(p) for name, p in state.trained.items() if is_orthogonalised(name)]
-    # A stack that the devices trade has three further copies.
-    traded = 3 * max(stacks, default=0) * (mesh.shape["fsdp"] * mesh.shape["tensor"] > 1)
-    return item_size(network, platform(mesh)) * (sum(stacks) + traded)
+    stacks = [_whole_matrices(p) for name, p in arrays.trained.items() if is_orthogonalised(name)]
+    if mesh.shape["fsdp"] * mesh.shape["tensor"] > 1:  # Trading a stack takes three more copies.
+        stacks.append(3 * max(stacks, default=0))
+    return item_size(network, platform(mesh)) * sum(stacks)
 
 
 def _whole_matrices(stack: Any) -> int:
@@ -211,9 +215,9 @@ def _whole_matrices(stack: Any) -> int:
 
 
 def _evaluation(
-    network: NetworkConfig, load: Load, state: State, mesh: AnyMesh, devices: Devices
+    network: NetworkConfig, load: Load, arrays: RunArrays, mesh: AnyMesh, devices: Devices
 ) -> float:
-    everything = state.trained | state.frozen
+    everything = arrays.trained | arrays.frozen
     held = bytes_on_a_device(everything)
     tokens = max(load.length, capacity_for(network, held, mesh, devices).tokens)
     rows = _rows(load, mesh)._replace(texts=1)
@@ -221,9 +225,9 @@ def _evaluation(
     needed = max(running, _logits(network, load, tokens, mesh) / 2)
     # The saved model is loaded again to be scored, and only a writer's base stays in bfloat16.
     if network.precision == "float32" or load.logit_share < 1:
-        widened = sum(bytes_on_a_device(p) for p in state.frozen.values() if p.dtype.itemsize == 2)
-        needed += max(0, widened - state.optimizer)
-    return needed + _gathered(network, load, state, mesh, with_gradients=False)
+        widened = sum(bytes_on_a_device(p) for p in arrays.frozen.values() if p.dtype.itemsize == 2)
+        needed += max(0, widened - arrays.optimizer)
+    return needed + _gathered(network, load, arrays, mesh, of_a_gradient=0)
 
 
 def _layer_size(name: str, parameter: Any) -> int:

@@ -134,7 +134,8 @@ class Model:
     def module(self) -> Any:
         """The whole NNX module, including its head.
 
-        Weights that are stored in bfloat16 are widened to float32 now, so that it can be trained.
+        Its weights are in float32, except the matrices of a decoder or a translator that was loaded
+        in bfloat16. `fit` widens those, and a training loop of your own must do so too.
         """
         if self._predictor.widen():
             self._views = None

@@ -118,7 +118,7 @@ class Planned:
             return memory.of_tables(
                 split_parameters(self.model)[1], self.task, self.batch, self.mesh
             )
-        state = memory.State.of(self.step())
+        state = memory.RunArrays.of(self.step())
         return memory.estimate(self.config, self.network, self.load, state, self.mesh, self.devices)
 
     def _sharding(self) -> dict[str, Any]:
@@ -156,7 +156,8 @@ def plan(config: RunConfig, devices: str | None = None) -> Planned:
     with TemporaryDirectory() as scratch:
         job = prepare(config, Path(scratch, "tokenizer"))
     config = defaults.resolve(config, job, mesh, machine)
-    load, attention = job.load(config), kernel_for(config, job.start, machine).describe()
+    load = job.load(config)
+    attention = kernel_for(config, job.start, machine, load.texts).describe()
     config = fitted(config, job.task, job.start, load, mesh, machine)
     model = job.set_up(config, mesh)
     batch = max(job.example_batches(), key=lambda b: sum(a.size for a in jax.tree.leaves(b)))
@@ -184,7 +185,7 @@ def _without_data(
     }
     config = apply(defaults.with_usual_optimizer(config, task, start), known)
     config = defaults.for_a_fused_kernel(config, start, machine)
-    load = Load(size * length, length, task.logit_share(train), family == "encoder-decoder")
+    load = Load(size, length, task.logit_share(train), family == "encoder-decoder")
     attention = kernel_for(config, start, machine).describe()
     config = fitted(config, task, start, load, mesh, machine)
 

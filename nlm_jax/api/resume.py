@@ -150,7 +150,7 @@ def settle(
 
 
 def _with_its_batch(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfig:
-    """More epochs might choose a larger batch, but their steps are to be counted in the run's."""
+    """Keep the run's batch, by which its steps are counted, where these devices would differ."""
     keys = {"train.batch_size", "train.batch_tokens"}
     if (
         not stored

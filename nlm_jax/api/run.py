@@ -134,7 +134,8 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
                 (parent.run if parent else run).tokenizer,
             )
             job = prepare(config, tokenizer, stored)
-            config, record = settle(config, job, mesh, stored, run, parent)
+            asked = config
+            config, record = settle(asked, job, mesh, stored, run, parent)
             record |= environment(mesh)
             if stored and config.train.steps != stored["train"]["steps"]:
                 if not job.start.is_trained:
@@ -153,9 +154,9 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             console.say("\n".join(job.describe()))
             for warning in job.warnings():
                 console.warn(warning)
-            hosts.check_alike(
-                f"the {config.train.attention_kernel} kernel, in {config.train.accumulate} part(s)"
-            )
+            console.say(_about_attention(asked, config, job))
+            train = config.train
+            hosts.check_alike(train.attention_kernel, train.accumulate, train.rematerialize)
             progress = _train(config, record, job, mesh, run, trackers)
             gc.collect()  # the trainer's arrays, before the model is loaded again
             heap.return_freed_memory()
@@ -198,7 +199,6 @@ def _train(
         f"{schedule.steps:,} steps of {batch}, {rate}, "
         f"in {train.precision} on {hardware.describe_devices(mesh)}"
     )
-    console.say(_about_attention(config, record["automatic"], job))
     run.write_config(record)
     job.record_examples(run)
     run.publish()
@@ -222,12 +222,12 @@ def _train(
     return progress
 
 
-def _about_attention(config: RunConfig, automatic: Sequence[str], job: Job) -> str:
-    asked = {key: None for key in automatic if key == "train.attention_kernel"}
-    line = kernel_for(apply(config, asked), job.start, hardware.present_devices()).describe()
-    if "model.attention_dropout" in automatic and config.model.attention_dropout == 0:
-        line += " Attention dropout is off for its sake; set model.attention_dropout to keep it."
-    return line
+def _about_attention(asked: RunConfig, config: RunConfig, job: Job) -> str:
+    stated = apply(config, {"train.attention_kernel": asked.train.attention_kernel})
+    choice = kernel_for(stated, job.start, hardware.present_devices(), job.load(config).texts)
+    if asked.model.attention_dropout is None and config.model.attention_dropout == 0:
+        return f"{choice.describe()} Attention dropout is off, for a fused kernel's sake."
+    return choice.describe()
 
 
 def _meter(config: RunConfig, job: Job, mesh: Mesh) -> Meter:

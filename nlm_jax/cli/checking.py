@@ -1,5 +1,6 @@
 """The command that checks a machine."""
 
+import os
 from typing import Any
 
 import typer
@@ -17,6 +18,8 @@ ROW = "{result:<7} {check:<23} {case:<48} {error:>8} {limit:>6}"
 def check(as_json: options.Json = False, debug: options.Debug = False) -> None:
     """Check this machine's kernels, training step, resume and decoding against the plain ones."""
     with printing.short_errors(debug):
+        if (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms:
+            os.environ["JAX_PLATFORMS"] += ",cpu"  # The references are computed there.
         import jax
 
         from nlm_jax.api.checks import run_checks

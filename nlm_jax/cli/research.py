@@ -64,7 +64,7 @@ def plan(
         sources["data.eval"] = options.source_from(eval_data)
         config = configured(task, data_root, sources, options.settings_from(context))
         inputs = [*(data or ()), *(eval_data or ())]
-        files = [hlo, hlo.with_name(f"{hlo.stem}.update{hlo.suffix}")] if hlo else []
+        files = [hlo, hlo.parent / f"{hlo.stem}.update{hlo.suffix}"] if hlo else []
         with ExitStack() as outputs:
             for file in files:
                 outputs.enter_context(output_file(file, [file.suffix.lower()], overwrite, inputs))

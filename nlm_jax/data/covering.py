@@ -47,7 +47,9 @@ def cover(
             yield from _in_rows(sizes, left[short], length, capacity)
             left = left[~short]
     if left.size:
-        fitting = (length for length in _single_rows(longest) if length >= sizes[left].sum())
+        fitting = (
+            n for n in _single_rows(longest) if n >= sizes[left].clip(capacity.slot(n)).sum()
+        )
         yield from _in_rows(sizes, left, next(fitting, longest), capacity)
     if _warming_to.get():
         yield from _empty_batches(power_of_two(max(_warming_to.get(), USUAL_ROW)), capacity)

@@ -9,8 +9,14 @@ from functools import partial
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
+from nlm_jax.kernels.blockwise import BLOCK
 from nlm_jax.kernels.masks import Attend, MaskSpec
 from nlm_jax.kernels.padding import padded
+
+
+def is_narrow(window: int | None, length: int) -> bool:
+    """Whether chunks suit a row. The weights of all the chunks of a wide window would not fit."""
+    return window is not None and window <= BLOCK and length > 3 * window
 
 
 def windowed_attention(

@@ -14,9 +14,10 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.kernels.blockwise import LONGEST_PLAIN, blockwise_attention
 from nlm_jax.kernels.fused import fused_attention, way_of
 from nlm_jax.kernels.masks import MaskSpec
-from nlm_jax.kernels.windowed import windowed_attention
+from nlm_jax.kernels.windowed import is_narrow, windowed_attention
 from nlm_jax.layers.basic import Dense, initial_deviation
 from nlm_jax.layers.hooks import NO_HOOK, Hook
+from nlm_jax.layers.kernel_trials import mask_name, trusted_kernel
 from nlm_jax.layers.positions import Bias, Distances
 from nlm_jax.parameters import with_sown
 
@@ -206,18 +207,23 @@ class Attention(nnx.Module):
         attend = partial(self._attend_with_bias, **options)
         if bias is not None or not isinstance(mask, MaskSpec):
             return attend(*arrays, _dense(mask), key=key)
-        if mask.is_whole_row and type(self).score_bias is Attention.score_bias:
+        has_score_bias = type(self).score_bias is not Attention.score_bias
+        if mask.is_whole_row and not has_score_bias:
             kernel = config.attention_kernel if can_be_fused(type(self)) else "blockwise"
             layout: Any = {"packed": config.packed, "most_texts": config.most_texts}
-            # Chunks that are as long as a narrow window cost less than a mask of the whole row.
-            is_narrow = mask.window and queries.shape[1] > 3 * mask.window
-            if is_narrow and way_of(kernel, mask.causal, mask.window, **layout) == "mask":
+            needs_mask = way_of(kernel, mask.causal, mask.window, **layout) == "mask"
+            if needs_mask and is_narrow(mask.window, queries.shape[1]):
                 return windowed_attention(attend, *arrays, mask, key=key)
+            if kernel != "blockwise":
+                is_cross = queries.shape[1] != keys.shape[1]
+                kernel = trusted_kernel(config, mask_name(mask.causal, mask.window, is_cross))
             if kernel != "blockwise":
                 return fused_attention(kernel, *arrays, mask, heads=config.heads, **layout)
         if queries.shape[1] > LONGEST_PLAIN and self._sows(arrays, mask, key=key, **options):
             return attend(*arrays, mask.dense(), key=key)
-        return blockwise_attention(attend, *arrays, mask, key=key, positions=positions)
+        # Only a variant's bias needs the positions, and with them each block gets all the keys.
+        by_query: Any = {"positions": positions} if has_score_bias else {}
+        return blockwise_attention(attend, *arrays, mask, key=key, **by_query)
 
     def _attend_with_bias(
         self, *operands: Any, bias: Any, positions: Any, key_positions: Any, key: Any

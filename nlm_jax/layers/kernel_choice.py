@@ -1,18 +1,16 @@
 """Which attention kernel a run gets, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 from flax import nnx
 
-from nlm_jax import console
 from nlm_jax.config.architecture import Kernel, NetworkConfig, TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.layers.attention import Attention, can_be_fused
-from nlm_jax.layers.kernel_trials import Trial, fault_in, trials_for
+from nlm_jax.layers.kernel_trials import mask_name, trusted_kernel
 from nlm_jax.layers.stack import configured
 from nlm_jax.parameters import ModuleType
 
@@ -37,40 +35,43 @@ def choose_kernel(
 ) -> Choice:
     """Choose for a model whose stacks have these configs.
 
-    On devices that are here, a fused kernel must first pass its trials against the plain op.
+    On devices that are here, a fused kernel must first pass its trials against the plain op, for
+    the rows that the configs promise. An attention layer tries any other rows when it meets them.
     """
     fused = FUSED.get(devices.platform, ())
     obstacle = next(filter(None, (obstacle_to_fusing(stack, devices) for stack in stacks)), None)
     if asked not in (None, "blockwise") and (obstacle or asked not in fused):
-        problem = obstacle or f"these devices have {fused[0]}"
+        problem = obstacle or f"these devices have {fastest_on(devices)}"
         raise NlmError(f"train.attention_kernel is {asked}, but {problem}.\nLeave it out.")
     if obstacle or asked == "blockwise":
         is_used = isinstance(stacks[0], TransformerConfig)
         return Choice("blockwise", obstacle or "train.attention_kernel says so", is_used)
-    reason = ""
-    for kernel in fused[fused.index(asked) if asked else 0 :]:
-        if kernel == "cudnn" and not devices.is_hopper_or_later:
-            reason = "cuDNN takes packed rows without a mask only from Hopper on"
-        elif devices.are_here and not _passes(kernel, stacks, deterministic):
-            reason = f"{kernel} failed its trial on this device"
-        else:
-            return Choice(kernel, reason)
-    return Choice("blockwise", reason)
-
-
-def _passes(kernel: Kernel, stacks: Sequence[Any], deterministic: bool) -> bool:
-    trials = (trial for stack in stacks for trial in trials_for(kernel, stack, deterministic))
-    return all(map(_passes_trial, trials))
-
-
-@cache  # A process says it once.
-def _passes_trial(trial: Trial) -> bool:
-    if fault := fault_in(trial):
-        console.warn(
-            f"The {trial.kernel} attention kernel is not used, since {fault} in a trial with a "
-            f"{trial.mask} mask. nlm check shows what else works here."
+    choice = Choice(asked or fused[0])
+    if choice.kernel == "cudnn" and fastest_on(devices) != "cudnn":
+        choice = Choice(
+            "cudnn-masked", "cuDNN takes packed rows without a mask only from Hopper on"
         )
-    return not fault
+    if not devices.are_here:
+        return choice
+    trusted = {k for stack in stacks for k in _trusted(choice.kernel, stack, deterministic)}
+    slowest = max(trusted, key=[*fused, "blockwise"].index)
+    reason = f"{choice.kernel} failed its trial on this device"
+    return choice if slowest == choice.kernel else Choice(slowest, reason)
+
+
+def fastest_on(devices: Devices) -> Kernel:
+    """Name the best fused kernel of some accelerators."""
+    kernel = FUSED[devices.platform][0]
+    return "cudnn-masked" if kernel == "cudnn" and not devices.is_hopper_or_later else kernel
+
+
+def _trusted(kernel: Kernel, stack: Any, deterministic: bool) -> Iterator[Kernel]:
+    """Try the kernel with each mask of a stack, for the rows that its config promises."""
+    masks = [mask_name(stack.causal, stack.of_layer(n).window) for n in range(stack.layers)]
+    if stack.cross_attention:
+        masks.append("cross")
+    fused = replace(stack, attention_kernel=kernel)
+    return (trusted_kernel(fused, mask, deterministic) for mask in dict.fromkeys(masks))
 
 
 def stacks_of_any(module: nnx.Module, **changes: Any) -> list[TransformerConfig]:
@@ -81,12 +82,12 @@ def stacks_of_any(module: nnx.Module, **changes: Any) -> list[TransformerConfig]
     return list(dict.fromkeys(configs))
 
 
-def for_inference(model: ModuleType, most_texts: int) -> ModuleType:
+def for_inference(model: ModuleType, most_texts: int | None) -> ModuleType:
     """Give the model a fused kernel if there is one, since dropout is no obstacle in inference."""
     devices = present_devices()
-    if devices.platform not in FUSED or not (stacks := stacks_of_any(model, attention_dropout=0.0)):
-        return model
     changes = {"attention_dropout": 0.0, "packed": True, "most_texts": most_texts}
+    if devices.platform not in FUSED or not (stacks := stacks_of_any(model, **changes)):
+        return model
     kernel = choose_kernel(stacks, devices).kernel
     return configured(nnx.clone(model), attention_kernel=kernel, **changes)
 

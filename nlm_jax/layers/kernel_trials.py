@@ -1,6 +1,7 @@
 """Comparing an attention kernel with the plain op, forward and backward, on this machine."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from nlm_jax import hardware, ops
+from nlm_jax import console, hardware, ops
 from nlm_jax.config.architecture import Kernel, TransformerConfig
 from nlm_jax.errors import first_line
 from nlm_jax.kernels import blockwise, fused, windowed
@@ -32,6 +33,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "packed": {"packed": True, "most_texts": 4},
     "any": {"packed": True, "most_texts": None},
 }
+LAYOUT_OF_WAY = {"lengths": "single", "offsets": "packed", "mask": "any", "splash": "any"}
 
 
 class Trial(NamedTuple):
@@ -43,34 +45,49 @@ class Trial(NamedTuple):
     deterministic: bool = False
 
 
-def trials_for(kernel: Kernel, config: TransformerConfig, deterministic: bool) -> list[Trial]:
-    """List a trial for each way in which a stack with this config can call a fused kernel."""
-    rules = {(config.causal, bool(config.of_layer(n).window)) for n in range(config.layers)}
-    masks = [
-        name
-        for name, rule in MASKS.items()
-        if (
-            config.cross_attention
-            if name == "cross"
-            else ("causal" in rule, "window" in rule) in rules
+def trial_of(way: str, mask: str, **more: Any) -> Trial:
+    """Return the trial for one of the ways in which a fused kernel is called."""
+    return Trial("splash" if way == "splash" else "cudnn", mask, LAYOUT_OF_WAY[way], **more)
+
+
+def mask_name(causal: bool, window: int | None, is_cross: bool = False) -> str:
+    if window:
+        return "causal window" if causal else "two-way window"
+    return "causal" if causal else "cross" if is_cross else "full"
+
+
+def trusted_kernel(config: TransformerConfig, mask: str, deterministic: bool = False) -> Kernel:
+    """Return the config's kernel if it passes its trial here, or else the next one that does."""
+    kernel, rule = config.attention_kernel, MASKS[mask]
+    if hardware.present_devices().platform == "cpu":  # The program is for other devices.
+        return kernel
+    options = {
+        "head_width": config.query_width // config.heads,
+        "group": config.heads // config.key_heads,
+        "deterministic": deterministic,
+    }
+    while kernel != "blockwise":
+        layout = config.packed, config.most_texts
+        way = fused.way_of(kernel, "causal" in rule, rule.get("window"), *layout)
+        if _passes(trial_of(way, mask, **options)):
+            break
+        kernel = "cudnn-masked" if way == "offsets" else "blockwise"
+    return kernel
+
+
+@cache  # A process tries it once, and warns once.
+def _passes(trial: Trial) -> bool:
+    # Another thread is outside any function that is being traced, and so can run the trial.
+    with ThreadPoolExecutor(1) as pool:
+        fault = pool.submit(fault_in, trial).result()
+    if fault:
+        console.warn(
+            f"The {trial.kernel} attention kernel is not used for {trial.layout} rows with a "
+            f"{trial.mask} mask, since {fault}. nlm check shows what else works here."
         )
-    ]
-    heads = config.query_width // config.heads, config.heads // config.key_heads
-    return [
-        Trial(kernel, mask, layout, *heads, deterministic)
-        for mask in masks
-        for layout in distinct_layouts(kernel, mask)
-    ]
+    return not fault
 
 
-def distinct_layouts(kernel: Kernel, mask: str) -> list[str]:
-    """Name the most general layout for each way of calling the kernel."""
-    causal, window = MASKS[mask].get("causal", False), MASKS[mask].get("window")
-    ways = {fused.way_of(kernel, causal, window, **LAYOUTS[name]): name for name in LAYOUTS}
-    return list(ways.values())
-
-
-@cache
 def fault_in(trial: Trial) -> str | None:
     """Say how the kernel fails the trial, if it does."""
     try:

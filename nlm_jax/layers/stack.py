@@ -168,8 +168,7 @@ class Stack(nnx.Module):
             config = self.config
             if config.rematerialize is True:
                 return jax.checkpoint(run)(x, of_this_layer)
-            is_plain = config.attention_kernel == "blockwise" and x.shape[1] <= LONGEST_PLAIN
-            if not (config.rematerialize and is_plain):
+            if not keeps_only_projections(config, x.shape[1]):
                 return run(x, of_this_layer)
             # All but the projections is cheaper to compute again than to store and fetch.
             policy = projections_saveable
@@ -270,6 +269,12 @@ class Stack(nnx.Module):
         vectors = self.distance_norm(self.distances[...][buckets[0] : buckets[-1] + 1])
         behind = indices[:, None] - indices
         return Distances(vectors, jnp.asarray(buckets - buckets[0])[behind + length - 1])
+
+
+def keeps_only_projections(config: TransformerConfig, length: int) -> bool:
+    """Whether a block that is not wholly rematerialised computes all but its matmuls again."""
+    is_plain = config.attention_kernel == "blockwise" and length <= LONGEST_PLAIN
+    return bool(config.rematerialize) and is_plain
 
 
 def configured(module: ModuleType, **changes: Any) -> ModuleType:

@@ -3,15 +3,18 @@
 The terms follow what XLA stores. experiments/benchmarks/plans.py compares them with its figures.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import Seq2SeqConfig
-from nlm_jax.kernels.blockwise import BLOCK, LONGEST_PLAIN
+from nlm_jax.kernels.blockwise import BLOCK, LONGEST_PLAIN, keys_reached
 from nlm_jax.kernels.fused import way_of
 from nlm_jax.kernels.layer_loop import is_unrolled
+from nlm_jax.kernels.windowed import is_narrow
+from nlm_jax.layers.stack import keeps_only_projections
 from nlm_jax.models.cost import hidden_units
 
 FLOAT32 = 4  # bytes
@@ -38,23 +41,23 @@ def kept_by_block(config: NetworkConfig, rows: Rows, is_frozen: bool = False) ->
         return stream
     # Without a loop, the compiler merges what would be computed again with its first result.
     is_in_a_loop = not is_unrolled(config, rows.platform)
-    is_plain = config.attention_kernel == "blockwise" and rows.length <= LONGEST_PLAIN
-    if config.rematerialize and is_plain and is_in_a_loop:
+    if keeps_only_projections(config, rows.length) and is_in_a_loop:
         split = _of_projections(config) + (1 + config.gated) * hidden_units(config)
         return stream + size * (_sublayers(config) * config.width + split / rows.tensor)
-    kept = _of_a_whole_block(config, rows) - is_frozen * size * hidden_units(config) / rows.tensor
+    kept = _of_a_whole_block(config, rows)
+    if is_frozen:
+        kept -= size * hidden_units(config) / rows.tensor
     if is_in_a_loop:  # It stores two further terms of each norm.
         kept += 2 * FLOAT32 * _sublayers(config) * config.width
-    if _keeps_weights(config, rows):
-        kept += (FLOAT32 + size) * _weights_at_once(config, rows)
-    return kept
+    return kept + (FLOAT32 + size) * max(_weights_kept(each, rows) for each in _layers(config))
 
 
 def in_one_block(config: NetworkConfig, rows: Rows, copies: int = 1) -> float:
     """Return what a block needs only while it runs, with so many `copies` of its activations."""
     if not isinstance(config, TransformerConfig):
         return _of_a_recurrent_layer(config, rows)
-    return copies * _of_a_whole_block(config, rows) + _inside_attention(config, rows)
+    inside = max(_inside_attention(layer, rows) for layer in _layers(config))
+    return copies * _of_a_whole_block(config, rows) + inside
 
 
 def item_size(config: NetworkConfig, platform: str) -> int:
@@ -79,42 +82,50 @@ def _of_a_whole_block(config: TransformerConfig, rows: Rows) -> float:
     """Count all of a block's activations but the attention weights."""
     size = item_size(config, rows.platform)
     # Each sublayer has its norm's input, its own input, and a mask for its dropout.
-    of_a_sublayer = config.width * (_stream_size(config, rows) + size + bool(config.dropout))
+    of_a_sublayer = config.width * (_stream_size(config, rows) + size + math.ceil(config.dropout))
     mixed = (_sublayers(config) - 1) * config.query_width
     split = _of_projections(config) + mixed + (2 + config.gated) * hidden_units(config)
     return _sublayers(config) * of_a_sublayer + size * split / rows.tensor
 
 
-def _inside_attention(config: TransformerConfig, rows: Rows) -> float:
-    if config.attention_kernel == "blockwise":
-        copies = 6 if rows.platform == "cpu" else 3  # The scores, weights and their gradients.
-        return copies * FLOAT32 * _weights_at_once(config, rows)
-    way = way_of(config.attention_kernel, config.causal, config.window, rows.texts > 1, rows.texts)
+def _layers(config: TransformerConfig) -> set[TransformerConfig]:
+    """Return the config of each kind of layer, such as a local and a global one."""
+    return set(map(config.of_layer, range(len(config.layer_types) or 1)))
+
+
+def _way(layer: TransformerConfig, rows: Rows) -> str:
+    """Say how a layer attends: in one of a fused kernel's ways, in chunks or blocks, or plainly."""
+    kernel = layer.attention_kernel
+    way = way_of(kernel, layer.causal, layer.window, rows.texts > 1, rows.texts)
+    if way == "mask" and is_narrow(layer.window, rows.length):
+        return "chunks"
+    if kernel != "blockwise":
+        return way
+    return "plain" if rows.length <= LONGEST_PLAIN or layer.has_relative_positions else "blocks"
+
+
+def _inside_attention(layer: TransformerConfig, rows: Rows) -> float:
+    way = _way(layer, rows)
     if way == "offsets":  # cuDNN has a row of gradients for each text that there is room for.
-        return FLOAT32 * rows.texts * config.query_width / rows.tensor
+        return FLOAT32 * rows.texts * layer.query_width / rows.tensor
     if way == "mask":  # It also computes the mask's gradient.
-        return 2 * item_size(config, rows.platform) * rows.length
-    return 0
+        return 2 * item_size(layer, rows.platform) * rows.length
+    copies = 6 if rows.platform == "cpu" else 3  # The scores, weights and their gradients.
+    return copies * FLOAT32 * _weights_at_once(layer, rows)
 
 
-def _weights_at_once(config: TransformerConfig, rows: Rows) -> float:
-    keys = rows.length
-    if _is_in_chunks(config, rows):
-        keys = (2 if config.causal else 3) * (config.widest_window or 0)
-    elif rows.length > LONGEST_PLAIN and not config.has_relative_positions:
-        keys = BLOCK  # One block of queries has weights, which are spread here over the row.
-    return (_sublayers(config) - 1) * config.heads * keys / rows.tensor
+def _weights_at_once(layer: TransformerConfig, rows: Rows) -> float:
+    keys = {
+        "plain": rows.length,
+        "chunks": (2 if layer.causal else 3) * (layer.window or 0),
+        # One block of queries has weights, which are spread here over the row.
+        "blocks": BLOCK * keys_reached(layer.causal, layer.window, rows.length) / rows.length,
+    }
+    return (_sublayers(layer) - 1) * layer.heads * keys.get(_way(layer, rows), 0) / rows.tensor
 
 
-def _is_in_chunks(config: TransformerConfig, rows: Rows) -> bool:
-    return rows.length > 3 * (config.widest_window or rows.length)
-
-
-def _keeps_weights(config: TransformerConfig, rows: Rows) -> bool:
-    if config.attention_kernel != "blockwise":
-        return False
-    is_whole = rows.length <= LONGEST_PLAIN or config.has_relative_positions
-    return is_whole or _is_in_chunks(config, rows)
+def _weights_kept(layer: TransformerConfig, rows: Rows) -> float:
+    return 0 if _way(layer, rows) == "blocks" else _weights_at_once(layer, rows)
 
 
 def _of_a_recurrent_layer(config: NetworkConfig, rows: Rows) -> float:

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
 
 from nlm_jax import __version__, console, hardware, hosts
 from nlm_jax.config.run import Code, RunConfig
@@ -27,7 +29,13 @@ from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import user_path, write_json
 from nlm_jax.layers.kernel_choice import choose_kernel, stacks_of_any
 from nlm_jax.layers.stack import configured
-from nlm_jax.parameters import ModuleType, buffer_names, join_parameters, split_parameters
+from nlm_jax.parameters import (
+    ModuleType,
+    buffer_names,
+    in_float32,
+    join_parameters,
+    split_parameters,
+)
 from nlm_jax.sharding import make_mesh, shardings_of_any
 from nlm_jax.training.branching import inherited, parent_of
 from nlm_jax.training.changes import going_on
@@ -40,10 +48,10 @@ from nlm_jax.training.task import Batch
 from nlm_jax.training.tracking import Meter, Tracker
 from nlm_jax.training.trainer import run_training
 
-OF_TRAINING = ["seed", "accumulate", "eval_every", "log_every", "profile", "keep_best", "patience"]
-OF_TRAINING += ["checkpoint_every", "keep_every", "branch"]
-OF_TRAINING += ["precision", "attention_kernel", "deterministic"]
-KEYS = ("mesh.", "optim.", "model.attention_dropout", *(f"train.{name}" for name in OF_TRAINING))
+TRAIN_KEYS = ["seed", "accumulate", "eval_every", "log_every", "profile", "keep_best", "patience"]
+TRAIN_KEYS += ["checkpoint_every", "keep_every", "branch"]
+TRAIN_KEYS += ["precision", "attention_kernel", "deterministic"]
+KEYS = ("mesh.", "optim.", "model.attention_dropout", *(f"train.{name}" for name in TRAIN_KEYS))
 
 
 def fit(
@@ -85,19 +93,21 @@ def fit(
         place = out or stack.enter_context(TemporaryDirectory())
         run = stack.enter_context(RunFolder(user_path(place)))
         with hosts.first_goes_first():
-            config, record = _settled(asked, module, run.fetched())
+            module = _trainable(module, asked, run.fetched())
+            config, record = _settled(asked, module, run)
             if config.train.keep_best and evaluate is None:
                 raise NlmError(
                     "There is nothing to tell the best module by.\nGive fit an evaluate."
                 )
             schedule, mesh = Schedule.of(config), make_mesh(**vars(config.mesh))
-            task = Functions(
-                _with_kernel(loss, module, config), batches, evaluate, schedule.accumulate
-            )
+            changes = _for_the_layers(module, config)
+            step_loss = partial(_with_changes, loss, changes)
+            task = Functions(step_loss, batches, evaluate, schedule.accumulate)
             if (stored := run.stored_config()) and stored["train"]["steps"] != schedule.steps:
                 run.reopen()
             run.write_config(record | environment(mesh))
             run.publish()
+        hosts.check_alike(changes)
         module = _sharded_copy(module, mesh)
         trained, progress, _ = run_training(module, task, schedule, mesh, run, Meter(), trackers)
         if hosts.is_first():
@@ -114,19 +124,39 @@ def fit(
     return trained
 
 
-def _with_kernel(loss: Loss, module: nnx.Module, config: RunConfig) -> Loss:
-    """Have the library's layers take the run's precision and kernel, within the loss alone."""
-    train = config.train
-    changes = given(
-        {"precision": train.precision, "attention_dropout": config.model.attention_dropout}
-    )
-    if not (stacks := stacks_of_any(module, **changes)):
-        return loss
+def _for_the_layers(module: nnx.Module, config: RunConfig) -> dict[str, Any]:
+    """Return the fields that give the library's layers the run's precision and kernel."""
+    train, dropout = config.train, config.model.attention_dropout
+    changes = given({"precision": train.precision, "attention_dropout": dropout})
+    # The rows are not known yet, so the kernel's first trial is with the simplest.
+    if not (stacks := stacks_of_any(module, packed=False, **changes)):
+        if train.attention_kernel or dropout is not None:
+            raise NlmError(
+                f"{type(module).__name__} has none of the library's attention layers.\n"
+                "Leave out train.attention_kernel and model.attention_dropout."
+            )
+        return {}
     devices = hardware.present_devices()
     choice = choose_kernel(stacks, devices, train.attention_kernel, train.deterministic)
     console.say(choice.describe())
-    changes["attention_kernel"] = choice.kernel
-    return lambda copy, batch, key: loss(configured(copy, **changes), batch, key)
+    return changes | {"attention_kernel": choice.kernel}
+
+
+def _with_changes(
+    loss: Loss, changes: dict[str, Any], module: Any, batch: Batch, key: PRNGKeyArray
+) -> Any:
+    """Change only the step's own copy of the module."""
+    return loss(configured(module, **changes) if changes else module, batch, key)
+
+
+def _trainable(module: ModuleType, asked: RunConfig, run: RunFolder) -> ModuleType:
+    """Widen matrices that `load` has held in bfloat16, unless the run began on them as they are."""
+    stacks = stacks_of_any(module) if isinstance(module, nnx.Module) else []
+    if not any(stack.matrix_dtype == "bfloat16" for stack in stacks):
+        return module
+    begun_on = (run.stored_config() or {}).get("fingerprints", {}).get("shapes")
+    is_as_begun = begun_on == _fingerprint(module, Schedule.of(_resolved(asked)))
+    return module if is_as_begun else in_float32(module)
 
 
 def _asked(steps: int, optimizer: Optimizer | None, settings: Mapping[str, Any]) -> RunConfig:

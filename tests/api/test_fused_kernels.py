@@ -15,7 +15,7 @@ import nlm_jax
 from nlm_jax.api import checks
 from nlm_jax.files import read_json
 from nlm_jax.kernels import cudnn
-from nlm_jax.layers import kernel_choice
+from nlm_jax.layers import kernel_trials
 from nlm_jax.models import Decoder
 from tests import helpers, pretend_gpu
 
@@ -33,7 +33,7 @@ def cudnn_calls():
 @pytest.fixture
 def trusted_cudnn(cudnn_calls, monkeypatch):
     """The calls of a run alone, without those of the kernel's trials."""
-    monkeypatch.setattr(kernel_choice, "fault_in", lambda trial: None)
+    monkeypatch.setattr(kernel_trials, "fault_in", lambda trial: None)
     return cudnn_calls
 
 
@@ -97,9 +97,9 @@ def test_a_published_encoder_is_fused_and_predicts_as_on_a_cpu(
     assert nlm_jax.load(tmp_path).encoder.config.attention_dropout == 0.1
 
 
-def fitted(module, **settings):
+def fitted(module, segments=None, **settings):
     def loss(module, ids, key):
-        return nlm_jax.ops.cross_entropy(module(ids, key=key), ids).mean()
+        return nlm_jax.ops.cross_entropy(module(ids, segments, key=key), ids).mean()
 
     return nlm_jax.fit(module, loss, [IDS], steps=1, settings={"mesh.data": 1} | settings)
 
@@ -118,6 +118,24 @@ def test_fit_takes_the_fused_kernel_or_says_why_not(trusted_cudnn, capsys):
     assert "Attention: cudnn." in capsys.readouterr().err
     assert set(trusted_cudnn) == {"lengths"}  # Rows that have no segments need no mask.
     assert nnx.graphdef(trained) == nnx.graphdef(module)
+
+
+def test_fit_widens_a_decoder_that_was_loaded_in_bfloat16():
+    module = nlm_jax.load(helpers.RELEASED / "format-2/decoder", precision="bfloat16").module
+    trained = fitted(module, **{"optim.lr": 1e-5})
+    before, after = (np.asarray(m.stack.blocks.feed_forward.up.kernel[...]) for m in (module, trained))
+    assert (before != after).all()
+
+
+def test_masks_are_scored_in_rows_of_more_texts_than_offsets_have_room_for(trusted_cudnn, tmp_path):
+    lines = (json.dumps({"text": text.split()[0]}) for text, _ in helpers.reviews(300))
+    (data := tmp_path / "words.jsonl").write_text("\n".join(lines))
+    settings = BRIEF | {"model.layers": 2, "data.eval_share": 0.5}
+    model = nlm_jax.train("mlm", data=data, out=tmp_path / "run", settings=settings)
+    assert "mask" in trusted_cudnn
+    assert helpers.logged(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(
+        model.results["loss"], 0.02
+    )
 
 
 def seeing_the_future(attend):
@@ -143,23 +161,27 @@ def with_nan(attend):
 
 
 @pytest.mark.parametrize(
-    ("way", "fault", "kernel", "said"),
+    ("way", "fault", "next_kernel", "said"),
     [
         ("by_lengths", seeing_the_future, "blockwise", "differs from the plain op"),
-        ("by_mask", with_a_wrong_gradient, "blockwise", "differs from the plain op"),
         ("by_lengths", with_nan, "blockwise", "differs from the plain op"),
+        ("by_mask", with_a_wrong_gradient, "blockwise", "differs from the plain op"),
         ("by_offsets", raising, "cudnn-masked", "no execution plan"),
     ],
 )
 def test_a_planted_fault_is_caught_at_first_use_and_by_the_check(
-    way, fault, kernel, said, cudnn_calls, monkeypatch, capsys
+    way, fault, next_kernel, said, cudnn_calls, monkeypatch, capsys
 ):
+    def trained(**settings):
+        module = decoder(most_texts=2 if way == "by_offsets" else None)
+        segments = None if way == "by_lengths" else np.tile(1 + np.arange(16) // 9, (4, 1))
+        return fitted(module, segments, **settings).embeddings.tokens[...]
+
     monkeypatch.setattr(cudnn, way, fault(getattr(cudnn, way)))
-    found = fitted(decoder())
-    printed = capsys.readouterr().err
-    assert said in printed and f"Attention: {kernel}, since" in printed
-    expected = fitted(decoder(), **{"train.attention_kernel": kernel})
-    np.testing.assert_array_equal(found.embeddings.tokens[...], expected.embeddings.tokens[...])
+    found = trained(**{"optim.name": "sgd"})
+    assert said in capsys.readouterr().err
+    expected = trained(**{"optim.name": "sgd", "train.attention_kernel": next_kernel})
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
     def only_causal_cudnn(devices, every=checks.checks_for):
         wanted = (c for c in every(devices) if c.name == "cudnn attention")

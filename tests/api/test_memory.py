@@ -16,6 +16,7 @@ import nlm_jax
 from experiments.benchmarks import plans
 from experiments.results import recorded
 from nlm_jax import hardware, layers
+from nlm_jax.data.covering import Capacity, cover, every_shape
 from nlm_jax.models import PRESETS, Decoder
 from nlm_jax.parameters import LowRank
 from nlm_jax.sharding import make_mesh
@@ -86,6 +87,17 @@ def test_inference_on_a_gpu_takes_less_where_the_weights_leave_less():
     assert tight * 4 * config.vocab_size < 2e9 and tight < free
 
 
+@pytest.mark.parametrize("lengths", [[170, 5, 5, 5, 5], [4] * 20, [9], [40] * 900])
+def test_inference_on_hopper_has_few_texts_in_a_row_and_only_shapes_that_are_warmed_up(lengths):
+    def shapes(lengths):
+        return {(*placement.shape, n) for placement, n in cover(np.array(lengths), capacity)}
+
+    capacity = Capacity(tokens=2**15, texts=16)
+    with every_shape(256):
+        warm = shapes([1])
+    assert shapes(lengths) <= warm and max(slots for _, slots, _ in warm) == 16
+
+
 class Sharper(layers.Attention):
     def attend(self, queries, *others, **options):
         return super().attend(2 * queries, *others, **options)
@@ -102,16 +114,18 @@ class Sowing(layers.Attention):
         return super().attend(queries, *others, **options)
 
 
-def narrow_decoder(kind):
-    config = dataclasses.replace(helpers.SHAPES["llama"], attention_class=kind)
+def narrow_decoder(kind, window=None):
+    config = dataclasses.replace(helpers.SHAPES["llama"], attention_class=kind, window=window)
     return helpers.randomised(lambda rngs: Decoder(config, rngs=rngs))
 
 
-@pytest.mark.parametrize("kind", [None, Sharper, Nearer])
-def test_a_bare_decoders_memory_is_linear_in_the_length(kind):
+@pytest.mark.parametrize(
+    ("kind", "window"), [(None, None), (None, 3000), (Sharper, None), (Nearer, None)]
+)
+def test_a_bare_decoders_memory_is_linear_in_the_length(kind, window):
     def memory(length):
         ids, gradient = np.ones((1, length), np.int32), nnx.grad(lambda m, *x: m(*x).sum())
-        compiled = jax.jit(gradient).lower(narrow_decoder(kind), ids, ids).compile()
+        compiled = jax.jit(gradient).lower(narrow_decoder(kind, window), ids, ids).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert memory(16_384) <= 5 * memory(4096)

@@ -21,9 +21,10 @@ from experiments.benchmarks.accelerator.worker import Worker
 from experiments.results import record
 from nlm_jax.cli import startup
 from nlm_jax.config.settings import parse_assignments
-from nlm_jax.errors import first_line
+from nlm_jax.errors import NlmError, first_line
 
 OURS, DEFAULTS, TUNED = SIDES = "nlm_jax", "transformers", "compiled"
+OF_THE_WORK = ("data.", "train.batch_", "train.steps", "train.epochs", "train.log_every")
 PEERS = ("torch", "transformers", "accelerate", "peft")
 
 
@@ -40,6 +41,8 @@ def arguments_given() -> argparse.Namespace:
         parser.error(f"{unknown[0]} is not one of {', '.join(CASES)}.")
     if arguments.out and not arguments.out.parent.is_dir():
         parser.error(f"The folder {arguments.out.parent} does not exist.")
+    if fixed := [key for key in parse_assignments(arguments.set) if key.startswith(OF_THE_WORK)]:
+        parser.error(f"{fixed[0]} would change the work that is timed.")
     return arguments
 
 
@@ -106,4 +109,9 @@ def in_words(found: dict[str, Any], ours: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except NlmError as error:
+        sys.exit(str(error))
+    except TimeoutError:
+        sys.exit("The time ran out before the models were written. Raise --minutes.")

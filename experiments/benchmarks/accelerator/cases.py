@@ -74,7 +74,7 @@ class Case:
 
     @property
     def tokens(self) -> int:
-        """Count those of one pass: the generated ones in decoding, and never any padding."""
+        """Count the real tokens that one pass reads or, in decoding, generates."""
         return self.examples * self.new_tokens or sum(map(len, self.token_ids()))
 
     def small(self) -> "Case":

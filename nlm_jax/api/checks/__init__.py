@@ -9,9 +9,10 @@ from nlm_jax import console
 from nlm_jax.api.checks import of_kernels, of_models
 from nlm_jax.errors import first_line
 from nlm_jax.hardware import Devices, present_devices
+from nlm_jax.kernels.fused import way_of
 from nlm_jax.layers import kernel_trials
-from nlm_jax.layers.kernel_choice import FUSED
-from nlm_jax.layers.kernel_trials import MASKS, Trial, distinct_layouts
+from nlm_jax.layers.kernel_choice import FUSED, fastest_on
+from nlm_jax.layers.kernel_trials import LAYOUTS, MASKS, Trial, trial_of
 
 # The largest relative error that rounding explains.
 LIMITS = {"float32": 1e-3, "bfloat16": 0.05}
@@ -64,7 +65,7 @@ def checks_for(devices: Devices) -> Iterator[Check]:
         case = ", ".join(f"{axis} {size}" for axis, size in mesh.items())
         error = partial(of_models.step_error, "decoder", "bfloat16", mesh)
         yield Check("step on a mesh", case, LIMITS["bfloat16"], error)
-        if mesh.get("tensor") or (mesh.get("fsdp") and devices.count % 2):
+        if "tensor" in mesh:
             error = partial(of_models.sharded_muon_error, mesh)
             yield Check("Muon on a mesh", case, LIMITS["float32"], error)
 
@@ -74,15 +75,21 @@ def _trials(devices: Devices) -> Iterator[Trial]:
     yield from (Trial("windowed", mask, "any") for mask in MASKS if "window" in mask)
     if devices.platform not in FUSED or devices.precision != "bfloat16":
         return
-    kernel = next(k for k in FUSED[devices.platform] if k != "cudnn" or devices.is_hopper_or_later)
-    for mask in MASKS:
-        yield from (Trial(kernel, mask, layout) for layout in distinct_layouts(kernel, mask))
-    for width in (128, 256) if devices.is_hopper_or_later or kernel == "splash" else (128,):
-        yield from (Trial(kernel, "causal", layout, width) for layout in ("single", "packed"))
+    kernel = fastest_on(devices)
+    for mask, rule in MASKS.items():
+        ways = (
+            way_of(kernel, "causal" in rule, rule.get("window"), **rows)
+            for rows in LAYOUTS.values()
+        )
+        for way in dict.fromkeys(ways):
+            yield trial_of(way, mask)
+            if mask == "causal" and way != "mask":
+                widths = (128,) if kernel == "cudnn-masked" else (128, 256)
+                yield from (trial_of(way, mask, head_width=width) for width in widths)
 
 
 def _meshes(count: int) -> Iterator[dict[str, int]]:
     if count > 1:
-        yield from ({"data": count}, {"data": 1, "fsdp": count})
-    if count % 2 == 0:
-        yield {"data": 1, "fsdp": count // 2, "tensor": 2}
+        even = 1 << (count.bit_length() - 1)  # Only a power of two divides the models' widths.
+        yield from ({"data": count}, {"data": 1, "fsdp": even})
+        yield {"data": 1, "fsdp": even // 2, "tensor": 2}

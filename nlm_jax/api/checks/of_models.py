@@ -1,5 +1,6 @@
 """Small random models that are trained and decoded here, beside a plain run on the CPU."""
 
+import math
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,6 @@ from jaxtyping import Array
 
 from nlm_jax.api.checks.of_kernels import relative_error
 from nlm_jax.config.presets import PRESETS
-from nlm_jax.hardware import present_devices
 from nlm_jax.layers.kernel_choice import for_inference
 from nlm_jax.layers.stack import configured
 from nlm_jax.models import Decoder, EncoderDecoder
@@ -42,7 +42,7 @@ ONE_DEVICE = {"data": 1}
 def step_error(name: str, precision: str, mesh: dict[str, int]) -> float:
     """Compare the trainer's gradients with those of the plain ops in float32 on the CPU."""
     settings = {"train.precision": precision, "mesh": mesh}
-    model, batch = _random(name), _batch(name, rows=4 * present_devices().count)
+    model, batch = _random(name), _batch(name, rows=_rows(mesh))
     trained = fit(model, summed_loss, [batch], steps=1, optimizer=optax.sgd(1.0), settings=settings)
     graph, parameters = split_parameters(model)
 
@@ -90,7 +90,7 @@ def resume_error() -> float:
 
 def sharded_muon_error(mesh: dict[str, int]) -> float:
     """Compare a step of Muon on a mesh with the same step on one device."""
-    model, batch = _random("decoder"), _batch("decoder", rows=4 * present_devices().count)
+    model, batch = _random("decoder"), _batch("decoder", rows=_rows(mesh))
     # Float32 and a large epsilon keep the optimizer from magnifying what is only rounding.
     settings = {"optim.name": "muon", "optim.eps": 1.0, "train.precision": "float32"}
     found, expected = (
@@ -100,6 +100,10 @@ def sharded_muon_error(mesh: dict[str, int]) -> float:
         for each in (mesh, ONE_DEVICE)
     )
     return relative_error(found, expected)
+
+
+def _rows(mesh: dict[str, int]) -> int:
+    return 4 * math.prod(mesh.values())
 
 
 def _change(trained: nnx.Module, model: nnx.Module) -> Parameters:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import starmap
 from typing import Any, TypeVar
 
@@ -111,7 +111,8 @@ def capacity_for(config: NetworkConfig, held: int, mesh: AnyMesh, devices: Devic
     # This goes by the model's limit, so that every call gets the shapes that were warmed up.
     for_a_token = in_one_block(config, Rows(config.max_positions))
     tokens = devices.fitting(for_a_token + 4 * config.vocab_size, held, 1024, most=2**15)
-    return Capacity(row_devices(mesh), tokens, texts=MOST_TEXTS)
+    takes_offsets = devices.is_hopper_or_later and config.precision == "bfloat16"
+    return Capacity(row_devices(mesh), tokens, texts=MOST_TEXTS if takes_offsets else None)
 
 
 def results(
@@ -119,12 +120,20 @@ def results(
 ) -> Iterator[tuple[About, Any]]:
     """Run `function(model, batch)`, compiled, with the rows split over the mesh.
 
-    The rows must be laid out by `batches`, or hold one text each. Each NumPy result comes with what
-    came with its batch. The host stays a batch ahead, so the devices never wait for it.
+    Each NumPy result comes with what came with its batch. The host stays a batch ahead, so the
+    devices never wait for it.
     """
-    graph, parameters = split_parameters(for_inference(model, MOST_TEXTS))
-    parameters, running = arranged(parameters), deque[tuple[About, Any]]()
+
+    @cache
+    def prepared(most_texts: int | None) -> tuple[Graph, Parameters]:
+        graph, parameters = split_parameters(for_inference(model, most_texts))
+        return graph, arranged(parameters)
+
+    running = deque[tuple[About, Any]]()
     for about, batch in work:
+        inputs = batch.get("inputs", batch)
+        is_crowded = "segments" in inputs and inputs["segments"].max() > MOST_TEXTS
+        graph, parameters = prepared(None if is_crowded else MOST_TEXTS)
         placed = batch if mesh.size == 1 else put(batch, by_rows(mesh))
         running.append((about, _forward(function, graph, mesh, parameters, placed)))
         if len(running) > 1:

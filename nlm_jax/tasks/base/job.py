@@ -1,6 +1,5 @@
 """What `train` needs of a task for one run."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from jaxtyping import PRNGKeyArray
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig, Precision, TransformerConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.batches import COMPILATION_FLOPS, ON_AN_ACCELERATOR, BatchPlan
+from nlm_jax.data.batches import COMPILATION_FLOPS, ON_AN_ACCELERATOR, SAMPLED_STEPS, BatchPlan
 from nlm_jax.data.order import Order
-from nlm_jax.data.packing import EMPTY, Lengths, Placement, Shape, shape_for
+from nlm_jax.data.packing import EMPTY, Lengths, Placement, Shape, tightest_shape
 from nlm_jax.data.reading import Reading
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.layers.stack import configured
@@ -51,8 +50,8 @@ class Advice(NamedTuple):
 class Load(NamedTuple):
     """What a step's batch holds, as far as its memory goes."""
 
-    tokens: float
-    length: int  # of its rows, which is that of the longest example
+    rows: int
+    length: int  # of each, which is that of the longest example
     logit_share: float = 0.0  # of the tokens, which get logits over the vocabulary
     has_source: bool = False  # of about as many tokens again, for an encoder
     texts: int = 1  # in a row, at most
@@ -106,12 +105,15 @@ class Job(ABC):
         return training_order(self.sizes, config.train, examples, self.start.history)
 
     def load(self, config: RunConfig) -> Load:
-        size, length = self.order(config).batch_size, int(self.sizes.max())
-        mean = self.mixture.mean_size if self.mixture else self.sizes.mean()
-        rows = math.ceil(size * mean / length)
-        texts = 1 if size <= rows else shape_for(size, rows, length).slots
+        """Describe the heaviest of the first batches, were it also to hold the longest example."""
+        order, length = self.order(config), int(self.sizes.max())
+        steps = range(min(config.train.steps or 1, SAMPLED_STEPS))
+        heaviest = np.sort(max((self.sizes[order.batch(step)] for step in steps), key=np.sum))
+        heaviest[-1] = length
+        rows, _, slots = tightest_shape(heaviest, length, 1, len(heaviest))
         has_source = self.start.config.family == "encoder-decoder"
-        return Load(size * mean, length, self.task.logit_share(config.train), has_source, texts)
+        texts = 1 if len(heaviest) <= rows else slots
+        return Load(rows, length, self.task.logit_share(config.train), has_source, texts)
 
     def work(self) -> Work:
         tokens = float(self.sizes.mean())

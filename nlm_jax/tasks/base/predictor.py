@@ -33,7 +33,7 @@ class Predictor:
         return False
 
     def widen(self) -> bool:
-        """Hold in float32 what was left as it is stored, and say whether there was any."""
+        """Widen any matrices that are in bfloat16 only to save memory, and say if there were."""
         was_narrowed, self._is_narrowed = self._is_narrowed, False
         if was_narrowed:
             self.module = in_float32(self.module)
