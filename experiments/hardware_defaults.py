@@ -38,7 +38,7 @@ STUDIES = {
         "classify",
         "glue/SST-2/train.tsv",
         "accuracy",
-        {"cpu": {}, "both": LARGER | NO_DROPOUT, "larger batch": LARGER},
+        {"cpu": {}, "both": LARGER | NO_DROPOUT},
         test="glue/SST-2/dev.tsv",
     ),
     "banking77": Study(
@@ -46,14 +46,6 @@ STUDIES = {
     ),
     "trec-64": Study(
         "classify", "trec/k64_s0.csv", "accuracy", DROPOUT, test="trec/test.csv", seeds=5
-    ),
-    "cola-bert-base": Study(
-        "classify",
-        "glue/CoLA/train.tsv",
-        "accuracy",
-        DROPOUT,
-        {"model.name": "google-bert/bert-base-uncased", "data.text": 4, "data.label": 2},
-        test="glue/CoLA/dev.tsv",
     ),
     "shakespeare-distilgpt2": Study(
         "lm",

@@ -123,7 +123,9 @@ def test_fit_takes_the_fused_kernel_or_says_why_not(trusted_cudnn, capsys):
 def test_fit_widens_a_decoder_that_was_loaded_in_bfloat16():
     module = nlm_jax.load(helpers.RELEASED / "format-2/decoder", precision="bfloat16").module
     trained = fitted(module, **{"optim.lr": 1e-5})
-    before, after = (np.asarray(m.stack.blocks.feed_forward.up.kernel[...]) for m in (module, trained))
+    before, after = (
+        np.asarray(m.stack.blocks.feed_forward.up.kernel[...]) for m in (module, trained)
+    )
     assert (before != after).all()
 
 
