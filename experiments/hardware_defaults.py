@@ -40,6 +40,7 @@ STUDIES = {
         "accuracy",
         {"cpu": {}, "both": LARGER | NO_DROPOUT},
         test="glue/SST-2/dev.tsv",
+        seeds=2,
     ),
     "banking77": Study(
         "classify", "banking77/train.csv", "accuracy", DROPOUT, test="banking77/test.csv", seeds=5
