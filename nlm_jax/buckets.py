@@ -3,7 +3,10 @@
 import hashlib
 import os
 import re
+import secrets
 import shutil
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,9 +16,19 @@ from etils import epath
 from etils.epath.backend import fsspec_backend
 
 from nlm_jax.errors import NlmError, first_line
-from nlm_jax.files import KEPT, LOCK, atomically, cache_folder, remove, write_text
+from nlm_jax.files import (
+    KEPT,
+    LOCK,
+    WEIGHTS,
+    atomically,
+    cache_folder,
+    private_cache,
+    remove,
+    write_text,
+)
 
-NEVER_READ = ("checkpoints", "tensorboard", KEPT)  # from the copy
+NEVER_READ = ("checkpoints", "tensorboard", KEPT, WEIGHTS)  # from the copy
+RENEWAL, LEASE = 20, 120  # seconds between the writes of a lock, and until one counts as abandoned
 
 
 def as_url(place: str | Path) -> str | None:
@@ -59,7 +72,8 @@ class Mirror:
 
     def fetch(self, skip: tuple[str, ...] = ()) -> None:
         """A copy that a run is training in is newer than the bucket, and is left alone."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        private_cache("buckets")
+        self.path.mkdir(exist_ok=True)
         lock = filelock.FileLock(self.path / LOCK, timeout=0)
         turn = filelock.FileLock(f"{self.path}.lock")  # Readers wait for each other.
         with turn, suppress(filelock.Timeout), lock, _reaching(self.url) as folder:
@@ -70,11 +84,45 @@ class Mirror:
                 )
             _download(folder, self.path, skip + NEVER_READ)
 
+    def lock(self) -> None:
+        """Take the bucket's folder for this copy. A trainer that is killed lets its lease lapse."""
+        if not (name := self.path.with_name(f"{self.path.name}.name")).exists():
+            write_text(name, secrets.token_hex(16))
+        self._name, self._done = name.read_text(encoding="utf-8"), threading.Event()
+        with _reaching(self.url) as folder:
+            lock = folder / LOCK
+            if lock.exists() and time.time() - lock.stat().mtime < LEASE:
+                self._check_lock(folder)
+            lock.write_text(self._name)
+        self._renewing = threading.Thread(target=self._renew, daemon=True)
+        self._renewing.start()
+
+    def _renew(self) -> None:
+        while not self._done.wait(RENEWAL):
+            with suppress(NlmError), _reaching(self.url) as folder:
+                self._check_lock(folder)
+                (folder / LOCK).write_text(self._name)
+
+    def _check_lock(self, folder: epath.Path) -> None:
+        if (folder / LOCK).exists() and (folder / LOCK).read_text() != self._name:
+            raise NlmError(
+                f"Another process is training in {self.url}.\nWait for it, or give another --out. "
+                f"If it was killed, its lock lapses after {LEASE} seconds."
+            )
+
+    def unlock(self) -> None:
+        self._done.set()
+        self._renewing.join()
+        with suppress(NlmError), _reaching(self.url) as folder:
+            self._check_lock(folder)
+            (folder / LOCK).unlink()
+
     def publish(self, first: str, last: str) -> None:
         """Upload what has changed, with the files of these names first and last."""
         files = (file for file in self.path.rglob("[!.]*") if file.is_file())
         names = [file.relative_to(self.path).as_posix() for file in files]
         with _reaching(self.url) as folder:
+            self._check_lock(folder)  # Of two that took it at once, the later one has it.
             for name in sorted(names, key=lambda name: (name == last) - (name == first)):
                 if not _are_alike(here := self.path / name, there := folder / name):
                     _copy(here, there)
@@ -108,7 +156,7 @@ def _copy(source: Path | epath.Path, target: Path | epath.Path) -> None:
 def _names_in(folder: epath.Path) -> set[str]:
     """An object's name is any text, and must not lead out of the copy."""
     entries = folder.iterdir() if folder.exists() else ()
-    return {entry.name for entry in entries if entry != folder and entry.name != ".."}
+    return {entry.name for entry in entries if entry != folder and entry.name not in ("..", LOCK)}
 
 
 def _are_alike(here: Path, there: epath.Path) -> bool:

@@ -17,9 +17,10 @@ import filelock
 
 from nlm_jax.errors import NO_ROOM, NlmError
 
-FORMAT_VERSION = 2  # of run folders and model folders
+FORMAT_VERSION = 3  # of run folders and model folders
 UNFINISHED = ".unfinished"
 KEPT = "kept"  # in a run folder, with a model for each step that is kept
+WEIGHTS = "weights"  # in the folder of a finished `fit`
 LOCK = ".lock"  # in a folder that a process is training in
 
 
@@ -34,19 +35,35 @@ def cache_folder() -> Path:
     return user_path(os.environ.get("NLM_CACHE") or usual)
 
 
+def private_cache(kind: str) -> Path:
+    """Make a folder in the cache that only this user can open, since it tells of their data."""
+    (folder := cache_folder() / kind).mkdir(parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
+def _make_private(path: Path) -> None:
+    for entry in (path, *path.rglob("*")):
+        entry.chmod(entry.stat().st_mode & 0o700)
+
+
 def cached_folder(
     kind: str, name: str, is_whole: Callable[[Path], bool], write: Callable[[Path], None]
 ) -> Path:
     """A folder in the cache, which one process writes if it is not there."""
     if is_whole(folder := cache_folder() / kind / name):
+        with suppress(OSError):  # An earlier release left it open, and it may be read-only now.
+            private_cache(kind)
         return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        private_cache(kind)
         with filelock.FileLock(folder.with_suffix(".lock")):
             if not is_whole(folder):
                 remove_drafts(folder)
                 with atomically(folder) as draft:
                     write(draft)
+                    _make_private(draft)
     except OSError as error:
         raise NlmError(
             f"The cache, {cache_folder()}, cannot be written: {error.strerror or error}.\n"
@@ -69,9 +86,10 @@ def remembered(paths: Sequence[Path], key: object, work_out: Callable[[], Any]) 
         return json.loads(note.read_bytes())
     text = json.dumps(work_out())
     with suppress(OSError):  # It only saves time.
-        note.parent.mkdir(parents=True, exist_ok=True)
+        private_cache("notes")
         if stamps() == before:
             write_text(note, text)
+            _make_private(note)
     return json.loads(text)
 
 
@@ -82,7 +100,7 @@ def atomically(path: Path) -> Iterator[Path]:
     Each writer has a draft of its own, so of two at once one wins whole.
     """
     path = path.resolve()  # a link is written through, and not replaced
-    draft, old = (path.with_name(f".{path.name}.{secrets.token_hex(4)}{UNFINISHED}") for _ in "12")
+    draft, old = _draft_of(path), _draft_of(path)
     try:
         yield draft
         for file in draft.rglob("*") if draft.is_dir() else [draft]:
@@ -105,6 +123,31 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(old)
 
 
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{UNFINISHED}")
+
+
+def is_an_output(path: Path) -> bool:
+    """Whether a file is still as a command wrote it. One that was moved is being kept."""
+    receipt = _receipt(path)
+    return receipt.is_file() and receipt.read_bytes() == _digest(path)
+
+
+def note_output(path: Path) -> None:
+    with suppress(OSError):  # Without a cache, the next command just needs --overwrite.
+        private_cache("outputs")
+        _receipt(path).write_bytes(_digest(path))
+
+
+def _receipt(path: Path) -> Path:
+    return cache_folder() / "outputs" / hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def remove_drafts(path: Path) -> None:
     """Those that a killed process has left. The caller holds a lock that keeps writers out."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.*{UNFINISHED}"):
@@ -112,8 +155,9 @@ def remove_drafts(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """A folder loses its name first, so that a kill cannot leave half of it there."""
     if path.is_dir():
-        shutil.rmtree(path)
+        shutil.rmtree(path if path.suffix == UNFINISHED else path.rename(_draft_of(path)))
     else:
         path.unlink(missing_ok=True)
 

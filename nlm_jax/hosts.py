@@ -84,10 +84,15 @@ def of_the_first(number: int) -> int:
     return int(multihost_utils.broadcast_one_to_all(np.uint32(number))) if are_several() else number
 
 
+def agree(value: object) -> bool:
+    """Whether every host has this value. They must all call this."""
+    digest = np.uint32(crc32(repr(value).encode()))
+    return not (are_several() and np.ptp(multihost_utils.process_allgather(digest)))
+
+
 def check_alike(*choices: object) -> None:
     """Refuse to go on unless the hosts have chosen alike, since each would wait for the others."""
-    digest = np.uint32(crc32(repr(choices).encode()))
-    if are_several() and np.ptp(multihost_utils.process_allgather(digest)):
+    if not agree(choices):
         raise NlmError(
             "The hosts have chosen different attention kernels or micro-batches.\n"
             "Run nlm check on each of them, to find the one whose devices differ."

@@ -1,5 +1,6 @@
 """Tables that a Python program passes in place of a file. Readers find one by a name, as a file."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -35,9 +36,13 @@ def records(source: str) -> Iterator[Any]:
         raise NlmError(f"{source} was a table in a Python program.\nPass it again, from Python.")
     if isinstance(table, Mapping):
         return _of_columns(source, table)
+    names = list(getattr(table, "column_names", getattr(table, "columns", ())))
+    if twice := [name for name, count in Counter(map(str, names)).items() if count > 1]:
+        raise NlmError(f"{source} has more than one column called {twice[0]!r}.\nRename them.")
     if isinstance(getattr(table, "features", None), Mapping):
         return (_with_names(record, table.features) for record in table.with_format(None))
     if hasattr(table, "notna"):  # pandas has several kinds of missing value.
+        table = _with_index(table)
         return iter(table.astype(object).where(table.notna(), None).to_dict("records"))
     for method in ("to_pylist", "to_dicts"):  # of Arrow, and of Polars
         if hasattr(table, method):
@@ -45,6 +50,18 @@ def records(source: str) -> Iterator[Any]:
     if isinstance(table, Sequence):
         return (dict(record) if isinstance(record, Mapping) else None for record in table)
     raise NlmError(f"{source} is a {type(table).__name__}.\nGive a DataFrame or a list of dicts.")
+
+
+def _with_index(frame: Any) -> Any:
+    """Make a column of each level of a DataFrame's index that has a name or holds prose."""
+    for level, name in enumerate(frame.index.names):
+        values = frame.index.get_level_values(level)
+        is_prose = sum(isinstance(v, str) and " " in v for v in values) > len(values) / 2
+        name = "row name" if name is None and is_prose else name
+        if name is not None and name not in frame.columns:
+            frame = frame.copy(deep=False)
+            frame.insert(0, name, list(values))
+    return frame
 
 
 def _of_columns(source: str, columns: Mapping[Any, Any]) -> Iterator[dict[Any, Any]]:

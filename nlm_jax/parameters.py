@@ -1,6 +1,7 @@
 """A module as its structure and a flat dict of arrays, which is what `jax.jit` and files take."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from nlm_jax.errors import NlmError
@@ -140,7 +142,9 @@ def parameter_axes(module: nnx.Module) -> dict[str, Axes]:
     """A name, or None, for each axis of each parameter. A stack's first axis has none."""
     found = {}
     for path, parameter in nnx.to_flat_state(nnx.state(module, nnx.Param)):
-        named = parameter.get_metadata().get("axes", ())
+        metadata = parameter.get_metadata()  # Flax's own annotations have the other two names.
+        stated = (metadata.get(key) for key in ("axes", "out_sharding", "sharding_names"))
+        named = tuple(next((names for names in stated if isinstance(names, Sequence | P)), ()))
         unnamed = len(parameter.get_value().shape) - len(named)
         found[dotted(path)] = (None,) * unnamed + named
     return found

@@ -22,6 +22,8 @@ ROWS = ("data", "fsdp")  # the mesh axes that split a batch
 # need one sum over the tensor axis (Shoeybi et al. 2019).
 RULES = {"width": "fsdp", "heads": "tensor", "hidden": "tensor", "vocabulary": "tensor"}
 RULES |= {"experts": "tensor"}
+# Flax's annotations name the mesh's own axes, and its guides call the tensor axis "model".
+OF_THE_MESH = {axis: axis for axis in AXES} | {"model": "tensor"}
 AUTO = (AxisType.Auto,) * len(AXES)  # the compiler carries shardings through the model
 AnyMesh = Mesh | AbstractMesh
 Shardings = dict[str, NamedSharding]
@@ -117,7 +119,12 @@ def shardings_of_any(module: nnx.Module, mesh: AnyMesh) -> Shardings:
 
 def _sharding(shape: tuple[int, ...], axes: Axes, mesh: AnyMesh) -> NamedSharding:
     def split(size: int, axis: str | None) -> str | None:
-        over = RULES.get(axis or "")
+        over = (RULES | OF_THE_MESH).get(axis or "")
+        if axis is not None and over is None:
+            raise NlmError(
+                f"A parameter has the axis {axis!r}, by which nothing can be sharded.\n"
+                f"Name it None or one of {listing(RULES | OF_THE_MESH)}."
+            )
         return over if over and mesh.shape[over] > 1 and size % mesh.shape[over] == 0 else None
 
     return NamedSharding(mesh, PartitionSpec(*map(split, shape, axes)))

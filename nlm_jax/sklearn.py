@@ -1,6 +1,5 @@
 """A text classifier and a text regressor for scikit-learn."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,13 +24,14 @@ from nlm_jax import console
 from nlm_jax.api.model import Model
 from nlm_jax.api.run import train
 from nlm_jax.config.settings import flatten
-from nlm_jax.data.values import loose_key
+from nlm_jax.data.label_sets import GRADES, are_flags, are_grades
+from nlm_jax.data.text import tidy
 
 __all__ = ["TextClassifier", "TextRegressor"]
 COLUMNS = ("text", "pair")
 # The labels are a program's, and so are taken as they are.
 USUAL = {"data.keep_totals": True, "data.decimal": "point", "train.round_shapes": True}
-# Scoring is scikit-learn's part, so every row is trained on, unless one of these keys is set.
+# A regressor has nothing to calibrate, so it learns from every row unless one of these is set.
 SCORING = {"data.eval", "data.eval_share", "train.folds", "train.keep_best", "train.patience"}
 
 
@@ -63,17 +63,18 @@ class _TextEstimator(BaseEstimator):
         tags.input_tags.two_d_array = False
         return tags
 
-    def _train(self, task: str, columns: list[list[str]], labels: list[Any], **usual: Any) -> None:
+    def _trained(
+        self, task: str, columns: list[list[str]], labels: list[Any], usual: dict[str, Any]
+    ) -> Model:
         check_consistent_length(columns[0], labels)
-        asked = flatten(self.settings or {})
-        usual |= USUAL | ({} if asked.keys() & SCORING else {"data.eval_share": 0})
         table = dict(zip(COLUMNS, columns, strict=False))
         with TemporaryDirectory() as out, console.quietly(not self.verbose, but_warnings=True):
-            options: Any = {"text": list(table), "label": "label", "settings": usual | asked}
+            options: Any = {"text": list(table), "label": "label", "settings": USUAL | usual}
+            options["settings"] |= flatten(self.settings or {})
             model = train(
                 task, model=self.model, data=table | {"label": labels}, out=out, **options
             )
-            self.model_ = model._detached()
+            return model._detached()
 
     def _predictions(self, X: Any) -> list[dict[str, Any]]:
         check_is_fitted(self)
@@ -87,6 +88,10 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
     After `fit`, `model_` is the trained `Model` and `classes_` lists the classes.
     """
 
+    classes_: np.ndarray
+    _names: list[str]
+    _label_form: str
+
     def fit(self, X: Any, y: Any) -> Self:
         """Fine-tune the model, and return `self`.
 
@@ -94,11 +99,14 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
         each text. For multi-label classification, it has a list of classes or a row of zeros and
         ones for each text.
         """
-        self._label_form = _label_form(y)
-        if self._label_form == "one":
+        y = _without_a_lone_column(y)
+        form = _label_form(y)
+        if form == "one":
             check_classification_targets(y := column_or_1d(y, warn=True))
             places = (encoder := LabelEncoder()).fit_transform(y)
-        elif self._label_form == "lists":
+        elif form == "lists":
+            if are_grades([list(map(str, row)) for row in y]):
+                raise ValueError(f"The rows of y {GRADES}")
             flags = (encoder := MultiLabelBinarizer()).fit_transform(y)
         else:
             flags = (
@@ -107,16 +115,20 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
                 else np.array(y if hasattr(y, "columns") else [*y])
             )
             encoder = LabelEncoder().fit(range(flags.shape[1]))
-        has_names = self._label_form == "flags" and hasattr(y, "columns")
-        self.classes_ = np.asarray(y.columns) if has_names else encoder.classes_
-        if len(self.classes_) < 2:
+        has_names = form == "flags" and hasattr(y, "columns")
+        classes = np.asarray(y.columns) if has_names else encoder.classes_
+        if len(classes) < 2:
             raise ValueError("y has only one class, and a classifier needs at least two.")
-        self._names = names = _names(self.classes_)
-        if self._label_form == "one":
-            labels = [names[place] for place in places]
+        names = _names(classes, form)
+        usual: dict[str, Any] = {"data.exact_labels": True}
+        if form == "one":
+            labels: list[Any] = [names[place] for place in places]
+            usual["data.label_separator"] = "none"
         else:
             labels = [[names[place] for place in np.flatnonzero(row)] for row in flags]
-        self._train("classify", _columns(X), labels, **{"data.exact_labels": True})
+        model = self._trained("classify", _columns(X), labels, usual)
+        # Nothing has changed before here, so a fit that fails leaves the estimator as it was.
+        self.model_, self.classes_, self._names, self._label_form = model, classes, names, form
         return self
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "texts classes"]:
@@ -135,6 +147,7 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy. A multi-label prediction counts only if all its labels are right."""
         predicted = self.predict(X)
+        y = _without_a_lone_column(y) if self._label_form == "one" else y
         if _label_form(y) == "lists":  # which may hold a class that training lacked
             chosen = (self.classes_[row > 0] for row in predicted)
             both = MultiLabelBinarizer().fit_transform([*y, *chosen])
@@ -161,7 +174,8 @@ class TextRegressor(RegressorMixin, _TextEstimator):
         for each text.
         """
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=float, input_name="y")
-        self._train("regress", _columns(X), y.tolist())
+        usual = {} if flatten(self.settings or {}).keys() & SCORING else {"data.eval_share": 0}
+        self.model_ = self._trained("regress", _columns(X), y.tolist(), usual)
         return self
 
     def predict(self, X: Any) -> Float[np.ndarray, " texts"]:
@@ -181,6 +195,15 @@ def _columns(X: Any) -> list[list[str]]:
     return [list(map(str, column)) for column in table.T]
 
 
+def _without_a_lone_column(y: Any) -> Any:
+    """A list of one label for every text is a column of classes."""
+    if isinstance(y, list | tuple) or getattr(y, "ndim", None) == 1:
+        rows = list(_rows(y))
+        if rows and all(isinstance(r, list | tuple | np.ndarray) and len(r) == 1 for r in rows):
+            return [label for (label,) in rows]
+    return y
+
+
 def _label_form(y: Any) -> str:
     if y is None:
         raise ValueError("The classifier requires y to be passed, but the target y is None.")
@@ -196,10 +219,10 @@ def _rows(y: Any) -> Any:
     return y if hasattr(y, "__iter__") else np.asarray(y)
 
 
-def _names(classes: Any) -> list[str]:
-    """The model has the classes' own names, if a file could hold those as they are."""
+def _names(classes: Any, form: str) -> list[str]:
+    """The model has the classes' own names, if a table's cells could hold those as they are."""
     names = list(map(str, classes))
-    is_plain = all(re.fullmatch(r"[^\W\d](?:[\w /&+-]*\w)?|0|-?[1-9]\d*", name) for name in names)
-    if is_plain and len({loose_key(name) for name in names}) == len(names):
+    is_plain = all(name and name == tidy(name) for name in names) and len({*names}) == len(names)
+    if is_plain and (form == "one" or not are_flags((*names,))):
         return names
     return [f"class_{place}" for place in range(len(names))]

@@ -27,6 +27,7 @@ from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
 from nlm_jax.parameters import join_parameters, split_parameters
 
 RELEASED = Path(__file__).parent / "released"
+INPUTS = Path(__file__).parent / "inputs"  # small files of awkward kinds, with model-made labels
 NLM = [sys.executable, "-m", "nlm_jax"]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GOOD, BAD = ["great", "lovely", "fine"], ["awful", "dull", "poor"]
@@ -142,6 +143,18 @@ def reviews(count, seed=0):
 
 def story(lines, seed=0):
     return "".join(f"{text}.\n" for text, _ in reviews(lines, seed))
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def shown(task, path, *flags):
+    """Return what `nlm data` reads from a file, or its message if it refuses the file."""
+    result = nlm("data", task, path, "--json", *flags)
+    assert result.exit_code in (0, 2), result.exception
+    return result.stderr if result.exit_code else json.loads(result.stdout)
 
 
 def write_csv(path, rows):

@@ -36,6 +36,8 @@ def audit_labels(config: RunConfig, fine_tunes: bool, out: Path | None, overwrit
         with TemporaryDirectory() as scratch:
             job = prepare(config, Path(scratch, "tokenizer"))
         assert isinstance(job, FineTuningJob)
+        if config.model.name is None:  # Each fold is to have the whole file's encoder.
+            config = apply(config, {"model.name": job.start.name})
         for warning in job.warnings():
             console.warn(warning)
         # Frozen vectors say little of how two texts relate, and a preset's say nothing.
@@ -70,6 +72,7 @@ def _fine_tuned(
     table = texts | {"label": [example.label for example in learned]}
     reading = {"text": list(texts), "label": "label", "exact_labels": True, "keep_totals": True}
     reading |= {"eval_share": 0, "max_length": max_length, "windows": config.data.windows}
+    reading["truncation_side"] = config.data.truncation_side
     with in_memory.as_sources(rows=table) as (source,), TemporaryDirectory() as out:
         config = apply(replace(config, data=DataConfig(source)), {"data": reading})
         with console.quietly():

@@ -47,7 +47,7 @@ def explore(folder: ModelFolder, module: Any, body: Any, inputs: tracing.Inputs)
         }
         for prefix, stack in sorted(stacks_of(body).items(), reverse=True)
     ]
-    return Explorer(folder.name, stacks, _output(folder, module, body, inputs))
+    return Explorer(folder.shared_name, stacks, _output(folder, module, body, inputs))
 
 
 def _by_head(name: str, array: np.ndarray) -> np.ndarray:

@@ -22,6 +22,8 @@ from nlm_jax.models import Encoder, TokenClassifier
 from nlm_jax.parameters import count_parameters
 from nlm_jax.tasks.base.embedder import sentence_settings
 from nlm_jax.tasks.base.inference import outputs_for, token_outputs_for
+from nlm_jax.tasks.tag import Tag
+from nlm_jax.tokenizers.windows import OVERLAP
 
 GRAPH = "model.onnx"
 TOLERANCE = 1e-4  # of a probability, or of another number as a share of the largest
@@ -48,8 +50,14 @@ def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[st
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
     with atomically(out) as draft, console.spinner("Exporting"):
         draft.mkdir()
-        before = (sentences.prompt, sentences.lower_case) if sentences else ()
-        write_text(draft / "tokenizer.json", model.tokenizer.standalone(length, *before))
+        before = (sentences.prompt, sentences.lower_case) if sentences else ("", False)
+        overlap = 0
+        if isinstance(model._task, Tag):
+            overlap = min(OVERLAP, (length - sum(map(len, model.tokenizer.frame))) // 2)
+            write_json(draft / "tags.json", model._task.tags)
+            shutil.copyfile(Path(graph.__file__).with_name("tagger.py"), draft / "tagger.py")
+        standalone = model.tokenizer.standalone(length, *before, overlap=overlap)
+        write_text(draft / "tokenizer.json", standalone)
         if model.labels:
             write_json(draft / "labels.json", model.labels)
         if folder.details and (folder.path / CARD).exists():

@@ -202,7 +202,8 @@ def _update(config: RunConfig, network: NetworkConfig, arrays: RunArrays, mesh: 
         return bytes_on_a_device(arrays.trained)  # The updates may all exist before any is applied.
     if config.optim.name != "muon":
         return 0
-    stacks = [_whole_matrices(p) for name, p in arrays.trained.items() if is_orthogonalised(name)]
+    hidden = (p for n, p in arrays.trained.items() if is_orthogonalised(n, p, config.optim.muon_on))
+    stacks = list(map(_whole_matrices, hidden))
     if mesh.shape["fsdp"] * mesh.shape["tensor"] > 1:  # Trading a stack takes three more copies.
         stacks.append(3 * max(stacks, default=0))
     return item_size(network, platform(mesh)) * sum(stacks)

@@ -214,6 +214,8 @@ class Model:
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         labels = folder.config.labels if task else ()
         details |= {"task": task} if task else {}
+        if task == "embed":  # whose prompts are read by the format that it was trained in
+            details["format_version"] = folder.details["format_version"]
         folder.save(path, self._module, details, labels, folder.config.multi_label, dtype=dtype)
 
     def __copy__(self) -> "Model":
@@ -236,7 +238,7 @@ class Model:
             "precision": self._precision,
             "settings": settings,
         } | self._config.code.of_the_model()
-        return _unpickled, (files, self._folder.name, options, self.results)
+        return _unpickled, (files, self._folder.shared_name, options, self.results)
 
     def _detached(self) -> "Model":
         """From now on it needs nothing from its folder, which may be deleted."""
@@ -369,9 +371,9 @@ class Model:
         vectors, _ = self._embed(checked_texts(text), config)
         if config.embed.pooling == "none":
             return vectors
-        dense = sentence_settings(self._folder, config).dense
-        width = dense[-1].kernel.shape[1] if dense else self._folder.config.network.width
-        return np.array(vectors, np.float32).reshape(-1, width)
+        own = sentence_settings(self._folder, config)
+        width = own.dense[-1].kernel.shape[1] if own.dense else self._folder.config.network.width
+        return np.array(vectors, np.float32).reshape(-1, min(width, own.dimensions or width))
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
         self._keep_views()
@@ -384,7 +386,7 @@ class Model:
         second text of a pair. For a translator it is the translation, which by default is the
         model's own.
         """
-        return AttentionView(self._folder.name, self._trace(text, pair).maps)
+        return AttentionView(self._folder.shared_name, self._trace(text, pair).maps)
 
     def explore(self, text: str, pair: str | None = None) -> Explorer:
         """Return an HTML page that follows the forward pass on `text` step by step.

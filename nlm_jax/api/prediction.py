@@ -10,14 +10,17 @@ import numpy as np
 from nlm_jax import console
 from nlm_jax.api.model import Model, warn_of_empty_rows
 from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.config.run import Source
 from nlm_jax.config.settings import apply
 from nlm_jax.data.columns import Columns
 from nlm_jax.data.inputs import Input, InputLayout, Inputs, Texts
+from nlm_jax.data.locations import only
 from nlm_jax.data.table import Row, Table
 from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.outputs.predictions import SUFFIXES, Result, write_predictions
 from nlm_jax.outputs.replacing import output_file
+from nlm_jax.tasks.base.embedder import sentence_settings
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.base.task import Task
 
@@ -27,7 +30,7 @@ Show = Callable[[Sequence[Texts], Sequence[Prediction]], None]
 class Request(NamedTuple):
     parts: Iterable[list[Input]]
     rows: int
-    paths: Sequence[str] = ()
+    paths: Sequence[str] = ()  # of its files, with the source that names them
 
 
 class Output(NamedTuple):
@@ -53,14 +56,15 @@ def typed(texts: Sequence[str], pairs: Sequence[str] = (), task: Task | None = N
     return Request([part], len(part))
 
 
-def to_predict_for(model: Model, source: str) -> Request:
+def to_predict_for(model: Model, source: Source) -> Request:
     task = model._task.for_call(model._config)
     layout, columns = task.input_layout, task.columns_of(model._folder)
-    return _request(Inputs(layout, source, model._config.data, columns, model._predictor.problem))
+    data, problem = model._config.data, model._predictor.problem
+    return _request(Inputs(layout, only(source), data, columns, problem))
 
 
-def to_embed(model: Model, source: str) -> Request:
-    inputs = Inputs(InputLayout(), source, model._config.data, Columns())
+def to_embed(model: Model, source: Source) -> Request:
+    inputs = Inputs(InputLayout(), source := only(source), model._config.data, Columns())
     if len(inputs.reading.columns.text) > 1:
         raise NlmError(f"{source} has a pair of texts in each row.\nChoose one column with --text.")
     return _request(inputs)
@@ -68,7 +72,7 @@ def to_embed(model: Model, source: str) -> Request:
 
 def _request(inputs: Inputs) -> Request:
     console.say(inputs.reading.describe())
-    return Request(inputs.parts(), inputs.reading.rows, inputs.paths)
+    return Request(inputs.parts(), inputs.reading.rows, [*inputs.paths, inputs.reading.source])
 
 
 def predict(model: Model, request: Request, output: Output | None, show: Show | None) -> None:
@@ -97,6 +101,10 @@ def embed(model: Model, request: Request, output: Output | None, show: Show | No
     is_stated = folder.sentence_settings != SentenceSettings() or pooling
     if isinstance(folder.config.network, TransformerConfig) and not is_stated:
         console.say(f"No pooling was found for {folder.name}, so its tokens are averaged.")
+    if (prompts := sentence_settings(folder, model._config).pair_prompts) is not None:
+        console.say(
+            f"For search, give queries data.prefix={prompts[0]!r}, and documents {prompts[1]!r}."
+        )
 
 
 def _answer(

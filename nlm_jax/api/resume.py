@@ -1,6 +1,7 @@
 """Whether a run folder holds the run that is being asked for."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from jax.sharding import Mesh
@@ -8,6 +9,7 @@ from jax.sharding import Mesh
 from nlm_jax import __version__
 from nlm_jax.api.defaults import PATIENCE, resolve
 from nlm_jax.api.device_settings import fitted
+from nlm_jax.config.architecture import UNSTATED, Unstated
 from nlm_jax.config.run import ModelConfig, OptimConfig, RunConfig
 from nlm_jax.config.settings import (
     KEYS,
@@ -32,6 +34,7 @@ READING = {key for key in KEYS if key.startswith("data.")} - {
     "data.eval_share",
     "data.prefix",
     "data.windows",
+    "data.truncation_side",
     "data.weights",
 }
 # A job reads these to divide its rows, which is before the other automatic settings are settled.
@@ -104,6 +107,11 @@ def as_begun(asked: RunConfig, stored: dict[str, Any] | None) -> RunConfig:
     settings = {key: before[key] for key in chosen}
     if stored["format_version"] == 1:  # which took every row for an example
         settings["data.keep_totals"] = True
+    network: Any = asked.code.network
+    is_unstated = isinstance(getattr(network, "attention_dropout", None), Unstated)
+    if stored["format_version"] < 3 and is_unstated:  # which did not make it follow `dropout`
+        rate = {"attention_dropout": float(UNSTATED)}
+        asked = replace(asked, code=asked.code._replace(network=replace(network, **rate)))
     return apply(asked, settings)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -186,6 +187,8 @@ def _train(
     trackers: Sequence[Tracker],
 ) -> Progress:
     """Train, and save the model that is kept."""
+    if isinstance(job.start, ModelFolder):
+        job.start.pin(job.rereads_weights)
     model, train = job.set_up(config, mesh), config.train
     schedule = job.schedule()
     if new := sorted(job.start.new_parameters):
@@ -216,6 +219,11 @@ def _train(
         model, job, schedule, mesh, run, meter, trackers, finish, keep
     )
     save(run.model, model)
+    # RUN@STEP is to be one model, and this one may have been calibrated since it was kept.
+    step = progress.best_step or progress.step
+    if hosts.is_first() and run.kept(step).exists():
+        with atomically(run.kept(step)) as draft:
+            shutil.copytree(run.model, draft)
     if updates and isinstance(job.start, ModelFolder) and hosts.is_first():
         write_adapter(run.adapter, run.model, job.start, updates, train.lora_alpha)
     run.share()

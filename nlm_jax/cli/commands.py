@@ -99,6 +99,7 @@ def train(
     data_root: options.DataRoot = None,
     text: options.Text = None,
     label: options.Label = None,
+    group: options.Group = None,
     skip_bad_rows: options.SkipBadRows = False,
     encoding: options.Encoding = None,
     delimiter: options.Delimiter = None,
@@ -134,6 +135,7 @@ def data(
     source: Annotated[list[str], typer.Argument(metavar="SOURCE", help=options.SOURCE)],
     text: options.Text = None,
     label: options.Label = None,
+    group: options.Group = None,
     skip_bad_rows: options.SkipBadRows = False,
     encoding: options.Encoding = None,
     delimiter: options.Delimiter = None,
@@ -228,7 +230,7 @@ def predict(
             printing.print_stream(loaded.stream(texts[0]))
             return
         if source:
-            request = prediction.to_predict_for(loaded, source)
+            request = prediction.to_predict_for(loaded, tuple(source))
         else:
             request = prediction.typed(texts or [], pair or [], task)
         file = prediction.Output(output, overwrite) if output else None
@@ -268,7 +270,9 @@ def embed(
         from nlm_jax.api.model import load
 
         loaded = load(model, precision=precision, settings=options.settings_from(context))
-        request = prediction.to_embed(loaded, source) if source else prediction.typed(texts or [])
+        request = (
+            prediction.to_embed(loaded, tuple(source)) if source else prediction.typed(texts or [])
+        )
         file = prediction.Output(output, overwrite) if output else None
         show = printing.printer(prediction.format_vectors, as_json, output)
         prediction.embed(loaded, request, file, show)

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from nlm_jax import console
 from nlm_jax.config.settings import given, parse_assignments
+from nlm_jax.errors import NlmError
 from nlm_jax.tasks import TASK_NAMES
 
 
@@ -40,14 +40,15 @@ ModelArgument = Annotated[
 ]
 Texts = Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="Texts.")]
 Input = Annotated[
-    str | None, typer.Option("--input", metavar="SOURCE", help="Take the texts from a file.")
+    list[str] | None, typer.Option("--input", metavar="SOURCE", help="Take the texts from a file.")
 ]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=2."),
 ]
 Labels = Annotated[
-    str | None, typer.Option(metavar="A,B,C", help="Classes for an NLI model to choose among.")
+    list[str] | None,
+    typer.Option(metavar="A,B,C", help="Classes for an NLI model to choose among."),
 ]
 MinConfidence = Annotated[
     float | None, typer.Option(metavar="P", help="Give no label where the score is under this.")
@@ -64,6 +65,10 @@ Text = Annotated[
     _reading("--text", "COLUMN", "The text's column, by name or number from 1. Twice for a pair."),
 ]
 Label = Annotated[list[str] | None, _reading("--label", "COLUMN", "The label's column.")]
+Group = Annotated[
+    str | None,
+    _reading("--group", "COLUMN", "Rows that share its value stay on one side of a split."),
+]
 SkipBadRows = Annotated[
     bool, _reading("--skip-bad-rows", None, "Report bad rows and leave them out.")
 ]
@@ -91,15 +96,16 @@ def settings_from(context: typer.Context) -> dict[str, Any]:
     flags = {f"data.{name}": context.params.get(name) for name in READING}
     *earlier, flags["data.label"] = flags["data.label"] or [None]
     if earlier:
-        console.warn(
-            "Only the last --label is read. For a column of 0 and 1 for each class, give "
-            """--set 'data.label_columns=["sport", "news"]'."""
+        raise NlmError(
+            "--label is given more than once, and a model learns one column.\nFor a column of 0 "
+            """and 1 for each class, give --set 'data.label_columns=["sport", "news"]'."""
         )
     flags["data.text"] = flags["data.text"] or None
     flags["data.skip_bad_rows"] = flags["data.skip_bad_rows"] or None
     flags["decode.explain"] = context.params.get("explain") or None
     flags["decode.min_confidence"] = context.params.get("min_confidence")
+    flags["data.group"] = context.params.get("group")
     flags["train.branch"] = context.params.get("branch")
-    if (labels := context.params.get("labels")) is not None:
-        flags["decode.labels"] = [label.strip() for label in labels.split(",")]
+    if labels := context.params.get("labels"):
+        flags["decode.labels"] = [label.strip() for label in ",".join(labels).split(",")]
     return given(flags) | parse_assignments(context.params.get("assignments") or ())

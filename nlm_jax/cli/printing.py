@@ -55,9 +55,11 @@ def print_metrics(metrics: dict[str, Any], as_json: bool) -> None:
     if headline := metrics.get("headline"):
         sentence = "The {metric} is {value:.4g}, with a 95% interval of {low:.4g} to {high:.4g}."
         show(f"{sentence.format_map(headline)}\n{headline['basis']}\n")
+    elif reason := metrics.get("no_headline"):
+        show(f"{reason}\n")
     baselines = {"baseline": metrics.get("baseline", {})} | metrics.get("baselines", {})
     for name, value in metrics.items():
-        if not isinstance(value, dict):
+        if not isinstance(value, dict) and name != "no_headline":
             shown = format(value, {int: ",", str: ""}.get(type(value), ".4g"))
             beside = ", ".join(
                 f"{rival.replace('_', ' ')} {scores[name]:.4g}"

@@ -32,6 +32,7 @@ def audit(
     overwrite: options.Overwrite = False,
     text: options.Text = None,
     label: options.Label = None,
+    group: options.Group = None,
     skip_bad_rows: options.SkipBadRows = False,
     encoding: options.Encoding = None,
     delimiter: options.Delimiter = None,

@@ -1,9 +1,11 @@
 """The shape of a model. Every Transformer is a setting of these fields."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self, get_args
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, suggestion
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
 Cell = Literal["plain", "gru", "lstm"]
@@ -31,6 +33,38 @@ LARGEST |= dict.fromkeys(("token_types", "relative_buckets", "relative_distance"
 LARGEST |= dict.fromkeys(("max_positions", "position_offset", "window", "start_id"), 2**31 - 1)
 
 
+class Unstated(float):
+    """A rate of attention dropout that nobody has set, and that so follows `dropout`."""
+
+    __slots__ = ()
+
+
+UNSTATED = Unstated(0.1)
+
+
+def check_choices(config: Any) -> None:
+    """Refuse a value that its field does not list, such as a misspelt kind of norm."""
+    kind: Any = type(config)
+    for name, choices in _choices(kind).items():
+        if (value := getattr(config, name)) not in choices:
+            known = [choice for choice in choices if isinstance(choice, str)]
+            advice = suggestion(str(value), known) if known else "Give True or False."
+            raise NlmError(f"{name} is {value!r}. {advice}")
+
+
+@cache
+def _choices(kind: Any) -> dict[str, list[Any]]:
+    def of(annotation: Any) -> list[Any]:
+        if get_origin(annotation) in (Union, UnionType):
+            parts = list(map(of, get_args(annotation)))
+            return [choice for part in parts for choice in part] if all(parts) else []
+        if get_origin(annotation) is Literal:
+            return list(get_args(annotation))
+        return [True, False] if annotation is bool else [None] if annotation is NoneType else []
+
+    return {field.name: choices for field in fields(kind) if (choices := of(field.type))}
+
+
 @dataclass(frozen=True, kw_only=True)
 class RotaryScaling:
     """How a model slows its waves, to read more positions than it was first trained on."""
@@ -42,6 +76,9 @@ class RotaryScaling:
     many_turns: float = 32.0  # and a faster one is left alone
     amplitude: float = 1.0  # of the rotated queries and keys, with which YaRN sharpens attention
     whole_pairs: bool = True  # whether YaRN rounds those two limits to pairs of dimensions
+
+    def __post_init__(self) -> None:
+        check_choices(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +95,7 @@ class NetworkConfig:
     matrix_dtype: Precision = "float32"  # in which a folder's matrices are held, if none is trained
 
     def __post_init__(self) -> None:
+        check_choices(self)
         for name, most in LARGEST.items():
             if (size := getattr(self, name, None) or 0) > most:
                 raise NlmError(f"{name} is {size:,}, which is over the limit of {most:,}.")
@@ -148,7 +186,7 @@ class TransformerConfig(NetworkConfig):
     feed_forward_class: type | None = None
     norm_class: type | None = None
 
-    attention_dropout: float = 0.1
+    attention_dropout: float = UNSTATED
     attention_kernel: Kernel = "blockwise"
     packed: bool = True  # False promises that each row is one text, with any padding after it
     most_texts: int | None = None  # promises at most so many texts in a row, each in one piece
@@ -157,6 +195,8 @@ class TransformerConfig(NetworkConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.attention_dropout, Unstated):
+            object.__setattr__(self, "attention_dropout", Unstated(self.dropout))
         if self.heads < 1 or (self.head_width is None and self.width % self.heads):
             raise NlmError(f"A width of {self.width} does not divide into {self.heads} heads.")
         if self.heads % (self.key_value_heads or 1):
@@ -260,3 +300,6 @@ class HeadConfig:
     output_bias: bool = True  # and no bias there.
     hidden_bias: bool = True
     norm_like: TransformerConfig | None = None  # for a norm after the hidden layer, as ModernBERT's
+
+    def __post_init__(self) -> None:
+        check_choices(self)

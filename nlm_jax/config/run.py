@@ -1,5 +1,6 @@
 """The settings of a run. None means "work it out"; docs/commands.md explains each key."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -46,6 +47,19 @@ def _text_encoding(name: str) -> str:
 
 Encoding = Annotated[
     str, Field(description="an encoding, such as utf-8 or cp1250"), AfterValidator(_text_encoding)
+]
+
+
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error:
+        raise ValueError(pattern) from None
+    return pattern
+
+
+Pattern = Annotated[
+    str, Field(description="a regular expression"), AfterValidator(_regular_expression)
 ]
 
 
@@ -119,6 +133,7 @@ class DataConfig:
     weights: Weights | None = None
     text: tuple[str, ...] = ()
     label: str | None = None
+    group: str | None = None
     label_columns: tuple[str, ...] = ()
     label_separator: str | None = None
     exact_labels: bool = False
@@ -126,6 +141,7 @@ class DataConfig:
     max_length: Count | None = None
     prefix: str | None = None
     windows: bool | None = None
+    truncation_side: Literal["left", "right"] | None = None
     eval_share: Share | None = None
     skip_bad_rows: bool = False
     encoding: Encoding | None = None
@@ -134,6 +150,7 @@ class DataConfig:
     header: bool | None = None
     quoted: bool | None = None
     decimal: Literal["point", "comma"] | None = None
+    offsets: Literal["characters", "utf-16"] | None = None
 
     @property
     def held_out_share(self) -> float:
@@ -196,6 +213,7 @@ class OptimConfig:
     weight_decay: NonNegative = 0.01
     clip: Positive = 1.0
     ema: Share | None = None
+    muon_on: Pattern | None = None
 
 
 @dataclass(frozen=True)

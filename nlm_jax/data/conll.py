@@ -90,8 +90,14 @@ def read_word_rows(
             if not (is_sound(row) and row.cells[word] and row.cells[tag]):
                 return Sentence(table.path, row.line, [], [], RAGGED)
         words, tags = ([row.cells[column] for row in block] for column in (word, tag))
-        return Sentence(table.path, block[0].line, words, tags)
+        if not (has_spaces and all(len(word) == 1 for word in words)):
+            return Sentence(table.path, block[0].line, words, tags)
+        kept = [at for at, character in enumerate(words) if character != " "]
+        chosen = [words[at] for at in kept], [tags[at] for at in kept]
+        places = tuple((at, at + 1) for at in kept)
+        return Sentence(table.path, block[0].line, *chosen, None, "".join(words), places)
 
+    has_spaces = " " in table.values(word)
     chosen = f"words: column {table.columns[word]!r}; tags: {table.columns[tag]!r}"
     return Sentences(list(map(sentence, blocks)), [CONLL, chosen])
 
@@ -115,7 +121,7 @@ def _blocks(text: Iterable[str]) -> tuple[list[list[Row]], int]:
     # Only where tabs part the columns may a word hold a space. Other spaces belong to words.
     gap = " *\t *" if sum("\t" in line.strip() for line in filled) > len(filled) / 2 else "[ \t]+"
     rows = (
-        Row(number, tuple(re.split(gap, line.strip(" \t"))) if line.strip() else ())
+        Row(number, _cells(line, gap))
         for number, line in enumerate(lines, start=1)
         if not NOT_A_WORD.match(line)
     )
@@ -128,6 +134,12 @@ def _blocks(text: Iterable[str]) -> tuple[list[list[Row]], int]:
 
     sentences = (list(itertools.dropwhile(is_comment, block)) for block in blocks)
     return list(filter(None, sentences)), width
+
+
+def _cells(line: str, gap: str) -> tuple[str, ...]:
+    """In a file with a character on each line, a space before the first tab is such a one."""
+    cells = tuple(re.split(gap, line.strip(" \t"))) if line.strip() else ()
+    return (" ", *cells) if cells and line.startswith(" \t") else cells
 
 
 def _word_column(table: Table, config: DataConfig) -> int:

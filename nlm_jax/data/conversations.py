@@ -2,15 +2,25 @@
 
 import json
 from collections.abc import Collection
+from typing import Any
 
+from nlm_jax.data.screening import is_marked_wrong
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.values import parse_list
+from nlm_jax.data.text import verbatim
+from nlm_jax.data.values import Nested, parse_list, parse_number, with_types
 
-Message = dict[str, str]
+Message = dict[str, Any]
 REQUEST, INPUTS = "instruction and input", ("input", "context")
 LAYOUTS = [("messages",), ("conversations",), ("prompt", "completion"), ("prompt", "response")]
 LAYOUTS += [("instruction", "output"), ("instruction", "response")]
-ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+ROLES = {"human": "user", "observation": "tool", "function_response": "tool", "function": "tool"}
+ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant")
+NO_CONVERSATION = "a message lacks its role or its content"
+OPTIONS = "chat_template_kwargs."
+
+
+class BadConversation(Exception):
+    """Its text is the reason."""
 
 
 def layout_of(columns: Collection[str]) -> tuple[str, ...] | None:
@@ -20,38 +30,105 @@ def layout_of(columns: Collection[str]) -> tuple[str, ...] | None:
     return next((tuple(map(named.__getitem__, one)) for one in layouts if {*one} <= {*named}), None)
 
 
-def conversation(record: dict[str, str], layout: tuple[str, ...]) -> str | None:
-    """Its messages as JSON, or None if one of them lacks a role or a content."""
-    cells = [_joined(record, name.lower(), *INPUTS) for name in layout[:-1]]
-    cells.append(record.get(layout[-1], ""))
-    system = _joined(record, "system", "system_prompt") * (layout[0].lower() != "messages")
-    messages = _messages("system", system)
+def conversation(record: dict[str, str], layout: tuple[str, ...]) -> str:
+    """Return its messages as JSON. One that is outside the loss has a `weight` of 0.
+
+    If the chat template is also to be given tools or the like, the messages are in an object.
+    """
     try:
-        for asked, answered in parse_list(_joined(record, "history")) or []:
-            messages += _messages("user", asked) + _messages("assistant", answered)
-        for role, cell in zip(("user", "assistant"), cells, strict=False):
-            messages += _messages(role, cell) if layout[1:] else map(_turn, json.loads(cell))
-        kinds = {type(message[key]) for message in messages for key in ("role", "content")}
+        messages, options = _messages_in(record, layout), _for_the_template(record)
     except (ValueError, TypeError, KeyError, AttributeError):
-        return None
-    return json.dumps(messages, ensure_ascii=False) if kinds == {str} and all(cells) else None
+        raise BadConversation(NO_CONVERSATION) from None
+    if is_marked_wrong(record):
+        messages = list(map(_unlearned, messages))
+    return json.dumps({"messages": messages} | options if options else messages, ensure_ascii=False)
 
 
-def _messages(role: str, cell: str) -> list[Message]:
-    if cell.startswith('[{"') and '"role"' in cell and (turns := parse_list(cell)):
-        return turns
+def parsed(text: str) -> tuple[list[Message], dict[str, Any]]:
+    """Return the messages and the template's other inputs, from what `conversation` gave."""
+    found = json.loads(text)
+    return (found, {}) if isinstance(found, list) else (found.pop("messages"), found)
+
+
+def _messages_in(record: dict[str, str], layout: tuple[str, ...]) -> list[Message]:
+    messages = []
+    if layout[0].lower() != "messages" and (system := _joined(record, "system", "system_prompt")):
+        messages.append({"role": "system", "content": system})
+    for asked, answered in parse_list(_joined(record, "history")) or []:
+        messages += _turns("user", asked) + _turns("assistant", answered)
+    last = record.get(layout[-1], "")
+    if len(layout) == 1:
+        messages += map(_turn, _list_in(last))
+    else:
+        prompt = _joined(record, layout[0].lower(), *INPUTS)
+        if not (prompt and last):
+            raise BadConversation(NO_CONVERSATION)
+        if layout[0].lower() == "prompt":  # A base model needs the space between the two.
+            prompt, last = verbatim(prompt), verbatim(last)
+        messages += [*map(_unlearned, _turns("user", prompt)), *_turns("assistant", last)]
+    if not messages:
+        raise BadConversation(NO_CONVERSATION)
+    return messages
+
+
+def _for_the_template(record: dict[str, str]) -> dict[str, Any]:
+    listed = {"tools": record.get("tools"), "documents": record.get("documents")}
+    options = {name: _list_in(cell) for name, cell in listed.items() if cell and cell != "[]"}
+    if functions := _list_in(record.get("functions") or "[]"):
+        options["tools"] = [{"type": "function", "function": one} for one in functions]
+    flags = {"true": True, "false": False}
+    named = ((name, cell) for name, cell in record.items() if name.startswith(OPTIONS) and cell)
+    return options | {name.removeprefix(OPTIONS): flags.get(cell, cell) for name, cell in named}
+
+
+def _list_in(cell: str) -> list[Any]:
+    return with_types(cell) if isinstance(cell, Nested) else json.loads(cell)
+
+
+def _turns(role: str, cell: str) -> list[Message]:
+    if cell.startswith('[{"') and '"role"' in cell and parse_list(cell):
+        return list(map(_turn, _list_in(cell)))
     return [{"role": role, "content": cell}] if cell else []
 
 
 def _turn(turn: Message) -> Message:
-    if "from" not in turn:
-        return turn
-    return {"role": ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
+    """Return a message in the form that chat templates take."""
+    if "from" in turn:
+        rest = {key: value for key, value in turn.items() if key in ("weight", "loss", "train")}
+        turn = {"role": turn["from"], "content": turn["value"]} | rest
+    role, content = turn["role"].strip().lower(), turn.get("content")
+    # Parquet gives each message the fields of all the others, as nulls.
+    message = {key: value for key, value in turn.items() if value is not None}
+    if role == "function_call":
+        calls, content = json.loads(str(content)), ""
+    else:
+        calls = message.pop("function_call", [])
+    if calls:
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+    if isinstance(content, list):
+        if any(part.get("type", "text") != "text" for part in content):
+            raise BadConversation("a message has a part that is not text")
+        content = "".join(part["text"] for part in content)
+    elif content is None and message.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str | int | float):
+        raise BadConversation(NO_CONVERSATION)
+    message |= {"role": ROLES.get(role, role), "content": str(content)}
+    if parse_number(str(message.get("weight"))) not in (None, 0, 1):
+        raise BadConversation("a message has a weight other than 0 or 1")
+    is_wrong = is_marked_wrong({key: str(value) for key, value in message.items()})
+    return _unlearned(message) if is_wrong else message
+
+
+def _unlearned(message: Message) -> Message:
+    return message | {"weight": 0} if message["role"] == "assistant" else message
 
 
 def _joined(record: dict[str, str], *names: str) -> str:
     cells = {name.lower(): cell for name, cell in record.items()}
-    return "\n\n".join(filter(None, map(cells.get, names)))
+    first, *others = [*filter(None, map(cells.get, names))] or [""]
+    return "\n\n".join([first, *others]) if others else first  # A lone cell keeps its class.
 
 
 def with_requests(table: Table) -> Table:

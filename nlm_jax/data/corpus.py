@@ -13,7 +13,7 @@ from nlm_jax import __version__
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import token_ids
 from nlm_jax.data.columns import Columns, choose_columns
-from nlm_jax.data.conversations import conversation, layout_of
+from nlm_jax.data.conversations import BadConversation, conversation, layout_of, parsed
 from nlm_jax.data.locations import find_files, only
 from nlm_jax.data.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
@@ -27,7 +27,6 @@ from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import remembered
 from nlm_jax.tokenizers.parts import PART, parts
 
-NO_CONVERSATION = "a message lacks its role or its content"
 MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
 
 
@@ -47,7 +46,7 @@ class Corpus(Reading):
     encodings: dict[str, str] = field(default_factory=dict)  # of each text file
     has_chats: bool = False  # whether each record is a list of messages, as JSON
     has_ids: bool = False  # whether each record is token ids, as JSON
-    has_labels: bool = False  # with which some of those leave tokens out of the loss
+    has_labels: bool = False  # whether some record leaves tokens out of the loss
     largest_id: int = 0
     characters: int = 0
     first_passage: int = 0  # its characters; a first record is never held out
@@ -64,6 +63,16 @@ class Corpus(Reading):
     @cached_property
     def streams(self) -> list[TextFile]:
         return [TextFile(Path(path), encoding) for path, encoding in self.encodings.items()]
+
+    @property
+    def has_completions(self) -> bool:
+        """Whether its conversations are prompts with their completions, which need no template."""
+        return self.has_chats and self.columns.text[0].lower() == "prompt"
+
+    def texts(self, span: range) -> Iterator[str]:
+        """Yield the text in a span, without the JSON around a conversation's messages."""
+        for text, _ in self.passages(span):
+            yield from (m["content"] for m in parsed(text)[0]) if self.has_chats else [text]
 
     def amount(self) -> str:
         if self.has_ids:
@@ -106,17 +115,21 @@ class Corpus(Reading):
                 chosen[table.path] = self._choose_columns(table)
             names = chosen.get(table.path, ("",))
             for row in table.every_row():
-                record = table.record(row)
-                text = conversation(record, names) if self.has_chats else record.get(names[0], "")
-                text = token_ids.ids_of(record) if self.has_ids else text
-                if self.has_chats and record.get("answer") in UNUSED:
-                    yield BadRow(table.path, row.line, "the answer is not accept")
-                elif text and text.strip() and not row.problem:
-                    yield Passage(text)
-                else:
-                    problem = NO_CONVERSATION if self.has_chats else EMPTY_TEXT
-                    problem = token_ids.NOT_IDS if self.has_ids else problem
-                    yield BadRow(table.path, row.line, row.problem or problem)
+                found = row.problem or self._passage_of(table.record(row), names)
+                yield BadRow(table.path, row.line, found) if isinstance(found, str) else found
+
+    def _passage_of(self, record: dict[str, str], names: tuple[str, ...]) -> Passage | str:
+        """Return the record as a passage, or what is wrong with it."""
+        if self.has_ids:
+            return Passage(ids) if (ids := token_ids.ids_of(record)) else token_ids.NOT_IDS
+        if not self.has_chats:
+            return Passage(text) if (text := record.get(names[0], "")).strip() else EMPTY_TEXT
+        if record.get("answer") in UNUSED:
+            return "the answer is not accept"
+        try:
+            return Passage(conversation(record, names))
+        except BadConversation as error:
+            return str(error)
 
     def _choose_columns(self, table: Table) -> tuple[str, ...]:
         keys, stated = set(map(name_key, table.columns)), bool(self.config.text)
@@ -199,6 +212,8 @@ def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
             record = json.loads(passage.text)
             corpus.largest_id = max(corpus.largest_id, *record[token_ids.COLUMN])
             corpus.has_labels |= "labels" in record
+        elif corpus.has_chats:
+            corpus.has_labels |= any(m.get("weight") == 0 for m in parsed(passage.text)[0])
     corpus.check_rows(config.skip_bad_rows)
     if blank:
         raise NlmError(f"{source} is empty.\nGive a file with text in it.")

@@ -8,10 +8,18 @@ from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data import names
-from nlm_jax.data.columns import Columns, LabelKind, choose_columns
+from nlm_jax.data.columns import Columns, LabelKind, choose_columns, stated_column
 from nlm_jax.data.conversations import with_requests
 from nlm_jax.data.delimited import describe_delimiter
-from nlm_jax.data.label_sets import LISTED, holds_lists, label_sets, separator_in, with_label_lists
+from nlm_jax.data.label_sets import (
+    GRADES,
+    LISTED,
+    are_grades,
+    holds_lists,
+    label_sets,
+    separator_in,
+    with_label_lists,
+)
 from nlm_jax.data.locations import only
 from nlm_jax.data.reading import (
     A_LIST,
@@ -22,7 +30,7 @@ from nlm_jax.data.reading import (
     BadRow,
     Reading,
 )
-from nlm_jax.data.screening import as_annotated, with_summaries_marked
+from nlm_jax.data.screening import as_annotated, with_summaries_marked, without_wrong_replies
 from nlm_jax.data.sources import open_tables
 from nlm_jax.data.table import Table
 from nlm_jax.data.values import NUMBER, is_number, parse_number, sorted_labels, usual_spellings
@@ -37,6 +45,7 @@ class Example(NamedTuple):
     label: Any  # as the task's reader says, or None
     path: str
     line: int
+    group: str = ""  # Examples with the same one stay on one side of a split.
 
     @property
     def place(self) -> str:
@@ -58,6 +67,7 @@ class Dataset(Reading):
         digest = hashlib.sha256()
         for example in self.examples:
             digest.update(ascii((example.texts, example.label)).encode())
+            digest.update(example.group.encode())
         return digest.hexdigest()
 
 
@@ -77,7 +87,7 @@ def dataset_of(
     dataset = Dataset(source)
     tables = [as_annotated(table.whole(), config) for table in opened]
     if kind == "target":
-        tables = list(map(with_requests, tables))
+        tables = [without_wrong_replies(with_requests(table), config) for table in tables]
     if kind == "class" and config.label_columns:
         tables = [with_label_lists(table, config.label_columns) for table in tables]
         config = dataclasses.replace(config, label=LISTED)
@@ -119,6 +129,7 @@ def _add_table(
     dataset: Dataset, table: Table, config: DataConfig, kind: LabelKind, usual: Columns
 ) -> None:
     dataset.notes.append(", ".join(table.notes))
+    at = stated_column(table, config.group, "--group") if config.group else None
     text, label = settle_columns(dataset, table, config, kind, usual)
     assert label is not None
     separator = config.label_separator
@@ -127,13 +138,16 @@ def _add_table(
     table = table if kind == "target" or config.keep_totals else with_summaries_marked(table, label)
     cells = ["" if row.problem else row.cells[label] for row in table.rows]
     labels = label_sets(cells, separator, dataset.notes) if dataset.multi_label else cells
+    if dataset.multi_label and are_grades(lists := [*filter(None, labels)]):
+        raise NlmError(f"{table.path}: its lists, such as [{listing(lists[-1])}], {GRADES}")
     for row, value in zip(table.rows, labels, strict=True):
         texts = () if row.problem else tuple(row.cells[index] for index in text)
         if reason := row.problem or _problem(texts, value, kind, separator == "none"):
             shown = excerpt(str(value)) if reason == NOT_A_NUMBER else ""
             dataset.skipped.append(BadRow(table.path, row.line, reason, shown))
         else:
-            dataset.examples.append(Example(texts, value, table.path, row.line))
+            group = "" if at is None else row.cells[at]
+            dataset.examples.append(Example(texts, value, table.path, row.line, group))
 
 
 def _problem(texts: Sequence[str], label: Any, kind: LabelKind, lists_are_text: bool) -> str | None:

@@ -11,6 +11,7 @@ from nlm_jax.data import label_studio
 from nlm_jax.data.limits import DEEPEST_NESTING, LONGEST_RECORD, TOO_LONG, too_deep
 from nlm_jax.data.table import HEAD, Row, Table
 from nlm_jax.data.text import TextFile, tidy
+from nlm_jax.data.values import Literal, Nested
 from nlm_jax.errors import NlmError
 
 Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well
@@ -24,7 +25,7 @@ class _Object(dict[str, Any]):
 
 def _parsed(path: str, text: str, **hooks: Any) -> Any:
     """Numbers stay as they were written. NaN is how pandas writes an empty cell."""
-    hooks |= {"parse_int": str, "parse_float": str, "parse_constant": lambda _: None}
+    hooks |= {"parse_int": Literal, "parse_float": Literal, "parse_constant": lambda _: None}
     try:
         return json.loads(text, strict=False, **hooks)
     except RecursionError:
@@ -143,9 +144,10 @@ def _flatten(
         if isinstance(value, dict) and list(value) != [label_studio.CHOICES]:
             yield from _flatten(value, clean, f"{prefix}{name}.")
         elif isinstance(value, str | None):
-            yield tidy(prefix + name), clean(value or "")
+            yield tidy(prefix + name), clean(str(value or ""))
         else:
-            yield tidy(prefix + name), json.dumps(value, ensure_ascii=False)
+            (cell := Nested(json.dumps(value, ensure_ascii=False))).value = value
+            yield tidy(prefix + name), cell
 
 
 def _row(line: int, cells: dict[str, str] | None, empty: dict[str, str]) -> Row:

@@ -4,16 +4,21 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from nlm_jax.data.columns import stated_column
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import tidy
-from nlm_jax.data.values import label_key, parse_list
+from nlm_jax.data.values import label_key, parse_list, parse_number
 
 Labels = tuple[str, ...]
 LISTED = "data.label_columns"
 OF_LABEL_STUDIO = re.compile(r'\{"choices": ?\[(.*)\]\}')
+GRADES = (
+    "look like a grade for each aspect, or like soft labels, and not like sets of classes.\n"
+    "Give each aspect a column and a model of its own, or list the names of each text's classes."
+)
 OTHER_LIST = re.compile(r"\((.*,.*|)\)|\{('.*')\}|([01](?:[, ]+[01]){2,})")
 
 
@@ -50,6 +55,17 @@ def label_sets(cells: list[str], separator: str | None, notes: list[str]) -> lis
         return sets
     notes.append("each list has a 0 or 1 for every class, and these are numbered from 0")
     return [flagged(s) if s and len(s) == classes and are_flags(s) else None for s in sets]
+
+
+def are_grades(lists: Sequence[Sequence[str]]) -> bool:
+    """Whether each place in a list means something, as with a grade for each aspect.
+
+    Such lists are all as long, and hold fractions or repeats, which a set of classes does not.
+    """
+    if len({len(items) for items in lists}) != 1 or all(are_flags((*items,)) for items in lists):
+        return False
+    has_fractions = any(not (parse_number(item) or 0.0).is_integer() for item in chain(*lists))
+    return has_fractions or sum(len({*items}) < len(items) for items in lists) > len(lists) / 10
 
 
 def are_flags(labels: Labels) -> bool:

@@ -3,12 +3,14 @@
 import fnmatch
 import glob
 import re
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
+from nlm_jax import console
 from nlm_jax.config.run import Source
 from nlm_jax.errors import NlmError, did_you_mean, first_line
-from nlm_jax.files import user_path
+from nlm_jax.files import is_an_output, user_path
 
 HUB = "hf://"
 HUB_FILES = r"hf://datasets/([^/]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/(.+)"
@@ -35,14 +37,28 @@ def find_files(source: str) -> list[Path]:
         )
     if path.exists():
         return [path]
-    matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if files := [match for match in matches if match.is_file()]:
+    if files := files_matching(str(path)):
         return files
     beside = [str(file) for file in path.parent.glob("*") if file.is_file()]
     hint = did_you_mean(str(path), beside) or "Check the path."
     if not (path.is_absolute() or path.parent.exists()):
         hint += " Those in an experiment file are under --data-root or NLM_DATA."
     raise NlmError(f"{source} does not exist.\n{hint}")
+
+
+def files_matching(pattern: str) -> list[Path]:
+    """A command's own output, such as audit.csv, does not join the files that it was made from."""
+    matches = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    files = [match for match in matches if match.is_file()]
+    outputs = set(filter(is_an_output, files))
+    if len(outputs) == len(files):
+        return files
+    for output in outputs:
+        _say_once(f"{output} is an earlier output, so {pattern} leaves it out.")
+    return [file for file in files if file not in outputs]
+
+
+_say_once = cache(console.say)
 
 
 def _hub_files(source: str) -> list[Path]:

@@ -28,7 +28,7 @@ REMEDIES = {
     NUMBERED_TAGS: "Write their names, such as B-PER and O, or give a Parquet file that has them",
     NO_ANSWER: "Give it one, since a model here always answers with a part of the context",
     MISPLACED_ANSWER: "Count the offset in characters of the context, from 0",
-    MISPLACED_SPAN: "Count characters from 0, an emoji as one, and end a span after its last",
+    MISPLACED_SPAN: "Count characters from 0, and end a span after its last",
     NO_MASK: "Write [MASK] for each token that is to be filled in",
     NOT_A_NUMBER: "Mend the scores, or use the classify task if the labels are classes",
     EMPTY_LABEL: "Fill the labels in",

@@ -8,10 +8,12 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data import names
 from nlm_jax.data.label_studio import UNLABELLED
 from nlm_jax.data.table import Row, Table
-from nlm_jax.data.values import parse_list, parse_number
+from nlm_jax.data.values import label_key, parse_list, parse_number
+from nlm_jax.errors import NlmError
 
 A_SUMMARY = "the row looks like a total of the others"
 UNUSED = ("ignore", "reject")  # Prodigy's answers, besides accept
+OF_THE_LOSS = ("label", "weight", "loss", "train")  # of a record or a message
 LABELS = set().union(*names.CLASS, *names.SCORE, {"accept", "spans", "completion", "response"})
 TOTAL = r"(grand |sub-? ?)?totals?|sum|summe|gesamt\w*|totale|totaal|suma|итого|合计|合計"
 MEAN = r"average|avg|mean|median|count"
@@ -43,6 +45,26 @@ def as_annotated(table: Table, config: DataConfig) -> Table:
     kept = kept or [row._replace(problem="the answer is not accept") for row in table.rows]
     table = dataclasses.replace(table, rows=kept, notes=[*table.notes, note])
     return table.mapped(relabelled, ("label" if n == "accept" else n for n in table.columns))
+
+
+def is_marked_wrong(record: dict[str, str]) -> bool:
+    """Whether a field says not to learn the record's reply, as `label` does in KTO's files."""
+    cells = {name.lower(): cell for name, cell in record.items()}
+    return any(label_key(cells.get(name, "")) in ("false", "0") for name in OF_THE_LOSS)
+
+
+def without_wrong_replies(table: Table, config: DataConfig) -> Table:
+    """Leave out the pairs that a third column marks as not belonging together."""
+    stated = {*config.text, config.label}
+    marks = [n for n in table.columns if n.lower() in OF_THE_LOSS and n not in stated]
+    if not marks or len(table.columns) < 3:
+        return table
+    records = ({name: table.record(row).get(name, "") for name in marks} for row in table.rows)
+    kept = [row for row, said in zip(table.rows, records, strict=True) if not is_marked_wrong(said)]
+    if not kept:
+        raise NlmError(f"{table.path}: every row is marked false or 0.\nGive pairs that are right.")
+    notes = [f"{len(table.rows) - len(kept):,} row(s) whose {marks[0]} is false or 0 left out"]
+    return dataclasses.replace(table, rows=kept, notes=table.notes + notes)
 
 
 def with_summaries_marked(table: Table, label: int) -> Table:

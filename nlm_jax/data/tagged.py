@@ -15,7 +15,7 @@ from nlm_jax.data.locations import only
 from nlm_jax.data.reading import EMPTY_TEXT, NUMBERED_TAGS, BadRow
 from nlm_jax.data.screening import as_annotated
 from nlm_jax.data.sources import open_tables_or_texts
-from nlm_jax.data.spans import sentence_of, spans_in
+from nlm_jax.data.spans import sentences_with_spans, spans_in
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import TextFile, tidy
 from nlm_jax.data.values import parse_list
@@ -65,8 +65,8 @@ def sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
     if (spans := next((i for i in asked if any(map(spans_in, part.values(i)))), None)) is not None:
         text = choose_columns(part, config, None, Columns())[0][0]
         chosen = f"text: column {part.columns[text]!r}; spans: {part.columns[spans]!r}"
-        found = [sentence_of(part.path, row, text, spans) for row in part.rows]
-        return Sentences(found, [", ".join(part.notes), chosen])
+        found, unit = sentences_with_spans(part, text, spans, config.offsets)
+        return Sentences(found, [", ".join(part.notes), f"{chosen}, counted in {unit}"])
     words = named_column(part, next(iter(config.text), None), names.WORD_LISTS, "--text")
     tags = named_column(part, config.label, names.TAG_LISTS, "--label")
     found = list(_records(part, words, tags))

@@ -11,19 +11,21 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import chardet
 from chardet import EncodingEra
 
 from nlm_jax.data.limits import LONGEST_RECORD, TOO_LONG, check_unpacked
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, excerpt
 
 BLOCK = 1 << 20
 GZIP = b"\x1f\x8b"
 AS_NUL = "nlm-as-nul"  # No text holds a NUL, so one marks the first byte that does not decode.
 codecs.register_error(AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
-NOT_ASCII = re.compile(rb"[^\x01-\x7f]")
+BLOCKS_EXAMINED = 16  # A corpus may not fit in memory.
+# On 26 small files, each wrong guess had less confidence than this, or a runner-up this close.
+UNSURE, CLOSE = 0.01, 0.8
 
 
 class TextFile:
@@ -83,19 +85,34 @@ def begins_with(path: Path, signature: bytes) -> bool:
 
 
 def _encoding_of(path: Path, blocks: Iterable[bytes]) -> str:
-    """ASCII is alike in every encoding, so the sample is taken where it ends."""
-    rest = itertools.dropwhile(lambda raw: raw.isascii() and b"\0" not in raw, blocks)
-    raw = b"".join(itertools.islice(rest, 2))
-    start = first.start() if (first := NOT_ASCII.search(raw)) else 0
-    sample = raw[max(0, start - 2000) : start + 14_000]
-    # chardet takes UTF-8 with one stray byte for a code page, which would garble all the rest.
-    as_utf8 = re.sub("[\0-\x7f]", "", sample.decode("utf-8", "replace"))
-    if 0 < as_utf8.count("\ufffd") <= len(as_utf8) / 2:
-        return "utf-8"  # So the reading stops at that byte, and names its line.
-    found = chardet.detect(sample, prefer_superset=True, encoding_era=EncodingEra.MODERN_WEB)
-    if found["encoding"] is None:
-        raise NlmError(f"{path} is {found['mime_type']}.\nUnpack it, or save it as plain text.")
-    return found["encoding"]
+    raw = b"".join(itertools.islice(blocks, BLOCKS_EXAMINED))
+    options: Any = {"encoding_era": EncodingEra.MODERN_WEB, "max_bytes": len(raw) + 1}
+    best, *others = chardet.detect_all(raw, ignore_threshold=True, prefer_superset=True, **options)
+    if best["encoding"] is None:
+        raise NlmError(f"{path} is {best['mime_type']}.\nUnpack it, or save it as plain text.")
+    if raw.isascii() and best["encoding"] == "Windows-1252":  # That is chardet's name for ASCII.
+        return "utf-8"
+    least = CLOSE * best["confidence"] if best["confidence"] >= UNSURE else 0
+    rivals = [str(other["encoding"]) for other in others if other["confidence"] >= least]
+    if not best["encoding"].lower().startswith("utf"):
+        _refuse_if_ambiguous(path, raw, best["encoding"], rivals)
+    return best["encoding"]
+
+
+def _refuse_if_ambiguous(path: Path, raw: bytes, encoding: str, rivals: list[str]) -> None:
+    """UTF-8 with a stray byte is a rival too, and chardet never lists it."""
+    words = [word for word in dict.fromkeys(raw.split()) if not word.isascii()]
+    in_utf8 = [word for word in words if "\ufffd" not in word.decode(errors="replace")]
+    readings = [("utf-8", in_utf8)] if len(in_utf8) > len(words) / 2 else []
+    for rival, some in readings + [(rival, words) for rival in rivals]:
+        for word in some:
+            ours, theirs = (word.decode(name, "replace") for name in (encoding, rival))
+            if ours != theirs:
+                raise NlmError(
+                    f"{path} could be in {encoding}, where it has {excerpt(ours, 30)}, or in "
+                    f"{rival}, where that is {excerpt(theirs, 30)}.\n"
+                    "Name its encoding with --encoding, or save it as UTF-8."
+                )
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:

@@ -14,7 +14,7 @@ from jaxtyping import Int
 from nlm_jax import console
 from nlm_jax.files import cached_folder, remembered
 
-VERSION = 2  # raise it whenever the same key would give other tokens
+VERSION = 3  # raise it whenever the same key would give other tokens
 BLOCK = 2**22  # tokens
 Run = tuple[Sequence[int], bool]  # some ids, and whether they begin a document
 

@@ -16,7 +16,8 @@ from nlm_jax.files import remembered
 
 SUFFIXES = (".npy", ".bin")
 COLUMN = "input_ids"
-NOT_IDS = "input_ids is not a list of whole numbers, with any attention_mask and labels to match"
+NOT_IDS = "input_ids is not a list of whole numbers, with any masks and labels to match"
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 NO_LOSS = -100  # as a label, in Transformers
 LARGEST = 2**25  # far above any vocabulary
 MOST_HELD_OUT = 250_000  # tokens, which are about as many as a text's held-out characters give
@@ -129,15 +130,17 @@ def _survey(file: TokenFile) -> tuple[int, str]:
 def ids_of(record: dict[str, str]) -> str | None:
     """A record's ids without their padding, and any labels, as JSON. None if they are unfit."""
     try:
-        cells = (record.get(name, "") for name in (COLUMN, "attention_mask", "labels"))
-        ids, mask, labels = ([*map(_whole, parse_list(cell) or ())] for cell in cells)
+        cells = (record.get(name, "") for name in (COLUMN, "attention_mask", "labels", *LOSS_MASKS))
+        ids, mask, labels, *of_loss = ([*map(_whole, parse_list(cell) or ())] for cell in cells)
     except (ValueError, TypeError):
         return None
     if not (ids and min(ids) >= 0 and max(ids) < LARGEST):
         return None
     mask, labels = mask or [1] * len(ids), labels or ids
-    if not len(ids) == len(mask) == len(labels) or not any(mask):
+    if {len(cells) for cells in (mask, labels, *of_loss) if cells} != {len(ids)} or not any(mask):
         return None
+    for flags in filter(None, of_loss):
+        labels = [label if flag else NO_LOSS for label, flag in zip(labels, flags, strict=True)]
     kept = [(i, label) for i, label, real in zip(ids, labels, mask, strict=True) if real]
     if any(label not in (i, NO_LOSS) for i, label in kept):
         return None
@@ -147,4 +150,5 @@ def ids_of(record: dict[str, str]) -> str | None:
 
 def _whole(item: Any) -> int:
     """A table library writes 24 as 24.0 once a column has had a missing value."""
+    item = {"true": 1, "false": 0}.get(item, item)
     return int(item.removesuffix(".0") if isinstance(item, str) else item)

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from enum import Enum
 from typing import Any
 
 # Thousands come in groups of three. The patterns are tried after spaces are removed.
@@ -17,6 +18,30 @@ NUMBER = {
 FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 SHORT_WORDS = {"no", "ok", "na", "n/a", "y", "n", "ja", "si", "sí"}
 LIST_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d*)?|True|False"""
+
+
+class Literal(str):
+    """A number or a boolean, as JSON writes it."""
+
+    __slots__ = ()
+
+
+class Nested(str):
+    """A cell that holds a list as JSON, and keeps the list for `with_types`."""
+
+    __slots__ = ("value",)
+    value: Any
+
+
+def with_types(value: Any) -> Any:
+    """Return a cell as its file or table had it, with numbers and booleans that are not text."""
+    if isinstance(value, Nested):
+        return with_types(value.value)
+    if isinstance(value, dict):
+        return {key: with_types(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_types, value))
+    return json.loads(value) if isinstance(value, Literal) else value
 
 
 def parse_number(cell: str, decimal: str = "point") -> float | None:
@@ -107,14 +132,18 @@ def as_written(value: Any) -> Any:
         return [as_written(item) for item in value]
     if getattr(value, "shape", None) == () and not isinstance(value, str | bytes):
         value = value[()]
-    if value is None or value != value:  # NaN is how pandas stores an empty cell
+    # pandas stores an empty cell as NaN, or as an NA that cannot be compared.
+    if value is None or type(value).__name__ == "NAType" or value != value:
         return None
     if isinstance(value, bytes):
         try:
             return value.decode("utf-8")
         except UnicodeDecodeError:  # such as an image, which must not spoil the row's other cells
             return None
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return Literal(str(value).lower())
+    is_number = isinstance(value, int | float) and abs(value) != math.inf
+    return Literal(value) if is_number and not isinstance(value, Enum) else str(value)
 
 
 def class_name(number: Any, names: Sequence[str]) -> Any:

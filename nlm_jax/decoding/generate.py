@@ -24,6 +24,7 @@ from nlm_jax.decoding import beams, sampling
 from nlm_jax.decoding.constraints import NO_CONSTRAINTS, NO_TOKEN, Constraints
 from nlm_jax.decoding.sampling import Sampler
 from nlm_jax.decoding.step import Generator
+from nlm_jax.decoding.uncached import for_decoding
 from nlm_jax.decoding.weights import for_steps
 from nlm_jax.errors import NlmError
 from nlm_jax.hardware import present_devices
@@ -99,7 +100,7 @@ def generate(
 ) -> Iterator[tuple[int, Tokens]]:
     """A prompt's index and its new tokens: once at the end or, in a `stream`, as they grow."""
     assert isinstance(model, nnx.Module)
-    graph, parameters = split_parameters(for_inference(model, most_texts=1))
+    graph, parameters = split_parameters(for_decoding(for_inference(model, most_texts=1)))
     weights, mesh = for_steps(parameters, model.config.precision), mesh_of(parameters)
     limits = _limits(model.config, bytes_on_a_device(parameters), mesh)
     stream = stream and strategy.beams == 1  # the best beam is known only at the end

@@ -69,7 +69,7 @@ def _scores(results: dict[str, Any]) -> list[str]:
         lines.append(
             f"| `{metric}` | {results[metric]:.4g} |{interval} {results['baseline'][metric]:.4g} |"
         )
-    usual = "They are measured on data that was not trained on."
+    usual = results.get("no_headline", "They are measured on data that was not trained on.")
     return [*lines, "", results.get("headline", {}).get("basis", usual)]
 
 

@@ -47,7 +47,8 @@ def forward(
         if sentences:
             x = through(sentences.dense, _pooled(x, mask, sentences.pooling))
             length = jnp.sqrt(jnp.square(x).sum(-1, keepdims=True))
-            return x / jnp.maximum(length, 1e-12) if sentences.normalize else x
+            x = x / jnp.maximum(length, 1e-12) if sentences.normalize else x
+            return x[:, : sentences.dimensions] if sentences.dimensions else x
         if isinstance(module, TokenClassifier):
             return module.head(x)
         return module.head(_features(module, x, ids, mask))

@@ -1,13 +1,14 @@
 """A LoRA run's adapter, written in PEFT's format."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
-from nlm_jax.files import atomically, read_json, write_json
+from nlm_jax.files import atomically, private_cache, read_json, write_json, write_text
 from nlm_jax.hub import adapters, pooling_layer
 from nlm_jax.hub.architectures import PUBLISHED
 from nlm_jax.hub.architectures.heads import HEADS
@@ -53,9 +54,7 @@ def write_adapter(
     values: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": adapters.TASK_TYPES.get(task),
-        "base_model_name_or_path": base.name.partition("@")[0]
-        if base.revision
-        else str(base.path.resolve()),
+        "base_model_name_or_path": base.shared_name.partition("@")[0],
         "revision": base.revision,
         "r": rank,
         "lora_alpha": alpha,
@@ -67,6 +66,11 @@ def write_adapter(
         "fan_in_fan_out": not config.architecture.kernels_transposed,
         "inference_mode": True,
     }
+    if not base.revision:
+        write_text(path.parent / adapters.BASE, place := str(base.path.resolve()))
+        with suppress(OSError):  # The note only serves an adapter that has left its run folder.
+            private_cache("bases")
+            write_text(adapters.note_of_base(base.weights.fingerprint()), place)
     with atomically(path) as draft:
         # Beside a config.json, Transformers would look here for the base too.
         of_the_whole = {"config.json", *(file.name for file in saved.glob("model*.safetensors*"))}

@@ -1,7 +1,7 @@
 """Finding a model's folder: on disk, in a run folder or a bucket, or on the Hugging Face hub."""
 
 import re
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +9,17 @@ from nlm_jax import console
 from nlm_jax.buckets import as_url, on_disk
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.text import suffix_of
-from nlm_jax.errors import NlmError, Unavailable, did_you_mean, first_line, listing
+from nlm_jax.errors import NlmError, did_you_mean, first_line, listing
 from nlm_jax.files import FORMAT_VERSION, KEPT, check_format, read_json, user_path
 from nlm_jax.hub import adapters, conversions, migration, sentence_settings
 from nlm_jax.hub.adapters import Adapter
+from nlm_jax.hub.downloads import download
 from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.word_vectors import as_model_folder
 from nlm_jax.tokenizers import loading
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
-ENOUGH = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 ADAPTER = (adapters.CONFIG, adapters.WEIGHTS)
 DETAILS = "nlm.json"  # our one file in a Transformers folder
 
@@ -38,9 +38,9 @@ def find_model(name: str, begun_in: int = FORMAT_VERSION) -> Path:
     patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *sentence_settings.FILES]
     patterns += [*WEIGHTS, *ADAPTER]
     show_progress = first_time and console.stderr.is_terminal
-    folder = _download(name, patterns, show_progress)
+    folder = download(name, patterns, show_progress)
     if not any(folder.glob("*.safetensors")) and (revision := conversions.find(name, folder)):
-        return _download(f"{name.partition('@')[0]}@{revision}", patterns, show_progress)
+        return download(f"{name.partition('@')[0]}@{revision}", patterns, show_progress)
     return folder
 
 
@@ -63,7 +63,7 @@ def _with_config(name: str) -> Path:
                 f"{name} is a preset, and has no weights.\nTrain it: nlm train TASK --model {name}"
             )
         _check_hub_name(name, "metrics.jsonl")
-        path = _download(name, ["config.json", DETAILS, *ADAPTER])
+        path = download(name, ["config.json", DETAILS, *ADAPTER])
     return path if (path / adapters.CONFIG).exists() else _model_in(path)
 
 
@@ -105,7 +105,7 @@ def find_tokenizer(name: str) -> Path:
         if name in ALL_PRESETS:
             raise NlmError(f"{name} is a preset, and has no tokenizer.\nGive a trained model.")
         _check_hub_name(name, "tokenizer.json")
-        return _download(name, list(loading.FILES))
+        return download(name, list(loading.FILES))
     return next((path / part for part in ("model", "tokenizer") if (path / part).is_dir()), path)
 
 
@@ -126,7 +126,7 @@ def _local(name: str) -> str:
 def _kept(run: Path, step: int) -> Path:
     models = {int(p.name): p for p in run.glob(f"{KEPT}/*") if p.name.isdecimal()}
     if (results := run / "results.json").exists() and (run / "model").exists():
-        models.setdefault(read_json(results)["best_step"], run / "model")
+        models[read_json(results)["best_step"]] = run / "model"
     if step in models:
         return models[step]
     remedy = "To keep a model every N steps, train with train.keep_every=N."
@@ -162,6 +162,11 @@ def _model_in(folder: Path) -> Path:
         raise NlmError(f"{folder} has no config.json.\nGive a model folder or a run folder.")
     if not is_run:
         return folder
+    if stored["task"] == "fit":
+        raise NlmError(
+            f"{folder} is a run of fit, which stores weights but not the module's code.\n"
+            "Call fit again with the same arguments, and it returns the trained module."
+        )
     if (folder / "results.json").exists():
         raise NlmError(
             f"{folder} is a finished run whose model/ has been moved or deleted.\n"
@@ -173,45 +178,3 @@ def _model_in(folder: Path) -> Path:
         "Run the same nlm train command again to resume it."
         + (f" Or give a step that it has kept, as in {folder}@{max(kept)}." if kept else "")
     )
-
-
-def _download(name: str, patterns: list[str], show_progress: bool = False) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    preset = f"{near} " if "/" not in name and (near := did_you_mean(name, ALL_PRESETS)) else ""
-    repository, _, revision = name.partition("@")
-    try:
-        with nullcontext() if show_progress else disable_progress_bars():
-            found = snapshot_download(
-                repository, revision=revision or None, allow_patterns=patterns
-            )
-            return Path(found)
-    except errors.RevisionNotFoundError as error:
-        raise Unavailable(
-            f"{repository} has no revision {revision}.\nGive one of its branches, tags or commits."
-        ) from error
-    except errors.GatedRepoError as error:
-        raise Unavailable(
-            f"{name} is a gated model.\nAccept its terms on huggingface.co, and set HF_TOKEN."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise Unavailable(
-            f"{name} is neither a folder nor a model on huggingface.co.\n"
-            f"{preset}Check the spelling. A private model needs HF_TOKEN."
-        ) from error
-    except Exception as error:  # the HTTP client's errors share no class with the library's
-        # Transformers fetches fewer files than we do, and what it has cached should work offline.
-        cached = getattr(error, "snapshot_path", None)
-        if cached and all(Path(cached, part).exists() for part in ENOUGH):
-            console.warn(
-                f"The hub cannot be reached, and the cache has only the main files of {name}."
-            )
-            return Path(cached)
-        cause = first_line(error.__cause__ or error)
-        raise Unavailable(
-            f"{name} is not a folder, and could not be fetched from huggingface.co ({cause}).\n"
-            f"{preset}Check the name and the network. Or download the model's config.json, "
-            "tokenizer files and model.safetensors elsewhere, and give their folder, as in "
-            "--model FOLDER."
-        ) from error

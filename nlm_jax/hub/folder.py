@@ -15,11 +15,12 @@ import numpy as np
 
 from nlm_jax import console
 from nlm_jax.data.columns import Columns
-from nlm_jax.errors import NlmError, listing
+from nlm_jax.errors import NlmError, Unavailable, listing
 from nlm_jax.files import FORMAT_VERSION, read_json, user_path
 from nlm_jax.hub import generation, migration, pooling_layer
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.downloads import may_lack
 from nlm_jax.hub.fetch import adapter_in, details_in, find_config, find_model
 from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import TIED, FolderConfig
@@ -36,6 +37,7 @@ from nlm_jax.tokenizers import Tokenizer
 
 class ModelFolder(Blueprint):
     is_trained = True
+    _extras: Path | None = None  # a copy of its sentence-transformers files
 
     def __init__(
         self,
@@ -50,6 +52,12 @@ class ModelFolder(Blueprint):
         self.path, self._begun_in = find_model(source, begun_in), begun_in
         config, details = find_config(str(self.path), begun_in, under_a_head), details_in(self.path)
         self.adapter = adapter_in(self.path, begun_in)
+        needed = ["tokenizer_config.json", *[GENERATION] * (config.family != "encoder")]
+        if unfetched := [file for file in needed if not self.adapter and may_lack(self.path, file)]:
+            raise Unavailable(
+                f"The hub cannot be reached, and the cache may lack {name}'s {unfetched[0]}.\n"
+                "Run this once with the network."
+            )
         is_old = min(begun_in, details.get("format_version", begun_in)) == 1
         if config.unknown_keys:
             console.warn(f"{name}: config.json has unknown fields: {listing(config.unknown_keys)}.")
@@ -143,10 +151,29 @@ class ModelFolder(Blueprint):
         self.path = shutil.copytree(self.path, scratch / "folder", ignore=ignore)
         self.tokenizer = Tokenizer.load(self.path)
 
+    def pin(self, with_weights: bool) -> None:
+        """Go on from a copy of what a run reads again, in case the folder changes meanwhile."""
+        self.weights.fingerprint()
+        if self.revision and not self.adapter:  # A snapshot of the hub never changes.
+            return
+        weakref.finalize(self, shutil.rmtree, scratch := Path(mkdtemp()), ignore_errors=True)
+        copy_sentence_settings(self.path, scratch, self.sentence_settings)
+        self._extras, self.tokenizer = scratch, self.tokenizer.with_files_copied_to(scratch)
+        if with_weights:
+            self.weights.copy_to(scratch)
+
     def use_new_head(self, task: str, labels: tuple[str, ...]) -> None:
         """From now on it is loaded with this head, whose output layer is random."""
         self.new_layers, self.details = [*self.missing_hidden_layer(task), "head.output"], {}
         self.config.use_head(task, labels)
+
+    @property
+    def shared_name(self) -> str:
+        """Its name with no local path, for a file that others may see."""
+        if self.revision:
+            return self.name
+        *_, folder, name = ("", *Path(self.name).resolve().parts)
+        return folder if name in ("model", "adapter") else name
 
     @property
     def own_task(self) -> str | None:
@@ -160,10 +187,15 @@ class ModelFolder(Blueprint):
 
     @cached_property
     def sentence_settings(self) -> SentenceSettings:
-        return read_sentence_settings(self.path, self.tokenizer.max_length)
+        found = read_sentence_settings(self.path, self.tokenizer.max_length)
+        is_ours = self.details.get("task") == "embed"
+        # Format 2 trained both texts of a pair with the default prompt.
+        if min(self._begun_in, self.details["format_version"] if is_ours else self._begun_in) < 3:
+            return found._replace(pair_prompts=None)
+        return found
 
     def _save_with(self, folder: Path) -> None:
-        copy_sentence_settings(self.path, folder, self.sentence_settings)
+        copy_sentence_settings(self._extras or self.path, folder, self.sentence_settings)
 
     def fingerprint(self) -> str:
         """A digest of what the model computes, which a harmless edit of its files leaves alone."""

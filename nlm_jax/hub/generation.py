@@ -36,6 +36,8 @@ NO_EFFECT: tuple[str, ...] = (
     "use_cache",
 )
 NO_EFFECT += ("transformers_version", "remove_invalid_values", "disable_compile", "low_memory")
+NO_EFFECT += ("use_mtp", "max_cache_len", "is_assistant", "prompt_lookup_", "max_matching_ngram_")
+NO_EFFECT += ("target_lookbehind", "speculation_", "compile_", "continuous_batching_", "prefill_")
 FIELDS = {*CONSTRAINTS, *SEARCH, *OF_SAMPLING, *OF_BEAMS, *UNSUPPORTED, *TOKENS}
 
 

@@ -21,7 +21,7 @@ from nlm_jax.files import read_json
 from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED, known_keys
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS, FAMILY_HEADS, HEADS, HeadKind
-from nlm_jax.hub.architectures.table import ACTIVATIONS, Architecture
+from nlm_jax.hub.architectures.table import ACTIVATIONS, THEIR_ACTIVATIONS, Architecture
 from nlm_jax.hub.generation import FIELDS as OF_GENERATION
 
 # What described the original model's head or storage, and not the fine-tuned one's.
@@ -33,7 +33,15 @@ MULTI_LABEL = "multi_label_classification"
 VARIANT = "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
 MOST_LABELS = 2**20
 MAY_BE_ZERO = {"start_id", "token_types", "position_offset", "padding_id"}
-THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
+
+
+def _spelled_out(config: NetworkConfig) -> Any:
+    """Return what is equal for two configs of one model, however their layers are listed."""
+    if not isinstance(config, TransformerConfig):
+        return config
+    activation = config.word_head_activation or config.activation
+    config = dataclasses.replace(config, word_head_activation=activation)
+    return [config.of_layer(n) for n in range(max(config.layers, config.decoder_layers or 0))]
 
 
 class FolderConfig:
@@ -81,7 +89,7 @@ class FolderConfig:
                 if can_reorder and getattr(config, "positions", None) == "sinusoidal":
                     assert isinstance(found.network, TransformerConfig)
                     found.network = dataclasses.replace(found.network, positions="sinusoidal")
-                if (found.family, found.network) == (family, config):
+                if (found.family, _spelled_out(found.network)) == (family, _spelled_out(config)):
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
 
@@ -167,6 +175,8 @@ class FolderConfig:
 
     def _network_config(self) -> NetworkConfig:
         fields, kinds = dict(self.architecture.defaults), get_type_hints(self.architecture.network)
+        if "attention_dropout" in kinds:  # In Transformers it does not follow the other rate.
+            fields["attention_dropout"] = float(fields.get("attention_dropout", 0.1))
         for field, key in self.architecture.keys.items():
             if self.values.get(key) is not None:
                 fields[field] = self._checked(field, key, kinds[field])

@@ -1,16 +1,26 @@
 """How a sentence-transformers folder turns its token vectors into one for the text."""
 
 import re
+import reprlib
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json, write_json
+from nlm_jax.hub.downloads import may_lack
 from nlm_jax.hub.sentence_dense import DenseStep, read_dense
 
-FILES = ["modules.json", "*_Pooling/config.json", "*sentence*.json"]
+OF_TEXTS, GENERAL = "sentence_bert_config.json", "config_sentence_transformers.json"
+FILES = ["modules.json", OF_TEXTS, GENERAL, "*_Pooling/config.json", "sentence_*_config.json"]
 FILES += ["*_Dense/config.json", "*_Dense/model.safetensors"]
+# These keys are followed, or do not bear on the vectors.
+FOLLOWED = """
+    __version__ backend default_prompt_name do_lower_case embedding_dimension include_prompt
+    max_seq_length prompts similarity_fn_name truncate_dim unpad_inputs word_embedding_dimension
+"""
+USUAL = {"model_type": "SentenceTransformer", "transformer_task": "feature-extraction"}
+USUAL |= {"module_output_name": "token_embeddings"}
 STEPS = ("Transformer", "Pooling", "Dense", "Normalize")
 POOLINGS = {"mean": "mean", "max": "max", "cls": "first", "lasttoken": "last"}
 SWITCHES = {"mean": "mean_tokens", "max": "max_tokens", "first": "cls_token", "last": "lasttoken"}
@@ -24,7 +34,10 @@ class SentenceSettings(NamedTuple):
     max_length: int | None = None
     lower_case: bool = False
     prompt: str = ""
+    pair_prompts: tuple[str, str] | None = None  # of queries and documents, if they have their own
     dense: tuple[DenseStep, ...] = ()  # between the pooling and the normalising
+    dimensions: int | None = None  # that are kept after the normalising
+    unfetched: str | None = None  # a file that the model may have, though the cache does not
     unsupported: tuple[str, ...] = ()  # the steps that the folder has and we do not
 
 
@@ -46,8 +59,16 @@ def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> Senten
             "Copy or download the model again."
         ) from error
     modes = _pooling_modes(pooling) or ["mean"]
-    text, general = read("sentence_bert_config.json"), read("config_sentence_transformers.json")
+    texts = (read(path.name) for path in sorted(folder.glob("sentence_*_config.json")))
+    text: dict[str, Any] = read(OF_TEXTS) or next(texts, {})
+    general = read(GENERAL)
+    prompts = general.get("prompts") or {}
+    prompt = prompts.get(general.get("default_prompt_name"), "")
+    document = next((prompts[n] for n in ("document", "passage", "corpus") if prompts.get(n)), "")
+    pair = prompts.get("query") or prompt, document or prompt
     unsupported = [step for step in steps if step not in STEPS]
+    unsupported += _not_followed(text | general | pooling)
+    files = ("modules.json", OF_TEXTS, GENERAL) if steps else ("modules.json",)
     unsupported += [problem for problem in dense if isinstance(problem, str)]
     if (places := [STEPS.index(step) for step, _ in listed if step in STEPS]) != sorted(places):
         unsupported.append("its steps in an unusual order")
@@ -58,10 +79,25 @@ def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> Senten
         normalize="Normalize" in steps,
         max_length=text.get("max_seq_length") or (tokenizer_length if steps else None),
         lower_case=bool(text.get("do_lower_case")),
-        prompt=(general.get("prompts") or {}).get(general.get("default_prompt_name"), ""),
+        prompt=prompt,
+        pair_prompts=None if pair == (prompt, prompt) else pair,
+        dimensions=general.get("truncate_dim"),
+        unfetched=next((name for name in files if may_lack(folder, name)), None),
         dense=tuple(step for step in dense if isinstance(step, DenseStep)),
         unsupported=tuple(unsupported),
     )
+
+
+def _not_followed(values: dict[str, Any]) -> list[str]:
+    """Name each key that could change the vectors, and that we do not follow."""
+    modalities = values.get("modality_config") or {}
+    values = values | {"modality_config": "message" if "message" in modalities else None}
+    return [
+        f"{key}={reprlib.repr(value)}"
+        for key, value in values.items()
+        if value and key not in FOLLOWED.split() and not key.startswith("pooling_mode")
+        if value != USUAL.get(key)
+    ]
 
 
 def copy_sentence_settings(source: Path, folder: Path, settings: SentenceSettings) -> None:
@@ -70,7 +106,7 @@ def copy_sentence_settings(source: Path, folder: Path, settings: SentenceSetting
         (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
     if settings.max_length:
-        stated = read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
+        stated = read_json(path) if (path := folder / OF_TEXTS).exists() else {}
         write_json(path, stated | {"max_seq_length": settings.max_length})
 
 
@@ -88,14 +124,15 @@ def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int
     switches = {f"pooling_mode_{key}": ours == settings.pooling for ours, key in SWITCHES.items()}
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width} | switches)
     text = {"max_seq_length": settings.max_length, "do_lower_case": settings.lower_case}
-    write_json(folder / "sentence_bert_config.json", text)
-    path = folder / "config_sentence_transformers.json"
-    general = read_json(path) if path.exists() else {}
-    # Every text was trained with this prompt, and `encode_query` would take another.
-    names = [*(general.get("prompts") or {}), "default", "query", "document"]
-    prompts = dict.fromkeys(names, settings.prompt)
-    chosen = {"prompts": prompts, "default_prompt_name": "default"}
-    write_json(path, general | (chosen if settings.prompt else {"default_prompt_name": None}))
+    write_json(folder / OF_TEXTS, text)
+    general = read_json(path) if (path := folder / GENERAL).exists() else {}
+    general |= {"similarity_fn_name": "cosine", "truncate_dim": settings.dimensions}
+    if settings.pair_prompts is None:
+        # Every text was trained with this prompt, and `encode_query` would take another.
+        names = [*(general.get("prompts") or {}), "default", "query", "document"]
+        general["prompts"] = dict.fromkeys(names, settings.prompt)
+        general["default_prompt_name"] = "default" if settings.prompt else None
+    write_json(path, general)
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:

@@ -1,6 +1,8 @@
 """Safetensors files read as our parameters."""
 
 import hashlib
+import shutil
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -49,6 +51,11 @@ class Weights:
             return bare if name.startswith(prefix) or bare in self._places else name
 
         table, whole = self._config.architecture, {here(n): t for n, t in adapter.whole.items()}
+        for name in whole.keys() & self._places.keys() & {self._tokens, table.output_table}:
+            if whole[name].shape != self._places[name].shape:
+                adapter.refuse(
+                    f"it has a vocabulary of {whole[name].shape[0]:,}, with added tokens"
+                )
         if self._config.says_tied and whole.keys() & {self._tokens, table.output_table}:
             # PEFT trains a copy of each, and so unties them.
             self._places.setdefault(table.output_table, self._places[self._tokens])
@@ -57,9 +64,10 @@ class Weights:
         updates = {here(f"{module}.weight"): module for module in adapter.modules}
         # An update of a table, or of a tensor that is tied to one, would be lost or counted twice.
         copies = {n.format(base=self._base) for names in table.stored_as.values() for n in names}
-        layers = self._places.keys() - copies - {self._tokens}
-        layers -= {table.output_table} if self._config.says_tied else set()
-        if lost := sorted((updates.keys() - layers) | (whole.keys() & copies)):
+        tied = copies | {self._tokens} | ({table.output_table} if self._config.says_tied else set())
+        if shared := sorted((updates.keys() & tied) | (whole.keys() & copies)):
+            adapter.refuse(f"it updates {listing(shared, 3)}, which is tied to the embeddings")
+        if lost := sorted(updates.keys() - self._places.keys()):
             raise NlmError(
                 f"{adapter.folder} updates {listing(lost, 3)}, which is not a layer of "
                 f"{adapter.base} that can be adapted.\nCheck that this is the adapter's base."
@@ -159,8 +167,23 @@ class Weights:
             tensor = self._adapter.updated(self._updates[part.name], tensor, part.transposed)
         return part.taken_from(tensor)
 
+    def copy_to(self, folder: Path) -> None:
+        """Read from copies of the files from now on."""
+        factors = self._adapter.factors if self._adapter else {}
+        paths = {tensor.path for tensor in (*self._places.values(), *factors.values())}
+        copies = {
+            path: shutil.copyfile(path, folder / f"weights-{n}") for n, path in enumerate(paths)
+        }
+        for tensors in (self._places, factors):
+            tensors |= {name: t._replace(path=copies[t.path]) for name, t in tensors.items()}
+
     def fingerprint(self) -> str:
-        """A digest of samples from all over the files, which may be too large to read whole."""
+        """A digest of the files as they were when it was first asked for."""
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        """It is of samples from all over the files, which may be too large to read whole."""
         digest = hashlib.sha256()
         for path in [*self._paths, *(self._adapter.files if self._adapter else ())]:
             size = path.stat().st_size

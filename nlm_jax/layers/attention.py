@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
+from nlm_jax.errors import NlmError
 from nlm_jax.kernels.blockwise import LONGEST_PLAIN, blockwise_attention
 from nlm_jax.kernels.fused import fused_attention, way_of
 from nlm_jax.kernels.masks import MaskSpec
@@ -78,8 +79,12 @@ class Attention(nnx.Module):
         """Attend from `x` to `context`, and return a new vector for each token of `x`.
 
         In self-attention, `context` is `x` itself and `positions` are given. They are also the
-        keys' positions, unless `key_positions` is given. Dropout is on only with a `key`.
+        keys' positions, unless `key_positions` is given. By default they count from 0. An array
+        as `mask` hides more keys than a causal config or a window does, and never fewer. Dropout
+        is on only with a `key`.
         """
+        if not isinstance(mask, MaskSpec) and self._is_to_itself(x, context):
+            mask, positions = self._as_configured(x, mask, positions, bias)
         heads, key_heads = self.config.heads, self.config.key_heads
         key_positions = positions if key_positions is None else key_positions
         if not isinstance(context, KeysValues):
@@ -100,6 +105,24 @@ class Attention(nnx.Module):
             weights = hook("attention_weights", weights)
             mixed = self._mixed(weights, values, mask) if hook.edits("attention_weights") else mixed
         return self.output(hook.by_head("heads", mixed, heads))
+
+    def _is_to_itself(self, x: Array, context: Array | KeysValues) -> bool:
+        """Under `jit`, one array that is passed twice is two. A decoder's may also be a source."""
+        is_alike = not isinstance(context, KeysValues) and context.shape == x.shape
+        return context is x or (is_alike and not self.config.cross_attention)
+
+    def _as_configured(
+        self, x: Array, mask: Array | None, positions: Array | None, bias: Bias | None
+    ) -> tuple[Bool[Array, "*#batch #query key"] | None, Int[Array, "*batch query"]]:
+        """Return the mask and the positions of a layer that is called outside a block."""
+        config, indices = self.config, jnp.arange(x.shape[-2])
+        check_stands_alone(config, bias)
+        if config.causal or config.window:
+            behind = indices[:, None] - indices
+            visible = abs(behind) < (config.window or len(indices))
+            visible = visible & (behind >= 0) if config.causal else visible
+            mask = visible if mask is None else jnp.logical_and(mask, visible)
+        return mask, jnp.broadcast_to(indices, x.shape[:-1]) if positions is None else positions
 
     def keys_values(
         self,
@@ -274,6 +297,20 @@ class Attention(nnx.Module):
         weights = weights if visible is None else weights * visible[..., None, :, :]
         by_head = ops.split_heads(values, key_heads).repeat(heads // key_heads, axis=-3)
         return ops.join_heads(weights @ by_head).astype(values.dtype)
+
+
+def check_stands_alone(config: TransformerConfig, bias: Bias | None) -> None:
+    """Refuse a config that only a whole stack can follow."""
+    if config.layer_types or config.local_rotary_base:
+        raise NlmError(
+            "The config's layers differ, and one layer alone does not know which it is.\n"
+            "Build it from config.of_layer(index), or use a Stack."
+        )
+    if config.has_relative_positions and bias is None:
+        raise NlmError(
+            f"The table of {config.positions} positions belongs to a Stack.\n"
+            "Use one, or pass this layer a bias."
+        )
 
 
 def can_be_fused(kind: Any) -> bool:

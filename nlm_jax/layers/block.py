@@ -12,7 +12,7 @@ from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers.attention import Attention, KeysValues
+from nlm_jax.layers.attention import Attention, KeysValues, check_stands_alone
 from nlm_jax.layers.basic import FeedForward, norm_for
 from nlm_jax.layers.experts import MixtureOfExperts
 from nlm_jax.layers.hooks import NO_HOOK, Hook
@@ -70,6 +70,7 @@ class Block(nnx.Module):
 
         `source` is what cross-attention attends to. `past` is the KV cache in a decoding step.
         """
+        check_stands_alone(self.config, bias)
         tokens, keys = Positions.of(segments, positions), split_key(key, 5)
         attend = partial(self._attend_to_self, tokens, past, bias, read, hook, keys[0])
         attend_across = partial(self._attend_to_source, tokens, past, source, read, hook, keys[3])

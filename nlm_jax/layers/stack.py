@@ -42,6 +42,7 @@ class Stack(nnx.Module):
     """
 
     hooks = Hooks()  # `capture` and `edit` set these on a copy.
+    is_in_training = False  # The trainer sets this on its copy, whose loss may pass no key.
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -105,7 +106,7 @@ class Stack(nnx.Module):
             x, sown = self._scan(layer, x, tokens, keys)
             x = tokens_at(x, read)
             # Sowing changes a module, which inference under `jax.jit` must not.
-            if key is None and config.experts:
+            if key is None and config.experts and not self.is_in_training:
                 sown.pop("feed_forward_balancing", None)
             for name, variable in sown.items():
                 values = variable.get_value()

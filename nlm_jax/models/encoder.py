@@ -21,6 +21,11 @@ class Encoder(nnx.Module):
     """A Transformer encoder such as BERT, in which each token attends to its whole text."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        if config.causal and not isinstance(self, DecoderBody):
+            raise NlmError(
+                "The config is causal, but an encoder's tokens see their whole text.\n"
+                "Use Decoder, or dataclasses.replace(config, causal=False)."
+            )
         self.config = config
         self.embeddings = Embeddings(config, rngs=rngs)
         self.stack = Stack(config, rngs=rngs)
@@ -47,6 +52,10 @@ class Encoder(nnx.Module):
         embedding_key, stack_key = split_key(key, 2)
         x = self.embeddings(ids, tokens.ids, types, key=embedding_key)
         return self.stack(x, segments, positions=positions, read=read, key=stack_key)
+
+
+class DecoderBody(Encoder):
+    """A decoder under a head, which has no logits over the vocabulary."""
 
 
 class EncoderThenDecoder(EncoderDecoder):
@@ -80,7 +89,9 @@ ENCODERS: dict[type, Any] = {
 
 
 def encoder_for(config: NetworkConfig, *, rngs: nnx.Rngs) -> AnyEncoder:
-    """Any of them can go under a head. A decoder's body is an Encoder whose config is causal."""
+    """Any of them can go under a head."""
     if isinstance(config, TransformerConfig) and config.through_decoder:
         return EncoderThenDecoder(config, rngs=rngs)
+    if isinstance(config, TransformerConfig) and config.causal:
+        return DecoderBody(config, rngs=rngs)
     return next(ENCODERS[kind] for kind in ENCODERS if isinstance(config, kind))(config, rngs=rngs)

@@ -2,11 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.config.architecture import Precision
+from nlm_jax.errors import NlmError
 from nlm_jax.kernels.chunked_loss import OutputLayer, in_chunks, in_whole_tiles
 from nlm_jax.ops.linear import matmul, unembed
+
+IGNORED = -100
 
 
 def cross_entropy(
@@ -15,16 +19,21 @@ def cross_entropy(
     """Return the cross-entropy, `-sum_k q_k log softmax(logits)_k`, where `q` is one-hot.
 
     Label smoothing takes the share `smoothing` of `q` from the label, and spreads it evenly over
-    all classes.
+    all classes. The label -100 has no loss, as in PyTorch. Any other that is not a class is an
+    error, or NaN under `jit`.
     """
     logits = logits.astype(jnp.float32)
     classes = logits.shape[-1]
+    if not isinstance(labels, jax.core.Tracer):
+        known = np.asarray(labels)
+        if (outside := known[((known < 0) | (known >= classes)) & (known != IGNORED)]).size:
+            raise NlmError(f"The label {outside[0]} is not one of {classes} classes.")
     # This is logits[label], whose own gradient would be a scatter into a copy of all the logits.
-    expected = logits.sum(-1, where=(labels % classes)[..., None] == jnp.arange(classes))
-    expected = jnp.where((-classes <= labels) & (labels < classes), expected, jnp.nan)
+    expected = logits.sum(-1, where=labels[..., None] == jnp.arange(classes))
+    expected = jnp.where((labels >= 0) & (labels < classes), expected, jnp.nan)
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing * logits.mean(-1)
-    return jax.nn.logsumexp(logits, axis=-1) - expected
+    return jnp.where(labels == IGNORED, 0, jax.nn.logsumexp(logits, axis=-1) - expected)
 
 
 def negative_sampling_loss(

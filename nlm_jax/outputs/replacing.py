@@ -1,12 +1,12 @@
 """Which files an output may replace: only one that is still as a command wrote it."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from nlm_jax.data.locations import files_matching
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import cache_folder
+from nlm_jax.files import is_an_output, note_output, user_path
 
 
 @contextmanager
@@ -21,23 +21,22 @@ def output_file(
             f"{path} is not a kind of file that can be written.\n"
             f"Name a file that ends in {listing(suffixes)}."
         )
-    if any(Path(name).resolve() == path.resolve() for name in inputs):
+    if any(_is_among(path, source) for source in inputs):
         raise NlmError(f"{path} is also the input.\nGive the output another name.")
-    if path.is_file() and path.stat().st_size and not (overwrite or _receipt(path).exists()):
+    if path.is_file() and path.stat().st_size and not (overwrite or is_an_output(path)):
         raise NlmError(
             f"{path} exists, and is not an earlier output, or has been edited since.\n"
             "Give another name, or pass --overwrite to replace it."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     yield
-    with suppress(OSError):  # Without a cache, the next command just needs --overwrite.
-        (receipt := _receipt(path)).parent.mkdir(parents=True, exist_ok=True)
-        receipt.touch()
+    note_output(path)
 
 
-def _receipt(path: Path) -> Path:
-    """It is for these contents at this place. An output that was moved is being kept."""
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(bytes(path.resolve()))
-    return cache_folder() / "outputs" / digest.hexdigest()[:32]
+def _is_among(path: Path, source: str) -> bool:
+    """Whether a file is read as a part of a source, or would be once it is written."""
+    if (named := user_path(source)).is_dir():  # which holds a folder for each class
+        return named.resolve() in path.resolve().parents[1:]
+    if named.exists() or not path.exists():
+        return named.resolve() == path.resolve() or (path.exists() and path.samefile(named))
+    return any(path.samefile(file) for file in files_matching(str(named)))

@@ -22,7 +22,7 @@ def render_report(
     figures = [plots.loss_curves(log, best)]
     if metric in results.get("baseline", {}) and sum(f"eval_{metric}" in line for line in log) > 1:
         figures.append(plots.metric_curve(log, metric, results["baseline"][metric], best))
-    details = details | {"explained": details.get("explained", list)()}
+    details = details | {"explained": details.get("explained", dict)()}
     return render(
         "report",
         plots=_about_predictions(details),

@@ -25,6 +25,8 @@ from nlm_jax.data.columns import Columns, find_column
 from nlm_jax.data.examples import Dataset, Example, dataset_of
 from nlm_jax.data.inputs import Texts
 from nlm_jax.data.locations import only
+from nlm_jax.data.matches import HEADINGS, read_matches
+from nlm_jax.data.near_copies import grouped
 from nlm_jax.data.packing import EMPTY, Placement, fill
 from nlm_jax.data.sources import open_tables
 from nlm_jax.data.split import stratified_split
@@ -57,27 +59,30 @@ from nlm_jax.training.schedule import Schedule
 SCALE = 20.0  # Cosines are multiplied by this before the softmax, so its temperature is 0.05.
 ABSENT = -1e9  # the logit of a text that is no candidate
 MOST_HELD_OUT = 2000  # pairs, since each is compared with all the others
-HEADINGS = names.OF_TRANSLATIONS | {"anchor", "positive"}
-LABELS = set[str]().union(*names.CLASS) - {"target"}
 NO = {"0", "0.0", "-1", "no", "n", "false"}
 GRADES = NO | {"yes", "y", "true", *"12345", "1.0"}
 
 
 def contrastive_loss(
-    first: Float[Array, "pairs width"],
-    second: Float[Array, "pairs width"],
-    texts: Int[Array, "pairs 2"],
+    vectors: Float[Array, "pairs texts width"], texts: Int[Array, "pairs texts"]
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The sum over i of -log softmax_j(20 cos(first_i, second_j))_i, and the number of pairs.
+    """The sum over i of -log softmax_j(20 cos(query_i, passage_j))_i, and the number of pairs.
 
-    `texts` numbers the distinct texts, with EMPTY where a slot holds no pair.
+    Each pair has a query, its passage and any hard negatives, and j runs over all but the queries.
+    `texts` numbers the distinct texts, with EMPTY where a slot holds none.
     """
-    present, is_self = texts[:, 0] != EMPTY, jnp.eye(len(texts), dtype=bool)
+    pairs, present = texts[:, :2], texts[:, 0] != EMPTY
     # A pair that shares a text with this one is a match too, and so is no negative.
-    is_related = (texts[:, None, :, None] == texts[None, :, None, :]).any((-1, -2))
-    logits = SCALE * ops.cosine_scores(first, second)
-    logits = jnp.where(is_self | (present & ~is_related), logits, ABSENT)
-    losses = ops.cross_entropy(logits, jnp.arange(len(texts)))
+    is_related = (pairs[:, None, :, None] == pairs[None, :, None, :]).any((-1, -2))
+    hard = texts[:, 2:].T.ravel()
+    is_a_match = is_related.astype(jnp.float32) @ (pairs[:, 1, None] == hard) > 0
+    is_rival = [jnp.eye(len(texts), dtype=bool) | (present & ~is_related)]
+    is_rival.append((hard != EMPTY) & ~is_a_match & (hard != texts[:, :1]))
+    passages = vectors[:, 1:].swapaxes(0, 1).reshape(-1, vectors.shape[-1])
+    logits = SCALE * ops.cosine_scores(vectors[:, 0], passages)
+    losses = ops.cross_entropy(
+        jnp.where(jnp.hstack(is_rival), logits, ABSENT), jnp.arange(len(texts))
+    )
     return (losses * present).sum(), present.sum(dtype=jnp.float32)
 
 
@@ -104,9 +109,14 @@ class Pairs:
         self, examples: Sequence[Example], model: Blueprint, settings: SentenceSettings
     ) -> None:
         numbers: dict[str, int] = {}
-        texts = [[numbers.setdefault(t, len(numbers)) for t in e.texts] for e in examples]
-        self.examples, self.texts = examples, np.array(texts, np.int32).reshape(-1, 2)
-        self.encoded, self.settings = embedder.encode(model, list(numbers), settings), settings
+        prompts = settings.pair_prompts or (settings.prompt, settings.prompt)
+        self.examples, self.settings = examples, settings
+        most = max((len(example.texts) for example in examples), default=2)
+        self.texts = np.full((len(examples), most), EMPTY, np.int32)
+        for row, example in zip(self.texts, examples, strict=True):
+            for at, text in enumerate(example.texts):
+                row[at] = numbers.setdefault(prompts[at > 0] + text, len(numbers))
+        self.encoded = embedder.encode(model, list(numbers), settings._replace(prompt=""))
         self.is_graded = bool(examples) and examples[0].label is not None
 
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
@@ -116,20 +126,20 @@ class Pairs:
     def _vectors(self, model: Encoder, mesh: Mesh) -> Float[np.ndarray, "texts width"]:
         pooling, dense = self.settings.pooling, self.settings.dense
         vectors = vectors_for(model, self.encoded, model.config.layers, pooling, mesh, dense)
-        return normalized(np.array(vectors))
+        return normalized(np.array(vectors)[:, : self.settings.dimensions])
 
     def cosines(self, model: Encoder, mesh: Mesh) -> Float[np.ndarray, " pairs"]:
-        return self._vectors(model, mesh)[self.texts].prod(1).sum(-1)
+        return self._vectors(model, mesh)[self.texts[:, :2]].prod(1).sum(-1)
 
     def metrics(self, model: Encoder, mesh: Mesh) -> dict[str, float]:
         """How well cosines follow the pairs' scores or, without scores, find each one's match."""
         if self.is_graded:
             both = self.cosines(model, mesh), np.array([e.label for e in self.examples])
             return {"spearman": metrics.spearman(*both), "pearson": metrics.pearson(*both)}
-        vectors, (firsts, seconds) = self._vectors(model, mesh), self.texts.T
-        candidates = np.unique(seconds)
+        vectors, (firsts, seconds) = self._vectors(model, mesh), self.texts.T[:2]
+        candidates = np.setdiff1d(self.texts[:, 1:], [EMPTY])
         of_candidates, found = vectors[candidates], []
-        for first, second in self.texts:
+        for first, second in self.texts[:, :2]:
             is_rival = ~np.isin(candidates, [first, *seconds[firsts == first]])
             rivals = (of_candidates @ vectors[first])[is_rival] - vectors[second] @ vectors[first]
             # A tie counts against the model, or one that gave every text one vector would win.
@@ -142,14 +152,18 @@ class Pairs:
 class ContrastiveJob(PackedJob):
     def __init__(self, task: "Embed", config: RunConfig, begun: Begun) -> None:
         self.task, data = task, config.data
-        dataset = announced(task.read_matches(data))
+        dataset, self.rereads_weights = announced(task.read_matches(data)), True
+        if begun.stored and begun.format < 3:
+            dataset = _as_format_2_read(dataset, begun.stored["fingerprints"]["data.train"])
         train, held_out, self.columns = dataset.examples, list[Example](), dataset.columns
         self.fingerprints = {"data.train": dataset.fingerprint(), "data.eval": None}
         if data.eval is not None:
             other = announced(task.read(data.eval, data, dataset.columns))
             held_out, self.fingerprints["data.eval"] = other.examples, other.fingerprint()
         elif (share := min(data.held_out_share, MOST_HELD_OUT / len(train))) * len(train) >= 2:
-            chosen = stratified_split([e.texts[0] for e in train], [None] * len(train), share)
+            queries = [example.texts[0] for example in train]
+            groups = grouped(queries, queries if begun.format > 2 else None)
+            chosen = stratified_split(groups, [None] * len(train), share)
             if _can_be_ranked(some := list(compress(train, chosen))):
                 train, held_out = list(compress(train, ~chosen)), some
         if not _can_be_ranked(train):
@@ -163,7 +177,8 @@ class ContrastiveJob(PackedJob):
         self.settings = embedder.sentence_settings(start, config)._replace(normalize=True)
         self.max_length = self.settings.max_length or 0
         self.train, self.held_out = (Pairs(e, start, self.settings) for e in (train, held_out))
-        self.sizes = self.train.encoded.lengths[self.train.texts].sum(1)
+        texts = self.train.texts
+        self.sizes = np.where(texts == EMPTY, 0, self.train.encoded.lengths[texts]).sum(1)
         is_graded = self.held_out.is_graded
         self.metric_names = ("spearman", "pearson") if is_graded else ("mrr", "accuracy", "loss")
 
@@ -202,8 +217,11 @@ class ContrastiveJob(PackedJob):
         else:
             vectors = self._pooled_in_parts(model, inputs, parts, key)
         vectors = through(self.settings.dense, vectors)  # which stay as they are
-        first, second = vectors.reshape(-1, 2, vectors.shape[-1]).swapaxes(0, 1)
-        return contrastive_loss(first, second, texts.reshape(-1, 2))
+        vectors, texts = (
+            vectors[..., : self.settings.dimensions],
+            texts.reshape(-1, texts.shape[-1]),
+        )
+        return contrastive_loss(vectors.reshape(*texts.shape, -1), texts)
 
     def _pooled_in_parts(
         self, model: Encoder, inputs: dict[str, Array], parts: int, key: PRNGKeyArray | None
@@ -279,7 +297,7 @@ class Embed(Task):
         """Pairs that match or, where a column grades them, pairs with their scores."""
         tables = _tables(source, config)
         if not (grades := _grades(tables[0], config)):
-            dataset = _matches(only(source), tables, config, usual)
+            dataset = read_matches(only(source), tables, config, usual)
             if not _can_be_ranked(dataset.examples):
                 raise NlmError(
                     f"{dataset.source}: one column has only one text, so nothing can be ranked.\n"
@@ -306,11 +324,13 @@ class Embed(Task):
                 )
             console.warn(f"{problem} Leave out any row whose texts do not belong together.")
             config = dataclasses.replace(config, label=None)
-        return _matches(source, tables, config, None)
+        return read_matches(source, tables, config, None)
 
     def summary(self, reading: Dataset) -> Summary:
-        rows = ((*example.texts, example.label) for example in reading.examples)
-        return Summary(dict(zip(("text", "pair", "label"), row, strict=True)) for row in rows)
+        return Summary(
+            {"text": first, "pair": second, "label": label} | ({"negatives": hard} if hard else {})
+            for (first, second, *hard), label, *_ in reading.examples
+        )
 
     def check_settings(self, config: RunConfig) -> None:
         if config.embed.pooling == "none" or config.embed.layer != -1:
@@ -357,25 +377,15 @@ def _grades(table: Table, config: DataConfig) -> str | None:
     return None
 
 
-def _matches(
-    source: str, tables: list[Table], config: DataConfig, usual: Columns | None
-) -> Dataset:
-    """They are read as a translator's pairs are. Two columns with known names are tried first."""
-    keys = set(map(names.name_key, tables[0].columns))
-    known = (usual or Columns()).text, ("anchor", "positive"), *names.PAIRS
-    pair = next((p for p in known if len(p) == 2 and {*map(names.name_key, p)} <= keys), None)
-    dataset = dataset_of(source, tables, config, "target", pair and Columns(pair[:1], pair[1]))
-    second = dataset.columns.label or ""
-    if not (config.text or config.label) and names.name_key(second) in LABELS:
-        raise NlmError(
-            f"{source} has labels in {second!r}, and no second text.\nUse classify or, "
-            "if each label is a text to be matched, name both columns with --text."
+def _as_format_2_read(dataset: Dataset, fingerprint: str) -> Dataset:
+    """That format had no hard negatives, and kept a file's order of columns."""
+    readings = (
+        dataclasses.replace(
+            dataset, examples=[e._replace(texts=e.texts[:2][::step]) for e in dataset.examples]
         )
-    if "negative" in keys:
-        console.warn("The column of negatives is not used. The other pairs serve as negatives.")
-    dataset.examples = [e._replace(texts=(*e.texts, e.label), label=None) for e in dataset.examples]
-    dataset.columns = Columns((*dataset.columns.text, second))
-    return dataset
+        for step in (1, -1)
+    )
+    return next((one for one in readings if one.fingerprint() == fingerprint), dataset)
 
 
 TASK = Embed()

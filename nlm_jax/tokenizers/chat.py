@@ -18,7 +18,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from nlm_jax.errors import NlmError
 from nlm_jax.tokenizers.classes import token_named
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+OPTIONS = "template inputs"  # under which a config holds a conversation's tools and the like
 OPENS, CLOSES = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's own use.
 
 
@@ -33,11 +34,10 @@ def render_chat(
         raise NlmError("The model has no chat template.\nGive it plain text, or use a chat model.")
     named = (k for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict))
     specials = {name: token_named(config, name) for name in named}
-    specials |= {"_opens": marks[0], "_closes": marks[1]}
+    options = {"tools": None, "documents": None} | config.get(OPTIONS, {})
+    options |= {"messages": messages, "add_generation_prompt": reply}
     try:
-        return _compiled(template).render(
-            messages=messages, add_generation_prompt=reply, tools=None, documents=None, **specials
-        )
+        return _compiled(template).render(specials | options, _opens=marks[0], _closes=marks[1])
     except (jinja2.TemplateError, TypeError) as error:
         raise NlmError(
             f"The model's chat template failed: {error}.\n"
@@ -45,8 +45,36 @@ def render_chat(
         ) from error
 
 
+def check_nothing_is_dropped(config: dict[str, Any], messages: Messages) -> None:
+    """Refuse a template that leaves out a call or the tools, whose results would then be facts."""
+    options = config.get(OPTIONS, {})
+    calls = [number for number, message in enumerate(messages) if message.get("tool_calls")]
+    whole = render_chat(config, messages, False) if calls or options else ""
+    dropped = []
+    for number in calls:
+        plain = {key: value for key, value in messages[number].items() if key != "tool_calls"}
+        others = [*messages[:number], plain, *messages[number + 1 :]]
+        if render_chat(config, others, False) == whole:
+            dropped.append("tool_calls")
+    for name in sorted(options.keys() & {"tools", "documents"}):
+        if render_chat(config | {OPTIONS: options | {name: None}}, messages, False) == whole:
+            dropped.append(name)
+    if dropped:
+        raise NlmError(
+            f"The model's chat template leaves out a conversation's {dropped[0]}.\n"
+            "Choose a model whose template writes them, or remove such conversations."
+        )
+
+
+def unlearned_spans(config: dict[str, Any], messages: Messages, reply_end: str) -> list[range]:
+    """Return the characters of the replies that have a `weight` of 0."""
+    numbers = [number for number, message in enumerate(messages) if message.get("weight") == 0]
+    whole = render_chat(config, messages, False) if numbers else ""
+    return [_reply(config, messages, number, whole, reply_end) for number in numbers]
+
+
 def assistant_spans(config: dict[str, Any], messages: Messages, reply_end: str) -> list[range]:
-    """The characters of the laid-out conversation that the assistant has written.
+    """The characters of the laid-out conversation that the assistant has written, to be learned.
 
     Without {% generation %} tags, a reply is all that it adds to the prompt that asks for it.
     """
@@ -54,8 +82,12 @@ def assistant_spans(config: dict[str, Any], messages: Messages, reply_end: str) 
     pieces = re.split(f"[{OPENS}{CLOSES}]", render_chat(config, messages, False, (OPENS, CLOSES)))
     if len(pieces) > 1 and "".join(pieces) == whole:
         ends = list(accumulate(map(len, pieces)))
-        return list(map(range, ends[:-1:2], ends[1::2]))
-    replies = (n for n, message in enumerate(messages) if message["role"] == "assistant")
+        unlearned = unlearned_spans(config, messages, reply_end)
+        spans = map(range, ends[:-1:2], ends[1::2])
+        return [s for s in spans if all(s.stop <= u.start or u.stop <= s.start for u in unlearned)]
+    replies = (
+        n for n, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0
+    )
     return [_reply(config, messages, number, whole, reply_end) for number in replies]
 
 
@@ -68,7 +100,8 @@ def _reply(
         if whole.startswith(so_far) and so_far.startswith(prompt):
             return range(len(prompt), len(so_far))
     # Qwen3, Mistral and others lay out a turn differently once more turns follow it.
-    stand_in = [*messages[:number], {**messages[number], "content": OPENS}, *messages[number + 1 :]]
+    marked = {key: value for key, value in messages[number].items() if key != "tool_calls"}
+    stand_in = [*messages[:number], marked | {"content": OPENS}, *messages[number + 1 :]]
     head, found, tail = render_chat(config, stand_in, False).partition(OPENS)
     if not (found and whole.endswith(tail)):
         raise NlmError(

@@ -14,19 +14,27 @@ from typing import Any, Literal
 import numpy as np
 import tokenizers
 from jaxtyping import Bool, Int
-from tokenizers import normalizers
+from tokenizers import normalizers, pre_tokenizers
 
 from nlm_jax import console
 from nlm_jax.arguments import checked_texts
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
-from nlm_jax.tokenizers.chat import Messages, assistant_spans, render_chat
+from nlm_jax.tokenizers.chat import (
+    OPTIONS,
+    Messages,
+    assistant_spans,
+    check_nothing_is_dropped,
+    render_chat,
+    unlearned_spans,
+)
 from nlm_jax.tokenizers.classes import GENERIC, WITH_TYPES, template, token_named
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
 from nlm_jax.tokenizers.located import Located, as_written, compose, locate
 
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
+PLENTY = 2**14  # characters, up to which a text is simply tokenised
 _CUTTING = threading.Lock()  # not on the tokenizer, which can so be pickled
 Framing = Literal["none", "start", "end", "both"]
 # What clean_up_tokenization_spaces joins to the word before it.
@@ -54,6 +62,12 @@ def _with_whole_characters(tokens: list[str]) -> list[str]:
         else:
             mended += run
     return mended
+
+
+def _steps_of(part: Any) -> list[Any]:
+    """The library would lose the steps of a sequence within another."""
+    is_sequence = isinstance(part, normalizers.Sequence | pre_tokenizers.Sequence)
+    return [] if part is None else list(part) if is_sequence else [part]
 
 
 class Tokenizer:
@@ -176,23 +190,39 @@ class Tokenizer:
             tokens = [_from_bytes(token) for token in tokens]
         return [console.visible(token.replace("\u2581", " ")) for token in tokens]
 
-    def chat(self, messages: Messages, *, reply: bool = True) -> str:
+    def chat(self, messages: Messages, *, reply: bool = True, **options: Any) -> str:
         """Format a conversation with the model's chat template, and return the text.
 
         `messages` is a list of dicts with a `role` and a `content`. With `reply`, the text ends
-        where the assistant's next reply begins.
+        where the assistant's next reply begins. `options`, such as `tools`, go to the template.
         """
-        return render_chat(self._config, messages, reply)
+        check_nothing_is_dropped(config := self._config | {OPTIONS: options}, messages)
+        return render_chat(config, messages, reply)
 
-    def assistant_mask(self, messages: Messages) -> Bool[np.ndarray, " tokens"]:
-        """Return a mask of the assistant's tokens in a conversation, including its end tokens."""
-        encoding = self._backend.encode(self.chat(messages, reply=False), add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
+    def loss_mask(
+        self, messages: Messages, loss_on: str = "assistant", **options: Any
+    ) -> Bool[np.ndarray, " tokens"]:
+        """Return a mask of the assistant's tokens with its end tokens, or of "all" the tokens.
+
+        A reply with a `weight` of 0 is left out.
+        """
+        config = self._config | {OPTIONS: options}
         reply_end = "" if self.reply_end_id is None else self.tokens([self.reply_end_id])[0]
+        find = unlearned_spans if loss_on == "all" else assistant_spans
+        text, spans = render_chat(config, messages, False), find(config, messages, reply_end)
+        mask = self.encode_marking(text, spans)[1]
+        return ~mask if loss_on == "all" else mask
+
+    def encode_marking(
+        self, text: str, spans: Iterable[range]
+    ) -> tuple[list[int], Bool[np.ndarray, " tokens"]]:
+        """Return a text's ids without special tokens, and which of them touch these characters."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        starts, ends = np.array(encoding.offsets, int).reshape(-1, 2).T
         mask = np.zeros(len(starts), bool)
-        for span in assistant_spans(self._config, messages, reply_end):
+        for span in spans:
             mask |= (ends > span.start) & (starts < span.stop)
-        return mask
+        return encoding.ids, mask
 
     @property
     def has_chat_template(self) -> bool:
@@ -275,6 +305,42 @@ class Tokenizer:
         changes = {"mask_token": "[MASK]", "split_special_tokens": False}
         return Tokenizer(backend, self._config | changes)
 
+    def truncating(self, side: str) -> "Tokenizer":
+        """Return a copy with which a long text loses tokens from this side."""
+        return Tokenizer(self._backend, self._config | {"truncation_side": side}, self._folder)
+
+    def normalized(self, text: str) -> str:
+        """Return a text as it is before it is split, such as in lower case."""
+        normalizer = self._backend.normalizer
+        return str(normalizer.normalize_str(text)) if normalizer else text
+
+    def preceded_by(
+        self, normalizing: Sequence[Any] = (), splitting: Sequence[Any] = ()
+    ) -> "Tokenizer":
+        """Return a copy that runs these normalizers and pre-tokenizers before its own."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        if normalizing:
+            steps = [*normalizing, *_steps_of(backend.normalizer)]
+            backend.normalizer = normalizers.Sequence(steps)
+        if splitting:
+            steps = [*splitting, *_steps_of(backend.pre_tokenizer)]
+            backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        # Transformers' class for a particular model would put that model's own steps back.
+        inputs = WITH_TYPES if self.gives_token_types else ["input_ids", "attention_mask"]
+        changes = {"tokenizer_class": GENERIC, "model_input_names": inputs}
+        return Tokenizer(backend, self._config | changes)
+
+    def with_files_copied_to(self, folder: Path) -> "Tokenizer":
+        """Return a copy that no longer reads the folder that this one came from."""
+        self._copy_files(folder)
+        return Tokenizer(self._backend, self._config, folder)
+
+    def _copy_files(self, folder: Path) -> None:
+        for name in FILES:
+            if self._folder and (self._folder / name).exists():
+                with atomically(folder / name) as draft:
+                    shutil.copyfile(self._folder / name, draft)
+
     def framed(self, framing: Framing) -> "Tokenizer":
         """Return a copy that adds the start token, the end token, both or neither to each text."""
         if self.end_id is None:
@@ -305,7 +371,9 @@ class Tokenizer:
         """Encode texts or pairs, truncating to `max_length`. A pair's longer text is cut first."""
         ids, types, lengths, truncated = array("i"), array("b"), array("i"), array("b")
         for start in range(0, len(examples), CHUNK):
-            chunk = examples[start : start + CHUNK]
+            chunk = [
+                self._enough_of(texts, max_length) for texts in examples[start : start + CHUNK]
+            ]
             inputs = [texts if len(texts) == 2 else texts[0] for texts in chunk]
             for texts, encoding in zip(chunk, self._backend.encode_batch_fast(inputs), strict=True):
                 truncated.append(len(encoding) > max_length)
@@ -316,22 +384,41 @@ class Tokenizer:
                 lengths.append(len(encoding))
         return Encoded(np.array(ids), np.array(types), np.array(lengths), np.array(truncated, bool))
 
+    def _enough_of(self, texts: tuple[str, ...], max_length: int) -> tuple[str, ...]:
+        """Drop most of what truncation would, so that a huge text is never tokenised whole."""
+
+        def enough(text: str, size: int) -> str:
+            if len(text) <= size:
+                return text
+            part = text[:size] if self.truncation_side == "right" else text[-size:]
+            has_plenty = len(self.encode_bare([part])[0]) > 2 * max_length
+            return part if has_plenty else enough(text, 4 * size)
+
+        size = max(PLENTY, 16 * max_length)
+        return texts if max(map(len, texts)) <= size else tuple(enough(t, size) for t in texts)
+
     def encodings(self, texts: tuple[str, ...], max_length: int) -> list[tokenizers.Encoding]:
         """Return an example's truncated encoding, with offsets, and then those of its overflow."""
         first = self._encode_cut(texts, max_length)
         return [first, *first.overflowing]
 
-    def standalone(self, max_length: int, prompt: str = "", lower_case: bool = False) -> str:
-        """Return the text of a `tokenizer.json` that truncates and pads without a config file."""
+    def standalone(
+        self, max_length: int, prompt: str = "", lower_case: bool = False, overlap: int = 0
+    ) -> str:
+        """Return the text of a `tokenizer.json` that truncates and pads without a config file.
+
+        The windows of a text's overflow share `overlap` tokens.
+        """
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        backend.enable_truncation(max_length, direction=self.truncation_side)
+        side = "right" if overlap else self.truncation_side
+        backend.enable_truncation(max_length, stride=overlap, direction=side)
         padding = self.padding_id or 0
         backend.enable_padding(pad_id=padding, pad_token=self.tokens([padding])[0])
         steps = [normalizers.Prepend(prompt)] * bool(prompt) + [
             normalizers.Lowercase()
         ] * lower_case
         if steps:
-            backend.normalizer = normalizers.Sequence([*steps, *filter(None, [backend.normalizer])])
+            backend.normalizer = normalizers.Sequence([*steps, *_steps_of(backend.normalizer)])
         return str(backend.to_str())
 
     def locate_all(self, examples: Iterable[tuple[str, ...]]) -> Iterator[Located]:
@@ -385,10 +472,9 @@ class Tokenizer:
         """
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        for name in FILES:
-            if self._folder and (self._folder / name).exists():
-                with atomically(folder / name) as draft:
-                    shutil.copyfile(self._folder / name, draft)
+        self._copy_files(folder)
         write_text(folder / "tokenizer.json", self._backend.to_str())
         limit = {"model_max_length": max_length} if max_length else {}
-        write_json(folder / "tokenizer_config.json", self._config | limit)
+        # Transformers notes the local paths that it has read a tokenizer from.
+        kept = {k: v for k, v in self._config.items() if not k.endswith(("_file", "name_or_path"))}
+        write_json(folder / "tokenizer_config.json", kept | limit)

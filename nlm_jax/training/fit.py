@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,7 +26,7 @@ from nlm_jax.config.settings import (
     given,
 )
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import user_path, write_json
+from nlm_jax.files import read_json, user_path, write_json
 from nlm_jax.layers.kernel_choice import choose_kernel, stacks_of_any
 from nlm_jax.layers.stack import configured
 from nlm_jax.parameters import (
@@ -39,11 +39,13 @@ from nlm_jax.parameters import (
 from nlm_jax.sharding import make_mesh, shardings_of_any
 from nlm_jax.training.branching import inherited, parent_of
 from nlm_jax.training.changes import going_on
+from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.environment import environment
 from nlm_jax.training.functions import Evaluate, Functions, Loss
 from nlm_jax.training.optimizers import Optimizer, check_optimizer, usual_settings
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.training.schedule import Schedule, usual_log_interval
+from nlm_jax.training.state import State
 from nlm_jax.training.task import Batch
 from nlm_jax.training.tracking import Meter, Tracker
 from nlm_jax.training.trainer import run_training
@@ -102,16 +104,27 @@ def fit(
             schedule, mesh = Schedule.of(config), make_mesh(**vars(config.mesh))
             changes = _for_the_layers(module, config)
             step_loss = partial(_with_changes, loss, changes)
-            task = Functions(step_loss, batches, evaluate, schedule.accumulate)
+            task = Functions(step_loss, batches, evaluate, schedule.accumulate, _vocabulary(module))
             if (stored := run.stored_config()) and stored["train"]["steps"] != schedule.steps:
                 run.reopen()
-            run.write_config(record | environment(mesh))
-            run.publish()
+            if not (has_finished := run.results.exists()):
+                run.write_config(record | environment(mesh))
+                run.publish()
         hosts.check_alike(changes)
         module = _sharded_copy(module, mesh)
+        if has_finished and run.weights.exists():
+            console.say(f"{run.name} has finished already, and is left as it is.")
+            return _stored_weights(module, run, read_json(run.results)["best_step"])
+        if has_finished and not run.has_checkpoints():
+            raise NlmError(
+                f"{run.name} has finished, but its weights were deleted with its checkpoints.\n"
+                "Put them back, or give a new out."
+            )
         trained, progress, _ = run_training(module, task, schedule, mesh, run, Meter(), trackers)
+        kept = progress.best_step or progress.step
+        if out is not None:
+            _store_weights(trained, run, kept)
         if hosts.is_first():
-            kept = progress.best_step or progress.step
             scores = {
                 name.removeprefix("eval_"): value
                 for line in run.metrics.lines()
@@ -122,6 +135,26 @@ def fit(
             write_json(run.results, scores | speeds | {"steps": progress.step, "best_step": kept})
         run.share()
     return trained
+
+
+def _store_weights(module: nnx.Module, run: RunFolder, step: int) -> None:
+    """Keep them apart from the checkpoints, which may then be deleted."""
+    with closing(Checkpoints(run.weights, in_background=False)) as stored:
+        if step not in stored.steps():
+            state = State(split_parameters(module)[1], (), {}, {})
+            stored.save(step, state, {}, best=True, kept=True)
+
+
+def _stored_weights(module: ModuleType, run: RunFolder, step: int) -> ModuleType:
+    graph, like = split_parameters(module)
+    with closing(Checkpoints(run.weights, in_background=False, is_ours=False)) as stored:
+        return join_parameters(graph, stored.restore(step, State(like, (), {}, {}))[0].parameters)
+
+
+def _vocabulary(module: nnx.Module) -> int | None:
+    """Return the rows of the largest table of token embeddings, if the module has one."""
+    arrays = split_parameters(module)[1].items()
+    return max((len(a) for n, a in arrays if n.endswith(("tokens", "embedding"))), default=None)
 
 
 def _for_the_layers(module: nnx.Module, config: RunConfig) -> dict[str, Any]:
@@ -197,6 +230,8 @@ def _settled(
     if before and asked.train.branch and before["task"] == "fit":
         asked = inherited(asked, before)
     config, automatic = _resolved(asked), automatic_settings(asked)
+    if before and "optim.muon_on" in {*automatic} & {*before["automatic"]}:  # It shapes the state.
+        config = apply(config, {"optim.muon_on": before["optim"]["muon_on"]})
     fingerprint = _fingerprint(module, Schedule.of(config))
     if before:
         is_other = before["fingerprints"].get("shapes") != fingerprint

@@ -1,5 +1,6 @@
 """A user's loss, batches and evaluation, in the form that the trainer takes."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from nlm_jax import hosts
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.ops.losses import IGNORED
 from nlm_jax.training.task import Batch
 
 Loss = Callable[[Any, Batch, PRNGKeyArray], Any]
@@ -26,6 +29,7 @@ class Functions:
         batches: Callable[[int], Batch] | Iterable[Batch],
         evaluate: Evaluate | None,
         accumulate: int,
+        vocabulary: int | None = None,
     ) -> None:
         if hasattr(batches, "__getitem__") and not isinstance(batches, Iterable):
             batches = _Indexed(batches)
@@ -35,12 +39,16 @@ class Functions:
                 "Give a function from a step to its batch, or an iterable of batches."
             )
         self._loss, self._batches, self._evaluate = loss, batches, evaluate
-        self._accumulate = accumulate
+        self._accumulate, self._vocabulary = accumulate, vocabulary
+        self._latest: dict[int, Batch] = {}
         self._iterator: Any = None
         self._taken = 0
 
     def batch(self, step: int) -> tuple[Batch, int]:
         batch = jax.tree.map(_as_array, self._batch_of(step))
+        if not self._latest:
+            _check_hosts_agree(batch)
+        self._latest = {step - 1: self._latest.get(step - 1), step: batch}
         rows = [array.shape[0] if array.shape else 1 for array in jax.tree.leaves(batch)]
         if self._accumulate > 1 and (len(set(rows)) != 1 or rows[0] % self._accumulate):
             raise NlmError(
@@ -73,12 +81,33 @@ class Functions:
         self._taken += 1
         return batch
 
+    def blame(self, step: int) -> str | None:
+        for path, array in jax.tree.leaves_with_path(self._latest.get(step)):
+            if isinstance(array, jax.Array) and not array.is_fully_addressable:
+                continue
+            values, name = np.asarray(array), f"batch{jax.tree_util.keystr(path)}"
+            if values.dtype.kind == "f" and np.isnan(values).any():
+                return f"{name} holds NaN.\nMend the data."
+            if values.dtype.kind in "iu" and self._vocabulary:
+                values = values[values != IGNORED]
+                if (outside := values[(values < 0) | (values >= self._vocabulary)]).size:
+                    return (
+                        f"{name} holds {outside[0]}, and the vocabulary has {self._vocabulary:,} "
+                        "tokens.\nIf that is a token's id, use the module's own tokenizer."
+                    )
+        if step == 0:
+            return (
+                "That is before any update, so the learning rate is not the cause.\n"
+                "Check that each id has an embedding, and that each label is one of the classes."
+            )
+        return None
+
     def place(self) -> dict[str, Any] | None:
         """Grain's iterators have a state: a dict, or for a DataLoader bytes."""
         if not hasattr(self._iterator, "get_state"):
             return None
         state = self._iterator.get_state()
-        held = {"bytes": state.hex()} if isinstance(state, bytes) else {"state": state}
+        held = {"bytes": state.hex()} if isinstance(state, bytes) else {"tagged": _tagged(state)}
         return {"taken": self._taken} | held
 
     def go_to(self, place: dict[str, Any]) -> None:
@@ -88,7 +117,8 @@ class Functions:
                 "The run has the state of an iterator, but these batches have no set_state.\n"
                 "Give the same kind of batches again, or a new out."
             )
-        iterator.set_state(bytes.fromhex(place["bytes"]) if "bytes" in place else place["state"])
+        state = _untagged(place["tagged"]) if "tagged" in place else place.get("state")
+        iterator.set_state(bytes.fromhex(place["bytes"]) if "bytes" in place else state)
         self._iterator, self._taken = iterator, place["taken"]
 
     def example_batches(self) -> list[Batch]:
@@ -132,6 +162,39 @@ class _Indexed:
         if isinstance(self._items, Sized):
             return (self._items[index] for index in range(len(self._items)))  # type: ignore[index]
         return iter(self._items)
+
+
+def _tagged(state: Any) -> Any:
+    """Name each container's type, since JSON would turn tuples to lists, and keys to text."""
+    if isinstance(state, Mapping):
+        return ["dict", [_tagged(item) for item in state.items()]]
+    if isinstance(state, list | tuple):
+        return ["list" if isinstance(state, list) else "tuple", list(map(_tagged, state))]
+    if isinstance(state, np.ndarray):
+        return ["array", state.tolist(), state.dtype.str]
+    if isinstance(state, bytes):
+        return ["bytes", state.hex()]
+    return state.item() if isinstance(state, np.generic) else state
+
+
+def _untagged(stored: Any) -> Any:
+    if not isinstance(stored, list):
+        return stored
+    kind, contents, *dtype = stored
+    if kind in ("array", "bytes"):
+        return np.array(contents, *dtype) if dtype else bytes.fromhex(contents)
+    return {"dict": dict, "list": list, "tuple": tuple}[kind](map(_untagged, contents))
+
+
+def _check_hosts_agree(batch: Batch) -> None:
+    """Each host takes only its own rows of a batch, so the others' must be the same rows."""
+    leaves = jax.tree.leaves(batch) if hosts.are_several() else ()
+    whole = [a for a in leaves if not isinstance(a, jax.Array) or a.is_fully_addressable]
+    if not hosts.agree([zlib.crc32(np.asarray(array).tobytes()) for array in whole]):
+        raise NlmError(
+            "The hosts give fit different batches, of which each would use only a part.\n"
+            "Give every host the same whole batches, with the same seed and no sharding."
+        )
 
 
 def _as_array(values: Any) -> Any:

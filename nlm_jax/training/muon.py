@@ -1,6 +1,7 @@
 """Muon (Jordan et al. 2024): momentum, orthogonalised one matrix at a time."""
 
 import math
+import re
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.config.run import OptimConfig
+from nlm_jax.errors import listing
 from nlm_jax.ops.linear import matmul
 from nlm_jax.parameters import Parameters
 from nlm_jax.sharding import Shardings, on_whole_matrices
@@ -21,19 +23,39 @@ COEFFICIENTS = 3.4445, -4.775, 2.0315
 ITERATIONS = 5
 # At this RMS an update is as large as AdamW's, so that one rate suits both (Liu et al. 2025).
 RMS = 0.2
+STACKED = re.compile(r"(stack|encoder|decoder)\.blocks\.\D")
+# Tables that are read by rows, output layers, and stacks of vectors.
+NOT_HIDDEN = re.compile(
+    r"(^|\.)(\w*embedding|embed\w*|emb|unembed\w*|wte|wpe|lm_head|logits|head\.output)(\.kernel)?$"
+    r"|(tokens|positions|types|distances|table|bias|scale)$"
+)
 
 
-def is_orthogonalised(name: str) -> bool:
-    return name.endswith("kernel") and not name.startswith("head.output.")
+def is_orthogonalised(name: str, array: Any, pattern: str | None) -> bool:
+    """Whether it is a hidden matrix. The first axis of a block's parameter counts the layers."""
+    if pattern:
+        return array.ndim > 1 and bool(re.search(pattern, name))
+    return array.ndim > (2 if STACKED.search(name) else 1) and not NOT_HIDDEN.search(name)
+
+
+def describe(parameters: Parameters, pattern: str | None) -> str:
+    names: dict[bool, list[str]] = {True: [], False: []}
+    for name, array in parameters.items():
+        names[is_orthogonalised(name, array, pattern)].append(".".join(name.split(".")[-3:]))
+    matrices, others = (listing(dict.fromkeys(names[key]), 8) or "nothing" for key in (True, False))
+    return f"Muon updates {matrices}. Adam updates {others}."
 
 
 def muon(
     config: OptimConfig, precision: Precision, shardings: Shardings
 ) -> optax.GradientTransformation:
-    """Orthogonalise the updates of the kernels, and use Adam for the rest."""
+    """Orthogonalise the updates of the hidden matrices, and use Adam for the rest."""
 
     def labels(parameters: Parameters) -> dict[str, str]:
-        return {name: "muon" if is_orthogonalised(name) else "adam" for name in parameters}
+        each = (
+            (name, is_orthogonalised(name, a, config.muon_on)) for name, a in parameters.items()
+        )
+        return {name: "muon" if is_hidden else "adam" for name, is_hidden in each}
 
     def each_layer(updates: Parameters) -> Any:
         return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), updates)

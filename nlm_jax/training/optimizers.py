@@ -47,9 +47,9 @@ class NamedOptimizer(NamedTuple):
     beta2: float | None = None  # where it does not take the task's default
 
 
-TUNED = ("beta1", "beta2", "eps")
+TUNED = ("beta1", "beta2", "eps", "muon_on")
 OPTIMIZERS = {
-    "adamw": NamedOptimizer(_adamw, TUNED),
+    "adamw": NamedOptimizer(_adamw, ("beta1", "beta2", "eps")),
     "muon": NamedOptimizer(muon, TUNED),
     "lion": NamedOptimizer(_lion, ("beta1", "beta2"), lr_factor=0.2, beta2=0.99),
     "adafactor": NamedOptimizer(_adafactor, ()),

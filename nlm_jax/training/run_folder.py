@@ -10,14 +10,15 @@ import filelock
 import jax
 from etils import epath
 
-from nlm_jax import console, hosts
+from nlm_jax import hosts
 from nlm_jax.buckets import Mirror, as_url
-from nlm_jax.errors import NlmError, first_line
+from nlm_jax.errors import NlmError, TrainingError
 from nlm_jax.files import (
     FORMAT_VERSION,
     KEPT,
     LOCK,
     UNFINISHED,
+    WEIGHTS,
     check_format,
     read_json,
     remove,
@@ -30,7 +31,7 @@ from nlm_jax.training.log import Log
 class RunFolder:
     """Entering it takes the folder for this run alone. Of several hosts, the first writes.
 
-    For a folder in a bucket, every path but that of the checkpoints is of a local copy.
+    For a folder in a bucket, all but the checkpoints and the weights are in a local copy.
     """
 
     def __init__(self, place: Path) -> None:
@@ -39,6 +40,7 @@ class RunFolder:
         self.name = url or str(place)
         self.path = path = self._mirror.path if self._mirror else place
         self.checkpoints = epath.Path(url or place.resolve()) / "checkpoints"
+        self.weights = self.checkpoints.parent / WEIGHTS  # only of a finished run of `fit`
         self.tokenizer = path / "tokenizer"  # only of a run from a preset
         self.model = path / "model"
         self.adapter = path / "adapter"  # only of a run with LoRA
@@ -76,6 +78,12 @@ class RunFolder:
             raise NlmError(
                 f"Another process is training in {self.name}.\nWait for it, or give another --out."
             ) from None
+        if self._mirror:
+            try:
+                self._mirror.lock()
+            except NlmError:
+                self._lock.release()
+                raise
         for entry in (
             self.tokenizer,
             self.model,
@@ -110,14 +118,10 @@ class RunFolder:
 
     def publish(self) -> None:
         if self._mirror and hosts.is_first():
-            self._mirror.publish(first=self._config.name, last=self.results.name)
-
-    def try_to_publish(self) -> None:
-        """A log that cannot be uploaded must not cost a checkpoint. It goes with the next."""
-        try:
-            self.publish()
-        except NlmError as error:
-            console.warn(first_line(error))
+            try:
+                self._mirror.publish(first=self._config.name, last=self.results.name)
+            except NlmError as error:
+                raise TrainingError(f"The run could not be stored. {error}") from error
 
     def has_checkpoints(self) -> bool:
         return any(self.checkpoints.glob("[0-9]*"))
@@ -129,6 +133,8 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         if not hosts.is_first():
             return
+        if self._mirror:
+            self._mirror.unlock()
         is_empty = not self._has_contents()  # bad input leaves nothing behind
         if is_empty:  # while the lock is held, or two later runs might each get one
             with suppress(OSError):
@@ -148,6 +154,10 @@ class RunFolder:
         if "format_version" not in stored:
             return None
         check_format(self._config, stored)
+        optim = stored.get("optim", {})
+        if optim.get("name") == "muon" and "muon_on" not in optim:  # Format 2 went by the names.
+            optim["muon_on"] = r"^(?!head\.output\.).*kernel$"
+            stored["automatic"].append("optim.muon_on")
         return stored
 
     def write_config(self, config: dict[str, Any]) -> None:

@@ -174,6 +174,7 @@ class TrainStep:
     ) -> tuple[Scalar, tuple[Scalar, dict[str, Scalar], Parameters]]:
         """The summed loss; and its weight, any further metrics, and the buffers as it left them."""
         model = join_parameters(self._graph, self._schedule.adaptation.joined(trained, others))
+        model.set_attributes(is_in_training=True, raise_if_not_found=False)
         loss_sum, weight, *more = self._task.loss(model, batch, key)
         metrics = dict(*more)
         if sown := jax.tree.leaves(nnx.state(model, AuxiliaryLoss)):

@@ -56,3 +56,11 @@ class Stateful(Protocol):
         """Where it is after the latest batch, in a form that JSON can hold. None if unknown."""
 
     def go_to(self, place: Any) -> None: ...
+
+
+@runtime_checkable
+class Blaming(Protocol):
+    """A task whose batches nobody has checked."""
+
+    def blame(self, step: int) -> str | None:
+        """Say what in the batch of one of the last two steps can have made the loss NaN."""

@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple, NoReturn
@@ -15,8 +15,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nlm_jax import console, heap, hosts
-from nlm_jax.errors import Diverged, Interrupted
+from nlm_jax.errors import Diverged, Interrupted, NlmError, TrainingError
 from nlm_jax.parameters import LowRank, buffer_names, split_parameters
+from nlm_jax.training import muon
 from nlm_jax.training.branching import Parent
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.display import Display
@@ -27,7 +28,7 @@ from nlm_jax.training.signals import Agreement, StopRequest
 from nlm_jax.training.sparse_step import SparseStep
 from nlm_jax.training.state import Outcome
 from nlm_jax.training.step import TrainStep
-from nlm_jax.training.task import SparseTask, Stateful, Task
+from nlm_jax.training.task import Blaming, SparseTask, Stateful, Task
 from nlm_jax.training.tracking import Meter, Tracker
 
 PROFILED = range(5, 10)  # steps after the start, once it has settled
@@ -118,6 +119,8 @@ class _Trainer:
         self.frozen = frozen
         if frozen:
             console.say(f"{sum(p.size for p in parameters.values()):,} parameters are trained.")
+        if schedule.optim.name == "muon" and not schedule.custom_optimizer:
+            console.say(muon.describe(parameters, schedule.optim.muon_on))
         self.train_step = (
             SparseStep(graph, task, schedule, mesh, parameters)
             if isinstance(task, SparseTask)
@@ -282,7 +285,7 @@ class _Trainer:
         step, progress = self.progress.step, dataclasses.asdict(self.progress)
         if kept and self.keep:
             self.keep(self.train_step.model(self.state.weights), step)
-        self.run.try_to_publish()
+        self.run.publish()
         self.checkpoints.save(step, self.state, progress, best=best, kept=kept)
 
     def _interrupted(self, cause: signal.Signals) -> NoReturn:
@@ -328,7 +331,10 @@ class _Trainer:
         self.clock = time.perf_counter()
 
     def _diverged(self) -> NoReturn:
-        self.run.try_to_publish()
+        with suppress(TrainingError):
+            self.run.publish()
+        if isinstance(self.task, Blaming) and (cause := self.task.blame(self.progress.step - 1)):
+            raise NlmError(f"The loss is not finite at step {self.progress.step}. {cause}")
         lr, lower = self.schedule.optim.lr, ""
         if lr and not self.schedule.custom_optimizer:
             lower = f", such as --set optim.lr={min(lr / 10, 1e-4):.2g} (it was {lr:.2g})"

@@ -69,7 +69,7 @@ def test_a_pair_that_shares_a_text_is_no_negative_and_an_empty_slot_is_nothing()
         chosen = second[[row, *rivals]]
         cosines = chosen @ first[row] / np.linalg.norm(chosen, axis=1) / np.linalg.norm(first[row])
         expected += np.log(np.exp(20 * cosines).sum()) - 20 * cosines[0]
-    assert_allclose(contrastive_loss(first, second, texts), (expected, 4), rtol=1e-5)
+    assert_allclose(contrastive_loss(np.stack([first, second], 1), texts), (expected, 4), rtol=1e-5)
 
 
 @pytest.mark.peer

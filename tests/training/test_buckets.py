@@ -14,7 +14,7 @@ from orbax.checkpoint._src.path import gcs_utils
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 import nlm_jax
-from nlm_jax import NlmError
+from nlm_jax import NlmError, buckets
 from tests import helpers
 
 URL = "gs://bucket/runs/story"
@@ -118,3 +118,19 @@ def test_other_files_and_other_urls_are_refused(bucket, tiny_bert, reviews, out,
     with pytest.raises(NlmError, match=message):
         helpers.train(tiny_bert, reviews, out)
     assert helpers.contents(bucket) == {bucket / "thesis.tex": b"mine"}
+
+
+def test_a_second_trainer_is_refused_and_a_run_that_cannot_be_stored_fails(
+    bucket, tiny_bert, reviews, tmp_path, monkeypatch
+):
+    def from_another_machine(_):
+        with monkeypatch.context() as patch, pytest.raises(NlmError, match="Another process"):
+            patch.setenv("NLM_CACHE", str(tmp_path / "elsewhere"))
+            helpers.train(tiny_bert, reviews, URL)
+        monkeypatch.setattr(buckets, "_copy", lambda *_: 1 / 0)
+
+    settings = {"train.steps": 4, "train.checkpoint_every": 2, "train.keep_every": 2}
+    with pytest.raises(NlmError, match="could not be stored") as raised:
+        helpers.train(tiny_bert, reviews, URL, settings, trackers=[from_another_machine])
+    assert raised.value.exit_code == 1
+    assert not list(bucket.glob("runs/story/checkpoints/2")) + list(bucket.rglob(".lock"))

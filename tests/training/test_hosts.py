@@ -111,3 +111,22 @@ def test_a_host_waits_for_the_first_to_prepare_its_data(tmp_path):
     with two_hosts(arguments, LATE) as processes:
         assert [process.wait(400) for process in processes] == [0, 0]
     assert len(losses(tmp_path / "run")) == 2
+
+
+OWN_BATCHES = """
+import os, sys, numpy as np, nlm_jax
+from flax import nnx
+from nlm_jax import hosts
+hosts.join()
+batch, module = np.full((4, 2), float(os.environ["NLM_HOST"])), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+try:
+    nlm_jax.fit(module, lambda m, x, key: m(x).sum(), [batch], steps=2, out=sys.argv[1])
+except nlm_jax.NlmError as error:
+    print(error)
+sys.exit()
+"""
+
+
+def test_hosts_that_give_fit_different_batches_are_refused(tmp_path):
+    with two_hosts([tmp_path], OWN_BATCHES) as processes:
+        assert all(b"different batches" in p.communicate(timeout=300)[0] for p in processes)

@@ -35,7 +35,7 @@ def _bert() -> Model:
 
 
 def name_of(model: Any) -> str:
-    return model._folder.name if isinstance(model, Model) else str(model)
+    return model._folder.shared_name if isinstance(model, Model) else str(model)
 
 
 def traced(model: Model, text: str, pair: str | None = None) -> Trace:

@@ -76,6 +76,14 @@ def read_windows(kinds: Sequence[str], window: int | None) -> dict[str, Any]:
     }
 
 
+def write_local_and_global(config: TransformerConfig) -> dict[str, Any]:
+    kinds = [LOCAL if config.of_layer(n).window else GLOBAL for n in range(config.layers)]
+    wide = write_rotary(config)
+    wide = {"rope_type": "default", "rope_theta": wide["rope_theta"]} | wide.get("rope_scaling", {})
+    local = {"rope_type": "default", "rope_theta": config.local_rotary_base or config.rotary_base}
+    return {"layer_types": kinds, "rope_parameters": {LOCAL: local, GLOBAL: wide}}
+
+
 def read_local_and_global(
     values: Values, kinds: Sequence[str], window: int, bases: tuple[float, float]
 ) -> dict[str, Any]:

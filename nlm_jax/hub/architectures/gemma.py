@@ -3,7 +3,12 @@
 import dataclasses
 from typing import Any
 
-from nlm_jax.hub.architectures.attention_fields import GLOBAL, LOCAL, read_local_and_global
+from nlm_jax.hub.architectures.attention_fields import (
+    GLOBAL,
+    LOCAL,
+    read_local_and_global,
+    write_local_and_global,
+)
 from nlm_jax.hub.architectures.decoders import LLAMA, SCORE, SUPPORTED
 from nlm_jax.hub.architectures.qwen import LAYER, QWEN3
 from nlm_jax.hub.architectures.table import Classifier, Values, blocks
@@ -38,7 +43,7 @@ GEMMA3 = dataclasses.replace(
         "cache_implementation",
     ),
     read=_read,
-    write=LLAMA.write,
+    write=lambda config: write_local_and_global(config) | {"sliding_window": config.window or 4096},
     norm_offset=1.0,
     modules={
         **QWEN3.modules,

@@ -2,9 +2,21 @@
 
 from typing import Any
 
-from nlm_jax.hub.architectures.attention_fields import GLOBAL, LOCAL, read_local_and_global
+from nlm_jax.hub.architectures.attention_fields import (
+    GLOBAL,
+    LOCAL,
+    read_local_and_global,
+    write_local_and_global,
+)
 from nlm_jax.hub.architectures.encoders import word_head
-from nlm_jax.hub.architectures.table import Architecture, Head, Values, activation_in, blocks
+from nlm_jax.hub.architectures.table import (
+    THEIR_ACTIVATIONS,
+    Architecture,
+    Head,
+    Values,
+    activation_in,
+    blocks,
+)
 
 
 def _read(values: Values) -> dict[str, Any]:
@@ -16,6 +28,12 @@ def _read(values: Values) -> dict[str, Any]:
     return read_local_and_global(values, kinds, reach + 1, bases) | {
         "word_head_activation": activation
     }
+
+
+def _write(config: Any) -> dict[str, Any]:
+    activation = THEIR_ACTIVATIONS[config.word_head_activation or config.activation]
+    values = {"local_attention": 2 * ((config.window or 65) - 1), "pad_token_id": 0}
+    return write_local_and_global(config) | values | {"classifier_activation": activation}
 
 
 def _read_head(values: Values, network: Any) -> dict[str, Any]:
@@ -67,6 +85,7 @@ MODERNBERT = Architecture(
     ),
     output_table="decoder.weight",
     read=_read,
+    write=_write,
     absent=("{base}layers.0.attn_norm.weight", "{base}layers.0.attn_norm.bias"),
     modules={
         "encoder.embeddings.tokens": "{base}embeddings.tok_embeddings",

@@ -19,7 +19,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "tanh": "tanh",
 }
-
+THEIR_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(ACTIVATIONS.items())}
 
 PROJECTIONS = ("query", "key", "value", "output")
 Values = Mapping[str, Any]  # of config.json

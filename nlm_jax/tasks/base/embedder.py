@@ -40,12 +40,19 @@ def embed(
     vectors = vectors_for(
         module, encoded, layer % (layers + 1), settings.pooling, mesh, settings.dense
     )
-    return list(map(normalized, vectors)) if settings.normalize else vectors, encoded
+    vectors = list(map(normalized, vectors)) if settings.normalize else vectors
+    return [vector[..., : settings.dimensions] for vector in vectors], encoded
 
 
 def sentence_settings(model: Blueprint, config: RunConfig) -> SentenceSettings:
     """The model's own, with what the config changes."""
     asked, usual = config.embed, model.sentence_settings
+    if usual.unfetched and asked.pooling is None:
+        raise NlmError(
+            f"The hub cannot be reached, and the cache may lack {model.name}'s {usual.unfetched}, "
+            "which says how its vectors are made.\nRun this once with the network, or set "
+            "embed.pooling."
+        )
     if usual.unsupported and asked.pooling is None:
         raise NlmError(
             f"{model.name} makes its vectors with {listing(usual.unsupported)}, which is not "
@@ -56,9 +63,12 @@ def sentence_settings(model: Blueprint, config: RunConfig) -> SentenceSettings:
     stated = usual.max_length or model.details.get("max_length", longest)
     pooling = asked.pooling or usual.pooling
     normalize = usual.normalize and pooling != "none"
+    is_its_own = asked.pooling is None and asked.layer == -1
     return usual._replace(
         pooling=pooling,
-        dense=usual.dense if asked.pooling is None and asked.layer == -1 else (),
+        dense=usual.dense if is_its_own else (),
+        dimensions=usual.dimensions if is_its_own else None,
+        pair_prompts=usual.pair_prompts if config.data.prefix is None else None,
         normalize=normalize if asked.normalize is None else asked.normalize,
         max_length=config.data.max_length or min(stated, model.config.network.max_positions),
         prompt=model.prefix(config.data.prefix, usual.prompt),

@@ -87,6 +87,7 @@ class Job(ABC):
     fingerprints: dict[str, str | None]  # of what each of these settings pointed to
     mixture: "Mixture | None" = None
     loss_unit = 1.0
+    rereads_weights = False  # of its starting model after training, for folds or a baseline
 
     @abstractmethod
     def describe(self) -> list[str]: ...

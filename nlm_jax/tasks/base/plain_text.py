@@ -1,7 +1,6 @@
 """What the tasks that learn from plain text share."""
 
 import hashlib
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -31,8 +30,7 @@ class Corpora(NamedTuple):
 
     def texts(self) -> Iterator[str]:
         """To train a tokenizer on."""
-        passages = (corpus.passages(span) for corpus, span in self.trained_on)
-        return (passage.text for passage in itertools.chain.from_iterable(passages))
+        return (text for corpus, span in self.trained_on for text in corpus.texts(span))
 
 
 class PlainTextTask(Task):

@@ -14,6 +14,7 @@ from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings, given
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.files import FORMAT_VERSION
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.fetch import find_config, find_tokenizer
@@ -44,6 +45,11 @@ class Begun(NamedTuple):
 
     tokenizer: Path
     stored: dict[str, Any] | None
+
+    @property
+    def format(self) -> int:
+        """The format that the run began in, by whose rules it divides and reads its data."""
+        return FORMAT_VERSION if self.stored is None else self.stored["format_version"]
 
 
 def open_start(
@@ -77,10 +83,8 @@ def open_start(
         tokenizer = _tokenizer(config, task.family, texts, size).framed(framing)
         tokenizer = tokenizer.with_mask() if task.needs_mask_token else tokenizer
     # A user's layer has dimensions that we cannot tell apart, and format 1 never reordered any.
-    is_old = begun.stored is not None and begun.stored["format_version"] == 1
-    start = _blueprint(
-        name, network, task.family, tokenizer, not (config.code.replacements or is_old)
-    )
+    may_reorder = not config.code.replacements and begun.format > 1
+    start = _blueprint(name, network, task.family, tokenizer, may_reorder)
     start.config.use_classes(config.code.replacements)
     return start
 

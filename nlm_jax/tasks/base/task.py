@@ -22,7 +22,7 @@ from nlm_jax.tasks.base.predictor import Prediction, Predictor
 from nlm_jax.tasks.base.start import Begun
 from nlm_jax.training.task import Batch
 
-OF_OPTIMIZERS = ("name", "beta1", "beta2", "eps", "weight_decay", "ema")
+OF_OPTIMIZERS = ("name", "beta1", "beta2", "eps", "weight_decay", "ema", "muon_on")
 # Every task takes these but one that is trained by plain descent on rows of its tables.
 COMMON_SETTINGS = (
     "data.max_length",

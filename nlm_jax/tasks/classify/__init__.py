@@ -41,6 +41,7 @@ from nlm_jax.tasks.fine_tuning.task import format_top_label
 # Classes that everyone numbers in this order.
 ZERO_AND_ONE = {("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("false", "true")}
 MOST_CLASSES_IN_A_MATRIX = 30
+MOST_LONE_CLASSES = 1000  # More, with about one row each, are a column of ids or of answers.
 LOPSIDED = 0.75  # the share of one class above which accuracy says too little of the others
 
 
@@ -79,16 +80,18 @@ class Classify(ClassTask):
                 f"{source}: every label is {excerpt(train[0].label)}, and one class is not enough."
                 "\nAdd rows of another class, or choose the label's column with --label."
             )
-        if len(counts) > max(20, len(train) / 2):
+        labels = sorted_labels(counts)
+        are_scores = all(map(is_number, labels)) and not all(map(str.isdigit, labels))
+        if len(labels) > max(20 if are_scores else MOST_LONE_CLASSES, len(train) / 2):
+            remedy = "use the regress task for scores" if are_scores else "use embed to match texts"
             raise NlmError(
                 f"{source}: {len(counts):,} labels for {len(train):,} rows are too many."
-                "\nChoose the label's column with --label, or use the regress task for scores."
+                f"\nChoose the label's column with --label, or {remedy}."
             )
-        labels = sorted_labels(counts)
         lone = tuple(name for name in labels if counts[name] == 1)
-        if len(labels) > 10 and all(map(is_number, labels)) and not all(map(str.isdigit, labels)):
+        if len(labels) > 10 and are_scores:
             console.warn("The labels look like scores. To predict a number, use the regress task.")
-        elif len(train) > 50 and lone:
+        elif len(train) > 50 and 0 < len(lone) < len(train):
             names = listing(map(repr, lone))
             console.warn(f"Only one training row has the label {names}. Is it mistyped?")
         is_chosen = config.class_weights not in (None, "none", "rare")

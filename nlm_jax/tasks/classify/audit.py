@@ -34,7 +34,7 @@ class Audit(NamedTuple):
 
 
 def audit(job: "FineTuningJob", fine_tune: FineTune | None) -> Audit:
-    """Copies of a text share a fold, so no judge has learned the row or a copy of it."""
+    """Near-copies of a text share a fold, so no judge has learned the row or a copy of it."""
     data, task, split = job.data, job.task, job.train
     assert isinstance(split, Sequences)
     examples, keys = split.examples, data.keys(split.examples)
@@ -44,7 +44,7 @@ def audit(job: "FineTuningJob", fine_tune: FineTune | None) -> Audit:
             f"{job.start.name} {what} of these rows, and would only agree with them.\n"
             "Give the encoder that it started from, or leave out --model."
         )
-    if len(folds := held_out_folds(keys, task.strata(examples), FOLDS)) < 2:
+    if len(folds := held_out_folds(data.train_groups.tolist(), task.strata(examples), FOLDS)) < 2:
         raise NlmError("All the texts are alike, so none can judge another.\nGive more rows.")
     scores = _fine_tuned(split, folds, fine_tune) if fine_tune else _probed(job, split, folds)
     flags = split.targets if task.multi_label else np.eye(task.outputs, dtype=bool)[split.targets]

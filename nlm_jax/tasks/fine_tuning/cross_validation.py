@@ -6,6 +6,8 @@ the rows, and that model's outputs on the fold give the score and the calibratio
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from zipfile import BadZipFile
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -55,13 +57,13 @@ def resumably(
 ) -> list[np.ndarray]:
     """Each fold's outputs, which the folder keeps so that a resumed run need not repeat it."""
     finished, path = [], run.folds
-    if path.exists():
-        with np.load(path) as stored:
-            finished = [stored[name] for name in stored.files]
+    # If the file is missing or damaged, the folds run again.
+    with suppress(FileNotFoundError, EOFError, ValueError, BadZipFile), np.load(path) as stored:
+        finished = [stored[name] for name in stored.files]
     for number in range(len(finished), count):
         finished.append(outputs_of(number))
         if hosts.is_first():
             with atomically(path) as draft, draft.open("wb") as file:
                 np.savez(file, *finished)
-            run.try_to_publish()
+            run.publish()
     return finished

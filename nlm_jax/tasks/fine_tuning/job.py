@@ -1,6 +1,7 @@
 """Fine-tuning an encoder: to classify, score, choose, tag or answer."""
 
 import math
+from collections import defaultdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ from nlm_jax.tasks.fine_tuning import cross_validation, explanation, reading_che
 from nlm_jax.tasks.fine_tuning.baselines import Trial, linear_baselines
 from nlm_jax.tasks.fine_tuning.calibration import rescaled
 from nlm_jax.tasks.fine_tuning.data import SMALL_FILE, FineTuningData
+from nlm_jax.tasks.fine_tuning.fold_models import FoldModels
 from nlm_jax.tasks.fine_tuning.probing import Probe
 from nlm_jax.tasks.fine_tuning.sequence import Documents, Sequences
 from nlm_jax.tasks.fine_tuning.split import Split
@@ -70,6 +72,8 @@ class FineTuningJob(PackedJob):
         )
         self.new = start.missing_hidden_layer(task.name) + ["head.output"] * has_new_head
         self._probed: Probe | None = None
+        self._fold_models = FoldModels()
+        self.rereads_weights = bool(data.folds) or not data.is_plain
 
     def describe(self) -> list[str]:
         probed = ["The new head starts from a linear model of the frozen encoder's vectors."]
@@ -203,6 +207,8 @@ class FineTuningJob(PackedJob):
         with console.spinner(f"Training for {leg.steps:,} steps without it"):
             model = rehearse(step, start, batches, self.mesh)
         outputs = self._outputs(self.data.fold(number), model)
+        if self._can_explain(model) and not self.data.held_out.examples:
+            self._fold_models[number] = model
         if not np.isfinite(outputs).all():
             raise Diverged(
                 f"The loss is not finite in fold {number + 1}.\n"
@@ -237,28 +243,41 @@ class FineTuningJob(PackedJob):
         has_baselines = isinstance(scored, Sequences) and not data.is_plain
         baselines = self._baselines(scored) if has_baselines else {}
         found = verdict.findings(self.config, data, scored, outputs, baselines)
-        # The first host writes the report alone, and cannot run a model that spans several.
-        if self.task.can_explain and explanation.can_explain(saved) and not hosts.are_several():
+        if self._can_explain(saved):
             wrong = [example for example, *_ in found.for_report.get("mistakes", ())]
             found.for_report["explained"] = partial(self._explained, saved, scored, outputs, wrong)
         return found
 
     def _explained(
         self, saved: Any, scored: Split, outputs: np.ndarray, wrong: list[Example]
-    ) -> list[Any]:
-        """The worst mistakes' words, by how they move the saved model to the wrong answer."""
-        in_windows = isinstance(scored, Documents)
+    ) -> dict[int, Any]:
+        """Score the words of the worst mistakes, each in the model that made it."""
+        in_windows, folds = isinstance(scored, Documents), self.data.folds
         if not wrong or (in_windows and len(wrong[0].texts) > 1):
-            return []
-        explainer = explanation.Explainer(self.start, saved, self.mesh, self.max_length, in_windows)
+            return {}
         places, wrong = {id(e): n for n, e in enumerate(scored.examples)}, wrong[:EXPLAINED]
+        fold_of = np.repeat(range(len(folds)), [fold.sum() for fold in folds])
+        by_fold: dict[int | None, list[int]] = defaultdict(list)
+        for rank, example in enumerate(wrong):
+            fold = None if self.data.held_out.examples else int(fold_of[places[id(example)]])
+            if fold is None or fold in self._fold_models:
+                by_fold[fold].append(rank)
         # They share one shape, and each costs about as much as two steps of training.
-        row, found = int(self.data.split(wrong).sizes.max()), []
-        for example in wrong:
-            output = int(outputs[places[id(example)]].argmax())
-            words = explainer.explain(example.texts, output, 2 * explanation.FEWEST_POINTS, row)
-            found.append(explanation.pieces_of(example.texts, explanation.as_fields(words)))
+        row, found = int(self.data.split(wrong).sizes.max()), {}
+        for fold, ranks in by_fold.items():
+            model = saved if fold is None else self._fold_models[fold]
+            explainer = explanation.Explainer(
+                self.start, model, self.mesh, self.max_length, in_windows
+            )
+            for rank in ranks:
+                texts, output = wrong[rank].texts, int(outputs[places[id(wrong[rank])]].argmax())
+                words = explainer.explain(texts, output, 2 * explanation.FEWEST_POINTS, row)
+                found[rank] = explanation.pieces_of(texts, explanation.as_fields(words))
         return found
+
+    def _can_explain(self, model: Any) -> bool:
+        """The first host writes the report alone, and cannot run a model that spans several."""
+        return self.task.can_explain and explanation.can_explain(model) and not hosts.are_several()
 
     def _baselines(self, scored: Any) -> dict[str, Any]:
         data, (rows, train) = self.data, self._sample

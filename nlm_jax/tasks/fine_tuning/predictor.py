@@ -104,6 +104,8 @@ class FineTunedPredictor(Predictor):
         return cast("EncoderTask", self._task.for_call(config))
 
     def _split(self, examples: Sequence[Example], config: RunConfig) -> Split:
+        if config.data.truncation_side not in (None, self._folder.tokenizer.truncation_side):
+            raise NlmError("data.truncation_side is chosen in training.\nLeave it out here.")
         max_length = self._max_length(config, self._task.usual_length)
         config = apply(config, {"data.windows": self._in_windows(config)})
         split = self._asked(config).split(examples, self._folder, max_length, config)

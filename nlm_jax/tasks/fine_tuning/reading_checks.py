@@ -13,6 +13,10 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 500, 2000
 UNREADABLE = 1 / 3  # of the characters, from which training stops
 NOTABLE = 0.05  # of the characters that are unknown, or the texts that are cut
+READ_THE_END = (
+    "If a text's end says more than its start, as a review's verdict does, add "
+    "--set data.truncation_side=left."
+)
 
 
 class Unknown(NamedTuple):
@@ -59,14 +63,15 @@ def warnings(start: Blueprint, unknown: Unknown, train: Split, length: int) -> l
             "the model cannot see them." + f" {other_model(start)}." * start.is_trained
         )
     if (cut := train.truncated.mean()) >= NOTABLE:
-        remedy = " To read the whole of each text, add --set data.windows=true."
+        remedy = f" {READ_THE_END}" if could_keep_the_end(start, train) else ""
         found.append(
             f"{cut:.0%} of the texts are cut at {length} tokens, and the model never sees the rest."
-            + remedy * needs_windows(train)
+            + remedy
         )
     return found
 
 
-def needs_windows(split: Split) -> bool:
+def could_keep_the_end(start: Blueprint, split: Split) -> bool:
     could = isinstance(split, Sequences) and not isinstance(split, Documents)
+    could = could and start.tokenizer.truncation_side == "right"
     return could and bool(split.truncated.mean() >= NOTABLE)

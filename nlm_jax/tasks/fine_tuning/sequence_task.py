@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from nlm_jax.config.run import DataConfig, RunConfig, Source
 from nlm_jax.data.columns import Columns, LabelKind
 from nlm_jax.data.examples import Dataset, Example, read_dataset
-from nlm_jax.errors import BadText
+from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.tasks.fine_tuning.calibration import Calibration, Decisions
 from nlm_jax.tasks.fine_tuning.sequence import Documents, Outputs, Sequences, Targets
@@ -18,7 +18,10 @@ from nlm_jax.tasks.fine_tuning.task import FINE_TUNING_SETTINGS, EncoderTask
 
 
 class SequenceTask(EncoderTask):
-    settings: ClassVar[tuple[str, ...]] = (*FINE_TUNING_SETTINGS, "data.windows")
+    settings: ClassVar[tuple[str, ...]] = (
+        *FINE_TUNING_SETTINGS,
+        *("data.windows", "data.truncation_side", "data.group"),
+    )
     label_kind: ClassVar[LabelKind] = "class"
     can_explain: ClassVar = True
     exported_output: ClassVar = "logits"
@@ -26,6 +29,10 @@ class SequenceTask(EncoderTask):
 
     def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Dataset:
         return read_dataset(source, config, self.label_kind, usual)
+
+    def check_settings(self, config: RunConfig) -> None:
+        if config.data.windows and config.data.truncation_side:
+            raise NlmError("With data.windows no text is cut.\nLeave out data.truncation_side.")
 
     @abstractmethod
     def targets(self, examples: Sequence[Example]) -> Targets: ...

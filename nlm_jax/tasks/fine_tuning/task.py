@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
+from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.columns import Columns, as_trained
@@ -22,6 +23,7 @@ from nlm_jax.tasks.base.task import COMMON_SETTINGS, Sketch, Summary, Task
 from nlm_jax.tasks.fine_tuning.job import FineTuningJob
 from nlm_jax.tasks.fine_tuning.predictor import FineTunedPredictor
 from nlm_jax.tasks.fine_tuning.split import Split
+from nlm_jax.tokenizers import Tokenizer, adapting
 
 UNSURE = "(unsure)"
 FINE_TUNING_SETTINGS = (
@@ -56,6 +58,18 @@ class EncoderTask(Task, ABC):
     def reading_config(self, asked: DataConfig) -> DataConfig:
         """How its training files are read."""
         return asked
+
+    def suited(self, tokenizer: Tokenizer, examples: Sequence[Example]) -> Tokenizer:
+        """Return a published tokenizer with any changes that these examples need."""
+        texts = (text for example in examples for text in example.texts)
+        # Several tokens for one character would blur the offsets of a span.
+        if self.reads_in_windows or not (symbols := adapting.unknown_symbols(tokenizer, texts)):
+            return tokenizer
+        console.say(
+            f"{len(symbols):,} symbol(s) that are not in the vocabulary, such as {symbols[0]}, are "
+            "read as their names."
+        )
+        return adapting.naming(tokenizer, symbols)
 
     def unweighted(self) -> Self:
         return self

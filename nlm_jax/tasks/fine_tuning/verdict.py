@@ -14,6 +14,12 @@ from nlm_jax.tasks.fine_tuning import abstaining, reading_checks
 from nlm_jax.tasks.fine_tuning.data import FineTuningData
 from nlm_jax.tasks.fine_tuning.split import Split
 
+SOME = 0.2  # of the scored rows
+TOO_FEW = (
+    f"There is no headline score, because many classes have {FOLDS} rows or fewer. A fold takes "
+    "away a large part of such a class, so the folds' scores understate the saved model's by an "
+    "unknown amount. To measure the model, label more rows or give --eval-data."
+)
 RIVALS = {
     "word_counts": "a linear model of word counts",
     "frozen_encoder": "a linear model over the frozen encoder",
@@ -27,10 +33,13 @@ def findings(
     outputs: Float[np.ndarray, "some outputs"],
     baselines: dict[str, dict[str, float]],
 ) -> Findings:
-    distinct = len(set(data.keys(scored.examples, slice(None))))
+    distinct = len(np.unique(data.groups(scored.examples, slice(None))))
     ranges = intervals(scored.scorer(outputs), len(scored.examples), distinct)
     headline = _headline(config, data, scored, outputs, ranges)
-    results: dict[str, Any] = {"headline": headline, "intervals": ranges} | scored.metrics(outputs)
+    results: dict[str, Any] = {"headline": headline, "intervals": ranges}
+    if not data.held_out.examples and (data.class_sizes(scored.examples) <= FOLDS).mean() > SOME:
+        results = {"no_headline": TOO_FEW}
+    results |= scored.metrics(outputs)
     if decisions := scored.decisions(outputs):
         results["calibration_error"] = decisions.calibration_error()
     if not data.held_out.examples and data.task.baseline_reads_texts:
@@ -111,8 +120,8 @@ def _remedy(baseline: str, config: RunConfig, data: FineTuningData) -> str:
         return "To leave the head closer to that model, add --set optim.lr=1e-5."
     if baseline == "frozen_encoder":
         return "To train the head alone, add --set train.freeze=true; or label more rows."
-    if reading_checks.needs_windows(data.train):
-        return "That model reads the whole of each text. To do so too, add --set data.windows=true."
+    if reading_checks.could_keep_the_end(data.start, data.train):
+        return f"That model reads the whole of each text. {reading_checks.READ_THE_END}"
     if data.unknown.beyond_ascii >= reading_checks.NOTABLE:
         return f"{reading_checks.other_model(data.start)}."
     longer = f"train.epochs={math.ceil(2 * epochs)}" if (epochs := config.train.epochs) else None

@@ -12,6 +12,7 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.data.packing import Placement, Shape
 from nlm_jax.data.token_cache import TokenFile
 from nlm_jax.decoding.generate import Strategy
+from nlm_jax.decoding.uncached import check_causal
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.parameters import count_parameters
 from nlm_jax.sharding import AnyMesh
@@ -32,6 +33,7 @@ class GenerativeJob(PackedJob):
         usual = start.details.get("max_length", min(positions, FINE_TUNING_LENGTH))
         self.max_length: int = config.data.max_length or (usual if start.is_trained else positions)
         start.check_length(self.max_length)
+        check_causal(start.config.network)
         if start.end_ids[:1] and start.end_ids[0] not in start.stop_ids:  # which training teaches
             start.generation["eos_token_id"] = [start.end_ids[0], *start.stop_ids]
         Strategy.of(config.decode, [], 0, start.constraints)  # refused now, and not after training

@@ -49,10 +49,11 @@ class LanguageModelJob(GenerativeJob):
     def __init__(self, task: Task, config: RunConfig, begun: Begun) -> None:
         self.task, corpora = task, read_corpora(task, config.data)
         self.fingerprints, self.columns = corpora.fingerprints, corpora.columns
-        self.has_chats = any(corpus.has_chats for corpus, _ in corpora.trained_on)
         self.loss_on = _loss_on(corpora, config)
         super().__init__(config, start := self.open(config, corpora, begun))
         self.fingerprints["model.name"] = start.fingerprint()
+        self.has_replies = any(corpus.has_chats for corpus, _ in corpora.trained_on)
+        self.has_chats = self.has_replies and start.tokenizer.has_chat_template
         # A base model's template may close a reply with a token that it does not yet stop at.
         if self.has_chats and start.tokenizer.reply_end_id not in (None, *start.stop_ids):
             start.generation["eos_token_id"] = [*start.stop_ids, start.tokenizer.reply_end_id]
@@ -61,12 +62,12 @@ class LanguageModelJob(GenerativeJob):
         if not config.data.max_length:
             most, begun_with = start.config.network.max_positions, (begun.stored or {}).get("data")
             whole = length_for([*trained_on, *held_out], self.max_length, most)
-            self.max_length = begun_with["max_length"] if begun_with and self.has_chats else whole
-        self.sources = [windows_of(*part, self.max_length) for part in trained_on]
+            self.max_length = begun_with["max_length"] if begun_with and self.has_replies else whole
+        self.sources = [windows_of(*part, self.max_length, begun.format < 3) for part in trained_on]
         self.held_out = [windows_of(*part, self.max_length) for part in held_out]
         for (corpus, _), windows in zip(trained_on, self.sources, strict=True):
             if not windows.sizes.size:
-                raise NlmError(nothing_in(corpus, self.max_length, "learn from"))
+                raise NlmError(nothing_in(corpus, "learn from"))
         self.mixture = Mixture(corpora, [each.sizes for each in self.sources], config, begun)
         self.train = Windows([cut for windows in self.sources for cut in windows.cuts])
         self.sizes = self.train.sizes
@@ -104,9 +105,7 @@ class LanguageModelJob(GenerativeJob):
 
         lines = [line("Training", self.sizes), *self.mixture.describe()]
         if self.loss_on == "assistant":
-            lines.append(
-                "  Each conversation is one window, with the loss on the assistant's tokens."
-            )
+            lines.append("  The loss is on the assistant's tokens.")
         held_out = np.concatenate([windows.sizes for windows in self.held_out])
         return [*lines, line("Evaluation", held_out) if held_out.size else NOTHING_HELD_OUT]
 
@@ -146,7 +145,7 @@ class LanguageModelJob(GenerativeJob):
 
     def save(self, path: Path, model: Decoder) -> None:
         details = {"task": self.task.name, "text": self.columns.text, "max_length": self.max_length}
-        of_chats = {"loss_on": self.loss_on} if self.has_chats else {}
+        of_chats = {"loss_on": self.loss_on} if self.has_replies else {}
         self.export(path, model, details | {"chat": self.has_chats} | of_chats)
 
     def score(self, saved: Decoder, examples: int) -> Findings:
@@ -182,7 +181,7 @@ class LanguageModelJob(GenerativeJob):
 
 def _loss_on(corpora: Corpora, config: RunConfig) -> str:
     chats = [c for c, _ in (*corpora.trained_on, *corpora.held_out) if c.has_chats]
-    if chats and config.model.name is None:
+    if config.model.name is None and not all(corpus.has_completions for corpus in chats):
         raise NlmError(
             f"{chats[0].source} holds conversations, which need a model with a chat template.\n"
             "Give one, as in --model HuggingFaceTB/SmolLM2-135M-Instruct."

@@ -25,6 +25,7 @@ LONGEST_SCORING_WINDOW = 1024  # of a published model, whose positions may run t
 
 class LanguageModelPredictor(GenerativePredictor):
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
+        _refuse_a_prefix(config)
         if holds_choices(source, config.data):
             return self._choose(source, config)
         folder, network = self._folder, self._folder.config.network
@@ -33,7 +34,7 @@ class LanguageModelPredictor(GenerativePredictor):
         trained = folder.details.get(
             "loss_on", "all" if folder.details.get("chat") else "assistant"
         )
-        files = tokenised(corpus, corpus.whole, folder, config.train.loss_on or trained)
+        files = tokenised(corpus, corpus.whole, folder, loss_on := config.train.loss_on or trained)
         usual = folder.details.get("max_length", min(network.max_positions, LONGEST_SCORING_WINDOW))
         length = config.data.max_length or length_for(
             [(corpus, files)], usual, network.max_positions
@@ -41,8 +42,8 @@ class LanguageModelPredictor(GenerativePredictor):
         folder.check_length(length)
         windows = windows_of(corpus, files, length)
         if not (tokens := windows.scored_tokens(network.vocab_size)):
-            raise NlmError(nothing_in(corpus, length, "score"))
-        is_replies = corpus.has_chats and files[0].scored
+            raise NlmError(nothing_in(corpus, "score"))
+        is_replies = corpus.has_chats and loss_on == "assistant"
         console.say(
             "  scored on the assistant's tokens"
             if is_replies
@@ -74,6 +75,7 @@ class LanguageModelPredictor(GenerativePredictor):
 
     def _scored(self, prompt: Any, continuation: str, config: RunConfig) -> Scored:
         """The two are tokenised as the one text that they make, where that keeps them apart."""
+        _refuse_a_prefix(config)
         tokenizer, plain = self._folder.tokenizer, apply(config, {"decode.chat": False})
         if not isinstance(prompt, str) or _asks_for_chat(config):
             prompt = tokenizer.chat(
@@ -110,8 +112,7 @@ class LanguageModelPredictor(GenerativePredictor):
 
     def _encode(self, text: str, config: RunConfig) -> Tokens:
         tokenizer = self._folder.tokenizer
-        if config.data.prefix:
-            raise NlmError("data.prefix is for translate, not lm.\nPut it in the prompt.")
+        _refuse_a_prefix(config)
         if self._chats(config):
             return tokenizer.encode_bare([tokenizer.chat(_messages(text, config))])[0]
         # GPT-2's texts begin after the end of another. A model of one stream has seen no beginning.
@@ -122,6 +123,11 @@ class LanguageModelPredictor(GenerativePredictor):
         if ids[: 2 * len(start)] == 2 * start:  # a laid-out conversation has its own start token
             ids = ids[len(start) :]
         return ids or beginning
+
+
+def _refuse_a_prefix(config: RunConfig) -> None:
+    if config.data.prefix:
+        raise NlmError("data.prefix is for translate, not lm.\nPut it in the prompt.")
 
 
 def _asks_for_chat(config: RunConfig) -> bool:

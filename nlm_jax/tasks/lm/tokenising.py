@@ -4,7 +4,11 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
+
+from nlm_jax.data.conversations import Message, parsed
 from nlm_jax.data.corpus import Corpus, Passage
 from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.data.token_ids import COLUMN, NO_LOSS, TokenArrays
@@ -28,6 +32,8 @@ def tokenised(
         return corpus.within(span)
     if corpus.has_ids:
         return [_of_ids(corpus, span)]
+    if corpus.has_completions and not model.tokenizer.has_chat_template:
+        return [model.checked_file(_of_completions(corpus, span, model, loss_on))]
     if corpus.has_chats:
         return [model.checked_file(_of_chats(corpus, span, model.tokenizer, loss_on))]
     tokenizer = model.tokenizer
@@ -53,20 +59,45 @@ def _of_ids(corpus: Corpus, span: range) -> TokenFile:
 def _of_chats(corpus: Corpus, span: range, tokenizer: Tokenizer, loss_on: str) -> TokenFile:
     """The template has its own special tokens, so a conversation gets no frame."""
 
-    def chats() -> Iterator[list[dict[str, str]]]:
-        return (json.loads(passage.text) for passage in corpus.passages(span))
+    def chats() -> Iterator[tuple[list[Message], dict[str, Any]]]:
+        return (parsed(passage.text) for passage in corpus.passages(span))
 
     def runs() -> Iterator[Run]:
-        texts = (tokenizer.chat(messages, reply=False) for messages in chats())
+        texts = (tokenizer.chat(messages, reply=False, **more) for messages, more in chats())
         while some := list(itertools.islice(texts, PARTS_AT_ONCE)):
             yield from ((ids, True) for ids in tokenizer.encode_bare(some))
 
     key = "chats", corpus.fingerprint, span, tokenizer.fingerprint()
     tokens = cached_tokens(key, runs(), tokenizer.vocab_size)
-    if loss_on == "all":
+    if loss_on == "all" and not corpus.has_labels:
         return tokens
-    flags = ((tokenizer.assistant_mask(messages).tolist(), True) for messages in chats())
-    return replace(tokens, scored=cached_tokens((*key, "scored"), flags, 2))
+    flags = ((tokenizer.loss_mask(m, loss_on, **more).tolist(), True) for m, more in chats())
+    return replace(tokens, scored=cached_tokens((*key, loss_on), flags, 2))
+
+
+def _of_completions(corpus: Corpus, span: range, model: Blueprint, loss_on: str) -> TokenFile:
+    """Join each prompt to its completion as they are written, and end the text there."""
+    tokenizer = model.tokenizer
+    before, after = tokenizer.frame[0], tokenizer.frame[1] or model.end_ids[:1]
+
+    def joined() -> Iterator[tuple[list[int], list[bool]]]:
+        for passage in corpus.passages(span):
+            messages, more = parsed(passage.text)
+            if more or [message["role"] for message in messages] != ["user", "assistant"]:
+                raise NlmError(
+                    f"{corpus.source} has messages or tools, but {model.name} has no chat template."
+                    "\nGive each prompt and completion as one text, or use a chat model."
+                )
+            prompt, text = messages[0]["content"], "".join(m["content"] for m in messages)
+            ids, of_reply = tokenizer.encode_marking(text, [range(len(prompt), len(text))])
+            of_reply = np.concatenate([[False] * len(before), of_reply, [True] * len(after)])
+            is_learned = messages[1].get("weight") != 0
+            yield before + ids + after, np.where(of_reply, is_learned, loss_on == "all").tolist()
+
+    key = "completions", corpus.fingerprint, span, tokenizer.fingerprint(), before, after
+    tokens = cached_tokens(key, ((ids, True) for ids, _ in joined()), tokenizer.vocab_size)
+    flags = ((scored, True) for _, scored in joined())
+    return replace(tokens, scored=cached_tokens((*key, loss_on), flags, 2))
 
 
 def _runs(

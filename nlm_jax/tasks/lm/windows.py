@@ -10,7 +10,6 @@ from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.data.packing import EMPTY, Lengths, Placement, lay_out
 from nlm_jax.data.token_cache import TokenFile
-from nlm_jax.errors import NlmError
 from nlm_jax.models.cost import training_flops
 from nlm_jax.tasks.base.metrics import perplexity
 
@@ -37,30 +36,28 @@ def cut(file: TokenFile, length: int) -> Cut:
     return Cut(file, starts, sizes)
 
 
-def conversations(file: TokenFile, length: int, source: str) -> Cut:
-    """A reply that was cut off from its question would teach the model to answer without one."""
+def conversations(file: TokenFile, length: int, source: str, only_whole: bool) -> Cut:
+    """Cut conversations into windows, and keep those that have a token to score."""
     too_long = file.lengths > length + 1
-    what = (
-        f"{too_long.sum():,} of {len(too_long):,} conversation(s) in {source} are over {length:,}"
-    )
-    remedy = (
-        f"data.max_length={file.lengths.max(initial=1) - 1} keeps them all whole, if the model has "
-        "so many positions."
-    )
-    if file.scored is None:
-        if too_long.any():
-            console.warn(f"{what} tokens, and are cut into windows that lack the start. {remedy}")
-        return cut(file, length)
+    leaves_out = only_whole and file.scored is not None
     if too_long.any():
-        console.warn(f"{what} tokens, and are left out. {remedy}")
-    replies = np.add.reduceat(file.scored.ids, file.starts, dtype=int) if file.size else too_long
-    if file.size and not replies.any():
-        raise NlmError(
-            f"No message in {source} has the role assistant, whose tokens have the loss.\n"
-            "Give the replies that role, or set train.loss_on=all."
+        fate = "left out" if leaves_out else "cut into windows that lack the start"
+        console.warn(
+            f"{too_long.sum():,} of {len(too_long):,} conversation(s) in {source} are over "
+            f"{length:,} tokens, and are {fate}. data.max_length={file.lengths.max() - 1} keeps "
+            "them all whole, if the model has so many positions."
         )
-    kept = ~too_long & (replies > 0)
-    return Cut(file, file.starts[kept], (file.lengths[kept] - 1).astype(np.int32))
+    _, starts, sizes = windows = cut(file, length)
+    if file.scored is None or not file.size:
+        return windows
+    silent = np.add.reduceat(file.scored.ids, file.starts, dtype=int) == 0
+    console.warn_of(silent.sum(), f"conversation(s) in {source} have no reply to learn.")
+    # A document's first token is never predicted, and may have a flag all the same.
+    edges = np.stack([starts + 1, starts + 1 + sizes], axis=1).ravel()
+    kept = np.add.reduceat(file.scored.ids, edges[edges < file.size], dtype=int)[::2] > 0
+    if leaves_out:
+        kept &= ~too_long[file.starts.searchsorted(starts, "right") - 1]
+    return Cut(file, starts[kept], sizes[kept])
 
 
 class Windows:
@@ -116,9 +113,12 @@ class Windows:
         return int((self.targets(vocab_size) if self._has_unscored else self.sizes).sum())
 
 
-def windows_of(corpus: Any, files: Sequence[TokenFile], length: int) -> Windows:
+def windows_of(
+    corpus: Any, files: Sequence[TokenFile], length: int, only_whole: bool = False
+) -> Windows:
+    """A run of format 2 has an order of `only_whole` conversations."""
     if corpus.has_chats:
-        return Windows([conversations(file, length, corpus.source) for file in files])
+        return Windows([conversations(file, length, corpus.source, only_whole) for file in files])
     return Windows([cut(file, length) for file in files])
 
 
@@ -128,11 +128,11 @@ def length_for(parts: Sequence[tuple[Any, Sequence[TokenFile]]], usual: int, mos
     return max([usual, *(int(each[each <= most + 1].max(initial=0)) - 1 for each in lengths)])
 
 
-def nothing_in(corpus: Any, length: int, purpose: str) -> str:
+def nothing_in(corpus: Any, purpose: str) -> str:
     if corpus.has_chats:
         return (
-            f"{corpus.source} has no conversation of at most {length:,} tokens to {purpose}.\n"
-            "Raise data.max_length, or give shorter ones."
+            f"{corpus.source} has no reply of the assistant to {purpose}.\n"
+            "Give the replies that role, or set train.loss_on=all."
         )
     return f"{corpus.source} has no two tokens in a row to {purpose}.\nGive more text."
 

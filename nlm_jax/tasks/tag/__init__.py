@@ -26,8 +26,10 @@ from nlm_jax.tasks.fine_tuning.task import (
     check_count,
     read_as_trained,
 )
+from nlm_jax.tasks.tag.affixes import suited_to_spans
 from nlm_jax.tasks.tag.inputs import SentenceRows
 from nlm_jax.tasks.tag.texts import NO_TARGET, TaggedTexts
+from nlm_jax.tokenizers import Tokenizer
 
 # By whether a word is an entity's first and its last: its letter, or failing that the next.
 LETTERS = {(True, True): "SBI", (True, False): "BI", (False, False): "I", (False, True): "EI"}
@@ -45,7 +47,7 @@ class Tag(EncoderTask):
     baseline_reads_texts: ClassVar = True
     reads_in_windows: ClassVar = True
     probe_tokens: ClassVar = 50_000  # since it keeps a vector for each
-    settings: ClassVar = (*FINE_TUNING_SETTINGS, "data.exact_labels")
+    settings: ClassVar = (*FINE_TUNING_SETTINGS, "data.exact_labels", "data.offsets")
     has_classes: ClassVar = True
     input_layout: ClassVar = SentenceRows()
 
@@ -104,6 +106,9 @@ class Tag(EncoderTask):
                 f"Training never saw the type(s) {listing(unknown)}, so such entities are missed. "
                 f"The model knows {listing(sorted(self.types))}."
             )
+
+    def suited(self, tokenizer: Tokenizer, examples: Sequence[Example]) -> Tokenizer:
+        return suited_to_spans(tokenizer, examples)
 
     def split(
         self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig

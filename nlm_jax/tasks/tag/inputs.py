@@ -56,5 +56,7 @@ def _sentences(part: Table | TextFile, config: DataConfig, headings: set[str]) -
         return text_table(part, config, False, headings)
     if bad := [BadRow(s.path, s.line, s.problem) for s in sentences if s.problem]:
         refuse_bad_rows(bad, skippable=False)
-    rows = [Row(sentence.line, (" ".join(sentence.words),)) for sentence in sentences]
+    rows = [
+        Row(sentence.line, (sentence.text or " ".join(sentence.words),)) for sentence in sentences
+    ]
     return Table(str(part.path), ("text",), rows, notes=[conll.CONLL])

@@ -98,7 +98,7 @@ class TaggedTexts(Split):
         tags = self.task.tags
         for number, tokens in enumerate(self._windowed.located):
             chosen = outputs[self._windowed.central(number)[tokens.begins_word]].argmax(-1)
-            (starts, ends), by_word = _word_spans(tokens).T, list[str]()
+            (starts, ends), by_word = word_spans(tokens).T, list[str]()
             for start, end in self.examples[number].label.words:
                 if (at := bisect_left(starts, start)) < len(starts) and starts[at] < end:
                     by_word.append(tags[chosen[at]])
@@ -163,7 +163,7 @@ class TaggedTexts(Split):
         tokens, (text,) = self._windowed.located[number], self.examples[number].texts
         if not (firsts := np.flatnonzero(tokens.begins_word)).size:
             return []
-        words = _word_spans(tokens).tolist()
+        words = word_spans(tokens).tolist()
         scores = scipy.special.softmax(outputs[self._windowed.central(number)[firsts]], axis=-1)
         by_words = entities_in([self.task.tags[place] for place in scores.argmax(-1)])
         return [
@@ -201,7 +201,7 @@ class TaggedTexts(Split):
         return self._scorer_of(self.entities(guesses))(np.arange(len(self.examples)))
 
 
-def _word_spans(tokens: Located) -> Int[np.ndarray, "words 2"]:
+def word_spans(tokens: Located) -> Int[np.ndarray, "words 2"]:
     """The characters of each run of tokens that shares a tag."""
     firsts = np.flatnonzero(tokens.begins_word)
     ends = np.maximum.reduceat(tokens.spans[:, 1] * (np.diff(tokens.spans)[:, 0] > 0), firsts)

@@ -1,0 +1,106 @@
+"""Finding the texts that are nearly the same, such as a ticket and the replies that quote it.
+
+A text is the set of its runs of four characters, each weighted by how rare it is in the file. What
+many rows share, such as "Re:" or a signature, so counts for little. A weighted MinHash (Moulton and
+Jiang 2018) proposes a few pairs for each row, and only those are compared, so the time is linear.
+"""
+
+import re
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import scipy.sparse
+from jaxtyping import Float, Int
+from scipy.cluster.hierarchy import DisjointSet
+
+from nlm_jax.config.run import FOLDS
+
+RUN, BITS = 4, 22  # a run of characters is hashed to so many bits
+LONGEST = 4000  # characters that are compared, which is more than an encoder usually reads
+RARE = 5  # rows. A run that is in fewer, as a ticket's number is, weighs no more for that.
+HASHES, FEWEST_AGREEING = 24, 3
+ALIKE = 0.8  # the cosine of two near-copies
+QUOTED, QUOTING = 0.95, 0.3  # the least shares that a quotation has of its source and of its host
+AT_ONCE = 10_000  # rows or pairs
+SMALL_GROUP, LARGE_GROUP = 8, 200  # rows
+Pairs = Int[np.ndarray, "pairs 2"]
+
+
+def grouped(
+    copies: Sequence[Hashable], texts: Sequence[str] | None = None, names: Sequence[str] = ()
+) -> list[int]:
+    """Number each row's group by the first row in it.
+
+    Rows with equal `copies` share a group, and so do those with equal `names` or similar `texts`.
+    """
+    groups = DisjointSet(range(len(copies)))
+    for keys in (copies, names):
+        firsts: dict[Hashable, int] = {}
+        for row, key in enumerate(keys):
+            if key != "":
+                groups.merge(row, firsts.setdefault(key, row))
+    # Where similar rows form a chain through much of a file, its weakest links are left out.
+    largest = min(max(len(copies) // FOLDS, SMALL_GROUP), LARGE_GROUP)
+    for one, other in similar_pairs(texts).tolist() if texts else ():
+        if groups.subset_size(one) + groups.subset_size(other) <= largest:
+            groups.merge(one, other)
+    firsts = {}
+    return [firsts.setdefault(groups[row], row) for row in range(len(copies))]
+
+
+def similar_pairs(texts: Sequence[str]) -> Pairs:
+    """Return enough pairs to link all near-copies, with the most similar first."""
+    parts = [_runs_in(texts[at : at + AT_ONCE]) for at in range(0, len(texts), AT_ONCE)]
+    runs = scipy.sparse.vstack(parts, format="csr")
+    rows_with = np.maximum(np.bincount(runs.indices, minlength=1 << BITS), RARE)
+    # A run's share of a squared norm is the square of its TF-IDF weight, here squared once more.
+    weights = (np.log1p(len(texts) / rows_with) ** 4).astype(np.float32)
+    pairs, totals = _proposed(runs, weights), runs @ weights
+    chunks = np.array_split(pairs, 1 + len(pairs) // AT_ONCE)
+    shared = np.concatenate(
+        [runs[some[:, 0]].multiply(runs[some[:, 1]]) @ weights for some in chunks]
+    )
+    shares = np.sort(shared[:, None] / totals[pairs], axis=1)
+    cosines = np.sqrt(shares.prod(1))
+    is_near = (cosines >= ALIKE) | ((shares[:, 1] >= QUOTED) & (shares[:, 0] >= QUOTING))
+    return pairs[is_near][np.argsort(-cosines[is_near], kind="stable")]
+
+
+def _runs_in(texts: Sequence[str]) -> scipy.sparse.csr_array:
+    """Mark the runs that each text has, whatever its case, punctuation and line breaks."""
+    plain = [
+        " ".join(re.split(r"[\s!-/:-@\[-`{-~]+", f" {t[:LONGEST].casefold()} ")) for t in texts
+    ]
+    plain = [text.ljust(RUN) for text in plain]
+    characters = np.frombuffer("".join(plain).encode("utf-32-le", "replace"), np.uint32)
+    lengths = np.array([len(text) for text in plain])
+    codes = np.zeros(len(characters), np.uint64)
+    for offset in range(RUN):
+        codes = (codes + np.roll(characters, -offset)) * np.uint64(0x9E3779B97F4A7C15)
+    within = np.repeat(lengths.cumsum(), lengths) - np.arange(len(codes)) >= RUN
+    columns = (codes[within] >> np.uint64(64 - BITS)).astype(np.int32)
+    starts = np.concatenate([[0], (lengths - RUN + 1).cumsum()]).astype(np.int32)
+    shape = len(texts), 1 << BITS
+    runs = scipy.sparse.csr_array((np.ones(len(columns), bool), columns, starts), shape=shape)
+    runs.sum_duplicates()
+    return runs
+
+
+def _proposed(runs: scipy.sparse.csr_array, weights: Float[np.ndarray, " runs"]) -> Pairs:
+    """Each hash is a race, which a run wins as often as its weight says. Similar rows tie."""
+    used = np.flatnonzero(np.bincount(runs.indices))
+    columns = np.zeros(len(weights), np.int32)
+    columns[used] = range(len(used))
+    columns, generator = columns[runs.indices], np.random.RandomState(0)
+    times = (generator.exponential(size=len(used)) / weights[used] for _ in range(HASHES))
+    winners = np.stack(
+        [np.minimum.reduceat(t.astype(np.float32)[columns], runs.indptr[:-1]) for t in times]
+    )
+    found = []
+    for winner, tie_break in zip(winners, np.roll(winners, 1, axis=0), strict=True):
+        order = np.lexsort((tie_break, winner))
+        neighbours = np.stack([order[:-1], order[1:]], axis=1)[np.diff(winner[order]) == 0]
+        agreeing = (winners[:, neighbours[:, 0]] == winners[:, neighbours[:, 1]]).sum(0)
+        found.append(np.sort(neighbours[agreeing >= FEWEST_AGREEING], axis=1))
+    rows = runs.shape[0]
+    return np.stack(np.divmod(np.unique(np.concatenate(found) @ [rows, 1]), rows), axis=1)
