@@ -6,23 +6,26 @@ from functools import cache
 from typing import Any
 
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 300, 300
-FOREIGN = 0.25  # of the characters. In English tweets, about 1% are taken for another language.
+LIKELY, UNLIKELY = 0.3, 0.002  # the probabilities of English that settle a text's language
+FOREIGN = 0.25  # of the characters in those texts
 
 
 def foreign_language(texts: Sequence[str]) -> str | None:
     """Return the code of the commonest other language, if much of the text is not English."""
     sample = [text[:SAMPLED_CHARACTERS] for text in texts[:: 1 + len(texts) // SAMPLED_ROWS]]
-    characters = Counter[str]()
+    english, foreign = 0, Counter[str]()
     for text in sample:
-        language, probability = _identifier().classify(text)
-        if probability > 0.5:
-            characters[language] += len(text)
+        ranked = _identifier().rank(text)
+        if (probability := dict(ranked)["en"]) > LIKELY:
+            english += len(text)
+        elif probability < UNLIKELY:
+            foreign[ranked[0][0]] += len(text)
     # A few words say little, so short texts are judged together.
-    if characters.total() < sum(map(len, sample)) / 2:
-        characters = Counter([_identifier().classify(" ".join(sample))[0]])
-    total = characters.total()
-    del characters["en"], characters["zxx"]  # The second stands for no language.
-    return characters.most_common(1)[0][0] if characters.total() > FOREIGN * total else None
+    if english + foreign.total() < sum(map(len, sample)) / 2:
+        english, foreign = 0, Counter([_identifier().classify(" ".join(sample))[0]])
+    total = english + foreign.total()
+    del foreign["en"], foreign["zxx"]  # The second stands for no language.
+    return foreign.most_common(1)[0][0] if foreign.total() > FOREIGN * total else None
 
 
 @cache

@@ -24,6 +24,7 @@ from nlm_jax.files import user_path
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
 OF_CONVERSATIONS = {"prompt", "completion", "instruction", "output", "response"}
+OF_CONVERSATIONS |= {"messages", "conversations"}
 RECORDS_AT_ONCE = 200
 NOT_FILES = (tfds.SCHEME, in_memory.SCHEME)
 

@@ -23,7 +23,7 @@ BLOCK = 1 << 20
 GZIP = b"\x1f\x8b"
 AS_NUL = "nlm-as-nul"  # No text holds a NUL, so one marks the first byte that does not decode.
 codecs.register_error(AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
-BLOCKS_EXAMINED = 16  # A corpus may not fit in memory.
+ASCII = re.compile(rb"[\x01-\x7f]*")
 # On 26 small files, each wrong guess had less confidence than this, or a runner-up this close.
 UNSURE, CLOSE = 0.01, 0.8
 
@@ -85,34 +85,30 @@ def begins_with(path: Path, signature: bytes) -> bool:
 
 
 def _encoding_of(path: Path, blocks: Iterable[bytes]) -> str:
-    raw = b"".join(itertools.islice(blocks, BLOCKS_EXAMINED))
-    options: Any = {"encoding_era": EncodingEra.MODERN_WEB, "max_bytes": len(raw) + 1}
-    best, *others = chardet.detect_all(raw, ignore_threshold=True, prefer_superset=True, **options)
-    if best["encoding"] is None:
+    """chardet weighs only 16 kB, so it is given the file from about where plain ASCII ends."""
+    raw = b"".join(itertools.islice(itertools.dropwhile(ASCII.fullmatch, blocks), 2))
+    raw = raw[max(0, len(raw) - len(ASCII.sub(b"", raw, count=1)) - 200) :]
+    options: Any = {"encoding_era": EncodingEra.MODERN_WEB, "prefer_superset": True}
+    best, *others = chardet.detect_all(raw, ignore_threshold=True, **options)
+    if (encoding := best["encoding"]) is None:
         raise NlmError(f"{path} is {best['mime_type']}.\nUnpack it, or save it as plain text.")
-    if raw.isascii() and best["encoding"] == "Windows-1252":  # That is chardet's name for ASCII.
+    if encoding.lower().startswith("utf"):
+        return encoding
+    words = [word for word in raw.split() if not word.isascii()]
+    # chardet never lists UTF-8 that has a stray byte. Reading it as UTF-8 names that byte's line.
+    if 2 * sum("\ufffd" in word.decode(errors="replace") for word in words) <= len(words):
         return "utf-8"
     least = CLOSE * best["confidence"] if best["confidence"] >= UNSURE else 0
-    rivals = [str(other["encoding"]) for other in others if other["confidence"] >= least]
-    if not best["encoding"].lower().startswith("utf"):
-        _refuse_if_ambiguous(path, raw, best["encoding"], rivals)
-    return best["encoding"]
-
-
-def _refuse_if_ambiguous(path: Path, raw: bytes, encoding: str, rivals: list[str]) -> None:
-    """UTF-8 with a stray byte is a rival too, and chardet never lists it."""
-    words = [word for word in dict.fromkeys(raw.split()) if not word.isascii()]
-    in_utf8 = [word for word in words if "\ufffd" not in word.decode(errors="replace")]
-    readings = [("utf-8", in_utf8)] if len(in_utf8) > len(words) / 2 else []
-    for rival, some in readings + [(rival, words) for rival in rivals]:
-        for word in some:
-            ours, theirs = (word.decode(name, "replace") for name in (encoding, rival))
+    for rival in (other["encoding"] for other in others if other["confidence"] >= least):
+        for word in words:
+            ours, theirs = (word.decode(str(name), "replace") for name in (encoding, rival))
             if ours != theirs:
                 raise NlmError(
                     f"{path} could be in {encoding}, where it has {excerpt(ours, 30)}, or in "
                     f"{rival}, where that is {excerpt(theirs, 30)}.\n"
                     "Name its encoding with --encoding, or save it as UTF-8."
                 )
+    return encoding
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
@@ -67,7 +67,7 @@ class FolderConfig:
 
     @staticmethod
     def describing(
-        config: NetworkConfig, family: Family, may_reorder: bool = True
+        config: NetworkConfig, family: Family, may_reorder: bool = True, without: Sequence[str] = ()
     ) -> "FolderConfig":
         """A preset as the first architecture that can say all of it: at worst, our own.
 
@@ -75,7 +75,7 @@ class FolderConfig:
         """
         for model_type, architecture in ARCHITECTURES.items():
             # Transformers would open a qwen2 folder's tokenizer as Qwen's, whatever it is.
-            if type(config) is not architecture.network or model_type == "qwen2":
+            if type(config) is not architecture.network or model_type in ("qwen2", *without):
                 continue
             values = {key: getattr(config, field) for field, key in architecture.keys.items()}
             if key := architecture.keys.get("activation"):

@@ -1,12 +1,16 @@
 """Writing an Excel workbook."""
 
+import errno
+import io
+import os
 import re
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from nlm_jax.data.workbook import StoredCell, as_number
-from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.errors import NO_ROOM, NlmError, excerpt
 
 LONGEST_CELL = 2**15 - 1  # Excel's own limit
 
@@ -35,8 +39,16 @@ def write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
         (text := openpyxl.cell.WriteOnlyCell(sheet, escaped)).data_type = "s"
         return text
 
+    packed = io.BytesIO()  # A zip file that fails on disk would complain again when it is freed.
     try:
-        for row in rows:
-            sheet.append(list(map(cell, row)))
-    finally:  # which also clears away the library's own temporary file
-        book.save(path)
+        try:
+            for row in rows:
+                sheet.append(list(map(cell, row)))
+        finally:  # which also clears away the library's own temporary file
+            book.save(packed)
+    except Exception as error:  # lxml, where it is installed, names the system's error in its own.
+        causes = f"{error} {error.__context__}"
+        if code := next((c for c in NO_ROOM if f"IO_{errno.errorcode[c]}" in causes), None):
+            raise OSError(code, os.strerror(code), tempfile.gettempdir()) from error
+        raise
+    path.write_bytes(packed.getbuffer())

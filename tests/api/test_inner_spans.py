@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 def trained_on(name, out):
-    settings = {"mesh.data": 1, "data.eval_share": 0}
+    settings = {"mesh.data": 1, "data.eval_share": 0, "train.freeze": True, "train.steps": 1}
     data = helpers.INPUTS / name
     return nlm_jax.train("tag", model=helpers.MINILM, data=data, out=out, settings=settings)
 
@@ -52,7 +52,7 @@ def test_an_export_finds_korean_names_without_their_particles(tmp_path):
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "roberta"])
 def test_an_export_agrees_with_predict_in_any_script_and_on_long_texts(tmp_path, kind):
     folder = peers.write_folder(kind, tmp_path / "model", "tag")
-    helpers.edit_json(folder / "config.json", id2label={0: "O", 1: "B-X", 2: "I-X"})
+    helpers.edit_json(folder / "config.json", id2label={0: "I-Y", 1: "B-X", 2: "I-X"})
     model, tagger = nlm_jax.load(folder), exported(folder, tmp_path / "out")
     texts = ["The films, café.", "大型の映画です film", "서울에서 왔다", "", helpers.story(20)]
     expected = [found["entities"] for found in model(texts)]

@@ -23,7 +23,8 @@ def by_default(task, name, out, **settings):
 
 @pytest.mark.hub
 def test_quoted_texts_with_random_labels_score_chance(tmp_path, capsys):
-    headline = by_default("classify", "near-duplicates.csv", tmp_path).results["headline"]
+    settings = {"train.freeze": True, "train.steps": 1}  # The probe alone would learn them by heart.
+    headline = by_default("classify", "near-duplicates.csv", tmp_path, **settings).results["headline"]
     assert headline["low"] < 0.5 < headline["high"]
     assert "60 rows form 20 groups" in capsys.readouterr().err
     assert json.loads((tmp_path / "config.json").read_text())["model"]["name"] == helpers.MINILM
@@ -36,7 +37,7 @@ def test_a_column_names_the_groups(tiny_bert, tmp_path):
         "audit", "classify", "--data", data, "--model", tiny_bert, "--group", "topic", "--json"
     )
     assert result.exit_code == 0 and "label: 'verdict'" in result.stderr
-    flags = helpers.as_flags(helpers.QUICK | FOLDED)
+    flags = helpers.as_flags(helpers.QUICK | FOLDED | {"train.eval_every": "auto"})
     result = helpers.nlm(
         "train",
         "classify",

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import resource
 import shutil
 import subprocess
 
@@ -79,9 +78,10 @@ def test_a_kill_while_a_folder_is_removed_leaves_no_half_of_it(tmp_path, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("room", [3000, 40_000])
+@pytest.mark.parametrize("room", [3, 40])
 def test_a_workbook_on_a_full_disk_gives_one_message(trained, reviews, tmp_path, room):
     command = [
+        *("bash", "-c", f'ulimit -f {room} && exec "$@"', "bash"),
         *helpers.NLM,
         "predict",
         trained,
@@ -93,7 +93,6 @@ def test_a_workbook_on_a_full_disk_gives_one_message(trained, reviews, tmp_path,
     result = subprocess.run(
         command,
         env={key: value for key, value in os.environ.items() if "COMPILATION_CACHE" not in key},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
         capture_output=True,
         text=True,
     )

@@ -77,17 +77,11 @@ def test_spans_that_cannot_be_tags_are_named(read, spans):
         read("tag", records)
 
 
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"text": "😀 Cara left", "label": [{"start": 3, "end": 7, "text": "Cara", "label": "A"}]},
-        {"text": "Cara left Rome", "label": [[0, 3, "A"], [10, 13, "B"]]},
-    ],
-    ids=["in UTF-16", "with inclusive ends"],
-)
-def test_offsets_that_are_counted_otherwise_are_named(read, record):
+def test_a_spans_own_text_settles_its_unit_or_shows_that_it_is_misplaced(read):
+    span = {"start": 3, "end": 7, "text": "Cara", "label": "A"}
+    assert entities(read("tag", [{"text": "😀 Cara left", "label": [span]}])) == [[("Cara", "A")]]
     with pytest.raises(NlmError, match="line 1: a span is not at its offsets"):
-        read("tag", [record])
+        read("tag", [{"text": "Cara left", "label": [span]}])
 
 
 def test_a_stand_in_for_o_is_named_and_not_made_an_entity(read):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -84,7 +84,11 @@ def open_start(
         tokenizer = tokenizer.with_mask() if task.needs_mask_token else tokenizer
     # A user's layer has dimensions that we cannot tell apart, and format 1 never reordered any.
     may_reorder = not config.code.replacements and begun.format > 1
-    start = _blueprint(name, network, task.family, tokenizer, may_reorder)
+    # Format 2 could not write these two, and the first has no head for next sentences.
+    without = (
+        ("modernbert", "gemma3_text") if begun.format < 3 or config.train.next_sentence else ()
+    )
+    start = _blueprint(name, network, task.family, tokenizer, may_reorder, without)
     start.config.use_classes(config.code.replacements)
     return start
 
@@ -239,10 +243,11 @@ def _blueprint(
     family: Family,
     tokenizer: Tokenizer,
     may_reorder: bool,
+    without: Sequence[str],
 ) -> Blueprint:
     start_id = (tokenizer.start_id or 0) if family == "encoder-decoder" else 0
     sized = dataclasses.replace(network, vocab_size=tokenizer.vocab_size, start_id=start_id)
-    config = FolderConfig.describing(sized, family, may_reorder)
+    config = FolderConfig.describing(sized, family, may_reorder, without)
     config.values |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
     if "pad_token_id" in config.values:  # Transformers needs one to train a Marian model on.
         config.values["pad_token_id"] = tokenizer.padding_id

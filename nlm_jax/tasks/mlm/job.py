@@ -66,7 +66,7 @@ class PreTrainingJob(PackedJob):
         )
         spans_of = partial(Spans, tokenizer=start.tokenizer, max_length=self.max_length)
         self.pairs = (
-            (start.tells_next_sentences or not start.is_trained) if asked is None else asked
+            (start.tells_next_sentences if start.is_trained else could) if asked is None else asked
         )
         if self.pairs and not any(spans_of(text, pairs=True).is_pair.any() for text in self.texts):
             if asked:
