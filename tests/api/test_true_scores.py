@@ -23,8 +23,13 @@ def by_default(task, name, out, **settings):
 
 @pytest.mark.hub
 def test_quoted_texts_with_random_labels_score_chance(tmp_path, capsys):
-    settings = {"train.freeze": True, "train.steps": 1}  # The probe alone would learn them by heart.
-    headline = by_default("classify", "near-duplicates.csv", tmp_path, **settings).results["headline"]
+    settings = {
+        "train.freeze": True,
+        "train.steps": 1,
+    }  # The probe alone would learn them by heart.
+    headline = by_default("classify", "near-duplicates.csv", tmp_path, **settings).results[
+        "headline"
+    ]
     assert headline["low"] < 0.5 < headline["high"]
     assert "60 rows form 20 groups" in capsys.readouterr().err
     assert json.loads((tmp_path / "config.json").read_text())["model"]["name"] == helpers.MINILM
