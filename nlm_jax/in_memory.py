@@ -53,14 +53,15 @@ def records(source: str) -> Iterator[Any]:
 
 
 def _with_index(frame: Any) -> Any:
-    """Make a column of each level of a DataFrame's index that has a name or holds prose."""
+    """Make a last column of each level of a DataFrame's index that could be a text or a label."""
     for level, name in enumerate(frame.index.names):
         values = frame.index.get_level_values(level)
-        is_prose = sum(isinstance(v, str) and " " in v for v in values) > len(values) / 2
+        words = [len(value.split()) for value in values if isinstance(value, str)]
+        is_prose = sum(count > 1 for count in words) > len(values) / 2
         name = "row name" if name is None and is_prose else name
-        if name is not None and name not in frame.columns:
+        if name is not None and name not in frame.columns and (words or name == "label"):
             frame = frame.copy(deep=False)
-            frame.insert(0, name, list(values))
+            frame.insert(len(frame.columns), name, list(values))
     return frame
 
 

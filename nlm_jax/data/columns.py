@@ -46,10 +46,11 @@ def choose_columns(
     # A column's number in the training file says nothing about another file.
     keys = {i: name_key(name) for i, name in enumerate(table.columns) if table.named}
     if kind and config.group and (at := stated_column(table, config.group, "--group")) not in text:
-        # A group's name is neither the text nor the label, so it is hidden as a row number is.
+        # A group's name is neither the text nor the label, so its cells are hidden.
         keys = {i: key for i, key in keys.items() if i != at}
-        columns = tuple("id" if i == at else name for i, name in enumerate(table.columns))
-        table = dataclasses.replace(table, columns=columns) if table.named else table
+        table = table.mapped(
+            lambda row: row._replace(cells=(*row.cells[:at], "", *row.cells[at + 1 :]))
+        )
     if kind == "target":
         source, target = _source_and_target(table, keys, text, label, usual)
         return _not_token_ids(table, [source]), target

@@ -1,10 +1,11 @@
 """Records as conversations: messages, ShareGPT, Alpaca, and a prompt with its completion."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
-from nlm_jax.data.screening import is_marked_wrong
+from nlm_jax.data.screening import OF_THE_LOSS, is_marked_wrong
 from nlm_jax.data.table import Row, Table
 from nlm_jax.data.text import verbatim
 from nlm_jax.data.values import Nested, parse_list, parse_number, with_types
@@ -39,7 +40,7 @@ def conversation(record: dict[str, str], layout: tuple[str, ...]) -> str:
         messages, options = _messages_in(record, layout), _for_the_template(record)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise BadConversation(NO_CONVERSATION) from None
-    if is_marked_wrong(record):
+    if _is_unlearned(record):
         messages = list(map(_unlearned, messages))
     return json.dumps({"messages": messages} | options if options else messages, ensure_ascii=False)
 
@@ -72,9 +73,10 @@ def _messages_in(record: dict[str, str], layout: tuple[str, ...]) -> list[Messag
 
 
 def _for_the_template(record: dict[str, str]) -> dict[str, Any]:
-    listed = {"tools": record.get("tools"), "documents": record.get("documents")}
-    options = {name: _list_in(cell) for name, cell in listed.items() if cell and cell != "[]"}
-    if functions := _list_in(record.get("functions") or "[]"):
+    cells = {name: record.get(name, "") for name in ("tools", "documents", "functions")}
+    # Only a list of objects is for the template. A file's name, say, is a note about the record.
+    options = {n: _list_in(cell) for n, cell in cells.items() if re.match(r'\[\s*\{\s*"', cell)}
+    if functions := options.pop("functions", None):
         options["tools"] = [{"type": "function", "function": one} for one in functions]
     flags = {"true": True, "false": False}
     named = ((name, cell) for name, cell in record.items() if name.startswith(OPTIONS) and cell)
@@ -94,7 +96,7 @@ def _turns(role: str, cell: str) -> list[Message]:
 def _turn(turn: Message) -> Message:
     """Return a message in the form that chat templates take."""
     if "from" in turn:
-        rest = {key: value for key, value in turn.items() if key in ("weight", "loss", "train")}
+        rest = {key: value for key, value in turn.items() if key in OF_THE_LOSS}
         turn = {"role": turn["from"], "content": turn["value"]} | rest
     role, content = turn["role"].strip().lower(), turn.get("content")
     # Parquet gives each message the fields of all the others, as nulls.
@@ -115,10 +117,13 @@ def _turn(turn: Message) -> Message:
     if not isinstance(content, str | int | float):
         raise BadConversation(NO_CONVERSATION)
     message |= {"role": ROLES.get(role, role), "content": str(content)}
-    if parse_number(str(message.get("weight"))) not in (None, 0, 1):
-        raise BadConversation("a message has a weight other than 0 or 1")
-    is_wrong = is_marked_wrong({key: str(value) for key, value in message.items()})
-    return _unlearned(message) if is_wrong else message
+    return _unlearned(message) if _is_unlearned(message) else message
+
+
+def _is_unlearned(fields: dict[str, Any]) -> bool:
+    if parse_number(str(fields.get("weight"))) not in (None, 0, 1):
+        raise BadConversation("a weight is neither 0 nor 1")
+    return is_marked_wrong({key: str(value) for key, value in fields.items()})
 
 
 def _unlearned(message: Message) -> Message:

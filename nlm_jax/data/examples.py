@@ -87,7 +87,7 @@ def dataset_of(
     dataset = Dataset(source)
     tables = [as_annotated(table.whole(), config) for table in opened]
     if kind == "target":
-        tables = [without_wrong_replies(with_requests(table), config) for table in tables]
+        tables = list(map(with_requests, tables))
     if kind == "class" and config.label_columns:
         tables = [with_label_lists(table, config.label_columns) for table in tables]
         config = dataclasses.replace(config, label=LISTED)
@@ -132,6 +132,8 @@ def _add_table(
     at = stated_column(table, config.group, "--group") if config.group else None
     text, label = settle_columns(dataset, table, config, kind, usual)
     assert label is not None
+    if kind == "target":
+        table = without_wrong_replies(table, {*text, label}, dataset.notes)
     separator = config.label_separator
     if kind == "class" and not dataset.examples and separator != "none":
         dataset.multi_label = bool(separator) or holds_lists(table.values(label))

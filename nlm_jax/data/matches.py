@@ -11,14 +11,14 @@ from nlm_jax.data.names import name_key
 from nlm_jax.data.reading import BadRow
 from nlm_jax.data.table import Table
 from nlm_jax.data.text import tidy
-from nlm_jax.data.values import parse_list
+from nlm_jax.data.values import is_number, parse_list
 from nlm_jax.errors import NlmError
 
 QUERIES = ("anchor", "query", "question")
 PASSAGES = ["positive", "pos", "positives", "positivepassages", "positivectxs", "answer"]
 PASSAGES += ["passage", "document", "context"]
 HEADINGS = names.OF_TRANSLATIONS | {*QUERIES, *PASSAGES}
-NEGATIVES = re.compile(r"(hard)?neg(ative)?(s|passages|ctxs)?\d*")
+NEGATIVES = re.compile(r"(hard)?neg(ative)?(s|passages|ctxs)?\d*(text)?")
 LABELS = set[str]().union(*names.CLASS) - {"target"}
 MOST_NEGATIVES = 8  # of a row, since a step encodes them all
 
@@ -59,10 +59,12 @@ def _negatives(tables: list[Table], pair: tuple[str, ...]) -> dict[tuple[Any, ..
     """Map each row's place and pair to its negatives. A JSON file may have just one line."""
     found = {}
     for table in tables:
-        columns = [n for n in table.columns if NEGATIVES.fullmatch(name_key(n)) and n not in pair]
+        named = (n for n in table.columns if NEGATIVES.fullmatch(name_key(n)) and n not in pair)
+        columns = sorted(named, key=lambda name: "hard" not in name.lower())
         for row in (row for row in table.rows if columns and not row.problem):
             record = table.record(row)
             texts = [text for name in columns for text in _texts_in(record[name])]
+            texts = [text for text in texts if not is_number(text)]  # Those are scores or ids.
             found[table.path, row.line, *map(record.get, pair)] = texts
     return found
 

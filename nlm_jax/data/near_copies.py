@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from scipy.cluster.hierarchy import DisjointSet
 
 from nlm_jax.config.run import FOLDS
+from nlm_jax.tokenizers.scripts import PUNCTUATION
 
 RUN, BITS = 4, 22  # a run of characters is hashed to so many bits
 LONGEST = 4000  # characters that are compared, which is more than an encoder usually reads
@@ -21,6 +22,9 @@ RARE = 5  # rows. A run that is in fewer, as a ticket's number is, weighs no mor
 HASHES, FEWEST_AGREEING = 24, 3
 ALIKE = 0.8  # the cosine of two near-copies
 QUOTED, QUOTING = 0.95, 0.3  # the least shares that a quotation has of its source and of its host
+# Spaces and punctuation. \W would also take emoji, and the vowel signs of Hindi.
+OTHER_MARKS = r"\xa1\xab\xbb\xbf\u2010-\u205e\u3001-\u3020\uff01-\uff0f\uff1a-\uff20"
+BETWEEN_WORDS = rf"[\s{PUNCTUATION}{OTHER_MARKS}]+"
 AT_ONCE = 10_000  # rows or pairs
 SMALL_GROUP, LARGE_GROUP = 8, 200  # rows
 Pairs = Int[np.ndarray, "pairs 2"]
@@ -68,9 +72,7 @@ def similar_pairs(texts: Sequence[str]) -> Pairs:
 
 def _runs_in(texts: Sequence[str]) -> scipy.sparse.csr_array:
     """Mark the runs that each text has, whatever its case, punctuation and line breaks."""
-    plain = [
-        " ".join(re.split(r"[\s!-/:-@\[-`{-~]+", f" {t[:LONGEST].casefold()} ")) for t in texts
-    ]
+    plain = [" ".join(re.split(BETWEEN_WORDS, f" {t[:LONGEST].casefold()} ")) for t in texts]
     plain = [text.ljust(RUN) for text in plain]
     characters = np.frombuffer("".join(plain).encode("utf-32-le", "replace"), np.uint32)
     lengths = np.array([len(text) for text in plain])

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Collection
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data import names
@@ -14,6 +15,7 @@ from nlm_jax.errors import NlmError
 A_SUMMARY = "the row looks like a total of the others"
 UNUSED = ("ignore", "reject")  # Prodigy's answers, besides accept
 OF_THE_LOSS = ("label", "weight", "loss", "train")  # of a record or a message
+YES_OR_NO = {"true", "false", "1", "0", ""}
 LABELS = set().union(*names.CLASS, *names.SCORE, {"accept", "spans", "completion", "response"})
 TOTAL = r"(grand |sub-? ?)?totals?|sum|summe|gesamt\w*|totale|totaal|suma|итого|合计|合計"
 MEAN = r"average|avg|mean|median|count"
@@ -53,18 +55,20 @@ def is_marked_wrong(record: dict[str, str]) -> bool:
     return any(label_key(cells.get(name, "")) in ("false", "0") for name in OF_THE_LOSS)
 
 
-def without_wrong_replies(table: Table, config: DataConfig) -> Table:
-    """Leave out the pairs that a third column marks as not belonging together."""
-    stated = {*config.text, config.label}
-    marks = [n for n in table.columns if n.lower() in OF_THE_LOSS and n not in stated]
-    if not marks or len(table.columns) < 3:
-        return table
-    records = ({name: table.record(row).get(name, "") for name in marks} for row in table.rows)
-    kept = [row for row, said in zip(table.rows, records, strict=True) if not is_marked_wrong(said)]
-    if not kept:
-        raise NlmError(f"{table.path}: every row is marked false or 0.\nGive pairs that are right.")
-    notes = [f"{len(table.rows) - len(kept):,} row(s) whose {marks[0]} is false or 0 left out"]
-    return dataclasses.replace(table, rows=kept, notes=table.notes + notes)
+def without_wrong_replies(table: Table, pair: Collection[int], notes: list[str]) -> Table:
+    """Leave out the rows that a further column, of yes and no, marks as not belonging together."""
+    for at, name in enumerate(table.columns):
+        if at in pair or name.lower() not in OF_THE_LOSS:
+            continue
+        if name.lower() != "weight" and not {*map(label_key, table.values(at))} <= YES_OR_NO:
+            continue
+        kept = [r for r in table.rows if r.problem or not is_marked_wrong({name: r.cells[at]})]
+        if not kept:
+            raise NlmError(f"{table.path}: every row's {name} is false or 0.\nGive right pairs.")
+        if left_out := len(table.rows) - len(kept):
+            notes.append(f"left out {left_out:,} row(s) whose {name} is false or 0")
+        table = dataclasses.replace(table, rows=kept)
+    return table
 
 
 def with_summaries_marked(table: Table, label: int) -> Table:

@@ -35,7 +35,7 @@ def _span(item: Any) -> Entity:
     if isinstance(item, dict):
         (label,) = item.get("labels") or [item[key] for key in LABEL_KEYS if key in item][:1]
         edges = (item.get(f"{key}_offset", item.get(key)) for key in ("start", "end"))
-        item = [*item.get("span", edges), label]
+        item = [*(item["span"] if isinstance(item.get("span"), list | tuple) else edges), label]
     start, end, label = item if isinstance(item, list | tuple) else ()
     return Entity(int(start), int(end), tidy(str(label)))
 

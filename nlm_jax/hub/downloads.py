@@ -81,7 +81,7 @@ def _files_of(repository: str, revision: str | None, minute: int) -> tuple[set[s
 
 def may_lack(folder: Path, name: str) -> bool:
     """Whether a model in the hub's cache could have a file that was never downloaded."""
-    if folder.parent.name != "snapshots" or (folder / name).exists():
+    if not folder.match("models--*/snapshots/*") or (folder / name).exists():
         return False
     if _mark_of_absence(folder, name).exists():
         return False

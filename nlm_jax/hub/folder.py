@@ -53,7 +53,8 @@ class ModelFolder(Blueprint):
         config, details = find_config(str(self.path), begun_in, under_a_head), details_in(self.path)
         self.adapter = adapter_in(self.path, begun_in)
         needed = ["tokenizer_config.json", *[GENERATION] * (config.family != "encoder")]
-        if unfetched := [file for file in needed if not self.adapter and may_lack(self.path, file)]:
+        is_by_name = not (self.adapter or user_path(name).is_dir())
+        if unfetched := [file for file in needed if is_by_name and may_lack(self.path, file)]:
             raise Unavailable(
                 f"The hub cannot be reached, and the cache may lack {name}'s {unfetched[0]}.\n"
                 "Run this once with the network."

@@ -83,7 +83,7 @@ class Attention(nnx.Module):
         as `mask` hides more keys than a causal config or a window does, and never fewer. Dropout
         is on only with a `key`.
         """
-        if not isinstance(mask, MaskSpec) and self._is_to_itself(x, context):
+        if not isinstance(mask, MaskSpec) and self._is_to_itself(x, context, positions):
             mask, positions = self._as_configured(x, mask, positions, bias)
         heads, key_heads = self.config.heads, self.config.key_heads
         key_positions = positions if key_positions is None else key_positions
@@ -106,10 +106,18 @@ class Attention(nnx.Module):
             mixed = self._mixed(weights, values, mask) if hook.edits("attention_weights") else mixed
         return self.output(hook.by_head("heads", mixed, heads))
 
-    def _is_to_itself(self, x: Array, context: Array | KeysValues) -> bool:
-        """Under `jit`, one array that is passed twice is two. A decoder's may also be a source."""
-        is_alike = not isinstance(context, KeysValues) and context.shape == x.shape
-        return context is x or (is_alike and not self.config.cross_attention)
+    def _is_to_itself(self, x: Array, context: Array | KeysValues, positions: Array | None) -> bool:
+        """The config decides, since under `jit` one array that is passed twice is two."""
+        config = self.config
+        if config.cross_attention or isinstance(context, KeysValues):
+            return context is x
+        has_order = config.causal or config.window or config.positions == "rotary"
+        if context.shape != x.shape and has_order and positions is None:
+            raise NlmError(
+                "The config is for self-attention, but the context is another text.\n"
+                "For cross-attention, set cross_attention=True in it."
+            )
+        return context.shape == x.shape
 
     def _as_configured(
         self, x: Array, mask: Array | None, positions: Array | None, bias: Bias | None

@@ -49,8 +49,9 @@ def cutting(tokenizer: Tokenizer, prefixes: Iterable[str], suffixes: Iterable[st
     steps = []
     if pattern := any_of(suffixes, "", r"(?!\w)"):
         steps.append(pre_tokenizers.Split(Regex(rf"(?<=\w)(?={pattern})."), "merged_with_next"))
-    if pattern := any_of(prefixes, r"(?<!\w)", ""):
-        steps.append(pre_tokenizers.Split(Regex(rf"(?:{pattern})(?=\w)"), "merged_with_previous"))
+    # A look-behind finds every cut, also where one prefix begins another.
+    if pattern := any_of(prefixes, r"\b", ""):
+        steps.append(pre_tokenizers.Split(Regex(rf"(?<={pattern})\w"), "merged_with_next"))
     return tokenizer.preceded_by(splitting=steps)
 
 

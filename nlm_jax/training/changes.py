@@ -64,7 +64,8 @@ def extended(config: RunConfig, stored: dict[str, Any], run: RunFolder) -> RunCo
     change = f"train.steps was {earlier.steps}, and is now {config.train.steps}"
     refusal = f"{run.name} cannot be extended, and is left as it is: {change}, but"
     if run.results.exists() and not steps:
-        raise NlmError(f"{refusal} its checkpoints are gone.\nStart a new run, with it as --model.")
+        start = "the module that it returns" if config.task == "fit" else "it as --model"
+        raise NlmError(f"{refusal} its checkpoints are gone.\nStart a new run, with {start}.")
     if not steps:
         return config
     if run.results.exists() and read_json(run.results)["steps"] < earlier.steps:

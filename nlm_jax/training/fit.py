@@ -139,10 +139,11 @@ def fit(
 
 def _store_weights(module: nnx.Module, run: RunFolder, step: int) -> None:
     """Keep them apart from the checkpoints, which may then be deleted."""
+    if hosts.is_first() and run.weights.exists():  # They are those of an earlier training.
+        run.weights.rmtree()
+    hosts.wait_for_all()
     with closing(Checkpoints(run.weights, in_background=False)) as stored:
-        if step not in stored.steps():
-            state = State(split_parameters(module)[1], (), {}, {})
-            stored.save(step, state, {}, best=True, kept=True)
+        stored.save(step, State(split_parameters(module)[1], (), {}, {}), {}, best=True)
 
 
 def _stored_weights(module: ModuleType, run: RunFolder, step: int) -> ModuleType:

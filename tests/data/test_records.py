@@ -104,6 +104,13 @@ def test_a_translator_does_not_learn_replies_that_are_marked_wrong():
     assert len(targets) == 6 and "It is Lima." in targets and "It is Cusco." not in targets
 
 
+def test_a_target_or_a_class_that_is_called_label_marks_nothing():
+    rows = [{"id": n, "text": f"text {n}", "label": n % 2 == 0} for n in range(4)]
+    classed = [{"source": f"a {n}", "target": f"b {n}", "label": n} for n in range(4)]
+    with in_memory.as_sources(one=rows, other=classed) as sources:
+        assert [read("translate", source).rows for source in sources] == [4, 4]
+
+
 def from_memory(table):
     with in_memory.as_sources(data=table) as (source,):
         return [(*e.texts, e.label) for e in read("classify", source, skip_bad_rows=True).examples]
@@ -115,6 +122,7 @@ def test_tables_in_memory_are_read_as_they_look():
     assert from_memory(dict(frame.items())) == rows
     assert from_memory(frame.assign(note="see the other sheet").set_index("text")) == rows
     assert from_memory(frame.set_index("text").rename_axis(None)) == rows
+    assert from_memory(frame.set_axis(["said", "verdict"], axis=1).rename_axis("number")) == rows
     with pytest.raises(NlmError, match="more than one column called 'text'"):
         from_memory(pd.concat([frame, frame["text"]], axis=1))
 

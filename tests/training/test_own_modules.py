@@ -68,6 +68,9 @@ def test_a_finished_run_keeps_its_weights_without_its_checkpoints(tmp_path):
     assert helpers.logged(tmp_path) == log
     with pytest.raises(NlmError, match="Call fit again"):
         nlm_jax.load(tmp_path)
+    (tmp_path / "results.json").unlink()
+    anew = fit(batches=[{"ids": IDS * 0}], out=tmp_path)
+    assert_array_equal(fit(out=tmp_path).w1[...], anew.w1[...])
 
 
 @pytest.mark.slow

@@ -205,7 +205,7 @@ class FineTuningData:
                 f"cross-validated, to {purpose} it."
             )
         if not self.held_out.examples and self.has_only_lone_classes:
-            return [*lines, "Each class has one row, so there is nothing to score the model on."]
+            return [*lines, "Each class has one row or group, so there is nothing to score on."]
         if not self.held_out.examples:
             return lines if self.folds else [*lines, NOTHING_HELD_OUT]
         both = self.seen_in_both

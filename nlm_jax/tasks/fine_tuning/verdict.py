@@ -16,9 +16,9 @@ from nlm_jax.tasks.fine_tuning.split import Split
 
 SOME = 0.2  # of the scored rows
 TOO_FEW = (
-    f"There is no headline score, because many classes have {FOLDS} rows or fewer. A fold takes "
-    "away a large part of such a class, so the folds' scores understate the saved model's by an "
-    "unknown amount. To measure the model, label more rows or give --eval-data."
+    f"There is no headline score, because many classes have {FOLDS} rows or fewer, counting a "
+    "group of rows as one. A fold takes away a large part of such a class, so the folds' scores "
+    "understate the saved model's. To measure it, label more and other rows, or give --eval-data."
 )
 RIVALS = {
     "word_counts": "a linear model of word counts",
