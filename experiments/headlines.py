@@ -69,6 +69,15 @@ def few_rows(count: int) -> dict[str, Any]:
 
 CASES: dict[str, Callable[[], dict[str, Any]]] = {
     "german_news": partial(published, "german_news/train.csv"),
+    **{
+        f"german_news-seed-{seed}": partial(
+            published, "german_news/train.csv", {"train.seed": seed}
+        )
+        for seed in (1, 2)
+    },
+    "german_news-float32": partial(
+        published, "german_news/train.csv", {"train.precision": "float32"}
+    ),
     "tweet_emotion": partial(published, "tweet_emotion/train.csv"),
     "quoted": quoted,
     "banking77": partial(published, "banking77/train.csv"),
@@ -76,12 +85,9 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
     "trec-k64": partial(published, "trec/k64_s0.csv"),
     "3-rows": partial(few_rows, 3),
     "6-rows": partial(few_rows, 6),
-    **{
-        f"long_reviews-{side}": partial(
-            published, "long_reviews/train.csv", UNSCORED | {"data.truncation_side": side}
-        )
-        for side in ("left", "right")
-    },
+    "long_reviews-left": partial(
+        published, "long_reviews/train.csv", UNSCORED | {"data.truncation_side": "left"}
+    ),
 }
 
 

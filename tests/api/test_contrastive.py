@@ -10,8 +10,8 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import nlm_jax
-from nlm_jax.api.defaults import resolve
 from nlm_jax.api.preparation import prepare
+from nlm_jax.api.resume import settle
 from nlm_jax.api.run import configured
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.sharding import make_mesh
@@ -50,7 +50,8 @@ def first_step(model, data, settings, devices=1):
     sources = {"model.name": model, "data.train": data}
     config = configured("embed", None, sources, helpers.QUICK | {"mesh.data": devices} | settings)
     job, mesh = prepare(config, data.with_name("tokenizer")), make_mesh(devices)
-    graph, parameters = split_parameters(job.set_up(config := resolve(config, job, mesh), mesh))
+    config, _ = settle(config, job, mesh, None, None, None)
+    graph, parameters = split_parameters(job.set_up(config, mesh))
     assert job.schedule().accumulate == 1
 
     def loss(parameters):

@@ -16,6 +16,7 @@ from nlm_jax.api.preparation import prepare
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data import corpus
+from nlm_jax.hardware import present_devices
 from nlm_jax.sharding import make_mesh
 from nlm_jax.training.trainer import _Trainer
 from tests import helpers
@@ -60,7 +61,7 @@ def translator(tmp_path_factory):
 def job_for(task, data, settings):
     config = apply(RunConfig(task), SMALL | {"data.train": data} | settings)
     job = prepare(config, data / "no-tokenizer")
-    return resolve(config, job, make_mesh(config.mesh.data)), job
+    return resolve(config, job, make_mesh(config.mesh.data), present_devices()), job
 
 
 def test_a_language_model_learns_and_writes_on_past_its_positions(author):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 def trained_on(name, out):
-    settings = {"mesh.data": 1, "data.eval_share": 0, "train.freeze": True, "train.steps": 1}
+    settings = {"mesh.data": 1, "data.eval_share": 0, "train.precision": "float32"}
     data = helpers.INPUTS / name
     return nlm_jax.train("tag", model=helpers.MINILM, data=data, out=out, settings=settings)
 

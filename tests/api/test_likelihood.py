@@ -104,8 +104,9 @@ def test_training_keeps_conversations_whole_and_learns_only_the_replies(tmp_path
     assert "conversation(s) in" not in capsys.readouterr().err
     first_loss("short", {"data.max_length": 128})
     assert "1 of 3 conversation(s)" in capsys.readouterr().err
-    with pytest.raises(NlmError, match="no conversation of at most 4 tokens"):
-        first_loss("none", {"data.max_length": 4})
+    chats.write_text(json.dumps({"messages": chat("be", "a film")}))
+    with pytest.raises(NlmError, match="no reply of the assistant"):
+        first_loss("none", {})
 
 
 @pytest.mark.hub

@@ -20,6 +20,7 @@ from tests import helpers
 
 pytestmark = pytest.mark.slow
 QUICK = {"train.steps": 200, "optim.lr": 5e-3, "mesh.data": 1, "train.precision": "float32"}
+QUICK |= {"data.eval_share": 0}  # Folds would make each fit several times as long.
 TEXTS, LABELS = map(list, zip(*helpers.reviews(120), strict=True))
 WORDS = helpers.VOCABULARY[5:23]
 
@@ -87,7 +88,7 @@ def test_five_folds_compile_nothing_after_the_first(tiny_bert):
     jax.monitoring.register_event_duration_secs_listener(listener)
     try:
         estimator, y = (
-            TextClassifier(tiny_bert, QUICK | {"train.seed": 77}),
+            TextClassifier(tiny_bert, QUICK | {"train.seed": 77, "train.folds": 1}),
             pd.Series(LABELS) == "positive",
         )
         scores = cross_val_score(estimator, pd.Series(TEXTS), y, scoring=scoring)

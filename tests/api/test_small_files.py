@@ -5,7 +5,6 @@ import json
 import os
 import random
 import re
-import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -65,8 +64,10 @@ def test_training_on_is_scored_only_on_rows_that_no_earlier_run_learned(small, t
     assert "headline" not in again.results
     assert "has learned 60 of these rows" in capsys.readouterr().err
 
-    fresh = [(f"{text} {text}", label) for text, label in helpers.reviews(12)]
-    data = written(tmp_path / "more.csv", [(t.upper(), y) for t, y in helpers.reviews(60)] + fresh)
+    fresh = [(f"{word} " * 3 + "films . " * n + ".", "positive") for n, word in enumerate(GOOD)]
+    quoted = [(f"{text} {text}", label) for text, label in helpers.reviews(12)]
+    learned = [(text.upper(), label) for text, label in helpers.reviews(60)]
+    data = written(tmp_path / "more.csv", learned + quoted + fresh)
     folds = job_for(tmp_path / "again/model", data).data.all_folds
     assert sorted(example.texts[0] for example in folds.examples) == sorted(t for t, _ in fresh)
 
@@ -123,7 +124,7 @@ def test_random_labels_on_near_copies_score_no_better_than_chance(tiny_bert, tmp
     assert max(max(found["scores"].values()) for found in model(FILLER)) < 0.8
 
     held_out = job_for(tiny_bert, data, {"data.eval_share": 0.3})
-    assert "Texts in both splits: 0" in held_out.describe()
+    assert "Texts in both splits, exactly or nearly: 0" in held_out.describe()
     assert len(held_out.data.held_out.examples) % 3 == 0
     other = written(tmp_path / "other.csv", [(f"{text} ".title(), a) for text, a in rows[:9:3]])
     assert len(job_for(tiny_bert, data, {"data.eval": other}).data.seen_in_both) == 3
@@ -166,12 +167,14 @@ def test_a_run_that_is_stopped_in_a_fold_resumes_to_the_same_end(
 )
 def test_how_the_rows_are_divided(rows, settings, trained, folds, tiny_bert, tmp_path):
     texts = itertools.islice(itertools.product(FILLER, repeat=4), rows)
-    data = written(tmp_path / "d.csv", [(" ".join(t), "ab"[n % 2]) for n, t in enumerate(texts)])
+    draws = random.Random(0)  # An unknown word of its own keeps a text from being a near-copy.
+    texts = (f"{' '.join(words)} x{draws.randbytes(20).hex()}" for words in texts)
+    data = written(tmp_path / "d.csv", [(text, "ab"[n % 2]) for n, text in enumerate(texts)])
     job = job_for(tiny_bert, data, settings)
     assert (len(job.train.examples), len(job.data.folds)) == (trained, folds)
 
 
-def test_texts_that_are_cut_get_a_warning_whose_advice_reads_them_whole(tiny_bert, tmp_path):
+def test_texts_that_are_cut_get_a_warning_and_windows_read_them_whole(tiny_bert, tmp_path):
     generator = random.Random(0)
     rows = [
         (" ".join(generator.choices(FILLER, k=30) + generator.choices(words, k=30)), label)
@@ -183,8 +186,8 @@ def test_texts_that_are_cut_get_a_warning_whose_advice_reads_them_whole(tiny_ber
     command += ["--set=optim.lr=3e-4"]
     cut = helpers.nlm(*command, "--out", tmp_path / "cut")
     assert "Warning: 100% of the texts are cut at 32 tokens" in cut.stderr
-    (advice,) = re.findall(r"Warning: .*worse than .* word counts.* add (--set \S+)\.", cut.stderr)
-    whole = helpers.nlm(*command, "--out", tmp_path / "whole", *shlex.split(advice))
+    assert re.search(r"Warning: .*worse than .* word counts.*truncation_side=left", cut.stderr)
+    whole = helpers.nlm(*command, "--out", tmp_path / "whole", "--set=data.windows=true")
     assert "are cut" not in whole.stderr
     assert json.loads(whole.stdout)["accuracy"] > 0.9 > 0.75 > json.loads(cut.stdout)["accuracy"]
     assert not job_for(tmp_path / "whole/model", tmp_path / "data.csv").train.truncated.any()
@@ -200,12 +203,13 @@ def test_a_script_that_the_model_cannot_read_stops_the_run_before_it_begins(tiny
 
 
 @pytest.mark.hub
-def test_the_model_that_is_named_reads_the_thai_that_the_default_cannot(tmp_path):
+def test_thai_gets_the_encoder_that_the_english_one_names_when_it_refuses(tmp_path):
     config = apply(RunConfig("classify"), {"data.train": written(tmp_path / "thai.csv", THAI)})
     with pytest.raises(NlmError, match="100% of their characters") as refusal:
-        prepare(config, tmp_path / "tokenizer")
+        prepare(apply(config, {"model.name": helpers.MINILM}), tmp_path / "tokenizer")
     (name,) = re.findall(r"--model (\S+),", str(refusal.value))
-    assert prepare(apply(config, {"model.name": name}), tmp_path / "tokenizer").warnings() == []
+    job = prepare(config, tmp_path / "tokenizer")
+    assert (job.start.name, job.warnings()) == (name, [])
 
 
 @pytest.mark.parametrize("task", ["regress", "tag", "choose", "answer"])

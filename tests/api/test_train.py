@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax import NlmError, hardware, ops
-from nlm_jax.api.defaults import resolve
 from nlm_jax.api.preparation import prepare
+from nlm_jax.api.resume import settle
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.parameters import join_parameters, split_parameters
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.report
 def resolved(model, data, settings):
     config = apply(RunConfig("classify"), {"data.train": data, "model.name": model} | settings)
     prepared = prepare(config, model / "no-tokenizer")
-    return resolve(config, prepared, make_mesh(config.mesh.data)), prepared
+    return settle(config, prepared, make_mesh(config.mesh.data), None, None, None)[0], prepared
 
 
 def test_a_run_learns_and_its_results_are_those_of_its_saved_model(trained, tmp_path):
@@ -132,7 +132,7 @@ def test_the_report_shows_the_mistakes_as_text_and_fetches_nothing(
     printed = capsys.readouterr().err
     assert "'negative' 100 (50%), 'positive' 100 (50%)" in printed
     assert "20.0% truncated (1) at 32 tokens" in printed
-    assert re.search(r"in both splits: 3.*\n.*dev.csv, line 4", printed)
+    assert re.search(r"in both splits, exactly or nearly: 3.*\n.*dev.csv, line 4", printed)
     assert "random weights" not in printed
 
 

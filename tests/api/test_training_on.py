@@ -94,6 +94,6 @@ def test_conversations_too_long_are_counted_and_the_advice_keeps_them_whole(tmp_
     settings = SETTINGS | {"tokenizer.name": tmp_path / "words", "model.name": "llama-tiny"}
     prepare(configured("lm", None, settings, {"data.train": data}), tmp_path / "none")
     said = capsys.readouterr().err
-    assert "1 of 2 conversation(s)" in said and "left out. data.max_length=18" in said
+    assert "1 of 2 conversation(s)" in said and "lack the start. data.max_length=18" in said
     whole = {"data.train": data, "data.max_length": 18}
     assert len(prepare(configured("lm", None, settings, whole), tmp_path / "none").train.sizes) == 2

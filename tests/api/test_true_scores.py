@@ -18,7 +18,12 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def by_default(task, name, out, **settings):
-    return nlm_jax.train(task, data=INPUTS / name, out=out, settings={"mesh.data": 1} | settings)
+    return nlm_jax.train(
+        task,
+        data=INPUTS / name,
+        out=out,
+        settings={"mesh.data": 1, "train.precision": "float32"} | settings,
+    )
 
 
 @pytest.mark.hub

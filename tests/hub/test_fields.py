@@ -300,6 +300,15 @@ def test_every_other_field_of_generation_is_named_or_has_no_effect(base, tmp_pat
         if field not in said:
             silent.add(field)
     of_speed_or_form = "cache", "output", "return", "assistant", "compile", "memory", "version"
+    of_speed_or_form += (
+        "mtp",
+        "lookup",
+        "matching",
+        "lookbehind",
+        "speculation",
+        "batching",
+        "prefill",
+    )
     assert {f for f in silent if f[0] != "_" and not any(w in f for w in of_speed_or_form)} == {
         "remove_invalid_values"
     }

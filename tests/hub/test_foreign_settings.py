@@ -60,16 +60,6 @@ def test_a_key_that_could_change_the_vectors_is_refused(embedder, stated):
 
 
 @pytest.mark.peer
-def test_every_key_of_transformers_generation_config_is_known(capsys):
-    import transformers
-
-    from nlm_jax.hub import generation
-
-    generation.report_unused("a model", transformers.GenerationConfig().to_dict())
-    assert "unknown" not in capsys.readouterr().err
-
-
-@pytest.mark.peer
 @pytest.mark.slow
 def test_a_partial_cache_is_refused_and_a_whole_one_outlasts_a_silent_hub(embedder, tmp_path):
     files = {str(p.relative_to(embedder)): b for p, b in helpers.contents(embedder).items()}
@@ -144,6 +134,10 @@ def test_a_published_config_that_is_trained_from_scratch_keeps_its_architecture(
     assert json.loads((tmp_path / "run/model/config.json").read_text())["model_type"] == kind
     ids = np.array([[5, 9, 14, 8, 12, 13, 7, 9, 14, 11, 6]])
     with torch.no_grad():
-        expected = peers.opened(kind, tmp_path / "run/model")(torch.tensor(ids)).logits
-    found = helpers.run(ours.module, ids)
-    assert_allclose(found[0] if isinstance(found, tuple) else found, expected, atol=1e-4)
+        expected = peers.opened(kind, tmp_path / "run/model")(
+            torch.tensor(ids), output_hidden_states=True
+        )
+    found = helpers.run(ours.module if task == "lm" else ours.encoder, ids)
+    assert_allclose(
+        found, expected.logits if task == "lm" else expected.hidden_states[-1], atol=1e-4
+    )

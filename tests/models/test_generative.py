@@ -96,7 +96,7 @@ def test_cached_logits_are_those_of_the_full_pass(shape):
 @pytest.mark.parametrize("causal", [True, False])
 def test_a_window_gives_what_a_band_mask_gives(causal):
     config = dataclasses.replace(SHAPES["window"], causal=causal)
-    block = Encoder(config, rngs=nnx.Rngs(0)).stack.block(0)
+    block = Block(config, rngs=nnx.Rngs(0))
     x, segments = jax.random.normal(jax.random.key(0), (1, 17, 16)), np.repeat([[1, 2]], [7, 10], 1)
     band = np.zeros((1, 17, 17), bool)
     for i, j in itertools.product(range(17), repeat=2):

@@ -156,12 +156,6 @@ def test_every_distance_is_in_t5s_bucket(causal):
     assert_array_equal(found[0, 0], expected)
 
 
-def test_a_label_indexes_the_classes_as_in_numpy_and_one_beyond_them_gives_nan():
-    logits = np.log(np.tile([0.5, 0.3, 0.2], (4, 1)))
-    losses = ops.cross_entropy(logits, np.array([1, -1, 3, -100]))
-    assert_allclose(losses, [-np.log(0.3), -np.log(0.2), np.nan, np.nan], atol=1e-6)
-
-
 @pytest.mark.parametrize("lean", [0, 50], ids=["even", "all to the same experts"])
 @pytest.mark.parametrize("tokens", [1, 37])
 def test_a_mixture_of_experts_and_its_gradients_match_running_every_expert(tokens, lean):

@@ -4,6 +4,7 @@ python -m tests.released.runs    # writes those of a new format, when it is rele
 """
 
 import contextlib
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -40,6 +41,8 @@ RUNS = {  # the task, the model, the data and the settings
     "masked": ("mlm", "bert-tiny", "story.txt", TRANSFORMER),
     "folds": ("classify", "masked/model", "reviews.csv", TUNED | {"train.eval_every": None}),
     "lora": ("lm", "decoder/model", "story.txt", TUNED | {"train.lora_rank": 2}),
+    "triplets": ("embed", "masked/model", "triplets.jsonl", TUNED | {"data.eval_share": 0.2}),
+    "tagger": ("tag", "masked/model", "spans.jsonl", TUNED | {"train.eval_every": None}),
 }
 
 
@@ -67,8 +70,18 @@ def fit():
 def outputs(model):
     settings = {"decode.max_new_tokens": 4}
     texts = [f"{text} [MASK]" for text in TEXTS] if model.task == "mlm" else TEXTS
-    predictions = [] if model.task == "bilm" else model(texts, settings=settings)
+    predictions = [] if model.task in ("bilm", "embed") else model(texts, settings=settings)
     return {"predictions": predictions, "embeddings": model.embed(TEXTS).tolist()}
+
+
+def write_records(reviews):
+    triplets = ({"answer": text[4:], "question": text, "negative": "dull"} for text, _ in reviews)
+    spans = (
+        {"text": f"{text} films", "label": [[len(text) + 1, len(text) + 5, "X"]]}
+        for text, _ in reviews
+    )
+    for name, records in {"triplets": triplets, "spans": spans}.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def main():
@@ -80,6 +93,7 @@ def main():
         Path("story.txt").write_text(helpers.story(40))
         pairs = (f"{text}\t{' '.join(text.split()[::-1])}\n" for text, _ in reviews)
         Path("pairs.tsv").write_text("source\ttarget\n" + "".join(pairs))
+        write_records(reviews)
         found = {name: outputs(train(name)) for name in RUNS}
         write_json(Path("outputs.json"), found | {"fit": fit()})
         # Orbax notes a checkpoint's whole path, and an adapter that of its base.
