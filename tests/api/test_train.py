@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax import NlmError, hardware, ops
+from nlm_jax.api import device_settings
 from nlm_jax.api.preparation import prepare
 from nlm_jax.api.resume import settle
 from nlm_jax.config.run import RunConfig
@@ -196,7 +197,7 @@ def test_two_runs_cannot_share_a_folder(tiny_bert, reviews, tmp_path):
 
 def test_a_batch_too_large_for_memory_is_accumulated(tiny_bert, reviews, monkeypatch):
     assert resolved(tiny_bert, reviews, {"mesh.data": 1})[0].train.accumulate == 1
-    monkeypatch.setattr(hardware, "CPU_ACTIVATION_BYTES", 100_000)
+    monkeypatch.setattr(device_settings, "ACTIVATIONS_ON_A_CPU", 100_000)
     assert 1 < resolved(tiny_bert, reviews, {"mesh.data": 1})[0].train.accumulate <= 16
 
 

@@ -25,6 +25,20 @@ def intervals(scorer: Scorer, rows: int, distinct: int) -> Intervals:
     }
 
 
+def for_more_rows(ranges: Intervals, share: float) -> Intervals:
+    """Raise the upper ends, for a model of which the scored ones had only a `share` of the rows.
+
+    Its error is taken to fall with the square root of the rows at best.
+    """
+    return {
+        metric: (
+            low,
+            1 - (1 - high) * math.sqrt(share) if metric in SHARES + CORRELATIONS else high,
+        )
+        for metric, (low, high) in ranges.items()
+    }
+
+
 def _interval(
     metric: str, value: float, resampled: list[float], size: int, distinct: int
 ) -> tuple[float, float]:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from nlm_jax.config.run import FOLDS, RunConfig
-from nlm_jax.tasks.base.intervals import Intervals, intervals
+from nlm_jax.tasks.base.intervals import Intervals, for_more_rows, intervals
 from nlm_jax.tasks.base.job import Findings
 from nlm_jax.tasks.base.metrics import merit
 from nlm_jax.tasks.fine_tuning import abstaining, reading_checks
@@ -35,6 +35,8 @@ def findings(
 ) -> Findings:
     distinct = len(np.unique(data.groups(scored.examples, slice(None))))
     ranges = intervals(scored.scorer(outputs), len(scored.examples), distinct)
+    if not data.held_out.examples:
+        ranges = for_more_rows(ranges, 1 - 1 / FOLDS)
     headline = _headline(config, data, scored, outputs, ranges)
     results: dict[str, Any] = {"headline": headline, "intervals": ranges}
     if not data.held_out.examples and (data.class_sizes(scored.examples) <= FOLDS).mean() > SOME:
@@ -82,7 +84,7 @@ def _basis(config: RunConfig, data: FineTuningData, rows: int) -> str:
         return (
             f"It is cross-validated on {rows:,} rows ({len(data.folds)} of {FOLDS} folds), each "
             "judged by a model that was trained without it. The saved model learned from every "
-            "row, so it may do a little better."
+            "row, so it may do a little better, and the interval allows for that."
         )
     train = config.train
     source = "that were held out" if config.data.eval is None else "of the evaluation file"
