@@ -20,11 +20,11 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import nlm_jax
-from nlm_jax.api import planning
 from nlm_jax.api.run import configured
 from nlm_jax.cli.commands import app
 from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
 from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.planning import plan as planning
 
 RELEASED = Path(__file__).parent / "released"
 INPUTS = Path(__file__).parent / "inputs"  # small files of awkward kinds, with model-made labels

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as library
 
-from nlm_jax import hardware
 from nlm_jax.layers import kernel_trials
+from nlm_jax.runtime import hardware
 
 XLAS_ATTENTION = jax.nn.dot_product_attention
 

@@ -9,11 +9,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.covering import cover
-from nlm_jax.data.inputs import Input, Inputs
-from nlm_jax.data.packing import EMPTY, lay_out
-from nlm_jax.data.table import Row, Table
+from nlm_jax.data.batching.covering import inference_batches
+from nlm_jax.data.batching.packing import EMPTY, lay_out
+from nlm_jax.data.formats.table import Row, Table
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.inputs import Input, Inputs
 from nlm_jax.outputs.predictions import write_predictions
 from nlm_jax.tasks import task_named
 from nlm_jax.tokenizers import train_tokenizer
@@ -61,7 +61,7 @@ def test_a_texts_logits_depend_neither_on_its_packing_nor_on_its_future(shape):
     for start, length, own in zip(starts, lengths, kept, strict=True):
         changed[start + own : start + length] = draws.integers(0, 12, length - own)
     seen = []
-    for placement, length in cover(lengths):
+    for placement, length in inference_batches(lengths):
         ids, segments = lay_out(changed, starts, lengths, placement, length)
         packed = np.asarray(helpers.run(model, ids, segments))
         for row, slot in np.argwhere(placement != EMPTY):

@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from experiments.results import record
-from nlm_jax.api import planning
 from nlm_jax.api.run import configured
 from nlm_jax.files import write_json
+from nlm_jax.planning import plan as planning
 
 # The config.json of each published model, which is all that a plan reads.
 BERT = {"model_type": "bert"}

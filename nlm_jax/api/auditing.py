@@ -8,17 +8,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from nlm_jax import console, in_memory
-from nlm_jax.api.defaults import resolve
-from nlm_jax.api.preparation import prepare
 from nlm_jax.api.run import train_config
 from nlm_jax.config.run import DataConfig, RunConfig
 from nlm_jax.config.settings import apply
-from nlm_jax.data.examples import Example
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError
-from nlm_jax.hardware import present_devices
 from nlm_jax.outputs.predictions import TABLES, write_table
 from nlm_jax.outputs.replacing import output_file
-from nlm_jax.sharding import make_mesh
+from nlm_jax.planning.defaults import resolve
+from nlm_jax.planning.preparation import prepare
+from nlm_jax.runtime.hardware import present_devices
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.tasks import task_of
 from nlm_jax.tasks.classify.audit import Audit, audit
 from nlm_jax.tasks.fine_tuning.job import FineTuningJob

@@ -13,15 +13,15 @@ import tokenizers
 from nlm_jax import console
 from nlm_jax.api.demo import REVIEWS
 from nlm_jax.api.model import Model, load
-from nlm_jax.buckets import as_url
 from nlm_jax.config.settings import Settings
 from nlm_jax.errors import NlmError, TrainingError, first_line
 from nlm_jax.export.card import CARD
 from nlm_jax.files import atomically, user_path, write_json, write_text
+from nlm_jax.inference.embedding import sentence_settings
+from nlm_jax.inference.forward import outputs_for, token_outputs_for
 from nlm_jax.models import Encoder, TokenClassifier
 from nlm_jax.parameters import count_parameters
-from nlm_jax.tasks.base.embedder import sentence_settings
-from nlm_jax.tasks.base.inference import outputs_for, token_outputs_for
+from nlm_jax.runtime.buckets import as_url
 from nlm_jax.tasks.tag import Tag
 from nlm_jax.tokenizers.windows import OVERLAP
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply, given
+from nlm_jax.data.formats.values import sorted_labels
 from nlm_jax.data.reading import Reading
-from nlm_jax.data.values import sorted_labels
 from nlm_jax.tasks.base.task import Task
 
 SAMPLE = 5

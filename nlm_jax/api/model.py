@@ -10,30 +10,31 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nlm_jax import console, hardware, in_memory, unstacking
+from nlm_jax import console, in_memory
 from nlm_jax.api import tracing
 from nlm_jax.api.exploring import explore
 from nlm_jax.arguments import checked_texts, paired, prompted
-from nlm_jax.buckets import as_url
 from nlm_jax.config.architecture import OF_A_RUN, Precision
-from nlm_jax.config.run import Code, RunConfig
+from nlm_jax.config.run import Overrides, RunConfig
 from nlm_jax.config.settings import Settings, apply, as_settings, flatten, given
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.covering import every_shape
-from nlm_jax.data.inputs import InputLayout, Inputs
+from nlm_jax.data.batching.covering import every_shape
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.inputs import InputLayout, Inputs
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json, user_path
 from nlm_jax.hub.fetch import DETAILS
 from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.inference.embedding import embed, sentence_settings
 from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.report.explanation import Explanation
 from nlm_jax.report.explorer import Explorer
 from nlm_jax.report.viewer import AttentionView
-from nlm_jax.sharding import make_mesh, shardings_of
+from nlm_jax.runtime import hardware, unstacking
+from nlm_jax.runtime.buckets import as_url
+from nlm_jax.runtime.sharding import make_mesh, shardings_of
 from nlm_jax.tasks import task_named
-from nlm_jax.tasks.base.embedder import embed, sentence_settings
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.base.task import Task
 from nlm_jax.tasks.custom import CustomTask, TextTask
@@ -71,7 +72,7 @@ def load(
     - `task`, `attention`, `feed_forward` and `norm` are your own task and layer classes. A model
       that was trained with any of them needs the same ones again.
     """
-    code = checked(Code(task, attention, feed_forward, norm))
+    code = checked(Overrides(task, attention, feed_forward, norm))
     config = _applied(RunConfig(task="", code=code), settings)
     if precision not in ("float32", "bfloat16", "auto"):
         raise NlmError(f"The precision is {precision!r}, but must be float32, bfloat16 or auto.")
@@ -90,7 +91,7 @@ def load(
     return Model(folder, config, precision)
 
 
-def checked(code: Code) -> Code:
+def checked(code: Overrides) -> Overrides:
     if not (code.task is None or isinstance(code.task, TextTask)):
         raise NlmError(f"The task is {code.task!r}.\nGive an instance of a subclass of TextTask.")
     for part, kind in code.replacements.items():

@@ -12,15 +12,15 @@ from nlm_jax.api.model import Model, warn_of_empty_rows
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import Source
 from nlm_jax.config.settings import apply
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.inputs import Input, InputLayout, Inputs, Texts
-from nlm_jax.data.locations import only
-from nlm_jax.data.table import Row, Table
+from nlm_jax.data.formats.locations import only
+from nlm_jax.data.formats.table import Row, Table
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.inputs import Input, InputLayout, Inputs, Texts
 from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub.sentence_settings import SentenceSettings
+from nlm_jax.inference.embedding import sentence_settings
 from nlm_jax.outputs.predictions import SUFFIXES, Result, write_predictions
 from nlm_jax.outputs.replacing import output_file
-from nlm_jax.tasks.base.embedder import sentence_settings
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.base.task import Task
 

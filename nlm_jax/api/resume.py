@@ -7,8 +7,6 @@ from typing import Any
 from jax.sharding import Mesh
 
 from nlm_jax import __version__
-from nlm_jax.api.defaults import PATIENCE, resolve
-from nlm_jax.api.device_settings import fitted
 from nlm_jax.config.architecture import UNSTATED, Unstated
 from nlm_jax.config.run import ModelConfig, OptimConfig, RunConfig
 from nlm_jax.config.settings import (
@@ -21,11 +19,13 @@ from nlm_jax.config.settings import (
     flatten,
 )
 from nlm_jax.errors import NlmError
-from nlm_jax.hardware import Devices, present_devices
+from nlm_jax.planning.defaults import PATIENCE, resolve
+from nlm_jax.planning.device_settings import fitted
+from nlm_jax.runtime.hardware import Devices, present_devices
 from nlm_jax.tasks import task_named
 from nlm_jax.tasks.base.job import Job
 from nlm_jax.training.branching import Parent, inherited, parent_of
-from nlm_jax.training.changes import going_on
+from nlm_jax.training.changes import check_resume
 from nlm_jax.training.run_folder import RunFolder
 
 # These say where and how to read. What they lead to is compared instead, by its fingerprint.
@@ -140,7 +140,7 @@ def settle(
     config = resolve(_with_its_batch(asked, stored), job, mesh, devices)
     if stored is not None:
         changes = _changed_inputs(config, job, flatten(stored))
-        config = going_on(config, asked, stored, run, parent, changes, READING | {"model.name"})
+        config = check_resume(config, asked, stored, run, parent, changes, READING | {"model.name"})
         config = _with_its_parts(config, stored, devices) if run.has_checkpoints() else config
         is_new = parent or config.train.steps != stored["train"]["steps"]
         automatic = [k for k in stored["automatic"] if not is_new or k in (*automatic, *DIVIDING)]

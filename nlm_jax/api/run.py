@@ -13,25 +13,26 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nlm_jax import console, hardware, heap, hosts, in_memory
-from nlm_jax.api.device_settings import kernel_for
+from nlm_jax import console, heap, in_memory
 from nlm_jax.api.model import Data, Model, checked, load
-from nlm_jax.api.preparation import applicable_settings, prepare
 from nlm_jax.api.resume import as_inherited, settle
 from nlm_jax.config.architecture import OF_TRAINING, NetworkConfig
 from nlm_jax.config.experiment_files import read_experiment
-from nlm_jax.config.run import Code, RunConfig
+from nlm_jax.config.run import Overrides, RunConfig
 from nlm_jax.config.settings import Settings, apply, given
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.export.card import CARD, model_card
 from nlm_jax.files import atomically, user_path, write_json, write_text
 from nlm_jax.hub.adapter_export import write_adapter
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
-from nlm_jax.sharding import make_mesh
+from nlm_jax.planning.device_settings import kernel_for
+from nlm_jax.planning.preparation import applicable_settings, prepare
+from nlm_jax.runtime import hardware, hosts
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.tasks.base.job import Job, matrix_dtype
-from nlm_jax.tasks.base.metrics import merit
 from nlm_jax.tasks.custom import CustomTask, TextTask
 from nlm_jax.training.environment import environment
 from nlm_jax.training.optimizers import Optimizer
@@ -80,7 +81,7 @@ def train(
     `KeyboardInterrupt`.
     """
     custom, task = (None, task) if isinstance(task, str | Path) else (task, CustomTask.name)
-    code = Code(custom, attention, feed_forward, norm, optimizer)
+    code = Overrides(custom, attention, feed_forward, norm, optimizer)
     arguments: dict[str, Any] = {"model.name": model}
     if isinstance(model, NetworkConfig):
         code, arguments = _with_network(code, model)
@@ -103,7 +104,7 @@ def _usual_folder(task: str | Path, config: RunConfig) -> Path:
     return Path("runs", f"{config.code.names()['task'] or task}-{stem}")
 
 
-def _with_network(code: Code, network: NetworkConfig) -> tuple[Code, dict[str, Any]]:
+def _with_network(code: Overrides, network: NetworkConfig) -> tuple[Overrides, dict[str, Any]]:
     """Move a config's classes into the code, and its fields of training into settings."""
     usual = {field.name: field.default for field in fields(network)}
     of_training = usual.keys() & set(OF_TRAINING)
@@ -272,7 +273,9 @@ def _score_and_report(
     warnings = list(found)
     metric, baseline = str(config.train.metric), results.get("baseline", {})
     lower = job.task.lower_is_better
-    if metric in baseline and merit(metric, results, lower) <= merit(metric, baseline, lower):
+    if metric in baseline and selection_score(metric, results, lower) <= selection_score(
+        metric, baseline, lower
+    ):
         warnings.append(
             f"The model's {metric} is no better than a baseline that {details['baseline']}. "
             "Check the data, leave optim.lr to its default, or train for longer or on more data."

@@ -8,17 +8,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nlm_jax import console, hosts
+from nlm_jax import console
 from nlm_jax.api.comparison import SEED, warn_of_unlike_losses
-from nlm_jax.api.preparation import check_settings
 from nlm_jax.api.resume import as_inherited
 from nlm_jax.api.run import train_config
-from nlm_jax.buckets import write_anywhere
 from nlm_jax.config.experiment_files import read_sweep
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import Diverged, NlmError
 from nlm_jax.files import to_json, user_path
+from nlm_jax.planning.preparation import check_settings
+from nlm_jax.runtime import hosts
+from nlm_jax.runtime.buckets import write_anywhere
 from nlm_jax.training.run_folder import RunFolder
 
 LONGEST_NAME = 200  # bytes, of the 255 that file systems allow

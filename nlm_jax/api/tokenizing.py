@@ -10,7 +10,7 @@ from nlm_jax import console
 from nlm_jax.arguments import checked_texts
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
-from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, to_json
 from nlm_jax.hub.fetch import find_tokenizer

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import DecodeConfig, RunConfig
-from nlm_jax.data.packing import power_of_two
+from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers.activations import capture, stacks_of

@@ -23,7 +23,7 @@ def check(as_json: options.Json = False, debug: options.Debug = False) -> None:
         import jax
 
         from nlm_jax.api.checks import run_checks
-        from nlm_jax.hardware import present_devices
+        from nlm_jax.runtime.hardware import present_devices
 
         devices = present_devices()
         console.say(f"Checking {devices.count} x {devices.kind}, with JAX {jax.__version__}.")

@@ -95,7 +95,7 @@ def printer(
 
 def _print_words(texts: Sequence[str], explained: dict[str, Any]) -> None:
     """In colour on a terminal, and everywhere as a list of the strongest words."""
-    from nlm_jax.tasks.fine_tuning.explanation import WORD_FIELDS, pieces_of
+    from nlm_jax.inference.explanation import WORD_FIELDS, pieces_of
 
     terminal = Console(highlight=False, soft_wrap=True)
     for pieces in pieces_of(texts, explained) if terminal.color_system else ():

@@ -256,7 +256,7 @@ class MeshConfig:
     tensor: Count = 1
 
 
-class Code(NamedTuple):
+class Overrides(NamedTuple):
     """What a user plugs in from Python. Only its names are stored."""
 
     task: Any = None
@@ -281,7 +281,7 @@ class Code(NamedTuple):
         } | {part: kind.__name__ for part, kind in self.replacements.items()}
 
 
-NO_CODE = Code()
+NO_OVERRIDES = Overrides()
 
 
 @dataclass(frozen=True)
@@ -296,7 +296,7 @@ class RunConfig:
     embed: EmbedConfig = field(default_factory=EmbedConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
-    code: Code = NO_CODE
+    code: Overrides = NO_OVERRIDES
     # The keys that have been set, even to their defaults. A branch inherits the others.
     given: frozenset[str] = field(default=frozenset(), compare=False)
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter
 
-from nlm_jax.config.run import NO_CODE, RunConfig, Weights
+from nlm_jax.config.run import NO_OVERRIDES, RunConfig, Weights
 from nlm_jax.errors import NlmError, suggestion
 
 Settings = Mapping[str, Any]
@@ -23,7 +23,7 @@ KEYS: dict[str, Any] = {
     if dataclasses.is_dataclass(section.type)
     for field in dataclasses.fields(section.type)
 }
-CODE = tuple(f"code.{part}" for part in NO_CODE._fields)  # stored beside the keys
+CODE = tuple(f"code.{part}" for part in NO_OVERRIDES._fields)  # stored beside the keys
 OPTIMIZER = "optim.name"  # which has a default, and yet is left to the task unless it is given
 
 
@@ -60,7 +60,7 @@ def given(arguments: Settings) -> dict[str, Any]:
 
 
 def as_tables(config: RunConfig) -> dict[str, Any]:
-    tables = dataclasses.asdict(dataclasses.replace(config, code=NO_CODE))
+    tables = dataclasses.asdict(dataclasses.replace(config, code=NO_OVERRIDES))
     del tables["given"]
     return tables | {"code": given(config.code.names())}
 

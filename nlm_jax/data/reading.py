@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.delimited import TOO_MANY_CELLS
-from nlm_jax.data.quoting import ENDLESS_QUOTE, OPEN_QUOTE
-from nlm_jax.data.screening import A_SUMMARY
-from nlm_jax.data.workbook import STRAY_CELL
+from nlm_jax.data.formats.delimited import TOO_MANY_CELLS
+from nlm_jax.data.formats.quoting import ENDLESS_QUOTE, OPEN_QUOTE
+from nlm_jax.data.formats.screening import A_SUMMARY
+from nlm_jax.data.formats.workbook import STRAY_CELL
+from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.errors import NlmError, listing
 
 EMPTY_TEXT = "the text is empty"

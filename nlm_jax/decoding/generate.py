@@ -19,7 +19,7 @@ from jaxtyping import Array, Int, UInt32
 from nlm_jax import heap
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import DecodeConfig
-from nlm_jax.data.packing import power_of_two
+from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.decoding import beams, sampling
 from nlm_jax.decoding.constraints import NO_CONSTRAINTS, NO_TOKEN, Constraints
 from nlm_jax.decoding.sampling import Sampler
@@ -27,12 +27,12 @@ from nlm_jax.decoding.step import Generator
 from nlm_jax.decoding.uncached import for_decoding
 from nlm_jax.decoding.weights import for_steps
 from nlm_jax.errors import NlmError
-from nlm_jax.hardware import present_devices
-from nlm_jax.hosts import of_the_first, on_host
 from nlm_jax.layers.kernel_choice import for_inference
 from nlm_jax.models.activation_memory import Rows, in_one_block
 from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import bytes_on_a_device, mesh_of, row_devices, split_rows, tracing_on
+from nlm_jax.runtime.hardware import present_devices
+from nlm_jax.runtime.hosts import of_the_first, on_host
+from nlm_jax.runtime.sharding import bytes_on_a_device, mesh_of, row_devices, split_rows, tracing_on
 
 Tokens = list[int]
 # Rows, with beams included, and the cache's slots over all the rows: on a CPU, and at most.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from nlm_jax.data.packing import power_of_two
+from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.decoding.step import Adjust, Step
 
 FEWEST_CANDIDATES = 128

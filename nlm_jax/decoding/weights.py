@@ -5,9 +5,9 @@ A step does few FLOPs for each weight, so its time is that of reading them.
 
 import optax
 
-from nlm_jax import unstacking
 from nlm_jax.config.architecture import Precision
 from nlm_jax.parameters import Parameters, is_matrix
+from nlm_jax.runtime import unstacking
 
 
 def for_steps(parameters: Parameters, precision: Precision) -> Parameters:

@@ -16,11 +16,10 @@ from nlm_jax import heap
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.config.settings import given
-from nlm_jax.data.token_cache import TokenFile
+from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.decoding.constraints import Constraints
 from nlm_jax.errors import NlmError
 from nlm_jax.files import FORMAT_VERSION, atomically, write_json
-from nlm_jax.hosts import on_host
 from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.export import write_weights
@@ -51,7 +50,8 @@ from nlm_jax.parameters import (
     join_parameters,
     split_parameters,
 )
-from nlm_jax.sharding import AnyMesh, shardings_of
+from nlm_jax.runtime.hosts import on_host
+from nlm_jax.runtime.sharding import AnyMesh, shardings_of
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.windows import OVERLAP, Windowed, in_windows

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax import console
-from nlm_jax.buckets import as_url, on_disk
 from nlm_jax.config.presets import ALL_PRESETS
-from nlm_jax.data.text import suffix_of
+from nlm_jax.data.formats.text import suffix_of
 from nlm_jax.errors import NlmError, did_you_mean, first_line, listing
 from nlm_jax.files import FORMAT_VERSION, KEPT, check_format, read_json, user_path
 from nlm_jax.hub import adapters, conversions, migration, sentence_settings
@@ -17,6 +16,7 @@ from nlm_jax.hub.downloads import download
 from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.word_vectors import as_model_folder
+from nlm_jax.runtime.buckets import as_url, on_disk
 from nlm_jax.tokenizers import loading
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nlm_jax import console
-from nlm_jax.data.columns import Columns
+from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.errors import NlmError, Unavailable, listing
 from nlm_jax.files import FORMAT_VERSION, read_json, user_path
 from nlm_jax.hub import generation, migration, pooling_layer
@@ -31,7 +31,7 @@ from nlm_jax.hub.sentence_settings import (
 )
 from nlm_jax.hub.weights import Weights
 from nlm_jax.parameters import Parameters
-from nlm_jax.sharding import put
+from nlm_jax.runtime.sharding import put
 from nlm_jax.tokenizers import Tokenizer
 
 

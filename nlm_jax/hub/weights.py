@@ -17,7 +17,7 @@ from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.parts import Part, parts_of
 from nlm_jax.hub.pooling_layer import pooling_weights
 from nlm_jax.hub.tensors import tensors_in
-from nlm_jax.sharding import from_layers, put
+from nlm_jax.runtime.sharding import from_layers, put
 
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
-from nlm_jax.data.text import TextFile, composed
+from nlm_jax.data.formats.text import TextFile, composed
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.files import cached_folder, write_json
 from nlm_jax.hub.export import write_weights

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from nlm_jax.kernels.padding import TILE
-from nlm_jax.sharding import RULES, on_each_share, platform, row_axes
+from nlm_jax.runtime.sharding import RULES, on_each_share, platform, row_axes
 
 LOGITS_AT_ONCE = 2**23  # on a CPU, whose caches they should fit
 LOGITS_ON_AN_ACCELERATOR = 2**28

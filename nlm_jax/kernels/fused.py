@@ -12,7 +12,7 @@ from nlm_jax.config.architecture import Kernel
 from nlm_jax.kernels import cudnn
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.kernels.padding import TILE, padded
-from nlm_jax.sharding import for_each_shard
+from nlm_jax.runtime.sharding import for_each_shard
 
 
 def fused_attention(

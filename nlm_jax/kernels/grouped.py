@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from nlm_jax.sharding import summed_over_experts
+from nlm_jax.runtime.sharding import summed_over_experts
 
 Matrices = tuple[Float[Array, "experts _rows _columns"], ...]
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.parameters import is_unstacked, of_layer
-from nlm_jax.sharding import platform
+from nlm_jax.runtime.sharding import platform
 
 # From a layer's input and its part of what is stacked, to its output and anything else to keep.
 Run = Callable[[Array, Any], tuple[Array, Any]]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from nlm_jax.sharding import platform
+from nlm_jax.runtime.sharding import platform
 
 
 def recomputed(f: Callable[..., Array], *inputs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -12,7 +12,7 @@ from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.basic import Dense, initial_deviation, norm_for, random_matrix
 from nlm_jax.ops.positions import in_halves, without_padding
-from nlm_jax.sharding import for_look_ups
+from nlm_jax.runtime.sharding import for_look_ups
 
 
 class Embeddings(nnx.Module):

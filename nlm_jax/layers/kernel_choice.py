@@ -8,11 +8,11 @@ from flax import nnx
 
 from nlm_jax.config.architecture import Kernel, NetworkConfig, TransformerConfig
 from nlm_jax.errors import NlmError
-from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.layers.attention import Attention, can_be_fused
 from nlm_jax.layers.kernel_trials import mask_name, trusted_kernel
 from nlm_jax.layers.stack import configured
 from nlm_jax.parameters import ModuleType
+from nlm_jax.runtime.hardware import Devices, present_devices
 
 FUSED: dict[str, tuple[Kernel, ...]] = {"cuda": ("cudnn", "cudnn-masked"), "tpu": ("splash",)}
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from nlm_jax import console, hardware, ops
+from nlm_jax import console, ops
 from nlm_jax.config.architecture import Kernel, TransformerConfig
 from nlm_jax.errors import first_line
 from nlm_jax.kernels import blockwise, fused, windowed
 from nlm_jax.kernels.masks import MaskSpec
+from nlm_jax.runtime import hardware
 
 # Of the largest value. Rounding to bfloat16 gives under 0.01, and one wrong key far more.
 TOLERANCE = 0.03

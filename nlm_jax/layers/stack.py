@@ -25,7 +25,7 @@ from nlm_jax.layers.cache import KVCache, Sources, by_layer
 from nlm_jax.layers.hooks import Hook, Hooks
 from nlm_jax.layers.positions import Bias, Distances, Positions, tokens_at
 from nlm_jax.parameters import ModuleType, of_layer, with_sown
-from nlm_jax.sharding import rows_stay_split
+from nlm_jax.runtime.sharding import rows_stay_split
 
 # From a block, its input, its dropout key and its hook, to its output and anything else to keep.
 Layer = Callable[[Block, Array, Any, Hook], tuple[Array, Any]]

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from nlm_jax.data.delimited import FORMULA
-from nlm_jax.data.inputs import Input
-from nlm_jax.data.text import verbatim
-from nlm_jax.data.values import is_number
-from nlm_jax.data.workbook import MOST_ROWS
+from nlm_jax.data.formats.delimited import FORMULA
+from nlm_jax.data.formats.text import verbatim
+from nlm_jax.data.formats.values import is_number
+from nlm_jax.data.formats.workbook import MOST_ROWS
+from nlm_jax.data.layouts.inputs import Input
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, to_json
 from nlm_jax.outputs.workbook import write_workbook

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from nlm_jax.data.locations import files_matching
+from nlm_jax.data.formats.locations import files_matching
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import is_an_output, note_output, user_path
 

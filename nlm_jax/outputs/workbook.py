@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nlm_jax.data.workbook import StoredCell, as_number
+from nlm_jax.data.formats.workbook import StoredCell, as_number
 from nlm_jax.errors import NO_ROOM, NlmError, excerpt
 
 LONGEST_CELL = 2**15 - 1  # Excel's own limit

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nlm_jax.inference.explanation import pieces_of
 from nlm_jax.report.pages import render
-from nlm_jax.tasks.fine_tuning.explanation import pieces_of
 
 
 class Explanation(dict[str, Any]):

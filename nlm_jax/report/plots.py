@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from nlm_jax.evaluation.calibration import Decisions
+from nlm_jax.evaluation.intervals import wilson
 from nlm_jax.report.style import BLUE, GREY, ORANGE
-from nlm_jax.tasks.base.intervals import wilson
-from nlm_jax.tasks.fine_tuning.calibration import Decisions
 
 MOST_POINTS = 1500
 Log = Sequence[dict[str, Any]]

@@ -11,15 +11,15 @@ from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.networks import BiLMConfig
 from nlm_jax.config.run import RunConfig, Source, TrainConfig
-from nlm_jax.data.corpus import read_corpus
-from nlm_jax.data.lines import tokenised_lines
-from nlm_jax.data.token_cache import TokenFile
+from nlm_jax.data.batching.token_cache import TokenFile
+from nlm_jax.data.layouts.corpus import read_corpus
+from nlm_jax.data.layouts.lines import tokenised_lines
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.models.bilm import BiLM
-from nlm_jax.sharding import AnyMesh
-from nlm_jax.tasks.base.job import Advice
+from nlm_jax.runtime.sharding import AnyMesh
+from nlm_jax.tasks.base.job import Defaults
 from nlm_jax.tasks.base.plain_text import Corpora, Part, PlainTextTask
 from nlm_jax.tasks.base.predictor import Predictor
 from nlm_jax.tasks.base.start import Begun, open_start
@@ -63,7 +63,7 @@ class BiLMJob(LanguageModelJob):
     def tokenised(self, part: Part) -> list[TokenFile]:
         return [tokenised_lines(*part, self.start.tokenizer, framed=True)]
 
-    def advice(self, config: RunConfig) -> Advice:
+    def advice(self, config: RunConfig) -> Defaults:
         usual = super().advice(config)
         lr = (0.5 if self.start.is_trained else 2.0) / max(self.start.config.network.width, 256)
         return usual._replace(settings=usual.settings | {"optim.lr": lr})

@@ -14,30 +14,30 @@ from jaxtyping import Array, Float, Int
 from nlm_jax import ops
 from nlm_jax.arguments import with_choices
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
-from nlm_jax.data import choices
-from nlm_jax.data.columns import Columns, as_trained
-from nlm_jax.data.examples import Dataset, Example
-from nlm_jax.data.inputs import InputLayout, Texts, TextsOf
-from nlm_jax.data.packing import EMPTY, Placement, fill
+from nlm_jax.data.batching.packing import EMPTY, Placement, fill
+from nlm_jax.data.formats.table import Row, Table
+from nlm_jax.data.layouts import choices
+from nlm_jax.data.layouts.columns import Columns, as_trained
+from nlm_jax.data.layouts.examples import Dataset, Example
+from nlm_jax.data.layouts.inputs import InputLayout, Texts, TextsOf
 from nlm_jax.data.reading import Reading
-from nlm_jax.data.table import Row, Table
 from nlm_jax.errors import NlmError, excerpt, listing
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.models import SequenceClassifier
-from nlm_jax.tasks.base.inference import outputs_for
-from nlm_jax.tasks.base.intervals import Scorer
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.fine_tuning.calibration import (
+from nlm_jax.evaluation.calibration import (
     Calibration,
     Decisions,
     temperature_scaling,
     top_choices,
 )
-from nlm_jax.tasks.fine_tuning.mistakes import (
+from nlm_jax.evaluation.intervals import Scorer
+from nlm_jax.evaluation.mistakes import (
     Mistake,
     most_confident,
 )
+from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.inference.forward import outputs_for
+from nlm_jax.models import SequenceClassifier
+from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.fine_tuning.split import Split
 from nlm_jax.tasks.fine_tuning.task import (
     EncoderTask,

@@ -11,15 +11,15 @@ from jaxtyping import Array, ArrayLike, Float
 
 from nlm_jax.config.run import DataConfig, RunConfig, TrainConfig
 from nlm_jax.config.settings import stated_settings
-from nlm_jax.data.examples import Example
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError, excerpt, first_line
-from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks.classify.labels import CLASS_SETTINGS, ClassTask
-from nlm_jax.tasks.fine_tuning.mistakes import (
+from nlm_jax.evaluation.mistakes import (
     MISTAKES,
     Mistake,
     worst,
 )
+from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.tasks.classify.labels import CLASS_SETTINGS, ClassTask
 from nlm_jax.tasks.fine_tuning.sequence import Outputs, Targets
 from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
 

@@ -20,31 +20,33 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nlm_jax import console, ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source
-from nlm_jax.data import names
-from nlm_jax.data.columns import Columns, find_column
-from nlm_jax.data.examples import Dataset, Example, dataset_of
-from nlm_jax.data.inputs import Texts
-from nlm_jax.data.locations import only
-from nlm_jax.data.matches import HEADINGS, read_matches
+from nlm_jax.data.batching.packing import EMPTY, Placement, fill
+from nlm_jax.data.formats import names
+from nlm_jax.data.formats.locations import only
+from nlm_jax.data.formats.sources import open_tables
+from nlm_jax.data.formats.table import Table
+from nlm_jax.data.layouts.columns import Columns, find_column
+from nlm_jax.data.layouts.examples import Dataset, Example, dataset_of
+from nlm_jax.data.layouts.inputs import Texts
+from nlm_jax.data.layouts.matches import HEADINGS, read_matches
 from nlm_jax.data.near_copies import grouped
-from nlm_jax.data.packing import EMPTY, Placement, fill
-from nlm_jax.data.sources import open_tables
 from nlm_jax.data.split import stratified_split
-from nlm_jax.data.table import Table
 from nlm_jax.errors import NlmError, excerpts
+from nlm_jax.evaluation import metrics
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.hub.sentence_dense import through
 from nlm_jax.hub.sentence_settings import SentenceSettings
+from nlm_jax.inference import embedding as embedder
+from nlm_jax.inference.vectors import normalized, vectors_for
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.models import Encoder
 from nlm_jax.ops.linear import matmul
 from nlm_jax.parameters import AuxiliaryLoss
-from nlm_jax.tasks.base import embedder, metrics
 from nlm_jax.tasks.base.job import (
     NOTHING_HELD_OUT,
-    Advice,
-    Findings,
+    Defaults,
+    EvalResults,
     PackedJob,
     announced,
     fine_tuning_rate,
@@ -53,8 +55,7 @@ from nlm_jax.tasks.base.job import (
 from nlm_jax.tasks.base.predictor import Examples, Prediction, Predictor
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.base.task import COMMON_SETTINGS, Summary, Task
-from nlm_jax.tasks.base.vectors import normalized, vectors_for
-from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.config import TrainerConfig
 
 SCALE = 20.0  # Cosines are multiplied by this before the softmax, so its temperature is 0.05.
 ABSENT = -1e9  # the logit of a text that is no candidate
@@ -190,16 +191,16 @@ class ContrastiveJob(PackedJob):
             f"Evaluation on {held_out:,} pairs" if held_out else NOTHING_HELD_OUT,
         ]
 
-    def advice(self, config: RunConfig) -> Advice:
+    def advice(self, config: RunConfig) -> Defaults:
         settings = {
             "train.batch_size": min(64, len(self.sizes)),
             "train.keep_best": bool(config.train.metric or config.train.patience),
             "optim.lr": fine_tuning_rate(self.start.config.network.width),
             "optim.beta2": 0.999,
         }
-        return Advice(settings, fewest_steps=100, epochs=(1, 5 if self.start.is_trained else 50))
+        return Defaults(settings, fewest_steps=100, epochs=(1, 5 if self.start.is_trained else 50))
 
-    def schedule(self) -> Schedule:
+    def schedule(self) -> TrainerConfig:
         """Micro-batches of the trainer's would hide negatives, so `loss` makes its own."""
         return dataclasses.replace(super().schedule(), accumulate=1)
 
@@ -244,20 +245,20 @@ class ContrastiveJob(PackedJob):
     def evaluate(self, model: Any) -> dict[str, float]:
         return self.held_out.metrics(model, self.mesh) if self.held_out.examples else {}
 
-    def merit(self, scores: dict[str, float]) -> list[float]:
-        return [metrics.merit(str(self.config.train.metric), scores)]
+    def selection_score(self, scores: dict[str, float]) -> list[float]:
+        return [metrics.selection_score(str(self.config.train.metric), scores)]
 
     def save(self, path: Path, model: Encoder) -> None:
         details = {"task": self.task.name, "text": self.columns.text, "max_length": self.max_length}
         self.export(path, model, details, sentence_settings=self.settings)
 
-    def score(self, saved: Encoder, examples: int) -> Findings:
+    def score(self, saved: Encoder, examples: int) -> EvalResults:
         if not (results := self.evaluate(saved)):
-            return Findings({}, {})
+            return EvalResults({}, {})
         network = self.start.network_config(precision="float32")
         before = self.evaluate(self.start.encoder(network, self.mesh, self.config.train.seed))
         guess = "uses the model as it was before this training"
-        return Findings({**results, "baseline": before}, {"baseline": guess})
+        return EvalResults({**results, "baseline": before}, {"baseline": guess})
 
 
 class SimilarityPredictor(Predictor):

@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.examples import Example
-from nlm_jax.data.inputs import Texts
+from nlm_jax.data.layouts.examples import Example
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, excerpts
-from nlm_jax.tasks.base import metrics
+from nlm_jax.evaluation import metrics
+from nlm_jax.evaluation.mistakes import Mistake, worst
 from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.fine_tuning.mistakes import Mistake, worst
 from nlm_jax.tasks.fine_tuning.sequence import Outputs
 from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
 

@@ -11,8 +11,8 @@ from nlm_jax.config.settings import CODE, KEYS, apply, as_settings, automatic_se
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
 from nlm_jax.training.branching import Parent
+from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.run_folder import RunFolder
-from nlm_jax.training.schedule import Schedule
 
 
 def _keys(section: str, names: str = "") -> set[str]:
@@ -105,7 +105,7 @@ def branched(config: RunConfig, asked: RunConfig, parent: Parent) -> RunConfig:
     return config
 
 
-def _with_warmup_of(earlier: Schedule, config: RunConfig) -> RunConfig:
+def _with_warmup_of(earlier: TrainerConfig, config: RunConfig) -> RunConfig:
     """A warm-up that is a share of the steps would otherwise grow with them."""
     is_same = config.optim.warmup_steps is None and config.optim.warmup == earlier.optim.warmup
     if config.code.optimizer or not is_same:
@@ -113,12 +113,14 @@ def _with_warmup_of(earlier: Schedule, config: RunConfig) -> RunConfig:
     return apply(config, {"optim.warmup_steps": earlier.warmup_steps})
 
 
-def _schedule(config: RunConfig) -> Schedule:
-    return Schedule(steps=config.train.steps or 0, optim=config.optim)
+def _schedule(config: RunConfig) -> TrainerConfig:
+    return TrainerConfig(steps=config.train.steps or 0, optim=config.optim)
 
 
-def _stored_schedule(stored: dict[str, Any]) -> Schedule:
-    return Schedule(steps=stored["train"]["steps"], optim=replace(OptimConfig(), **stored["optim"]))
+def _stored_schedule(stored: dict[str, Any]) -> TrainerConfig:
+    return TrainerConfig(
+        steps=stored["train"]["steps"], optim=replace(OptimConfig(), **stored["optim"])
+    )
 
 
 def changed_settings(
@@ -134,7 +136,7 @@ def changed_settings(
     ]
 
 
-def going_on(
+def check_resume(
     config: RunConfig,
     asked: RunConfig,
     stored: dict[str, Any],

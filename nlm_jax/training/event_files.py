@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from nlm_jax import hosts
+from nlm_jax.runtime import hosts
 from nlm_jax.training.tracking import Tracker
 
 

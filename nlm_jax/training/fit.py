@@ -15,8 +15,8 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from nlm_jax import __version__, console, hardware, hosts
-from nlm_jax.config.run import Code, RunConfig
+from nlm_jax import __version__, console
+from nlm_jax.config.run import Overrides, RunConfig
 from nlm_jax.config.settings import (
     apply,
     as_settings,
@@ -36,15 +36,16 @@ from nlm_jax.parameters import (
     join_parameters,
     split_parameters,
 )
-from nlm_jax.sharding import make_mesh, shardings_of_any
+from nlm_jax.runtime import hardware, hosts
+from nlm_jax.runtime.sharding import make_mesh, shardings_of_any
 from nlm_jax.training.branching import inherited, parent_of
-from nlm_jax.training.changes import going_on
+from nlm_jax.training.changes import check_resume
 from nlm_jax.training.checkpoints import Checkpoints
+from nlm_jax.training.config import TrainerConfig, usual_log_interval
 from nlm_jax.training.environment import environment
 from nlm_jax.training.functions import Evaluate, Functions, Loss
 from nlm_jax.training.optimizers import Optimizer, check_optimizer, usual_settings
 from nlm_jax.training.run_folder import RunFolder
-from nlm_jax.training.schedule import Schedule, usual_log_interval
 from nlm_jax.training.state import State
 from nlm_jax.training.task import Batch
 from nlm_jax.training.tracking import Meter, Tracker
@@ -101,7 +102,7 @@ def fit(
                 raise NlmError(
                     "There is nothing to tell the best module by.\nGive fit an evaluate."
                 )
-            schedule, mesh = Schedule.of(config), make_mesh(**vars(config.mesh))
+            schedule, mesh = TrainerConfig.of(config), make_mesh(**vars(config.mesh))
             changes = _for_the_layers(module, config)
             step_loss = partial(_with_changes, loss, changes)
             task = Functions(step_loss, batches, evaluate, schedule.accumulate, _vocabulary(module))
@@ -189,12 +190,12 @@ def _trainable(module: ModuleType, asked: RunConfig, run: RunFolder) -> ModuleTy
     if not any(stack.matrix_dtype == "bfloat16" for stack in stacks):
         return module
     begun_on = (run.stored_config() or {}).get("fingerprints", {}).get("shapes")
-    is_as_begun = begun_on == _fingerprint(module, Schedule.of(_resolved(asked)))
+    is_as_begun = begun_on == _fingerprint(module, TrainerConfig.of(_resolved(asked)))
     return module if is_as_begun else in_float32(module)
 
 
 def _asked(steps: int, optimizer: Optimizer | None, settings: Mapping[str, Any]) -> RunConfig:
-    asked = apply(RunConfig("fit", code=Code(optimizer=optimizer)), settings)
+    asked = apply(RunConfig("fit", code=Overrides(optimizer=optimizer)), settings)
     if foreign := [key for key in flatten(settings) if not key.startswith(KEYS)]:
         raise NlmError(f"fit has no use for {listing(foreign)}.\nLeave that out.")
     return apply(asked, {"train.steps": steps})
@@ -233,11 +234,11 @@ def _settled(
     config, automatic = _resolved(asked), automatic_settings(asked)
     if before and "optim.muon_on" in {*automatic} & {*before["automatic"]}:  # It shapes the state.
         config = apply(config, {"optim.muon_on": before["optim"]["muon_on"]})
-    fingerprint = _fingerprint(module, Schedule.of(config))
+    fingerprint = _fingerprint(module, TrainerConfig.of(config))
     if before:
         is_other = before["fingerprints"].get("shapes") != fingerprint
         changes = ["the module or the optimizer has other arrays"] * is_other
-        config = going_on(config, asked, before, run, parent, changes)
+        config = check_resume(config, asked, before, run, parent, changes)
     record = {"automatic": automatic, "fingerprints": {"shapes": fingerprint}}
     return config, as_tables(config) | record | {"nlm_jax_version": __version__}
 
@@ -252,7 +253,7 @@ def _sharded_copy(module: ModuleType, mesh: Mesh) -> ModuleType:
     return join_parameters(graph, copies)
 
 
-def _fingerprint(module: nnx.Module, schedule: Schedule) -> str:
+def _fingerprint(module: nnx.Module, schedule: TrainerConfig) -> str:
     """A digest of the shapes and dtypes of the module's arrays and of the optimizer's."""
     if not (isinstance(module, nnx.Module) and jax.tree.leaves(nnx.state(module, nnx.Param))):
         raise NlmError(

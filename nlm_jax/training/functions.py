@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from nlm_jax import hosts
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.ops.losses import IGNORED
+from nlm_jax.runtime import hosts
 from nlm_jax.training.task import Batch
 
 Loss = Callable[[Any, Batch, PRNGKeyArray], Any]
@@ -146,7 +146,7 @@ class Functions:
             raise NlmError('evaluate gives no dict.\nName its numbers, as in {"loss": 0.5}.')
         return {name: float(value) for name, value in metrics.items()}
 
-    def merit(self, metrics: dict[str, float]) -> list[float]:
+    def selection_score(self, metrics: dict[str, float]) -> list[float]:
         if "loss" not in metrics:
             raise NlmError("The best module has the lowest loss.\nHave evaluate give a `loss`.")
         return [-metrics["loss"]]

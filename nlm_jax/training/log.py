@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nlm_jax import hosts
 from nlm_jax.files import to_json, write_text
+from nlm_jax.runtime import hosts
 
 Line = dict[str, Any]
 

@@ -16,7 +16,7 @@ from nlm_jax.config.run import OptimConfig
 from nlm_jax.errors import listing
 from nlm_jax.ops.linear import matmul
 from nlm_jax.parameters import Parameters
-from nlm_jax.sharding import Shardings, on_whole_matrices
+from nlm_jax.runtime.sharding import Shardings, on_whole_matrices
 
 Matrices = Float[Array, "*stack rows columns"]
 COEFFICIENTS = 3.4445, -4.775, 2.0315

@@ -10,7 +10,7 @@ from nlm_jax.config.architecture import Precision
 from nlm_jax.config.run import OptimConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.parameters import Parameters
-from nlm_jax.sharding import Shardings
+from nlm_jax.runtime.sharding import Shardings
 from nlm_jax.training.muon import muon
 
 Optimizer: TypeAlias = optax.GradientTransformation

@@ -10,8 +10,6 @@ import filelock
 import jax
 from etils import epath
 
-from nlm_jax import hosts
-from nlm_jax.buckets import Mirror, as_url
 from nlm_jax.errors import NlmError, TrainingError
 from nlm_jax.files import (
     FORMAT_VERSION,
@@ -25,6 +23,8 @@ from nlm_jax.files import (
     remove_drafts,
     write_json,
 )
+from nlm_jax.runtime import hosts
+from nlm_jax.runtime.buckets import Mirror, as_url
 from nlm_jax.training.log import Log
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nlm_jax import hosts
-from nlm_jax.sharding import put, replicated
+from nlm_jax.runtime import hosts
+from nlm_jax.runtime.sharding import put, replicated
 
 
 class StopRequest:

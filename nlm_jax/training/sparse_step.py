@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from nlm_jax.hardware import compiler_options
 from nlm_jax.parameters import Graph, Parameters, join_parameters
-from nlm_jax.sharding import AnyMesh, by_rows, platform, put, replicated
-from nlm_jax.training.schedule import Schedule
+from nlm_jax.runtime.hardware import compiler_options
+from nlm_jax.runtime.sharding import AnyMesh, by_rows, platform, put, replicated
+from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.state import Outcome, State, signature
 from nlm_jax.training.task import Batch, SparseTask
 
@@ -27,7 +27,7 @@ class SparseStep:
         self,
         graph: Graph,
         task: SparseTask,
-        schedule: Schedule,
+        schedule: TrainerConfig,
         mesh: AnyMesh,
         parameters: Parameters,
     ) -> None:

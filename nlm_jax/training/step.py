@@ -11,10 +11,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import heap
-from nlm_jax.hardware import Devices, compiler_options, present_devices
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.parameters import AuxiliaryLoss, Graph, Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import (
+from nlm_jax.runtime.hardware import Devices, compiler_options, present_devices
+from nlm_jax.runtime.sharding import (
     AnyMesh,
     Shardings,
     batch_shardings,
@@ -25,8 +25,8 @@ from nlm_jax.sharding import (
     row_axes,
     tracing_on,
 )
+from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.programs import lowered, run_once
-from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.state import Outcome, State, signature
 from nlm_jax.training.task import Batch, Task
 
@@ -45,7 +45,7 @@ class TrainStep:
         self,
         graph: Graph,
         task: Task,
-        schedule: Schedule,
+        schedule: TrainerConfig,
         mesh: AnyMesh,
         parameters: Parameters,
         frozen: Parameters | None = None,

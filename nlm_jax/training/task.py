@@ -23,7 +23,7 @@ class _AnyTask(Protocol):
     def evaluate(self, model: Any) -> dict[str, float]:
         """Metrics on the held-out data, `loss` among them. Empty if there is none."""
 
-    def merit(self, metrics: dict[str, float]) -> list[float]:
+    def selection_score(self, metrics: dict[str, float]) -> list[float]:
         """What to compare evaluations by: more is better, and later items break ties."""
 
 

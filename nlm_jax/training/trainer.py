@@ -14,16 +14,17 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nlm_jax import console, heap, hosts
+from nlm_jax import console, heap
 from nlm_jax.errors import Diverged, Interrupted, NlmError, TrainingError
 from nlm_jax.parameters import LowRank, buffer_names, split_parameters
+from nlm_jax.runtime import hosts
 from nlm_jax.training import muon
 from nlm_jax.training.branching import Parent
 from nlm_jax.training.checkpoints import Checkpoints
+from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.display import Display
 from nlm_jax.training.event_files import tensorboard
 from nlm_jax.training.run_folder import RunFolder
-from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.signals import Agreement, StopRequest
 from nlm_jax.training.sparse_step import SparseStep
 from nlm_jax.training.state import Outcome
@@ -70,7 +71,7 @@ class _Running(NamedTuple):
 def run_training(
     model: nnx.Module,
     task: Task | SparseTask,
-    schedule: Schedule,
+    schedule: TrainerConfig,
     mesh: Mesh,
     run: RunFolder,
     meter: Meter,
@@ -104,7 +105,7 @@ class _Trainer:
         self,
         model: nnx.Module,
         task: Task | SparseTask,
-        schedule: Schedule,
+        schedule: TrainerConfig,
         mesh: Mesh,
         run: RunFolder,
         checkpoints: Checkpoints,
@@ -306,10 +307,10 @@ class _Trainer:
             self._diverged()
         self.log_evaluation(metrics)
         chooses = self.schedule.keep_best
-        merit = self.task.merit(metrics) if chooses else []
-        best = chooses and (progress.best_merit is None or merit > progress.best_merit)
+        selection_score = self.task.selection_score(metrics) if chooses else []
+        best = chooses and (progress.best_merit is None or selection_score > progress.best_merit)
         if best:
-            progress.best_step, progress.best_merit = progress.step, merit
+            progress.best_step, progress.best_merit = progress.step, selection_score
             progress.evaluations_since_best = 0
         elif chooses and progress.step > self.schedule.warmup_steps:
             progress.evaluations_since_best += 1

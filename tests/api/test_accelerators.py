@@ -12,17 +12,17 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
 
-from nlm_jax import hardware
-from nlm_jax.api.defaults import resolve
-from nlm_jax.api.preparation import prepare
 from nlm_jax.api.run import configured
 from nlm_jax.config.settings import apply
 from nlm_jax.decoding import generate
+from nlm_jax.inference import forward as inference
 from nlm_jax.kernels import chunked_loss, layer_loop
 from nlm_jax.layers import kernel_choice
 from nlm_jax.models import PRESETS, Decoder, Encoder
-from nlm_jax.sharding import make_mesh
-from nlm_jax.tasks.base import inference
+from nlm_jax.planning.defaults import resolve
+from nlm_jax.planning.preparation import prepare
+from nlm_jax.runtime import hardware
+from nlm_jax.runtime.sharding import make_mesh
 from tests import helpers
 from tests.helpers import planned
 

@@ -10,11 +10,11 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import nlm_jax
-from nlm_jax.api.preparation import prepare
 from nlm_jax.api.resume import settle
 from nlm_jax.api.run import configured
 from nlm_jax.parameters import join_parameters, split_parameters
-from nlm_jax.sharding import make_mesh
+from nlm_jax.planning.preparation import prepare
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.tasks.embed import contrastive_loss
 from tests import helpers
 

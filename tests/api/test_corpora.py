@@ -9,8 +9,9 @@ import pytest
 import nlm_jax
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data import corpus, token_cache
-from nlm_jax.data.corpus import read_any_corpus
+from nlm_jax.data.batching import token_cache
+from nlm_jax.data.layouts import corpus
+from nlm_jax.data.layouts.corpus import read_any_corpus
 from nlm_jax.tasks.base.job import PackedJob
 from tests import helpers
 

@@ -11,9 +11,9 @@ import pytest
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.tasks.fine_tuning import abstaining
-from nlm_jax.tasks.fine_tuning.calibration import Decisions
-from nlm_jax.tasks.fine_tuning.explanation import _words
+from nlm_jax.evaluation import abstaining
+from nlm_jax.evaluation.calibration import Decisions
+from nlm_jax.inference.explanation import _words
 from tests import helpers
 
 ONE_DEVICE = {"mesh.data": 1}

@@ -11,13 +11,13 @@ from flax import nnx
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.defaults import resolve
-from nlm_jax.api.preparation import prepare
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
-from nlm_jax.data import corpus
-from nlm_jax.hardware import present_devices
-from nlm_jax.sharding import make_mesh
+from nlm_jax.data.layouts import corpus
+from nlm_jax.planning.defaults import resolve
+from nlm_jax.planning.preparation import prepare
+from nlm_jax.runtime.hardware import present_devices
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.training.trainer import _Trainer
 from tests import helpers
 from tests.helpers import SMALL, run

@@ -15,12 +15,13 @@ from flax import nnx
 import nlm_jax
 from experiments.benchmarks import plans
 from experiments.results import recorded
-from nlm_jax import hardware, layers
-from nlm_jax.data.covering import Capacity, cover, every_shape
+from nlm_jax import layers
+from nlm_jax.data.batching.covering import Capacity, every_shape, inference_batches
+from nlm_jax.inference import forward as inference
 from nlm_jax.models import PRESETS, Decoder
 from nlm_jax.parameters import LowRank
-from nlm_jax.sharding import make_mesh
-from nlm_jax.tasks.base import inference
+from nlm_jax.runtime import hardware
+from nlm_jax.runtime.sharding import make_mesh
 from tests import helpers, pretend_gpu
 from tests.helpers import planned
 
@@ -90,7 +91,9 @@ def test_inference_on_a_gpu_takes_less_where_the_weights_leave_less():
 @pytest.mark.parametrize("lengths", [[170, 5, 5, 5, 5], [4] * 20, [9], [40] * 900])
 def test_inference_on_hopper_has_few_texts_in_a_row_and_only_shapes_that_are_warmed_up(lengths):
     def shapes(lengths):
-        return {(*placement.shape, n) for placement, n in cover(np.array(lengths), capacity)}
+        return {
+            (*placement.shape, n) for placement, n in inference_batches(np.array(lengths), capacity)
+        }
 
     capacity = Capacity(tokens=2**15, texts=16)
     with every_shape(256):

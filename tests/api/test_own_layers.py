@@ -14,9 +14,10 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
 import nlm_jax
-from nlm_jax import NlmError, hardware, layers
+from nlm_jax import NlmError, layers
 from nlm_jax.layers.kernel_choice import choose_kernel
 from nlm_jax.models import PRESETS, Decoder, TransformerConfig
+from nlm_jax.runtime import hardware
 from tests import helpers
 
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text(encoding="utf-8")

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from nlm_jax import hardware
 from nlm_jax.errors import TrainingError
+from nlm_jax.runtime import hardware
 from tests import helpers
 from tests.helpers import planned
 

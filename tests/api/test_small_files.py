@@ -14,10 +14,10 @@ import pytest
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.preparation import prepare
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.errors import Interrupted
+from nlm_jax.planning.preparation import prepare
 from nlm_jax.tasks.fine_tuning import job as fine_tuning
 from nlm_jax.tasks.fine_tuning.reading_checks import MULTILINGUAL
 from tests import helpers

@@ -10,14 +10,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nlm_jax
-from nlm_jax import NlmError, hardware, ops
-from nlm_jax.api import device_settings
-from nlm_jax.api.preparation import prepare
+from nlm_jax import NlmError, ops
 from nlm_jax.api.resume import settle
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.parameters import join_parameters, split_parameters
-from nlm_jax.sharding import make_mesh
+from nlm_jax.planning import device_settings
+from nlm_jax.planning.preparation import prepare
+from nlm_jax.runtime import hardware
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.training.run_folder import RunFolder
 from tests import helpers
 

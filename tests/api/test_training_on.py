@@ -10,10 +10,10 @@ import pytest
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.preparation import prepare
 from nlm_jax.api.run import configured
-from nlm_jax.data.batches import BatchPlan
+from nlm_jax.data.batching.batches import BatchPlan
 from nlm_jax.files import read_json
+from nlm_jax.planning.preparation import prepare
 from tests import helpers, stand_in_hub
 
 SETTINGS = helpers.SMALL | {"tokenizer.name": "word", "data.max_length": 8, "train.steps": 5}

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import nlm_jax
+from nlm_jax.inference import explanation
 from nlm_jax.sklearn import TextClassifier
-from nlm_jax.tasks.fine_tuning import explanation
 from tests import helpers
 from tests.helpers import INPUTS
 

@@ -10,15 +10,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api import planning
 from nlm_jax.api.run import configured
 from nlm_jax.config.run import OptimConfig
-from nlm_jax.data.token_cache import cached_tokens
+from nlm_jax.data.batching.token_cache import cached_tokens
 from nlm_jax.models import Word2VecConfig
 from nlm_jax.parameters import split_parameters
-from nlm_jax.sharding import make_mesh, replicated
+from nlm_jax.planning import plan as planning
+from nlm_jax.runtime.sharding import make_mesh, replicated
 from nlm_jax.tasks.word2vec.objective import Lines, Objective, Sampling
-from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.sparse_step import SparseStep
 from tests import helpers
 
@@ -28,7 +28,7 @@ TOPICS = [
     ["one", "two", "six", "ten"],
 ]
 SETTINGS = {"model.width": 16, "train.subsample": 0, "train.steps": 150, "mesh.data": 1}
-ONE_STEP = Schedule(steps=1, optim=OptimConfig(lr=1))
+ONE_STEP = TrainerConfig(steps=1, optim=OptimConfig(lr=1))
 ROYALS = "king 1 1 0\nqueen 1 -1 0\nman 0 1 0.1\nwoman 0 -1 0.1\nwell-known 0 0 1\n"
 
 

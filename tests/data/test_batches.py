@@ -3,10 +3,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from nlm_jax.data.batches import MOST_SHAPES, BatchPlan
-from nlm_jax.data.covering import Capacity, cover
-from nlm_jax.data.order import EvenOrder, Order
-from nlm_jax.data.packing import EMPTY
+from nlm_jax.data.batching.batches import MOST_SHAPES, BatchPlan
+from nlm_jax.data.batching.covering import Capacity, inference_batches
+from nlm_jax.data.batching.order import EvenOrder, Order
+from nlm_jax.data.batching.packing import EMPTY
 
 GENERATOR = np.random.default_rng(0)
 LENGTHS = {
@@ -84,7 +84,7 @@ def test_a_batch_that_fits_no_planned_shape_gets_a_larger_one():
 @pytest.mark.parametrize(("count", "multiple"), [(1, 1), (1, 8), (500, 1), (500, 3)])
 def test_inference_covers_each_example_once_in_one_shape(kind, count, multiple):
     lengths = LENGTHS[kind][-count:]
-    batches = list(cover(lengths, Capacity(multiple)))
+    batches = list(inference_batches(lengths, Capacity(multiple)))
     placed = np.concatenate([placement for placement, _ in batches])
     assert sorted(placed[placed != EMPTY]) == list(range(count))
     (((rows, _), length),) = {(placement.shape, length) for placement, length in batches}
@@ -95,7 +95,7 @@ def test_inference_covers_each_example_once_in_one_shape(kind, count, multiple):
 @pytest.mark.parametrize("multiple", [1, 3])
 def test_many_short_texts_get_short_rows_whatever_the_longest(multiple):
     lengths = np.append(np.tile(LENGTHS["skewed"], 4), LENGTHS["long"][:5])
-    batches = list(cover(lengths, Capacity(multiple)))
+    batches = list(inference_batches(lengths, Capacity(multiple)))
     placed = np.concatenate([placement[placement != EMPTY] for placement, _ in batches])
     assert sorted(placed) == list(range(len(lengths)))
     tokens = Counter()

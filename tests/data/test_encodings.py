@@ -3,7 +3,7 @@
 import pytest
 
 from nlm_jax import NlmError
-from nlm_jax.data.text import TextFile
+from nlm_jax.data.formats.text import TextFile
 from tests import helpers
 
 GERMAN = "Die Größe der Straße überrascht, und später fährt die Bahn über die Brücke.\n" * 40

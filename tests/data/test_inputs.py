@@ -11,7 +11,7 @@ import pytest
 
 import nlm_jax
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.examples import read_dataset
+from nlm_jax.data.layouts.examples import read_dataset
 from tests import helpers
 from tests.data.test_readers import ROWS as CLEAN
 
@@ -126,8 +126,8 @@ def test_a_table_that_we_wrote_reads_back(trained, tmp_path):
 
 
 def test_near_copies_stay_on_one_side(tiny_bert, tmp_path):
-    from nlm_jax.api.preparation import prepare
     from nlm_jax.api.run import configured
+    from nlm_jax.planning.preparation import prepare
     from nlm_jax.tokenizers import Tokenizer
 
     words = sorted({*(INPUTS / "near-copies.csv").read_text().lower().replace(",", " ").split()})

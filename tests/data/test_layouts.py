@@ -6,7 +6,7 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.corpus import read_any_corpus
+from nlm_jax.data.layouts.corpus import read_any_corpus
 from nlm_jax.tasks import task_named
 
 

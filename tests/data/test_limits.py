@@ -10,7 +10,7 @@ import openpyxl
 import pyarrow.parquet
 import pytest
 
-from nlm_jax.data.limits import DEEPEST_NESTING, LONGEST_RECORD
+from nlm_jax.data.formats.limits import DEEPEST_NESTING, LONGEST_RECORD
 from tests import helpers
 
 HEADER = b"text,label\nfine,yes\n"

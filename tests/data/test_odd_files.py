@@ -5,8 +5,8 @@ import pytest
 from nlm_jax import NlmError
 from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.inputs import InputLayout, Inputs
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.inputs import InputLayout, Inputs
 from nlm_jax.hub.word_vectors import read_vectors
 from tests import helpers
 

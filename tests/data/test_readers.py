@@ -8,9 +8,9 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.examples import read_dataset
-from nlm_jax.data.inputs import Inputs
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.examples import read_dataset
+from nlm_jax.data.layouts.inputs import Inputs
 from nlm_jax.tasks import task_named
 
 ROWS = [

@@ -9,7 +9,7 @@ import pytest
 
 from nlm_jax import NlmError, in_memory
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.conversations import parsed
+from nlm_jax.data.layouts.conversations import parsed
 from nlm_jax.tasks import task_named
 from tests import helpers
 from tests.helpers import INPUTS, shown, write_jsonl

@@ -15,8 +15,8 @@ import pytest
 from nlm_jax import NlmError
 from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.corpus import read_corpus
-from nlm_jax.data.examples import read_dataset
+from nlm_jax.data.layouts.corpus import read_corpus
+from nlm_jax.data.layouts.examples import read_dataset
 from tests import helpers
 from tests.stand_in_hub import serving
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from nlm_jax.data.order import ChainedOrder, Leg, Order
+from nlm_jax.data.batching.order import ChainedOrder, FoldRun, Order
 from nlm_jax.data.split import stratified_folds, stratified_split
 
 LABELS = np.array(["common"] * 900 + ["rare"] * 100 + ["pair"] * 2 + ["lone"])
@@ -38,6 +38,8 @@ def test_folds_share_out_each_class_and_have_like_sizes():
 
 def test_each_leg_of_a_chained_order_sees_only_its_own_examples():
     own = np.array([1, 4, 7, 9])
-    order = ChainedOrder([Leg(np.arange(10), Order(10, 2, 0), 5), Leg(own, Order(4, 2, 0), 2)])
+    order = ChainedOrder(
+        [FoldRun(np.arange(10), Order(10, 2, 0), 5), FoldRun(own, Order(4, 2, 0), 2)]
+    )
     seen = [sorted(np.concatenate(list(map(order.batch, steps)))) for steps in (range(5), (5, 6))]
     assert seen == [list(range(10)), own.tolist()]

@@ -12,8 +12,9 @@ import pytest
 
 import nlm_jax
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data import delimited, inputs, json_tables, text
-from nlm_jax.data.columns import Columns
+from nlm_jax.data.formats import delimited, json_tables, text
+from nlm_jax.data.layouts import inputs
+from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.outputs.predictions import write_predictions
 from nlm_jax.tasks import task_named
 from tests import helpers
@@ -46,7 +47,7 @@ def copy(source, output):
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
 def test_ten_times_the_rows_take_no_more_memory(suffix, tmp_path, monkeypatch):
-    monkeypatch.setattr("nlm_jax.data.quoting.HEAD", 20)
+    monkeypatch.setattr("nlm_jax.data.formats.quoting.HEAD", 20)
     source, output, peaks = tmp_path / f"in{suffix}", tmp_path / "out.csv", []
     for count in (600, 600, 6000):  # the first imports what is needed
         records = write(source, count)

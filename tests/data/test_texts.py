@@ -9,12 +9,12 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data import text
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.corpus import read_corpus
-from nlm_jax.data.order import TokenOrder
-from nlm_jax.data.pairs import read_pairs
-from nlm_jax.data.token_cache import cached_tokens
+from nlm_jax.data.batching.order import TokenOrder
+from nlm_jax.data.batching.token_cache import cached_tokens
+from nlm_jax.data.formats import text
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.corpus import read_corpus
+from nlm_jax.data.layouts.pairs import read_pairs
 from tests import helpers
 
 PAIRS = [("Good day.", "Buenos días."), ("Thank you, Ann.", "Gracias, Ann."), ("Go!", "¡Ve!")]

@@ -3,7 +3,7 @@
 import pytest
 
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.word_sets import read_word_set
+from nlm_jax.data.layouts.word_sets import read_word_set
 from nlm_jax.errors import NlmError
 
 

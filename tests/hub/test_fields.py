@@ -18,7 +18,7 @@ from nlm_jax.config.run import DecodeConfig
 from nlm_jax.hub import generation
 from nlm_jax.hub.architectures import PUBLISHED
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks.generative.text_generator import TextGenerator
+from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.tokenizers import Tokenizer
 from tests import helpers
 from tests.hub import peers

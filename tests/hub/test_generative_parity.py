@@ -8,7 +8,7 @@ import pytest
 import nlm_jax
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.tasks.generative.text_generator import TextGenerator
+from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.tokenizers import train_tokenizer
 from tests import helpers
 from tests.helpers import run

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax.config.run import DataConfig, RunConfig
-from nlm_jax.data.packing import EMPTY
+from nlm_jax.data.batching.packing import EMPTY
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks import task_named
 from nlm_jax.tasks.mlm.masked_text import pre_training_loss
@@ -131,7 +131,7 @@ def test_an_answer_is_the_best_of_all_spans_that_are_short_enough(tmp_path):
 def test_the_pre_training_loss_is_transformers_sum_of_two_means(tmp_path):
     import torch
 
-    from nlm_jax.data.corpus import read_corpus
+    from nlm_jax.data.layouts.corpus import read_corpus
     from nlm_jax.tasks.mlm.masked_text import MaskedText
     from nlm_jax.tasks.mlm.spans import Spans, tokenised
 

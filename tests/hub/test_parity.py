@@ -8,13 +8,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nlm_jax
-from nlm_jax.data.covering import cover
-from nlm_jax.data.packing import EMPTY, fill
+from nlm_jax.data.batching.covering import inference_batches
+from nlm_jax.data.batching.packing import EMPTY, fill
 from nlm_jax.hub.fetch import find_model
 from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.inference.forward import outputs_for
 from nlm_jax.ops import segment_positions
-from nlm_jax.sharding import make_mesh
-from nlm_jax.tasks.base.inference import outputs_for
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.tokenizers import Tokenizer
 from tests import helpers
 from tests.helpers import run
@@ -126,7 +126,7 @@ def assert_parity(path, hidden_states=True):
             x = run(ours.encoder.stack.block(layer), x, mask)
         assert_allclose(run(ours.encoder, ids, mask, types)[real], last[real], atol=1e-4, rtol=0)
 
-        for placement, length in cover(encoded.lengths):
+        for placement, length in inference_batches(encoded.lengths):
             assert (placement != EMPTY).sum(axis=1).max() > 1
             packed = fill(encoded, placement, length)
             hidden = run(ours.encoder, packed["ids"], packed["segments"], packed["types"])
@@ -223,7 +223,7 @@ def test_a_pooling_layer_that_transformers_has_trained_is_read_as_a_block(traine
 def test_training_follows_pytorchs_adamw_step_for_step(tiny_bert, reviews, tmp_path):
     import torch
 
-    from nlm_jax.data.order import EvenOrder
+    from nlm_jax.data.batching.order import EvenOrder
 
     start = tmp_path / "start"
     theirs = their_model(tiny_bert)[0]

@@ -9,8 +9,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
-from nlm_jax import NlmError, hardware, ops
-from nlm_jax.api import planning
+from nlm_jax import NlmError, ops
 from nlm_jax.api.run import configured
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding import generate
@@ -19,6 +18,8 @@ from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.layers.kernel_choice import choose_kernel
 from nlm_jax.models import PRESETS
 from nlm_jax.ops.losses import vocabulary_loss
+from nlm_jax.planning import plan as planning
+from nlm_jax.runtime import hardware
 from tests import pretend_gpu
 
 PLAIN = partial(ops.multi_head_attention, heads=4)

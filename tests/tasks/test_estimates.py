@@ -13,16 +13,16 @@ from sklearn.metrics import f1_score
 
 from nlm_jax import ops
 from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.examples import Example
-from nlm_jax.tasks.base.intervals import intervals, wilson
-from nlm_jax.tasks.classify import Classify
-from nlm_jax.tasks.fine_tuning.calibration import (
+from nlm_jax.data.layouts.examples import Example
+from nlm_jax.evaluation.calibration import (
     Calibration,
     Decisions,
     platt_scaling,
     temperature_scaling,
     toward_macro_f1,
 )
+from nlm_jax.evaluation.intervals import intervals, wilson
+from nlm_jax.tasks.classify import Classify
 from nlm_jax.tasks.fine_tuning.linear import LinearProblem
 from nlm_jax.tasks.regress import Regress
 from nlm_jax.tokenizers.scripts import WORD

@@ -7,9 +7,9 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.layouts.examples import Dataset, Example
+from nlm_jax.evaluation import metrics
 from nlm_jax.tasks.answer import answer_scores
-from nlm_jax.tasks.base import metrics
 from nlm_jax.tasks.classify import Classify, MultiLabel
 from nlm_jax.tasks.regress import Regress
 

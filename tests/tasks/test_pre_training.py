@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.corpus import Passage, read_corpus
-from nlm_jax.data.packing import EMPTY
+from nlm_jax.data.batching.packing import EMPTY
+from nlm_jax.data.layouts.corpus import Passage, read_corpus
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks.mlm.masked_text import MaskedText
 from nlm_jax.tasks.mlm.masking import Masking

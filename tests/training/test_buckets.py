@@ -14,7 +14,8 @@ from orbax.checkpoint._src.path import gcs_utils
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 import nlm_jax
-from nlm_jax import NlmError, buckets
+from nlm_jax import NlmError
+from nlm_jax.runtime import buckets
 from tests import helpers
 
 URL = "gs://bucket/runs/story"

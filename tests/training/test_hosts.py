@@ -20,7 +20,8 @@ SETTINGS = helpers.SMALL | {"optim.lr": 1e-3, "train.steps": 60, "train.batch_si
 SETTINGS |= {"train.log_every": 1, "train.eval_every": 60, "train.checkpoint_every": 10}
 SETTINGS |= {"tokenizer.name": "character", "decode.max_new_tokens": 4, "mesh.data": "auto"}
 MAIN = """
-from nlm_jax import cli, hosts
+from nlm_jax import cli
+from nlm_jax.runtime import hosts
 hosts.PATIENCE = 10
 cli.main()
 """
@@ -116,7 +117,7 @@ def test_a_host_waits_for_the_first_to_prepare_its_data(tmp_path):
 OWN_BATCHES = """
 import os, sys, numpy as np, nlm_jax
 from flax import nnx
-from nlm_jax import hosts
+from nlm_jax.runtime import hosts
 hosts.join()
 batch, module = np.full((4, 2), float(os.environ["NLM_HOST"])), nnx.Linear(2, 2, rngs=nnx.Rngs(0))
 try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from nlm_jax.sharding import device_grid
+from nlm_jax.runtime.sharding import device_grid
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import OptimConfig
-from nlm_jax.sharding import make_mesh
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.training import optimizers
-from nlm_jax.training.schedule import Schedule
+from nlm_jax.training.config import TrainerConfig
 from tests import helpers
 
 CONFIG = OptimConfig(beta1=0.8, beta2=0.9, eps=1e-3, weight_decay=0.1)
@@ -107,7 +107,7 @@ def test_muon_is_optaxs_however_its_matrices_are_sharded(precision, spec, tolera
     ],
 )
 def test_a_schedule_rises_in_a_line_and_then_has_its_shape(name, after_warmup):
-    schedule = Schedule(
+    schedule = TrainerConfig(
         steps=100, optim=OptimConfig(lr=2, schedule=name, warmup=0.5, warmup_steps=10)
     )
     rates = np.array(list(map(schedule.learning_rate, range(100))))

@@ -11,21 +11,22 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from nlm_jax import hardware, layers, ops
+from nlm_jax import layers, ops
 from nlm_jax.config.run import OptimConfig
 from nlm_jax.errors import Interrupted, TrainingError
 from nlm_jax.parameters import split_parameters
-from nlm_jax.sharding import make_mesh
+from nlm_jax.runtime import hardware
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.training.checkpoints import Checkpoints
+from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.run_folder import RunFolder
-from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.state import State
 from nlm_jax.training.step import TrainStep
 from nlm_jax.training.tracking import Meter, Work
 from nlm_jax.training.trainer import run_training
 from tests import helpers
 
-SCHEDULE = Schedule(
+SCHEDULE = TrainerConfig(
     steps=20,
     optim=OptimConfig(lr=0.1, beta2=0.999, warmup_steps=2),
     eval_every=2,
@@ -60,7 +61,7 @@ class Line:
         self.kernels[self.step] = np.array(model.kernel[...])
         return {"loss": self.losses[self.step // 2 - 1]} if self.losses else {}
 
-    def merit(self, metrics):
+    def selection_score(self, metrics):
         return [-metrics["loss"]]
 
 

@@ -11,11 +11,12 @@ import numpy as np
 import nlm_jax
 from experiments.benchmarks.accelerator.cases import LEARNING_RATE, LORA_RANK, Case
 from experiments.benchmarks.accelerator.timing import PASSES, Clock, timed
-from nlm_jax import console, hardware
+from nlm_jax import console
 from nlm_jax.files import read_json
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.model_config import FolderConfig
-from nlm_jax.sharding import make_mesh
+from nlm_jax.runtime import hardware
+from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.tokenizers.words import numerals
 
 

@@ -68,5 +68,5 @@ def matmul_rates() -> dict[str, dict[str, float]]:
 
 def default_precision() -> str:
     """Of our training, here."""
-    ask = "from nlm_jax.hardware import fastest_precision; print(fastest_precision())"
+    ask = "from nlm_jax.runtime.hardware import fastest_precision; print(fastest_precision())"
     return subprocess.check_output([sys.executable, "-c", ask], text=True).strip()

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from nlm_jax import console
 from nlm_jax.api.checks import of_kernels, of_models
 from nlm_jax.errors import first_line
-from nlm_jax.hardware import Devices, present_devices
 from nlm_jax.kernels.fused import way_of
 from nlm_jax.layers import kernel_trials
 from nlm_jax.layers.kernel_choice import FUSED, fastest_on
 from nlm_jax.layers.kernel_trials import LAYOUTS, MASKS, Trial, trial_of
+from nlm_jax.runtime.hardware import Devices, present_devices
 
 # The largest relative error that rounding explains.
 LIMITS = {"float32": 1e-3, "bfloat16": 0.05}

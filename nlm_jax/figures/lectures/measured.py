@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.pairs import read_pairs
+from nlm_jax.data.layouts.pairs import read_pairs
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import END, START, Box, column, grid, row
 from nlm_jax.figures.charts import SERIES, chart, legend, lines, logarithmic_x, logarithmic_y

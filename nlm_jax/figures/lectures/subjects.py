@@ -13,7 +13,7 @@ from nlm_jax import console
 from nlm_jax.api.model import Model, load
 from nlm_jax.api.tracing import Trace
 from nlm_jax.config.networks import Word2VecConfig
-from nlm_jax.data.text import composed
+from nlm_jax.data.formats.text import composed
 from nlm_jax.errors import NlmError, excerpt, listing
 
 TIRED = "The animal didn't cross the street because it was too tired."

@@ -9,7 +9,7 @@ from typing import Any
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.console import visible
-from nlm_jax.data.corpus import read_corpus
+from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import CENTRE, END, START, Box, column, from_frame, grid, overlay, row
 from nlm_jax.figures.lectures.subjects import BERT, name_of

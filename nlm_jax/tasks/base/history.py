@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.order import EvenOrder, Order, TokenOrder
-from nlm_jax.data.packing import Lengths
+from nlm_jax.data.batching.order import EvenOrder, Order, TokenOrder
+from nlm_jax.data.batching.packing import Lengths
 from nlm_jax.files import read_json
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.training.run_folder import run_of

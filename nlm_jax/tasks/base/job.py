@@ -13,18 +13,23 @@ from jaxtyping import PRNGKeyArray
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig, Precision, TransformerConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.batches import COMPILATION_FLOPS, ON_AN_ACCELERATOR, SAMPLED_STEPS, BatchPlan
-from nlm_jax.data.order import Order
-from nlm_jax.data.packing import EMPTY, Lengths, Placement, Shape, tightest_shape
+from nlm_jax.data.batching.batches import (
+    COMPILATION_FLOPS,
+    ON_AN_ACCELERATOR,
+    SAMPLED_STEPS,
+    BatchPlan,
+)
+from nlm_jax.data.batching.order import Order
+from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, Shape, tightest_shape
 from nlm_jax.data.reading import Reading
+from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.layers.stack import configured
 from nlm_jax.models.cost import training_flops
-from nlm_jax.sharding import local_rows, platform, row_devices
+from nlm_jax.runtime.sharding import local_rows, platform, row_devices
 from nlm_jax.tasks.base.history import training_order
-from nlm_jax.tasks.base.metrics import merit
+from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.run_folder import RunFolder
-from nlm_jax.training.schedule import Schedule
 from nlm_jax.training.step import TrainStep
 from nlm_jax.training.task import Batch
 from nlm_jax.training.tracking import Work
@@ -38,7 +43,7 @@ OPEN_ENDED_STEPS = 1000  # that batches are planned for, in a run that may be ex
 ReadingType = TypeVar("ReadingType", bound=Reading)
 
 
-class Advice(NamedTuple):
+class Defaults(NamedTuple):
     """What suits a task, its model and its data, where the user has not said."""
 
     settings: dict[str, Any]
@@ -67,7 +72,7 @@ class Layout:
     most_texts: int
 
 
-class Findings(NamedTuple):
+class EvalResults(NamedTuple):
     results: dict[str, Any]
     for_report: dict[str, Any]
     warnings: Sequence[str] = ()
@@ -97,7 +102,7 @@ class Job(ABC):
         return []
 
     @abstractmethod
-    def advice(self, config: RunConfig) -> Advice: ...
+    def advice(self, config: RunConfig) -> Defaults: ...
 
     def order(self, config: RunConfig) -> Order:
         if self.mixture and self.mixture.is_mixed:
@@ -127,8 +132,8 @@ class Job(ABC):
         self.plan_batches()
         return self.initial_model()
 
-    def schedule(self) -> Schedule:
-        return Schedule.of(self.config, self.start.new_parameters)
+    def schedule(self) -> TrainerConfig:
+        return TrainerConfig.of(self.config, self.start.new_parameters)
 
     @abstractmethod
     def plan_batches(self) -> None: ...
@@ -148,9 +153,12 @@ class Job(ABC):
     @abstractmethod
     def evaluate(self, model: Any) -> dict[str, float]: ...
 
-    def merit(self, metrics: dict[str, float]) -> list[float]:
+    def selection_score(self, metrics: dict[str, float]) -> list[float]:
         metric = str(self.config.train.metric)
-        return [merit(metric, metrics, self.task.lower_is_better), merit("loss", metrics)]
+        return [
+            selection_score(metric, metrics, self.task.lower_is_better),
+            selection_score("loss", metrics),
+        ]
 
     def finish(self, run: RunFolder, model: Any, step: TrainStep) -> tuple[Any, dict[str, float]]:
         """The model to keep, and any metrics that are to close the log. It may train others."""
@@ -166,7 +174,7 @@ class Job(ABC):
         self.start.save(path, model, details, dtype=self.config.train.export_dtype, **more)
 
     @abstractmethod
-    def score(self, saved: Any, examples: int) -> Findings:
+    def score(self, saved: Any, examples: int) -> EvalResults:
         """Of the saved model, which has been trained on so many examples."""
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.mixing import MixedOrder, Shares
-from nlm_jax.data.packing import Lengths
+from nlm_jax.data.batching.mixing import MixedOrder, Shares
+from nlm_jax.data.batching.packing import Lengths
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.evaluation.metrics import perplexity
 from nlm_jax.tasks.base.history import later_seed
-from nlm_jax.tasks.base.metrics import perplexity
 from nlm_jax.tasks.base.plain_text import Corpora, Part
 from nlm_jax.tasks.base.start import Begun
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.corpus import read_corpus
-from nlm_jax.data.locations import only
+from nlm_jax.data.formats.locations import only
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.tasks.base.job import announced
 from nlm_jax.tasks.base.task import Summary, Task
 

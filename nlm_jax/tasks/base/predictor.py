@@ -8,11 +8,11 @@ from jax.sharding import Mesh
 
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
-from nlm_jax.data.inputs import Texts
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError
-from nlm_jax.hardware import present_devices
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.parameters import in_float32
+from nlm_jax.runtime.hardware import present_devices
 
 Examples = Sequence[Texts]
 Prediction = dict[str, Any]

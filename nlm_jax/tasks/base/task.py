@@ -11,12 +11,12 @@ from jaxtyping import Int, PRNGKeyArray
 from nlm_jax.arguments import paired
 from nlm_jax.config.architecture import Family, NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.inputs import InputLayout, Texts
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.inputs import InputLayout, Texts
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.sharding import AnyMesh
+from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.job import Job
 from nlm_jax.tasks.base.predictor import Prediction, Predictor
 from nlm_jax.tasks.base.start import Begun

@@ -12,29 +12,29 @@ from jaxtyping import Array, Float, Int
 
 from nlm_jax import console, ops
 from nlm_jax.config.run import RunConfig, TrainConfig
-from nlm_jax.data.examples import Dataset, Example
-from nlm_jax.data.inputs import Texts
-from nlm_jax.data.values import is_number, label_key, sorted_labels
+from nlm_jax.data.formats.values import is_number, label_key, sorted_labels
+from nlm_jax.data.layouts.examples import Dataset, Example
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
-from nlm_jax.tasks.base import metrics
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.base.task import Task
-from nlm_jax.tasks.classify.labels import ClassTask, places_by_name, unknown_label
-from nlm_jax.tasks.classify.multi_label import MultiLabel
-from nlm_jax.tasks.classify.zero_shot import Hypotheses, ZeroShot
-from nlm_jax.tasks.fine_tuning.calibration import (
+from nlm_jax.evaluation import metrics
+from nlm_jax.evaluation.calibration import (
     Calibration,
     Decisions,
     temperature_scaling,
     top_choices,
     toward_macro_f1,
 )
-from nlm_jax.tasks.fine_tuning.mistakes import (
+from nlm_jax.evaluation.mistakes import (
     MISTAKES,
     Mistake,
     most_confident,
     worst_classes_first,
 )
+from nlm_jax.tasks.base.predictor import Prediction
+from nlm_jax.tasks.base.task import Task
+from nlm_jax.tasks.classify.labels import ClassTask, places_by_name, unknown_label
+from nlm_jax.tasks.classify.multi_label import MultiLabel
+from nlm_jax.tasks.classify.zero_shot import Hypotheses, ZeroShot
 from nlm_jax.tasks.fine_tuning.sequence import Outputs
 from nlm_jax.tasks.fine_tuning.task import format_top_label
 

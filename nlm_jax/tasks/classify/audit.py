@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from nlm_jax import console
 from nlm_jax.config.run import FOLDS
-from nlm_jax.data.examples import Example
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError
 from nlm_jax.tasks.fine_tuning.baselines import BASELINE_C
 from nlm_jax.tasks.fine_tuning.cross_validation import held_out_folds

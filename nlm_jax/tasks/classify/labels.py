@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
-from nlm_jax.data.examples import Example
-from nlm_jax.data.values import label_key
+from nlm_jax.data.formats.values import label_key
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError, excerpt, listing
 from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
 

@@ -11,15 +11,15 @@ import scipy.special
 from jaxtyping import Array, Bool, Float
 
 from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.examples import Example
-from nlm_jax.data.inputs import Texts
-from nlm_jax.data.values import sorted_labels
+from nlm_jax.data.formats.values import sorted_labels
+from nlm_jax.data.layouts.examples import Example
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, excerpts, listing
-from nlm_jax.tasks.base import metrics
+from nlm_jax.evaluation import metrics
+from nlm_jax.evaluation.calibration import Calibration, Decisions, platt_scaling
+from nlm_jax.evaluation.mistakes import Mistake, worst, worst_classes_first
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.classify.labels import ClassTask, places_by_name, unknown_label
-from nlm_jax.tasks.fine_tuning.calibration import Calibration, Decisions, platt_scaling
-from nlm_jax.tasks.fine_tuning.mistakes import Mistake, worst, worst_classes_first
 from nlm_jax.tasks.fine_tuning.sequence import Outputs
 from nlm_jax.tasks.fine_tuning.task import UNSURE
 

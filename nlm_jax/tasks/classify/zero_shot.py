@@ -8,8 +8,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from nlm_jax.config.run import DecodeConfig, RunConfig
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.examples import Example
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder

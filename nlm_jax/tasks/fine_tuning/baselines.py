@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from nlm_jax.data.examples import Example
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.tasks.fine_tuning.linear import Features
 from nlm_jax.tasks.fine_tuning.sequence import Sequences
 from nlm_jax.tokenizers.scripts import WORD

@@ -12,11 +12,11 @@ from zipfile import BadZipFile
 import numpy as np
 from jaxtyping import Bool, Int
 
-from nlm_jax import hosts
 from nlm_jax.config.run import FOLDS, TrainConfig
-from nlm_jax.data.order import Leg
+from nlm_jax.data.batching.order import FoldRun
 from nlm_jax.data.split import stratified_folds
 from nlm_jax.files import atomically
+from nlm_jax.runtime import hosts
 from nlm_jax.tasks.base.history import order_for
 from nlm_jax.tasks.fine_tuning.split import Split
 from nlm_jax.training.run_folder import RunFolder
@@ -40,14 +40,14 @@ def held_out_folds(
     return [fold for fold in folds if fold.any() and not fold.all()]
 
 
-def leg_without(fold: Bool[np.ndarray, " examples"], train: Split, config: TrainConfig) -> Leg:
+def leg_without(fold: Bool[np.ndarray, " examples"], train: Split, config: TrainConfig) -> FoldRun:
     """As many epochs as the whole run has, over the other folds."""
     items = np.flatnonzero(~fold[train.owners])
     steps = math.ceil((config.steps or 0) * len(items) / len(train.sizes))
-    return Leg(items, order_for(train.sizes[items], config), steps)
+    return FoldRun(items, order_for(train.sizes[items], config), steps)
 
 
-def schedule_steps(leg: Leg, steps: int) -> Int[np.ndarray, " leg"]:
+def schedule_steps(leg: FoldRun, steps: int) -> Int[np.ndarray, " leg"]:
     """A fold goes through the whole run's schedule of learning rates, a little faster."""
     return np.arange(leg.steps) * steps // leg.steps
 

@@ -13,8 +13,8 @@ from jaxtyping import Bool, Float, Int
 from nlm_jax import console
 from nlm_jax.config.run import EVAL_SHARE, FOLDS, RunConfig
 from nlm_jax.config.settings import apply, as_settings
-from nlm_jax.data.examples import OF_LABELS, Dataset, Example
 from nlm_jax.data.languages import foreign_language
+from nlm_jax.data.layouts.examples import OF_LABELS, Dataset, Example
 from nlm_jax.data.near_copies import grouped
 from nlm_jax.data.split import stratified_split
 from nlm_jax.errors import NlmError, excerpt

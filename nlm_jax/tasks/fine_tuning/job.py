@@ -10,17 +10,20 @@ import numpy as np
 from jax.sharding import AbstractMesh
 from jaxtyping import Bool, Int, PRNGKeyArray
 
-from nlm_jax import console, hosts
+from nlm_jax import console
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.examples import Example
-from nlm_jax.data.order import ChainedOrder, Leg
-from nlm_jax.data.packing import Placement
+from nlm_jax.data.batching.order import ChainedOrder, FoldRun
+from nlm_jax.data.batching.packing import Placement
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import Diverged
+from nlm_jax.evaluation.calibration import rescaled
+from nlm_jax.inference import explanation
 from nlm_jax.parameters import split_parameters
+from nlm_jax.runtime import hosts
 from nlm_jax.tasks.base.job import (
-    Advice,
-    Findings,
+    Defaults,
+    EvalResults,
     Load,
     PackedJob,
     describe_new,
@@ -28,9 +31,8 @@ from nlm_jax.tasks.base.job import (
     for_the_layout,
 )
 from nlm_jax.tasks.base.start import Begun
-from nlm_jax.tasks.fine_tuning import cross_validation, explanation, reading_checks, verdict
+from nlm_jax.tasks.fine_tuning import cross_validation, reading_checks, verdict
 from nlm_jax.tasks.fine_tuning.baselines import Trial, linear_baselines
-from nlm_jax.tasks.fine_tuning.calibration import rescaled
 from nlm_jax.tasks.fine_tuning.data import SMALL_FILE, FineTuningData
 from nlm_jax.tasks.fine_tuning.fold_models import FoldModels
 from nlm_jax.tasks.fine_tuning.probing import Probe
@@ -83,7 +85,7 @@ class FineTuningJob(PackedJob):
         data = self.data
         return reading_checks.warnings(data.start, data.unknown, data.train, data.max_length)
 
-    def advice(self, config: RunConfig) -> Advice:
+    def advice(self, config: RunConfig) -> Defaults:
         network, rows = self.start.config.network, len(self.train.examples)
         lr = fine_tuning_rate(network.width)
         # A small file has few steps to make its progress in, so each step goes further. Still
@@ -111,7 +113,7 @@ class FineTuningJob(PackedJob):
         grows = (
             self.probes and is_whole and isinstance(network, TransformerConfig) and not is_partial
         )
-        return Advice(settings, fewest, (epochs, 20), most_growth=4 if grows else 1)
+        return Defaults(settings, fewest, (epochs, 20), most_growth=4 if grows else 1)
 
     def load(self, config: RunConfig) -> Load:
         return super().load(config)._replace(models_kept=int(bool(self.data.folds)))
@@ -119,7 +121,9 @@ class FineTuningJob(PackedJob):
     def plan_batches(self) -> None:
         """The folds' batches are planned with the run's, so that they share its compiled step."""
         train, folds = self.config.train, self.data.folds
-        self._legs = [Leg(np.arange(len(self.sizes)), self.order(self.config), train.steps or 0)]
+        self._legs = [
+            FoldRun(np.arange(len(self.sizes)), self.order(self.config), train.steps or 0)
+        ]
         self._legs += [cross_validation.leg_without(fold, self.train, train) for fold in folds]
         self._chain = ChainedOrder(self._legs)
         self.plan = self.plan_for(self._chain, self._chain.starts[-1])
@@ -229,7 +233,7 @@ class FineTuningJob(PackedJob):
         if hosts.is_first():
             self.data.memory.save_with(self.train.examples, run.trained_on)
 
-    def score(self, saved: Any, examples: int) -> Findings:
+    def score(self, saved: Any, examples: int) -> EvalResults:
         data = self.data
         if data.held_out.examples:
             scored, outputs = data.held_out, data.held_out.outputs(saved, self.mesh)
@@ -239,7 +243,7 @@ class FineTuningJob(PackedJob):
         elif data.folds:
             scored, outputs = data.all_folds, self._cross_validated
         else:
-            return Findings({}, {})
+            return EvalResults({}, {})
         has_baselines = isinstance(scored, Sequences) and not data.is_plain
         baselines = self._baselines(scored) if has_baselines else {}
         found = verdict.findings(self.config, data, scored, outputs, baselines)

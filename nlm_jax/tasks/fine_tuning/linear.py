@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from nlm_jax.data.packing import power_of_two
+from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.training.programs import lowered
 
 Features: TypeAlias = Float[np.ndarray, "items features"] | scipy.sparse.csr_matrix

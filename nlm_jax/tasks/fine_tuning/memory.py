@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, UInt64
 
-from nlm_jax.data.examples import Example
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.files import atomically
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
 from nlm_jax.hub.blueprint import Blueprint

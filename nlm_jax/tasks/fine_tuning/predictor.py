@@ -9,13 +9,14 @@ from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
-from nlm_jax.data.covering import every_shape
-from nlm_jax.data.examples import OF_LABELS, Example
-from nlm_jax.data.inputs import Texts
+from nlm_jax.data.batching.covering import every_shape
+from nlm_jax.data.layouts.examples import OF_LABELS, Example
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, suggestion
+from nlm_jax.evaluation import abstaining
 from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.inference import explanation
 from nlm_jax.tasks.base.predictor import Examples, Prediction, Predictor
-from nlm_jax.tasks.fine_tuning import abstaining, explanation
 from nlm_jax.tasks.fine_tuning.split import Split
 
 if TYPE_CHECKING:

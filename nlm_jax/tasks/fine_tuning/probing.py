@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.sharding import put
+from nlm_jax.runtime.sharding import put
 from nlm_jax.tasks.fine_tuning.linear import LinearProblem, with_round_rows
 
 # A probe with a weaker penalty fits the rows outright, and leaves the encoder nothing to learn.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nlm_jax.data.examples import Example
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.tasks.fine_tuning.sequence import Documents, Sequences

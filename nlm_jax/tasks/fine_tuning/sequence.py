@@ -9,12 +9,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, Shaped
 
 from nlm_jax.config.run import FOLDS
-from nlm_jax.data.examples import Example
-from nlm_jax.data.packing import EMPTY, Placement, fill
+from nlm_jax.data.batching.packing import EMPTY, Placement, fill
+from nlm_jax.data.layouts.examples import Example
+from nlm_jax.evaluation.calibration import Calibration, Decisions
+from nlm_jax.evaluation.intervals import Scorer
+from nlm_jax.inference.forward import features_for, outputs_for
 from nlm_jax.models import SequenceClassifier
-from nlm_jax.tasks.base.inference import features_for, outputs_for
-from nlm_jax.tasks.base.intervals import Scorer
-from nlm_jax.tasks.fine_tuning.calibration import Calibration, Decisions
 from nlm_jax.tasks.fine_tuning.linear import LinearProblem
 from nlm_jax.tasks.fine_tuning.probing import Probe
 from nlm_jax.tasks.fine_tuning.split import Split

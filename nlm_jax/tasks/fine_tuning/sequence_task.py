@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from nlm_jax.config.run import DataConfig, RunConfig, Source
-from nlm_jax.data.columns import Columns, LabelKind
-from nlm_jax.data.examples import Dataset, Example, read_dataset
+from nlm_jax.data.layouts.columns import Columns, LabelKind
+from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
 from nlm_jax.errors import BadText, NlmError
+from nlm_jax.evaluation.calibration import Calibration, Decisions
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.tasks.fine_tuning.calibration import Calibration, Decisions
 from nlm_jax.tasks.fine_tuning.sequence import Documents, Outputs, Sequences, Targets
 from nlm_jax.tasks.fine_tuning.task import FINE_TUNING_SETTINGS, EncoderTask
 

@@ -8,10 +8,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from nlm_jax.data.examples import Example
-from nlm_jax.data.packing import Lengths, Placement
-from nlm_jax.tasks.base.intervals import Scorer
-from nlm_jax.tasks.fine_tuning.calibration import Calibration, Decisions
+from nlm_jax.data.batching.packing import Lengths, Placement
+from nlm_jax.data.layouts.examples import Example
+from nlm_jax.evaluation.calibration import Calibration, Decisions
+from nlm_jax.evaluation.intervals import Scorer
 from nlm_jax.tasks.fine_tuning.probing import Probe
 
 

@@ -12,12 +12,12 @@ from jaxtyping import Int
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
-from nlm_jax.data.columns import Columns, as_trained
-from nlm_jax.data.examples import Dataset, Example
+from nlm_jax.data.layouts.columns import Columns, as_trained
+from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.sharding import AnyMesh
+from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.start import Begun
 from nlm_jax.tasks.base.task import COMMON_SETTINGS, Sketch, Summary, Task
 from nlm_jax.tasks.fine_tuning.job import FineTuningJob

@@ -7,10 +7,11 @@ import numpy as np
 from jaxtyping import Float
 
 from nlm_jax.config.run import FOLDS, RunConfig
-from nlm_jax.tasks.base.intervals import Intervals, for_more_rows, intervals
-from nlm_jax.tasks.base.job import Findings
-from nlm_jax.tasks.base.metrics import merit
-from nlm_jax.tasks.fine_tuning import abstaining, reading_checks
+from nlm_jax.evaluation import abstaining
+from nlm_jax.evaluation.intervals import Intervals, for_more_rows, intervals
+from nlm_jax.evaluation.metrics import selection_score
+from nlm_jax.tasks.base.job import EvalResults
+from nlm_jax.tasks.fine_tuning import reading_checks
 from nlm_jax.tasks.fine_tuning.data import FineTuningData
 from nlm_jax.tasks.fine_tuning.split import Split
 
@@ -32,7 +33,7 @@ def findings(
     scored: Split,
     outputs: Float[np.ndarray, "some outputs"],
     baselines: dict[str, dict[str, float]],
-) -> Findings:
+) -> EvalResults:
     distinct = len(np.unique(data.groups(scored.examples, slice(None))))
     ranges = intervals(scored.scorer(outputs), len(scored.examples), distinct)
     if not data.held_out.examples:
@@ -54,14 +55,14 @@ def findings(
     warnings = [
         _lost_to(name, theirs[metric], headline, _remedy(name, config, data))
         for name, theirs in baselines.items()
-        if merit(metric, theirs, lower) > merit(metric, results, lower)
+        if selection_score(metric, theirs, lower) > selection_score(metric, results, lower)
     ]
     details = scored.mistakes(outputs) | {"baseline": data.task.guess}
     if decisions:
         by_row = decisions.by_row(len(outputs))
         details |= {"decisions": decisions, "decisions_by_row": by_row}
         details["abstaining"] = abstaining.advice(by_row)
-    return Findings(results, details, warnings)
+    return EvalResults(results, details, warnings)
 
 
 def _headline(

@@ -9,13 +9,13 @@ from jaxtyping import Int, PRNGKeyArray
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.packing import Placement, Shape
-from nlm_jax.data.token_cache import TokenFile
+from nlm_jax.data.batching.packing import Placement, Shape
+from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.decoding.generate import Strategy
 from nlm_jax.decoding.uncached import check_causal
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.parameters import count_parameters
-from nlm_jax.sharding import AnyMesh
+from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.job import PackedJob, for_the_layout
 from nlm_jax.tasks.base.task import COMMON_SETTINGS, Sketch
 from nlm_jax.tasks.generative.next_token import Sequences, summed_loss

@@ -9,11 +9,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.packing import Lengths, Placement
+from nlm_jax.data.batching.packing import Lengths, Placement
+from nlm_jax.inference.forward import batches, summed
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.models import Seq2Seq
 from nlm_jax.models.bilm import BiLM
-from nlm_jax.tasks.base.inference import batches, summed
 
 
 class Sequences(Protocol):

@@ -12,10 +12,10 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.inference.scoring import Scored, log_probabilities
+from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.models import Seq2Seq
 from nlm_jax.tasks.base.predictor import Predictor
-from nlm_jax.tasks.generative.scoring import Scored, log_probabilities
-from nlm_jax.tasks.generative.text_generator import TextGenerator
 
 
 class GenerativePredictor(Predictor, ABC):

@@ -8,12 +8,12 @@ from jaxtyping import Int
 
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import DataConfig, TrainConfig
-from nlm_jax.data.conversations import with_requests
-from nlm_jax.data.inputs import InputLayout, Texts
-from nlm_jax.data.table import Table
+from nlm_jax.data.formats.table import Table
+from nlm_jax.data.layouts.conversations import with_requests
+from nlm_jax.data.layouts.inputs import InputLayout, Texts
 from nlm_jax.errors import excerpts
 from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.sharding import AnyMesh
+from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.base.task import Sketch, Task
 from nlm_jax.tasks.generative.job import NEXT_TOKEN_SETTINGS, next_token_sketch

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 from jax.sharding import Mesh
 
 from nlm_jax.config.run import DataConfig, RunConfig, Source
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.corpus import read_any_corpus
-from nlm_jax.data.token_ids import TokenArrays
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.corpus import read_any_corpus
+from nlm_jax.data.layouts.token_ids import TokenArrays
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks.base.plain_text import PlainTextTask
 from nlm_jax.tasks.base.start import Begun

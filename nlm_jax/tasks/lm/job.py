@@ -9,19 +9,19 @@ import numpy as np
 
 from nlm_jax import console
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.token_cache import TokenFile
+from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.models import Decoder
 from nlm_jax.models.cost import training_flops
-from nlm_jax.tasks.base.job import NOTHING_HELD_OUT, Advice, Findings
+from nlm_jax.tasks.base.job import NOTHING_HELD_OUT, Defaults, EvalResults
 from nlm_jax.tasks.base.mixture import Mixture
 from nlm_jax.tasks.base.plain_text import Corpora, Part, read_corpora
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.base.task import Task
 from nlm_jax.tasks.generative.job import GenerativeJob
 from nlm_jax.tasks.generative.next_token import mean_loss
-from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tasks.lm.tokenising import tokenised
 from nlm_jax.tasks.lm.windows import (
     METRICS,
@@ -109,7 +109,7 @@ class LanguageModelJob(GenerativeJob):
         held_out = np.concatenate([windows.sizes for windows in self.held_out])
         return [*lines, line("Evaluation", held_out) if held_out.size else NOTHING_HELD_OUT]
 
-    def advice(self, config: RunConfig) -> Advice:
+    def advice(self, config: RunConfig) -> Defaults:
         tokens, width = 1024 if self.start.is_trained else 2048, self.start.config.network.width
         settings: dict[str, Any] = {
             "train.batch_size": min(
@@ -123,8 +123,8 @@ class LanguageModelJob(GenerativeJob):
         if "train.loss_on" in self.task.settings:
             settings["train.loss_on"] = self.loss_on
         if self.start.is_trained:
-            return Advice(settings, fewest_steps=100, epochs=(1, 5))
-        return Advice(settings, fewest_steps=1000, epochs=(1, 100))
+            return Defaults(settings, fewest_steps=100, epochs=(1, 5))
+        return Defaults(settings, fewest_steps=1000, epochs=(1, 100))
 
     def work(self) -> Work:
         tokens = self.mixture.mean_size
@@ -148,15 +148,15 @@ class LanguageModelJob(GenerativeJob):
         of_chats = {"loss_on": self.loss_on} if self.has_replies else {}
         self.export(path, model, details | {"chat": self.has_chats} | of_chats)
 
-    def score(self, saved: Decoder, examples: int) -> Findings:
+    def score(self, saved: Decoder, examples: int) -> EvalResults:
         cost = self.cost(saved, examples) | self.mixture.results(self.order(self.config), examples)
         if not (results := self.evaluate(saved)):
-            return Findings(cost, {})
+            return EvalResults(cost, {})
         size = max(self.start.tokenizer.vocab_size, self.start.config.network.vocab_size)
         counts = self.mixture.token_counts([windows.counts(size) for windows in self.sources])
         baseline = self._over_sources(partial(unigram_loss, counts))
         guess = "ignores the context, and goes by how common each token is in training"
-        return Findings(
+        return EvalResults(
             results | {"baseline": baseline} | cost, {"baseline": guess} | self.samples(saved)
         )
 

@@ -8,15 +8,15 @@ import scipy.special
 from nlm_jax import console
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
-from nlm_jax.data.choices import holds_choices, read_choices
-from nlm_jax.data.corpus import read_any_corpus
+from nlm_jax.data.layouts.choices import holds_choices, read_choices
+from nlm_jax.data.layouts.corpus import read_any_corpus
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import BadText, NlmError
+from nlm_jax.inference.scoring import Scored
+from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.tasks.base.job import announced
 from nlm_jax.tasks.generative.next_token import mean_loss
 from nlm_jax.tasks.generative.predictor import GenerativePredictor
-from nlm_jax.tasks.generative.scoring import Scored
-from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tasks.lm.tokenising import tokenised
 from nlm_jax.tasks.lm.windows import length_for, metrics, nothing_in, windows_of
 

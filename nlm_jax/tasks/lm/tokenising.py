@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from nlm_jax.data.conversations import Message, parsed
-from nlm_jax.data.corpus import Corpus, Passage
-from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
-from nlm_jax.data.token_ids import COLUMN, NO_LOSS, TokenArrays
+from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
+from nlm_jax.data.layouts.conversations import Message, parsed
+from nlm_jax.data.layouts.corpus import Corpus, Passage
+from nlm_jax.data.layouts.token_ids import COLUMN, NO_LOSS, TokenArrays
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.tokenizers import Tokenizer

@@ -8,10 +8,10 @@ from jaxtyping import Float, Int
 
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.packing import EMPTY, Lengths, Placement, lay_out
-from nlm_jax.data.token_cache import TokenFile
+from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, lay_out
+from nlm_jax.data.batching.token_cache import TokenFile
+from nlm_jax.evaluation.metrics import perplexity
 from nlm_jax.models.cost import training_flops
-from nlm_jax.tasks.base.metrics import perplexity
 
 METRICS = ("perplexity", "loss")
 

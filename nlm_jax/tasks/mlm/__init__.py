@@ -9,11 +9,11 @@ from jaxtyping import Int
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import RunConfig, TrainConfig
-from nlm_jax.data.inputs import Texts
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import excerpts
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder
-from nlm_jax.sharding import AnyMesh
+from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.plain_text import PlainTextTask
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.base.start import Begun

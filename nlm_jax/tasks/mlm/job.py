@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.packing import EMPTY, Placement
+from nlm_jax.data.batching.packing import EMPTY, Placement
 from nlm_jax.errors import NlmError
 from nlm_jax.models import MaskedLanguageModel
 from nlm_jax.models.cost import training_flops
 from nlm_jax.tasks.base.job import (
     NOTHING_HELD_OUT,
-    Advice,
-    Findings,
+    Defaults,
+    EvalResults,
     PackedJob,
     describe_new,
     for_the_layout,
@@ -105,7 +105,7 @@ class PreTrainingJob(PackedJob):
         is_scored = any(text.can_be_scored for text in self.held_out)
         return [*lines, line("Evaluation", self.held_out_spans) if is_scored else NOTHING_HELD_OUT]
 
-    def advice(self, config: RunConfig) -> Advice:
+    def advice(self, config: RunConfig) -> Defaults:
         width = max(self.start.config.network.width, 128)
         settings = {
             "train.batch_size": min(max(4, round(2048 / self.mixture.mean_size)), len(self.sizes)),
@@ -115,8 +115,8 @@ class PreTrainingJob(PackedJob):
             "optim.lr": (0.04 if self.start.is_trained else 0.2) / width,
         }
         if self.start.is_trained:
-            return Advice(settings, fewest_steps=100, epochs=(3, 20))
-        return Advice(settings, fewest_steps=5000, epochs=(1, 100))
+            return Defaults(settings, fewest_steps=100, epochs=(3, 20))
+        return Defaults(settings, fewest_steps=5000, epochs=(1, 100))
 
     def work(self) -> Work:
         tokens, share = self.mixture.mean_size, self.train.masking.share
@@ -151,10 +151,10 @@ class PreTrainingJob(PackedJob):
         whole_words = self.texts[0].word_starts is not None
         self.export(path, model, details | masking | {"whole_words": whole_words})
 
-    def score(self, saved: MaskedLanguageModel, examples: int) -> Findings:
+    def score(self, saved: MaskedLanguageModel, examples: int) -> EvalResults:
         drawn = self.mixture.results(self.order(self.config), examples)
         if not (results := self.evaluate(saved)):
-            return Findings(drawn, {})
+            return EvalResults(drawn, {})
         size = self.start.tokenizer.vocab_size
         counts = self.mixture.token_counts([text.tokens.counts(size) for text in self.texts])
         guess = "ignores the context, and goes by how common each token is in training"
@@ -163,4 +163,6 @@ class PreTrainingJob(PackedJob):
             f"positions{', plus the next-sentence loss' * self.pairs}."
         )
         baseline = self._over_sources(lambda text: text.baseline(counts))
-        return Findings(results | {"baseline": baseline} | drawn, {"baseline": guess, "note": note})
+        return EvalResults(
+            results | {"baseline": baseline} | drawn, {"baseline": guess, "note": note}
+        )

@@ -11,13 +11,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
-from nlm_jax.data.covering import cover
-from nlm_jax.data.packing import EMPTY, Placement, fill, token_places
+from nlm_jax.data.batching.covering import inference_batches
+from nlm_jax.data.batching.packing import EMPTY, Placement, fill, token_places
+from nlm_jax.evaluation.metrics import perplexity
 from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.inference.forward import summed
 from nlm_jax.models import MaskedLanguageModel
-from nlm_jax.sharding import row_devices
-from nlm_jax.tasks.base.inference import summed
-from nlm_jax.tasks.base.metrics import perplexity
+from nlm_jax.runtime.sharding import row_devices
 from nlm_jax.tasks.mlm.masking import Masking
 from nlm_jax.tasks.mlm.spans import ALONE, JoinedSpans, Spans
 from nlm_jax.tokenizers.encoded import Encoded
@@ -65,7 +65,7 @@ class MaskedText:
 
     def _scored(self) -> Iterator[dict[str, Any]]:
         """Batches that hold each example once. Only positions that show [MASK] have weight."""
-        for number, (placement, length) in enumerate(cover(self.spans.sizes)):
+        for number, (placement, length) in enumerate(inference_batches(self.spans.sizes)):
             batch = self.fill(placement, length, [SCORING_SEED, number])
             shown = np.take_along_axis(batch["inputs"]["ids"], batch["inputs"]["masked"], 1)
             yield batch | {"weights": batch["weights"] * (shown == self.masking.mask_id)}

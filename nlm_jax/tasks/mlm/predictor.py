@@ -12,14 +12,14 @@ from jaxtyping import Array, Float, Int
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
-from nlm_jax.data.corpus import read_corpus
-from nlm_jax.data.covering import every_shape
-from nlm_jax.data.inputs import Texts
-from nlm_jax.data.packing import fill_tokens, power_of_two, token_places
+from nlm_jax.data.batching.covering import every_shape
+from nlm_jax.data.batching.packing import fill_tokens, power_of_two, token_places
+from nlm_jax.data.layouts.corpus import read_corpus
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.reading import NO_MASK
 from nlm_jax.errors import BadText, NlmError
+from nlm_jax.inference.forward import batches, results
 from nlm_jax.models import MaskedLanguageModel
-from nlm_jax.tasks.base.inference import batches, results
 from nlm_jax.tasks.base.predictor import Examples, Predictor
 from nlm_jax.tasks.mlm.masked_text import USUAL_LENGTH, MaskedText, indices_of
 from nlm_jax.tasks.mlm.spans import Spans, tokenised

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from nlm_jax.data.corpus import Passage
+from nlm_jax.data.layouts.corpus import Passage
 from nlm_jax.tokenizers.parts import PART, parts
 
 END_OF_DOCUMENT = ""

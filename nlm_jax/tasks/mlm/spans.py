@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from nlm_jax.data.corpus import Corpus
-from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
+from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
+from nlm_jax.data.layouts.corpus import Corpus
 from nlm_jax.tasks.mlm.sentences import END_OF_DOCUMENT, sentences
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.windows import no_room

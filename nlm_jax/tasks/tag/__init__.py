@@ -11,11 +11,11 @@ from jaxtyping import Int
 
 from nlm_jax import console
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
-from nlm_jax.data.columns import Columns
-from nlm_jax.data.entities import OUTSIDE, Entity, with_prefixes
-from nlm_jax.data.examples import Dataset, Example
-from nlm_jax.data.inputs import Texts
-from nlm_jax.data.tagged import read_tagged
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.entities import OUTSIDE, Entity, with_prefixes
+from nlm_jax.data.layouts.examples import Dataset, Example
+from nlm_jax.data.layouts.inputs import Texts
+from nlm_jax.data.layouts.tagged import read_tagged
 from nlm_jax.errors import NlmError, excerpts, listing
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.folder import ModelFolder

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from nlm_jax import console
-from nlm_jax.data.examples import Example
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import listing
 from nlm_jax.tasks.tag.texts import word_spans
 from nlm_jax.tokenizers import Tokenizer, adapting

@@ -12,18 +12,18 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.data.entities import OUTSIDE, Entity, entities_in
-from nlm_jax.data.examples import Example
-from nlm_jax.data.packing import EMPTY, Placement, fill_tokens, token_places
-from nlm_jax.data.tagged import in_characters
+from nlm_jax.data.batching.packing import EMPTY, Placement, fill_tokens, token_places
+from nlm_jax.data.layouts.entities import OUTSIDE, Entity, entities_in
+from nlm_jax.data.layouts.examples import Example
+from nlm_jax.data.layouts.tagged import in_characters
 from nlm_jax.errors import listing
+from nlm_jax.evaluation import metrics
+from nlm_jax.evaluation.calibration import Calibration, temperature_scaling
+from nlm_jax.evaluation.intervals import Scorer
+from nlm_jax.evaluation.mistakes import Mistake, worst, worst_classes_first
+from nlm_jax.inference.forward import token_features_for, token_outputs_for
 from nlm_jax.models import TokenClassifier
-from nlm_jax.tasks.base import metrics
-from nlm_jax.tasks.base.inference import token_features_for, token_outputs_for
-from nlm_jax.tasks.base.intervals import Scorer
-from nlm_jax.tasks.fine_tuning.calibration import Calibration, temperature_scaling
 from nlm_jax.tasks.fine_tuning.linear import LinearProblem
-from nlm_jax.tasks.fine_tuning.mistakes import Mistake, worst, worst_classes_first
 from nlm_jax.tasks.fine_tuning.probing import Probe
 from nlm_jax.tasks.fine_tuning.split import Split
 from nlm_jax.tokenizers.located import Located

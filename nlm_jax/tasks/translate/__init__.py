@@ -6,10 +6,10 @@ from typing import ClassVar
 from jax.sharding import Mesh
 
 from nlm_jax.config.run import DataConfig, RunConfig, Source
-from nlm_jax.data import names
-from nlm_jax.data.columns import Columns, choose_columns
-from nlm_jax.data.pairs import Pairs, read_pairs
-from nlm_jax.data.table import Table
+from nlm_jax.data.formats import names
+from nlm_jax.data.formats.table import Table
+from nlm_jax.data.layouts.columns import Columns, choose_columns
+from nlm_jax.data.layouts.pairs import Pairs, read_pairs
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks.base.start import Begun

@@ -9,13 +9,13 @@ import numpy as np
 
 from nlm_jax.config.networks import Seq2SeqConfig
 from nlm_jax.config.run import DecodeConfig, RunConfig
+from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.models import EncoderDecoder
-from nlm_jax.tasks.base.job import NOTHING_HELD_OUT, Advice, Findings, announced
+from nlm_jax.tasks.base.job import NOTHING_HELD_OUT, Defaults, EvalResults, announced
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.base.task import Task
 from nlm_jax.tasks.generative.job import GenerativeJob
 from nlm_jax.tasks.generative.next_token import mean_loss
-from nlm_jax.tasks.generative.text_generator import TextGenerator
 from nlm_jax.tasks.translate.translations import METRICS, Translations, metrics, tokenised
 
 SAMPLES = 20
@@ -65,7 +65,7 @@ class TranslationJob(GenerativeJob):
                 ]
         return lines if self.held_out else [*lines, NOTHING_HELD_OUT]
 
-    def advice(self, config: RunConfig) -> Advice:
+    def advice(self, config: RunConfig) -> Defaults:
         width = max(self.start.config.network.width, 128)
         settings = {
             "train.batch_tokens": 512 if self.start.is_trained else 1024,
@@ -76,8 +76,8 @@ class TranslationJob(GenerativeJob):
         if isinstance(self.start.config.network, Seq2SeqConfig):
             settings["optim.lr"] = (0.2 if self.start.is_trained else 0.8) / max(width, 256)
         if self.start.is_trained:
-            return Advice(settings, fewest_steps=150, epochs=(1, 10))
-        return Advice(settings, fewest_steps=3000, epochs=(3, 100))
+            return Defaults(settings, fewest_steps=150, epochs=(1, 10))
+        return Defaults(settings, fewest_steps=3000, epochs=(3, 100))
 
     def evaluate(self, model: EncoderDecoder) -> dict[str, float]:
         """Greedy, whatever the final score is decoded with, since this is done again and again."""
@@ -111,10 +111,10 @@ class TranslationJob(GenerativeJob):
         }
         self.export(path, model, details)
 
-    def score(self, saved: EncoderDecoder, examples: int) -> Findings:
+    def score(self, saved: EncoderDecoder, examples: int) -> EvalResults:
         results, outputs = self._translate(self.config.decode, saved)
         if not results:
-            return Findings(self.cost(saved, examples), {})
+            return EvalResults(self.cost(saved, examples), {})
         sources, targets = zip(*self.references, strict=True)
         copied = metrics(sources, targets, **vars(self.config.eval))
         results["baseline"] = {name: copied[name] for name in ("bleu", "chrf")}
@@ -124,7 +124,7 @@ class TranslationJob(GenerativeJob):
             "evaluation loss has none."
         )
         rows = list(zip(sources, targets, outputs, strict=True))
-        return Findings(
+        return EvalResults(
             results | self.cost(saved, examples),
             {
                 "baseline": "copies the source",

@@ -6,12 +6,12 @@ import numpy as np
 
 from nlm_jax import console
 from nlm_jax.config.run import RunConfig, Source
-from nlm_jax.data.pairs import read_pairs
+from nlm_jax.data.layouts.pairs import read_pairs
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import NlmError
+from nlm_jax.inference.scoring import Scored
 from nlm_jax.tasks.generative.next_token import mean_loss
 from nlm_jax.tasks.generative.predictor import GenerativePredictor
-from nlm_jax.tasks.generative.scoring import Scored
 from nlm_jax.tasks.translate.translations import Translations, metrics, tokenised
 
 

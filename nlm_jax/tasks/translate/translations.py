@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Bool
 
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.packing import Placement, lay_out
-from nlm_jax.data.pairs import Pairs
-from nlm_jax.data.token_cache import Run, TokenFile, cached_tokens
+from nlm_jax.data.batching.packing import Placement, lay_out
+from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
+from nlm_jax.data.layouts.pairs import Pairs
 from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.models.cost import training_flops
 from nlm_jax.tokenizers.scripts import IDEOGRAPHS, OTHER_UNSPACED

@@ -10,13 +10,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.lines import tokenised_lines
-from nlm_jax.data.packing import round_up
+from nlm_jax.data.batching.packing import round_up
+from nlm_jax.data.layouts.lines import tokenised_lines
 from nlm_jax.errors import NlmError
 from nlm_jax.models.word2vec import Word2Vec
 from nlm_jax.parameters import Parameters
-from nlm_jax.sharding import row_devices
-from nlm_jax.tasks.base.job import NOTHING_HELD_OUT, Advice, Findings, Job
+from nlm_jax.runtime.sharding import row_devices
+from nlm_jax.tasks.base.job import NOTHING_HELD_OUT, Defaults, EvalResults, Job
 from nlm_jax.tasks.base.plain_text import read_corpora
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.base.task import Task
@@ -76,7 +76,7 @@ class Word2VecJob(Job):
         held_out = self.held_out.sizes.sum()
         return [*lines, f"Evaluation on {held_out:,} known words" if held_out else NOTHING_HELD_OUT]
 
-    def advice(self, config: RunConfig) -> Advice:
+    def advice(self, config: RunConfig) -> Defaults:
         settings = {
             "train.batch_tokens": int(np.clip(self.train.sizes.sum() // 100, 256, 8192)),
             "train.precision": "float32",
@@ -84,7 +84,7 @@ class Word2VecJob(Job):
             "optim.beta2": 0.0,  # which plain descent does not have
             "optim.lr": 0.025 if self.objective.config.objective == "skip-gram" else 0.05,
         }
-        return Advice(settings, fewest_steps=1500, epochs=(5, 100))
+        return Defaults(settings, fewest_steps=1500, epochs=(5, 100))
 
     def work(self) -> Work:
         words, config = float(self.train.sizes.mean()), self.objective.config
@@ -123,7 +123,7 @@ class Word2VecJob(Job):
     def save(self, path: Path, model: Word2Vec) -> None:
         self.export(path, model, {"task": "word2vec", "text": self.corpus.columns.text})
 
-    def score(self, saved: Word2Vec, examples: int) -> Findings:
+    def score(self, saved: Word2Vec, examples: int) -> EvalResults:
         results: dict[str, Any] = self.evaluate(saved)
         if results:
             results["baseline"] = {"loss": self.objective.baseline()}
@@ -135,4 +135,4 @@ class Word2VecJob(Job):
             "sample_columns": ("word", "nearest"),
             "samples": list(zip(words, near, strict=True)),
         }
-        return Findings(results, details | {"baseline": "gives every pair of words one score"})
+        return EvalResults(results, details | {"baseline": "gives every pair of words one score"})

@@ -11,12 +11,12 @@ from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
 from nlm_jax.config.networks import Word2VecConfig
-from nlm_jax.data.packing import round_up
-from nlm_jax.data.token_cache import TokenFile
+from nlm_jax.data.batching.packing import round_up
+from nlm_jax.data.batching.token_cache import TokenFile
+from nlm_jax.inference.forward import summed
 from nlm_jax.ops.linear import matmul
 from nlm_jax.parameters import Parameters, split_parameters
-from nlm_jax.sharding import row_devices
-from nlm_jax.tasks.base.inference import summed
+from nlm_jax.runtime.sharding import row_devices
 
 METRICS = ("loss",)
 ROW = 32  # words, which share as many negative samples

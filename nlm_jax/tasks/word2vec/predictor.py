@@ -6,8 +6,8 @@ from typing import Any, Self
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
-from nlm_jax.data.text import composed
-from nlm_jax.data.word_sets import read_word_set
+from nlm_jax.data.formats.text import composed
+from nlm_jax.data.layouts.word_sets import read_word_set
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.models.word2vec import Word2Vec
 from nlm_jax.tasks.base.predictor import Examples, Predictor

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from nlm_jax.data.word_sets import WordSet
+from nlm_jax.data.layouts.word_sets import WordSet
 from nlm_jax.errors import NlmError, did_you_mean, excerpt
-from nlm_jax.tasks.base.metrics import spearman
-from nlm_jax.tasks.base.vectors import normalized
+from nlm_jax.evaluation.metrics import spearman
+from nlm_jax.inference.vectors import normalized
 
 NEIGHBOURS = 10
 COSINES_AT_ONCE = 2**25

@@ -1,0 +1,1 @@
+"""From tokenised examples to batches: their order, packing and shapes."""

@@ -1,0 +1,162 @@
+"""JSON Lines, and the JSON layouts in which programs such as pandas write a table."""
+
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from nlm_jax.data.formats import label_studio
+from nlm_jax.data.formats.limits import DEEPEST_NESTING, LONGEST_RECORD, TOO_LONG, too_deep
+from nlm_jax.data.formats.table import HEAD, Row, Table
+from nlm_jax.data.formats.text import TextFile, tidy
+from nlm_jax.data.formats.values import Literal, Nested
+from nlm_jax.errors import NlmError
+
+Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well
+HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+RARE_FIELDS = "rare fields"
+
+
+class _Object(dict[str, Any]):
+    line = 1
+
+
+def _parsed(path: str, text: str, **hooks: Any) -> Any:
+    """Numbers stay as they were written. NaN is how pandas writes an empty cell."""
+    hooks |= {"parse_int": Literal, "parse_float": Literal, "parse_constant": lambda _: None}
+    try:
+        return json.loads(text, strict=False, **hooks)
+    except RecursionError:
+        raise too_deep(path) from None
+
+
+def json_lines(file: TextFile) -> Iterator[Record]:
+    for number, line in enumerate(file, 1):
+        try:
+            yield number, _parsed(str(file.path), line)
+        except json.JSONDecodeError:
+            yield from [(number, None)] * bool(line.strip())
+
+
+def document_records(file: TextFile) -> list[Record]:
+    lines = _opening_lines(text := "".join(file.blocks()))
+
+    def placed(pairs: list[tuple[str, Any]]) -> _Object:
+        (found := _Object(pairs)).line = next(lines)
+        return found
+
+    try:
+        records = _rows_in(_parsed(str(file.path), text, object_pairs_hook=placed))
+    except json.JSONDecodeError as error:
+        why = f"{error.msg.removesuffix(' at')} at character {error.colno:,}"
+        raise NlmError(
+            f"{file.path}, line {error.lineno}: this is not valid JSON ({why}).\n"
+            "Mend it, or write one object on each line."
+        ) from error
+    plain = label_studio.as_records(records) or records
+    return [(getattr(record, "line", 1), new) for record, new in zip(records, plain, strict=True)]
+
+
+def _opening_lines(text: str) -> Iterator[int]:
+    """For messages, the line on which each object opens, in the order in which they close."""
+    line, opened = 1, list[int]()
+    for mark in re.finditer(r'(?s)"(?:[^"\\]++|\\.)*+"|[{}\n]', text):
+        line += mark[0].count("\n")
+        if mark[0] == "{":
+            opened.append(line)
+        elif mark[0] == "}":
+            yield opened.pop()
+
+
+def _rows_in(document: Any) -> list[Any]:
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    if questions := _squad_questions(document):
+        return questions
+    values = list(document.values())
+    wrapped = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(wrapped) == 1 and "text" not in document:
+        return wrapped[0]  # {"data": [{"text": ...}, ...]}
+    names, data = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(data, list):
+        rows = (row if isinstance(row, list) else [] for row in data)
+        return [len(r) == len(names) and dict(zip(map(str, names), r, strict=True)) for r in rows]
+    if not (values and all(isinstance(value, list | dict) for value in values)):
+        return [document]
+    # An object of columns, each a list or keyed by row number; or else an object of rows.
+    columns = [v if isinstance(v, dict) else {str(i): c for i, c in enumerate(v)} for v in values]
+    keys = dict.fromkeys(key for cells in columns for key in cells)
+    if not all(map(str.isdigit, keys)):
+        return values
+    return [{n: cells.get(k) for n, cells in zip(document, columns, strict=True)} for k in keys]
+
+
+def _squad_questions(document: dict[str, Any]) -> list[Any]:
+    """SQuAD nests its questions in the paragraphs of articles."""
+    try:
+        parts = [(article, part) for article in document["data"] for part in article["paragraphs"]]
+        for article, part in parts:
+            for asked in part["qas"]:
+                asked |= {"title": article.get("title"), "context": part.get("context")}
+        return [asked for _, part in parts for asked in part["qas"]]
+    except (KeyError, TypeError, AttributeError):
+        return []
+
+
+def open_records(
+    path: str,
+    records: Callable[[], Iterable[Record]],
+    layout: str,
+    clean: Callable[[str], str] = tidy,
+) -> Table:
+    """They are read twice, since the last may bring a new column."""
+
+    def flat() -> Iterator[tuple[int, dict[str, str] | None]]:
+        for line, record in records():
+            if _is_deeper(record, DEEPEST_NESTING):
+                raise too_deep(path)
+            yield line, dict(_flatten(record, clean)) if isinstance(record, dict) else None
+
+    counts = Counter(name for _, cells in flat() for name in cells or ())
+    # Were each key of a map such as {"user7": 1} a column, memory would be quadratic in the rows.
+    least = max(counts.values()) / 100 if len(counts) > 100 else 0
+    names = dict.fromkeys(n if count > least else RARE_FIELDS for n, count in counts.items())
+    columns = dict.fromkeys(itertools.filterfalse(HALF_A_PAIR.search, names), "")
+    rows = (_row(*record, columns) for record in flat())
+    head = list(itertools.islice(rows, HEAD))
+    return Table(path, tuple(columns), head, notes=[layout], rest=rows)
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inside = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(v, levels - 1) for v in inside if not isinstance(v, str))
+
+
+def _flatten(
+    record: dict[str, Any], clean: Callable[[str], str], prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    """Each value as text. A nested object's keys are joined by dots, as in `review.text`."""
+    for name, value in record.items():
+        if isinstance(value, dict) and list(value) != [label_studio.CHOICES]:
+            yield from _flatten(value, clean, f"{prefix}{name}.")
+        elif isinstance(value, str | None):
+            yield tidy(prefix + name), clean(str(value or ""))
+        else:
+            (cell := Nested(json.dumps(value, ensure_ascii=False))).value = value
+            yield tidy(prefix + name), cell
+
+
+def _row(line: int, cells: dict[str, str] | None, empty: dict[str, str]) -> Row:
+    if cells is None:
+        return Row(line, (), "the row is not a valid JSON object")
+    if sum(map(len, cells.values())) > LONGEST_RECORD:
+        return Row(line, (), TOO_LONG)
+    if any(map(HALF_A_PAIR.search, itertools.chain(cells, cells.values()))):
+        return Row(line, (), "the row is not valid Unicode, as with half of a \\u surrogate pair")
+    if rare := {name: cells.pop(name) for name in list(cells) if name not in empty}:
+        cells[RARE_FIELDS] = json.dumps(rare, ensure_ascii=False)
+    return Row(line, tuple((empty | cells).values()))

@@ -1,0 +1,120 @@
+"""From lines to cells, in files that quote their fields and in files that just contain quotes.
+
+A CSV parser that meets a bare `"` joins the lines up to the next one, and says nothing. So a
+record spans lines here only where those lines do not look like rows of their own.
+"""
+
+import csv
+import itertools
+import re
+import threading
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from copy import copy
+from functools import cached_property
+from typing import Any
+
+from nlm_jax.data.formats.limits import LONGEST_RECORD
+from nlm_jax.data.formats.table import HEAD, Row
+from nlm_jax.data.formats.text import tidy
+from nlm_jax.data.formats.values import is_number
+
+OPEN_QUOTE = "a quote opens here and closes on a later line, which looks like a row of its own"
+ENDLESS_QUOTE = f"a quote opens here, and does not close within {LONGEST_RECORD:,} characters"
+QUOTED = r' *"([^"]|"")*" *'
+_LIMIT_LOCK = threading.Lock()
+
+
+class Splitter:
+    """Splits the lines of one file into rows, which have `width` cells if they are sound."""
+
+    def __init__(self, lines: Iterable[str], mark: str, width: int, quoted: bool | None) -> None:
+        self.lines, self.mark, self.width = lines, mark, width
+        self.guessing = quoted is None and width > 1
+        self.quoted = not (mark == "\t" and self._has_bare_quotes()) if quoted is None else quoted
+
+    def rows(self) -> Iterator[Row]:
+        """An empty row has no cells. A lone "" is not one: so pandas writes an empty text."""
+        (lines,), number = itertools.tee(self.lines, 1), 1  # A copy of a tee looks ahead.
+        while (line := next(copy(lines), None)) is not None:
+            cells, span, problem = self._record(line, lines)
+            row = Row(number, tuple(map(tidy, cells)), problem)
+            yield row if any(row.cells) or line == '""' else Row(number, ())
+            deque(itertools.islice(lines, span), 0)
+            number += span
+
+    def _record(self, first: str, lines: Iterator[str]) -> tuple[list[str], int, str | None]:
+        """The cells of the record that `lines` begin with, how many it takes, and any doubt."""
+        plain = first.split(self.mark)
+        try:
+            is_quoted = self.quoted and '"' in first
+            cells, span = self._by_csv_rules(first, lines) if is_quoted else (plain, 1)
+        except (csv.Error, OverflowError) as error:
+            return plain, 1, ENDLESS_QUOTE if isinstance(error, OverflowError) else None
+        if span == 1 or not self.guessing:
+            return cells, span, None
+        rows = [line.split(self.mark) for line in itertools.islice(copy(lines), span) if line]
+        # With whole rows in between, the lines of the two quotes may be ragged.
+        if not (self._are_rows(rows) or (self.mark != "\t" and self._are_rows(rows[1:-1]))):
+            return cells, span, None
+        return (cells, span, OPEN_QUOTE) if self._quotes_elsewhere else (plain, 1, None)
+
+    def _by_csv_rules(self, first: str, lines: Iterator[str]) -> tuple[list[str], int]:
+        # Spaces are skipped only for a quote's sake, since the offsets of spans count them.
+        skips = '"' in re.sub(f'(^|{re.escape(self.mark)})"(?:[^"]++|"")*+"', "", first)
+        options: Any = {"delimiter": self.mark, "strict": True, "skipinitialspace": skips}
+        try:
+            return _first_record(copy(lines), options)
+        except csv.Error:  # The csv module does not forgive spaces after a closing quote.
+            padding = re.compile(rf'" +(?={re.escape(self.mark)}|$)')
+            mended = (padding.sub('"', line) for line in copy(lines))
+            return _first_record(mended, options)
+
+    def _has_bare_quotes(self) -> bool:
+        """A spreadsheet quotes every cell that has a quote in it. GLUE's TSV files quote none."""
+        has_bare = False
+        for row in (line.split(self.mark) for line in self.lines if '"' in line):
+            if len(row) != self.width:
+                return False
+            has_bare |= any('"' in cell and not re.fullmatch(QUOTED, cell) for cell in row)
+        return has_bare
+
+    def _are_rows(self, rows: list[list[str]]) -> bool:
+        """Texts have commas of their own, so a row also needs a number or a value that recurs."""
+        if not rows or any(len(row) != self.width for row in rows):
+            return False
+        return self.mark == "\t" or any(
+            all(self._counts[at, cell] > 1 for cell in cells) or all(map(is_number, cells))
+            for at, cells in enumerate([*map(tidy, column)] for column in zip(*rows, strict=True))
+        )
+
+    @cached_property
+    def _counts(self) -> Counter[tuple[int, str]]:
+        """A long file may be sorted by its labels, so these lines are spread over all of it."""
+        spread = itertools.islice(self.lines, 0, None, 1 + sum(1 for _ in self.lines) // HEAD)
+        rows = (row for line in spread if len(row := line.split(self.mark)) == self.width)
+        return Counter((at, tidy(c)) for r in rows for at, c in enumerate(r) if c and '"' not in c)
+
+    @cached_property
+    def _quotes_elsewhere(self) -> bool:
+        """Whether some cell of one line is properly quoted, as a program would have written it."""
+        mark = re.escape(self.mark)
+        return any(map(re.compile(f"(^|{mark}){QUOTED}({mark}|$)").search, self.lines))
+
+
+def _first_record(lines: Iterable[str], options: dict[str, Any]) -> tuple[list[str], int]:
+    """The csv module has one limit on a cell's size for the whole process, so that is put back."""
+    with _LIMIT_LOCK:
+        usual = csv.field_size_limit(2 * LONGEST_RECORD)
+        try:
+            return next(reader := csv.reader(_limited(lines), **options)), reader.line_num
+        finally:
+            csv.field_size_limit(usual)
+
+
+def _limited(lines: Iterable[str]) -> Iterator[str]:
+    size = -1
+    for line in lines:
+        if (size := size + len(line) + 1) > LONGEST_RECORD:
+            raise OverflowError
+        yield line + "\n"

@@ -1,0 +1,161 @@
+"""From a file's bytes to text, in whichever encoding it was saved."""
+
+import codecs
+import gzip
+import itertools
+import os
+import re
+import unicodedata
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import chardet
+from chardet import EncodingEra
+
+from nlm_jax.data.formats.limits import LONGEST_RECORD, TOO_LONG, check_unpacked
+from nlm_jax.errors import NlmError, excerpt
+
+BLOCK = 1 << 20
+GZIP = b"\x1f\x8b"
+AS_NUL = "nlm-as-nul"  # No text holds a NUL, so one marks the first byte that does not decode.
+codecs.register_error(AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
+ASCII = re.compile(rb"[\x01-\x7f]*")
+# On 26 small files, each wrong guess had less confidence than this, or a runner-up this close.
+UNSURE, CLOSE = 0.01, 0.8
+
+
+class TextFile:
+    """A file's text, with \\n for every line end. Each pass over its lines reads it again."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path = path
+        self._kept = list(_raw_blocks(path)) if is_pipe(path) else None
+        if begins_with(path, GZIP):
+            deque(self._raw(), 0)  # One that is too large is refused before any of it is kept.
+        self.encoding = encoding or _encoding_of(path, self._raw())
+
+    @classmethod
+    def to_stream(cls, path: Path, encoding: str | None = None) -> Self:
+        """Of a file that may not fit in memory."""
+        if is_pipe(path):
+            raise NlmError(f"{path} is a pipe, but a corpus is read twice.\nSave it to a file.")
+        return cls(path, encoding)
+
+    @cached_property
+    def head(self) -> str:
+        """The first block that is not blank, if there is one."""
+        return next((text for text in self.blocks() if text.strip()), "")
+
+    def __iter__(self) -> Iterator[str]:
+        rest, number = "", 1
+        for block in self.blocks():
+            *lines, rest = (rest + block).split("\n")
+            if len(lines[0] if lines else rest) > LONGEST_RECORD:  # Others are within one block.
+                raise NlmError(f"{self.path}, line {number}: {TOO_LONG}.\nSplit it.")
+            number += len(lines)
+            yield from lines
+        yield from [rest] * bool(rest)
+
+    def blocks(self) -> Iterator[str]:
+        return _decoded(self.path, self._raw(), self.encoding)
+
+    def _raw(self) -> Iterable[bytes]:
+        return _raw_blocks(self.path) if self._kept is None else self._kept
+
+
+def suffix_of(path: Path) -> str:
+    """The one that tells the format: .csv for reviews.CSV.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_pipe(path: Path) -> bool:
+    """Or anything else that can be read only once."""
+    return path.exists() and not path.is_file()
+
+
+def begins_with(path: Path, signature: bytes) -> bool:
+    if is_pipe(path):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(signature)) == signature
+
+
+def _encoding_of(path: Path, blocks: Iterable[bytes]) -> str:
+    """chardet weighs only 16 kB, so it is given the file from about where plain ASCII ends."""
+    raw = b"".join(itertools.islice(itertools.dropwhile(ASCII.fullmatch, blocks), 2))
+    raw = raw[max(0, len(raw) - len(ASCII.sub(b"", raw, count=1)) - 200) :]
+    options: Any = {"encoding_era": EncodingEra.MODERN_WEB, "prefer_superset": True}
+    best, *others = chardet.detect_all(raw, ignore_threshold=True, **options)
+    if (encoding := best["encoding"]) is None:
+        raise NlmError(f"{path} is {best['mime_type']}.\nUnpack it, or save it as plain text.")
+    if encoding.lower().startswith("utf"):
+        return encoding
+    words = [word for word in raw.split() if not word.isascii()]
+    # chardet never lists UTF-8 that has a stray byte. Reading it as UTF-8 names that byte's line.
+    if 2 * sum("\ufffd" in word.decode(errors="replace") for word in words) <= len(words):
+        return "utf-8"
+    least = CLOSE * best["confidence"] if best["confidence"] >= UNSURE else 0
+    for rival in (other["encoding"] for other in others if other["confidence"] >= least):
+        for word in words:
+            ours, theirs = (word.decode(str(name), "replace") for name in (encoding, rival))
+            if ours != theirs:
+                raise NlmError(
+                    f"{path} could be in {encoding}, where it has {excerpt(ours, 30)}, or in "
+                    f"{rival}, where that is {excerpt(theirs, 30)}.\n"
+                    "Name its encoding with --encoding, or save it as UTF-8."
+                )
+    return encoding
+
+
+def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
+    line, held, texts = 1, "", codecs.iterdecode(blocks, encoding, AS_NUL)
+    for number, text in enumerate(itertools.chain(texts, [""])):
+        whole = (held + text).rstrip("\r") if text else held  # The \n of a \r\n may come next.
+        # Not splitlines: U+2028 and form feeds belong to the text that holds them.
+        text, held = re.sub(r"\r+\n|\r", "\n", whole), (held + text)[len(whole) :]
+        line += text.partition("\0")[0].count("\n")
+        if "\0" in text:
+            raise NlmError(
+                f"{path}, line {line}: this is not valid text in {encoding}.\n"
+                "Save the file as UTF-8, or name its encoding with --encoding."
+            )
+        yield text if number else text.lstrip("\ufeff")
+
+
+class _Tidied(str):
+    __slots__ = ("written",)
+    written: str
+
+
+def tidy(cell: str) -> str:
+    """A cell without the spaces around it, and with its accents composed."""
+    if (clean := composed(cell.strip())) == cell:
+        return cell
+    tidied = _Tidied(clean)
+    tidied.written = cell
+    return tidied
+
+
+def verbatim(cell: str) -> str:
+    """A tidied cell as the file has it, which is what character offsets count in."""
+    return cell.written if isinstance(cell, _Tidied) else cell
+
+
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _raw_blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
+        try:
+            while raw := stream.read(BLOCK):
+                if stream is not file:
+                    check_unpacked(path, os.fstat(file.fileno()).st_size, stream.tell())
+                yield raw
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise NlmError(f"{path} is cut off or damaged ({error}).\nCopy it again.") from error

@@ -1,0 +1,1 @@
+"""From tables and texts to each kind of task's examples."""

@@ -1,0 +1,233 @@
+"""Text for a language model. It is streamed, unless it is a table that must be read whole."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from itertools import starmap
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nlm_jax import __version__
+from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data.batching.token_cache import VERSION
+from nlm_jax.data.formats.locations import find_files, only
+from nlm_jax.data.formats.names import SOURCE_AND_TARGET, name_key
+from nlm_jax.data.formats.screening import UNUSED
+from nlm_jax.data.formats.sources import NOT_FILES, holds_records, stream_tables
+from nlm_jax.data.formats.table import Table
+from nlm_jax.data.formats.text import TextFile, composed, is_pipe
+from nlm_jax.data.layouts import token_ids
+from nlm_jax.data.layouts.columns import Columns, choose_columns
+from nlm_jax.data.layouts.conversations import BadConversation, conversation, layout_of, parsed
+from nlm_jax.data.layouts.token_ids import TokenArrays
+from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
+from nlm_jax.errors import NlmError, listing
+from nlm_jax.files import remembered
+from nlm_jax.tokenizers.parts import PART, parts
+
+MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
+
+
+class Passage(NamedTuple):
+    """A whole record, or a part of a text file."""
+
+    text: str
+    first: bool = True  # of its document
+
+
+@dataclass
+class Corpus(Reading):
+    """A text file is one stream. A record, of JSON or a table, is one document."""
+
+    config: DataConfig = field(default_factory=DataConfig)
+    usual: Columns = field(default_factory=Columns)
+    encodings: dict[str, str] = field(default_factory=dict)  # of each text file
+    has_chats: bool = False  # whether each record is a list of messages, as JSON
+    has_ids: bool = False  # whether each record is token ids, as JSON
+    has_labels: bool = False  # whether some record leaves tokens out of the loss
+    largest_id: int = 0
+    characters: int = 0
+    first_passage: int = 0  # its characters; a first record is never held out
+    fingerprint: str = ""
+
+    @property
+    def has_records(self) -> bool:
+        return not self.encodings
+
+    @property
+    def whole(self) -> range:
+        return range(self.characters)
+
+    @cached_property
+    def streams(self) -> list[TextFile]:
+        return [TextFile(Path(path), encoding) for path, encoding in self.encodings.items()]
+
+    @property
+    def has_completions(self) -> bool:
+        """Whether its conversations are prompts with their completions, which need no template."""
+        return self.has_chats and self.columns.text[0].lower() == "prompt"
+
+    def texts(self, span: range) -> Iterator[str]:
+        """Yield the text in a span, without the JSON around a conversation's messages."""
+        for text, _ in self.passages(span):
+            yield from (m["content"] for m in parsed(text)[0]) if self.has_chats else [text]
+
+    def amount(self) -> str:
+        if self.has_ids:
+            return f"token ids up to {self.largest_id:,}, in {self.rows:,} document(s)"
+        kind = "conversation" if self.has_chats else "document" if self.has_records else "stream"
+        return f"{self.characters:,} characters in {self.rows:,} {kind}(s)"
+
+    def split(self, share: float) -> tuple[range, range]:
+        """The characters to train on, and the last `share` of them to hold out."""
+        cut = max(int((1 - share) * self.characters), self.characters - MOST_HELD_OUT)
+        cut = max(cut, self.first_passage) if self.has_records else cut
+        return range(cut), range(cut, self.characters)
+
+    def passages(self, span: range | None = None) -> Iterator[Passage]:
+        """The text in a span of characters. A record goes whole to the span in which it ends."""
+        span, end = self.whole if span is None else span, 0
+        for passage in self._read():
+            if isinstance(passage, BadRow):
+                continue
+            start, end = end, end + len(passage.text)
+            if start >= span.stop:
+                return
+            if self.has_records:
+                if end - 1 in span:
+                    yield passage
+            elif end > span.start:
+                text = passage.text[max(0, span.start - start) : span.stop - start]
+                yield Passage(text, passage.first or start <= span.start)
+
+    def _read(self) -> Iterator[Passage | BadRow]:
+        if self.has_records:
+            yield from self._records()
+        for file in self.streams:
+            yield from _stream(file)
+
+    def _records(self) -> Iterator[Passage | BadRow]:
+        chosen: dict[str, tuple[str, ...]] = {}  # the columns of each file
+        for table in stream_tables(self.source, self.config):
+            if table.path not in chosen and not all(row.problem for row in table.rows):
+                chosen[table.path] = self._choose_columns(table)
+            names = chosen.get(table.path, ("",))
+            for row in table.every_row():
+                found = row.problem or self._passage_of(table.record(row), names)
+                yield BadRow(table.path, row.line, found) if isinstance(found, str) else found
+
+    def _passage_of(self, record: dict[str, str], names: tuple[str, ...]) -> Passage | str:
+        """Return the record as a passage, or what is wrong with it."""
+        if self.has_ids:
+            return Passage(ids) if (ids := token_ids.ids_of(record)) else token_ids.NOT_IDS
+        if not self.has_chats:
+            return Passage(text) if (text := record.get(names[0], "")).strip() else EMPTY_TEXT
+        if record.get("answer") in UNUSED:
+            return "the answer is not accept"
+        try:
+            return Passage(conversation(record, names))
+        except BadConversation as error:
+            return str(error)
+
+    def _choose_columns(self, table: Table) -> tuple[str, ...]:
+        keys, stated = set(map(name_key, table.columns)), bool(self.config.text)
+        usual = self.columns if self.columns.text else self.usual
+        names = None if stated else layout_of(table.columns)
+        could_be_ids = not (stated or names or keys & {"text", "content"})
+        asks_for_ids = could_be_ids or self.config.text == (token_ids.COLUMN,)
+        if is_ids := asks_for_ids and token_ids.COLUMN in table.columns:
+            names = (token_ids.COLUMN,)
+        if not names:
+            found, _ = choose_columns(table, self.config, None, usual)
+            names = tuple(table.columns[index] for index in found)
+            halves = any({*pair} <= keys for pair in SOURCE_AND_TARGET if "text" not in pair)
+            if len(names) > 1 or (halves and not stated and "text" not in keys):
+                raise NlmError(
+                    f"{table.path}: a record is one text, but there are {listing(table.columns)}.\n"
+                    "Choose one with --text, call two of them prompt and completion, or translate."
+                )
+        is_chat = len(names) > 1 or table.values(table.columns.index(names[0]))[0][:3] == '[{"'
+        if self.columns.text and (is_chat, is_ids) != (self.has_chats, self.has_ids):
+            other = "token ids" if is_ids or self.has_ids else "conversations"
+            raise NlmError(f"{self.source} holds both texts and {other}.\nGive one kind.")
+        self.columns, self.has_chats, self.has_ids = Columns(names), is_chat, is_ids
+        self.notes += [", ".join(table.notes), f"text: column {' and '.join(map(repr, names))}"]
+        return names
+
+
+def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None) -> Corpus:
+    """Plain text. A column called as in `usual` is tried first."""
+    corpus = read_any_corpus(source, config, usual)
+    if isinstance(corpus, TokenArrays) or corpus.has_chats or corpus.has_ids:
+        kind = "conversations" if corpus.has_chats else "token ids"
+        raise NlmError(f"{corpus.source} holds {kind}, which are for lm.\nGive plain text here.")
+    return corpus
+
+
+def read_any_corpus(
+    source: Source, config: DataConfig, usual: Columns | None = None
+) -> Corpus | TokenArrays:
+    """Text, conversations or token ids. Files that were checked before are not read again."""
+    source = only(source)
+    paths = [] if source.startswith(NOT_FILES) else find_files(source)
+    if arrays := [path for path in paths if path.suffix.lower() in token_ids.SUFFIXES]:
+        if arrays != paths:
+            raise NlmError(f"{source} holds both token ids and text.\nGive files of one kind.")
+        return token_ids.read_arrays(source, arrays)
+    corpus = Corpus(source, config=config, usual=usual or Columns())
+    if not paths or any(map(is_pipe, paths)):
+        _survey(corpus, paths)
+        return corpus
+    how = replace(config, train=None, eval=None, weights=None, max_length=None, eval_share=None)
+    key = __version__, VERSION, source, paths, how, corpus.usual
+    found = remembered(paths, key, lambda: _survey(corpus, paths))
+    found["columns"] = Columns(tuple(found["columns"]))
+    found["skipped"] = list(starmap(BadRow, found["skipped"]))
+    vars(corpus).update(found)
+    return corpus
+
+
+def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
+    """Check and count a corpus in one pass, and give the fields that this has filled in."""
+    source, config = corpus.source, corpus.config
+    plain = [path for path in paths if not holds_records(path, config)]
+    if 0 < len(plain) < len(paths):
+        raise NlmError(f"{source} holds both plain text and records.\nGive files of one kind.")
+    corpus.streams = [TextFile.to_stream(path, config.encoding) for path in plain]
+    corpus.encodings = {str(file.path): file.encoding for file in corpus.streams}
+    corpus.notes += corpus.encodings.values()
+    digest, blank = hashlib.sha256(bytes(corpus.has_records)), True
+    for passage in corpus._read():
+        if isinstance(passage, BadRow):
+            corpus.skipped.append(passage)
+            continue
+        corpus.rows += passage.first
+        corpus.first_passage = corpus.first_passage or len(passage.text)
+        corpus.characters += len(passage.text)
+        digest.update(b"\xff" * passage.first + passage.text.encode())  # no UTF-8 has that byte
+        blank &= passage.text.isspace()
+        if corpus.has_ids:
+            record = json.loads(passage.text)
+            corpus.largest_id = max(corpus.largest_id, *record[token_ids.COLUMN])
+            corpus.has_labels |= "labels" in record
+        elif corpus.has_chats:
+            corpus.has_labels |= any(m.get("weight") == 0 for m in parsed(passage.text)[0])
+    corpus.check_rows(config.skip_bad_rows)
+    if blank:
+        raise NlmError(f"{source} is empty.\nGive a file with text in it.")
+    corpus.fingerprint = digest.hexdigest()
+    names = {each.name for each in fields(corpus)} - {"source", "config", "usual"}
+    return {name: getattr(corpus, name) for name in names} | {"columns": corpus.columns.text}
+
+
+def _stream(file: TextFile) -> Iterator[Passage]:
+    rest, first = "", True
+    for block in file.blocks():
+        *whole, rest = parts(composed(rest + block), PART)
+        for text in whole:
+            yield Passage(text, first)
+            first = False
+    if rest:
+        yield Passage(rest, first)

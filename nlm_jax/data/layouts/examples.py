@@ -1,0 +1,239 @@
+"""Texts with their labels, checked row by row."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nlm_jax.config.run import DataConfig, Source
+from nlm_jax.data.formats import names
+from nlm_jax.data.formats.delimited import describe_delimiter
+from nlm_jax.data.formats.locations import only
+from nlm_jax.data.formats.screening import (
+    as_annotated,
+    with_summaries_marked,
+    without_wrong_replies,
+)
+from nlm_jax.data.formats.sources import open_tables
+from nlm_jax.data.formats.table import Table
+from nlm_jax.data.formats.values import (
+    NUMBER,
+    is_number,
+    parse_number,
+    sorted_labels,
+    usual_spellings,
+)
+from nlm_jax.data.layouts.columns import Columns, LabelKind, choose_columns, stated_column
+from nlm_jax.data.layouts.conversations import with_requests
+from nlm_jax.data.layouts.label_sets import (
+    GRADES,
+    LISTED,
+    are_grades,
+    holds_lists,
+    label_sets,
+    separator_in,
+    with_label_lists,
+)
+from nlm_jax.data.reading import (
+    A_LIST,
+    EMPTY_LABEL,
+    EMPTY_TARGET,
+    EMPTY_TEXT,
+    NOT_A_NUMBER,
+    BadRow,
+    Reading,
+)
+from nlm_jax.errors import NlmError, excerpt, listing
+
+LARGEST_SCORE = 1e30
+OF_LABELS = ("label_columns", "label_separator", "exact_labels")  # A model remembers these.
+
+
+class Example(NamedTuple):
+    texts: tuple[str, ...]  # one text, a pair, or a prompt and its choices
+    label: Any  # as the task's reader says, or None
+    path: str
+    line: int
+    group: str = ""  # Examples with the same one stay on one side of a split.
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+
+@dataclass
+class Dataset(Reading):
+    examples: list[Example] = field(default_factory=list)
+    multi_label: bool = False  # whether each label is a tuple of classes
+
+    def close(self, skip_bad_rows: bool) -> None:
+        """Count the rows, and refuse bad ones."""
+        self.rows = len(self.examples)
+        self.check_rows(skip_bad_rows)
+
+    def fingerprint(self) -> str:
+        """A digest of the examples alone, so that moving or re-saving a file does not change it."""
+        digest = hashlib.sha256()
+        for example in self.examples:
+            digest.update(ascii((example.texts, example.label)).encode())
+            digest.update(example.group.encode())
+        return digest.hexdigest()
+
+
+def read_dataset(
+    source: Source, config: DataConfig, kind: LabelKind, usual: Columns | None = None
+) -> Dataset:
+    """Where the user names no columns, those called as in `usual` are tried first."""
+    # A target is prose too, so a comma in a line does not show that the line has two columns.
+    headings = names.OF_TRANSLATIONS if kind == "target" else set()
+    opened = open_tables(only(source), config, labelled=kind != "target", headings=headings)
+    return dataset_of(only(source), opened, config, kind, usual)
+
+
+def dataset_of(
+    source: str, opened: Iterable[Table], config: DataConfig, kind: LabelKind, usual: Columns | None
+) -> Dataset:
+    dataset = Dataset(source)
+    tables = [as_annotated(table.whole(), config) for table in opened]
+    if kind == "target":
+        tables = list(map(with_requests, tables))
+    if kind == "class" and config.label_columns:
+        tables = [with_label_lists(table, config.label_columns) for table in tables]
+        config = dataclasses.replace(config, label=LISTED)
+    for table in tables:
+        _add_table(dataset, table, config, kind, usual or Columns())
+    dataset.close(config.skip_bad_rows)
+    if kind == "class":
+        _merge_spellings(dataset, config)
+    elif kind == "score":
+        _parse_scores(dataset, config.decimal)
+    return dataset
+
+
+def settle_columns(
+    reading: Reading, table: Table, config: DataConfig, kind: LabelKind | None, usual: Columns
+) -> tuple[list[int], int | None]:
+    """Choose a table's columns as `choose_columns` does, check them, and note them."""
+    usual = usual if usual.text else reading.columns
+    text, label = choose_columns(table, config, kind, usual)
+    columns = Columns(
+        tuple(table.columns[index] for index in text),
+        None if label is None else table.columns[label],
+    )
+    if usual.text and len(text) != len(usual.text):
+        found, wanted = ("a pair", "one text") if len(text) == 2 else ("one text", "a pair")
+        raise NlmError(
+            f"{table.path} gives {found} in each row ({listing(columns.text)}), but the training "
+            f"data has {wanted} ({listing(usual.text)}).\nChoose the columns with --text."
+        )
+    reading.columns = columns
+    reading.notes.append(
+        f"text: column {' and '.join(map(repr, columns.text))}"
+        + (f"; {'target' if kind == 'target' else 'label'}: {columns.label!r}" if kind else "")
+    )
+    return text, label
+
+
+def _add_table(
+    dataset: Dataset, table: Table, config: DataConfig, kind: LabelKind, usual: Columns
+) -> None:
+    dataset.notes.append(", ".join(table.notes))
+    at = stated_column(table, config.group, "--group") if config.group else None
+    text, label = settle_columns(dataset, table, config, kind, usual)
+    assert label is not None
+    if kind == "target":
+        table = without_wrong_replies(table, {*text, label}, dataset.notes)
+    separator = config.label_separator
+    if kind == "class" and not dataset.examples and separator != "none":
+        dataset.multi_label = bool(separator) or holds_lists(table.values(label))
+    table = table if kind == "target" or config.keep_totals else with_summaries_marked(table, label)
+    cells = ["" if row.problem else row.cells[label] for row in table.rows]
+    labels = label_sets(cells, separator, dataset.notes) if dataset.multi_label else cells
+    if dataset.multi_label and are_grades(lists := [*filter(None, labels)]):
+        raise NlmError(f"{table.path}: its lists, such as [{listing(lists[-1])}], {GRADES}")
+    for row, value in zip(table.rows, labels, strict=True):
+        texts = () if row.problem else tuple(row.cells[index] for index in text)
+        if reason := row.problem or _problem(texts, value, kind, separator == "none"):
+            shown = excerpt(str(value)) if reason == NOT_A_NUMBER else ""
+            dataset.skipped.append(BadRow(table.path, row.line, reason, shown))
+        else:
+            group = "" if at is None else row.cells[at]
+            dataset.examples.append(Example(texts, value, table.path, row.line, group))
+
+
+def _problem(texts: Sequence[str], label: Any, kind: LabelKind, lists_are_text: bool) -> str | None:
+    if label == "":
+        return EMPTY_TARGET if kind == "target" else EMPTY_LABEL
+    if not all(texts):
+        return EMPTY_TEXT
+    if not isinstance(label, str):
+        return "the labels are not a list like the others" if label is None else None
+    if kind == "score" and not is_number(label):
+        return NOT_A_NUMBER
+    is_list = label.startswith(('["', "['", "[]"))
+    return A_LIST if is_list and kind != "target" and not lists_are_text else None
+
+
+def _merge_spellings(dataset: Dataset, config: DataConfig) -> None:
+    sets = [e.label if dataset.multi_label else [e.label] for e in dataset.examples]
+    usual = spellings(dataset, (label for labels in sets for label in labels), config)
+    for index, labels in enumerate(sets):
+        merged = tuple(sorted_labels(map(usual.__getitem__, labels)))
+        label = merged if dataset.multi_label else merged[0]
+        dataset.examples[index] = dataset.examples[index]._replace(label=label)
+    if not dataset.multi_label and (mark := separator_in(set(usual.values()))):
+        dataset.notes.append(
+            f"a label is one class; if {mark!r} parts several, --set 'data.label_separator={mark}'"
+        )
+
+
+def spellings(reading: Reading, labels: Iterable[str], config: DataConfig) -> dict[str, str]:
+    """Map each label to the spelling that stands for it, and note those that change."""
+    usual = {label: label for label in labels} if config.exact_labels else usual_spellings(labels)
+    if merged := [f"{typed!r} as {label!r}" for typed, label in usual.items() if typed != label]:
+        reading.notes.append(
+            f"merged spellings of labels: {listing(merged)}; "
+            "--set data.exact_labels=true keeps them apart"
+        )
+    return usual
+
+
+def _parse_scores(dataset: Dataset, stated: str | None) -> None:
+    """Read every score with one decimal mark: the one that fits them all."""
+    readings = {
+        mark: [parse_number(example.label, mark) for example in dataset.examples]
+        for mark in ([stated] if stated else NUMBER)
+    }
+    mark = min(readings, key=lambda mark: readings[mark].count(None))
+    for index, example in enumerate(dataset.examples):
+        if (score := readings[mark][index]) is None:
+            raise NlmError(
+                f"{example.place}: {excerpt(example.label)} is not a number with a decimal {mark}."
+                "\nWrite every score in the same way."
+            )
+        if abs(score) > LARGEST_SCORE:
+            raise NlmError(
+                f"{example.place}: the score {score:g} is too large to compute with in float32.\n"
+                f"Mend it, or divide the scores so that none is over {LARGEST_SCORE:g}."
+            )
+    if not stated and not any(None in scores for scores in readings.values()):
+        _doubt_the_mark(dataset)
+    if mark == "comma":
+        dataset.notes.append("scores have decimal commas")
+    scores = zip(dataset.examples, readings[mark], strict=True)
+    dataset.examples = [example._replace(label=score) for example, score in scores]
+
+
+def _doubt_the_mark(dataset: Dataset) -> None:
+    """Both fit. 1,234 could be either; so could 1.234 where semicolons stand in for commas."""
+    unsure = next((example for example in dataset.examples if {*example.label} & {*",."}), None)
+    if unsure is None:
+        return
+    mark, other = ("comma", "point") if "," in unsure.label else ("point", "comma")
+    if mark == "comma" or any(describe_delimiter(";") in note for note in dataset.notes):
+        raise NlmError(
+            f"{unsure.place}: the {mark} in {unsure.label} could mark decimals or thousands.\n"
+            f"Pass --decimal {mark}, or --decimal {other} if it marks thousands."
+        )
+    dataset.notes.append(f"{unsure.label} is a fraction; if it is thousands, pass --decimal comma")

@@ -1,0 +1,1 @@
+"""Judging a model's outputs: scores, intervals, calibration and mistakes."""

@@ -1,0 +1,160 @@
+"""Running a model over many examples."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from itertools import starmap
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from nlm_jax.config.architecture import NetworkConfig
+from nlm_jax.data.batching.covering import Capacity, inference_batches
+from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, fill, fill_tokens, token_places
+from nlm_jax.kernels.cudnn import MOST_TEXTS
+from nlm_jax.layers.kernel_choice import for_inference
+from nlm_jax.models import SequenceClassifier, TokenClassifier
+from nlm_jax.models.activation_memory import Rows, in_one_block
+from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
+from nlm_jax.runtime.hardware import Devices, present_devices
+from nlm_jax.runtime.sharding import (
+    AnyMesh,
+    by_rows,
+    bytes_on_a_device,
+    put,
+    replicated,
+    row_devices,
+    tracing_on,
+)
+from nlm_jax.runtime.unstacking import arranged
+from nlm_jax.tokenizers.encoded import Encoded
+
+Function = Callable[[Any, Any], Any]  # of a model and a batch
+About = TypeVar("About")
+
+
+def outputs_for(
+    model: SequenceClassifier, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "examples outputs"]:
+    """The head's outputs for each example, in order."""
+    return _by_example(model, _call, model.head.config.outputs, encoded, mesh)
+
+
+def features_for(
+    model: SequenceClassifier, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "examples width"]:
+    """What the head reads for each example, in order."""
+    return _by_example(model, _features, model.encoder.config.width, encoded, mesh)
+
+
+def _by_example(
+    model: nnx.Module, function: Function, width: int, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "examples width"]:
+    outputs = np.empty((len(encoded), width), np.float32)
+    work = ((p, fill(encoded, p, length)) for p, length in batches(model, encoded.lengths, mesh))
+    for placement, found in results(model, mesh, function, work):
+        used = placement != EMPTY
+        outputs[placement[used]] = found[used]
+    return outputs
+
+
+def token_outputs_for(
+    model: TokenClassifier, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "tokens outputs"]:
+    """The head's outputs for each token of `encoded.ids`."""
+    return _by_token(model, model.head.config.outputs, encoded, mesh)
+
+
+def token_features_for(
+    model: TokenClassifier, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "tokens width"]:
+    """What the head reads for each token of `encoded.ids`."""
+    return _by_token(model.encoder, model.encoder.config.width, encoded, mesh)
+
+
+def _by_token(
+    model: nnx.Module, width: int, encoded: Encoded, mesh: Mesh
+) -> Float[np.ndarray, "tokens width"]:
+    outputs = np.empty((len(encoded.ids), width), np.float32)
+    work = (
+        (token_places(encoded, *batch), fill_tokens(encoded, *batch))
+        for batch in batches(model, encoded.lengths, mesh)
+    )
+    for places, found in results(model, mesh, _call, work):
+        used = places != EMPTY
+        outputs[places[used]] = found[used]
+    return outputs
+
+
+def _call(model: Any, inputs: dict[str, Array]) -> Any:
+    return model(**inputs)
+
+
+def _features(model: SequenceClassifier, inputs: dict[str, Array]) -> Array:
+    return model.features(**inputs)
+
+
+def batches(model: Any, lengths: Lengths, mesh: Mesh) -> Iterator[tuple[Placement, int]]:
+    config, devices = getattr(model, "config", None) or model.encoder.config, present_devices()
+    held = bytes_on_a_device(nnx.state(model)) if devices.memory else 0
+    return inference_batches(lengths, capacity_for(config, held, mesh, devices))
+
+
+def capacity_for(config: NetworkConfig, held: int, mesh: AnyMesh, devices: Devices) -> Capacity:
+    """Size the batches for the devices. A CPU's matmuls are at full speed in a small one."""
+    if devices.memory is None:
+        return Capacity(row_devices(mesh), tokens=1024, calls=4)
+    # This goes by the model's limit, so that every call gets the shapes that were warmed up.
+    for_a_token = in_one_block(config, Rows(config.max_positions))
+    tokens = devices.fitting(for_a_token + 4 * config.vocab_size, held, 1024, most=2**15)
+    takes_offsets = devices.is_hopper_or_later and config.precision == "bfloat16"
+    return Capacity(row_devices(mesh), tokens, texts=MOST_TEXTS if takes_offsets else None)
+
+
+def results(
+    model: nnx.Module, mesh: Mesh, function: Function, work: Iterable[tuple[About, dict]]
+) -> Iterator[tuple[About, Any]]:
+    """Run `function(model, batch)`, compiled, with the rows split over the mesh.
+
+    Each NumPy result comes with what came with its batch. The host stays a batch ahead, so the
+    devices never wait for it.
+    """
+
+    @cache
+    def prepared(most_texts: int | None) -> tuple[Graph, Parameters]:
+        graph, parameters = split_parameters(for_inference(model, most_texts))
+        return graph, arranged(parameters)
+
+    running = deque[tuple[About, Any]]()
+    for about, batch in work:
+        inputs = batch.get("inputs", batch)
+        is_crowded = "segments" in inputs and inputs["segments"].max() > MOST_TEXTS
+        graph, parameters = prepared(None if is_crowded else MOST_TEXTS)
+        placed = batch if mesh.size == 1 else put(batch, by_rows(mesh))
+        running.append((about, _forward(function, graph, mesh, parameters, placed)))
+        if len(running) > 1:
+            yield _fetched(*running.popleft())
+    yield from starmap(_fetched, running)
+
+
+def summed(model: nnx.Module, mesh: Mesh, function: Function, work: Iterable[dict]) -> np.ndarray:
+    """The sum of the numbers that `function` gives for each batch."""
+    found = results(model, mesh, function, ((None, batch) for batch in work))
+    return np.sum([numbers for _, numbers in found], axis=0, dtype=float)
+
+
+def _fetched(about: About, result: Any) -> tuple[About, Any]:
+    return about, jax.device_get(result)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _forward(
+    function: Callable, graph: Graph, mesh: Mesh, parameters: Parameters, batch: dict
+) -> Any:
+    with tracing_on(mesh):
+        outputs = function(join_parameters(graph, parameters), batch)
+    return jax.lax.with_sharding_constraint(outputs, replicated(mesh))

@@ -1,0 +1,1 @@
+"""Where programs run: devices, meshes, hosts and buckets."""
