@@ -20,6 +20,7 @@ from nlm_jax.config.architecture import (
 from nlm_jax.config.networks import AttentionStyle, Score
 
 EVAL_SHARE = 0.1  # of the data, where some is held out
+PATIENCE = 5  # evaluations
 FOLDS = 5  # of cross-validation
 Source = str | tuple[str, ...]  # a file or a glob; or several, which are parallel or mixed
 Count = Annotated[int, Field(ge=1, lt=2**31, description="a whole number from 1 up")]
@@ -207,6 +208,7 @@ class OptimConfig:
     warmup: Share = 0.1
     warmup_steps: Natural | None = None
     cooldown_steps: Count | None = None
+    schedule_steps: Count | None = None
     beta1: Share = 0.9
     beta2: Share | None = None
     eps: Positive = 1e-8
@@ -265,19 +267,23 @@ class Overrides(NamedTuple):
     norm: type | None = None
     optimizer: Any = None
     network: NetworkConfig | None = None  # in place of a preset
+    module: Any = None  # in place of a model's name
+    tokenizer: Any = None
+    loss: Any = None
 
     @property
     def replacements(self) -> dict[str, type]:
         return {part: kind for part in REPLACEABLE if (kind := getattr(self, part))}
 
     def of_the_model(self) -> dict[str, Any]:
-        """The parts that `load` needs again."""
+        """Return the parts that `load` needs again."""
         return {"task": self.task} | self.replacements
 
     def names(self) -> dict[str, str | None]:
         return {
             "task": None if self.task is None else type(self.task).__name__,
             "optimizer": None if self.optimizer is None else "optax",
+            "loss": None if self.loss is None else getattr(self.loss, "__name__", "callable"),
         } | {part: kind.__name__ for part, kind in self.replacements.items()}
 
 

@@ -180,3 +180,8 @@ def advice_on_memory() -> Iterator[None]:
 def describe_devices(mesh: jax.sharding.Mesh) -> str:
     split = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     return f"{mesh.size} x {jax.devices()[0].device_kind}" + f" ({split})" * bool(split)
+
+
+def record_of(mesh: Any) -> dict[str, Any]:
+    """Describe a mesh's devices for a run's config.json."""
+    return {"count": mesh.size, "kind": jax.devices()[0].device_kind, "hosts": jax.process_count()}

@@ -1,1 +1,4 @@
-"""The one trainer. It knows no model, and `fit` is its public form."""
+"""The one trainer, which knows no model.
+
+Its public names are in `fit`, `run`, `run_folder` and `interface`, and `nlm_jax` exports them.
+"""

@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from nlm_jax import console
 from nlm_jax.config.run import OptimConfig, RunConfig
 from nlm_jax.config.settings import CODE, KEYS, apply, as_settings, automatic_settings, flatten
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import read_json
-from nlm_jax.training.branching import Parent
+from nlm_jax.files import read_json, user_path
 from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.run_folder import RunFolder
 
@@ -27,6 +25,8 @@ MAY_CHANGE = (
     | _keys("train", "accumulate rematerialize attention_kernel export_dtype profile")
     | _keys("train", "log_every checkpoint_every keep_every round_shapes deterministic")
 )
+# One of each pair would win over the other, or be refused beside it.
+RIVALS = {"train.steps": "train.epochs", "optim.warmup_steps": "optim.warmup"}
 # None of these changes the shape of the state, or the place in the data that a step stands for.
 IN_A_BRANCH = (
     LENGTH
@@ -40,10 +40,55 @@ IN_A_BRANCH = (
 )
 
 
+class Parent(NamedTuple):
+    """The checkpoint from which a branch goes on."""
+
+    run: RunFolder
+    step: int
+    stored: dict[str, Any]  # its config.json
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        place, _, step = name.rpartition("@")
+        if not (place and step.isdecimal()):
+            place, step = name, ""
+        run = RunFolder(user_path(place)).fetched(with_model=False)
+        if (stored := run.stored_config()) is None:
+            raise NlmError(f"{place} is not a run folder.\nGive --from RUN@STEP.")
+        if not (steps := run.checkpoint_steps()):
+            raise NlmError(
+                f"{place} has no checkpoint to branch from.\n"
+                "To go on from its weights alone, give it as --model."
+            )
+        if not step or int(step) not in steps:
+            raise NlmError(
+                f"{name} names no checkpoint. Those of {place} are of steps {listing(steps, 40)}.\n"
+                f"Give one, as in --from {place}@{steps[-1]}. train.keep_every keeps more."
+            )
+        return cls(run, int(step), _up_to(int(step), stored))
+
+
+def _up_to(step: int, stored: dict[str, Any]) -> dict[str, Any]:
+    """Add to a config.json the weights that its mixture of sources has had up to a step."""
+    stages = [*stored.get("earlier_weights", []), [step, stored["data"].get("weights")]]
+    last = next(number for number, (until, _) in enumerate(stages) if until >= step)
+    return stored | {"earlier_weights": [*stages[:last], [step, stages[last][1]]]}
+
+
+def inherited(config: RunConfig, stored: dict[str, Any]) -> RunConfig:
+    """Add each setting that was stated for the stored run, and is not stated now."""
+    before = flatten(stored)
+    left = {*config.given, *stored["automatic"]}
+    left |= {key for key, rival in RIVALS.items() if rival in config.given}
+    if "optim.schedule" in config.given:
+        left.add("optim.cooldown_steps")
+    return apply(config, {key: before[key] for key in KEYS if key in before and key not in left})
+
+
 def as_before(
     config: RunConfig, asked: RunConfig, stored: dict[str, Any], free: Collection[str] = ()
 ) -> RunConfig:
-    """What was worked out once stays so, even if this machine or release would choose otherwise."""
+    """Keep what was worked out once, even if this machine or release would choose otherwise."""
     before = flatten(stored)
     kept = set(automatic_settings(asked)) & set(stored["automatic"]) - MAY_CHANGE - set(free)
     if asked.train.epochs not in (None, before["train.epochs"]):
@@ -59,7 +104,7 @@ def is_extension(config: RunConfig, asked: RunConfig, stored: dict[str, Any]) ->
 
 
 def extended(config: RunConfig, stored: dict[str, Any], run: RunFolder) -> RunConfig:
-    """A longer run, whose steps so far have had the learning rates that they would have had."""
+    """Allow a longer run, if its steps so far had the learning rates that they would now have."""
     earlier, steps = _stored_schedule(stored), run.checkpoint_steps()
     change = f"train.steps was {earlier.steps}, and is now {config.train.steps}"
     refusal = f"{run.name} cannot be extended, and is left as it is: {change}, but"
@@ -86,7 +131,7 @@ def extended(config: RunConfig, stored: dict[str, Any], run: RunFolder) -> RunCo
 
 
 def branched(config: RunConfig, asked: RunConfig, parent: Parent) -> RunConfig:
-    """The schedule goes on from the parent's step. A cool-down begins no earlier than that."""
+    """Continue the schedule from the parent's step. A cool-down begins no earlier than that."""
     earlier, step, steps = _stored_schedule(parent.stored), parent.step, config.train.steps or 0
     if steps < step:
         raise NlmError(
@@ -106,7 +151,7 @@ def branched(config: RunConfig, asked: RunConfig, parent: Parent) -> RunConfig:
 
 
 def _with_warmup_of(earlier: TrainerConfig, config: RunConfig) -> RunConfig:
-    """A warm-up that is a share of the steps would otherwise grow with them."""
+    """Keep the length of a warm-up that is a share of the steps, and would grow with them."""
     is_same = config.optim.warmup_steps is None and config.optim.warmup == earlier.optim.warmup
     if config.code.optimizer or not is_same:
         return config
@@ -118,9 +163,7 @@ def _schedule(config: RunConfig) -> TrainerConfig:
 
 
 def _stored_schedule(stored: dict[str, Any]) -> TrainerConfig:
-    return TrainerConfig(
-        steps=stored["train"]["steps"], optim=replace(OptimConfig(), **stored["optim"])
-    )
+    return TrainerConfig(steps=stored["train"]["steps"], optim=OptimConfig(**stored["optim"]))
 
 
 def changed_settings(
@@ -145,7 +188,7 @@ def check_resume(
     changes: Sequence[str],
     ignored: Collection[str] = (),
 ) -> RunConfig:
-    """The config with which a stored run goes on. `changes` are those that are not of settings."""
+    """Return the config with which a stored run goes on. `changes` describe its changed inputs."""
     config = as_before(config, asked, stored, ignored)
     extends = not parent and is_extension(config, asked, stored)
     free = IN_A_BRANCH if parent else LENGTH if extends else set()

@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
-from jaxtyping import Array, UInt32
+from jaxtyping import Array
 from orbax.checkpoint import checkpoint_managers as policies
 
 from nlm_jax import console
 from nlm_jax.errors import TrainingError, first_line
 from nlm_jax.parameters import Parameters
 from nlm_jax.runtime import hosts
-from nlm_jax.training.state import State
+from nlm_jax.training.partition import checksum
+from nlm_jax.training.step import State
 
 SUMS = "checksums"  # in `progress`. Orbax would not notice a changed byte in an array
 PASSING = "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
@@ -26,19 +27,19 @@ PASSING = "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOU
 
 class _Manager(ocp.CheckpointManager):
     def metrics(self, step: int) -> Any:
-        """Orbax reads every checkpoint's on opening, and one damaged file would hide them all."""
+        """Pass over a damaged file, which would hide every checkpoint when Orbax opens them."""
         try:
             return super().metrics(step)
         except ValueError:
             return None
 
     def reached_preemption(self, step: int) -> bool:
-        """The trainer handles the signal itself, so JAX's service for that is not running."""
+        """Say no: the trainer handles the signal, and JAX's service for that is not running."""
         return False
 
 
 class _Kept(policies.PreservationPolicy):
-    """Each says so itself, so that a later change of `train.keep_every` deletes none."""
+    """A checkpoint says itself that it is kept, so a new `train.keep_every` deletes none."""
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:
         return [bool((each.metrics or {}).get("kept")) for each in checkpoints]
@@ -48,7 +49,7 @@ class Checkpoints:
     """A checkpoint has `progress`, and an item for each field of the state that is not empty."""
 
     def __init__(self, folder: epath.Path, *, in_background: bool, is_ours: bool = True) -> None:
-        """The path must be absolute: Orbax takes a relative one, and fails on it later."""
+        """Open an absolute path. Orbax takes a relative one too, and fails on it later."""
         self._folder = folder
         wanted = [policies.LatestN(2), policies.BestN(get_metric_fn=_rank, n=1), _Kept()]
         options = ocp.CheckpointManagerOptions(
@@ -72,7 +73,7 @@ class Checkpoints:
         self, step: int, state: State, progress: dict[str, Any], *, best: bool, kept: bool = False
     ) -> None:
         arrays = jax.tree.map(_storable, _items(state))
-        sums = {item: _checksum(tree) for item, tree in arrays.items()}
+        sums = {item: checksum(tree) for item, tree in arrays.items()}
         items = ocp.args.Composite(
             **{item: ocp.args.PyTreeSave(tree) for item, tree in arrays.items()},
             progress=ocp.args.JsonSave(progress | {SUMS: sums}),
@@ -90,7 +91,7 @@ class Checkpoints:
             self._manager.close()
 
     def restore_newest(self, like: State) -> tuple[State, dict[str, Any]]:
-        """Of those that can be read. Newer ones are set aside, but only once one has been read."""
+        """Restore the newest readable checkpoint, and only then set any newer ones aside."""
         damaged: dict[int, TrainingError] = {}
         for step in sorted(self.steps(), reverse=True):
             try:
@@ -110,7 +111,7 @@ class Checkpoints:
         raise damaged[max(damaged)]
 
     def restore(self, step: int, like: State) -> tuple[State, dict[str, Any]]:
-        """The state and progress at a step, with the shapes and shardings of `like`."""
+        """Read the state and progress at a step, with the shapes and shardings of `like`."""
         with self._reading(step):
             progress = self._progress(step)
             sums = progress.pop(SUMS, {})
@@ -122,7 +123,7 @@ class Checkpoints:
         wanted = jax.tree.map(_storable, like)
         how = ocp.args.PyTreeRestore(wanted, ocp.checkpoint_utils.construct_restore_args(wanted))
         arrays = self._item(step, item, how)
-        if sums and sums[item] != _checksum(arrays):
+        if sums and sums[item] != checksum(arrays):
             raise ValueError(f"the checksum of its {item} is wrong")
         return [
             jax.random.wrap_key_data(arrays[name], dtype=tree.dtype)
@@ -159,19 +160,19 @@ class Checkpoints:
 
 
 def _cause(error: BaseException) -> str:
-    """TensorStore gives the system's reason deep in a long message."""
+    """Find the system's reason, which TensorStore puts deep in a long message."""
     code = re.search(r"(?:OS error |os_error_code='|Errno )(\d+)", str(error))
     return os.strerror(int(code[1])) if code else first_line(error)
 
 
 def _may_pass(error: BaseException | None) -> bool:
-    """Whether the fault is of the network, the permissions or the memory, and not of the files."""
+    """Tell a fault of the network, the permissions or the memory from one of the files."""
     kinds = ConnectionError, TimeoutError, PermissionError, MemoryError
     return isinstance(error, kinds) or bool(re.search(PASSING, str(error)))
 
 
 def _rank(metrics: dict[str, int]) -> int:
-    """The last checkpoint that was a new best when it was saved is the best of all."""
+    """Rank highest the last checkpoint that was a new best when it was saved."""
     return metrics["best_at"]
 
 
@@ -181,7 +182,7 @@ def _items(state: State) -> dict[str, Parameters]:
 
 
 def _named_leaves(tree: Any) -> Parameters:
-    """Names such as `mu.head.output.bias`, which do not depend on how optax nests its states."""
+    """Give names such as `mu.head.output.bias`, however optax nests its states."""
     named: Parameters = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         keys = tuple(key for key in path if not isinstance(key, jax.tree_util.SequenceKey))
@@ -197,22 +198,9 @@ def _is_key(array: Any) -> bool:
 
 
 def _storable(array: Any) -> Any:
-    """A random key is stored as its integers."""
+    """Turn a random key into its integers."""
     if not _is_key(array):
         return array
     if isinstance(array, jax.ShapeDtypeStruct):
         return jax.eval_shape(jax.random.key_data, array).update(sharding=array.sharding)
     return jax.random.key_data(array)
-
-
-def _checksum(arrays: Parameters) -> int:
-    """The sum of their bits as 32-bit words, which is the same on any mesh."""
-    # One at a time: hosts that ran several sums in different orders would wait for each other.
-    return sum(int(_sum_of_words(array).block_until_ready()) for array in arrays.values()) % 2**32
-
-
-@jax.jit
-def _sum_of_words(array: Array) -> UInt32[Array, ""]:
-    array = array.astype(jnp.uint8) if array.dtype == bool else array
-    words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.itemsize, 4)}")
-    return words.sum(dtype=jnp.uint32)

@@ -1,26 +1,39 @@
 """The numbers that govern a run, once every automatic setting has its value."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 import optax
 from jaxtyping import ArrayLike
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.config.run import OptimConfig, RunConfig
+from nlm_jax.config.settings import KEYS
 from nlm_jax.runtime.sharding import Shardings
 from nlm_jax.training import optimizers
-from nlm_jax.training.adaptation import Adaptation
+from nlm_jax.training.interface import Optimizer
 
 COOL_DOWN = 0.2  # the share of the steps over which warmup-stable-decay usually falls
+OF_TRAIN = """
+    seed accumulate eval_every log_every checkpoint_every keep_every branch profile keep_best
+    patience deterministic precision attention_kernel rematerialize lora_rank lora_alpha
+    lora_targets
+"""
+FIT_SETTINGS = (
+    *(key for key in KEYS if key.startswith(("mesh.", "optim."))),
+    *(f"train.{name}" for name in OF_TRAIN.split()),
+    "model.dropout",
+    "model.attention_dropout",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig:
     steps: int
     optim: OptimConfig
-    custom_optimizer: optimizers.Optimizer | None = None  # which is used as it is, without clipping
+    custom_optimizer: Optimizer | None = None  # which is used as it is, without clipping
     seed: int = 0
     precision: Precision = "float32"  # of the optimizer's own matmuls
     deterministic: bool = False
@@ -30,13 +43,12 @@ class TrainerConfig:
     log_every: int = 1
     checkpoint_every: int = 1
     keep_every: int | None = None
-    branch: str | None = None  # the RUN@STEP whose checkpoint it starts from
     keep_best: bool = True  # rather than the last model, in which case evaluations choose nothing
     profile: bool = False
-    adaptation: Adaptation = field(default_factory=Adaptation)
+    layer_changes: tuple[tuple[str, Any], ...] = ()  # of the library's layers, within the loss
 
     @classmethod
-    def of(cls, config: RunConfig, new_parameters: frozenset[str] = frozenset()) -> Self:
+    def of(cls, config: RunConfig, layer_changes: Mapping[str, Any] | None = None) -> Self:
         train = config.train
         assert train.steps and train.accumulate and train.eval_every and train.log_every
         return cls(
@@ -52,27 +64,35 @@ class TrainerConfig:
             log_every=train.log_every,
             checkpoint_every=train.checkpoint_every,
             keep_every=train.keep_every,
-            branch=train.branch,
             keep_best=bool(train.keep_best),
             profile=train.profile,
-            adaptation=Adaptation.of(train, new_parameters),
+            layer_changes=tuple((layer_changes or {}).items()),
         )
+
+    @property
+    def schedule_steps(self) -> int:
+        return self.optim.schedule_steps or self.steps
+
+    def in_schedule(self, step: int) -> int:
+        """Return the step of the schedule whose learning rate and random key a step gets."""
+        return step * self.schedule_steps // self.steps
 
     @property
     def warmup_steps(self) -> int:
         stated = self.optim.warmup_steps
-        return math.floor(self.optim.warmup * self.steps) if stated is None else stated
+        return math.floor(self.optim.warmup * self.schedule_steps) if stated is None else stated
 
     def learning_rate(self, step: int) -> float:
         """Rise in a line over the warm-up, and then follow `optim.schedule`."""
+        step, steps = self.in_schedule(step), self.schedule_steps
         up = (step + 1) / (self.warmup_steps + 1)
-        left = min(1, (self.steps - step) / max(1, self.steps - self.warmup_steps))
-        cooldown = self.optim.cooldown_steps or COOL_DOWN * self.steps
+        left = min(1, (steps - step) / max(1, steps - self.warmup_steps))
+        cooldown = self.optim.cooldown_steps or COOL_DOWN * steps
         after_warmup = {
             "linear": left,
             "cosine": (1 - math.cos(math.pi * left)) / 2,
             "constant": 1,
-            "wsd": min(1, (self.steps - step) / cooldown),
+            "wsd": min(1, (steps - step) / cooldown),
             "inverse_sqrt": up**-0.5,  # Vaswani et al. 2017
         }
         return (self.optim.lr or 0) * min(up, after_warmup[self.optim.schedule])
@@ -85,7 +105,7 @@ class TrainerConfig:
         )
 
     def average_share(self, step: int) -> float:
-        """How much a step's weights count in their moving average, which is debiased as in Adam."""
+        """Return a step's share in the weights' moving average, which is debiased as in Adam."""
         decay = self.optim.ema or 0
         return (1 - decay) / (1 - decay ** (step + 1))
 

@@ -24,13 +24,13 @@ class Display:
             TextColumn("{task.description:<10}"),
             BarColumn(bar_width=None),
             MofNCompleteColumn(),
-            TextColumn("{task.fields[figures]}"),
+            TextColumn("{task.fields[numbers]}"),
             console=console.stderr,
             refresh_per_second=2,
             redirect_stdout=False,
             transient=True,
         )
-        self._task = self._bar.add_task("", total=steps, completed=start, figures="")
+        self._task = self._bar.add_task("", total=steps, completed=start, numbers="")
         self._last_line = -float("inf")
         self._loss: float | None = None
 
@@ -49,9 +49,9 @@ class Display:
     def advance(self, step: int, loss: float, speeds: dict[str, float], left: float) -> None:
         self._loss = loss if self._loss is None else 0.9 * self._loss + 0.1 * loss
         rates = "  ".join(SHOWN[name].format(value) for name, value in speeds.items())
-        figures = f"loss {self._loss:.4g}  {rates}  {timedelta(seconds=round(left))} left"
-        self._bar.update(self._task, description="training", completed=step, figures=figures)
+        numbers = f"loss {self._loss:.4g}  {rates}  {timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, description="training", completed=step, numbers=numbers)
         due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES or step == self._steps
         if due and not self._live:
             self._last_line = time.monotonic()
-            console.say(f"step {step}/{self._steps}  {figures}")
+            console.say(f"step {step}/{self._steps}  {numbers}")

@@ -7,16 +7,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from nlm_jax.runtime import hosts
-from nlm_jax.training.tracking import Tracker
+from nlm_jax.training.interface import Tracker
 
 
 @contextmanager
 def tensorboard(folder: Path, first_step: int) -> Iterator[Tracker]:
-    """TensorBoard hides what an earlier attempt wrote from `first_step` on."""
-    if not hosts.is_first():
-        yield lambda line: None
-        return
+    """Open an event file, which hides what an earlier attempt wrote from `first_step` on."""
     with _without_pytorch():
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event
@@ -38,7 +34,7 @@ def tensorboard(folder: Path, first_step: int) -> Iterator[Tracker]:
 
 @contextmanager
 def _without_pytorch() -> Iterator[None]:
-    """tensorboardX imports PyTorch for one annotation, which takes seconds and 200 MB."""
+    """Keep tensorboardX from importing PyTorch, which takes seconds and 200 MB."""
     is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
     try:
         yield

@@ -32,7 +32,7 @@ NOT_HIDDEN = re.compile(
 
 
 def is_orthogonalised(name: str, array: Any, pattern: str | None) -> bool:
-    """Whether it is a hidden matrix. The first axis of a block's parameter counts the layers."""
+    """Tell a hidden matrix. The first axis of a block's parameter counts the layers."""
     if pattern:
         return array.ndim > 1 and bool(re.search(pattern, name))
     return array.ndim > (2 if STACKED.search(name) else 1) and not NOT_HIDDEN.search(name)

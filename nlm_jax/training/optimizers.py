@@ -1,7 +1,7 @@
 """The optimizers that `optim.name` chooses among. Each is built anew for a step's learning rate."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import optax
 from jaxtyping import ArrayLike
@@ -11,9 +11,8 @@ from nlm_jax.config.run import OptimConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.parameters import Parameters
 from nlm_jax.runtime.sharding import Shardings
+from nlm_jax.training.interface import Optimizer
 from nlm_jax.training.muon import muon
-
-Optimizer: TypeAlias = optax.GradientTransformation
 
 
 def _decays(parameters: Parameters) -> dict[str, bool]:
@@ -84,8 +83,10 @@ def unused_settings(config: OptimConfig, custom: Any) -> list[str]:
     """Name the settings that have no effect on the named optimizer, or on a `custom` one."""
     if custom is None:
         unread = [key for key in TUNED if key not in OPTIMIZERS[config.name].reads]
-        return [f"optim.{key}" for key in unread + ["cooldown_steps"] * (config.schedule != "wsd")]
-    return [f"optim.{key}" for key in vars(config) if key != "ema"]
+        if config.schedule != "wsd":
+            unread.append("cooldown_steps")
+        return [f"optim.{key}" for key in unread]
+    return [f"optim.{key}" for key in vars(config) if key not in ("ema", "schedule_steps")]
 
 
 def check_optimizer(config: OptimConfig, custom: Any) -> None:

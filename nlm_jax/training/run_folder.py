@@ -1,8 +1,10 @@
 """A run's folder: its entries, claiming it, and refusing to overwrite it."""
 
+import json
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ import filelock
 import jax
 from etils import epath
 
+from nlm_jax.config.stored import upgraded
 from nlm_jax.errors import NlmError, TrainingError
 from nlm_jax.files import (
     FORMAT_VERSION,
@@ -21,15 +24,44 @@ from nlm_jax.files import (
     read_json,
     remove,
     remove_drafts,
+    to_json,
     write_json,
+    write_text,
 )
 from nlm_jax.runtime import hosts
 from nlm_jax.runtime.buckets import Mirror, as_url
-from nlm_jax.training.log import Log
+
+Line = dict[str, Any]
+
+
+class Log:
+    """A file of JSON lines, each about one step. Only the first host writes it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def add(self, line: Line) -> None:
+        if hosts.is_first():
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(to_json(line) + "\n")
+
+    def lines(self) -> list[Line]:
+        text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
+        whole_lines = text.split("\n")[:-1]  # A kill may have torn the last one.
+        lines = []
+        for line in whole_lines:
+            with suppress(ValueError):  # A power cut may leave zeros where a line was to be.
+                lines.append(json.loads(line.lstrip("\0")))
+        return lines
+
+    def begin_with(self, lines: Iterable[Line], step: int) -> None:
+        """Hold only those up to a step, since the later ones are about to be trained again."""
+        if hosts.is_first():
+            write_text(self.path, "".join(to_json(x) + "\n" for x in lines if x["step"] <= step))
 
 
 class RunFolder:
-    """Entering it takes the folder for this run alone. Of several hosts, the first writes.
+    """The files of a run, to read them by. With several hosts, only the first writes.
 
     For a folder in a bucket, all but the checkpoints and the weights are in a local copy.
     """
@@ -56,9 +88,19 @@ class RunFolder:
     def kept(self, step: int) -> Path:
         return self.path / KEPT / str(step)
 
-    def __enter__(self) -> Self:
+    @contextmanager
+    def claimed(self) -> Iterator[Self]:
+        """Take the folder for one run alone."""
         if not hosts.is_first():
-            return self
+            yield self
+            return
+        self._claim()
+        try:
+            yield self
+        finally:
+            self._release()
+
+    def _claim(self) -> None:
         if os.fsencode(whole := str(self.checkpoints)) != whole.encode(errors="replace"):
             raise NlmError(
                 f"The path of {self.name} is not in UTF-8, which checkpoints need.\n"
@@ -101,10 +143,9 @@ class RunFolder:
             remove(draft)
         if self._mirror and not (self.has_checkpoints() or self.results.exists()):
             shutil.rmtree(self.tokenizer, ignore_errors=True)  # its upload may have been cut off
-        return self
 
     def fetched(self, with_model: bool = True) -> Self:
-        """With its local copy as the bucket has it, if it is in one."""
+        """Bring the local copy up to date, if the folder is in a bucket."""
         if self._mirror:
             self._mirror.fetch(skip=() if with_model else ("model",))
         return self
@@ -130,9 +171,7 @@ class RunFolder:
         names = (entry.name for entry in self.checkpoints.glob("[0-9]*"))
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def __exit__(self, *_: object) -> None:
-        if not hosts.is_first():
-            return
+    def _release(self) -> None:
         if self._mirror:
             self._mirror.unlock()
         is_empty = not self._has_contents()  # bad input leaves nothing behind
@@ -149,23 +188,19 @@ class RunFolder:
         return any(entry.name != LOCK and entry.suffix != UNFINISHED for entry in entries)
 
     def stored_config(self) -> dict[str, Any] | None:
-        """What config.json holds, if a run has begun here."""
+        """Read config.json, as the present format would have it, if a run has begun here."""
         stored = read_json(self._config) if self._config.exists() else {}
         if "format_version" not in stored:
             return None
         check_format(self._config, stored)
-        optim = stored.get("optim", {})
-        if optim.get("name") == "muon" and "muon_on" not in optim:  # Format 2 went by the names.
-            optim["muon_on"] = r"^(?!head\.output\.).*kernel$"
-            stored["automatic"].append("optim.muon_on")
-        return stored
+        return upgraded(stored)
 
     def write_config(self, config: dict[str, Any]) -> None:
         if hosts.is_first():
             write_json(self._config, {"format_version": FORMAT_VERSION} | config)
 
     def reopen(self) -> None:
-        """Clear what a longer run outdates. A finished one's model and findings go to `kept`."""
+        """Clear what a longer run outdates. A finished one's model and results go to `kept`."""
         if not hosts.is_first():
             return
         if self.results.exists():
@@ -183,10 +218,10 @@ class RunFolder:
             if self._mirror:
                 self._mirror.remove(outdated.name)
 
-
-def run_of(model: Path) -> tuple[RunFolder, int | None] | None:
-    """The run that a model's folder lies in, and the step if it is a kept one's."""
-    if model.name == "model":
-        return RunFolder(model.parent), None
-    is_kept = model.parent.name == KEPT and model.name.isdecimal()
-    return (RunFolder(model.parents[1]), int(model.name)) if is_kept else None
+    @classmethod
+    def around(cls, model: Path) -> tuple[Self, int | None] | None:
+        """Find the run that a model's folder lies in, and the step if it is a kept model."""
+        if model.name == "model":
+            return cls(model.parent), None
+        is_kept = model.parent.name == KEPT and model.name.isdecimal()
+        return (cls(model.parents[1]), int(model.name)) if is_kept else None

@@ -45,7 +45,7 @@ class Agreement:
         self._asked: jax.Array | None = None
 
     def cause(self) -> signal.Signals | None:
-        """Among hosts the answer is to the last call's question, so that no step waits for it."""
+        """Return any signal. Among hosts it is as of the last call, so that no step waits."""
         if not hosts.are_several():
             return self._request.cause
         local = np.full(self._each.num_devices, self._request.cause or 0, np.int32)

@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float
 
-from nlm_jax.parameters import Graph, Parameters, join_parameters
+from nlm_jax.errors import NlmError
+from nlm_jax.parameters import Parameters
 from nlm_jax.runtime.hardware import compiler_options
 from nlm_jax.runtime.sharding import AnyMesh, by_rows, platform, put, replicated
 from nlm_jax.training.config import TrainerConfig
-from nlm_jax.training.state import Outcome, State, signature
-from nlm_jax.training.task import Batch, SparseTask
+from nlm_jax.training.interface import Batch, SparseLoss
+from nlm_jax.training.partition import Partition
+from nlm_jax.training.step import Outcome, State, signature
 
 
 class SparseStep:
@@ -24,14 +25,12 @@ class SparseStep:
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        task: SparseTask,
-        schedule: TrainerConfig,
-        mesh: AnyMesh,
-        parameters: Parameters,
+        self, parts: Partition, loss: SparseLoss, config: TrainerConfig, mesh: AnyMesh
     ) -> None:
-        self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
+        if parts.frozen or parts.buffers:
+            raise NlmError("A SparseLoss trains every array of its module.\nGive only its tables.")
+        self._loss, self._config, self._mesh = loss, config, mesh
+        parameters = parts.trained
         whole, sharded = replicated(mesh), {name: p.sharding for name, p in parameters.items()}
         self._state = State(sharded, dict.fromkeys(sharded, whole), {}, {})
         self._like = jax.eval_shape(_first_state, parameters)
@@ -40,7 +39,7 @@ class SparseStep:
             in_shardings=(self._state, by_rows(mesh), whole),
             out_shardings=(self._state, whole),
             donate_argnums=0,
-            compiler_options=compiler_options(platform(mesh), mesh.size, schedule.deterministic),
+            compiler_options=compiler_options(platform(mesh), mesh.size, config.deterministic),
         )
         self._step_for: dict[Any, jax.stages.Compiled] = {}
 
@@ -57,25 +56,22 @@ class SparseStep:
         self._step_for[signature(batch)] = self.trace(batch).lower().compile()
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
-        lr = np.float32(self._schedule.learning_rate(step))
+        lr = np.float32(self._config.learning_rate(step))
         return self._step_for[signature(batch)](state, put(batch, by_rows(self._mesh)), lr)
 
-    def model(self, parameters: Parameters) -> nnx.Module:
-        return join_parameters(self._graph, parameters)
-
     def release_memory(self) -> None:
-        """Nothing is kept between steps."""
+        """Do nothing, since nothing is kept between steps."""
 
     def _updated(self, state: State, batch: Batch, lr: Float[Array, ""]) -> tuple[State, Outcome]:
-        tables, ids = state.parameters, self._task.rows_read(batch)
+        tables, ids = state.parameters, self._loss.rows_read(batch)
         rows = {name: tables[name][ids[name]] for name in tables}
-        loss = jax.value_and_grad(self._task.loss_of_rows, has_aux=True)
+        loss = jax.value_and_grad(self._loss.of_rows, has_aux=True)
         (loss_sum, weight), gradients = loss(rows, batch)
         new, squares = State({}, {}, {}, {}), jnp.zeros(())
         for name, gradient in gradients.items():
             norms = jnp.linalg.norm(gradient, axis=-1)
             totals = state.optimizer[name].at[ids[name]].add(norms)
-            rates = jnp.minimum(lr, self._schedule.optim.clip / totals[ids[name]])
+            rates = jnp.minimum(lr, self._config.optim.clip / totals[ids[name]])
             new.parameters[name] = tables[name].at[ids[name]].add(-rates[..., None] * gradient)
             # The tally goes back to zeros only after it is read, so that it is never copied.
             new.optimizer[name] = totals.at[ids[name]].set(0 * rates)
@@ -84,5 +80,5 @@ class SparseStep:
 
 
 def _first_state(parameters: Parameters) -> State:
-    """The optimizer has only a tally for each row, which is zero between steps."""
+    """Give the optimizer only a tally for each row, which is zero between steps."""
     return State(parameters, {name: jnp.zeros(len(p)) for name, p in parameters.items()}, {}, {})

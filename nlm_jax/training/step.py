@@ -1,7 +1,9 @@
 """One optimizer step, compiled once for each shape of batch."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import heap
+from nlm_jax.errors import NlmError, listing
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.parameters import AuxiliaryLoss, Graph, Parameters, join_parameters, split_parameters
+from nlm_jax.layers.stack import configured
+from nlm_jax.parameters import AuxiliaryLoss, Parameters, split_parameters
 from nlm_jax.runtime.hardware import Devices, compiler_options, present_devices
 from nlm_jax.runtime.sharding import (
     AnyMesh,
@@ -26,13 +30,40 @@ from nlm_jax.runtime.sharding import (
     tracing_on,
 )
 from nlm_jax.training.config import TrainerConfig
+from nlm_jax.training.interface import Batch, Loss
+from nlm_jax.training.partition import Partition
 from nlm_jax.training.programs import lowered, run_once
-from nlm_jax.training.state import Outcome, State, signature
-from nlm_jax.training.task import Batch, Task
 
+LOGGED_ALREADY = {"step", "loss", "gradient_norm"}
 Scalar = Float[Array, ""]
 # The loss, its weight and any metrics; the gradients; and the buffers.
 Sums = tuple[tuple[Scalar, Scalar, dict[str, Scalar]], Parameters, Parameters]
+
+
+class State(NamedTuple):
+    parameters: Parameters
+    optimizer: Any
+    buffers: Parameters  # the module's other state, such as batch statistics
+    average: Parameters  # of the parameters over the steps; empty without `optim.ema`
+
+    @property
+    def weights(self) -> Parameters:
+        """The arrays that are evaluated and kept."""
+        average = {n: a.astype(self.parameters[n].dtype) for n, a in self.average.items()}
+        return (average or self.parameters) | self.buffers
+
+
+class Outcome(NamedTuple):
+    loss_sum: Float[Array, ""]
+    weight: Float[Array, ""]
+    gradient_norm: Float[Array, ""]
+    metrics: dict[str, Float[Array, ""]]  # further numbers that the loss gives, for the log
+
+
+def signature(batch: Batch) -> tuple[Any, ...]:
+    """Return the structure, shapes and dtypes for which a program is compiled."""
+    arrays, tree = jax.tree.flatten(batch)
+    return tree, *((array.shape, array.dtype) for array in arrays)
 
 
 class TrainStep:
@@ -43,24 +74,22 @@ class TrainStep:
 
     def __init__(
         self,
-        graph: Graph,
-        task: Task,
-        schedule: TrainerConfig,
+        parts: Partition,
+        loss: Loss,
+        config: TrainerConfig,
         mesh: AnyMesh,
-        parameters: Parameters,
-        frozen: Parameters | None = None,
-        buffers: Parameters | None = None,
         devices: Devices | None = None,
+        cache: dict[Any, Any] | None = None,
     ) -> None:
-        """A parameter stays in its shards, and so do its gradient and its optimizer state."""
-        self._graph, self._task, self._schedule, self._mesh = graph, task, schedule, mesh
-        self._frozen, self._buffers = frozen or {}, buffers or {}
+        """Keep a parameter in its shards, and with it its gradient and its optimizer state."""
+        self._parts, self._loss, self._config, self._mesh = parts, loss, config, mesh
+        parameters, self._frozen, self._buffers = parts.trained, parts.frozen, parts.buffers
         count = sum(array.size for array in (parameters | self._frozen).values())
         self.can_gather = (devices or present_devices()).holds_unsharded(
             count / mesh.shape["tensor"]
         )
         like, like_buffers = _abstract(parameters, mesh), _abstract(self._buffers, mesh)
-        optimizer = jax.eval_shape(schedule.optimizer().init, like)
+        optimizer = jax.eval_shape(config.optimizer().init, like)
         self._like = State(like, optimizer, like_buffers, jax.eval_shape(self._first_average, like))
 
         def sharding(path: Any, array: Any) -> jax.NamedSharding:
@@ -70,23 +99,32 @@ class TrainStep:
             return like[path[-1].key].sharding if is_alike else replicated(mesh)
 
         self._shardings: State = jax.tree.map_with_path(sharding, self._like)
-        self._options = compiler_options(platform(mesh), mesh.size, schedule.deterministic)
-        self._backward_for: dict[Any, jax.stages.Compiled] = {}
-        self._update: jax.stages.Compiled | None = None
+        self._options = compiler_options(platform(mesh), mesh.size, config.deterministic)
+        # The programs depend on these, and not on the learning rates or on what is logged.
+        of_config = (
+            replace(config.optim, lr=None, schedule_steps=None),
+            config.custom_optimizer,
+            config.seed,
+            config.precision,
+            config.deterministic,
+            config.accumulate,
+            config.layer_changes,
+        )
+        arrays = signature((parameters, self._frozen, self._buffers))
+        identity = loss, parts.graph, parts.lora_scale, of_config, mesh, arrays
+        self._programs: dict[Any, jax.stages.Compiled] = {}
+        if cache is not None:
+            self._programs = cache.setdefault(identity, {})
         # Each step writes its gradients over the last step's. A CPU would otherwise fetch and
         # zero their pages afresh every time.
         self._gradients: Parameters | None = None
-
-    def trainable(self, parameters: Parameters) -> Parameters:
-        """Those of a whole model that this step trains."""
-        return self._schedule.adaptation.split(parameters, self._schedule.seed)[0]
 
     def initial_state(self, parameters: Parameters) -> State:
         def start(parameters: Parameters, buffers: Parameters) -> tuple[Any, ...]:
             average = self._first_average(parameters)
             # A step donates each array, so no two may be the same one.
             return jax.tree.map(
-                jnp.copy, (self._schedule.optimizer().init(parameters), buffers, average)
+                jnp.copy, (self._config.optimizer().init(parameters), buffers, average)
             )
 
         parameters = jax.device_put(parameters, self._shardings.parameters)
@@ -94,14 +132,14 @@ class TrainStep:
         return State(parameters, *rest)
 
     def _first_average(self, parameters: Parameters) -> Parameters:
-        """It is in float32, since 16 bits would round its small steps away."""
-        return optax.tree.cast(parameters, jnp.float32) if self._schedule.optim.ema else {}
+        """Start the moving average in float32, since 16 bits would round its steps away."""
+        return optax.tree.cast(parameters, jnp.float32) if self._config.optim.ema else {}
 
     def is_compiled(self, batch: Batch) -> bool:
-        return signature(batch) in self._backward_for
+        return signature(batch) in self._programs
 
     def trace(self, batch: Batch) -> jax.stages.Traced:
-        """The program of the gradients. This needs no devices."""
+        """Trace the program of the gradients. This needs no devices."""
         mesh, like = self._mesh, self._like
         sharded, whole = self._shardings.parameters, replicated(mesh)
         frozen = _shardings(_abstract(self._frozen, mesh))
@@ -120,7 +158,7 @@ class TrainStep:
         )
 
     def trace_update(self) -> jax.stages.Traced:
-        """The program of the optimizer's update. This needs no devices either."""
+        """Trace the program of the optimizer's update. This needs no devices either."""
         whole, state, like = replicated(self._mesh), self._shardings, self._like
         return jax.jit(
             self._updated,
@@ -131,23 +169,24 @@ class TrainStep:
         ).trace(like, like.parameters, *np.zeros(4, np.float32))
 
     def compile(self, batch: Batch) -> None:
-        if self._update is not None:
-            (self._backward_for[signature(batch)],) = _compile(self._options, self.trace(batch))
+        if "update" in self._programs:
+            (self._programs[signature(batch)],) = _compile(self._options, self.trace(batch))
             return
         like, sharded = self._like.parameters, self._shardings.parameters
         zeros = jax.jit(lambda: _zeros(like), out_shardings=sharded).trace()
         programs = _compile(self._options, self.trace(batch), self.trace_update(), zeros)
-        self._backward_for[signature(batch)], self._update, self._zeros = programs
+        self._programs.update(zip((signature(batch), "update", "zeros"), programs, strict=True))
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
-        assert self._update is not None
-        spare, backward = self._gradients or self._zeros(), self._backward_for[signature(batch)]
+        spare = self._gradients or self._programs["zeros"]()
+        backward = self._programs[signature(batch)]
+        place = np.int32(self._config.in_schedule(step))
         rows = jax.tree.map(put, batch, batch_shardings(batch, self._mesh))
         (loss_sum, weight, metrics), self._gradients, buffers = backward(
-            state.parameters, spare, self._frozen, rows, np.int32(step), state.buffers
+            state.parameters, spare, self._frozen, rows, place, state.buffers
         )
-        rates = self._schedule.learning_rate(step), self._schedule.average_share(step)
-        state, gradient_norm = self._update(
+        rates = self._config.learning_rate(step), self._config.average_share(step)
+        state, gradient_norm = self._programs["update"](
             state._replace(buffers=buffers),
             self._gradients,
             loss_sum,
@@ -172,22 +211,22 @@ class TrainStep:
     def loss(
         self, trained: Parameters, others: Parameters, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Scalar, tuple[Scalar, dict[str, Scalar], Parameters]]:
-        """The summed loss; and its weight, any further metrics, and the buffers as it left them."""
-        model = join_parameters(self._graph, self._schedule.adaptation.joined(trained, others))
+        """Return the summed loss, and then its weight, any metrics and the new buffers."""
+        model = self._parts.module(trained | others)
+        changes = dict(self._config.layer_changes)
+        if changes and isinstance(batch, dict) and "layout" in batch:
+            changes |= vars(batch["layout"])  # What the rows promise spares cuDNN a mask.
+        if changes:
+            model = configured(model, **changes)
         model.set_attributes(is_in_training=True, raise_if_not_found=False)
-        loss_sum, weight, *more = self._task.loss(model, batch, key)
-        metrics = dict(*more)
+        loss_sum, weight, metrics = _sum_weight_and_metrics(self._loss(model, batch, key))
         if sown := jax.tree.leaves(nnx.state(model, AuxiliaryLoss)):
-            metrics["auxiliary_loss"] = auxiliary = sum(map(jnp.sum, sown))
+            metrics["auxiliary_loss"] = auxiliary = jnp.stack(list(map(jnp.sum, sown))).sum()
             # Only its gradient is added, so that the logged loss stays the task's own.
             loss_sum += weight * (auxiliary - jax.lax.stop_gradient(auxiliary))
         after = split_parameters(model)[1] if self._buffers else {}
         buffers = {name: after[name] for name in self._buffers}
         return loss_sum, (weight, metrics, _with_dtypes(buffers, self._like.buffers))
-
-    def model(self, weights: Parameters) -> nnx.Module:
-        """The whole model, its frozen parameters included."""
-        return join_parameters(self._graph, self._schedule.adaptation.joined(weights, self._frozen))
 
     def release_memory(self) -> None:
         """Give up the gradients' memory until the next step, to make room for other work."""
@@ -203,9 +242,9 @@ class TrainStep:
         step: Int[Array, ""],
         buffers: Parameters,
     ) -> Sums:
-        key = jax.random.fold_in(jax.random.key(self._schedule.seed), step)
+        key = jax.random.fold_in(jax.random.key(self._config.seed), step)
         with tracing_on(self._mesh):
-            if self._schedule.accumulate == 1:
+            if self._config.accumulate == 1:
                 return self._sums(parameters, frozen, buffers, batch, key)
             # Buffers such as batch statistics must come out the same on every device.
             axes = [a for a in row_axes() if not buffers and (a == "data" or self.can_gather)]
@@ -234,8 +273,8 @@ class TrainStep:
         return (loss_sum, weight, metrics), gradients, buffers
 
     def _accumulated(self, whole: Any, batch: Batch) -> Sums:
-        """The gradients of all the micro-batches, and the loss and metrics of each."""
-        (parameters, frozen, buffers, key), parts = whole, self._schedule.accumulate
+        """Sum the gradients of the micro-batches, and return the loss and metrics of each."""
+        (parameters, frozen, buffers, key), parts = whole, self._config.accumulate
         if shares := jax.sharding.get_abstract_mesh().manual_axes:
             key = jax.random.fold_in(key, jax.lax.axis_index(shares))
 
@@ -259,13 +298,13 @@ class TrainStep:
         lr: Scalar,
         average_share: Scalar,
     ) -> tuple[State, Scalar]:
-        """The next state, and the norm of the mean gradient."""
-        schedule, weight = self._schedule, jnp.where(weight > 0, weight, 1)
+        """Return the next state, and the norm of the mean gradient."""
+        config, weight = self._config, jnp.where(weight > 0, weight, 1)
         norm = optax.tree.norm(summed) / weight
         # Averaging and clipping are one factor, so the gradients are read once more, not copied.
-        clipping = 1 if schedule.custom_optimizer else jnp.minimum(1, schedule.optim.clip / norm)
+        clipping = 1 if config.custom_optimizer else jnp.minimum(1, config.optim.clip / norm)
         gradients = optax.tree.scale(clipping / weight, summed)
-        updates, optimizer = schedule.optimizer(lr, self._shardings.parameters).update(
+        updates, optimizer = config.optimizer(lr, self._shardings.parameters).update(
             gradients, state.optimizer, state.parameters, value=loss_sum / weight
         )
         parameters = optax.apply_updates(state.parameters, updates)
@@ -274,6 +313,22 @@ class TrainStep:
             for name, old in state.average.items()
         }
         return _with_dtypes(State(parameters, optimizer, state.buffers, average), state), norm
+
+
+def _sum_weight_and_metrics(given: Any) -> tuple[Scalar, Scalar, dict[str, Scalar]]:
+    """Bring each form that a loss may return to the fullest one."""
+    parts = list(given) if isinstance(given, tuple) else [given]
+    metrics = dict(parts.pop()) if isinstance(parts[-1], Mapping) else {}
+    numbers = jax.tree.leaves(parts)
+    if len(numbers) not in (1, 2) or any(map(jnp.ndim, (*numbers, *metrics.values()))):
+        raise NlmError(
+            f"The loss gives the shapes {jax.tree.map(jnp.shape, given)}.\nReturn a mean, or "
+            "a sum and its weight, and after either perhaps a dict of single numbers."
+        )
+    if taken := sorted(LOGGED_ALREADY & metrics.keys()):
+        raise NlmError(f"The log has {listing(taken)} already.\nGive yours another name.")
+    total, weight = (*numbers, 1)[:2]
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (total, weight, metrics))
 
 
 def _compile(options: dict[str, Any], *programs: jax.stages.Traced) -> list[jax.stages.Compiled]:
@@ -285,7 +340,7 @@ def _compile(options: dict[str, Any], *programs: jax.stages.Traced) -> list[jax.
 
 
 def _abstract(parameters: Parameters, mesh: AnyMesh) -> Parameters:
-    """One that is not on the mesh yet, as LoRA's are not, is to be whole on every device."""
+    """Return shapes and shardings. An array that is not on the mesh, as LoRA's, is replicated."""
 
     def abstract(array: Any) -> jax.ShapeDtypeStruct:
         on_mesh = getattr(array.sharding, "mesh", None) == mesh
@@ -304,7 +359,7 @@ def _zeros(parameters: Parameters) -> Parameters:
 
 
 def _with_dtypes(arrays: Any, like: Any) -> Any:
-    """The compiled step takes its own results, so arithmetic must not widen a 16-bit array."""
+    """Narrow any 16-bit array that arithmetic widened, since the step takes its own results."""
     return jax.tree.map(
         lambda a, old: a if a.dtype == old.dtype else a.astype(old.dtype), arrays, like
     )

@@ -1,33 +1,24 @@
-"""A user's loss, batches and evaluation, in the form that the trainer takes."""
+"""The batches of a run, whether they come from a function, a list or an iterator."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
 
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.ops.losses import IGNORED
 from nlm_jax.runtime import hosts
-from nlm_jax.training.task import Batch
+from nlm_jax.training.interface import Batch, Batches
 
-Loss = Callable[[Any, Batch, PRNGKeyArray], Any]
-Evaluate = Callable[[Any], Mapping[str, Any]]
 END = object()  # of an iterator
-LOGGED_ALREADY = {"step", "loss", "gradient_norm"}
 
 
-class Functions:
-    loss_unit = 1.0
-
+class Feed:
     def __init__(
         self,
-        loss: Loss,
         batches: Callable[[int], Batch] | Iterable[Batch],
-        evaluate: Evaluate | None,
         accumulate: int,
         vocabulary: int | None = None,
     ) -> None:
@@ -38,15 +29,19 @@ class Functions:
                 f"The batches are a {type(batches).__name__}.\n"
                 "Give a function from a step to its batch, or an iterable of batches."
             )
-        self._loss, self._batches, self._evaluate = loss, batches, evaluate
+        self._batches = batches
+        # The library's own batches are checked already, and a host may lay out only its own rows.
+        self._planned = batches if isinstance(batches, Batches) else None
+        self.work = self._planned.work if self._planned else None
         self._accumulate, self._vocabulary = accumulate, vocabulary
         self._latest: dict[int, Batch] = {}
         self._iterator: Any = None
         self._taken = 0
 
     def batch(self, step: int) -> tuple[Batch, int]:
+        """Return a step's batch, and the number of its examples."""
         batch = jax.tree.map(_as_array, self._batch_of(step))
-        if not self._latest:
+        if not (self._latest or self._planned):
             _check_hosts_agree(batch)
         self._latest = {step - 1: self._latest.get(step - 1), step: batch}
         rows = [array.shape[0] if array.shape else 1 for array in jax.tree.leaves(batch)]
@@ -55,7 +50,7 @@ class Functions:
                 f"train.accumulate is {self._accumulate}, but the arrays of batch {step} have "
                 f"{listing(rows)} rows.\nGive them all one number of rows, a multiple of that."
             )
-        return batch, max(rows[:1], default=1)
+        return batch, self._planned.examples(step) if self._planned else max(rows[:1], default=1)
 
     def _batch_of(self, step: int) -> Batch:
         batches = self._batches
@@ -69,7 +64,7 @@ class Functions:
         return self._next(batches)
 
     def _next(self, batches: Iterable[Batch]) -> Batch:
-        """An iterable is gone through again and again, for as long as it gives anything."""
+        """Go through an iterable again and again, for as long as it gives anything."""
         if self._iterator is None or (batch := next(self._iterator, END)) is END:
             self._iterator = iter(batches)
             batch = next(self._iterator, END)
@@ -82,6 +77,9 @@ class Functions:
         return batch
 
     def blame(self, step: int) -> str | None:
+        """Say what in the batch of one of the last two steps can have made the loss NaN."""
+        if self._planned:
+            return None
         for path, array in jax.tree.leaves_with_path(self._latest.get(step)):
             if isinstance(array, jax.Array) and not array.is_fully_addressable:
                 continue
@@ -103,7 +101,7 @@ class Functions:
         return None
 
     def place(self) -> dict[str, Any] | None:
-        """Grain's iterators have a state: a dict, or for a DataLoader bytes."""
+        """Return an iterator's state as JSON can hold it. Grain's is a dict, or bytes."""
         if not hasattr(self._iterator, "get_state"):
             return None
         state = self._iterator.get_state()
@@ -121,35 +119,9 @@ class Functions:
         iterator.set_state(bytes.fromhex(place["bytes"]) if "bytes" in place else state)
         self._iterator, self._taken = iterator, place["taken"]
 
-    def example_batches(self) -> list[Batch]:
-        return []
-
-    def loss(self, model: Any, batch: Batch, key: PRNGKeyArray | None) -> tuple[Any, ...]:
-        assert key is not None
-        given = self._loss(model, batch, key)
-        parts = list(given) if isinstance(given, tuple) else [given]
-        metrics = dict(parts.pop()) if isinstance(parts[-1], Mapping) else {}
-        numbers = jax.tree.leaves(parts)
-        if len(numbers) not in (1, 2) or any(map(jnp.ndim, (*numbers, *metrics.values()))):
-            raise NlmError(
-                f"The loss gives the shapes {jax.tree.map(jnp.shape, given)}.\nReturn a mean, or "
-                "a sum and its weight, and after either perhaps a dict of single numbers."
-            )
-        if taken := sorted(LOGGED_ALREADY & metrics.keys()):
-            raise NlmError(f"The log has {listing(taken)} already.\nGive yours another name.")
-        total, weight = (*numbers, 1)[:2]
-        return _float(total), _float(weight), jax.tree.map(_float, metrics)
-
-    def evaluate(self, model: Any) -> dict[str, float]:
-        metrics = self._evaluate(model) if self._evaluate else {}
-        if not isinstance(metrics, Mapping):
-            raise NlmError('evaluate gives no dict.\nName its numbers, as in {"loss": 0.5}.')
-        return {name: float(value) for name, value in metrics.items()}
-
-    def selection_score(self, metrics: dict[str, float]) -> list[float]:
-        if "loss" not in metrics:
-            raise NlmError("The best module has the lowest loss.\nHave evaluate give a `loss`.")
-        return [-metrics["loss"]]
+    def shapes(self) -> list[Batch]:
+        """Return a batch of each shape that is known ahead."""
+        return jax.tree.map(_as_array, self._planned.shapes()) if self._planned else []
 
 
 class _Indexed:
@@ -187,7 +159,7 @@ def _untagged(stored: Any) -> Any:
 
 
 def _check_hosts_agree(batch: Batch) -> None:
-    """Each host takes only its own rows of a batch, so the others' must be the same rows."""
+    """Refuse batches that differ between the hosts, since each takes only its own rows."""
     leaves = jax.tree.leaves(batch) if hosts.are_several() else ()
     whole = [a for a in leaves if not isinstance(a, jax.Array) or a.is_fully_addressable]
     if not hosts.agree([zlib.crc32(np.asarray(array).tobytes()) for array in whole]):
@@ -205,7 +177,3 @@ def _as_array(values: Any) -> Any:
         raise NlmError("A batch holds texts or objects.\nGive only numbers, such as token ids.")
     # It is copied, since a loader may write the next batch over it while the step still runs.
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=True)
-
-
-def _float(number: Any) -> Array:
-    return jnp.asarray(number, jnp.float32)
