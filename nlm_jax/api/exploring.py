@@ -9,7 +9,7 @@ from flax import nnx
 from nlm_jax.api import tracing
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.layers import Stack
 from nlm_jax.layers.activations import sites_of, stacks_of
 from nlm_jax.layers.hooks import SITES
@@ -22,7 +22,7 @@ MOST_NUMBERS = 40_000_000  # which make a page of about 100 MB
 SHOWN_LOGITS = 10
 
 
-def explore(folder: ModelFolder, module: Any, body: Any, inputs: tracing.Inputs) -> Explorer:
+def explore(folder: ModelSpec, module: Any, body: Any, inputs: tracing.Inputs) -> Explorer:
     """`body` is the module without any head."""
     config = folder.config.network
     if not isinstance(config, TransformerConfig) or isinstance(body, EncoderThenDecoder):
@@ -57,7 +57,7 @@ def _by_head(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def _about(
-    folder: ModelFolder, body: Any, stack: Stack, prefix: str, inputs: tracing.Inputs
+    folder: ModelSpec, body: Any, stack: Stack, prefix: str, inputs: tracing.Inputs
 ) -> dict[str, Any]:
     config, is_target = stack.config, prefix == "decoder."
     ids = inputs.read if is_target else inputs.ids
@@ -82,7 +82,7 @@ def _about(
 
 
 def _output(
-    folder: ModelFolder, module: Any, body: Any, inputs: tracing.Inputs
+    folder: ModelSpec, module: Any, body: Any, inputs: tracing.Inputs
 ) -> dict[str, Any] | None:
     is_encoder, labels = folder.config.family == "encoder", folder.config.labels
     if is_encoder and (module is body or not hasattr(module, "head")):

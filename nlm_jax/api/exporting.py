@@ -60,7 +60,7 @@ def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[st
         write_text(draft / "tokenizer.json", standalone)
         if model.labels:
             write_json(draft / "labels.json", model.labels)
-        if folder.details and (folder.path / CARD).exists():
+        if folder.details and folder.path and (folder.path / CARD).exists():
             shutil.copyfile(folder.path / CARD, draft / CARD)
         module = model.encoder if sentences else model.module
         try:

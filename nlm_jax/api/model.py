@@ -1,6 +1,7 @@
 """`load`, and the model that it returns."""
 
 import copy
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nlm_jax import console, in_memory
+from nlm_jax import console, hub, in_memory
 from nlm_jax.api import tracing
 from nlm_jax.api.exploring import explore
 from nlm_jax.arguments import checked_texts, paired, prompted
@@ -22,8 +23,8 @@ from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import InputLayout, Inputs
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json, user_path
+from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.fetch import DETAILS
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.inference.embedding import embed, sentence_settings
 from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of
@@ -77,15 +78,15 @@ def load(
     if precision not in ("float32", "bfloat16", "auto"):
         raise NlmError(f"The precision is {precision!r}, but must be float32, bfloat16 or auto.")
     precision = hardware.fastest_precision() if precision == "auto" else precision
-    folder = ModelFolder(str(model), code.replacements, under_a_head=head is not None)
-    stored = {"task": folder.own_task} | folder.config.replaced
+    folder = hub.open_model(str(model), code.replacements, under_a_head=head is not None)
+    stored = {"task": folder.own_task, **folder.config.replaced}
     for part, name in given(config.code.names()).items():
         is_new_layer = head is not None and part != "task" and part not in stored
         if name != stored.get(part) and not is_new_layer:
             remedy = f"Pass {stored[part]}" if stored.get(part) else "Leave that out"
             raise NlmError(f"{model} was not trained with the {part} {name}.\n{remedy}.")
     if head is not None and task is None:
-        put_head(folder, head, labels)
+        folder = put_head(folder, head, labels)
     elif head is not None or labels is not None:
         raise NlmError("labels go with a head, and a task has its own.\nGive a head, or neither.")
     return Model(folder, config, precision)
@@ -116,7 +117,7 @@ class Model:
     - `results` is the run's `results.json` as a dict, or `None` outside a run folder.
     """
 
-    def __init__(self, folder: ModelFolder, config: RunConfig, precision: str) -> None:
+    def __init__(self, folder: ModelSpec, config: RunConfig, precision: str) -> None:
         self._folder, self._config, self._precision = folder, config, precision
         self._mesh = make_mesh(**vars(config.mesh))
         custom, name = config.code.task, folder.config.task
@@ -127,6 +128,7 @@ class Model:
         self.task: str | None = folder.own_task if custom else name
         self.tokenizer: Tokenizer = folder.tokenizer
         self.labels: tuple[str, ...] = folder.config.labels if task.has_classes else ()
+        assert folder.path
         results = folder.path.parent / "results.json"
         in_run = folder.details and folder.path.name == "model" and results.exists()
         self.results: dict[str, Any] | None = read_json(results) if in_run else None
@@ -217,7 +219,9 @@ class Model:
         details |= {"task": task} if task else {}
         if task == "embed":  # whose prompts are read by the format that it was trained in
             details["format_version"] = folder.details["format_version"]
-        folder.save(path, self._module, details, labels, folder.config.multi_label, dtype=dtype)
+        hub.save(
+            folder, self._module, path, details, labels, folder.config.multi_label, dtype=dtype
+        )
 
     def __copy__(self) -> "Model":
         other = object.__new__(Model)
@@ -243,7 +247,7 @@ class Model:
 
     def _detached(self) -> "Model":
         """From now on it needs nothing from its folder, which may be deleted."""
-        self._folder.detach()
+        self._folder = self._predictor._folder = hub.detached(self._folder)
         self.tokenizer = self._folder.tokenizer
         return self
 
@@ -453,7 +457,8 @@ def _unpickled(
             Path(scratch, file).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, file).write_bytes(contents)
         model = load(scratch, **options)._detached()
-    model._folder.name, model.results = name, results
+    model._folder = model._predictor._folder = dataclasses.replace(model._folder, name=name)
+    model.results = results
     return model
 
 

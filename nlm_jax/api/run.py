@@ -13,7 +13,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from nlm_jax import console, heap, in_memory
+from nlm_jax import console, heap, hub, in_memory
 from nlm_jax.api.model import Data, Model, checked, load
 from nlm_jax.api.resume import as_inherited, settle
 from nlm_jax.config.architecture import OF_TRAINING, NetworkConfig
@@ -25,7 +25,6 @@ from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.export.card import CARD, model_card
 from nlm_jax.files import atomically, user_path, write_json, write_text
 from nlm_jax.hub.adapter_export import write_adapter
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
 from nlm_jax.planning.device_settings import kernel_for
@@ -188,11 +187,10 @@ def _train(
     trackers: Sequence[Tracker],
 ) -> Progress:
     """Train, and save the model that is kept."""
-    if isinstance(job.start, ModelFolder):
-        job.start.pin(job.rereads_weights)
+    job.start = hub.pinned(job.start, job.rereads_weights)
     model, train = job.set_up(config, mesh), config.train
     schedule = job.schedule()
-    if new := sorted(job.start.new_parameters):
+    if new := sorted(job.new_parameters):
         console.say(f"New parameters of your classes: {listing(new)}.")
     batch = f"{train.batch_size} examples" if train.batch_size else f"{train.batch_tokens:,} tokens"
     rate = f"at a learning rate of {config.optim.lr:g}" if config.optim.lr else "by your optimizer"
@@ -225,7 +223,7 @@ def _train(
     if hosts.is_first() and run.kept(step).exists():
         with atomically(run.kept(step)) as draft:
             shutil.copytree(run.model, draft)
-    if updates and isinstance(job.start, ModelFolder) and hosts.is_first():
+    if updates and job.start.weights and hosts.is_first():
         write_adapter(run.adapter, run.model, job.start, updates, train.lora_alpha)
     run.share()
     return progress

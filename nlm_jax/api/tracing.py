@@ -14,7 +14,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.layers.activations import capture, stacks_of
 from nlm_jax.layers.hooks import SITES
 from nlm_jax.models import EncoderDecoder, Seq2Seq
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
 
 
 def inputs_of(
-    folder: ModelFolder, predictor: Any, texts: tuple[str, ...], config: RunConfig
+    folder: ModelSpec, predictor: Any, texts: tuple[str, ...], config: RunConfig
 ) -> Inputs:
     if folder.config.family == "encoder":
         encoded = folder.checked(folder.tokenizer.encode_all([texts], max_length=2**30))
@@ -59,7 +59,7 @@ def inputs_of(
     return Inputs(ids, [], target, [folder.config.network.start_id, *target[:-1]])
 
 
-def arguments_for(folder: ModelFolder, inputs: Inputs) -> dict[str, Ids]:
+def arguments_for(folder: ModelSpec, inputs: Inputs) -> dict[str, Ids]:
     ids, segments = _padded(inputs.ids)
     arguments = {"ids": ids, "segments": segments}
     if folder.config.family == "encoder":
@@ -71,7 +71,7 @@ def arguments_for(folder: ModelFolder, inputs: Inputs) -> dict[str, Ids]:
 
 
 def activations(
-    folder: ModelFolder, body: Any, inputs: Inputs, sites: tuple[str, ...]
+    folder: ModelSpec, body: Any, inputs: Inputs, sites: tuple[str, ...]
 ) -> dict[str, np.ndarray]:
     """What `capture` gives for one example, without the padding. `body` has no head."""
     folder.check_length(max(len(inputs.ids), len(inputs.read)))
@@ -91,7 +91,7 @@ def _captured(body: Any, sites: tuple[str, ...], arguments: dict[str, Ids]) -> d
     return capture(body, *sites)(**arguments)[1]
 
 
-def trace(folder: ModelFolder, body: Any, inputs: Inputs) -> Trace:
+def trace(folder: ModelSpec, body: Any, inputs: Inputs) -> Trace:
     network, labels = folder.config.network, folder.tokenizer.labels
     ids, _, target, read = inputs
     is_transformer = isinstance(network, TransformerConfig)
@@ -145,7 +145,7 @@ def visible_in(config: TransformerConfig, length: int) -> np.ndarray | None:
 _aligned = nnx.jit(Seq2Seq.alignments)
 
 
-def _check_length(folder: ModelFolder, length: int) -> None:
+def _check_length(folder: ModelSpec, length: int) -> None:
     network = folder.config.network
     heads = network.layers * getattr(network, "heads", 1)
     most = min(MOST_TOKENS, int((MOST_WEIGHTS / heads) ** 0.5))

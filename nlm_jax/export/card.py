@@ -11,7 +11,7 @@ from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import KEYS, as_settings, stated_settings
 from nlm_jax.console import inert
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tokenizers.training import KINDS
 
 CARD = "README.md"
@@ -23,7 +23,7 @@ PLACES |= {"train.branch": "--from RUN@STEP"}
 def model_card(
     config: RunConfig,
     automatic: Sequence[str],
-    start: Blueprint,
+    start: ModelSpec,
     labels: Sequence[str],
     results: dict[str, Any],
 ) -> str:

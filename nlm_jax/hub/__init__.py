@@ -1,1 +1,27 @@
-"""Transformers folders in and out."""
+"""Transformers folders in and out: open a `ModelSpec`, build a module from it, and save one."""
+
+from nlm_jax.hub.building import (
+    build,
+    build_classifier,
+    build_encoder,
+    build_generator,
+    build_masked_model,
+    new_parameters,
+)
+from nlm_jax.hub.opening import detached, open_model, pinned
+from nlm_jax.hub.saving import save
+from nlm_jax.hub.spec import ModelSpec
+
+__all__ = [
+    "ModelSpec",
+    "build",
+    "build_classifier",
+    "build_encoder",
+    "build_generator",
+    "build_masked_model",
+    "detached",
+    "new_parameters",
+    "open_model",
+    "pinned",
+    "save",
+]

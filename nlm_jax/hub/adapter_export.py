@@ -14,20 +14,21 @@ from nlm_jax.hub.architectures import PUBLISHED
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.export import Sources, sources_of
 from nlm_jax.hub.fetch import DETAILS
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub.spec import ModelSpec
 from nlm_jax.hub.tensors import tensors_in, write_tensors
 from nlm_jax.parameters import LowRank
 
 
 def write_adapter(
-    path: Path, saved: Path, base: ModelFolder, updates: dict[str, LowRank], alpha: float | None
+    path: Path, saved: Path, base: ModelSpec, updates: dict[str, LowRank], alpha: float | None
 ) -> None:
     """`saved` is the merged model's folder, which has the trained head and the other files."""
+    assert base.path and base.weights
     config, details = base.config, read_json(saved / DETAILS)
     task, prefix = details["task"], config.architecture.prefix
     is_plain = config.values["model_type"] in PUBLISHED and not config.network.replacements
     # PEFT cannot hold the head for masks apart from the embeddings, to which it is tied.
-    if not is_plain or base.adapter or task == "mlm":
+    if not is_plain or base.weights.adapter or task == "mlm":
         return
     # PEFT would run a base's pooling layer, even where this model has left it out.
     if config.has_pooling_layer and pooling_layer.KEY not in read_json(saved / "config.json"):

@@ -10,11 +10,12 @@ from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.formats.text import suffix_of
 from nlm_jax.errors import NlmError, did_you_mean, first_line, listing
 from nlm_jax.files import FORMAT_VERSION, KEPT, check_format, read_json, user_path
-from nlm_jax.hub import adapters, conversions, migration, sentence_settings
+from nlm_jax.hub import adapters, conversions, sentence_settings
 from nlm_jax.hub.adapters import Adapter
 from nlm_jax.hub.downloads import download
 from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.upgrade import Upgrade
 from nlm_jax.hub.word_vectors import as_model_folder
 from nlm_jax.runtime.buckets import as_url, on_disk
 from nlm_jax.tokenizers import loading
@@ -52,8 +53,9 @@ def find_config(
 
 
 def adapter_in(folder: Path, begun_in: int = FORMAT_VERSION) -> Adapter | None:
-    """Format 1 passed over an adapter beside a model's weights."""
-    return Adapter(folder) if (folder / adapters.CONFIG).exists() and begun_in > 1 else None
+    """Open the adapter in a folder, if it has one."""
+    has_one = (folder / adapters.CONFIG).exists() and Upgrade(begun_in).reads_adapters
+    return Adapter(folder) if has_one else None
 
 
 def _with_config(name: str) -> Path:
@@ -71,12 +73,10 @@ def _config_in(folder: Path, begun_in: int, under_a_head: bool = False) -> Folde
     file, details = folder / "config.json", details_in(folder)
     if (adapter := adapter_in(folder, begun_in)) and not file.exists():
         file = _base_of(adapter) / "config.json"
-    values = read_json(file)
-    if min(begun_in, details_in(file.parent).get("format_version", begun_in)) == 1:
-        values = migration.config(values)
+    values = Upgrade(begun_in, details_in(file.parent)).config_values(read_json(file))
     if adapter:  # One of ours has the whole config, with the labels' names.
         values = details.get("config") or values | adapter.head_values(values)
-    return FolderConfig(file, values, under_a_head)
+    return FolderConfig.read(file, values, under_a_head)
 
 
 def _base_of(adapter: Adapter) -> Path:

@@ -1,11 +1,11 @@
 """A Transformers config.json, read as our configs and written back for a fine-tuned model."""
 
-import dataclasses
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NoReturn, Self, get_args, get_origin, get_type_hints
 
 from nlm_jax.config.architecture import (
     REPLACEABLE,
@@ -21,7 +21,7 @@ from nlm_jax.files import read_json
 from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED, known_keys
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS, FAMILY_HEADS, HEADS, HeadKind
-from nlm_jax.hub.architectures.table import ACTIVATIONS, THEIR_ACTIVATIONS, Architecture
+from nlm_jax.hub.architectures.table import ACTIVATIONS, THEIR_ACTIVATIONS, Architecture, Values
 from nlm_jax.hub.generation import FIELDS as OF_GENERATION
 
 # What described the original model's head or storage, and not the fine-tuned one's.
@@ -40,30 +40,30 @@ def _spelled_out(config: NetworkConfig) -> Any:
     if not isinstance(config, TransformerConfig):
         return config
     activation = config.word_head_activation or config.activation
-    config = dataclasses.replace(config, word_head_activation=activation)
+    config = replace(config, word_head_activation=activation)
     return [config.of_layer(n) for n in range(max(config.layers, config.decoder_layers or 0))]
 
 
+@dataclass(frozen=True, eq=False)
 class FolderConfig:
-    """The contents of config.json. Making one checks that we can run the model."""
+    """The contents of config.json, and what they mean here."""
 
-    def __init__(
-        self, path: Path, values: dict[str, Any] | None = None, under_a_head: bool = False
-    ) -> None:
-        """With `under_a_head`, a model that writes is described as the body of its classifier."""
-        self.path = path
-        self.values = read_json(path) if values is None else values
-        self.replaced: dict[str, str] = {}  # the name of the user's class for each such part
-        if self.values.get("model_type") == VARIANT:
-            self.values["model_type"] = self.values.pop("variant_of", None)
-            names = {part: self.values.pop(f"{part}_class", None) for part in REPLACEABLE}
-            self.replaced = {part: str(name) for part, name in names.items() if name}
-        self._check_kinds()
-        self.architecture = self._find_architecture(under_a_head)
-        self.family = self.architecture.family
-        self.network = self._network_config()
-        self.task = self._find_task()
-        self.has_pooling_layer = self.values.get("nlm_pooling") == "mean"
+    values: Mapping[str, Any]
+    architecture: Architecture
+    network: NetworkConfig
+    task: str | None
+    replaced: Mapping[str, str]  # the name of the user's class for each such part
+    has_pooling_layer: bool
+
+    @staticmethod
+    def read(
+        path: Path, values: Mapping[str, Any] | None = None, under_a_head: bool = False
+    ) -> "FolderConfig":
+        """Read a config.json, or take its `values`, and check that we can run the model.
+
+        With `under_a_head`, a model that writes is described as the body of its classifier.
+        """
+        return _Reader(path, read_json(path) if values is None else dict(values)).read(under_a_head)
 
     @staticmethod
     def describing(
@@ -82,24 +82,35 @@ class FolderConfig:
                 values[key] = THEIR_ACTIVATIONS[values[key]]
             values |= architecture.write(config) | {"model_type": model_type}
             with suppress(NlmError):
-                found = FolderConfig(Path("config.json"), values)
+                found = FolderConfig.read(Path("config.json"), values)
                 # Dropout is no part of what a model computes, and Llama has no key for it.
-                found.network = dataclasses.replace(found.network, dropout=config.dropout)
+                changes: dict[str, Any] = {"dropout": config.dropout}
                 can_reorder = model_type == "marian" and may_reorder
                 if can_reorder and getattr(config, "positions", None) == "sinusoidal":
-                    assert isinstance(found.network, TransformerConfig)
-                    found.network = dataclasses.replace(found.network, positions="sinusoidal")
+                    changes["positions"] = "sinusoidal"
+                found = replace(found, network=replace(found.network, **changes))
                 if (found.family, _spelled_out(found.network)) == (family, _spelled_out(config)):
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
 
-    def use_classes(self, replacements: Mapping[str, type]) -> None:
-        if isinstance(self.network, TransformerConfig):
-            fields: Any = {f"{part}_class": kind for part, kind in replacements.items()}
-            self.network = dataclasses.replace(self.network, **fields)
-        elif replacements:
+    def with_values(self, **values: Any) -> Self:
+        """Set keys of config.json that are no field of the network."""
+        return replace(self, values={**self.values, **values})
+
+    def with_classes(self, replacements: Mapping[str, type]) -> Self:
+        """Put the user's classes in the place of these parts of each block."""
+        if not replacements:
+            return self
+        if not isinstance(self.network, TransformerConfig):
             names = listing(kind.__name__ for kind in replacements.values())
             raise NlmError(f"{names} is for a Transformer.\nChoose such a model.")
+        fields: Any = {f"{part}_class": kind for part, kind in replacements.items()}
+        return replace(self, network=replace(self.network, **fields))
+
+    @property
+    def family(self) -> Family:
+        """Whether the model reads, writes or does both."""
+        return self.architecture.family
 
     @property
     def unknown_keys(self) -> list[str]:
@@ -127,121 +138,25 @@ class FolderConfig:
     def can_pool_by_mean(self) -> bool:
         return self.architecture.can_store_pooling
 
-    def use_head(self, task: str, labels: tuple[str, ...]) -> None:
+    def with_head(self, task: str, labels: tuple[str, ...]) -> Self:
         """Describe the same body under a task's head."""
         saved = self.as_saved(task, labels, multi_label=False)
         of_head = ("architectures", "id2label", "label2id", "problem_type")
-        self.values = {key: v for key, v in self.values.items() if key not in of_head}
-        self.values |= {key: saved[key] for key in of_head if key in saved}
-        self.task = task
+        values = {key: value for key, value in self.values.items() if key not in of_head}
+        values |= {key: saved[key] for key in of_head if key in saved}
+        return replace(self, values=values, task=task)
 
-    def take_last_block_as_pooling(self) -> None:
-        self.has_pooling_layer, layers = True, self.network.layers - 1
-        self.values[self.architecture.keys["layers"]] = layers
-        self.network = dataclasses.replace(self.network, layers=layers)
-
-    def _check_kinds(self) -> None:
-        """Of the keys that are no field of a network."""
-        for key, kind in KINDS.items():
-            if not isinstance(self.values.get(key) or kind(), kind):
-                self._refuse(key, f"of the type {kind.__name__}")
-        labels = self.values.get("num_labels", 2)
-        if not (isinstance(labels, int) and 0 < labels <= MOST_LABELS):
-            self._refuse("num_labels", f"a whole number from 1 to {MOST_LABELS:,}")
-
-    def _find_architecture(self, under_a_head: bool) -> Architecture:
-        model_type = self.values.get("model_type")
-        if model_type is None and "num_hidden_layers" in self.values:
-            model_type = self.values["model_type"] = "bert"  # configs older than the key
-        if str(model_type) not in ARCHITECTURES:
-            raise NlmError(
-                f"{self.path}: the architecture {model_type!r} is not supported.\n"
-                f"Choose a model whose model_type is one of {listing(PUBLISHED)}."
-            )
-        architecture = ARCHITECTURES[str(model_type)]
-        architecture = architecture.variant(self.values) or architecture
-        if architecture.classifier and (under_a_head or self._has_class_of(HEADS["classify"])):
-            architecture = architecture.under_a_head()
-        for alias in architecture.aliases.keys() & self.values.keys():
-            self.values[architecture.aliases[alias]] = self.values.pop(alias)
-        for key, supported in {**known_keys.UNSUPPORTED, **architecture.supported}.items():
-            if self.values.get(key) not in (None, {}, supported):
-                self._refuse(key, "absent" if supported is None else repr(supported))
-        if any(
-            self._has_class_of(h) for task, h in HEADS.items() if task not in architecture.heads
-        ):
-            self._refuse("architectures", ARCHITECTURES[str(model_type)].class_name)
-        return architecture
-
-    def _network_config(self) -> NetworkConfig:
-        fields, kinds = dict(self.architecture.defaults), get_type_hints(self.architecture.network)
-        if "attention_dropout" in kinds:  # In Transformers it does not follow the other rate.
-            fields["attention_dropout"] = float(fields.get("attention_dropout", 0.1))
-        for field, key in self.architecture.keys.items():
-            if self.values.get(key) is not None:
-                fields[field] = self._checked(field, key, kinds[field])
-            elif key in self.values and kinds[field] == int | None:
-                fields[field] = None
-        if self.architecture.positions_follow_padding_id:
-            fields["position_offset"] = offset = (self.values.get("pad_token_id", 1) or 0) + 1
-            fields["padding_id"] = offset - 1
-            fields["max_positions"] = fields.get("max_positions", 512) - offset
-        try:
-            return self.architecture.network(**fields | self.architecture.read(self.values))
-        except (NlmError, KeyError, TypeError, AttributeError, ValueError) as error:
-            raise NlmError(
-                f"{self.path}: {error}\nRestore the model's own config, or choose another model."
-            ) from error
-
-    def _checked(self, field: str, key: str, kind: Any) -> Any:
-        has_no_layers = field == "layers" and self.architecture.network is Word2VecConfig
-        value, least = self.values[key], int(field not in MAY_BE_ZERO and not has_no_layers)
-        if field == "activation":
-            if str(value) not in ACTIVATIONS:
-                self._refuse(key, f"one of {listing(ACTIVATIONS)}")
-            return ACTIVATIONS[value]
-        if get_origin(kind) is Literal and value not in get_args(kind):
-            self._refuse(key, f"one of {listing(get_args(kind))}")
-        if kind is bool and not isinstance(value, bool):
-            self._refuse(key, "true or false")
-        if kind in (int, int | None) and not (isinstance(value, int) and value >= least):
-            self._refuse(key, "a whole number above 0" if least else "a whole number")
-        if field == "balancing_weight" and not (isinstance(value, int | float) and value >= 0):
-            self._refuse(key, "a number from 0 up")
-        if field.endswith(("dropout", "epsilon")) and not (
-            isinstance(value, int | float) and 0 <= value < 1
-        ):
-            self._refuse(key, "a number from 0 to under 1")
-        return value
-
-    def _refuse(self, key: str, wanted: str) -> NoReturn:
-        raise NlmError(
-            f"{self.path}: {key} is {reprlib.repr(self.values[key])}, which is not supported.\n"
-            f"Choose a model where it is {wanted}."
-        )
-
-    def _has_class_of(self, head: HeadKind) -> bool:
-        classes = self.values.get("architectures") or []
-        return any(str(name).endswith(head.class_suffix) for name in classes)
-
-    def _find_task(self) -> str | None:
-        """What the model's head does. Only its weights show that it has the head for mlm."""
-        stated = len(self.labels), self.values.get("problem_type")
-        found = (n for n, h in ENCODER_HEADS.items() if self._has_class_of(h) and h.fits(*stated))
-        return FAMILY_HEADS.get(self.family) or next(found, self.architecture.task)
+    def with_last_block_as_pooling(self) -> Self:
+        """Describe the model with one block less, and mean pooling in its place."""
+        layers = self.network.layers - 1
+        shorter = self.with_values(**{self.architecture.keys["layers"]: layers})
+        network = replace(self.network, layers=layers)
+        return replace(shorter, network=network, has_pooling_layer=True)
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of a classifier's or a tagger's outputs. Empty for any other model."""
-        if not any(head.has_labels and self._has_class_of(head) for head in HEADS.values()):
-            return ()
-        names = self.values.get("id2label") or {}
-        inverse = {str(index): name for name, index in (self.values.get("label2id") or {}).items()}
-        is_unnamed = all(name == f"LABEL_{index}" for index, name in names.items())
-        if is_unnamed and inverse.keys() == set(map(str, range(len(names) or len(inverse)))):
-            names = inverse
-        count = len(names) or self.values.get("num_labels", 2)
-        return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+        return _labels_in(self.values)
 
     @property
     def multi_label(self) -> bool:
@@ -297,3 +212,135 @@ class FolderConfig:
         if head.problem_type:
             values["problem_type"] = MULTI_LABEL if multi_label else head.problem_type
         return values
+
+
+class _Reader:
+    """The checks of one config.json. It rewrites its own copy of the values in today's keys."""
+
+    def __init__(self, path: Path, values: dict[str, Any]) -> None:
+        self.path = path
+        self.values = values
+
+    def read(self, under_a_head: bool) -> FolderConfig:
+        values, replaced = self.values, {}
+        if values.get("model_type") == VARIANT:
+            values["model_type"] = values.pop("variant_of", None)
+            names = {part: values.pop(f"{part}_class", None) for part in REPLACEABLE}
+            replaced = {part: str(name) for part, name in names.items() if name}
+        self._check_kinds()
+        architecture = self._find_architecture(under_a_head)
+        network = self._network_config(architecture)
+        task = _task_in(values, architecture)
+        has_pooling_layer = values.get("nlm_pooling") == "mean"
+        return FolderConfig(values, architecture, network, task, replaced, has_pooling_layer)
+
+    def _check_kinds(self) -> None:
+        """Check the keys that are no field of a network."""
+        for key, kind in KINDS.items():
+            if not isinstance(self.values.get(key) or kind(), kind):
+                self._refuse(key, f"of the type {kind.__name__}")
+        labels = self.values.get("num_labels", 2)
+        if not (isinstance(labels, int) and 0 < labels <= MOST_LABELS):
+            self._refuse("num_labels", f"a whole number from 1 to {MOST_LABELS:,}")
+
+    def _find_architecture(self, under_a_head: bool) -> Architecture:
+        model_type = self.values.get("model_type")
+        if model_type is None and "num_hidden_layers" in self.values:
+            model_type = self.values["model_type"] = "bert"  # configs older than the key
+        if str(model_type) not in ARCHITECTURES:
+            raise NlmError(
+                f"{self.path}: the architecture {model_type!r} is not supported.\n"
+                f"Choose a model whose model_type is one of {listing(PUBLISHED)}."
+            )
+        architecture = ARCHITECTURES[str(model_type)]
+        architecture = architecture.variant(self.values) or architecture
+        if architecture.classifier and (
+            under_a_head or _has_class_of(self.values, HEADS["classify"])
+        ):
+            architecture = architecture.under_a_head()
+        for alias in architecture.aliases.keys() & self.values.keys():
+            self.values[architecture.aliases[alias]] = self.values.pop(alias)
+        for key, supported in {**known_keys.UNSUPPORTED, **architecture.supported}.items():
+            if self.values.get(key) not in (None, {}, supported):
+                self._refuse(key, "absent" if supported is None else repr(supported))
+        if any(
+            _has_class_of(self.values, h)
+            for task, h in HEADS.items()
+            if task not in architecture.heads
+        ):
+            self._refuse("architectures", ARCHITECTURES[str(model_type)].class_name)
+        return architecture
+
+    def _network_config(self, architecture: Architecture) -> NetworkConfig:
+        fields, kinds = dict(architecture.defaults), get_type_hints(architecture.network)
+        if "attention_dropout" in kinds:  # In Transformers it does not follow the other rate.
+            fields["attention_dropout"] = float(fields.get("attention_dropout", 0.1))
+        for field, key in architecture.keys.items():
+            if self.values.get(key) is not None:
+                fields[field] = self._checked(architecture, field, kinds[field])
+            elif key in self.values and kinds[field] == int | None:
+                fields[field] = None
+        if architecture.positions_follow_padding_id:
+            fields["position_offset"] = offset = (self.values.get("pad_token_id", 1) or 0) + 1
+            fields["padding_id"] = offset - 1
+            fields["max_positions"] = fields.get("max_positions", 512) - offset
+        try:
+            return architecture.network(**fields | architecture.read(self.values))
+        except (NlmError, KeyError, TypeError, AttributeError, ValueError) as error:
+            raise NlmError(
+                f"{self.path}: {error}\nRestore the model's own config, or choose another model."
+            ) from error
+
+    def _checked(self, architecture: Architecture, field: str, kind: Any) -> Any:
+        """Return the stated value of a network's field, if it is of this kind and in range."""
+        key = architecture.keys[field]
+        has_no_layers = field == "layers" and architecture.network is Word2VecConfig
+        value, least = self.values[key], int(field not in MAY_BE_ZERO and not has_no_layers)
+        if field == "activation":
+            if str(value) not in ACTIVATIONS:
+                self._refuse(key, f"one of {listing(ACTIVATIONS)}")
+            return ACTIVATIONS[value]
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            self._refuse(key, f"one of {listing(get_args(kind))}")
+        if kind is bool and not isinstance(value, bool):
+            self._refuse(key, "true or false")
+        if kind in (int, int | None) and not (isinstance(value, int) and value >= least):
+            self._refuse(key, "a whole number above 0" if least else "a whole number")
+        if field == "balancing_weight" and not (isinstance(value, int | float) and value >= 0):
+            self._refuse(key, "a number from 0 up")
+        if field.endswith(("dropout", "epsilon")) and not (
+            isinstance(value, int | float) and 0 <= value < 1
+        ):
+            self._refuse(key, "a number from 0 to under 1")
+        return value
+
+    def _refuse(self, key: str, wanted: str) -> NoReturn:
+        raise NlmError(
+            f"{self.path}: {key} is {reprlib.repr(self.values[key])}, which is not supported.\n"
+            f"Choose a model where it is {wanted}."
+        )
+
+
+def _has_class_of(values: Values, head: HeadKind) -> bool:
+    """Say whether config.json names a Transformers class that has this head."""
+    return any(str(name).endswith(head.class_suffix) for name in values.get("architectures") or [])
+
+
+def _task_in(values: Values, architecture: Architecture) -> str | None:
+    """Name the task of the model's head. Only its weights show that it has the head for mlm."""
+    stated = len(_labels_in(values)), values.get("problem_type")
+    found = (n for n, h in ENCODER_HEADS.items() if _has_class_of(values, h) and h.fits(*stated))
+    return FAMILY_HEADS.get(architecture.family) or next(found, architecture.task)
+
+
+def _labels_in(values: Values) -> tuple[str, ...]:
+    """Name the outputs of a classifier or a tagger."""
+    if not any(head.has_labels and _has_class_of(values, head) for head in HEADS.values()):
+        return ()
+    names = values.get("id2label") or {}
+    inverse = {str(index): name for name, index in (values.get("label2id") or {}).items()}
+    is_unnamed = all(name == f"LABEL_{index}" for index, name in names.items())
+    if is_unnamed and inverse.keys() == set(map(str, range(len(names) or len(inverse)))):
+        names = inverse
+    count = len(names) or values.get("num_labels", 2)
+    return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))

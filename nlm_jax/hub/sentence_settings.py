@@ -3,6 +3,8 @@
 import re
 import reprlib
 import shutil
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +41,21 @@ class SentenceSettings(NamedTuple):
     dimensions: int | None = None  # that are kept after the normalising
     unfetched: str | None = None  # a file that the model may have, though the cache does not
     unsupported: tuple[str, ...] = ()  # the steps that the folder has and we do not
+
+
+@dataclass(frozen=True)
+class SentenceFiles:
+    """A folder's settings, read when first needed, since most tasks have no use for them."""
+
+    folder: Path
+    tokenizer_length: int | None
+    has_pair_prompts: bool = True
+
+    @cached_property
+    def settings(self) -> SentenceSettings:
+        """What the files say."""
+        found = read_sentence_settings(self.folder, self.tokenizer_length)
+        return found if self.has_pair_prompts else found._replace(pair_prompts=None)
 
 
 def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> SentenceSettings:

@@ -1,5 +1,6 @@
 """Safetensors files read as our parameters."""
 
+import copy
 import hashlib
 import shutil
 from functools import cached_property
@@ -16,7 +17,7 @@ from nlm_jax.hub.adapters import Adapter
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.parts import Part, parts_of
 from nlm_jax.hub.pooling_layer import pooling_weights
-from nlm_jax.hub.tensors import tensors_in
+from nlm_jax.hub.tensors import Stored, tensors_in
 from nlm_jax.runtime.sharding import from_layers, put
 
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -26,7 +27,7 @@ class Weights:
     """The tensors of a folder, read one at a time. An adapter's updates are added as they are."""
 
     def __init__(self, folder: Path, config: FolderConfig, adapter: Adapter | None = None) -> None:
-        self._config, self._adapter, table = config, adapter, config.architecture
+        self._config, self.adapter, table = config, adapter, config.architecture
         self._paths = _weight_files(folder)
         self._places = {_modern(t.name): t for path in self._paths for t in tensors_in(path)}
         has_prefix = any(name.startswith(table.prefix) for name in self._places)
@@ -163,19 +164,27 @@ class Weights:
         if part.is_absent:
             return np.full(part.shape, part.name.endswith("weight"), np.float32)
         tensor = self._places[part.name].read()
-        if self._adapter and part.name in self._updates:
-            tensor = self._adapter.updated(self._updates[part.name], tensor, part.transposed)
+        if self.adapter and part.name in self._updates:
+            tensor = self.adapter.updated(self._updates[part.name], tensor, part.transposed)
         return part.taken_from(tensor)
 
-    def copy_to(self, folder: Path) -> None:
-        """Read from copies of the files from now on."""
-        factors = self._adapter.factors if self._adapter else {}
+    def copied_to(self, folder: Path) -> "Weights":
+        """Copy the files into a folder, and return weights that are read from there."""
+        factors = self.adapter.factors if self.adapter else {}
         paths = {tensor.path for tensor in (*self._places.values(), *factors.values())}
         copies = {
             path: shutil.copyfile(path, folder / f"weights-{n}") for n, path in enumerate(paths)
         }
-        for tensors in (self._places, factors):
-            tensors |= {name: t._replace(path=copies[t.path]) for name, t in tensors.items()}
+
+        def moved(tensors: dict[str, Stored]) -> dict[str, Stored]:
+            return {name: t._replace(path=copies[t.path]) for name, t in tensors.items()}
+
+        other = copy.copy(self)
+        other._places = moved(self._places)
+        if self.adapter:
+            other.adapter = copy.copy(self.adapter)
+            other.adapter.factors = moved(factors)
+        return other
 
     def fingerprint(self) -> str:
         """A digest of the files as they were when it was first asked for."""
@@ -185,7 +194,7 @@ class Weights:
     def _digest(self) -> str:
         """It is of samples from all over the files, which may be too large to read whole."""
         digest = hashlib.sha256()
-        for path in [*self._paths, *(self._adapter.files if self._adapter else ())]:
+        for path in [*self._paths, *(self.adapter.files if self.adapter else ())]:
             size = path.stat().st_size
             with path.open("rb") as file:
                 for start in range(0, size, max(size // 256, 4096)):

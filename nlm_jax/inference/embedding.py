@@ -11,8 +11,7 @@ from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.errors import BadText, NlmError, listing
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.inference.vectors import normalized, vectors_for
 from nlm_jax.tokenizers.encoded import Encoded
@@ -23,7 +22,7 @@ LONGEST_FOR_AN_ENCODER = 8192  # where its tokenizer states more than that
 
 
 def embed(
-    folder: ModelFolder, module: Any, mesh: Mesh, texts: Sequence[str], config: RunConfig
+    folder: ModelSpec, module: Any, mesh: Mesh, texts: Sequence[str], config: RunConfig
 ) -> tuple[list[Float[np.ndarray, "*tokens width"]], Encoded]:
     """Each text's vector, or those of its tokens, and the tokens that were read."""
     layer, layers = config.embed.layer, folder.config.network.layers
@@ -44,7 +43,7 @@ def embed(
     return [vector[..., : settings.dimensions] for vector in vectors], encoded
 
 
-def sentence_settings(model: Blueprint, config: RunConfig) -> SentenceSettings:
+def sentence_settings(model: ModelSpec, config: RunConfig) -> SentenceSettings:
     """The model's own, with what the config changes."""
     asked, usual = config.embed, model.sentence_settings
     if usual.unfetched and asked.pooling is None:
@@ -75,7 +74,7 @@ def sentence_settings(model: Blueprint, config: RunConfig) -> SentenceSettings:
     )
 
 
-def encode(model: Blueprint, texts: Sequence[str], settings: SentenceSettings) -> Encoded:
+def encode(model: ModelSpec, texts: Sequence[str], settings: SentenceSettings) -> Encoded:
     texts = [settings.prompt + text for text in texts]
     texts = [text.lower() for text in texts] if settings.lower_case else texts
     encoded = model.encode([(text,) for text in texts], settings.max_length or LONGEST)

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 from nlm_jax import ops
 from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import results
 from nlm_jax.layers.activations import edit
 from nlm_jax.models import Encoder, SequenceClassifier
@@ -50,7 +50,7 @@ def can_explain(model: Any) -> bool:
 
 
 class Explainer(NamedTuple):
-    blueprint: Blueprint
+    blueprint: ModelSpec
     model: SequenceClassifier
     mesh: Mesh
     max_length: int

@@ -11,7 +11,7 @@ from flax import nnx
 
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding.generate import Strategy, Tokens, generate, padded_size, seeds_for
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.models import Decoder, EncoderDecoder, Seq2Seq
 
 CONTINUATION = 128  # tokens
@@ -21,7 +21,7 @@ _alignments = nnx.jit(Seq2Seq.alignments)
 
 @dataclass(frozen=True)
 class TextGenerator:
-    blueprint: Blueprint
+    blueprint: ModelSpec
     model: Decoder | EncoderDecoder | Seq2Seq
     positions: int
     length_ratio: float = 1.0  # of a translator's targets to its sources, in training

@@ -8,7 +8,7 @@ from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, RunConfig
 from nlm_jax.config.settings import OPTIMIZER, apply, automatic_settings
 from nlm_jax.errors import NlmError, listing, suggestion
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.planning.device_settings import kernel_for
 from nlm_jax.runtime.hardware import Devices
 from nlm_jax.runtime.sharding import AnyMesh, row_devices
@@ -68,7 +68,7 @@ def resolve(config: RunConfig, job: Job, mesh: AnyMesh, devices: Devices) -> Run
     return for_a_fused_kernel(apply(config, values), job.start, devices)
 
 
-def with_usual_optimizer(config: RunConfig, task: Task, start: Blueprint) -> RunConfig:
+def with_usual_optimizer(config: RunConfig, task: Task, start: ModelSpec) -> RunConfig:
     if start.is_trained or config.code.optimizer or OPTIMIZER in config.given:
         return config
     return apply(config, {OPTIMIZER: task.optimizer_from_scratch})
@@ -91,7 +91,7 @@ def _batch_growth(asked: RunConfig, job: Job, advice: Defaults, devices: Devices
     return 2 ** max(0, math.floor(math.log2(most)))
 
 
-def for_a_fused_kernel(config: RunConfig, start: Blueprint, devices: Devices) -> RunConfig:
+def for_a_fused_kernel(config: RunConfig, start: ModelSpec, devices: Devices) -> RunConfig:
     """Turn off a trained model's attention dropout, if that alone keeps it from a fused kernel."""
     is_stated = (config.model.dropout, config.model.attention_dropout) != (None, None)
     has_dropout = start.is_trained and getattr(start.config.network, "attention_dropout", False)

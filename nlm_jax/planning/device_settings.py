@@ -11,7 +11,7 @@ import numpy as np
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.layers.kernel_choice import Choice, choose_kernel
 from nlm_jax.planning import memory
 from nlm_jax.runtime.hardware import Devices
@@ -25,7 +25,7 @@ ACTIVATIONS_ON_A_CPU = 2**30  # bytes
 ONE_ROW_ON_A_CPU = 2**32
 
 
-def kernel_for(config: RunConfig, start: Blueprint, devices: Devices, texts: int = 1) -> Choice:
+def kernel_for(config: RunConfig, start: ModelSpec, devices: Devices, texts: int = 1) -> Choice:
     """Choose the kernel for training on rows of at most so many texts."""
     network = training_config(start, apply(config, {"train.attention_kernel": None}))
     if isinstance(network, TransformerConfig):
@@ -35,7 +35,7 @@ def kernel_for(config: RunConfig, start: Blueprint, devices: Devices, texts: int
 
 
 def fitted(
-    config: RunConfig, task: Task, start: Blueprint, load: Load, mesh: AnyMesh, devices: Devices
+    config: RunConfig, task: Task, start: ModelSpec, load: Load, mesh: AnyMesh, devices: Devices
 ) -> RunConfig:
     """Choose the fastest settings under which a step fits, or the smallest step if none does."""
     kernel = kernel_for(config, start, devices, load.texts).kernel

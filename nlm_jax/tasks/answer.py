@@ -30,8 +30,7 @@ from nlm_jax.evaluation.mistakes import (
     Mistake,
     most_confident,
 )
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import token_outputs_for
 from nlm_jax.models import TokenClassifier
 from nlm_jax.tasks.base.predictor import Prediction
@@ -96,7 +95,7 @@ class Answer(EncoderTask):
         return 2
 
     def split(
-        self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
+        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
     ) -> "Questions":
         windowed = model.windows([example.texts for example in examples], max_length)
         return Questions(examples, windowed, config.decode.max_answer_tokens)
@@ -104,7 +103,7 @@ class Answer(EncoderTask):
     def any_texts(self) -> tuple[str, ...]:
         return "a", "b"
 
-    def check_texts(self, folder: ModelFolder, count: int) -> None:
+    def check_texts(self, folder: ModelSpec, count: int) -> None:
         if count < 2:
             raise NlmError(f"{folder.name} finds the answer in a context.\nGive that with --pair.")
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.networks import BiLMConfig
 from nlm_jax.config.run import RunConfig, Source, TrainConfig
@@ -15,8 +15,7 @@ from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.data.layouts.lines import tokenised_lines
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.models.bilm import BiLM
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.job import Defaults
@@ -39,7 +38,7 @@ class BidirectionalLM(PlainTextTask):
     def job(self, config: RunConfig, begun: Begun) -> "BiLMJob":
         return BiLMJob(self, config, begun)
 
-    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> "BiLMPredictor":
+    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> "BiLMPredictor":
         return BiLMPredictor(folder, precision, mesh)
 
     def logit_share(self, train: TrainConfig) -> float:
@@ -47,7 +46,7 @@ class BidirectionalLM(PlainTextTask):
 
     def sketch(
         self,
-        start: Blueprint,
+        start: ModelSpec,
         network: NetworkConfig,
         mesh: AnyMesh,
         ids: Int[np.ndarray, "rows length"],
@@ -57,7 +56,7 @@ class BidirectionalLM(PlainTextTask):
 
 
 class BiLMJob(LanguageModelJob):
-    def open(self, config: RunConfig, corpora: Corpora, begun: Begun) -> Blueprint:
+    def open(self, config: RunConfig, corpora: Corpora, begun: Begun) -> ModelSpec:
         return open_start(self.task, config, corpora.texts(), "both", begun)
 
     def tokenised(self, part: Part) -> list[TokenFile]:
@@ -78,7 +77,7 @@ class BiLMJob(LanguageModelJob):
 
 class BiLMPredictor(Predictor):
     def _load(self, config: NetworkConfig) -> Any:
-        return self._folder.whole(BiLM, config, self._mesh)
+        return hub.build(self._folder, config, self._mesh, BiLM)
 
     def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
         folder = self._folder

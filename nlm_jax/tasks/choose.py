@@ -33,8 +33,7 @@ from nlm_jax.evaluation.mistakes import (
     Mistake,
     most_confident,
 )
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import outputs_for
 from nlm_jax.models import SequenceClassifier
 from nlm_jax.tasks.base.predictor import Prediction
@@ -103,7 +102,7 @@ class Choose(EncoderTask):
         return 1
 
     def split(
-        self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
+        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
     ) -> "Choices":
         return Choices(examples, model, max_length)
 
@@ -116,7 +115,7 @@ class Choose(EncoderTask):
     def any_texts(self) -> tuple[str, ...]:
         return "a", "b", "c"
 
-    def check_texts(self, folder: ModelFolder, count: int) -> None:
+    def check_texts(self, folder: ModelSpec, count: int) -> None:
         if count < 3:
             raise NlmError(
                 f"{folder.name} picks one of several choices.\nGive --pair for each of them."
@@ -129,7 +128,7 @@ class Choose(EncoderTask):
 class Choices(Split):
     """All the pairs of an example share a row, so no device or micro-batch gets just some."""
 
-    def __init__(self, examples: Sequence[Example], model: Blueprint, max_length: int) -> None:
+    def __init__(self, examples: Sequence[Example], model: ModelSpec, max_length: int) -> None:
         self.examples = examples
         pairs = [(e.texts[0], choice) for e in examples for choice in e.texts[1:]]
         self._encoded = encoded = model.encode(pairs, max_length)

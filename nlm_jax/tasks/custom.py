@@ -18,7 +18,7 @@ from nlm_jax.evaluation.mistakes import (
     Mistake,
     worst,
 )
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.classify.labels import CLASS_SETTINGS, ClassTask
 from nlm_jax.tasks.fine_tuning.sequence import Outputs, Targets
 from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
@@ -82,7 +82,7 @@ class CustomTask(SequenceTask):
         """The user's code gets each label's text whole."""
         return replace(asked, label_separator="none")
 
-    def for_model(self, folder: ModelFolder) -> Self:
+    def for_model(self, folder: ModelSpec) -> Self:
         return self
 
     def details(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from nlm_jax import console, ops
+from nlm_jax import console, hub, ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill
@@ -33,8 +33,7 @@ from nlm_jax.data.near_copies import grouped
 from nlm_jax.data.split import stratified_split
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation import metrics
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.sentence_dense import through
 from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.inference import embedding as embedder
@@ -107,7 +106,7 @@ class Pairs:
     """Examples in tokens. Each distinct text is encoded once."""
 
     def __init__(
-        self, examples: Sequence[Example], model: Blueprint, settings: SentenceSettings
+        self, examples: Sequence[Example], model: ModelSpec, settings: SentenceSettings
     ) -> None:
         numbers: dict[str, int] = {}
         prompts = settings.pair_prompts or (settings.prompt, settings.prompt)
@@ -205,7 +204,7 @@ class ContrastiveJob(PackedJob):
         return dataclasses.replace(super().schedule(), accumulate=1)
 
     def initial_model(self) -> Any:
-        return self.start.encoder(self.network, self.mesh, self.config.train.seed)
+        return hub.build_encoder(self.start, self.network, self.mesh, self.config.train.seed)
 
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
         return self.train.fill(placement, length)
@@ -256,7 +255,9 @@ class ContrastiveJob(PackedJob):
         if not (results := self.evaluate(saved)):
             return EvalResults({}, {})
         network = self.start.network_config(precision="float32")
-        before = self.evaluate(self.start.encoder(network, self.mesh, self.config.train.seed))
+        before = self.evaluate(
+            hub.build_encoder(self.start, network, self.mesh, self.config.train.seed)
+        )
         guess = "uses the model as it was before this training"
         return EvalResults({**results, "baseline": before}, {"baseline": guess})
 
@@ -345,7 +346,7 @@ class Embed(Task):
     def job(self, config: RunConfig, begun: Begun) -> ContrastiveJob:
         return ContrastiveJob(self, config, begun)
 
-    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> SimilarityPredictor:
+    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> SimilarityPredictor:
         return SimilarityPredictor(folder, precision, mesh)
 
     def format_prediction(self, texts: Texts, prediction: Prediction) -> str:

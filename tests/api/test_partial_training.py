@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import nlm_jax
-from nlm_jax import NlmError
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax import NlmError, hub
+from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.tokenizers import train_tokenizer
 from nlm_jax.training.adaptation import Adaptation
@@ -60,7 +60,8 @@ def test_lora_adapts_every_attention_of_the_other_families(
         helpers.SHAPES[shape], "decoder" if task == "lm" else "encoder-decoder"
     )
     tokenizer = train_tokenizer("word", helpers.story(20), 12).framed("end")
-    Blueprint(shape, config, tokenizer).save(tmp_path / "start", helpers.random_model(shape), {})
+    spec = ModelSpec(shape, config, tokenizer)
+    hub.save(spec, helpers.random_model(shape), tmp_path / "start", {})
     settings = {"train.lora_rank": 1, "train.steps": 2, "data.eval_share": 0}
     helpers.train(tmp_path / "start", reviews, tmp_path / "run", settings, task)
     changed = changes(tmp_path / "start", tmp_path / "run").values()

@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 
 import nlm_jax
-from nlm_jax import NlmError
+from nlm_jax import NlmError, hub
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.hub import generation
 from nlm_jax.hub.architectures import PUBLISHED
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.tokenizers import Tokenizer
 from tests import helpers
@@ -253,7 +252,7 @@ def their_new_tokens(kind, folder, prompt, beams):
 
 def our_new_tokens(folder, prompts, beams):
     model = nlm_jax.load(folder, settings={"mesh.data": 1})
-    opened = ModelFolder(str(folder))
+    opened = hub.open_model(str(folder))
     opened.tokenizer._backend.add_tokens(
         [f"<{n}>" for n in range(peers.SIZES["vocab_size"] - opened.tokenizer.vocab_size)]
     )
@@ -292,7 +291,9 @@ def test_every_other_field_of_generation_is_named_or_has_no_effect(base, tmp_pat
     silent = set()
     for field in fields:
         changes = {"do_sample": True, "num_beams": 2, field: 7}
-        folder = ModelFolder(str(edited(base("gpt2"), "generation_config.json", changes, tmp_path)))
+        folder = hub.open_model(
+            str(edited(base("gpt2"), "generation_config.json", changes, tmp_path))
+        )
         try:
             said = folder.constraints and capsys.readouterr().err
         except NlmError as error:
@@ -316,8 +317,8 @@ def test_every_other_field_of_generation_is_named_or_has_no_effect(base, tmp_pat
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "generation_config.json"])
 def test_an_unknown_field_is_reported(name, base, tmp_path, capsys):
-    assert ModelFolder(str(base("llama"))).constraints and not capsys.readouterr().err.count(
+    assert hub.open_model(str(base("llama"))).constraints and not capsys.readouterr().err.count(
         "unknown"
     )
-    assert ModelFolder(str(edited(base("llama"), name, {"brand_new": 3}, tmp_path))).constraints
+    assert hub.open_model(str(edited(base("llama"), name, {"brand_new": 3}, tmp_path))).constraints
     assert "brand_new" in capsys.readouterr().err

@@ -8,8 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import nlm_jax
-from nlm_jax import NlmError
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax import NlmError, hub
 from tests import helpers, stand_in_hub
 
 
@@ -96,7 +95,7 @@ def test_pickled_weights_are_not_read(folder):
 def test_a_tokenizer_larger_than_the_model_is_refused(folder):
     (folder / "added_tokens.json").write_text(json.dumps({"zebra": len(helpers.VOCABULARY)}))
     with pytest.raises(NlmError, match="the model has only 25 embeddings"):
-        ModelFolder(str(folder)).encode([("a zebra",)], 16)
+        hub.open_model(str(folder)).encode([("a zebra",)], 16)
 
 
 def test_a_folder_from_a_later_release_is_refused_by_name(folder):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import nlm_jax
+from nlm_jax import hub
 from nlm_jax.config.run import DecodeConfig
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.tokenizers import train_tokenizer
 from tests import helpers
@@ -99,7 +99,7 @@ def test_random_models_give_the_same_logits_greedy_tokens_and_saved_folder(name,
     theirs, _ = theirs_from(write_random(name, tmp_path / "theirs"))
     ours, folder = (
         nlm_jax.load(tmp_path / "theirs", settings=ONE_DEVICE),
-        ModelFolder(str(tmp_path / "theirs")),
+        hub.open_model(str(tmp_path / "theirs")),
     )
     ids = np.random.default_rng(0).integers(4, 280, 50).tolist()
     assert_same_logits(ours, theirs, ids)
@@ -107,7 +107,7 @@ def test_random_models_give_the_same_logits_greedy_tokens_and_saved_folder(name,
     expected = [their_new_tokens(theirs, prompt, 12) for prompt in prompts]
     assert writer.results(prompts, DecodeConfig(max_new_tokens=12)) == expected
 
-    folder.save(tmp_path / "saved", ours.module, {})
+    hub.save(folder, ours.module, tmp_path / "saved", {})
     assert_same_logits(ours, theirs_from(tmp_path / "saved")[0], ids)
     assert_same_logits(nlm_jax.load(tmp_path / "saved", settings=ONE_DEVICE), theirs, ids)
 

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nlm_jax
+from nlm_jax import hub
 from nlm_jax.config.run import DataConfig, RunConfig
 from nlm_jax.data.batching.packing import EMPTY
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks import task_named
 from nlm_jax.tasks.mlm.masked_text import pre_training_loss
 from tests import helpers
@@ -104,9 +104,9 @@ def test_a_packed_batch_has_the_loss_of_transformers_padded_one(case, tmp_path):
     expected, ours = theirs(**inputs).loss.item(), nlm_jax.load(tmp_path, settings={"mesh.data": 1})
     assert ours.evaluate(data)["loss"] == pytest.approx(expected, abs=1e-5)
 
-    task = task_named(name).for_model(ModelFolder(str(tmp_path)))
+    task = task_named(name).for_model(hub.open_model(str(tmp_path)))
     examples = task_named(name).read(str(data), DataConfig(), None).examples
-    split = task.split(examples, ModelFolder(str(tmp_path)), 32, RunConfig(name))
+    split = task.split(examples, hub.open_model(str(tmp_path)), 32, RunConfig(name))
     batch = split.fill(np.array([[1, 0, EMPTY], [EMPTY] * 3]), 32)
     total, weight = jax.jit(lambda: split.loss(ours.module, batch, None))()
     assert total / weight == pytest.approx(expected, abs=1e-5)
@@ -137,7 +137,7 @@ def test_the_pre_training_loss_is_transformers_sum_of_two_means(tmp_path):
 
     theirs, folder = (
         random_model("bert", "AutoModelForPreTraining", tmp_path),
-        ModelFolder(str(tmp_path)),
+        hub.open_model(str(tmp_path)),
     )
     (tmp_path / "text.txt").write_text(helpers.story(30))
     corpus = read_corpus(str(tmp_path / "text.txt"), DataConfig())

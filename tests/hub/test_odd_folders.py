@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
 
 import nlm_jax
-from nlm_jax import NlmError
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax import NlmError, hub
 from nlm_jax.tokenizers import Tokenizer
 from tests import helpers
 from tests.hub import peers
@@ -119,7 +118,7 @@ def test_names_that_only_label2id_has_are_used(trained, tmp_path):
 
 def test_sentencepieces_own_file_is_saved_with_the_model(tmp_path):
     (peers.write_folder("llama", tmp_path) / "tokenizer.model").write_bytes(b"pieces")
-    ModelFolder(str(tmp_path)).save(tmp_path / "saved", nlm_jax.load(tmp_path).module, {})
+    hub.save(hub.open_model(str(tmp_path)), nlm_jax.load(tmp_path).module, tmp_path / "saved", {})
     assert (tmp_path / "saved/tokenizer.model").read_bytes() == b"pieces"
 
 
@@ -132,7 +131,9 @@ def test_a_model_of_format_1_keeps_what_it_was_trained_with_and_is_saved_so(tmp_
     (tmp_path / "nlm.json").write_text('{"format_version": 1, "task": "mlm"}')
     model = nlm_jax.load(tmp_path)
     assert model.tokenizer.tokens(ids := model.tokenizer.encode("The"))[1] == "The"
-    ModelFolder(str(tmp_path)).save(saved := tmp_path / "saved", model.module, {"task": "mlm"})
+    hub.save(
+        hub.open_model(str(tmp_path)), model.module, saved := tmp_path / "saved", {"task": "mlm"}
+    )
     theirs = transformers.AutoTokenizer.from_pretrained(saved)
     assert nlm_jax.load(saved).tokenizer.encode("The") == theirs("The")["input_ids"] == ids
     assert theirs("a", "a")["token_type_ids"][-1] == 1

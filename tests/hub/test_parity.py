@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nlm_jax
+from nlm_jax import hub
 from nlm_jax.data.batching.covering import inference_batches
 from nlm_jax.data.batching.packing import EMPTY, fill
 from nlm_jax.hub.fetch import find_model
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.inference.forward import outputs_for
 from nlm_jax.ops import segment_positions
 from nlm_jax.runtime.sharding import make_mesh
@@ -96,7 +96,7 @@ def assert_parity(path, hidden_states=True):
     """Tokens, every layer's hidden states, and logits, on padded and on packed batches."""
     import torch
 
-    theirs, folder = their_model(path)[0], ModelFolder(str(path))
+    theirs, folder = their_model(path)[0], hub.open_model(str(path))
     if folder.config.task in (
         None,
         "mlm",

@@ -6,10 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from nlm_jax import hub
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.batching.packing import EMPTY
 from nlm_jax.data.layouts.corpus import Passage, read_corpus
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks.mlm.masked_text import MaskedText
 from nlm_jax.tasks.mlm.masking import Masking
 from nlm_jax.tasks.mlm.sentences import sentences
@@ -53,7 +53,7 @@ def test_fifteen_percent_are_chosen_and_shown_as_80_10_10():
 @pytest.fixture
 def masked(tiny_bert, tmp_path):
     def masked(whole_words):
-        folder, text = ModelFolder(str(tiny_bert)), helpers.story(60).replace("film", "films")
+        folder, text = hub.open_model(str(tiny_bert)), helpers.story(60).replace("film", "films")
         spans = spans_of(tmp_path / "a.txt", text, folder.tokenizer, 32, True, whole_words)
         return MaskedText(spans, folder, 0.3)
 
@@ -73,7 +73,7 @@ def test_a_word_is_split_by_the_masks_only_without_whole_words(masked, whole_wor
 
 
 def test_a_text_that_draws_no_mask_has_no_score(tiny_bert, tmp_path):
-    folder = ModelFolder(str(tiny_bert))
+    folder = hub.open_model(str(tiny_bert))
     spans = spans_of(tmp_path / "a.txt", "a film", folder.tokenizer, 32, False)
     assert [MaskedText(spans, folder, share).can_be_scored for share in (1e-9, 1)] == [False, True]
 

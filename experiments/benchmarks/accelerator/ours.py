@@ -11,9 +11,9 @@ import numpy as np
 import nlm_jax
 from experiments.benchmarks.accelerator.cases import LEARNING_RATE, LORA_RANK, Case
 from experiments.benchmarks.accelerator.timing import PASSES, Clock, timed
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.files import read_json
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.runtime import hardware
 from nlm_jax.runtime.sharding import make_mesh
@@ -30,15 +30,17 @@ def describe_devices() -> dict[str, Any]:
 
 def write_model(case: Case, folder: Path) -> None:
     """Save the random model that every side loads."""
-    config = FolderConfig(folder / "config.json", case.config)
-    start = Blueprint(case.model, config, numerals(config.network.vocab_size - 1))
+    config = FolderConfig.read(folder / "config.json", case.config)
+    start = ModelSpec(case.model, config, numerals(config.network.vocab_size - 1))
     network, mesh = config.network, make_mesh(data=1)
     if config.family == "encoder":
-        model = start.classifier("classify", network, config.head("classify", 2), mesh)
-        start.save(folder, model, {"task": "classify"}, labels=("0", "1"))
+        model = hub.build_classifier(start, network, mesh, "classify", config.head("classify", 2))
+        hub.save(start, model, folder, {"task": "classify"}, labels=("0", "1"))
     else:  # Llamas are published in bfloat16.
         dtype = "bfloat16" if case.model == "llama-1b" else "float32"
-        start.save(folder, start.generator(network, mesh), {"task": "lm"}, dtype=dtype)
+        hub.save(
+            start, hub.build_generator(start, network, mesh), folder, {"task": "lm"}, dtype=dtype
+        )
 
 
 def run(case: Case, folder: Path, precision: str, changes: dict[str, Any]) -> dict[str, Any]:

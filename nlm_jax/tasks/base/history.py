@@ -13,15 +13,15 @@ from nlm_jax.config.run import TrainConfig
 from nlm_jax.data.batching.order import EvenOrder, Order, TokenOrder
 from nlm_jax.data.batching.packing import Lengths
 from nlm_jax.files import read_json
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.training.run_folder import run_of
 
 Examples = Int[np.ndarray, " some"]
 
 
-def history_of(folder: ModelFolder, task: str) -> list[dict[str, Any]]:
+def history_of(folder: ModelSpec, task: str) -> list[dict[str, Any]]:
     """Each of its runs, oldest first. Of a model that has left its run folder, nothing is known."""
-    if folder.details.get("task") != task:
+    if folder.path is None or folder.details.get("task") != task:
         return []
     run, step = run_of(folder.path) or (None, None)
     if not (run and (step or run.results.exists()) and (stored := run.stored_config())):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig, Precision, TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batching.batches import (
@@ -23,7 +23,7 @@ from nlm_jax.data.batching.order import Order
 from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, Shape, tightest_shape
 from nlm_jax.data.reading import Reading
 from nlm_jax.evaluation.metrics import selection_score
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.layers.stack import configured
 from nlm_jax.models.cost import training_flops
 from nlm_jax.runtime.sharding import local_rows, platform, row_devices
@@ -85,13 +85,14 @@ class Job(ABC):
     """
 
     task: "Task"
-    start: Blueprint
+    start: ModelSpec
     max_length: int
     sizes: Lengths  # of the training examples, in tokens
     metric_names: Sequence[str]
     fingerprints: dict[str, str | None]  # of what each of these settings pointed to
     mixture: "Mixture | None" = None
     loss_unit = 1.0
+    new_parameters = frozenset[str]()  # that a user's class has added to a trained model
     rereads_weights = False  # of its starting model after training, for folds or a baseline
 
     @abstractmethod
@@ -130,10 +131,12 @@ class Job(ABC):
         self.config, self.mesh = config, mesh
         self.network = training_config(self.start, config)
         self.plan_batches()
-        return self.initial_model()
+        model = self.initial_model()
+        self.new_parameters = hub.new_parameters(self.start, model, self.task.name)
+        return model
 
     def schedule(self) -> TrainerConfig:
-        return TrainerConfig.of(self.config, self.start.new_parameters)
+        return TrainerConfig.of(self.config, self.new_parameters)
 
     @abstractmethod
     def plan_batches(self) -> None: ...
@@ -171,7 +174,7 @@ class Job(ABC):
     def save(self, path: Path, model: Any) -> None: ...
 
     def export(self, path: Path, model: Any, details: dict[str, Any], **more: Any) -> None:
-        self.start.save(path, model, details, dtype=self.config.train.export_dtype, **more)
+        hub.save(self.start, model, path, details, dtype=self.config.train.export_dtype, **more)
 
     @abstractmethod
     def score(self, saved: Any, examples: int) -> EvalResults:
@@ -251,7 +254,7 @@ def describe_new(layers: Sequence[str]) -> list[str]:
     return [f"New, with random weights: {', and '.join(parts)}."] if parts else []
 
 
-def training_config(start: Blueprint, config: RunConfig) -> NetworkConfig:
+def training_config(start: ModelSpec, config: RunConfig) -> NetworkConfig:
     dropout, attention_dropout = config.model.dropout, config.model.attention_dropout
     # A preset has no dropout of attention weights, unless that is asked for by name.
     if attention_dropout is None and start.is_trained:
@@ -267,6 +270,6 @@ def training_config(start: Blueprint, config: RunConfig) -> NetworkConfig:
     )
 
 
-def matrix_dtype(start: Blueprint, config: RunConfig) -> Precision:
+def matrix_dtype(start: ModelSpec, config: RunConfig) -> Precision:
     """Under LoRA, a base that is stored in bfloat16 stays so, which loses nothing."""
     return "bfloat16" if config.train.lora_rank and start.is_in_bfloat16 else "float32"

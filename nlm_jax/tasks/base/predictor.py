@@ -6,11 +6,12 @@ from typing import Any, NoReturn
 import psutil
 from jax.sharding import Mesh
 
+from nlm_jax import hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.parameters import in_float32
 from nlm_jax.runtime.hardware import present_devices
 
@@ -21,7 +22,7 @@ Prediction = dict[str, Any]
 class Predictor:
     """As it stands, this is an encoder with no head, which only gives vectors."""
 
-    def __init__(self, folder: ModelFolder, precision: str, mesh: Mesh) -> None:
+    def __init__(self, folder: ModelSpec, precision: str, mesh: Mesh) -> None:
         self._folder, self._mesh = folder, mesh
         is_rounded = self._rounds_weights(precision)
         self._is_narrowed = not is_rounded and _stays_in_bfloat16(folder, precision)
@@ -40,7 +41,7 @@ class Predictor:
         return was_narrowed
 
     def _load(self, config: NetworkConfig) -> Any:
-        return self._folder.encoder(config, self._mesh)
+        return hub.build_encoder(self._folder, config, self._mesh)
 
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
         self._refuse()
@@ -95,9 +96,9 @@ class Predictor:
         return int(config.data.max_length or stored)
 
 
-def _stays_in_bfloat16(folder: ModelFolder, precision: str) -> bool:
+def _stays_in_bfloat16(folder: ModelSpec, precision: str) -> bool:
     """Whether matrices that are stored in bfloat16 are held so, which changes no result."""
-    if not folder.is_in_bfloat16:
+    if not (folder.weights and folder.is_in_bfloat16):
         return False
     # A CPU decodes about three times as fast from float32, so there it is used where there is room.
     has_room = 2 * folder.weights.stored_bytes <= psutil.virtual_memory().total / 3

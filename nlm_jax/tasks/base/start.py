@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import Family, NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
@@ -15,10 +15,9 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings, given
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import FORMAT_VERSION
+from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import HEADS
-from nlm_jax.hub.blueprint import Blueprint
 from nlm_jax.hub.fetch import find_config, find_tokenizer
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.tasks.base.history import history_of
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
@@ -60,7 +59,7 @@ def open_start(
     begun: Begun,
     most_tokens: int | None = None,
     untrained: Callable[[], Tokenizer] | None = None,
-) -> Blueprint:
+) -> ModelSpec:
     """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer.
 
     Where the data has no texts for that, `untrained` gives one.
@@ -88,25 +87,26 @@ def open_start(
     without = (
         ("modernbert", "gemma3_text") if begun.format < 3 or config.train.next_sentence else ()
     )
-    start = _blueprint(name, network, task.family, tokenizer, may_reorder, without)
-    start.config.use_classes(config.code.replacements)
-    return start
+    start = _preset(name, network, task.family, tokenizer, may_reorder, without)
+    return dataclasses.replace(start, config=start.config.with_classes(config.code.replacements))
 
 
 def _open_folder(
     task: "Task", config: RunConfig, name: str, stored: dict[str, Any] | None
-) -> ModelFolder:
+) -> ModelSpec:
     """A run that resumes gets the model that it began with, whatever the hub has now."""
-    opened = partial(ModelFolder, name, config.code.replacements, under_a_head=task.name in HEADS)
+    opened = partial(
+        hub.open_model, name, config.code.replacements, under_a_head=task.name in HEADS
+    )
     if stored is None:
         folder = opened()
-        folder.history = history_of(folder, config.task)
+        history = history_of(folder, config.task)
     else:
         revision = stored.get("revision") if stored["model"]["name"] == name else None
         folder = opened(revision, stored["format_version"])
-        folder.history = stored.get("history", [])
+        history = stored.get("history", [])
     _check_folder(task, config, name, folder.config)
-    return folder
+    return dataclasses.replace(folder, history=history)
 
 
 def _check_folder(task: "Task", config: RunConfig, name: str, stated: FolderConfig) -> None:
@@ -121,7 +121,7 @@ def _check_folder(task: "Task", config: RunConfig, name: str, stated: FolderConf
         )
 
 
-def open_without_weights(task: "Task", config: RunConfig) -> Blueprint:
+def open_without_weights(task: "Task", config: RunConfig) -> ModelSpec:
     """The starting model with no tokenizer or weights, which is enough to plan with."""
     name, network = chosen_model(task, config)
     if network is None:
@@ -130,9 +130,7 @@ def open_without_weights(task: "Task", config: RunConfig) -> Blueprint:
     else:
         size = config.tokenizer.vocab_size or network.vocab_size
         stated = FolderConfig.describing(dataclasses.replace(network, vocab_size=size), task.family)
-    start = Blueprint(name, stated, cast(Tokenizer, None))
-    start.is_trained = network is None
-    return start
+    return ModelSpec(name, stated, cast(Tokenizer, None), is_trained=network is None)
 
 
 def chosen_model(task: "Task", config: RunConfig) -> tuple[str, NetworkConfig | None]:
@@ -237,18 +235,18 @@ def _is_stored(name: str) -> bool:
     return bool(name) and name not in KINDS and ("/" in name or Path(name).is_dir())
 
 
-def _blueprint(
+def _preset(
     name: str,
     network: NetworkConfig,
     family: Family,
     tokenizer: Tokenizer,
     may_reorder: bool,
     without: Sequence[str],
-) -> Blueprint:
+) -> ModelSpec:
     start_id = (tokenizer.start_id or 0) if family == "encoder-decoder" else 0
     sized = dataclasses.replace(network, vocab_size=tokenizer.vocab_size, start_id=start_id)
     config = FolderConfig.describing(sized, family, may_reorder, without)
-    config.values |= {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+    config = config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=tokenizer.end_id)
     if "pad_token_id" in config.values:  # Transformers needs one to train a Marian model on.
-        config.values["pad_token_id"] = tokenizer.padding_id
-    return Blueprint(name, config, tokenizer)
+        config = config.with_values(pad_token_id=tokenizer.padding_id)
+    return ModelSpec(name, config, tokenizer)

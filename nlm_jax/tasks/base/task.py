@@ -8,14 +8,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int, PRNGKeyArray
 
+from nlm_jax import hub
 from nlm_jax.arguments import paired
 from nlm_jax.config.architecture import Family, NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import InputLayout, Texts
 from nlm_jax.errors import NlmError, excerpts
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.job import Job
 from nlm_jax.tasks.base.predictor import Prediction, Predictor
@@ -105,15 +105,17 @@ class Task:
 
     def sketch(
         self,
-        start: Blueprint,
+        start: ModelSpec,
         network: NetworkConfig,
         mesh: AnyMesh,
         ids: Int[np.ndarray, "rows length"],
         train: TrainConfig,
     ) -> Sketch:
-        return Sketch(start.encoder(network, mesh), {"inputs": {"ids": ids, "segments": ids}})
+        return Sketch(
+            hub.build_encoder(start, network, mesh), {"inputs": {"ids": ids, "segments": ids}}
+        )
 
-    def for_model(self, folder: ModelFolder) -> "Task":
+    def for_model(self, folder: ModelSpec) -> "Task":
         """This task with what a trained model has settled, such as its classes."""
         return self
 
@@ -130,11 +132,11 @@ class Task:
             )
         return self
 
-    def columns_of(self, folder: ModelFolder) -> Columns:
+    def columns_of(self, folder: ModelSpec) -> Columns:
         """Those that are tried first in a file to predict for or to score on."""
         return folder.columns
 
-    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> Predictor:
+    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> Predictor:
         return Predictor(folder, precision, mesh)
 
     def examples(self, texts: Iterable[str], pair: Any) -> list[Texts]:

@@ -11,8 +11,7 @@ from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.fine_tuning.sequence import Outputs, Sequences
 
 HYPOTHESIS = "This example is {}."
@@ -56,7 +55,7 @@ class Premises(Sequences):
     """Each text is read once with each hypothesis."""
 
     def __init__(
-        self, task: Any, examples: Sequence[Example], model: Blueprint, length: int
+        self, task: Any, examples: Sequence[Example], model: ModelSpec, length: int
     ) -> None:
         self.hypotheses: Hypotheses = task.hypotheses
         pairs = [(e.texts[0], sentence) for e in examples for sentence in self.hypotheses.sentences]
@@ -75,14 +74,14 @@ class ZeroShot:
 
     hypotheses: Hypotheses
 
-    def columns_of(self, folder: ModelFolder) -> Columns:
+    def columns_of(self, folder: ModelSpec) -> Columns:
         return Columns()
 
-    def check_texts(self, folder: ModelFolder, count: int) -> None:
+    def check_texts(self, folder: ModelSpec, count: int) -> None:
         """The pairs that the model was trained on are made here."""
 
     def split(
-        self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
+        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
     ) -> Premises:
         if any(len(example.texts) > 1 for example in examples):
             raise NlmError("Zero-shot labels are for single texts.\nGive one text, or one --text.")

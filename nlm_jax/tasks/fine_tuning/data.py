@@ -18,7 +18,7 @@ from nlm_jax.data.layouts.examples import OF_LABELS, Dataset, Example
 from nlm_jax.data.near_copies import grouped
 from nlm_jax.data.split import stratified_split
 from nlm_jax.errors import NlmError, excerpt
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.base.job import NOTHING_HELD_OUT, announced
 from nlm_jax.tasks.base.start import Begun, open_start
 from nlm_jax.tasks.fine_tuning import cross_validation, reading_checks
@@ -56,16 +56,17 @@ class FineTuningData:
         whole = dataset, other if data.eval is not None else None
         task, train, held_out = self._begin(kind, asked, *whole)
         every_text = (text for example in train for text in example.texts)
-        self.start = start = open_start(task, self._config, every_text, "both", begun)
+        start = open_start(task, self._config, every_text, "both", begun)
         if not start.config.head(task.name, task.outputs).output_bias:
             task, train, held_out = self._begin(kind, asked := _without_bias(asked, start), *whole)
             task, self.settings["train.recipe"] = task.without_bias(), "plain"
         config, share = self._config, self._config.data.held_out_share
         self.fingerprints["model.name"] = of_start = start.fingerprint()
         if start.is_trained and is_new:
-            start.tokenizer = task.suited(start.tokenizer, dataset.examples)
+            start = replace(start, tokenizer=task.suited(start.tokenizer, dataset.examples))
         if data.truncation_side:
-            start.tokenizer = start.tokenizer.truncating(data.truncation_side)
+            start = replace(start, tokenizer=start.tokenizer.truncating(data.truncation_side))
+        self.start = start
         self.unknown = reading_checks.unknown_characters(start, train)
         if not self.is_plain:
             reading_checks.check_readable(start, self.unknown)
@@ -247,7 +248,7 @@ def _about(groups: Groups) -> list[str]:
     ]
 
 
-def _without_bias(config: RunConfig, start: Blueprint) -> RunConfig:
+def _without_bias(config: RunConfig, start: ModelSpec) -> RunConfig:
     """A probe and a calibration are both folded into the head's bias, which a decoder's lacks."""
     if config.train.recipe == "adaptive":
         raise NlmError(

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh
 from jaxtyping import Bool, Int, PRNGKeyArray
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batching.order import ChainedOrder, FoldRun
@@ -151,7 +151,9 @@ class FineTuningJob(PackedJob):
     def _loaded(self) -> Any:
         name, start, config = self.task.name, self.start, self.config
         head = start.config.head(name, self.task.outputs, config.model.dropout, self.pools_by_block)
-        return start.classifier(name, self.network, head, self.mesh, self.new, config.train.seed)
+        return hub.build_classifier(
+            start, self.network, self.mesh, name, head, self.new, config.train.seed
+        )
 
     def _untrained(self, examples: Bool[np.ndarray, " examples"]) -> Any:
         """The model that a run on these training examples starts from."""

@@ -12,9 +12,8 @@ from jaxtyping import Bool, UInt64
 
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.files import atomically
+from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.training.run_folder import RunFolder, run_of
 
 Digests = UInt64[np.ndarray, " rows"]
@@ -28,11 +27,11 @@ def digests(examples: Sequence[Example]) -> Digests:
 
 class Memory:
     def __init__(
-        self, start: Blueprint, fingerprint: str, kept_by_plain: Callable[[float], list[Example]]
+        self, start: ModelSpec, fingerprint: str, kept_by_plain: Callable[[float], list[Example]]
     ) -> None:
         """`kept_by_plain` gives the rows that train when the plain recipe holds out a share."""
         self._digests, self.is_complete = digests([]), True
-        if not isinstance(start, ModelFolder) or start.details.get("task") not in ENCODER_HEADS:
+        if start.path is None or start.details.get("task") not in ENCODER_HEADS:
             return
         run, _ = run_of(start.path) or (None, None)
         if run is None:

@@ -5,12 +5,12 @@ from typing import Any
 
 from nlm_jax import console
 from nlm_jax.errors import NlmError, listing, suggestion
+from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
-from nlm_jax.hub.folder import ModelFolder
 from nlm_jax.tasks import task_named
 
 
-def put_head(folder: ModelFolder, task: str, labels: Iterable[object] | None) -> None:
+def put_head(folder: ModelSpec, task: str, labels: Iterable[object] | None) -> ModelSpec:
     """A trained head is kept, if it is for the same task and no other labels are given."""
     if task not in ENCODER_HEADS:
         raise NlmError(f"{task} is not a head. {suggestion(task, ENCODER_HEADS)}")
@@ -22,7 +22,7 @@ def put_head(folder: ModelFolder, task: str, labels: Iterable[object] | None) ->
         )
     names = None if labels is None else tuple(map(str, labels))
     if folder.config.task == task and names in (None, folder.config.labels):
-        return
+        return folder
     # A task whose outputs are not classes has names for them already.
     named: Any = task_named(task)
     usual = None if named.has_classes else named.labels
@@ -35,5 +35,6 @@ def put_head(folder: ModelFolder, task: str, labels: Iterable[object] | None) ->
             f"The labels are {labels!r}, but a head for {task} needs two or more, each once.\n"
             'Give them in the order of the logits, as in labels=["no", "yes"].'
         )
-    folder.use_new_head(task, names or usual or ())
+    folder = folder.with_new_head(task, names or usual or ())
     console.say(f"New, with random weights: {listing(folder.new_layers)}.")
+    return folder

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from jax.sharding import Mesh
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply
@@ -14,7 +14,7 @@ from nlm_jax.data.layouts.examples import OF_LABELS, Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, suggestion
 from nlm_jax.evaluation import abstaining
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.inference import explanation
 from nlm_jax.tasks.base.predictor import Examples, Prediction, Predictor
 from nlm_jax.tasks.fine_tuning.split import Split
@@ -24,16 +24,14 @@ if TYPE_CHECKING:
 
 
 class FineTunedPredictor(Predictor):
-    def __init__(
-        self, task: "EncoderTask", folder: ModelFolder, precision: str, mesh: Mesh
-    ) -> None:
+    def __init__(self, task: "EncoderTask", folder: ModelSpec, precision: str, mesh: Mesh) -> None:
         self._task = task
         super().__init__(folder, precision, mesh)
 
     def _load(self, config: NetworkConfig) -> Any:
         stated, task = self._folder.config, self._task
         head, new = stated.head(task.name, task.outputs), self._folder.new_layers
-        return self._folder.classifier(task.name, config, head, self._mesh, new)
+        return hub.build_classifier(self._folder, config, self._mesh, task.name, head, new)
 
     def predict(self, examples: Examples, config: RunConfig) -> list[dict[str, Any]]:
         if not examples:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError, excerpt
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.fine_tuning.sequence import Documents, Sequences
 from nlm_jax.tasks.fine_tuning.split import Split
 
@@ -27,7 +27,7 @@ class Unknown(NamedTuple):
     worst: Example
 
 
-def unknown_characters(start: Blueprint, examples: Sequence[Example]) -> Unknown:
+def unknown_characters(start: ModelSpec, examples: Sequence[Example]) -> Unknown:
     sample = examples[:: 1 + len(examples) // SAMPLED_ROWS]
     texts = [" ".join(example.texts)[:SAMPLED_CHARACTERS] for example in sample]
     tokenizer, lost = start.tokenizer, []
@@ -40,13 +40,13 @@ def unknown_characters(start: Blueprint, examples: Sequence[Example]) -> Unknown
     return Unknown(sum(map(len, lost)) / total, sum(foreign) / total, worst)
 
 
-def other_model(start: Blueprint) -> str:
+def other_model(start: ModelSpec) -> str:
     if start.name == MULTILINGUAL:
         return "Give a --model that was trained on this language"
     return f"Add --model {MULTILINGUAL}, which reads some hundred languages"
 
 
-def check_readable(start: Blueprint, unknown: Unknown) -> None:
+def check_readable(start: ModelSpec, unknown: Unknown) -> None:
     if start.is_trained and unknown.beyond_ascii > UNREADABLE:
         raise NlmError(
             f"{start.name} cannot read these texts: {unknown.share:.0%} of their characters are "
@@ -55,7 +55,7 @@ def check_readable(start: Blueprint, unknown: Unknown) -> None:
         )
 
 
-def warnings(start: Blueprint, unknown: Unknown, train: Split, length: int) -> list[str]:
+def warnings(start: ModelSpec, unknown: Unknown, train: Split, length: int) -> list[str]:
     found = []
     if unknown.share >= NOTABLE:
         found.append(
@@ -71,7 +71,7 @@ def warnings(start: Blueprint, unknown: Unknown, train: Split, length: int) -> l
     return found
 
 
-def could_keep_the_end(start: Blueprint, split: Split) -> bool:
+def could_keep_the_end(start: ModelSpec, split: Split) -> bool:
     could = isinstance(split, Sequences) and not isinstance(split, Documents)
     could = could and start.tokenizer.truncation_side == "right"
     return could and bool(split.truncated.mean() >= NOTABLE)

@@ -12,7 +12,7 @@ from nlm_jax.data.layouts.columns import Columns, LabelKind
 from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.evaluation.calibration import Calibration, Decisions
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.fine_tuning.sequence import Documents, Outputs, Sequences, Targets
 from nlm_jax.tasks.fine_tuning.task import FINE_TUNING_SETTINGS, EncoderTask
 
@@ -75,7 +75,7 @@ class SequenceTask(EncoderTask):
         self.targets(examples)
 
     def split(
-        self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
+        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
     ) -> Sequences:
         texts = [example.texts for example in examples]
         if config.data.windows:

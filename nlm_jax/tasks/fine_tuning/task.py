@@ -9,14 +9,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.layouts.columns import Columns, as_trained
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.errors import NlmError, excerpts
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.start import Begun
 from nlm_jax.tasks.base.task import COMMON_SETTINGS, Sketch, Summary, Task
@@ -82,7 +81,7 @@ class EncoderTask(Task, ABC):
         """The task for a file or a model that has several labels for a text."""
         return self
 
-    def for_model(self, folder: ModelFolder) -> "EncoderTask":
+    def for_model(self, folder: ModelSpec) -> "EncoderTask":
         task: Any = self.with_several_labels() if folder.config.multi_label else self
         return type(task)(folder.config.labels)
 
@@ -102,17 +101,17 @@ class EncoderTask(Task, ABC):
 
     def sketch(
         self,
-        start: Blueprint,
+        start: ModelSpec,
         network: NetworkConfig,
         mesh: AnyMesh,
         ids: Int[np.ndarray, "rows length"],
         train: TrainConfig,
     ) -> Sketch:
         head = start.config.head(self.name, self.outputs or 2)  # The classes are not known.
-        model = start.classifier(self.name, network, head, mesh)
+        model = hub.build_classifier(start, network, mesh, self.name, head)
         return Sketch(model, {"inputs": {"ids": ids, "segments": ids}})
 
-    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> FineTunedPredictor:
+    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> FineTunedPredictor:
         return FineTunedPredictor(self, folder, precision, mesh)
 
     @property
@@ -122,7 +121,7 @@ class EncoderTask(Task, ABC):
 
     @abstractmethod
     def split(
-        self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
+        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
     ) -> Split:
         """The examples need labels only for training and scoring."""
 
@@ -165,7 +164,7 @@ class EncoderTask(Task, ABC):
         """An example to warm up on."""
         return ("a",)
 
-    def check_texts(self, folder: ModelFolder, count: int) -> None:
+    def check_texts(self, folder: ModelSpec, count: int) -> None:
         """Refuse to predict for examples of so many texts."""
         check_count(folder.name, len(folder.columns.text) or count, count)
 

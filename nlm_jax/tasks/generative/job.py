@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batching.packing import Placement, Shape
 from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.decoding.generate import Strategy
 from nlm_jax.decoding.uncached import check_causal
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.parameters import count_parameters
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.job import PackedJob, for_the_layout
@@ -28,14 +28,14 @@ NEXT_TOKEN_SETTINGS = (*COMMON_SETTINGS, "train.batch_tokens", "train.label_smoo
 class GenerativeJob(PackedJob):
     train: Sequences
 
-    def __init__(self, config: RunConfig, start: Blueprint) -> None:
+    def __init__(self, config: RunConfig, start: ModelSpec) -> None:
         self.start, positions = start, start.config.network.max_positions
         usual = start.details.get("max_length", min(positions, FINE_TUNING_LENGTH))
         self.max_length: int = config.data.max_length or (usual if start.is_trained else positions)
         start.check_length(self.max_length)
         check_causal(start.config.network)
         if start.end_ids[:1] and start.end_ids[0] not in start.stop_ids:  # which training teaches
-            start.generation["eos_token_id"] = [start.end_ids[0], *start.stop_ids]
+            self.start = start = start.with_stop_ids([start.end_ids[0], *start.stop_ids])
         Strategy.of(config.decode, [], 0, start.constraints)  # refused now, and not after training
 
     def warn_of_unknowns(self, files: Sequence[TokenFile]) -> None:
@@ -57,7 +57,7 @@ class GenerativeJob(PackedJob):
         return shape.rows * self.train.flops(self.network, shape.length)
 
     def initial_model(self) -> Any:
-        return self.start.generator(self.network, self.mesh, self.config.train.seed)
+        return hub.build_generator(self.start, self.network, self.mesh, self.config.train.seed)
 
     def fill(self, placement: Placement, length: int) -> dict[str, Any]:
         return self.train.fill(placement, length)
@@ -72,11 +72,11 @@ class GenerativeJob(PackedJob):
 
 
 def next_token_sketch(
-    start: Blueprint, network: NetworkConfig, mesh: AnyMesh, ids: Int[np.ndarray, "rows length"]
+    start: ModelSpec, network: NetworkConfig, mesh: AnyMesh, ids: Int[np.ndarray, "rows length"]
 ) -> Sketch:
     has_source = start.config.family == "encoder-decoder"
     inputs = dict.fromkeys(
         ["ids", "segments", *["source_ids", "source_segments"] * has_source], ids
     )
     batch = {"inputs": inputs, "targets": ids}
-    return Sketch(start.generator(network, mesh), batch, loss=summed_loss)
+    return Sketch(hub.build_generator(start, network, mesh), batch, loss=summed_loss)

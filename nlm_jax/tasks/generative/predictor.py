@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import BadText, NlmError
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.scoring import Scored, log_probabilities
 from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.models import Seq2Seq
@@ -20,7 +20,7 @@ from nlm_jax.tasks.base.predictor import Predictor
 
 class GenerativePredictor(Predictor, ABC):
     def _load(self, config: NetworkConfig) -> Any:
-        return self._folder.generator(config, self._mesh)
+        return hub.build_generator(self._folder, config, self._mesh)
 
     def _rounds_weights(self, precision: str) -> bool:
         return precision == "bfloat16"
@@ -141,7 +141,7 @@ class GenerativePredictor(Predictor, ABC):
             console.warn_of(len(cut), "text(s) had not ended. For more, set decode.max_new_tokens.")
 
 
-def _for_more(folder: Blueprint) -> str:
+def _for_more(folder: ModelSpec) -> str:
     if folder.config.network.has_last_position:
         return "Shorten it."
     return "Shorten it, or go beyond its training with data.max_length."

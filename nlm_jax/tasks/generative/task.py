@@ -12,7 +12,7 @@ from nlm_jax.data.formats.table import Table
 from nlm_jax.data.layouts.conversations import with_requests
 from nlm_jax.data.layouts.inputs import InputLayout, Texts
 from nlm_jax.errors import excerpts
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.base.task import Sketch, Task
@@ -37,7 +37,7 @@ class GenerativeTask(Task):
 
     def sketch(
         self,
-        start: Blueprint,
+        start: ModelSpec,
         network: NetworkConfig,
         mesh: AnyMesh,
         ids: Int[np.ndarray, "rows length"],

@@ -8,7 +8,7 @@ from nlm_jax.config.run import DataConfig, RunConfig, Source
 from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.corpus import read_any_corpus
 from nlm_jax.data.layouts.token_ids import TokenArrays
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.base.plain_text import PlainTextTask
 from nlm_jax.tasks.base.start import Begun
 from nlm_jax.tasks.base.task import Summary
@@ -46,7 +46,7 @@ class LanguageModelling(GenerativeTask, PlainTextTask):
     def job(self, config: RunConfig, begun: Begun) -> LanguageModelJob:
         return LanguageModelJob(self, config, begun)
 
-    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> LanguageModelPredictor:
+    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> LanguageModelPredictor:
         return LanguageModelPredictor(folder, precision, mesh)
 
 

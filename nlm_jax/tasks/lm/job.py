@@ -11,7 +11,7 @@ from nlm_jax import console
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.models import Decoder
 from nlm_jax.models.cost import training_flops
@@ -50,13 +50,14 @@ class LanguageModelJob(GenerativeJob):
         self.task, corpora = task, read_corpora(task, config.data)
         self.fingerprints, self.columns = corpora.fingerprints, corpora.columns
         self.loss_on = _loss_on(corpora, config)
-        super().__init__(config, start := self.open(config, corpora, begun))
+        super().__init__(config, self.open(config, corpora, begun))
+        start = self.start
         self.fingerprints["model.name"] = start.fingerprint()
         self.has_replies = any(corpus.has_chats for corpus, _ in corpora.trained_on)
         self.has_chats = self.has_replies and start.tokenizer.has_chat_template
         # A base model's template may close a reply with a token that it does not yet stop at.
         if self.has_chats and start.tokenizer.reply_end_id not in (None, *start.stop_ids):
-            start.generation["eos_token_id"] = [*start.stop_ids, start.tokenizer.reply_end_id]
+            self.start = start.with_stop_ids([*start.stop_ids, start.tokenizer.reply_end_id])
 
         trained_on, held_out = ([(p.corpus, self.tokenised(p)) for p in ps] for ps in corpora[:2])
         if not config.data.max_length:
@@ -73,7 +74,7 @@ class LanguageModelJob(GenerativeJob):
         self.sizes = self.train.sizes
         self.warn_of_unknowns([cut.file for cut in self.train.cuts])
 
-    def open(self, config: RunConfig, corpora: Corpora, begun: Begun) -> Blueprint:
+    def open(self, config: RunConfig, corpora: Corpora, begun: Begun) -> ModelSpec:
         every = [corpus for corpus, _ in (*corpora.trained_on, *corpora.held_out)]
         of_ids = [corpus for corpus in every if corpus.has_ids]
 

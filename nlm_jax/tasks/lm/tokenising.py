@@ -13,7 +13,7 @@ from nlm_jax.data.layouts.conversations import Message, parsed
 from nlm_jax.data.layouts.corpus import Corpus, Passage
 from nlm_jax.data.layouts.token_ids import COLUMN, NO_LOSS, TokenArrays
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.parts import PART, parts
 
@@ -21,7 +21,7 @@ PARTS_AT_ONCE = 128
 
 
 def tokenised(
-    corpus: Corpus | TokenArrays, span: range, model: Blueprint, loss_on: str
+    corpus: Corpus | TokenArrays, span: range, model: ModelSpec, loss_on: str
 ) -> list[TokenFile]:
     if corpus.has_ids and corpus.largest_id >= (size := model.config.network.vocab_size):
         raise NlmError(
@@ -75,7 +75,7 @@ def _of_chats(corpus: Corpus, span: range, tokenizer: Tokenizer, loss_on: str) -
     return replace(tokens, scored=cached_tokens((*key, loss_on), flags, 2))
 
 
-def _of_completions(corpus: Corpus, span: range, model: Blueprint, loss_on: str) -> TokenFile:
+def _of_completions(corpus: Corpus, span: range, model: ModelSpec, loss_on: str) -> TokenFile:
     """Join each prompt to its completion as they are written, and end the text there."""
     tokenizer = model.tokenizer
     before, after = tokenizer.frame[0], tokenizer.frame[1] or model.end_ids[:1]

@@ -7,12 +7,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
+from nlm_jax import hub
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import excerpts
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.plain_text import PlainTextTask
 from nlm_jax.tasks.base.predictor import Prediction
@@ -37,7 +37,7 @@ class MaskedLanguageModelling(PlainTextTask):
     def job(self, config: RunConfig, begun: Begun) -> PreTrainingJob:
         return PreTrainingJob(self, config, begun)
 
-    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> MaskPredictor:
+    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> MaskPredictor:
         return MaskPredictor(folder, precision, mesh)
 
     def logit_share(self, train: TrainConfig) -> float:
@@ -45,13 +45,13 @@ class MaskedLanguageModelling(PlainTextTask):
 
     def sketch(
         self,
-        start: Blueprint,
+        start: ModelSpec,
         network: NetworkConfig,
         mesh: AnyMesh,
         ids: Int[np.ndarray, "rows length"],
         train: TrainConfig,
     ) -> Sketch:
-        model = start.masked_model(network, start.config.can_tell_next_sentences, mesh)
+        model = hub.build_masked_model(start, network, mesh, start.config.can_tell_next_sentences)
         masked = ids[:, : math.ceil(train.mask_share * ids.shape[1])]
         inputs = {"ids": ids, "segments": ids, "masked": masked}
         return Sketch(model, {"inputs": inputs})

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from nlm_jax import hub
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batching.packing import EMPTY, Placement
 from nlm_jax.errors import NlmError
@@ -124,7 +125,9 @@ class PreTrainingJob(PackedJob):
 
     def initial_model(self) -> MaskedLanguageModel:
         seed = self.config.train.seed
-        return self.start.masked_model(self.network, self.has_next_head, self.mesh, self.new, seed)
+        return hub.build_masked_model(
+            self.start, self.network, self.mesh, self.has_next_head, self.new, seed
+        )
 
     def batch(self, step: int) -> tuple[dict, int]:
         """Every host lays out the whole batch, since the masks are drawn in its order."""

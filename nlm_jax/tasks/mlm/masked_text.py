@@ -14,7 +14,7 @@ from nlm_jax import ops
 from nlm_jax.data.batching.covering import inference_batches
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill, token_places
 from nlm_jax.evaluation.metrics import perplexity
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import summed
 from nlm_jax.models import MaskedLanguageModel
 from nlm_jax.runtime.sharding import row_devices
@@ -29,7 +29,7 @@ SCORING_SEED = 0  # not the run's, so that every model is scored on the same mas
 
 
 class MaskedText:
-    def __init__(self, spans: Spans | JoinedSpans, model: Blueprint, share: float) -> None:
+    def __init__(self, spans: Spans | JoinedSpans, model: ModelSpec, share: float) -> None:
         tokenizer = model.tokenizer
         assert tokenizer.mask_id is not None
         self.spans, self._model = spans, model

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.data.batching.covering import every_shape
@@ -33,7 +33,9 @@ Fills = list[dict[str, Any]]
 
 class MaskPredictor(Predictor):
     def _load(self, config: NetworkConfig) -> Any:
-        return self._folder.masked_model(config, self._folder.tells_next_sentences, self._mesh)
+        return hub.build_masked_model(
+            self._folder, config, self._mesh, self._folder.tells_next_sentences
+        )
 
     @cached_property
     def mask(self) -> str:

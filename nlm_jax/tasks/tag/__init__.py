@@ -17,8 +17,7 @@ from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.layouts.tagged import read_tagged
 from nlm_jax.errors import NlmError, excerpts, listing
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.base.predictor import Prediction
 from nlm_jax.tasks.fine_tuning.task import (
     FINE_TUNING_SETTINGS,
@@ -111,11 +110,11 @@ class Tag(EncoderTask):
         return suited_to_spans(tokenizer, examples)
 
     def split(
-        self, examples: Sequence[Example], model: Blueprint, max_length: int, config: RunConfig
+        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
     ) -> TaggedTexts:
         return TaggedTexts(self, examples, model.windows([e.texts for e in examples], max_length))
 
-    def check_texts(self, folder: ModelFolder, count: int) -> None:
+    def check_texts(self, folder: ModelSpec, count: int) -> None:
         check_count(folder.name, 1, count)
 
     def format_prediction(self, texts: Texts, prediction: Prediction) -> str:

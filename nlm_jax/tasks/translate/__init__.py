@@ -11,7 +11,7 @@ from nlm_jax.data.formats.table import Table
 from nlm_jax.data.layouts.columns import Columns, choose_columns
 from nlm_jax.data.layouts.pairs import Pairs, read_pairs
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.base.start import Begun
 from nlm_jax.tasks.base.task import Summary
 from nlm_jax.tasks.generative.task import GenerativeTask, PromptRows
@@ -50,7 +50,7 @@ class Translation(GenerativeTask):
     def job(self, config: RunConfig, begun: Begun) -> TranslationJob:
         return TranslationJob(self, config, begun)
 
-    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> TranslationPredictor:
+    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> TranslationPredictor:
         return TranslationPredictor(folder, precision, mesh)
 
 

@@ -13,7 +13,7 @@ from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.data.batching.packing import Placement, lay_out
 from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.data.layouts.pairs import Pairs
-from nlm_jax.hub.blueprint import Blueprint
+from nlm_jax.hub import ModelSpec
 from nlm_jax.models.cost import training_flops
 from nlm_jax.tokenizers.scripts import IDEOGRAPHS, OTHER_UNSPACED
 
@@ -63,7 +63,7 @@ class Translations:
         return int((self.lengths.max(1) >= max_length).sum())
 
 
-def tokenised(pairs: Pairs, model: Blueprint, prefix: str, max_length: int) -> TokenFile:
+def tokenised(pairs: Pairs, model: ModelSpec, prefix: str, max_length: int) -> TokenFile:
     tokenizer, start = model.tokenizer, model.config.network.start_id
     (before, after), end = tokenizer.frame, model.end_ids[:1]
     capacity = max(1, max_length - len(before + after))

@@ -11,8 +11,7 @@ from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, excerpts
-from nlm_jax.hub.blueprint import Blueprint
-from nlm_jax.hub.folder import ModelFolder
+from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.base.plain_text import PlainTextTask
 from nlm_jax.tasks.base.predictor import Prediction
@@ -39,12 +38,12 @@ class WordEmbedding(PlainTextTask):
     def job(self, config: RunConfig, begun: Begun) -> Word2VecJob:
         return Word2VecJob(self, config, begun)
 
-    def predictor(self, folder: ModelFolder, precision: str, mesh: Mesh) -> NeighbourPredictor:
+    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> NeighbourPredictor:
         return NeighbourPredictor(folder, precision, mesh)
 
     def sketch(
         self,
-        start: Blueprint,
+        start: ModelSpec,
         network: NetworkConfig,
         mesh: AnyMesh,
         ids: Int[np.ndarray, "rows length"],

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from nlm_jax import hub
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batching.packing import round_up
@@ -99,7 +100,9 @@ class Word2VecJob(Job):
         self._rows = round_up(usual / ROW, row_devices(self.mesh))
 
     def initial_model(self) -> Word2Vec:
-        return self.start.whole(Word2Vec, self.objective.config, self.mesh, self.config.train.seed)
+        return hub.build(
+            self.start, self.objective.config, self.mesh, Word2Vec, self.config.train.seed
+        )
 
     def batch(self, step: int) -> tuple[dict, int]:
         chosen, draws = self._order.batch(step), np.random.RandomState([self._order.seed, step, 1])

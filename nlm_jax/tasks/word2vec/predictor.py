@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any, Self
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.data.formats.text import composed
@@ -17,7 +17,7 @@ from nlm_jax.tasks.word2vec.word_space import WordSpace
 class NeighbourPredictor(Predictor):
     def _load(self, config: NetworkConfig) -> Any:
         if self._folder.holds("predicted"):
-            return self._folder.whole(Word2Vec, config, self._mesh)
+            return hub.build(self._folder, config, self._mesh, Word2Vec)
         return super()._load(config)
 
     def __copy__(self) -> Self:
