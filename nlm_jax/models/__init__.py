@@ -9,17 +9,21 @@ from nlm_jax.models.decoder import Decoder
 from nlm_jax.models.encoder import Encoder
 from nlm_jax.models.encoder_decoder import EncoderDecoder
 from nlm_jax.models.masked import MaskedLanguageModel
+from nlm_jax.models.pooling import pool
+from nlm_jax.models.protocols import Backbone, Generator, next_token_loss
 from nlm_jax.models.seq2seq import Seq2Seq
 from nlm_jax.models.tagger import TokenClassifier
 from nlm_jax.models.word2vec import WordVectors
 
 __all__ = [
     "PRESETS",
+    "Backbone",
     "BiLMConfig",
     "Decoder",
     "Elmo",
     "Encoder",
     "EncoderDecoder",
+    "Generator",
     "HeadConfig",
     "MaskedLanguageModel",
     "Seq2Seq",
@@ -29,4 +33,6 @@ __all__ = [
     "TransformerConfig",
     "Word2VecConfig",
     "WordVectors",
+    "next_token_loss",
+    "pool",
 ]

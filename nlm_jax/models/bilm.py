@@ -12,7 +12,7 @@ from nlm_jax.config.networks import BiLMConfig
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense, Recurrent
 from nlm_jax.layers.vocabulary import Vocabulary
-from nlm_jax.ops.positions import segment_means
+from nlm_jax.models.pooling import pool
 
 Ids = Int[Array, "batch length"]
 WAYS = ("forward", "backward")
@@ -59,7 +59,18 @@ class Elmo(nnx.Module):
         assert positions is None, "Only a Transformer takes positions."
         segments = jnp.ones_like(ids) if segments is None else segments
         x = self.mix(jnp.stack(self.layers(ids, segments, key), axis=-1))
-        return x if read is None else segment_means(x, segments, read)
+        return x if read is None else pool(x, segments, read)
+
+    def hidden_states(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"],
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        layer: int,
+    ) -> Float[Array, "batch length width"]:
+        """Return each token's vector after `layer` layers. Layer 0 is the embeddings."""
+        return self.layers(ids, segments)[layer]
 
     def layers(
         self, ids: Ids, segments: Ids, key: PRNGKeyArray | None = None
@@ -96,5 +107,25 @@ class BiLM(nnx.Module):
     def vectors(
         self, way: str, ids: Ids, segments: Ids, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "batch length half"]:
-        """What the logits for the token after each are read from or, backward, the one before."""
+        """Return the vectors that predict each next token or, backward, each previous one."""
         return self.output(self.encoder.one_way(way, ids, segments, key)[-1])
+
+    def summed_loss(
+        self,
+        inputs: dict[str, Array],
+        targets: Int[Array, "batch length"],
+        weights: Float[Array, "batch length"],
+        *,
+        smoothing: float = 0.0,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """Return the weighted sum of both directions' cross-entropies, and its weight."""
+        ids, segments = inputs["ids"], inputs["segments"]
+        forward_key, backward_key = split_key(key, 2)
+        ahead = self.vectors("forward", ids, segments, key=forward_key)
+        # Going backward, the targets are read and the inputs are predicted.
+        behind = self.vectors("backward", targets, segments, key=backward_key)
+        x = jnp.concatenate([ahead, behind], 1)
+        labels = jnp.concatenate([targets, ids], 1)
+        loss = self.encoder.embeddings.loss(x, labels, jnp.tile(weights, 2), smoothing)
+        return loss, 2 * weights.sum()

@@ -11,8 +11,8 @@ from nlm_jax.config.architecture import HeadConfig, NetworkConfig
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense, Norm
 from nlm_jax.models.encoder import Encoder, encoder_for
+from nlm_jax.models.pooling import last_tokens, pool
 from nlm_jax.ops.feed_forward import ACTIVATIONS
-from nlm_jax.ops.positions import segment_ends, segment_means
 
 MEAN_WEIGHT = 32.0  # enough to drown the first token, and too little to overflow float16
 
@@ -27,8 +27,7 @@ def mean_pooled(
 
     It has this form because a BERT block can compute it, and so Transformers can run the model.
     """
-    first = jnp.take_along_axis(x, starts[..., None], axis=1)
-    pooled = first + MEAN_WEIGHT * segment_means(x, segments, starts)
+    pooled = pool(x, segments, starts, "first") + MEAN_WEIGHT * pool(x, segments, starts, "mean")
     return ops.layer_norm(pooled, jnp.ones(x.shape[-1]), jnp.zeros(x.shape[-1]), epsilon=epsilon)
 
 
@@ -102,8 +101,8 @@ class SequenceClassifier(nnx.Module):
             return encode(read=starts)
         if head.pooling == "last":
             is_read = True if head.padding_id is None else ids != head.padding_id
-            return encode(read=segment_ends(segments, starts, is_read))
+            return encode(read=last_tokens(segments, starts, is_read))
         if head.pooling == "mean":
-            return segment_means(encode(), segments, starts)
+            return pool(encode(), segments, starts, "mean")
         assert isinstance(self.encoder, Encoder)
         return mean_pooled(encode(), segments, starts, self.encoder.config.norm_epsilon)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Embeddings, Stack
@@ -32,9 +33,7 @@ class Decoder(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length vocabulary"]:
         """Return next-token logits at each position. The arguments are as in `Encoder`."""
-        return self.logits(
-            self.vectors(ids, segments, positions=positions, key=key), self.embeddings
-        )
+        return self.to_logits(self.vectors(ids, segments, positions=positions, key=key))
 
     def vectors(
         self,
@@ -49,6 +48,35 @@ class Decoder(nnx.Module):
         embedding_key, stack_key = split_key(key, 2)
         x = self.embeddings(ids, tokens.ids, key=embedding_key)
         return self.stack(x, segments, positions=positions, key=stack_key)
+
+    def to_logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+        """Return the next-token logits for some of the final hidden states."""
+        return self.logits(x, self.embeddings)
+
+    def summed_loss(
+        self,
+        inputs: dict[str, Array],
+        targets: Int[Array, "batch length"],
+        weights: Float[Array, "batch length"],
+        *,
+        smoothing: float = 0.0,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """Return the weighted sum of the cross-entropies, computed in chunks, and its weight."""
+        x = self.vectors(**inputs, key=key)
+        return self.logits.loss(x, self.embeddings, targets, weights, smoothing), weights.sum()
+
+    def hidden_states(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"],
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        layer: int,
+    ) -> Float[Array, "batch length width"]:
+        """Return each token's vector after `layer` layers. Layer 0 is the embeddings."""
+        x = self.embeddings(ids, ops.segment_positions(segments), types)
+        return self.stack.up_to(layer, x, segments)
 
     def start(
         self,
@@ -75,4 +103,4 @@ class Decoder(nnx.Module):
         """Read one more token in each row, and return next-token logits and the updated cache."""
         x = self.embeddings(tokens[:, None], cache.next_positions().ids)
         x, cache = self.stack.step(x, cache)
-        return self.logits(x[:, 0], self.embeddings), cache
+        return self.to_logits(x[:, 0]), cache

@@ -1,11 +1,10 @@
 """The Transformer encoder: BERT and its relatives."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from nlm_jax import ops
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
 from nlm_jax.errors import NlmError
@@ -21,7 +20,7 @@ class Encoder(nnx.Module):
     """A Transformer encoder such as BERT, in which each token attends to its whole text."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
-        if config.causal and not isinstance(self, DecoderBody):
+        if config.causal:
             raise NlmError(
                 "The config is causal, but an encoder's tokens see their whole text.\n"
                 "Use Decoder, or dataclasses.replace(config, causal=False)."
@@ -53,9 +52,26 @@ class Encoder(nnx.Module):
         x = self.embeddings(ids, tokens.ids, types, key=embedding_key)
         return self.stack(x, segments, positions=positions, read=read, key=stack_key)
 
+    def hidden_states(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"],
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        layer: int,
+    ) -> Float[Array, "batch length width"]:
+        """Return each token's vector after `layer` layers. Layer 0 is the embeddings."""
+        x = self.embeddings(ids, ops.segment_positions(segments), types)
+        return self.stack.up_to(layer, x, segments)
+
 
 class DecoderBody(Encoder):
     """A decoder under a head, which has no logits over the vocabulary."""
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.embeddings = Embeddings(config, rngs=rngs)
+        self.stack = Stack(config, rngs=rngs)
 
 
 class EncoderThenDecoder(EncoderDecoder):
@@ -71,7 +87,7 @@ class EncoderThenDecoder(EncoderDecoder):
         read: Int[Array, "batch out"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch out width"]:
-        """The decoder's vectors. The arguments are as in Encoder."""
+        """Return the decoder's vectors. The arguments are as in `Encoder`."""
         if positions is not None:
             raise NlmError("An encoder-decoder counts its own positions.\nLeave out positions.")
         segments = jnp.ones_like(ids) if segments is None else segments
@@ -81,17 +97,15 @@ class EncoderThenDecoder(EncoderDecoder):
 
 
 AnyEncoder = Encoder | EncoderThenDecoder | Elmo | WordVectors
-ENCODERS: dict[type, Any] = {
-    TransformerConfig: Encoder,
-    BiLMConfig: Elmo,
-    Word2VecConfig: WordVectors,
-}
 
 
 def encoder_for(config: NetworkConfig, *, rngs: nnx.Rngs) -> AnyEncoder:
-    """Any of them can go under a head."""
-    if isinstance(config, TransformerConfig) and config.through_decoder:
+    """Build the backbone that a config describes."""
+    if isinstance(config, BiLMConfig):
+        return Elmo(config, rngs=rngs)
+    if isinstance(config, Word2VecConfig):
+        return WordVectors(config, rngs=rngs)
+    assert isinstance(config, TransformerConfig)
+    if config.through_decoder:
         return EncoderThenDecoder(config, rngs=rngs)
-    if isinstance(config, TransformerConfig) and config.causal:
-        return DecoderBody(config, rngs=rngs)
-    return next(ENCODERS[kind] for kind in ENCODERS if isinstance(config, kind))(config, rngs=rngs)
+    return DecoderBody(config, rngs=rngs) if config.causal else Encoder(config, rngs=rngs)

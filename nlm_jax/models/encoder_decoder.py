@@ -37,8 +37,7 @@ class EncoderDecoder(nnx.Module):
         `ids` is the start token followed by the true target. In packed rows, a source and its
         target have the same segment number.
         """
-        x = self.vectors(source_ids, ids, source_segments, segments, key=key)
-        return self.logits(x, self.embeddings)
+        return self.to_logits(self.vectors(source_ids, ids, source_segments, segments, key=key))
 
     def vectors(
         self,
@@ -55,6 +54,35 @@ class EncoderDecoder(nnx.Module):
         source = self.encode(source_ids, source_segments, key=source_key)
         x = self.embeddings(ids, ops.segment_positions(segments), is_target=True, key=embedding_key)
         return self.decoder(x, segments, source=source, key=stack_key)
+
+    def to_logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+        """Return the next-token logits for some of the final hidden states."""
+        return self.logits(x, self.embeddings)
+
+    def summed_loss(
+        self,
+        inputs: dict[str, Array],
+        targets: Int[Array, "batch length"],
+        weights: Float[Array, "batch length"],
+        *,
+        smoothing: float = 0.0,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """Return the weighted sum of the cross-entropies, computed in chunks, and its weight."""
+        x = self.vectors(**inputs, key=key)
+        return self.logits.loss(x, self.embeddings, targets, weights, smoothing), weights.sum()
+
+    def hidden_states(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"],
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        layer: int,
+    ) -> Float[Array, "batch length width"]:
+        """Return each source token's vector after `layer` of the encoder's layers."""
+        x = self.embeddings(ids, ops.segment_positions(segments), types)
+        return self.encoder.up_to(layer, x, segments)
 
     def encode(
         self,
@@ -92,4 +120,4 @@ class EncoderDecoder(nnx.Module):
         """Read one more token of each target, and return next-token logits and the new cache."""
         x = self.embeddings(tokens[:, None], cache.next_positions().ids, is_target=True)
         x, cache = self.decoder.step(x, cache, source)
-        return self.logits(x[:, 0], self.embeddings), cache
+        return self.to_logits(x[:, 0]), cache

@@ -86,9 +86,7 @@ class Seq2Seq(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch length vocabulary"]:
         """Return next-token logits, where `ids` is the start token followed by the true target."""
-        return self.embeddings.logits(
-            self.vectors(source_ids, ids, source_segments, segments, key=key)
-        )
+        return self.to_logits(self.vectors(source_ids, ids, source_segments, segments, key=key))
 
     def vectors(
         self,
@@ -103,6 +101,34 @@ class Seq2Seq(nnx.Module):
         run_key, output_key = split_key(key, 2)
         outputs, _ = self._run(source_ids, ids, source_segments, segments, run_key)
         return ops.dropout(outputs, self.config.dropout, output_key)
+
+    def to_logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+        """Return the next-token logits for some of the final hidden states."""
+        return self.embeddings.logits(x)
+
+    def summed_loss(
+        self,
+        inputs: dict[str, Array],
+        targets: Int[Array, "batch length"],
+        weights: Float[Array, "batch length"],
+        *,
+        smoothing: float = 0.0,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """Return the weighted sum of the cross-entropies, computed in chunks, and its weight."""
+        x = self.vectors(**inputs, key=key)
+        return self.embeddings.loss(x, targets, weights, smoothing), weights.sum()
+
+    def hidden_states(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"],
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        layer: int,
+    ) -> Float[Array, "batch length width"]:
+        """Return each source token's vector after `layer` of the encoder's layers."""
+        return self.encoder.up_to(layer, self.embeddings(ids), segments)
 
     def alignments(
         self,
@@ -130,7 +156,7 @@ class Seq2Seq(nnx.Module):
         source = Source(*(part.repeat(len(tokens) // len(part), axis=0) for part in source))
         drive = self._cell(0).drive(self.embeddings(tokens))
         _, state = self._advance(drive, source.segments != 0, state, source)
-        return self.embeddings.logits(state.output), state
+        return self.to_logits(state.output), state
 
     def _advance(
         self,

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nlm_jax import ops
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.layers.basic import random_matrix
-from nlm_jax.ops.positions import segment_means
+from nlm_jax.models.pooling import pool
 from nlm_jax.tokenizers.words import FIRST_WORD
 
 Ids = Int[Array, "batch length"]
@@ -41,8 +41,19 @@ class WordVectors(nnx.Module):
         if read is None:
             return x
         known = (ids >= FIRST_WORD)[..., None].astype(x.dtype)
-        share = segment_means(known, segments, read)
-        return segment_means(x * known, segments, read) / jnp.where(share > 0, share, 1)
+        share = pool(known, segments, read)
+        return pool(x * known, segments, read) / jnp.where(share > 0, share, 1)
+
+    def hidden_states(
+        self,
+        ids: Int[Array, "batch length"],
+        segments: Int[Array, "batch length"],
+        types: Int[Array, "batch length"] | None = None,
+        *,
+        layer: int,
+    ) -> Float[Array, "batch length width"]:
+        """Return each word's vector. The table is the only layer."""
+        return self(ids)
 
 
 class Word2Vec(nnx.Module):

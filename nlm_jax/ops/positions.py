@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.config.architecture import RotaryScaling
-from nlm_jax.ops.linear import embed, matmul
-from nlm_jax.ops.masks import segment_mask
+from nlm_jax.ops.linear import embed
 
 
 def segment_positions(segments: Int[Array, "*batch length"]) -> Int[Array, "*batch length"]:
@@ -39,26 +38,6 @@ def segment_edges(
     """Whether each token is the first of its segment, and whether it is the last."""
     changes = jnp.diff(segments, prepend=-1, append=-1) != 0
     return changes[..., :-1], changes[..., 1:]
-
-
-def segment_means(
-    x: Float[Array, "batch length width"],
-    segments: Int[Array, "batch length"],
-    at: Int[Array, "batch out"],
-) -> Float[Array, "batch out width"]:
-    """The mean vector of the segment that is at each of some indices."""
-    in_segment = segment_mask(jnp.take_along_axis(segments, at, axis=1), segments)
-    return matmul(in_segment / jnp.maximum(in_segment.sum(-1, keepdims=True), 1), x, "float32")
-
-
-def segment_ends(
-    segments: Int[Array, "batch length"],
-    at: Int[Array, "batch out"],
-    counts: Bool[Array, "batch length"] | bool = True,
-) -> Int[Array, "batch out"]:
-    """The index of the last token that `counts` in the segment that is at each of some indices."""
-    in_segment = segment_mask(jnp.take_along_axis(segments, at, axis=1), segments * counts)
-    return jnp.maximum(at, (in_segment * jnp.arange(segments.shape[1])).max(-1))
 
 
 def learned_positions(
