@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nlm_jax import heap, layers, models, ops, sklearn, tokenizers
     from nlm_jax.api.model import Model, load
-    from nlm_jax.api.run import train
+    from nlm_jax.api.train import train
     from nlm_jax.errors import NlmError
     from nlm_jax.figures.gallery import figure
     from nlm_jax.layers.activations import capture, edit

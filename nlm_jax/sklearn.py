@@ -22,7 +22,7 @@ from sklearn.utils.validation import (
 
 from nlm_jax import console
 from nlm_jax.api.model import Model
-from nlm_jax.api.run import train
+from nlm_jax.api.train import train
 from nlm_jax.config.settings import flatten
 from nlm_jax.data.formats.text import tidy
 from nlm_jax.data.layouts.label_sets import GRADES, are_flags, are_grades

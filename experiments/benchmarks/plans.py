@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from experiments.results import record
-from nlm_jax.api.run import configured
+from nlm_jax.api.train import configured
 from nlm_jax.files import write_json
 from nlm_jax.planning import plan as planning
 

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from nlm_jax import console, in_memory
-from nlm_jax.api.run import train_config
+from nlm_jax.api.train import train_config
 from nlm_jax.config.run import DataConfig, RunConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data.layouts.examples import Example

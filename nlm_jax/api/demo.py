@@ -4,7 +4,7 @@ from importlib import resources
 from pathlib import Path
 
 from nlm_jax.api.model import Model
-from nlm_jax.api.run import train
+from nlm_jax.api.train import train
 
 # The two examples of Thang Vu's lecture, Transformers (2026). Neither is in the bundled set.
 SENTENCES = ("This movie is great", "There are many meaningless points in the documentary film")

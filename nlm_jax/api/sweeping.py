@@ -11,7 +11,7 @@ from typing import Any
 from nlm_jax import console
 from nlm_jax.api.comparison import SEED, warn_of_unlike_losses
 from nlm_jax.api.resume import as_inherited
-from nlm_jax.api.run import train_config
+from nlm_jax.api.train import train_config
 from nlm_jax.config.experiment_files import read_sweep
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings

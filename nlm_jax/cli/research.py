@@ -57,7 +57,7 @@ def plan(
     with printing.short_errors(debug):
         if devices:  # The CUDA plug-in would otherwise look for a GPU, and fail to load.
             os.environ["JAX_PLATFORMS"] = "cpu"
-        from nlm_jax.api.run import configured
+        from nlm_jax.api.train import configured
         from nlm_jax.planning import plan as planning
 
         sources = {"model.name": model, "data.train": options.source_from(data)}

@@ -45,7 +45,7 @@ def audit(
     """List the rows whose labels are likely to be wrong, and copies that disagree."""
     with printing.short_errors(debug):
         from nlm_jax.api.auditing import audit_labels
-        from nlm_jax.api.run import configured
+        from nlm_jax.api.train import configured
 
         heap.tune_for_training()
         sources = {"model.name": model, "data.train": options.source_from(data)}

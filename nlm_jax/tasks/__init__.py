@@ -1,6 +1,6 @@
 """The registry of tasks. Each is a module or package here, whose `TASK` says all about it.
 
-`base` has what every task builds on. `fine_tuning` and `generative` have what several share.
+`task` has the interface, and the other modules have what several tasks share.
 """
 
 import importlib
@@ -10,7 +10,7 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.errors import NlmError, suggestion
 
 if TYPE_CHECKING:
-    from nlm_jax.tasks.base.task import Task
+    from nlm_jax.tasks.task import Task
 
 # They are imported on first use, so that `nlm --help` can list them without loading JAX.
 TASK_NAMES = (
@@ -39,7 +39,7 @@ def all_tasks() -> "list[Task]":
 
 
 def task_of(config: RunConfig) -> "Task":
-    """The user's own task, or else the one that the config names."""
+    """Return the user's own task, or else the one that the config names."""
     from nlm_jax.tasks.custom import CustomTask
 
     return CustomTask(config.code.task) if config.code.task else task_named(config.task)

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
 
-from nlm_jax.api.run import configured
+from nlm_jax.api.train import configured
 from nlm_jax.config.settings import apply
 from nlm_jax.decoding import generate
 from nlm_jax.inference import forward as inference

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax.api.resume import settle
-from nlm_jax.api.run import configured
+from nlm_jax.api.train import configured
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.planning.preparation import prepare
 from nlm_jax.runtime.sharding import make_mesh

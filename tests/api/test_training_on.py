@@ -10,7 +10,7 @@ import pytest
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.run import configured
+from nlm_jax.api.train import configured
 from nlm_jax.data.batching.batches import BatchPlan
 from nlm_jax.files import read_json
 from nlm_jax.planning.preparation import prepare

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.run import configured
+from nlm_jax.api.train import configured
 from nlm_jax.config.run import OptimConfig
 from nlm_jax.data.batching.token_cache import cached_tokens
 from nlm_jax.models import Word2VecConfig

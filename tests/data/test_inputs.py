@@ -126,7 +126,7 @@ def test_a_table_that_we_wrote_reads_back(trained, tmp_path):
 
 
 def test_near_copies_stay_on_one_side(tiny_bert, tmp_path):
-    from nlm_jax.api.run import configured
+    from nlm_jax.api.train import configured
     from nlm_jax.planning.preparation import prepare
     from nlm_jax.tokenizers import Tokenizer
 

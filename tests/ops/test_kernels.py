@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError, ops
-from nlm_jax.api.run import configured
+from nlm_jax.api.train import configured
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding import generate
 from nlm_jax.kernels import blockwise, chunked_loss, fused

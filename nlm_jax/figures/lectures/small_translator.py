@@ -9,7 +9,7 @@ from typing import Any
 
 from nlm_jax import __version__, console
 from nlm_jax.api.model import Model, load
-from nlm_jax.api.run import train
+from nlm_jax.api.train import train
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.lectures.subjects import name_of, opened
 from nlm_jax.files import cache_folder, write_text

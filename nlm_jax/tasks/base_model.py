@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, cast
 
 from nlm_jax import console, hub
 from nlm_jax.config.architecture import Family, NetworkConfig, TransformerConfig
@@ -13,20 +13,18 @@ from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings, given
+from nlm_jax.config.stored import ResumeState
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import FORMAT_VERSION
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.fetch import find_config, find_tokenizer
 from nlm_jax.hub.model_config import FolderConfig
-from nlm_jax.tasks.base.history import history_of
+from nlm_jax.tasks.history import history_of
+from nlm_jax.tasks.task import Task
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 from nlm_jax.tokenizers.tokenizer import Framing
 from nlm_jax.tokenizers.training import KINDS
 from nlm_jax.tokenizers.words import common_words, tokenizer_of
-
-if TYPE_CHECKING:
-    from nlm_jax.tasks.base.task import Task
 
 DEFAULT_TOKENIZERS = {
     "encoder": "wordpiece",
@@ -39,36 +37,29 @@ MIN_COUNT = 5  # of a word that gets a vector
 MOST_POSITIONS = 1024  # of a preset, unless data.max_length asks for more
 
 
-class Begun(NamedTuple):
-    """What a run has kept since it began. A new one has only a place for its tokenizer."""
-
-    tokenizer: Path
-    stored: dict[str, Any] | None
-
-    @property
-    def format(self) -> int:
-        """The format that the run began in, by whose rules it divides and reads its data."""
-        return FORMAT_VERSION if self.stored is None else self.stored["format_version"]
-
-
-def open_start(
-    task: "Task",
+def base_model(
+    task: Task,
     config: RunConfig,
     texts: Iterable[str],
     framing: Framing,
-    begun: Begun,
+    resume: ResumeState,
     most_tokens: int | None = None,
     untrained: Callable[[], Tokenizer] | None = None,
 ) -> ModelSpec:
-    """`texts` are read only to train a tokenizer, by default of `most_tokens` or fewer.
+    """Open the model that a run starts from, or describe a preset and train its tokenizer.
 
-    Where the data has no texts for that, `untrained` gives one.
+    `texts` are read only to train a tokenizer, by default of `most_tokens` or fewer. Where the data
+    has no texts for that, `untrained` gives one.
     """
+    if config.code.module is not None:
+        return _of_a_module(task, config)
     name, network = chosen_model(task, config)
     if network is None:
-        return _open_folder(task, config, name, begun.stored)
-    if begun.tokenizer.exists():
-        tokenizer = Tokenizer.load(begun.tokenizer)
+        return _open_folder(task, config, name, resume.stored)
+    if config.code.tokenizer:
+        tokenizer = config.code.tokenizer
+    elif resume.tokenizer:
+        tokenizer = Tokenizer.load(resume.tokenizer)
     elif untrained and not _is_stored(config.tokenizer.name or ""):
         tokenizer = untrained()
     elif isinstance(network, Word2VecConfig):
@@ -80,21 +71,20 @@ def open_start(
     else:
         size = min(network.vocab_size, most_tokens or network.vocab_size)
         tokenizer = _tokenizer(config, task.family, texts, size).framed(framing)
-        tokenizer = tokenizer.with_mask() if task.needs_mask_token else tokenizer
-    # A user's layer has dimensions that we cannot tell apart, and format 1 never reordered any.
-    may_reorder = not config.code.replacements and begun.format > 1
-    # Format 2 could not write these two, and the first has no head for next sentences.
-    without = (
-        ("modernbert", "gemma3_text") if begun.format < 3 or config.train.next_sentence else ()
-    )
+        tokenizer = tokenizer.with_mask() if task.name == "mlm" else tokenizer
+    # A user's layer has dimensions that we cannot tell apart.
+    may_reorder = resume.reorders_dimensions and not config.code.replacements
+    without = resume.unwritable_architectures
+    if config.train.next_sentence:  # ModernBERT has no head for that.
+        without = ("modernbert", "gemma3_text")
     start = _preset(name, network, task.family, tokenizer, may_reorder, without)
     return dataclasses.replace(start, config=start.config.with_classes(config.code.replacements))
 
 
 def _open_folder(
-    task: "Task", config: RunConfig, name: str, stored: dict[str, Any] | None
+    task: Task, config: RunConfig, name: str, stored: dict[str, Any] | None
 ) -> ModelSpec:
-    """A run that resumes gets the model that it began with, whatever the hub has now."""
+    """Open the model. A run that resumes gets the one it began with, whatever the hub has."""
     opened = partial(
         hub.open_model, name, config.code.replacements, under_a_head=task.name in HEADS
     )
@@ -109,7 +99,7 @@ def _open_folder(
     return dataclasses.replace(folder, history=history)
 
 
-def _check_folder(task: "Task", config: RunConfig, name: str, stated: FolderConfig) -> None:
+def _check_folder(task: Task, config: RunConfig, name: str, stated: FolderConfig) -> None:
     _check_kind(task, config, name, stated.family, stated.network)
     heads = stated.architecture.heads
     if stated.family == "encoder" and not heads:
@@ -121,8 +111,8 @@ def _check_folder(task: "Task", config: RunConfig, name: str, stated: FolderConf
         )
 
 
-def open_without_weights(task: "Task", config: RunConfig) -> ModelSpec:
-    """The starting model with no tokenizer or weights, which is enough to plan with."""
+def open_without_weights(task: Task, config: RunConfig) -> ModelSpec:
+    """Describe the base model with no tokenizer or weights, which is enough to plan with."""
     name, network = chosen_model(task, config)
     if network is None:
         stated = find_config(name, under_a_head=task.name in HEADS)
@@ -133,8 +123,8 @@ def open_without_weights(task: "Task", config: RunConfig) -> ModelSpec:
     return ModelSpec(name, stated, cast(Tokenizer, None), is_trained=network is None)
 
 
-def chosen_model(task: "Task", config: RunConfig) -> tuple[str, NetworkConfig | None]:
-    """The model's name and, for a preset, its shape."""
+def chosen_model(task: Task, config: RunConfig) -> tuple[str, NetworkConfig | None]:
+    """Return the model's name and, for a preset, its shape."""
     name, family = config.model.name or task.default_model, task.family
     shape = {key: v for key, v in given(vars(config.model)).items() if key not in NOT_SHAPE}
     if custom := config.code.network:  # Its name has a digest, by which resuming notices a change.
@@ -168,15 +158,15 @@ def chosen_model(task: "Task", config: RunConfig) -> tuple[str, NetworkConfig | 
     return name, None
 
 
-def _presets_for(task: "Task") -> list[str]:
+def _presets_for(task: Task) -> list[str]:
     presets = BY_FAMILY[task.family]
     return [name for name in presets if isinstance(presets[name], task.network)]
 
 
 def _check_kind(
-    task: "Task", config: RunConfig, name: str, family: str, network: NetworkConfig
+    task: Task, config: RunConfig, name: str, family: str, network: NetworkConfig
 ) -> None:
-    """Whether the model suits the task, and has what the settings are about."""
+    """Refuse a model that does not suit the task, or lacks what the settings are about."""
     wanted, trainer = task.family, config.code.names()["task"] or task.name
     remedy = f"Give such a model, or one of the presets {listing(_presets_for(task))}."
     if family != wanted:
@@ -231,7 +221,7 @@ def _tokenizer(config: RunConfig, family: Family, texts: Iterable[str], size: in
 
 
 def _is_stored(name: str) -> bool:
-    """Whether it names a tokenizer that exists, rather than a kind to train."""
+    """Say whether a name is of a tokenizer that exists, and not of a kind to train."""
     return bool(name) and name not in KINDS and ("/" in name or Path(name).is_dir())
 
 

@@ -14,16 +14,16 @@ from nlm_jax.data.batching.order import EvenOrder, Order, TokenOrder
 from nlm_jax.data.batching.packing import Lengths
 from nlm_jax.files import read_json
 from nlm_jax.hub import ModelSpec
-from nlm_jax.training.run_folder import run_of
+from nlm_jax.training.run_folder import RunFolder
 
 Examples = Int[np.ndarray, " some"]
 
 
-def history_of(folder: ModelSpec, task: str) -> list[dict[str, Any]]:
-    """Each of its runs, oldest first. Of a model that has left its run folder, nothing is known."""
-    if folder.path is None or folder.details.get("task") != task:
+def history_of(spec: ModelSpec, task: str) -> list[dict[str, Any]]:
+    """List a model's runs, oldest first. Nothing is known of one that has left its run folder."""
+    if spec.path is None or spec.details.get("task") != task:
         return []
-    run, step = run_of(folder.path) or (None, None)
+    run, step = RunFolder.around(spec.path) or (None, None)
     if not (run and (step or run.results.exists()) and (stored := run.stored_config())):
         return [{}]
     data, train = stored["data"], stored["train"]
@@ -45,7 +45,7 @@ def order_for(sizes: Lengths, train: TrainConfig) -> Order:
 def training_order(
     sizes: Lengths, train: TrainConfig, examples: list[Any], history: list[dict[str, Any]]
 ) -> Order:
-    """`examples` says which ones these are, in the form that the history has."""
+    """Put unseen examples first. `examples` identifies them, as the history does."""
     unseen = np.arange(len(sizes))
     for number, run in enumerate(history):
         if run.get("examples") == examples:
@@ -59,7 +59,7 @@ def later_seed(seed: int, earlier_runs: int) -> int:
 
 
 class UnseenFirst(Order):
-    """It finishes the epoch that an earlier run began. Each run then has shuffles of its own."""
+    """An order that finishes an earlier run's epoch, and then has shuffles of its own."""
 
     def __init__(self, sizes: Lengths, unseen: Examples, train: TrainConfig, earlier: int) -> None:
         train = replace(train, seed=later_seed(train.seed, earlier))
@@ -79,7 +79,7 @@ class UnseenFirst(Order):
         return self._whole.batch(step - self._lead)
 
     def unseen_after(self, steps: int) -> Examples:
-        """In the epoch that is then under way."""
+        """Return the examples that are left of the epoch that is then under way."""
         left, first = self._unseen, 0
         if steps >= self._lead:
             left = np.arange(self.examples)

@@ -1,0 +1,81 @@
+"""The plain recipe: build the module, and fit it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+from flax import nnx
+from jax.sharding import Mesh
+
+from nlm_jax import console, hub
+from nlm_jax.config.run import RunConfig
+from nlm_jax.config.stored import ResumeState
+from nlm_jax.errors import listing
+from nlm_jax.parameters import count_parameters
+from nlm_jax.planning.resolved import ResolvedRun
+from nlm_jax.runtime import hardware
+from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, Task, TrainingData
+from nlm_jax.training.fit import fit
+from nlm_jax.training.interface import Tracker
+from nlm_jax.training.run import Run
+
+
+class Trained(NamedTuple):
+    """The module to save, and a function that scores it once it has been loaded again."""
+
+    module: Any
+    results: Callable[[LoadedModel], EvalResults]
+
+
+def prepare(task: Task, config: RunConfig, resume: ResumeState) -> TrainingData:
+    return task.prepare(config, resume)
+
+
+def train(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> Trained:
+    module = fitted(plan, plan.module(), run, trackers)
+    return Trained(module, lambda saved: plan.task.results(saved, plan.data, run.progress.examples))
+
+
+def fitted(
+    plan: ResolvedRun,
+    module: nnx.Module,
+    run: Run,
+    trackers: Sequence[Tracker],
+    cache: dict[Any, Any] | None = None,
+) -> Any:
+    """Say what is about to be trained, and train it in the run's folder."""
+    data = plan.data
+
+    def evaluate(module: nnx.Module) -> Metrics:
+        if data.held_out is None:
+            return {}
+        model = LoadedModel(data.spec, module, cast(Mesh, plan.mesh), plan.config)
+        return plan.task.evaluate(model, data.held_out)
+
+    _announce(plan, module)
+    return fit(
+        module,
+        plan.loss,
+        plan.batches,
+        steps=plan.steps,
+        out=run,
+        evaluate=evaluate,
+        best_by=plan.best_by,
+        trackers=trackers,
+        cache=cache,
+        **plan.fit_options(module),
+    )
+
+
+def _announce(plan: ResolvedRun, module: nnx.Module) -> None:
+    config, spec = plan.config, plan.data.spec
+    train, lr = config.train, config.optim.lr
+    if new := sorted(hub.new_parameters(spec, module, plan.task.name)):
+        console.say(f"New parameters of your classes: {listing(new)}.")
+    batch = f"{train.batch_size} examples" if train.batch_size else f"{train.batch_tokens:,} tokens"
+    rate = f"at a learning rate of {lr:g}" if lr else "by your optimizer"
+    console.say(
+        f"{'Fine-tuning' if spec.is_trained else 'Training'} {config.model.name} "
+        f"({count_parameters(module):,} parameters, a vocabulary of "
+        f"{spec.tokenizer.vocab_size:,}) for {plan.steps:,} steps of {batch}, {rate}, "
+        f"in {train.precision} on {hardware.describe_devices(cast(Mesh, plan.mesh))}"
+    )

@@ -1,1 +1,0 @@
-"""What every task builds on: `Task`, its `Job` for a run, and its `Predictor`."""

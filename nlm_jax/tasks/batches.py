@@ -1,0 +1,125 @@
+"""A run's batches as a function of the step, with its examples packed into a few shapes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
+from nlm_jax.config.run import RunConfig
+from nlm_jax.data.batching.batches import COMPILATION_FLOPS, ON_AN_ACCELERATOR, BatchPlan
+from nlm_jax.data.batching.order import ChainedOrder, FoldRun, Order
+from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, Shape
+from nlm_jax.models.cost import training_flops
+from nlm_jax.runtime.sharding import AnyMesh, local_rows, platform, row_devices
+from nlm_jax.tasks.history import order_for
+from nlm_jax.training.interface import Batch, Work
+
+Items = Int[np.ndarray, " some"]
+OPEN_ENDED_STEPS = 1000  # that batches are planned for, in a run that may be extended
+
+
+class Rows(Protocol):
+    """Examples in tokens. What is packed is an item: an example, or a window of one."""
+
+    @property
+    def sizes(self) -> Lengths:
+        """How much of a row each item takes."""
+
+    def fill(self, placement: Placement, length: int) -> Batch:
+        """Lay out these items as the module's `inputs`, the `targets`, and their `weights`."""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layout:
+    """What a batch promises a fused kernel about its rows. `fit` passes it on to the layers."""
+
+    packed: bool
+    most_texts: int
+
+
+@dataclass(frozen=True)
+class PackedBatches:
+    plan: BatchPlan
+    runs: Sequence[FoldRun]  # the run itself, and then one without each fold
+    fill: Callable[[Placement, int, int], Batch]  # also of the step, for a task that draws masks
+    work: Work
+    has_layout: bool
+    host_mesh: AnyMesh | None  # With it, each host lays out only the rows of its own devices.
+    run: int = 0  # whose batches these are
+
+    def __call__(self, step: int) -> Batch:
+        placement, shape = self.plan.placement(self.runs[self.run].batch(step))
+        examples = self.examples(step)
+        if self.host_mesh is not None:
+            placement = local_rows(placement, self.host_mesh, EMPTY)
+        return self._with_layout(self.fill(placement, shape.length, step), shape, examples)
+
+    def examples(self, step: int) -> int:
+        return len(self.runs[self.run].batch(step))
+
+    def shapes(self) -> list[Batch]:
+        return [
+            self._with_layout(self.fill(np.full((s.rows, s.slots), EMPTY), s.length, 0), s, 0)
+            for s in self.plan.shapes
+        ]
+
+    def without_fold(self, number: int) -> tuple[Self, int]:
+        """Return the batches of a cross-validation's run, and the number of its steps."""
+        return replace(self, run=number + 1), self.runs[number + 1].steps
+
+    def _with_layout(self, batch: Batch, shape: Shape, examples: int) -> Batch:
+        """Tell cuDNN how many texts a row may hold, so that it needs no mask."""
+        if not self.has_layout:
+            return batch
+        starts = batch["inputs"].get("starts", batch.get("starts"))
+        texts = shape.slots if starts is None else starts.shape[1]  # An example may have several.
+        has_own_rows = max(examples, self.plan.batch_size) <= shape.rows and texts == shape.slots
+        return batch | {"layout": Layout(not has_own_rows, texts)}
+
+
+def packed_batches(
+    rows: Rows,
+    order: Order,
+    without_folds: Sequence[Items],
+    config: RunConfig,
+    mesh: AnyMesh,
+    step_flops: Callable[[Shape], float],
+    work: Work,
+) -> PackedBatches:
+    """Plan the folds' batches together with the run's, so that they share its compiled step."""
+    train, sizes = config.train, rows.sizes
+    assert train.steps and train.accumulate
+    runs = [FoldRun(np.arange(len(sizes)), order, train.steps)]
+    for items in without_folds:  # Each has as many epochs as the whole run.
+        steps = math.ceil(train.steps * len(items) / len(sizes))
+        runs.append(FoldRun(items, order_for(sizes[items], train), steps))
+    chain = ChainedOrder(runs)
+    sampled: Order = chain
+    steps = chain.starts[-1]
+    if config.is_open_ended:  # Other shapes would give other rounding and dropout.
+        sampled, steps = order, OPEN_ENDED_STEPS
+    multiple = row_devices(mesh) * train.accumulate
+    compilation = COMPILATION_FLOPS if platform(mesh) == "cpu" else ON_AN_ACCELERATOR
+    plan = BatchPlan(sizes, chain, steps, multiple, step_flops, compilation, sampled)
+    if train.round_shapes:
+        plan.use_one_round_shape()
+
+    def fill(placement: Placement, length: int, step: int) -> Batch:
+        return rows.fill(placement, length)
+
+    has_layout = str(train.attention_kernel).startswith("cudnn")
+    return PackedBatches(plan, runs, fill, work, has_layout, mesh)
+
+
+def encoder_flops(config: NetworkConfig, shape: Shape) -> float:
+    """Estimate a step's cost. Attention counts double, for its softmax and its small matmuls."""
+    if not isinstance(config, TransformerConfig):
+        return shape.rows * training_flops(config, shape.length, with_logits=0)
+    per_token = 4 * config.width + 2 * config.feed_forward_width + 4 * shape.length
+    return 6.0 * config.layers * config.width * per_token * shape.rows * shape.length
