@@ -1,7 +1,6 @@
 """The one Transformer block."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -20,7 +19,10 @@ from nlm_jax.layers.positions import Bias, Positions, bias_at, tokens_at
 
 
 class Source(NamedTuple):
-    """What cross-attention reads. A target sees the source that has its segment's number."""
+    """What cross-attention reads: the encoder's vectors, or their keys and values.
+
+    A target sees the source that has its segment's number.
+    """
 
     context: Float[Array, "batch source width"] | KeysValues
     segments: Int[Array, "batch source"]
@@ -31,6 +33,33 @@ class Past(NamedTuple):
 
     keys_values: KeysValues
     positions: Positions
+
+
+class _DropoutKeys(NamedTuple):
+    """A key for each dropout in a block. Stored runs resume only with this order."""
+
+    attention_weights: PRNGKeyArray | None
+    attention_output: PRNGKeyArray | None
+    feed_forward_output: PRNGKeyArray | None
+    cross_attention_weights: PRNGKeyArray | None
+    cross_attention_output: PRNGKeyArray | None
+
+
+class _Call(NamedTuple):
+    """All that the sublayers need of one call to a block, besides their input."""
+
+    tokens: Positions
+    source: Source | None
+    past: Past | None
+    bias: Bias | None
+    read: Int[Array, "batch out"] | None
+    hook: Hook
+    dropout: _DropoutKeys
+
+    @property
+    def queries(self) -> Positions:
+        """The tokens whose new vectors are wanted."""
+        return self.tokens.at(self.read)
 
 
 class Block(nnx.Module):
@@ -71,30 +100,27 @@ class Block(nnx.Module):
         `source` is what cross-attention attends to. `past` is the KV cache in a decoding step.
         """
         check_stands_alone(self.config, bias)
-        tokens, keys = Positions.of(segments, positions), split_key(key, 5)
-        attend = partial(self._attend_to_self, tokens, past, bias, read, hook, keys[0])
-        attend_across = partial(self._attend_to_source, tokens, past, source, read, hook, keys[3])
-        feed_forward = partial(self._feed_forward, tokens.at(read), hook)
+        dropout = _DropoutKeys(*split_key(key, len(_DropoutKeys._fields)))
+        call = _Call(Positions.of(segments, positions), source, past, bias, read, hook, dropout)
 
-        x = self.residual(x, self._attention_norm, attend, keys[1], read)
+        x = self.residual(x, self._attention_norm, lambda h: self._self_attend(h, call), read)
         if source is not None:
-            x = self.residual(x, self.cross_attention_norm, attend_across, keys[4])
-        return self.residual(hook("residual_mid", x), self.feed_forward_norm, feed_forward, keys[2])
+            x = self.residual(x, self.cross_attention_norm, lambda h: self._cross_attend(h, call))
+        x = hook("residual_mid", x)
+        return self.residual(x, self.feed_forward_norm, lambda h: self._feed_forward(h, call))
 
     def residual(
         self,
         x: Float[Array, "batch length width"],
         norm: Callable[[Array], Array],
         sublayer: Callable[[Array], Array],
-        key: PRNGKeyArray | None,
         read: Int[Array, "batch out"] | None = None,
     ) -> Float[Array, "batch out width"]:
         """Return `x + Sublayer(Norm(x))` if pre-norm, or `Norm(x + Sublayer(x))` if post-norm."""
-        dropout = partial(ops.dropout, rate=self.config.dropout, key=key)
         stream = tokens_at(x, read).astype(jnp.float32)
         if self.config.norm_first:
-            return stream + dropout(sublayer(norm(x).astype(self.config.precision)))
-        return norm(stream + dropout(sublayer(x))).astype(self.config.precision)
+            return stream + sublayer(norm(x).astype(self.config.precision))
+        return norm(stream + sublayer(x)).astype(self.config.precision)
 
     def keys_values(
         self, x: Float[Array, "batch length width"], positions: Int[Array, "batch length"]
@@ -106,62 +132,61 @@ class Block(nnx.Module):
     def _attention_norm(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         return self.attention_norm(x) if self.config.first_attention_norm else x
 
-    def _feed_forward(
-        self, tokens: Positions, hook: Hook, x: Float[Array, "batch out width"]
+    def _self_attend(
+        self, x: Float[Array, "batch length width"], call: _Call
     ) -> Float[Array, "batch out width"]:
-        layer, norm = self.feed_forward, self.feed_forward_output_norm
-        if hook.wants("feed_forward"):
-            y = layer.from_hidden(hook("feed_forward", layer.hidden(x)))
+        """Return what self-attention adds to the residual stream."""
+        queries = call.queries
+        context, keys = call.past or (x, call.tokens)
+        mask = MaskSpec(queries.segments, keys.segments, self.config.causal, self.config.window)
+        if call.past:  # A cache's slots are in no order, so distances come from the positions.
+            mask = mask._replace(query_indices=queries.ids, key_indices=keys.ids)
         else:
-            y = layer(x, positions=tokens)
-        return hook("feed_forward_output", y if norm is None else norm(y))
-
-    def _attend_to_self(
-        self,
-        tokens: Positions,
-        past: Past | None,
-        bias: Bias | None,
-        read: Int[Array, "batch out"] | None,
-        hook: Hook,
-        key: PRNGKeyArray | None,
-        x: Float[Array, "batch length width"],
-    ) -> Float[Array, "batch out width"]:
-        queries, (context, keys) = tokens.at(read), past or (x, tokens)
-        # A cache's slots are in no order, so there the distances come from the positions.
-        indices = (queries.ids, keys.ids) if past else (read, None)
-        mask = MaskSpec(
-            queries.segments, keys.segments, self.config.causal, self.config.window, *indices
-        )
+            mask = mask._replace(query_indices=call.read)
         y = self.attention(
-            tokens_at(x, read),
+            tokens_at(x, call.read),
             context,
             mask,
             positions=queries.ids,
             key_positions=keys.ids,
-            bias=bias_at(bias, read),
-            hook=hook.over(queries.ids, keys.ids),
-            key=key,
+            bias=bias_at(call.bias, call.read),
+            hook=call.hook.over(queries.ids, keys.ids),
+            key=call.dropout.attention_weights,
         )
         norm = self.attention_output_norm
-        return hook("attention_output", y if norm is None else norm(y))
+        y = call.hook("attention_output", y if norm is None else norm(y))
+        return ops.dropout(y, self.config.dropout, call.dropout.attention_output)
 
-    def _attend_to_source(
-        self,
-        tokens: Positions,
-        past: Past | None,
-        source: Source | None,
-        read: Int[Array, "batch out"] | None,
-        hook: Hook,
-        key: PRNGKeyArray | None,
-        x: Float[Array, "batch out width"],
+    def _cross_attend(
+        self, x: Float[Array, "batch out width"], call: _Call
     ) -> Float[Array, "batch out width"]:
-        """The beams of one prompt are adjacent rows, and attend to its source as one row."""
+        """Return what cross-attention adds to the residual stream."""
+        source = call.source
         assert source is not None
-        sources = len(source.segments)
-        spec = MaskSpec(tokens.at(read).segments.reshape(sources, -1), source.segments)
-        mask = spec if past is None and read is None else spec.dense()
-        queries = x.reshape(sources, -1, x.shape[-1])
-        where = tokens.at(read).ids.reshape(sources, -1), Positions.of(source.segments).ids
-        hook = hook.over(*where, "cross_")
-        mixed = self.cross_attention(queries, source.context, mask, hook=hook, key=key)
-        return hook("attention_output", mixed).reshape(x.shape)
+        # The beams of one prompt are adjacent rows, and attend to its source as one row.
+        rows = len(source.segments)
+        queries = Positions(*(part.reshape(rows, -1) for part in call.queries))
+        mask = MaskSpec(queries.segments, source.segments)
+        hook = call.hook.over(queries.ids, Positions.of(source.segments).ids, "cross_")
+        y = self.cross_attention(
+            x.reshape(rows, -1, x.shape[-1]),
+            source.context,
+            mask if call.past is None and call.read is None else mask.dense(),
+            hook=hook,
+            key=call.dropout.cross_attention_weights,
+        )
+        y = hook("attention_output", y).reshape(x.shape)
+        return ops.dropout(y, self.config.dropout, call.dropout.cross_attention_output)
+
+    def _feed_forward(
+        self, x: Float[Array, "batch out width"], call: _Call
+    ) -> Float[Array, "batch out width"]:
+        """Return what the feed-forward network adds to the residual stream."""
+        layer = self.feed_forward
+        if call.hook.wants("feed_forward"):
+            y = layer.from_hidden(call.hook("feed_forward", layer.hidden(x)))
+        else:
+            y = layer(x, positions=call.queries)
+        norm = self.feed_forward_output_norm
+        y = call.hook("feed_forward_output", y if norm is None else norm(y))
+        return ops.dropout(y, self.config.dropout, call.dropout.feed_forward_output)
