@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from nlm_jax.decoding.step import Adjust, Step
+from nlm_jax.decoding.sampling import Adjust, Step
 
 CHUNK = 128  # candidates
 

@@ -12,24 +12,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
 from nlm_jax import heap
-from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
+from nlm_jax.config.architecture import Precision, TransformerConfig
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.decoding import beams, sampling
 from nlm_jax.decoding.constraints import NO_CONSTRAINTS, NO_TOKEN, Constraints
 from nlm_jax.decoding.sampling import Sampler
-from nlm_jax.decoding.step import Generator
-from nlm_jax.decoding.uncached import for_decoding
-from nlm_jax.decoding.weights import for_steps
+from nlm_jax.decoding.uncached import Uncached, can_use_cache, is_generator, reads_source
 from nlm_jax.errors import NlmError
 from nlm_jax.layers.kernel_choice import for_inference
 from nlm_jax.models.activation_memory import Rows, in_one_block
-from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
+from nlm_jax.parameters import Graph, Parameters, is_matrix, join_parameters, split_parameters
+from nlm_jax.runtime import unstacking
 from nlm_jax.runtime.hardware import present_devices
 from nlm_jax.runtime.hosts import of_the_first, on_host
 from nlm_jax.runtime.sharding import bytes_on_a_device, mesh_of, row_devices, split_rows, tracing_on
@@ -38,6 +38,8 @@ Tokens = list[int]
 # Rows, with beams included, and the cache's slots over all the rows: on a CPU, and at most.
 ROWS, MOST_ROWS = 64, 256
 SLOTS, MOST_SLOTS = 2**13, 2**20
+LOGITS = 2**27  # that a user's module gives at once on a CPU
+UNKNOWN_ACTIVATIONS = 2**18  # bytes that are allowed for each token in a user's module
 STEPS_AT_ONCE = 16  # a compiled loop cannot be interrupted, so it returns now and then
 # To read one row of a bfloat16 table in a loop, XLA would widen all of it beforehand on a CPU.
 NO_HOISTING: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
@@ -90,47 +92,78 @@ def seeds_for(prompts: Sequence[Tokens], seed: int | None) -> list[int]:
 
 
 def generate(
-    model: Generator,
+    model: nnx.Module,
     prompts: Sequence[Tokens],
     budgets: Sequence[int],
     seeds: Sequence[int],
     strategy: Strategy,
     *,
     stream: bool = False,
+    positions: int | None = None,
 ) -> Iterator[tuple[int, Tokens]]:
-    """A prompt's index and its new tokens: once at the end or, in a `stream`, as they grow."""
-    assert isinstance(model, nnx.Module)
-    graph, parameters = split_parameters(for_decoding(for_inference(model, most_texts=1)))
-    weights, mesh = for_steps(parameters, model.config.precision), mesh_of(parameters)
-    limits = _limits(model.config, bytes_on_a_device(parameters), mesh)
-    stream = stream and strategy.beams == 1  # the best beam is known only at the end
+    """Yield a prompt's index and its new tokens: once at the end or, in a `stream`, as they grow.
+
+    `model` is a `Generator`, or any module whose `model(ids, segments, key=None)` gives logits.
+    Such a module is decoded without a cache, from rows that are padded on the right. It is never
+    given a row that is longer than `positions`, and so sees only the end of a longer text.
+    """
+    served = for_inference(model, most_texts=1)
+    has_cache = can_use_cache(model)
+    graph, parameters = split_parameters(served if has_cache else Uncached(served, positions))
+    weights = for_steps(parameters, model.config.precision) if is_generator(model) else parameters
+    mesh = mesh_of(parameters)
+    step_mesh = None if has_cache else mesh  # Only a step over whole rows has any to shard.
+    limits = _limits(model, strategy.vocab_size, bytes_on_a_device(parameters), mesh)
+    stream = stream and strategy.beams == 1  # The best beam is known only at the end.
     for indices, rows, length, max_new_tokens in _batches(
         prompts, budgets, strategy.beams, *limits
     ):
         ids, segments = np.zeros((2, rows, length), np.int32)
-        row_budgets, row_seeds = np.ones(rows, np.int32), np.zeros(rows, np.uint32)
+        row_budgets = np.ones(rows, np.int32)
+        row_seeds = np.zeros(rows, np.uint32)
         for row, index in enumerate(indices):
             size = len(prompts[index])
-            ids[row, -size:], segments[row, -size:] = prompts[index], 1
-            row_budgets[row], row_seeds[row] = budgets[index], seeds[index]
+            ids[row, -size:] = prompts[index]
+            segments[row, -size:] = 1
+            row_budgets[row] = budgets[index]
+            row_seeds[row] = seeds[index]
         inputs = split_rows((ids, segments), mesh)
         state, source = _begin(graph, mesh, strategy.beams, max_new_tokens, parameters, *inputs)
-        # What a translator writes follows its start token, and not its source.
-        is_decoder, start = getattr(model.config, "causal", False), model.config.start_id
-        before = np.where(segments, ids, NO_TOKEN) if is_decoder else np.full((rows, 1), start)
-        steps, finished = 0, False
+        by_row = _read_before(model, ids, segments), row_budgets, row_seeds
+        steps = 0
+        finished = False
         while not finished:
             steps += 1 if stream else STEPS_AT_ONCE
-            state = _advance(
-                graph, strategy, weights, state, source, steps, before, row_budgets, row_seeds
-            )
+            state = _advance(graph, step_mesh, strategy, weights, state, source, steps, *by_row)
             finished = bool(on_host(state.done).all())
             if stream or finished:
                 tokens, lengths = on_host(state.tokens), on_host(state.lengths)
                 for row, index in enumerate(indices):
                     yield index, tokens[row, : lengths[row]].tolist()
-        del state, source  # or two caches would be held while the next one is made
+        del state, source  # Otherwise two caches would be held while the next one is made.
         heap.return_freed_memory()
+
+
+def for_steps(parameters: Parameters, precision: Precision) -> Parameters:
+    """Arrange the weights so that a step reads each once and copies none.
+
+    A step does few FLOPs for each weight, so its time is that of reading them.
+    """
+    stacks = parameters
+    if precision == "bfloat16":  # In float32, a matrix that is held in bfloat16 stays so.
+        matrices = {name: array for name, array in parameters.items() if is_matrix(name)}
+        stacks = parameters | optax.tree.cast(matrices, precision)
+    _kept_meanwhile = unstacking.views_of(stacks)
+    return unstacking.arranged(stacks)
+
+
+def _read_before(
+    model: Any, ids: Int[np.ndarray, "rows length"], segments: Int[np.ndarray, "rows length"]
+) -> Int[np.ndarray, "rows before"]:
+    """Return what the new tokens follow: the prompts, or a translator's start token."""
+    if reads_source(model):
+        return np.full((len(ids), 1), model.config.start_id)
+    return np.where(segments, ids, NO_TOKEN)
 
 
 def padded_size(tokens: int) -> int:
@@ -138,15 +171,24 @@ def padded_size(tokens: int) -> int:
     return power_of_two(max(16, tokens))
 
 
-def _limits(config: NetworkConfig, held: int, mesh: Mesh | None) -> tuple[int, int]:
-    """The most rows and slots. A cache counts twice, since beams and the prefill copy it."""
-    devices, each = present_devices(), in_one_block(config, Rows(1))
-    if isinstance(config, TransformerConfig):
-        layers = config.decoder_layers or config.layers
-        each += 2 * 2 * layers * config.key_width * jnp.dtype(config.precision).itemsize
+def _limits(model: nnx.Module, vocab_size: int, held: int, mesh: Mesh | None) -> tuple[int, int]:
+    """Return the most rows and the most slots that a batch may have."""
+    devices = present_devices()
+    if is_generator(model):
+        config = model.config
+        vocab_size = config.vocab_size
+        slots_on_a_cpu = SLOTS
+        each = in_one_block(config, Rows(1))
+        if isinstance(config, TransformerConfig):
+            # A cache counts twice, since beams and the prefill copy it.
+            layers = config.decoder_layers or config.layers
+            each += 2 * 2 * layers * config.key_width * jnp.dtype(config.precision).itemsize
+    else:  # The module gives logits for every slot.
+        slots_on_a_cpu = min(SLOTS, LOGITS // vocab_size)
+        each = UNKNOWN_ACTIVATIONS + 8 * vocab_size
     shares = row_devices(mesh) if mesh and devices.memory else 1
-    rows = devices.fitting(16 * config.vocab_size, held, ROWS, MOST_ROWS)
-    return shares * rows, shares * devices.fitting(each, held, SLOTS, MOST_SLOTS)
+    rows = devices.fitting(16 * vocab_size, held, ROWS, MOST_ROWS)
+    return shares * rows, shares * devices.fitting(each, held, slots_on_a_cpu, MOST_SLOTS)
 
 
 def _batches(
@@ -184,6 +226,7 @@ def _begin(
     ids: Int[Array, "rows length"],
     segments: Int[Array, "rows length"],
 ) -> tuple[Any, Any]:
+    """Read the prompts, and return the first state of the loop and any source."""
     with tracing_on(mesh) if mesh else nullcontext():  # A fused kernel must know its shards.
         first, cache, source = join_parameters(graph, parameters).start(
             ids, segments, max_new_tokens
@@ -193,9 +236,10 @@ def _begin(
     return beams.begin(first, cache, max_new_tokens, width), source
 
 
-@partial(_compiled, static_argnums=0, donate_argnums=3)
+@partial(_compiled, static_argnums=(0, 1), donate_argnums=4)
 def _advance(
     graph: Graph,
+    mesh: Mesh | None,
     strategy: Strategy,
     parameters: Parameters,
     state: Any,
@@ -205,8 +249,11 @@ def _advance(
     budgets: Int[Array, " rows"],
     seeds: UInt32[Array, " rows"],
 ) -> Any:
+    """Go on decoding a batch, up to step `until`."""
+
     def step(tokens: Array, cache: Any) -> tuple[Array, Any]:
-        logits, cache = join_parameters(graph, parameters).step(tokens, cache, source)
+        with tracing_on(mesh) if mesh else nullcontext():
+            logits, cache = join_parameters(graph, parameters).step(tokens, cache, source)
         return logits[:, : strategy.vocab_size], cache
 
     ends = jnp.array(strategy.ends, jnp.int32)

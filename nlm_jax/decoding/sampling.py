@@ -1,5 +1,6 @@
 """One token after another: the likeliest, or a random draw."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,9 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from nlm_jax.data.batching.packing import power_of_two
-from nlm_jax.decoding.step import Adjust, Step
 
 FEWEST_CANDIDATES = 128
+# A step takes each row's last token and a cache, and returns next-token logits and a new cache. In
+# a cache, every array but a scalar has the rows as its first axis.
+Step = Callable[[Int[Array, " rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
+# An adjustment takes the scores, each row's new tokens and their number, and returns new scores.
+Adjust = Callable[[Array, Int[Array, "rows new"], Int[Array, ""]], Array]
 
 
 @jax.tree_util.register_dataclass

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -142,8 +142,12 @@ def batch_shardings(batch: Any, mesh: AnyMesh) -> Any:
 
 def bytes_on_a_device(arrays: Any) -> int:
     """Count the bytes of one device's shards of a tree of arrays, which may be abstract."""
-    leaves = jax.tree.leaves(arrays)
-    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in leaves)
+
+    def shape(array: Any) -> tuple[int, ...]:
+        is_placed = hasattr(array, "sharding")  # A user's module may hold NumPy arrays.
+        return array.sharding.shard_shape(array.shape) if is_placed else array.shape
+
+    return sum(math.prod(shape(array)) * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
 def from_layers(layers: Iterable[np.ndarray], like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -180,8 +184,10 @@ def local_rows(placement: np.ndarray, mesh: AnyMesh, others: int) -> np.ndarray:
 
 
 def mesh_of(parameters: dict[str, jax.Array]) -> Mesh | None:
-    mesh = getattr(jax.tree.leaves(parameters)[0].sharding, "mesh", None)
-    return mesh if mesh is not None and mesh.axis_names == AXES else None
+    """Return the mesh that the parameters are on, if it has the library's axes."""
+    shardings = (getattr(array, "sharding", None) for array in jax.tree.leaves(parameters))
+    meshes = (sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding))
+    return next((cast(Mesh, mesh) for mesh in meshes if mesh.axis_names == AXES), None)
 
 
 def split_rows(arrays: tuple[np.ndarray, ...], mesh: Mesh | None) -> Any:
