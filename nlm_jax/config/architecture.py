@@ -187,7 +187,8 @@ class TransformerConfig(NetworkConfig):
     norm_class: type | None = None
 
     attention_dropout: float = UNSTATED
-    attention_kernel: Kernel = "blockwise"
+    # "plain" is the op alone, whatever the length. An ONNX export leaves the length open.
+    attention_kernel: Kernel | Literal["plain"] = "blockwise"
     packed: bool = True  # False promises that each row is one text, with any padding after it
     most_texts: int | None = None  # promises at most so many texts in a row, each in one piece
     # What a block computes again in the backward pass: all of it, nothing, or all but its matmuls.
@@ -221,7 +222,7 @@ class TransformerConfig(NetworkConfig):
             raise NlmError("Local layers need a window, which is model.window.")
         if self.local_rotary_base and self.positions != "rotary":
             raise NlmError("local_rotary_base is for rotary positions.")
-        if self.attention_kernel != "blockwise" and (
+        if self.attention_kernel not in ("blockwise", "plain") and (
             self.attention_dropout or self.precision != "bfloat16" or self.has_relative_positions
         ):
             raise NlmError("A fused kernel needs bfloat16, no attention dropout and no bias.")

@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -13,71 +12,96 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
+from flax import nnx
 from jax2onnx import to_onnx
 from jaxtyping import Array, Float, Int
 from onnxruntime.quantization import quantize_dynamic
 
-from nlm_jax.export.plain_layers import plain
 from nlm_jax.hub.sentence_dense import through
 from nlm_jax.hub.sentence_settings import SentenceSettings
-from nlm_jax.models import TokenClassifier
-from nlm_jax.models.classifier import MEAN_WEIGHT
-from nlm_jax.ops import layer_norm
+from nlm_jax.layers import Norm, Stack
+from nlm_jax.layers.positions import Bias, Distances, tokens_at
+from nlm_jax.layers.stack import configured
+from nlm_jax.models import pool
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 OPSET = 20  # the first with GELU
 Rows = Int[Array, "batch length"]
-Vectors = Float[Array, "batch length width"]
 
 
 def forward(
-    module: Any, max_length: int, has_types: bool, sentences: SentenceSettings | None
+    module: nnx.Module, max_length: int, has_types: bool, sentences: SentenceSettings | None
 ) -> Callable[[Rows, Rows, Rows], Array]:
-    """Rows may be padded on either side. Without `sentences`, the module's head gives logits."""
-    module = plain(module, max_length)
-    encoder = getattr(module, "encoder", module)
+    """Return the function to export, from rows that may be padded on either side.
+
+    It gives the logits of the module's head or, with `sentences`, an encoder's pooled vectors.
+    """
+    padding_id = getattr(module, "encoder", module).config.padding_id
     # The positions are counted here, since a row is one text.
-    padding_id = encoder.embeddings.config.padding_id
-    encoder.embeddings.config = replace(encoder.embeddings.config, padding_id=None)
+    plain = configured(nnx.clone(module), attention_kernel="plain", padding_id=None)
+    model = nnx.recursive_map(lambda _, layer: _for_onnx(layer, max_length), plain)
 
     def run(ids: Rows, mask: Rows, types: Rows) -> Array:
         counted = mask if padding_id is None else mask * (ids != padding_id)
         positions = jnp.cumsum(counted, axis=1) * counted - (counted if padding_id is None else 1)
-        x = encoder(ids, mask, types * has_types, positions=positions)
-        if sentences:
-            x = through(sentences.dense, _pooled(x, mask, sentences.pooling))
-            length = jnp.sqrt(jnp.square(x).sum(-1, keepdims=True))
-            x = x / jnp.maximum(length, 1e-12) if sentences.normalize else x
-            return x[:, : sentences.dimensions] if sentences.dimensions else x
-        if isinstance(module, TokenClassifier):
-            return module.head(x)
-        return module.head(_features(module, x, ids, mask))
+        x = model(ids, mask, types * has_types, positions=positions)
+        if sentences is None:
+            return x
+        if sentences.pooling != "none":
+            x = pool(x, mask, mask.argmax(1, keepdims=True), sentences.pooling)[:, 0]
+        x = through(sentences.dense, x)
+        if sentences.normalize:
+            x = x / jnp.maximum(jnp.sqrt(jnp.square(x).sum(-1, keepdims=True)), 1e-12)
+        return x[:, : sentences.dimensions] if sentences.dimensions else x
 
     return run
 
 
-def _features(module: Any, x: Vectors, ids: Rows, mask: Rows) -> Array:
-    head = module.head.config
-    if head.pooling == "mean_block":
-        pooled, width = (
-            _pooled(x, mask, "first") + MEAN_WEIGHT * _pooled(x, mask, "mean"),
-            x.shape[-1],
-        )
-        return layer_norm(pooled, jnp.ones(width), None, epsilon=module.encoder.config.norm_epsilon)
-    if head.pooling == "last" and head.padding_id is not None:
-        mask = mask * (ids != head.padding_id)
-    return _pooled(x, mask, head.pooling)
+def _for_onnx(layer: Any, max_length: int) -> Any:
+    """Return a layer that computes the same, in calls for which ONNX has operators of its own."""
+    if isinstance(layer, Stack):
+        return _Unrolled(layer, max_length)
+    if type(layer) is not Norm or not layer.centres:
+        return layer
+    has_bias = layer.bias is not None
+    width = layer.scale.shape[-1]
+    norm = nnx.LayerNorm(width, epsilon=layer.epsilon, use_bias=has_bias, rngs=nnx.Rngs(0))
+    norm.scale = layer.scale
+    norm.bias = layer.bias
+    return norm
 
 
-def _pooled(x: Vectors, mask: Rows, pooling: str) -> Float[Array, "batch *length width"]:
-    if pooling == "none":
-        return x
-    if pooling == "max":
-        return jnp.where(mask[..., None] != 0, x, -1e30).max(1)
-    count, total = jnp.cumsum(mask, axis=1), mask.sum(1, keepdims=True)
-    chosen = mask if pooling == "mean" else mask * (count == (1 if pooling == "first" else total))
-    weights = chosen.astype(jnp.float32)
-    return (weights[:, None] @ x)[:, 0] / jnp.maximum(weights.sum(1, keepdims=True), 1)
+class _Unrolled(nnx.Module):
+    """A stack with each block's weights apart, since only a constant matrix can be quantised."""
+
+    def __init__(self, stack: Stack, max_length: int) -> None:
+        self.blocks = nnx.List([stack.block(index) for index in range(stack.config.layers)])
+        self.final_norm = stack.final_norm
+        self.bias = nnx.data(stack.position_bias(max_length))
+
+    def __call__(
+        self,
+        x: Float[Array, "batch length width"],
+        segments: Rows,
+        *,
+        positions: Rows,
+        read: Int[Array, "batch out"] | None,
+        key: None,
+    ) -> Float[Array, "batch out width"]:
+        bias = _cropped(self.bias, x.shape[1])
+        for block in self.blocks:
+            x = block(x, segments, positions=positions, bias=bias)
+        return tokens_at(x if self.final_norm is None else self.final_norm(x), read)
+
+
+def _cropped(bias: Bias | None, length: int) -> Bias | None:
+    """Cut the bias for the longest rows down to that for rows of this length."""
+    if bias is None:
+        return None
+    if isinstance(bias, Distances):
+        return Distances(bias.vectors, _cropped(bias.buckets, length))  # type: ignore[arg-type]
+    indices = jax.lax.iota(jnp.int32, length)
+    return jnp.take(jnp.take(bias, indices, axis=-1), indices, axis=-2)
 
 
 def write_graph(path: Path, run: Callable[..., Array], output: str) -> None:

@@ -33,34 +33,40 @@ def is_unrolled(config: TransformerConfig, platform: str) -> bool:
 
 
 def over_layers(run: Run, x: Array, stacked: Any, count: int, unroll: bool) -> tuple[Array, Any]:
-    """As `jax.lax.scan`, over the first `count` layers."""
-    if not (unroll and count):
-        first = jax.tree.map(lambda a: jnp.asarray(a)[:count], stacked, is_leaf=is_unstacked)
-        return jax.lax.scan(run, x, first)
-    run, kept = jax.jit(run), []
-    for layer in _unstacked(stacked)[:count]:
-        x, more = run(x, layer)
-        kept.append(more)
-    return x, jax.tree.map(lambda *each: jnp.stack(each), *kept)
+    """Run the first `count` layers, and return what `jax.lax.scan` would."""
+    if unroll and count:
+        x, kept = _unrolled(run, x, _unstacked(stacked)[:count])
+        return x, jax.tree.map(lambda *each: jnp.stack(each), *kept)
+    first = jax.tree.map(lambda a: jnp.asarray(a)[:count], stacked, is_leaf=is_unstacked)
+    return jax.lax.scan(run, x, first)
 
 
-def with_last_apart(
-    run: Run, run_last: Run, x: Array, stacked: Any, unroll: bool, is_training: bool
-) -> Array:
+def before_last(
+    run: Run, x: Array, stacked: Any, unroll: bool, is_training: bool
+) -> tuple[Array, Any]:
+    """Run all but the last layer, and return that one's input and its part of what is stacked."""
     if unroll:
-        (*early, last), run = _unstacked(stacked), jax.jit(run)
-        for layer in early:
-            x, _ = run(x, layer)
-        return run_last(x, last)[0]
+        *early, last = _unstacked(stacked)
+        return _unrolled(run, x, early)[0], last
     leaves, tree = jax.tree.flatten(stacked)
     count = len(leaves[0]) - 1
     if not is_training:  # Indexing copies no stack, though its gradient would.
         x, _ = jax.lax.scan(lambda x, at: run(x, of_layer(stacked, at)), x, jnp.arange(count))
-        return run_last(x, of_layer(stacked, count))[0]
+        return x, of_layer(stacked, count)
     # The gradient of a split is one concatenation. That of two slices is two paddings and a sum.
     parts = [jax.lax.split(leaf, [count, 1]) for leaf in leaves]
     x, _ = jax.lax.scan(run, x, jax.tree.unflatten(tree, [part[0] for part in parts]))
-    return run_last(x, jax.tree.unflatten(tree, [part[1][0] for part in parts]))[0]
+    return x, jax.tree.unflatten(tree, [part[1][0] for part in parts])
+
+
+def _unrolled(run: Run, x: Array, layers: list[Any]) -> tuple[Array, list[Any]]:
+    """Run the layers in a Python loop, which traces one of them for all."""
+    run = jax.jit(run)
+    kept = []
+    for layer in layers:
+        x, more = run(x, layer)
+        kept.append(more)
+    return x, kept
 
 
 def _unstacked(stacked: Any) -> list[Any]:

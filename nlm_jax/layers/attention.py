@@ -22,6 +22,8 @@ from nlm_jax.layers.kernel_trials import mask_name, trusted_kernel
 from nlm_jax.layers.positions import Bias, Distances
 from nlm_jax.parameters import with_sown
 
+HIDDEN = -1e9  # Added to a score, it gives no weight, and no NaN where all are hidden.
+
 
 class KeysValues(NamedTuple):
     """All that attention needs of the tokens that it attends to, and so what a cache keeps."""
@@ -123,12 +125,13 @@ class Attention(nnx.Module):
         self, x: Array, mask: Array | None, positions: Array | None, bias: Bias | None
     ) -> tuple[Bool[Array, "*#batch #query key"] | None, Int[Array, "*batch query"]]:
         """Return the mask and the positions of a layer that is called outside a block."""
-        config, indices = self.config, jnp.arange(x.shape[-2])
+        config = self.config
         check_stands_alone(config, bias)
+        indices = jnp.arange(x.shape[-2])
         if config.causal or config.window:
-            behind = indices[:, None] - indices
-            visible = abs(behind) < (config.window or len(indices))
-            visible = visible & (behind >= 0) if config.causal else visible
+            visible = ops.distance_mask(
+                indices, indices, causal=config.causal, window=config.window
+            )
             mask = visible if mask is None else jnp.logical_and(mask, visible)
         return mask, jnp.broadcast_to(indices, x.shape[:-1]) if positions is None else positions
 
@@ -233,7 +236,17 @@ class Attention(nnx.Module):
         positions: Int[Array, "*batch query"] | None,
         key_positions: Int[Array, "*batch key"] | None,
     ) -> Float[Array, "*batch query width"]:
-        config, arrays = self.config, (queries, keys, values)
+        """Attend by the fastest kernel that can follow this mask, bias and variant."""
+        config = self.config
+        arrays = queries, keys, values
+        if config.attention_kernel == "plain":
+            # ONNX's softmax takes no mask, so the mask goes into the bias.
+            visible = _dense(mask)
+            if visible is not None:
+                hiding = jnp.where(visible[..., None, :, :], 0.0, HIDDEN)
+                bias = hiding if bias is None else bias + hiding
+            bias = self._whole_bias(bias, positions, key_positions)
+            return self.attend(*arrays, None, bias=bias, key=key)
         options: Any = {"bias": bias, "positions": positions, "key_positions": key_positions}
         attend = partial(self._attend_with_bias, **options)
         if bias is not None or not isinstance(mask, MaskSpec):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from nlm_jax import ops
 from nlm_jax.config.architecture import Precision, TransformerConfig
 from nlm_jax.layers.positions import Positions
-from nlm_jax.ops.feed_forward import ACTIVATIONS
+from nlm_jax.ops.feed_forward import ACTIVATIONS, gated_hidden_layer, hidden_layer
 from nlm_jax.parameters import Axes
 
 
@@ -107,20 +107,15 @@ class FeedForward(nnx.Module):
 
         `positions` is unused here. A variant may need it to tell tokens from padding.
         """
-        f, precision = ACTIVATIONS[self.config.activation], self.config.precision
-        (w1, b1), (w2, b2) = self.up.arrays(), self.down.arrays()
-        if self.gate is None:
-            return ops.feed_forward(x, w1, b1, w2, b2, activation=f, precision=precision)
-        gate = self.gate.kernel[...]
-        return ops.gated_feed_forward(x, gate, w1, w2, activation=f, precision=precision)
+        return self.from_hidden(self.hidden(x))
 
     def hidden(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch hidden"]:
         """Return the hidden layer's activations, after the activation function and any gate."""
-        f, precision = ACTIVATIONS[self.config.activation], self.config.precision
-        up = ops.linear(x, *self.up.arrays(), precision=precision)
+        f = ACTIVATIONS[self.config.activation]
+        w1, b1 = self.up.arrays()
         if self.gate is None:
-            return f(up)
-        return f(ops.linear(x, *self.gate.arrays(), precision=precision)) * up
+            return hidden_layer(x, w1, b1, f, self.config.precision)
+        return gated_hidden_layer(x, self.gate.kernel[...], w1, f, self.config.precision)
 
     def from_hidden(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch width"]:
         """Project the hidden layer's activations back to the model's width."""

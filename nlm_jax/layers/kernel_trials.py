@@ -59,7 +59,9 @@ def mask_name(causal: bool, window: int | None, is_cross: bool = False) -> str:
 
 def trusted_kernel(config: TransformerConfig, mask: str, deterministic: bool = False) -> Kernel:
     """Return the config's kernel if it passes its trial here, or else the next one that does."""
-    kernel, rule = config.attention_kernel, MASKS[mask]
+    kernel = config.attention_kernel
+    assert kernel != "plain"
+    rule = MASKS[mask]
     if hardware.present_devices().platform == "cpu":  # The program is for other devices.
         return kernel
     options = {

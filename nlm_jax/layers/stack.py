@@ -16,7 +16,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.kernels.bfloat16 import projections_saveable
 from nlm_jax.kernels.blockwise import LONGEST_PLAIN
-from nlm_jax.kernels.layer_loop import over_layers, unrolls, with_last_apart
+from nlm_jax.kernels.layer_loop import before_last, over_layers, unrolls
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers.attention import Attention, KeysValues
 from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
@@ -75,7 +75,7 @@ class Stack(nnx.Module):
         """
         is_whole = segments is None and source is None
         segments = jnp.ones(x.shape[:2], int) if segments is None else segments
-        config, bias = self.config, self._bias(x.shape[1])
+        config, bias = self.config, self.position_bias(x.shape[1])
         if positions is not None and bias is not None:
             raise NlmError("Relative positions come from the tokens' order.\nLeave out positions.")
 
@@ -90,18 +90,20 @@ class Stack(nnx.Module):
         keys = None if key is None else split_key(key, config.layers)
         # No later block reads the last one's output, so it can skip the tokens that nobody wants.
         # A router counts the tokens, and so might a user's part or hook. Those are given them all.
-        is_long = segments.size > TOKENS_WORTH_A_COPY * (1 if key is None else config.layers)
+        needs_all_tokens = config.replacements or config.experts or self.hooks
+        is_training = key is not None
+        copies = config.layers if is_training else 1
         tokens = Positions.of(segments, positions)
         if (
             read is not None
-            and is_long
-            and not (config.replacements or config.experts or self.hooks)
+            and segments.size > TOKENS_WORTH_A_COPY * copies
+            and not needs_all_tokens
         ):
-            run, run_last = (self._pure(f, tokens) for f in (layer, partial(layer, read=read)))
-            x, stacked = x.astype(config.stream_dtype), self._stacked(keys)
-            x = with_last_apart(
-                run, run_last, x, stacked, unrolls(config, stacked), key is not None
-            )
+            stacked = self._stacked(keys)
+            unroll = unrolls(config, stacked)
+            x = x.astype(config.stream_dtype)
+            x, last = before_last(self._pure(layer, tokens), x, stacked, unroll, is_training)
+            x, _ = self._pure(partial(layer, read=read), tokens)(x, last)
         else:
             x, sown = self._scan(layer, x, tokens, keys)
             x = tokens_at(x, read)
@@ -189,7 +191,7 @@ class Stack(nnx.Module):
         """
         if layers == self.config.layers:
             return self(x, segments)
-        bias = self._bias(x.shape[1])
+        bias = self.position_bias(x.shape[1])
 
         def layer(block: Block, x: Array, _: None, hook: Hook) -> tuple[Array, None]:
             return with_sown(block, x, segments, bias=bias, hook=hook)[0], None
@@ -200,7 +202,7 @@ class Stack(nnx.Module):
         self, x: Float[Array, "batch length width"], positions: Positions, cache: KVCache
     ) -> KVCache:
         """Run all the tokens of a prompt at once, and return the empty `cache` filled with them."""
-        bias = self._bias(x.shape[1])
+        bias = self.position_bias(x.shape[1])
 
         def layer(block: Block, x: Array, _: None, hook: Hook) -> tuple[Array, KeysValues]:
             kept = block.keys_values(x, positions.ids)
@@ -222,7 +224,7 @@ class Stack(nnx.Module):
         The loop over layers is unrolled, since `scan` would copy each layer's weights for every
         token.
         """
-        new, bias = cache.next_positions(), self._bias(cache.slots, cache.slot[None])
+        new, bias = cache.next_positions(), self.position_bias(cache.slots, cache.slot[None])
         positions, layers = cache.positions_with(new), []
         for index, before in enumerate(cache.layers):
             block, hook = self.block(index), Hook(self.hooks, index, new.ids)
@@ -246,8 +248,13 @@ class Stack(nnx.Module):
         usual = vars(self.config)
         return configured(block, **{k: v for k, v in vars(config).items() if v != usual[k]})
 
-    def _bias(self, length: int, queries: Int[Array, " query"] | None = None) -> Bias | None:
-        """For all tokens, or those at `queries`. In one text, indices differ as positions do."""
+    def position_bias(
+        self, length: int, queries: Int[Array, " query"] | None = None
+    ) -> Bias | None:
+        """Return the blocks' `bias` for rows of this length, or `None` if they take none.
+
+        It is for all the tokens, or for those at the indices `queries`.
+        """
         config = self.config
         if config.positions == "disentangled":
             return self._distances(length)

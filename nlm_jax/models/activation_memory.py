@@ -96,6 +96,8 @@ def _layers(config: TransformerConfig) -> set[TransformerConfig]:
 def _way(layer: TransformerConfig, rows: Rows) -> str:
     """Say how a layer attends: in one of a fused kernel's ways, in chunks or blocks, or plainly."""
     kernel = layer.attention_kernel
+    if kernel == "plain":
+        return kernel
     way = way_of(kernel, layer.causal, layer.window, rows.texts > 1, rows.texts)
     if way == "mask" and is_narrow(layer.window, rows.length):
         return "chunks"

@@ -77,7 +77,7 @@ class SequenceClassifier(nnx.Module):
         The other arguments are as in `Encoder`.
         """
         encoder_key, head_key = split_key(key, 2)
-        read = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
+        read = jnp.zeros((ids.shape[0], 1), jnp.int32) if starts is None else starts
         if starts is None and segments is not None:  # A decoder's rows may be padded on the left.
             read = (segments != 0).argmax(1, keepdims=True)
         x = self.features(ids, segments, types, read, positions=positions, key=encoder_key)

@@ -1,5 +1,6 @@
 """One vector for each text of some packed rows, from the vectors of its tokens."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -41,4 +42,5 @@ def last_tokens(
 ) -> Int[Array, "batch slots"]:
     """Return the index of each text's last token that `counts`, or of its first if none does."""
     in_text = ops.segment_mask(tokens_at(segments, starts), segments * counts)
-    return jnp.maximum(starts, (in_text * jnp.arange(segments.shape[1])).max(-1))
+    indices = jax.lax.iota(jnp.int32, segments.shape[1])  # An export leaves the length open.
+    return jnp.maximum(starts, (in_text * indices).max(-1))

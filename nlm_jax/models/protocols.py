@@ -87,12 +87,12 @@ class Generator(Protocol):
 def has_shortcut(module: object, method: str) -> bool:
     """Say whether the module has a method that may stand in for calling it.
 
-    An inherited method may not if a subclass has overridden `__call__`, since it would skip that.
+    An inherited method may not if a subclass has changed how the logits are computed.
     """
     for kind in type(module).__mro__:
         if method in vars(kind):
             return True
-        if "__call__" in vars(kind):
+        if vars(kind).keys() & {"__call__", "vectors", "to_logits"}:
             return False
     return False
 

@@ -1,5 +1,6 @@
 """Pure functions of arrays. Parameters and dropout keys are arguments."""
 
+from nlm_jax.kernels.masks import causal_mask, distance_mask, segment_mask
 from nlm_jax.ops.attention import (
     attention_weights,
     disentangled_scores,
@@ -13,7 +14,6 @@ from nlm_jax.ops.experts import balancing_loss, mixture_of_experts, route
 from nlm_jax.ops.feed_forward import feed_forward, gated_feed_forward, gelu, gelu_tanh
 from nlm_jax.ops.linear import embed, linear
 from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss
-from nlm_jax.ops.masks import causal_mask, distance_mask, segment_mask
 from nlm_jax.ops.norms import layer_norm, qk_norm, rms_norm
 from nlm_jax.ops.positions import (
     distance_buckets,

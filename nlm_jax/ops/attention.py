@@ -88,7 +88,9 @@ def multi_head_attention(
     heads (Ainslie et al. 2023). `bias` is added to the scores.
     """
     group = queries.shape[-1] // keys.shape[-1]
-    keys, values = (split_heads(x, heads // group).repeat(group, axis=-3) for x in (keys, values))
+    keys, values = (split_heads(x, heads // group) for x in (keys, values))
+    if group > 1:
+        keys, values = (x.repeat(group, axis=-3) for x in (keys, values))
     scores = scaled_dot_scores(split_heads(queries, heads), keys, precision=precision)
     scores = scores if bias is None else scores + bias
     weights = attention_weights(scores, None if visible is None else visible[..., None, :, :])
