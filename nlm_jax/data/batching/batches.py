@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from jaxtyping import Int
 
 from nlm_jax.data.batching.order import Order
 from nlm_jax.data.batching.packing import (
@@ -51,9 +52,8 @@ class BatchPlan:
         rows = most * 3 // 4 if most > 2 and most * 3 // 4 * length >= tokens else most
         self.shapes = [shape_for(self.batch_size, round_up(rows, self._multiple), length)]
 
-    def placement(self, step: int) -> tuple[Placement, Shape]:
-        """The step's examples in the cheapest shape that holds them."""
-        examples = self._order.batch(step)
+    def placement(self, examples: Int[np.ndarray, " examples"]) -> tuple[Placement, Shape]:
+        """Place a batch's examples in the cheapest shape that holds them."""
         lengths = self._lengths[examples]
         for shape in self.shapes:
             if (placement := place(lengths, shape)) is not None:

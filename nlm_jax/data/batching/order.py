@@ -92,6 +92,9 @@ class FoldRun(NamedTuple):
     order: Order
     steps: int
 
+    def batch(self, step: int) -> Int[np.ndarray, " examples"]:
+        return self.examples[self.order.batch(step)]
+
 
 class ChainedOrder(Order):
     """Several runs end to end, so that one plan finds shapes that hold all their batches."""
@@ -103,8 +106,7 @@ class ChainedOrder(Order):
 
     def batch(self, step: int) -> Int[np.ndarray, " examples"]:
         number = bisect_right(self.starts, step) - 1
-        examples, order, _ = self._legs[number]
-        return examples[order.batch(step - self.starts[number])]
+        return self._legs[number].batch(step - self.starts[number])
 
 
 @lru_cache(maxsize=2)
