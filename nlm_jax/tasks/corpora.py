@@ -1,4 +1,4 @@
-"""What the tasks that learn from plain text share."""
+"""The corpora of a run that learns from plain text, each divided into its two parts."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.formats.locations import only
 from nlm_jax.data.layouts.columns import Columns
-from nlm_jax.data.layouts.corpus import read_corpus
-from nlm_jax.tasks.base.job import announced
-from nlm_jax.tasks.base.task import Summary, Task
+from nlm_jax.data.layouts.corpus import Corpus
+from nlm_jax.tasks.task import Summary, Task, announced
 
 SHOWN_OF_A_DOCUMENT = 200  # characters
 
@@ -29,26 +28,24 @@ class Corpora(NamedTuple):
         return self.trained_on[0].corpus.columns
 
     def texts(self) -> Iterator[str]:
-        """To train a tokenizer on."""
+        """Yield the training texts, to train a tokenizer on."""
         return (text for corpus, span in self.trained_on for text in corpus.texts(span))
 
 
-class PlainTextTask(Task):
-    def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Any:
-        return read_corpus(source, config, usual)
-
-    def summary(self, reading: Any) -> Summary:
-        documents = (p.text[:SHOWN_OF_A_DOCUMENT] for p in reading.passages() if p.first)
-        rows = ({"text": text, "label": None} for text in documents)
-        return Summary(rows, characters=reading.characters)
+def corpus_summary(reading: Corpus) -> Summary:
+    """Summarise a corpus by the start of each document."""
+    documents = (p.text[:SHOWN_OF_A_DOCUMENT] for p in reading.passages() if p.first)
+    rows = ({"text": text, "label": None} for text in documents)
+    return Summary(rows, characters=reading.characters)
 
 
 def read_corpora(task: Task, data: DataConfig) -> Corpora:
-    """The text to train on, the text to score on, and their fingerprints."""
+    """Read the text to train on and the text to score on, and take their fingerprints."""
 
     def read(given: Source, usual: Columns | None = None) -> list[Any]:
-        mixes = "data.weights" in task.settings and not isinstance(given, str) and given
-        return [announced(task.read(one, data, usual)) for one in mixes or [only(given)]]
+        is_mixed = "data.weights" in task.settings and not isinstance(given, str) and given
+        sources = given if is_mixed else [only(given)]
+        return [announced(task.read(source, data, usual)) for source in sources]
 
     corpora = read(data.train or "")
     splits = [corpus.split(data.held_out_share) for corpus in corpora]

@@ -7,28 +7,32 @@ from typing import Any
 import numpy as np
 
 from nlm_jax.config.run import RunConfig
+from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.batching.mixing import MixedOrder, Shares
 from nlm_jax.data.batching.packing import Lengths
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.evaluation.metrics import perplexity
-from nlm_jax.tasks.base.history import later_seed
-from nlm_jax.tasks.base.plain_text import Corpora, Part
-from nlm_jax.tasks.base.start import Begun
+from nlm_jax.tasks.corpora import Corpora, Part
+from nlm_jax.tasks.history import later_seed
 
 
 class Mixture:
     """A run with one source has a mixture too, which then adds nothing to it."""
 
     def __init__(
-        self, corpora: Corpora, sizes: Sequence[Lengths], config: RunConfig, begun: Begun
+        self, corpora: Corpora, sizes: Sequence[Lengths], config: RunConfig, resume: ResumeState
     ) -> None:
         self._sources = [part.corpus.source for part in corpora.trained_on]
-        self.names, self._held_out = _names(corpora.trained_on), _names(corpora.held_out)
-        self._sizes, self._has_own_eval = sizes, config.data.eval is not None
-        self.is_mixed, self.shares = len(sizes) > 1, self._shares(config.data.weights)
-        earlier = (begun.stored or {}).get("earlier_weights", [])
-        is_same = begun.stored and np.size(begun.stored["data"]["train"]) == len(sizes)
-        earlier = earlier if is_same else []  # Other sources are refused later, by name.
+        self.names = _names(corpora.trained_on)
+        self._held_out = _names(corpora.held_out)
+        self._sizes = sizes
+        self._has_own_eval = config.data.eval is not None
+        self.is_mixed = len(sizes) > 1
+        self.shares = self._shares(config.data.weights)
+        earlier = []
+        # A run with other sources is refused later, by name.
+        if resume.stored and np.size(resume.stored["data"]["train"]) == len(sizes):
+            earlier = resume.stored.get("earlier_weights", [])
         starts = [0, *(until for until, _ in earlier)]
         shares = [*(self._shares(weights) for _, weights in earlier), self.shares]
         self._stages = list(zip(starts, shares, strict=True))
@@ -54,7 +58,7 @@ class Mixture:
 
     @property
     def mean_size(self) -> float:
-        """Of the examples as they are drawn."""
+        """The mean size of the examples, as they are drawn."""
         return self._mean_size(self.shares)
 
     def _mean_size(self, shares: Shares) -> float:
@@ -62,27 +66,30 @@ class Mixture:
         return float(1 / (shares / means).sum() if self.is_mixed else means[0])
 
     def order(self, config: RunConfig, earlier_runs: int) -> MixedOrder:
-        train, usual = config.train, self._mean_size(self._stages[0][1])
+        train = config.train
+        usual = self._mean_size(self._stages[0][1])
         size = train.batch_size or max(1, round((train.batch_tokens or 0) / usual))
         return MixedOrder(self._sizes, self._stages, size, later_seed(train.seed, earlier_runs))
 
     def describe(self) -> list[str]:
+        if not self.is_mixed:
+            return []
         each = zip(self.names, self.shares, self._sizes, strict=True)
-        lines = [
+        return [
             f"  {name}: {share:.1%} of each batch, from {s.sum():,} tokens"
             for name, share, s in each
         ]
-        return lines * self.is_mixed
 
     def combined(
         self, scores: Sequence[dict[str, float]], tokens: Sequence[int]
     ) -> dict[str, float]:
-        """The means over the held-out sources, and then each one's loss. One may have no scores."""
+        """Average over the held-out sources, and add each one's loss. One may have no scores."""
         has_scores = np.array([bool(some) for some in scores])
         if len(scores) == 1 or not has_scores.any():
             return scores[0]
         by_tokens = self._has_own_eval or not self.shares[has_scores].any()
-        weights, means = np.array(tokens) if by_tokens else self.shares, {}
+        weights = np.array(tokens) if by_tokens else self.shares
+        means = {}
         for name in dict.fromkeys(name for some in scores for name in some):
             values, of = zip(
                 *((s[name], w) for s, w in zip(scores, weights, strict=True) if name in s),
@@ -93,12 +100,12 @@ class Mixture:
         return means | {"perplexity": perplexity(means["loss"])} | each
 
     def token_counts(self, counts: Sequence[np.ndarray]) -> np.ndarray:
-        """How often each token would occur in an epoch's worth of the mixture."""
+        """Return how often each token would occur in an epoch's worth of the mixture."""
         totals = np.sum(counts, axis=1)
         return (self.shares / totals * totals.sum()) @ np.array(counts)
 
     def results(self, order: Any, examples: int) -> dict[str, float]:
-        """How many tokens each source has given, and how often that has gone through it."""
+        """Count the tokens that each source has given, and the epochs that they amount to."""
         if not self.is_mixed:
             return {}
         each = list(zip(self.names, order.tokens_in(examples), self._sizes, strict=True))
@@ -107,11 +114,14 @@ class Mixture:
 
 
 def _names(parts: Sequence[Part]) -> list[str]:
-    """As short as keeps them apart."""
+    """Name the sources as briefly as keeps them apart."""
     sources = [part.corpus.source for part in parts]
     if len(set(sources)) < len(sources):
         raise NlmError(f"A source is given twice: {listing(sources)}.\nRaise its weight instead.")
     paths = list(map(Path, sources))
-    tries = [path.stem for path in paths], [path.name for path in paths]
-    tries += (["/".join(path.parts[-2:]) for path in paths],)  # type: ignore[assignment]
+    tries = (
+        [path.stem for path in paths],
+        [path.name for path in paths],
+        ["/".join(path.parts[-2:]) for path in paths],
+    )
     return next((names for names in tries if len({*names} - {"*"}) == len(names)), sources)
