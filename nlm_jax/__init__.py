@@ -6,21 +6,46 @@ Its names are imported on first use, so importing the package does not import JA
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nlm_jax.version import __version__
+
 if TYPE_CHECKING:
     from nlm_jax import heap, layers, models, ops, sklearn, tokenizers
     from nlm_jax.api.model import Model, load
-    from nlm_jax.api.train import train
+    from nlm_jax.api.train import batches, train
     from nlm_jax.errors import NlmError
     from nlm_jax.figures.gallery import figure
     from nlm_jax.layers.activations import capture, edit
     from nlm_jax.tasks.custom import TextTask
     from nlm_jax.training.fit import fit
+    from nlm_jax.training.interface import (
+        Batch,
+        Batches,
+        Evaluate,
+        Loss,
+        Optimizer,
+        SparseLoss,
+        Tracker,
+        Work,
+    )
+    from nlm_jax.training.run import Run
+    from nlm_jax.training.run_folder import RunFolder
 
-__version__ = "0.1.0"
 __all__ = [
+    "Batch",
+    "Batches",
+    "Evaluate",
+    "Loss",
     "Model",
     "NlmError",
+    "Optimizer",
+    "Run",
+    "RunFolder",
+    "SparseLoss",
     "TextTask",
+    "Tracker",
+    "Work",
+    "__version__",
+    "batches",
     "capture",
     "edit",
     "figure",
@@ -38,7 +63,18 @@ __all__ = [
 _HOMES = {
     "Model": "api.model",
     "load": "api.model",
-    "train": "api.run",
+    "train": "api.train",
+    "batches": "api.train",
+    "Run": "training.run",
+    "RunFolder": "training.run_folder",
+    "Batch": "training.interface",
+    "Batches": "training.interface",
+    "Evaluate": "training.interface",
+    "Loss": "training.interface",
+    "Optimizer": "training.interface",
+    "SparseLoss": "training.interface",
+    "Tracker": "training.interface",
+    "Work": "training.interface",
     "fit": "training.fit",
     "figure": "figures.gallery",
     "capture": "layers.activations",
@@ -57,4 +93,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return list(__all__)

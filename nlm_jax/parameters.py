@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 from nlm_jax.errors import NlmError
 
@@ -153,3 +153,17 @@ def parameter_axes(module: nnx.Module) -> dict[str, Axes]:
 def count_parameters(module: nnx.Module) -> int:
     """Of a real module, or of the abstract one that `nnx.eval_shape` gives."""
     return sum(math.prod(array.shape) for array in split_parameters(module)[1].values())
+
+
+def checksum(arrays: Parameters) -> int:
+    """Sum the arrays' bits as 32-bit words, which gives the same number on any mesh."""
+    # Hosts that ran several sums in different orders would wait for each other.
+    sums = (_sum_of_words(array).block_until_ready() for array in jax.tree.leaves(arrays))
+    return sum(map(int, sums)) % 2**32
+
+
+@jax.jit
+def _sum_of_words(array: Array) -> UInt32[Array, ""]:
+    array = array.astype(jnp.uint8) if array.dtype == bool else array
+    words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.itemsize, 4)}")
+    return words.sum(dtype=jnp.uint32)

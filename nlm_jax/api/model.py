@@ -9,7 +9,9 @@ from typing import Any, get_args, overload
 
 import jax
 import numpy as np
+import psutil
 from flax import nnx
+from jax.sharding import Mesh
 
 from nlm_jax import console, hub, in_memory
 from nlm_jax.api import tracing
@@ -28,18 +30,18 @@ from nlm_jax.hub.fetch import DETAILS
 from nlm_jax.inference.embedding import embed, sentence_settings
 from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of
-from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.parameters import LowRank, in_float32, join_parameters, split_parameters
 from nlm_jax.report.explanation import Explanation
 from nlm_jax.report.explorer import Explorer
 from nlm_jax.report.viewer import AttentionView
 from nlm_jax.runtime import hardware, unstacking
 from nlm_jax.runtime.buckets import as_url
-from nlm_jax.runtime.sharding import make_mesh, shardings_of
+from nlm_jax.runtime.sharding import make_mesh, mesh_of, replicated, shardings_of_any
 from nlm_jax.tasks import task_named
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.base.task import Task
+from nlm_jax.tasks.base_model import module_spec
 from nlm_jax.tasks.custom import CustomTask, TextTask
-from nlm_jax.tasks.fine_tuning.new_head import put_head
+from nlm_jax.tasks.heads import put_head
+from nlm_jax.tasks.task import Explains, LoadedModel, Prediction, Task, Writer
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
@@ -52,6 +54,7 @@ Data = Any  # a file or a glob, two that are parallel, or a table in memory
 def load(
     model: str | Path,
     *,
+    module: nnx.Module | None = None,
     head: str | None = None,
     labels: Iterable[object] | None = None,
     precision: str = "float32",
@@ -64,6 +67,7 @@ def load(
     """Load a pretrained or trained model with its tokenizer, and return it as a `Model`.
 
     - `model` is a Hugging Face name, a model folder or a run folder.
+    - `module` is a module of your own, of which a copy gets the saved weights.
     - `head` puts a new head on an encoder. It is "classify", "tag", "regress", "choose" or
       "answer". An existing head for the same task is kept, unless `labels` differ from its own.
     - `labels` names the classes or tags of that head, in the order of the logits.
@@ -78,23 +82,56 @@ def load(
     if precision not in ("float32", "bfloat16", "auto"):
         raise NlmError(f"The precision is {precision!r}, but must be float32, bfloat16 or auto.")
     precision = hardware.fastest_precision() if precision == "auto" else precision
-    folder = hub.open_model(str(model), code.replacements, under_a_head=head is not None)
-    stored = {"task": folder.own_task, **folder.config.replaced}
+    if module is not None and head is not None:
+        raise NlmError("A module has its own head.\nGive a module or a head.")
+    classes = getattr(getattr(module, "config", None), "replacements", {}) | code.replacements
+    spec = hub.open_model(str(model), classes, under_a_head=head is not None)
+    stored = {"task": spec.own_task, **spec.config.replaced}
     for part, name in given(config.code.names()).items():
         is_new_layer = head is not None and part != "task" and part not in stored
         if name != stored.get(part) and not is_new_layer:
             remedy = f"Pass {stored[part]}" if stored.get(part) else "Leave that out"
             raise NlmError(f"{model} was not trained with the {part} {name}.\n{remedy}.")
     if head is not None and task is None:
-        folder = put_head(folder, head, labels)
+        spec = put_head(spec, head, labels)
     elif head is not None or labels is not None:
         raise NlmError("labels go with a head, and a task has its own.\nGive a head, or neither.")
-    return Model(folder, config, precision)
+    mesh = make_mesh(**vars(config.mesh))
+    if module is not None:
+        return Model(spec, hub.load_into(spec, module, mesh), mesh, config, precision)
+    # A model that writes reads all its matrices for each token, so it holds them rounded.
+    is_rounded = precision == "bfloat16" and spec.config.family != "encoder"
+    is_narrowed = not is_rounded and _stays_in_bfloat16(spec, precision)
+    held = "bfloat16" if is_rounded or is_narrowed else "float32"
+    network = spec.network_config(precision=precision, matrix_dtype=held)
+    built = _task_of(spec, config).build(spec, network, mesh)
+    return Model(spec, built, mesh, config, precision, is_narrowed)
+
+
+def _task_of(spec: ModelSpec, config: RunConfig) -> Task:
+    if config.code.task:
+        return CustomTask(config.code.task).for_model(spec)
+    return task_named(spec.config.task).for_model(spec) if spec.config.task else Task()
+
+
+def _stays_in_bfloat16(spec: ModelSpec, precision: str) -> bool:
+    """Say whether matrices that are stored in bfloat16 are held so, which changes no result."""
+    if not (spec.weights and spec.is_in_bfloat16):
+        return False
+    # A CPU decodes about three times as fast from float32, so there it is used where there is room.
+    has_room = 2 * spec.weights.stored_bytes <= psutil.virtual_memory().total / 3
+    return precision == "bfloat16" or hardware.present_devices().platform != "cpu" or not has_room
 
 
 def checked(code: Overrides) -> Overrides:
     if not (code.task is None or isinstance(code.task, TextTask)):
         raise NlmError(f"The task is {code.task!r}.\nGive an instance of a subclass of TextTask.")
+    if not (code.tokenizer is None or isinstance(code.tokenizer, Tokenizer)):
+        raise NlmError(f"The tokenizer is {code.tokenizer!r}.\nGive a tokenizers.Tokenizer.")
+    if not (code.loss is None or callable(code.loss)):
+        raise NlmError(
+            f"The loss is {code.loss!r}.\nGive a function of a module, a batch and a key."
+        )
     for part, kind in code.replacements.items():
         base, name = (
             (Attention, "layers.Attention") if part == "attention" else (nnx.Module, "nnx.Module")
@@ -105,7 +142,7 @@ def checked(code: Overrides) -> Overrides:
 
 
 class Model:
-    """A model with its tokenizer, as `load` and `train` return it. Call it on texts to predict.
+    """A model with its tokenizer, as `load`, `train` and `Model.of` return it. Call it on texts.
 
     The `settings` argument of a method overrides the settings given to `load`, for that call only.
     The `mesh` settings cannot be overridden. Besides `module` and `encoder`, a model has these
@@ -117,21 +154,64 @@ class Model:
     - `results` is the run's `results.json` as a dict, or `None` outside a run folder.
     """
 
-    def __init__(self, folder: ModelSpec, config: RunConfig, precision: str) -> None:
-        self._folder, self._config, self._precision = folder, config, precision
-        self._mesh = make_mesh(**vars(config.mesh))
-        custom, name = config.code.task, folder.config.task
-        task = CustomTask(custom) if custom else task_named(name) if name else Task()
-        self._task = task.for_model(folder)
-        self._predictor = self._task.predictor(folder, precision, self._mesh)
+    def __init__(
+        self,
+        spec: ModelSpec,
+        module: nnx.Module,
+        mesh: Mesh,
+        config: RunConfig,
+        precision: str,
+        is_narrowed: bool = False,
+    ) -> None:
+        self._spec, self._mesh, self._config, self._precision = spec, mesh, config, precision
+        self._module: Any = module
+        self._is_narrowed = is_narrowed  # Its matrices are in bfloat16 only to save memory.
+        self._task = _task_of(spec, config)
         self._views: list[unstacking.Views] | None = None
-        self.task: str | None = folder.own_task if custom else name
-        self.tokenizer: Tokenizer = folder.tokenizer
-        self.labels: tuple[str, ...] = folder.config.labels if task.has_classes else ()
-        assert folder.path
-        results = folder.path.parent / "results.json"
-        in_run = folder.details and folder.path.name == "model" and results.exists()
-        self.results: dict[str, Any] | None = read_json(results) if in_run else None
+        self.task: str | None = spec.own_task if config.code.task else spec.config.task
+        self.tokenizer: Tokenizer = spec.tokenizer
+        self.labels: tuple[str, ...] = spec.config.labels if self._task.has_classes else ()
+        self.results: dict[str, Any] | None = None
+        if spec.details and spec.path and spec.path.name == "model":
+            results = spec.path.parent / "results.json"
+            self.results = read_json(results) if results.exists() else None
+
+    @classmethod
+    def of(
+        cls,
+        module: nnx.Module,
+        tokenizer: Tokenizer,
+        *,
+        task: str | None = None,
+        labels: Iterable[object] = (),
+        settings: Settings | None = None,
+    ) -> "Model":
+        """Return a `Model` that predicts, scores and saves with a module that you have trained.
+
+        - `module` is a model of the library, or your own module that is called as one is.
+        - `tokenizer` is the one that its ids came from.
+        - `task` is the name of its task, or `None` for an encoder that only gives vectors.
+        - `labels` names the classes or tags, in the order of the logits.
+        - `settings` are as in `load`. For your own class, `data.max_length` is the most tokens
+          that it is to read at once. The default is the rows of its table of positions, or 256.
+        """
+        config = _applied(
+            RunConfig(task="", code=checked(Overrides(tokenizer=tokenizer))), settings
+        )
+        if not isinstance(module, nnx.Module):
+            raise NlmError(f"The module is a {type(module).__name__}.\nGive an nnx.Module.")
+        kind = task_named(task) if task else Task()
+        names = tuple(map(str, labels)) or getattr(kind, "labels", ())
+        if kind.has_classes and not names:
+            raise NlmError(f"{task} needs its labels.\nList them in the order of the logits.")
+        spec = module_spec(module, tokenizer, kind, config.data.max_length, names)
+        is_stated = any(key.startswith("mesh.") for key in config.given)
+        own = None if is_stated else mesh_of(split_parameters(module)[1])
+        mesh = own or make_mesh(**vars(config.mesh))
+        return cls(spec, _placed(module, module, mesh), mesh, config, "float32")
+
+    def _loaded(self, config: RunConfig | None = None) -> LoadedModel:
+        return LoadedModel(self._spec, self._module, self._mesh, config or self._config)
 
     @property
     def module(self) -> Any:
@@ -140,24 +220,21 @@ class Model:
         Its weights are in float32, except the matrices of a decoder or a translator that was loaded
         in bfloat16. `fit` widens those, and a training loop of your own must do so too.
         """
-        if self._predictor.widen():
-            self._views = None
+        if self._is_narrowed:
+            self._module = in_float32(self._module)
+            self._is_narrowed, self._views = False, None
         return self._module
-
-    @property
-    def _module(self) -> Any:
-        return self._predictor.module
 
     @property
     def _body(self) -> Any:
         """The encoder without its head, or the whole of a model that generates text."""
-        is_encoder = self._folder.config.family == "encoder"
+        is_encoder = self._spec.config.family == "encoder"
         return getattr(self._module, "encoder", self._module) if is_encoder else self._module
 
     @property
     def encoder(self) -> Any:
         """The encoder's NNX module without its head, or `None` if the model generates text."""
-        is_encoder = self._folder.config.family == "encoder"
+        is_encoder = self._spec.config.family == "encoder"
         return getattr(self.module, "encoder", self.module) if is_encoder else None
 
     def with_module(self, module: nnx.Module) -> "Model":
@@ -166,7 +243,7 @@ class Model:
         `module` must have the same layers and shapes as `self.module`, as it does after you train
         it in your own loop.
         """
-        (graph, ours), arrays = split_parameters(self._module), split_parameters(module)[1]
+        ours, arrays = split_parameters(self._module)[1], split_parameters(module)[1]
         shapes = ({(name, array.shape) for name, array in some.items()} for some in (ours, arrays))
         if differing := sorted({name for name, _ in set.symmetric_difference(*shapes)}):
             raise NlmError(f"The module differs in {listing(differing, 4)}.\nKeep their shapes.")
@@ -175,11 +252,9 @@ class Model:
                 "The module has other layers or another config, which a saved folder would not say."
                 "\nGive one that has only other weights, or pass your classes to load."
             )
-        placed = jax.device_put(arrays, shardings_of(self._module, self._mesh))
         other = copy.copy(self)
-        other._predictor, other.results = copy.copy(self._predictor), None
-        other._views = None
-        other._predictor.module = join_parameters(graph, placed)
+        other._module = _placed(self._module, module, self._mesh)
+        other.results = other._views = None
         for stack, theirs in zip(
             *(stacks_of(m).values() for m in (other._module, module)), strict=True
         ):
@@ -188,14 +263,14 @@ class Model:
         return other
 
     def save(self, path: str | Path, *, overwrite: bool = False, dtype: str = "float32") -> None:
-        """Write a model folder that both `load` and Transformers can open.
+        """Write a model folder that `load` can open, as Transformers can for a library's module.
 
         - `path` is a local folder that is new or empty.
         - `overwrite` allows replacing the whole of a folder that this library saved, unless that
           folder is a run's model.
         - `dtype` is the type of the saved weights, "float32" or "bfloat16".
         """
-        folder, path = self._folder, user_path(path)
+        spec, path = self._spec, user_path(path)
         if dtype not in get_args(Precision):
             raise NlmError(f"The dtype is {dtype!r}, but must be float32 or bfloat16.")
         if any(stack.hooks for stack in stacks_of(self._module).values()):
@@ -212,16 +287,30 @@ class Model:
             if not (overwrite and is_ours):
                 remedy = ", or pass overwrite=True to replace all of it" * is_ours
                 raise NlmError(f"{path} exists already.\nGive a new or empty folder{remedy}.")
-        task = folder.details["task"] if self._config.code.task else folder.config.task
-        details = {k: v for k, v in folder.details.items() if task and k != "format_version"}
+        task = spec.details["task"] if self._config.code.task else spec.config.task
+        details = {k: v for k, v in spec.details.items() if task and k != "format_version"}
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        labels = folder.config.labels if task else ()
+        labels = spec.config.labels if task else ()
         details |= {"task": task} if task else {}
-        if task == "embed":  # whose prompts are read by the format that it was trained in
-            details["format_version"] = folder.details["format_version"]
-        hub.save(
-            folder, self._module, path, details, labels, folder.config.multi_label, dtype=dtype
-        )
+        if task == "embed" and "format_version" in spec.details:
+            # Its prompts are read by the format that it was trained in.
+            details["format_version"] = spec.details["format_version"]
+        hub.save(spec, self._module, path, details, labels, spec.config.multi_label, dtype=dtype)
+
+    def save_adapter(self, path: str | Path, *, base: str | Path | None = None) -> None:
+        """Write the updates of a module that `fit` trained with LoRA, as a folder that PEFT loads.
+
+        - `path` is a local folder that is new or empty.
+        - `base` names the model that the updates are of. A model from `with_module` knows it.
+        """
+        path = user_path(path)
+        if as_url(path) or path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise NlmError(f"{path} cannot be written.\nGive a local folder that is new or empty.")
+        if base is None and self._spec.weights is None:
+            raise NlmError("An adapter names the model that it adapts.\nGive that as base.")
+        of_base = self._spec if base is None else hub.open_model(str(base))
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        hub.save_adapter(self._spec, self._module, path, of_base)
 
     def __copy__(self) -> "Model":
         other = object.__new__(Model)
@@ -229,12 +318,12 @@ class Model:
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the model's whole folder, since it may be opened on another machine."""
+        """Pickle the model's whole folder, since it may be opened on another machine."""
         with TemporaryDirectory() as scratch:
             self.save(folder := Path(scratch, "model"))
             files = {
                 p.relative_to(folder).as_posix(): p.read_bytes()
-                for p in folder.rglob("*")
+                for p in spec.rglob("*")
                 if p.is_file()
             }
         settings = {k: v for k, v in as_settings(self._config).items() if k in self._config.given}
@@ -243,16 +332,16 @@ class Model:
             "precision": self._precision,
             "settings": settings,
         } | self._config.code.of_the_model()
-        return _unpickled, (files, self._folder.shared_name, options, self.results)
+        return _unpickled, (files, self._spec.shared_name, options, self.results)
 
     def _detached(self) -> "Model":
-        """From now on it needs nothing from its folder, which may be deleted."""
-        self._folder = self._predictor._folder = hub.detached(self._folder)
-        self.tokenizer = self._folder.tokenizer
+        """Stop depending on the model's folder, which may then be deleted."""
+        self._spec = hub.detached(self._spec)
+        self.tokenizer = self._spec.tokenizer
         return self
 
     def __repr__(self) -> str:
-        return f"Model({self._folder.name!r}, task={self.task!r})"
+        return f"Model({self._spec.name!r}, task={self.task!r})"
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
@@ -297,11 +386,11 @@ class Model:
             config = apply(config, {"decode.labels": checked_texts(labels) or [""]})
         task = self._task.for_call(config)
         if in_memory.is_table(text) and pair is None:
-            examples = _rows_of(text, task.input_layout, config, task.columns_of(self._folder))
+            examples = _rows_of(text, task.input_layout, config, task.columns_of(self._spec))
         else:
             examples = task.examples(text, pair)
         self._keep_views()
-        return self._predictor.predict(examples, config)
+        return task.predict(self._loaded(config), examples)
 
     def warm_up(self, *, settings: Settings | None = None) -> None:
         """Compile for texts of every length, so that later predictions and `embed` do not wait.
@@ -310,9 +399,9 @@ class Model:
         """
         config = _applied(self._config, settings)
         self._keep_views()
-        self._predictor.warm_up(config)
-        if self._folder.config.family == "encoder":
-            with every_shape(sentence_settings(self._folder, config).max_length or 1):
+        self._task.for_call(config).warm_up(self._loaded(config))
+        if self._spec.config.family == "encoder":
+            with every_shape(sentence_settings(self._spec, config).max_length or 1):
                 self._embed(self.tokenizer.tokens([self.tokenizer.vocab_size - 1]), config)
 
     def _keep_views(self) -> None:
@@ -324,7 +413,10 @@ class Model:
 
         `text` is the prompt or the source, and `settings` takes the `decode` settings.
         """
-        return self._predictor.stream(checked_texts([text])[0], _applied(self._config, settings))
+        if not isinstance(self._task, Writer):
+            raise NlmError(f"{self._spec.name} does not write text.\nCall the model instead.")
+        model = self._loaded(_applied(self._config, settings))
+        return self._task.stream(model, checked_texts([text])[0])
 
     def explain(
         self,
@@ -340,7 +432,11 @@ class Model:
         label. `pair` is the second text of a pair.
         """
         (texts,) = paired([text], pair)
-        found = Explanation(self._predictor.explain(texts, label, _applied(self._config, settings)))
+        if not isinstance(self._task, Explains):
+            name = self._spec.name
+            raise NlmError(f"{name} cannot be explained.\nA classifier or a regressor can.")
+        model = self._loaded(_applied(self._config, settings))
+        found = Explanation(self._task.explain(model, texts, label))
         found.texts = texts
         return found
 
@@ -353,9 +449,14 @@ class Model:
         paired with every text on the other, and two single texts give one float. A prompt is used
         as it is, unless it is a list of chat messages or `decode.chat` is set.
         """
+        if not isinstance(self._task, Writer):
+            raise NlmError(
+                f"{self._spec.name} does not write text, and so gives it no probability.\n"
+                "Use a language model or a translator."
+            )
         pairs, is_one = prompted(prompts, continuations)
         self._keep_views()
-        scores = self._predictor.score(pairs, _applied(self._config, settings))
+        scores = self._task.score(self._loaded(_applied(self._config, settings)), pairs)
         return float(scores[0]) if is_one else scores
 
     def embed(self, text: str | Iterable[str], *, settings: Settings | None = None) -> Any:
@@ -376,13 +477,13 @@ class Model:
         vectors, _ = self._embed(checked_texts(text), config)
         if config.embed.pooling == "none":
             return vectors
-        own = sentence_settings(self._folder, config)
-        width = own.dense[-1].kernel.shape[1] if own.dense else self._folder.config.network.width
+        own = sentence_settings(self._spec, config)
+        width = own.dense[-1].kernel.shape[1] if own.dense else self._spec.config.network.width
         return np.array(vectors, np.float32).reshape(-1, min(width, own.dimensions or width))
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
         self._keep_views()
-        return embed(self._folder, self._body, self._mesh, texts, config)
+        return embed(self._spec, self._body, self._mesh, texts, config)
 
     def attention(self, text: str, pair: str | None = None) -> AttentionView:
         """Return the attention weights for `text`, as a view that a notebook displays.
@@ -391,7 +492,7 @@ class Model:
         second text of a pair. For a translator it is the translation, which by default is the
         model's own.
         """
-        return AttentionView(self._folder.shared_name, self._trace(text, pair).maps)
+        return AttentionView(self._spec.shared_name, self._trace(text, pair).maps)
 
     def explore(self, text: str, pair: str | None = None) -> Explorer:
         """Return an HTML page that follows the forward pass on `text` step by step.
@@ -400,14 +501,14 @@ class Model:
         meaning as in `attention`.
         """
         body = self._body
-        return explore(self._folder, self._module, body, self._inputs(text, pair))
+        return explore(self._spec, self._module, body, self._inputs(text, pair))
 
     def _trace(self, text: str, pair: str | None = None) -> tracing.Trace:
-        return tracing.trace(self._folder, self._body, self._inputs(text, pair))
+        return tracing.trace(self._spec, self._body, self._inputs(text, pair))
 
     def _inputs(self, text: str, pair: str | None) -> tracing.Inputs:
         (texts,) = paired([text], pair)
-        return tracing.inputs_of(self._folder, self._predictor, texts, self._config)
+        return tracing.inputs_of(self._task, self._loaded(), texts)
 
     def activations(self, text: str, *sites: str, pair: str | None = None) -> dict[str, np.ndarray]:
         """Return a dict from each of the named `sites` to its activations on `text`.
@@ -417,7 +518,7 @@ class Model:
         """
         body = self._body
         return tracing.activations(
-            self._folder, body, self._inputs(text, pair), (*checked_texts(sites),)
+            self._spec, body, self._inputs(text, pair), (*checked_texts(sites),)
         )
 
     def edit(self, site: str, value: Any, **only: Any) -> "Model":
@@ -445,8 +546,8 @@ class Model:
         with in_memory.as_sources(data=data) as (source,):
             arguments = given({"data.eval": source, "data.text": text, "data.label": label})
             config = _applied(apply(self._config, arguments), settings)
-            self._task.for_call(config)
-            return self._predictor.evaluate(config.data.eval or "", config)
+            task = self._task.for_call(config)
+            return task.evaluate_file(self._loaded(config), config.data.eval or "")
 
 
 def _unpickled(
@@ -457,13 +558,23 @@ def _unpickled(
             Path(scratch, file).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, file).write_bytes(contents)
         model = load(scratch, **options)._detached()
-    model._folder = model._predictor._folder = dataclasses.replace(model._folder, name=name)
+    model._spec = dataclasses.replace(model._spec, name=name)
     model.results = results
     return model
 
 
+def _placed(like: nnx.Module, module: nnx.Module, mesh: Mesh) -> Any:
+    """Return a module with the layers of `like` and the arrays of `module`, sharded on the mesh."""
+    shardings: dict[str, Any] = dict(shardings_of_any(like, mesh))
+    arrays = split_parameters(module)[1]
+    for name in (name for name, array in arrays.items() if isinstance(array, LowRank)):
+        factors: Any = replicated(mesh)
+        shardings[name] = LowRank(shardings[name], factors, factors)
+    return join_parameters(split_parameters(like)[0], jax.device_put(arrays, shardings))
+
+
 def _layers_of(module: nnx.Module) -> dict[Any, Any]:
-    """Each layer's class, and the fields of its config that bear on what a trained one computes."""
+    """Return each layer's class, and the fields of its config that bear on its outputs."""
 
     def fields(layer: nnx.Module) -> dict[str, Any]:
         config = vars(layer.config) if hasattr(layer, "config") else {}
@@ -475,7 +586,7 @@ def _layers_of(module: nnx.Module) -> dict[Any, Any]:
 def _rows_of(
     table: Any, layout: InputLayout, config: RunConfig, usual: Columns
 ) -> list[tuple[str, ...]]:
-    """The texts of each row, from the columns that a file's would be taken from."""
+    """Return the texts of each row, from the columns that a file's would be taken from."""
     with in_memory.as_sources(table=table) as (source,):
         parts = Inputs(layout, source, config.data, usual).parts()
         rows = [row.texts for part in parts for row in part]

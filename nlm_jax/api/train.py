@@ -1,49 +1,53 @@
-"""`train`: from a task and a file to a finished run folder."""
+"""The road from a file to a model: its batches, `fit` by a recipe, and the saved `Model`."""
 
 import gc
 import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 from flax import nnx
 from jax.sharding import Mesh
 
 from nlm_jax import console, heap, hub, in_memory
 from nlm_jax.api.model import Data, Model, checked, load
-from nlm_jax.api.resume import as_inherited, settle
 from nlm_jax.config.architecture import OF_TRAINING, NetworkConfig
 from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import Overrides, RunConfig
 from nlm_jax.config.settings import Settings, apply, given
-from nlm_jax.errors import NlmError, listing
+from nlm_jax.config.stored import NEW_RUN, ResumeState
+from nlm_jax.errors import NlmError
 from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.export.card import CARD, model_card
-from nlm_jax.files import atomically, user_path, write_json, write_text
-from nlm_jax.hub.adapter_export import write_adapter
+from nlm_jax.files import atomically, user_path, write_text
 from nlm_jax.layers import Attention
-from nlm_jax.parameters import count_parameters, join_parameters, split_parameters
-from nlm_jax.planning.device_settings import kernel_for
-from nlm_jax.planning.preparation import applicable_settings, prepare
+from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.planning import plan as planning
+from nlm_jax.planning.defaults import resolve_config
+from nlm_jax.planning.device_settings import fitted, matrix_dtype
+from nlm_jax.planning.preparation import applicable_settings, check_settings
+from nlm_jax.planning.resolved import ResolvedRun
+from nlm_jax.recipes import adaptive, plain
 from nlm_jax.runtime import hardware, hosts
 from nlm_jax.runtime.sharding import make_mesh
-from nlm_jax.tasks.base.job import Job, matrix_dtype
+from nlm_jax.tasks import task_of
+from nlm_jax.tasks.batches import PackedBatches
 from nlm_jax.tasks.custom import CustomTask, TextTask
-from nlm_jax.training.environment import environment
-from nlm_jax.training.optimizers import Optimizer
-from nlm_jax.training.run_folder import RunFolder
-from nlm_jax.training.tracking import Meter, Tracker
-from nlm_jax.training.trainer import Progress, run_training
+from nlm_jax.tasks.heads import HeadTask
+from nlm_jax.tasks.task import EvalResults, Task, TrainingData, Writer
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.training.interface import Batches, Loss, Optimizer, Tracker
+from nlm_jax.training.run import Run
 
 
 def train(
     task: str | Path | TextTask,
     *,
-    model: str | Path | NetworkConfig | None = None,
+    model: str | Path | NetworkConfig | nnx.Module | None = None,
+    tokenizer: Tokenizer | None = None,
+    loss: Loss | None = None,
     data: Data | None = None,
     eval_data: Data | None = None,
     out: str | Path | None = None,
@@ -62,7 +66,9 @@ def train(
     - `task` is a task's name, such as "classify" or "lm", the path of a TOML experiment file, or an
       instance of your own `TextTask`.
     - `model` is the model to start from: a Hugging Face name, a model or run folder, a preset's
-      name, or a config such as `TransformerConfig`. Each task has a default.
+      name, a config such as `TransformerConfig`, or an NNX module. Each task has a default.
+    - `tokenizer` goes with a module. For a preset or a config, it saves training a new one.
+    - `loss` replaces the task's loss in training, and is as in `fit`.
     - `data` is the training data: a path, a glob, a list of those, or a table in memory such as a
       DataFrame.
     - `eval_data` is the validation data, in the same forms. Without it, the run is scored on
@@ -80,16 +86,58 @@ def train(
     `KeyboardInterrupt`.
     """
     custom, task = (None, task) if isinstance(task, str | Path) else (task, CustomTask.name)
-    code = Overrides(custom, attention, feed_forward, norm, optimizer)
+    code = Overrides(
+        custom, attention, feed_forward, norm, optimizer, tokenizer=tokenizer, loss=loss
+    )
     arguments: dict[str, Any] = {"model.name": model}
     if isinstance(model, NetworkConfig):
         code, arguments = _with_network(code, model)
+    elif isinstance(model, nnx.Module):
+        code, arguments = code._replace(module=model), {}
     code = checked(code)
     with in_memory.as_sources(data=data, eval_data=eval_data) as (source, eval_source):
         arguments |= {"data.train": source, "data.eval": eval_source}
         arguments |= {"data.text": text, "data.label": label}
         config = replace(configured(task, data_root, arguments, settings or {}), code=code)
         return train_config(config, user_path(out or _usual_folder(task, config)), trackers)
+
+
+def batches(
+    task: str | TextTask,
+    data: Data,
+    tokenizer: Tokenizer | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+) -> Batches:
+    """Return the batches that `train` would use, as a function of the step, for `fit`.
+
+    A batch is a dict of the module's `inputs`, the `targets`, and the `weights` of their losses.
+    As in `train`, a part of the data is held out, unless `data.eval_share` is 0.
+
+    - `task` and `data` are as in `train`.
+    - `tokenizer` turns the texts into ids. Without it, the model that `model.name` names in the
+      settings, or the task's default model, gives the tokenizer.
+    - `settings` are as in `train`, such as `data.max_length`, `train.batch_size` and `train.seed`.
+    """
+    custom, name = (None, task) if isinstance(task, str) else (task, CustomTask.name)
+    config = RunConfig(name, code=checked(Overrides(custom, tokenizer=tokenizer)))
+    with in_memory.as_sources(data=data) as (source,):
+        config = apply(apply(config, {"data.train": source}), settings or {})
+        if tokenizer and config.model.name is None:
+            config = apply(config, {"model.name": task_of(config).usual_preset})
+        found = prepared(config)
+    mesh, devices = make_mesh(**vars(config.mesh)), hardware.present_devices()
+    config, _ = fitted(resolve_config(config, found, mesh, devices), found, mesh, devices)
+    planned = ResolvedRun(config, found, mesh).batches
+    # The module and the mesh that they will be used with are not known here.
+    if isinstance(planned, PackedBatches):
+        return replace(planned, host_mesh=None, work=planned.work._replace(flops=None))
+    return planned
+
+
+def plan(config: RunConfig, devices: str | None = None) -> planning.Planned:
+    """Work out what `train` would do with a config, without allocating its model."""
+    return planning.plan(config, prepared(config) if config.data.train else None, devices)
 
 
 def _usual_folder(task: str | Path, config: RunConfig) -> Path:
@@ -125,173 +173,144 @@ def configured(
     return apply(apply(config, given(arguments)), settings)
 
 
+def prepared(config: RunConfig, resume: ResumeState = NEW_RUN) -> TrainingData:
+    """Check the settings, read and encode the data, and open the base model."""
+    check_settings(config)
+    task = task_of(config)
+    data = _recipe(task).prepare(task, config, resume)
+    fingerprints = dict(data.fingerprints)
+    if "model.name" not in fingerprints:
+        fingerprints["model.name"] = data.spec.fingerprint()
+    return replace(data, fingerprints=fingerprints)
+
+
+def _recipe(task: Task) -> Any:
+    return adaptive if isinstance(task, HeadTask) else plain
+
+
 def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ()) -> Model:
-    hosts.join()
-    with RunFolder(out) as run, hardware.advice_on_memory():
-        with hosts.first_goes_first():  # since training a tokenizer twice may give other ids
-            config, stored, parent = as_inherited(config, run)
-            mesh, tokenizer = (
-                make_mesh(**vars(config.mesh)),
-                (parent.run if parent else run).tokenizer,
-            )
-            job = prepare(config, tokenizer, stored)
-            asked = config
-            config, record = settle(asked, job, mesh, stored, run, parent)
-            record |= environment(mesh)
-            if stored and config.train.steps != stored["train"]["steps"]:
-                if not job.start.is_trained:
-                    _check_tokenizer(run)
-                run.reopen()
-            has_finished = run.results.exists()
-            if not (has_finished or job.start.is_trained or run.tokenizer.exists()):
-                _check_tokenizer(parent.run if parent else run)
-                run.write_config(record)
-                with atomically(run.tokenizer) as draft:
-                    job.start.tokenizer.save(draft)
-                run.publish()
-        if has_finished:
-            console.say(f"{run.name} has finished already, and is left as it is.")
-        else:
-            console.say("\n".join(job.describe()))
-            for warning in job.warnings():
-                console.warn(warning)
-            console.say(_about_attention(asked, config, job))
-            train = config.train
-            hosts.check_alike(train.attention_kernel, train.accumulate, train.rematerialize)
-            progress = _train(config, record, job, mesh, run, trackers)
-            gc.collect()  # the trainer's arrays, before the model is loaded again
+    """Train, or resume, the run that a config describes."""
+    with Run(out) as run:
+        with hosts.first_goes_first():  # Training a tokenizer twice may give other ids.
+            plan = _begin(run, config)
+        if not run.has_finished:
+            run.on_keep = lambda module, step: _save(plan, module, run.kept(step))
+            module, results_of = _recipe(plan.task).train(plan, run, trackers)
+            _save_the_last(plan, module, run)
+            del module  # Its arrays make room for the saved model, which is the one to score.
+            gc.collect()
             heap.return_freed_memory()
-            _score_and_report(config, record["automatic"], job, progress, mesh, run)
+            saved = _loaded(run.model, plan)
+            scored = saved._loaded(plan.config)._replace(spec=plan.data.spec)
+            run.finish(_report(plan, results_of(scored), saved.labels, run))
     console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
-    return _loaded(run.path, config, job)
+    return _loaded(run.path, plan)
 
 
-def _loaded(path: Path, config: RunConfig, job: Job) -> Model:
-    """In float32, unless the run has kept a writer's base in bfloat16: it may fit in no more."""
-    is_halved = matrix_dtype(job.start, config) == config.train.precision == "bfloat16"
-    options: Any = config.code.of_the_model() | {"settings": {"mesh": vars(config.mesh)}}
-    with console.quietly():  # Whatever is odd about the folder was said of the starting model.
-        return load(
-            path,
-            precision="bfloat16" if is_halved and job.task.writes_text else "float32",
-            **options,
-        )
+def _begin(run: Run, asked: RunConfig) -> ResolvedRun:
+    """Read the data, resolve each setting once, and begin the run or go on with the stored one."""
+    asked = run.inherit(asked)
+    resume, devices = run.resume_state, hardware.present_devices()
+    mesh: Mesh = make_mesh(**vars(asked.mesh))
+    data = prepared(asked, resume)
+    config = resolve_config(asked, data, mesh, devices, resume.stored)
+    config = run.check(config, data.fingerprints)
+    on_these_devices = resume.stored if run.has_checkpoints() else None
+    config, about_attention = fitted(config, data, mesh, devices, on_these_devices)
 
-
-def _train(
-    config: RunConfig,
-    record: dict[str, Any],
-    job: Job,
-    mesh: Mesh,
-    run: RunFolder,
-    trackers: Sequence[Tracker],
-) -> Progress:
-    """Train, and save the model that is kept."""
-    job.start = hub.pinned(job.start, job.rereads_weights)
-    model, train = job.set_up(config, mesh), config.train
-    schedule = job.schedule()
-    if new := sorted(job.new_parameters):
-        console.say(f"New parameters of your classes: {listing(new)}.")
-    batch = f"{train.batch_size} examples" if train.batch_size else f"{train.batch_tokens:,} tokens"
-    rate = f"at a learning rate of {config.optim.lr:g}" if config.optim.lr else "by your optimizer"
-    console.say(
-        f"{'Fine-tuning' if job.start.is_trained else 'Training'} {config.model.name} "
-        f"({count_parameters(model):,} parameters, a vocabulary of "
-        f"{job.start.tokenizer.vocab_size:,}) for "
-        f"{schedule.steps:,} steps of {batch}, {rate}, "
-        f"in {train.precision} on {hardware.describe_devices(mesh)}"
+    spec = data.spec
+    has_own_tokenizer = not (spec.is_trained or config.code.tokenizer)
+    is_over = run.results.exists() and config.train.steps == run.stored_steps()
+    if has_own_tokenizer and not is_over:
+        _check_tokenizer(run)
+    run.begin(
+        config, revision=spec.revision, history=spec.history, devices=hardware.record_of(mesh)
     )
-    run.write_config(record)
-    job.record_examples(run)
-    run.publish()
-
-    def save(path: Path, model: nnx.Module) -> None:
-        graph, parameters = split_parameters(model)
-        hosts.on_the_first(lambda some: job.save(path, join_parameters(graph, some)), parameters)
-
-    def keep(model: nnx.Module, step: int) -> None:
-        run.kept(step).parent.mkdir(exist_ok=True)
-        save(run.kept(step), model)
-
-    meter, finish = _meter(config, job, mesh), partial(job.finish, run)
-    model, progress, updates = run_training(
-        model, job, schedule, mesh, run, meter, trackers, finish, keep
-    )
-    save(run.model, model)
-    # RUN@STEP is to be one model, and this one may have been calibrated since it was kept.
-    step = progress.best_step or progress.step
-    if hosts.is_first() and run.kept(step).exists():
-        with atomically(run.kept(step)) as draft:
-            shutil.copytree(run.model, draft)
-    if updates and job.start.weights and hosts.is_first():
-        write_adapter(run.adapter, run.model, job.start, updates, train.lora_alpha)
-    run.share()
-    return progress
+    if run.has_finished:
+        return ResolvedRun(config, data, mesh)
+    if has_own_tokenizer and not run.tokenizer.exists():
+        run.store_config()
+        with atomically(run.tokenizer) as draft:
+            spec.tokenizer.save(draft)
+        run.publish()
+    console.say("\n".join(data.notes))
+    for warning in data.warnings:
+        console.warn(warning)
+    if about_attention:
+        console.say(about_attention)
+    return ResolvedRun(config, replace(data, spec=hub.pinned(spec, data.rereads_weights)), mesh)
 
 
-def _about_attention(asked: RunConfig, config: RunConfig, job: Job) -> str:
-    stated = apply(config, {"train.attention_kernel": asked.train.attention_kernel})
-    choice = kernel_for(stated, job.start, hardware.present_devices(), job.load(config).texts)
-    if asked.model.attention_dropout is None and config.model.attention_dropout == 0:
-        return f"{choice.describe()} Attention dropout is off, for a fused kernel's sake."
-    return choice.describe()
-
-
-def _meter(config: RunConfig, job: Job, mesh: Mesh) -> Meter:
-    known = hardware.present_devices().peak_flops
-    each = known or hardware.measured_flops(config.train.precision)
-    # Simulated devices share the cores that the measurement had to itself.
-    return Meter(
-        job.work(), each * (jax.process_count() if jax.default_backend() == "cpu" else mesh.size)
-    )
-
-
-def _check_tokenizer(run: RunFolder) -> None:
-    """Training a tokenizer twice need not give the same ids, so a resumed run reads its own."""
-    if run.has_checkpoints() and not run.tokenizer.exists():
+def _check_tokenizer(run: Run) -> None:
+    """Refuse to go on without the run's own tokenizer, since a new one may have other ids."""
+    source = run.parent.run if run.parent else run
+    if source.has_checkpoints() and not source.tokenizer.exists():
         raise NlmError(
-            f"{run.name}/tokenizer is gone, and the checkpoints are of its tokens.\n"
+            f"{source.name}/tokenizer is gone, and the checkpoints are of its tokens.\n"
             "Put it back, or give a new --out."
         )
 
 
-def _score_and_report(
-    config: RunConfig,
-    automatic: Sequence[str],
-    job: Job,
-    progress: Progress,
-    mesh: Mesh,
-    run: RunFolder,
-) -> None:
-    """Score the model as it was saved, so that `nlm eval` gives the same figures."""
-    from nlm_jax.report.runs import render_report  # Matplotlib is slow to import
+def _save(plan: ResolvedRun, module: nnx.Module, path: Path) -> None:
+    graph, parameters = split_parameters(module)
+    data, dtype = plan.data, plan.config.train.export_dtype
 
-    saved = _loaded(run.model, config, job)
-    results, details, found = job.score(saved._module, progress.examples)
-    warnings = list(found)
-    metric, baseline = str(config.train.metric), results.get("baseline", {})
-    lower = job.task.lower_is_better
-    if metric in baseline and selection_score(metric, results, lower) <= selection_score(
-        metric, baseline, lower
-    ):
-        warnings.append(
-            f"The model's {metric} is no better than a baseline that {details['baseline']}. "
-            "Check the data, leave optim.lr to its default, or train for longer or on more data."
+    def write(gathered: dict[str, Any]) -> None:
+        path.parent.mkdir(exist_ok=True)
+        plan.task.save(data.spec, join_parameters(graph, gathered), path, data.details, dtype)
+
+    hosts.on_the_first(write, parameters)
+
+
+def _save_the_last(plan: ResolvedRun, module: nnx.Module, run: Run) -> None:
+    _save(plan, module, run.model)
+    # RUN@STEP is to be one model, and this one may have been calibrated since it was kept.
+    if hosts.is_first() and run.kept(run.kept_step).exists():
+        with atomically(run.kept(run.kept_step)) as draft:
+            shutil.copytree(run.model, draft)
+    if plan.config.train.lora_rank and plan.data.spec.weights and hosts.is_first():
+        hub.save_adapter(plan.data.spec, module, run.adapter)
+    run.share()
+
+
+def _loaded(path: Path, plan: ResolvedRun) -> Model:
+    """Load in float32, except a generative model whose base stayed in bfloat16 to fit in memory."""
+    config = plan.config
+    is_halved = matrix_dtype(plan.data.spec, config) == config.train.precision == "bfloat16"
+    precision = "bfloat16" if is_halved and isinstance(plan.task, Writer) else "float32"
+    options: Any = config.code.of_the_model() | {"settings": {"mesh": vars(config.mesh)}}
+    with console.quietly():  # Whatever is odd about the folder was said of the base model.
+        return load(path, precision=precision, **options)
+
+
+def _report(
+    plan: ResolvedRun, found: EvalResults, labels: Sequence[str], run: Run
+) -> dict[str, Any]:
+    """Warn if the model has not learned, write the report and the card, and return the results."""
+    from nlm_jax.report.runs import render_report  # Matplotlib is slow to import.
+
+    config, task, metric = plan.config, plan.task, plan.metric
+    results, warnings = found.results | run.summary(), list(found.warnings)
+    if metric in (baseline := results.get("baseline", {})):
+        ours, theirs = (
+            selection_score(metric, s, task.lower_is_better) for s in (results, baseline)
         )
+        if ours <= theirs:
+            warnings.append(
+                f"The model's {metric} is no better than a baseline that "
+                f"{found.for_report['baseline']}. Check the data, leave optim.lr to its default, "
+                "or train for longer or on more data."
+            )
     for warning in warnings:
         console.warn(warning)
-    results |= _meter(config, job, mesh).speeds(progress.examples_per_second) | {
-        "steps": progress.step,
-        "best_step": progress.best_step or progress.step,
-    }
     if hosts.is_first():
-        details |= {"about_data": job.describe(), "warnings": warnings + job.warnings()}
-        details["purpose"] = job.task.purpose or job.task.name
-        settings = applicable_settings(config)
-        write_text(
-            run.report, render_report(config, settings, results, run.metrics.lines(), details)
-        )
-        card = model_card(config, automatic, job.start, saved.labels, results)
+        details = found.for_report | {
+            "about_data": list(plan.data.notes),
+            "warnings": [*warnings, *plan.data.warnings],
+            "purpose": task.purpose or task.name,
+        }
+        settings, log = applicable_settings(config), run.metrics.lines()
+        write_text(run.report, render_report(config, settings, results, log, details))
+        card = model_card(config, run.automatic, plan.data.spec, labels, results)
         write_text(run.model / CARD, card)
-        write_json(run.results, results)
-    run.share()
+    return results

@@ -38,6 +38,9 @@ class ResumeState:
     unwritable_architectures: tuple[str, ...] = ()
 
 
+NEW_RUN = ResumeState()
+
+
 def resume_state(stored: Stored | None, tokenizer: Path) -> ResumeState:
     """Return the rules of a run's format, on which its splits and its order of examples rest."""
     state = ResumeState(stored, tokenizer if tokenizer.exists() else None)

@@ -2,10 +2,14 @@
 
 import dataclasses
 import hashlib
+import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
+
+from flax import nnx
 
 from nlm_jax import console, hub
 from nlm_jax.config.architecture import Family, NetworkConfig, TransformerConfig
@@ -19,6 +23,7 @@ from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.fetch import find_config, find_tokenizer
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.parameters import checksum, split_parameters
 from nlm_jax.tasks.history import history_of
 from nlm_jax.tasks.task import Task
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
@@ -34,6 +39,8 @@ DEFAULT_TOKENIZERS = {
 WORDS_ONLY = ["tokenizer.min_count", "tokenizer.lowercase"]
 NOT_SHAPE = ("name", "dropout", "attention_dropout", "balancing_weight")
 MIN_COUNT = 5  # of a word that gets a vector
+POSITIONS = re.compile(r"(^|[._])(pos|positions?|positional|wpe)($|[._])")  # in a table's name
+USUAL_POSITIONS = 256  # of a user's module that has no such table
 MOST_POSITIONS = 1024  # of a preset, unless data.max_length asks for more
 
 
@@ -54,6 +61,8 @@ def base_model(
     if config.code.module is not None:
         return _of_a_module(task, config)
     name, network = chosen_model(task, config)
+    if network is None and config.code.tokenizer:
+        raise NlmError(f"{name} has a tokenizer of its own.\nLeave out the tokenizer.")
     if network is None:
         return _open_folder(task, config, name, resume.stored)
     if config.code.tokenizer:
@@ -78,7 +87,53 @@ def base_model(
     if config.train.next_sentence:  # ModernBERT has no head for that.
         without = ("modernbert", "gemma3_text")
     start = _preset(name, network, task.family, tokenizer, may_reorder, without)
-    return dataclasses.replace(start, config=start.config.with_classes(config.code.replacements))
+    start = dataclasses.replace(start, config=start.config.with_classes(config.code.replacements))
+    return _with_digest(start, tokenizer.behaviour()) if config.code.tokenizer else start
+
+
+def _of_a_module(task: Task, config: RunConfig) -> ModelSpec:
+    """Describe a user's module. A resumed run must be given the same shapes and tokenizer."""
+    code, module = config.code, config.code.module
+    if code.tokenizer is None:
+        raise NlmError("A module needs its tokenizer.\nGive train a tokenizer too.")
+    shape = [f"model.{key}" for key in given(vars(config.model)) if key not in NOT_SHAPE]
+    shape += [f"tokenizer.{key}" for key in given(vars(config.tokenizer))]
+    if fixed := [*shape, *code.replacements]:
+        raise NlmError(f"A module is trained as it is built.\nLeave out {listing(fixed)}.")
+    spec = module_spec(module, code.tokenizer, task, config.data.max_length)
+    arrays = sorted(split_parameters(module)[1].items())
+    parts = [(name, array.shape) for name, array in arrays], code.tokenizer.behaviour()
+    # Training moves the scales of the norms, which start at 1.
+    scales = (array for name, array in arrays if name.endswith("scale"))
+    is_trained = any(bool((scale != scale.ravel()[0]).any()) for scale in scales)
+    if config.train.lora_rank or config.train.freeze:  # The frozen values are in no checkpoint.
+        parts += (checksum(dict(arrays)),)  # type: ignore[assignment]
+    return _with_digest(dataclasses.replace(spec, is_trained=is_trained), parts)
+
+
+def _with_digest(spec: ModelSpec, parts: object) -> ModelSpec:
+    digest = hashlib.sha256(json.dumps([spec.name, parts], sort_keys=True).encode()).hexdigest()
+    return dataclasses.replace(spec, fixed_fingerprint=digest)
+
+
+def module_spec(
+    module: nnx.Module,
+    tokenizer: Tokenizer,
+    task: Task,
+    max_length: int | None,
+    labels: tuple[str, ...] = (),
+) -> ModelSpec:
+    """Describe any module. One of the user's own class reads as many tokens as it has positions."""
+    arrays = split_parameters(module)[1]
+    tables = [a.shape[-2] for n, a in arrays.items() if a.ndim > 1 and POSITIONS.search(n)]
+    positions = max_length or min(tables, default=USUAL_POSITIONS)
+    spec = hub.spec_of(module, tokenizer, task.name, labels, max_positions=positions)
+    if spec.config.family != task.family:
+        raise NlmError(
+            f"{spec.name} is of the {spec.config.family} family, but {task.name} is for the "
+            f"{task.family} family.\nGive such a module, or another task."
+        )
+    return spec
 
 
 def _open_folder(

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from nlm_jax import console, hub
 from nlm_jax.arguments import paired
 from nlm_jax.config.architecture import Family, NetworkConfig
+from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.batching.order import Order
@@ -135,6 +136,11 @@ class Task:
     exported_output: ClassVar[str | None] = "embeddings"  # of an encoder in ONNX
     has_classes: ClassVar[bool] = False  # whose names are the model's labels
     input_layout: ClassVar[InputLayout] = InputLayout()  # of the files that it predicts for
+
+    @property
+    def usual_preset(self) -> str:
+        """The preset that stands for a user's module, where only its tokenizer is known."""
+        return self.default_model if self.default_model in ALL_PRESETS else "bert-tiny"
 
     def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Any:
         """Read a file to train or score on, as a `Reading`. The `usual` columns are tried first."""

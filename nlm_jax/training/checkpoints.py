@@ -16,9 +16,8 @@ from orbax.checkpoint import checkpoint_managers as policies
 
 from nlm_jax import console
 from nlm_jax.errors import TrainingError, first_line
-from nlm_jax.parameters import Parameters
+from nlm_jax.parameters import Parameters, checksum
 from nlm_jax.runtime import hosts
-from nlm_jax.training.partition import checksum
 from nlm_jax.training.step import State
 
 SUMS = "checksums"  # in `progress`. Orbax would not notice a changed byte in an array

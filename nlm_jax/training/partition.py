@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.filterlib import Filter, to_predicate
 from jax.sharding import Mesh
-from jaxtyping import Array, UInt32
 
 from nlm_jax.config.run import TrainConfig
 from nlm_jax.errors import NlmError
@@ -23,6 +22,7 @@ from nlm_jax.parameters import (
     LowRank,
     Parameters,
     buffer_names,
+    checksum,
     dotted,
     is_matrix,
     join_parameters,
@@ -204,16 +204,3 @@ def _factors(base: Parameters, rank: int, config: TrainConfig) -> Parameters:
         return factors
 
     return jax.eval_shape(draw) if isinstance(base[adapted[0]], jax.ShapeDtypeStruct) else draw()
-
-
-def checksum(arrays: Parameters) -> int:
-    """Sum the arrays' bits as 32-bit words, which gives the same number on any mesh."""
-    # Hosts that ran several sums in different orders would wait for each other.
-    return sum(int(_sum_of_words(array).block_until_ready()) for array in arrays.values()) % 2**32
-
-
-@jax.jit
-def _sum_of_words(array: Array) -> UInt32[Array, ""]:
-    array = array.astype(jnp.uint8) if array.dtype == bool else array
-    words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.itemsize, 4)}")
-    return words.sum(dtype=jnp.uint32)

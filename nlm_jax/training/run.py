@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from nlm_jax import __version__, console
+from nlm_jax import console
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import KEYS, as_settings, as_tables, automatic_settings, flatten
 from nlm_jax.config.stored import DIVIDING, ResumeState, Stored, as_begun, resume_state
@@ -22,6 +22,7 @@ from nlm_jax.training.changes import Parent, check_resume, inherited
 from nlm_jax.training.event_files import tensorboard
 from nlm_jax.training.interface import Tracker
 from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.version import __version__
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "tokenizers", "numpy")
 # These say where and how to read. What they lead to is compared instead, by its fingerprint.

@@ -195,6 +195,11 @@ class RunFolder:
         check_format(self._config, stored)
         return upgraded(stored)
 
+    def stored_steps(self) -> int | None:
+        """Return the number of steps that config.json asks for."""
+        stored = self.stored_config()
+        return stored["train"]["steps"] if stored else None
+
     def write_config(self, config: dict[str, Any]) -> None:
         if hosts.is_first():
             write_json(self._config, {"format_version": FORMAT_VERSION} | config)
