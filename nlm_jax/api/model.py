@@ -130,7 +130,7 @@ def checked(code: Overrides) -> Overrides:
         raise NlmError(f"The tokenizer is {code.tokenizer!r}.\nGive a tokenizers.Tokenizer.")
     if not (code.loss is None or callable(code.loss)):
         raise NlmError(
-            f"The loss is {code.loss!r}.\nGive a function of a module, a batch and a key."
+            f"The loss is {code.loss!r}.\nGive a function of module, batch and key."
         )
     for part, kind in code.replacements.items():
         base, name = (
