@@ -1,23 +1,21 @@
 """The settings of a run. None means "work it out"; docs/commands.md explains each key."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple
+from dataclasses import dataclass, field, fields
+from types import UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AfterValidator, Field
 
 from nlm_jax.config.architecture import (
     REPLACEABLE,
-    Activation,
-    Cell,
     Kernel,
     NetworkConfig,
-    NormKind,
-    PositionKind,
     Precision,
     Rematerialize,
+    TransformerConfig,
 )
-from nlm_jax.config.networks import AttentionStyle, Score
+from nlm_jax.config.networks import Seq2SeqConfig
 
 EVAL_SHARE = 0.1  # of the data, where some is held out
 FOLDS = 5  # of cross-validation
@@ -63,59 +61,41 @@ Pattern = Annotated[
 ]
 
 
+# The fields of the network configs that a setting can change in a preset.
+_SHAPE = """
+    layers width heads key_value_heads window layer_types feed_forward_width activation gated norm
+    norm_first positions max_positions rotary_base local_rotary_base relative_buckets
+    relative_distance head_width biases scale_scores norm_epsilon embedding_norm token_types
+    scale_embeddings tied_output scale_output output_bias attention_output_bias score_width qk_norm
+    experts experts_per_token normalize_routing norm_bias output_norms first_attention_norm
+    embedding_width absolute_positions decoder_layers decoder_heads decoder_feed_forward_width
+    decoder_embeddings cell bidirectional attention score
+"""
+
+
+def _with_shape_fields(section: type) -> type:
+    """Add an optional field for each name in `_SHAPE`, typed as in its network's config."""
+    kinds = {own.name: own.type for own in fields(Seq2SeqConfig) + fields(TransformerConfig)}
+    kinds |= {"token_types": Natural, "norm_epsilon": Share, "layer_types": tuple[str, ...]}
+    bounded: dict[Any, Any] = {int: Count, float: Positive}
+    for name in _SHAPE.split():
+        kind = get_args(kinds[name])[0] if isinstance(kinds[name], UnionType) else kinds[name]
+        section.__annotations__[name] = bounded.get(kind, kind) | None
+        setattr(section, name, None)
+    return section
+
+
 @dataclass(frozen=True)
+@_with_shape_fields
 class ModelConfig:
     name: str | None = None
     dropout: Share | None = None
     attention_dropout: Share | None = None
     balancing_weight: NonNegative | None = None
-    # The rest change a preset's shape.
-    layers: Count | None = None
-    width: Count | None = None
-    heads: Count | None = None
-    key_value_heads: Count | None = None
-    window: Count | None = None
-    layer_types: tuple[str, ...] | None = None
-    feed_forward_width: Count | None = None
-    activation: Activation | None = None
-    gated: bool | None = None
-    norm: NormKind | None = None
-    norm_first: bool | None = None
-    positions: PositionKind | None = None
-    max_positions: Count | None = None
-    rotary_base: Positive | None = None
-    local_rotary_base: Positive | None = None
-    relative_buckets: Count | None = None
-    relative_distance: Count | None = None
-    head_width: Count | None = None
-    biases: bool | None = None
-    scale_scores: bool | None = None
-    norm_epsilon: Share | None = None
-    embedding_norm: bool | None = None
-    token_types: Natural | None = None
-    scale_embeddings: bool | None = None
-    tied_output: bool | None = None
-    scale_output: bool | None = None
-    output_bias: bool | None = None
-    attention_output_bias: bool | None = None
-    score_width: Count | None = None
-    qk_norm: bool | None = None
-    experts: Count | None = None
-    experts_per_token: Count | None = None
-    normalize_routing: bool | None = None
-    norm_bias: bool | None = None
-    output_norms: bool | None = None
-    first_attention_norm: bool | None = None
-    embedding_width: Count | None = None
-    absolute_positions: bool | None = None
-    decoder_layers: Count | None = None
-    decoder_heads: Count | None = None
-    decoder_feed_forward_width: Count | None = None
-    decoder_embeddings: bool | None = None
-    cell: Cell | None = None
-    bidirectional: bool | None = None
-    attention: AttentionStyle | None = None
-    score: Score | None = None
+
+    if TYPE_CHECKING:  # A type checker cannot see the fields that the decorator adds.
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 @dataclass(frozen=True)
