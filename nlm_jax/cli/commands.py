@@ -8,18 +8,13 @@ from typing import Annotated
 import typer
 
 from nlm_jax import __version__, console, heap
-from nlm_jax.cli import (
-    checking,
-    options,
-    printing,
-    research,
-    shipping,
-    startup,
-    teaching,
-    tokenizer,
-)
-from nlm_jax.errors import NlmError
+from nlm_jax.cli import options, printing, research, startup, teaching, tokenizer
+from nlm_jax.config.settings import Settings
+from nlm_jax.errors import NlmError, excerpts
+from nlm_jax.files import to_json
 from nlm_jax.tasks import task_named
+
+SUSPECTS_SHOWN = 10
 
 app = typer.Typer(
     help="Train and run Transformer models on JAX.",
@@ -29,9 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.add_typer(shipping.app)
 app.add_typer(research.app)
-app.add_typer(checking.app)
 app.add_typer(teaching.app)
 app.add_typer(tokenizer.app, name="tokenizer")
 
@@ -39,8 +32,8 @@ app.add_typer(tokenizer.app, name="tokenizer")
 def main() -> None:
     startup.restart_in_utf8()
     startup.prepare()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Results are in UTF-8, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     app(prog_name="nlm")
 
 
@@ -59,32 +52,31 @@ def _root(
     pass
 
 
-@app.command(epilog="Example: nlm demo --out runs/demo")
+@options.command(app, "nlm demo --out runs/demo")
 def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")] = Path("runs/demo"),
     model: Annotated[
         str | None, typer.Option("--model", metavar="MODEL", help="Another encoder, or its folder.")
     ] = None,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Fine-tune a small encoder on bundled, model-labelled reviews, and classify two sentences."""
-    with printing.short_errors(debug):
-        from nlm_jax.api import prediction
-        from nlm_jax.api.demo import SENTENCES, train_demo
+    from nlm_jax.api import prediction
+    from nlm_jax.api.demo import SENTENCES, train_demo
 
-        heap.tune_for_training()
-        trained = train_demo(out, model)
-        show = printing.printer(trained._task.format_predictions, as_json)
-        prediction.predict(trained, prediction.typed(SENTENCES), None, show)
-        console.say(f'Try your own: nlm predict {out} "A slow start, but what an ending"')
+    heap.tune_for_training()
+    trained = train_demo(out, model)
+    show = printing.printer(trained._task.format_predictions, as_json)
+    prediction.predict(trained, prediction.typed(SENTENCES), None, show)
+    console.say(f'Try your own: nlm predict {out} "A slow start, but what an ending"')
 
 
-@app.command(
-    epilog="Example: nlm train classify --data reviews.csv --out runs/reviews --set optim.lr=1e-4"
+@options.command(
+    app,
+    "nlm train classify --data reviews.csv --out runs/reviews --set optim.lr=1e-4",
+    options.FOR_TRAINING,
 )
 def train(
-    context: typer.Context,
     task: options.Task,
     model: options.Start = None,
     data: options.Data = None,
@@ -97,96 +89,63 @@ def train(
         typer.Option("--from", metavar="RUN@STEP", help="Go on from that run's checkpoint."),
     ] = None,
     data_root: options.DataRoot = None,
-    text: options.Text = None,
-    label: options.Label = None,
-    group: options.Group = None,
-    skip_bad_rows: options.SkipBadRows = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    header: options.Header = None,
-    quoted: options.Quoted = None,
-    decimal: options.Decimal = None,
-    assignments: options.Set = None,
+    *,
+    settings: Settings,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Fine-tune a model, or train one from nothing but text."""
-    with printing.short_errors(debug):
-        from nlm_jax.api import run
+    from nlm_jax.api import run
 
-        heap.tune_for_training()
-        trained = run.train(
-            task,
-            model=model,
-            data=options.source_from(data),
-            eval_data=options.source_from(eval_data),
-            out=out,
-            settings=options.settings_from(context),
-            data_root=data_root,
-        )
-        if not console.is_quiet():
-            printing.print_metrics(trained.results or {}, as_json)
+    heap.tune_for_training()
+    trained = run.train(
+        task,
+        model=model,
+        data=options.source_from(data),
+        eval_data=options.source_from(eval_data),
+        out=out,
+        settings=settings,
+        data_root=data_root,
+    )
+    if not console.is_quiet():
+        printing.print_metrics(trained.results or {}, as_json)
 
 
-@app.command(epilog="Example: nlm data classify reviews.csv")
+@options.command(app, "nlm data classify reviews.csv", options.FOR_TRAINING)
 def data(
-    context: typer.Context,
     task: Annotated[str, typer.Argument(metavar="TASK", help=f"{options.TASKS}.")],
     source: Annotated[list[str], typer.Argument(metavar="SOURCE", help=options.SOURCE)],
-    text: options.Text = None,
-    label: options.Label = None,
-    group: options.Group = None,
-    skip_bad_rows: options.SkipBadRows = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    header: options.Header = None,
-    quoted: options.Quoted = None,
-    decimal: options.Decimal = None,
-    assignments: options.Set = None,
+    *,
+    settings: Settings,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Show what a file reads as, and how it was read."""
-    with printing.short_errors(debug):
-        from nlm_jax.api.inspection import inspect
+    from nlm_jax.api.inspection import inspect
 
-        reading, summary = inspect(
-            named := task_named(task), tuple(source), options.settings_from(context)
-        )
-        printing.print_summary(reading.describe(), summary, named.format_label, as_json)
+    named = task_named(task)
+    reading, summary = inspect(named, tuple(source), settings)
+    printing.print_summary(reading.describe(), summary, named.format_label, as_json)
 
 
-@app.command("eval", epilog="Example: nlm eval runs/reviews --data test.csv")
+@options.command(app, "nlm eval runs/reviews --data test.csv", options.FOR_SCORING, name="eval")
 def evaluate(
-    context: typer.Context,
     model: options.ModelArgument,
     data: Annotated[list[str], typer.Option(metavar="SOURCE", help=options.SOURCE)],
     labels: options.Labels = None,
     min_confidence: options.MinConfidence = None,
     precision: options.Precision = "float32",
-    text: options.Text = None,
-    label: options.Label = None,
-    skip_bad_rows: options.SkipBadRows = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    header: options.Header = None,
-    quoted: options.Quoted = None,
-    decimal: options.Decimal = None,
-    assignments: options.Set = None,
+    *,
+    settings: Settings,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Score a model on a file."""
-    with printing.short_errors(debug):
-        from nlm_jax.api.model import load
+    from nlm_jax.api.model import load
 
-        loaded = load(model, precision=precision, settings=options.settings_from(context))
-        printing.print_metrics(loaded.evaluate(data), as_json)
+    loaded = load(model, precision=precision, settings=settings)
+    printing.print_metrics(loaded.evaluate(data), as_json)
 
 
-@app.command(epilog='Example: nlm predict runs/reviews "This movie is great"')
+@options.command(app, 'nlm predict runs/reviews "This movie is great"', options.FOR_TEXTS)
 def predict(
-    context: typer.Context,
     model: options.ModelArgument,
     texts: options.Texts = None,
     pair: Annotated[
@@ -206,45 +165,38 @@ def predict(
     ] = None,
     overwrite: options.Overwrite = False,
     precision: options.Precision = "float32",
-    text: options.Text = None,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    header: options.Header = None,
-    quoted: options.Quoted = None,
-    assignments: options.Set = None,
+    *,
+    settings: Settings,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Do what the model was trained for on texts, given here or in a file."""
-    with printing.short_errors(debug):
-        if bool(texts) == bool(source) or (source and pair):
-            raise NlmError("Give either texts, with --pair if need be, or a file with --input.")
-        from nlm_jax.api import prediction
-        from nlm_jax.api.model import load
+    if bool(texts) == bool(source) or (source and pair):
+        raise NlmError("Give either texts, with --pair if need be, or a file with --input.")
+    from nlm_jax.api import prediction
+    from nlm_jax.api.model import load
 
-        loaded = load(model, precision=precision, settings=options.settings_from(context))
-        task = loaded._task.for_call(loaded._config)
-        streams = prediction.can_stream(loaded) and not (as_json or output or pair)
-        if streams and texts and len(texts) == 1:
-            prediction.warn_of_file_names(texts)
-            printing.print_stream(loaded.stream(texts[0]))
-            return
-        if source:
-            request = prediction.to_predict_for(loaded, tuple(source))
-        else:
-            request = prediction.typed(texts or [], pair or [], task)
-        file = prediction.Output(output, overwrite) if output else None
-        show = printing.printer(
-            task.format_predictions, as_json, output, loaded._config.decode.explain
-        )
-        prediction.predict(loaded, request, file, show)
-        if output:
-            console.say(f"Wrote {request.rows:,} prediction(s) to {output}")
+    loaded = load(model, precision=precision, settings=settings)
+    task = loaded._task.for_call(loaded._config)
+    streams = prediction.can_stream(loaded) and not (as_json or output or pair)
+    if streams and texts and len(texts) == 1:
+        prediction.warn_of_file_names(texts)
+        printing.print_stream(loaded.stream(texts[0]))
+        return
+    if source:
+        request = prediction.to_predict_for(loaded, tuple(source))
+    else:
+        request = prediction.typed(texts or [], pair or [], task)
+    file = prediction.Output(output, overwrite) if output else None
+    show = printing.printer(task.format_predictions, as_json, output, loaded._config.decode.explain)
+    prediction.predict(loaded, request, file, show)
+    if output:
+        console.say(f"Wrote {request.rows:,} prediction(s) to {output}")
 
 
-@app.command(epilog='Example: nlm embed sentence-transformers/all-MiniLM-L6-v2 "A text" --json')
+@options.command(
+    app, 'nlm embed sentence-transformers/all-MiniLM-L6-v2 "A text" --json', options.FOR_TEXTS
+)
 def embed(
-    context: typer.Context,
     model: options.ModelArgument,
     texts: options.Texts = None,
     source: options.Input = None,
@@ -253,28 +205,86 @@ def embed(
     ] = None,
     overwrite: options.Overwrite = False,
     precision: options.Precision = "float32",
-    text: options.Text = None,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    header: options.Header = None,
-    quoted: options.Quoted = None,
-    assignments: options.Set = None,
+    *,
+    settings: Settings,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Turn texts, given here or in a file, into vectors."""
-    with printing.short_errors(debug):
-        if bool(texts) == bool(source):
-            raise NlmError("Give either texts, or a file with --input.")
-        from nlm_jax.api import prediction
-        from nlm_jax.api.model import load
+    if bool(texts) == bool(source):
+        raise NlmError("Give either texts, or a file with --input.")
+    from nlm_jax.api import prediction
+    from nlm_jax.api.model import load
 
-        loaded = load(model, precision=precision, settings=options.settings_from(context))
-        request = (
-            prediction.to_embed(loaded, tuple(source)) if source else prediction.typed(texts or [])
-        )
-        file = prediction.Output(output, overwrite) if output else None
-        show = printing.printer(prediction.format_vectors, as_json, output)
-        prediction.embed(loaded, request, file, show)
-        if output:
-            console.say(f"Wrote the vectors of {request.rows:,} text(s) to {output}")
+    loaded = load(model, precision=precision, settings=settings)
+    request = (
+        prediction.to_embed(loaded, tuple(source)) if source else prediction.typed(texts or [])
+    )
+    file = prediction.Output(output, overwrite) if output else None
+    show = printing.printer(prediction.format_vectors, as_json, output)
+    prediction.embed(loaded, request, file, show)
+    if output:
+        console.say(f"Wrote the vectors of {request.rows:,} text(s) to {output}")
+
+
+@options.command(app, "nlm audit classify --data reviews.csv --out audit.xlsx", options.FOR_CLASSES)
+def audit(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="classify.")],
+    data: Annotated[list[str], typer.Option(metavar="SOURCE", help="The file to audit.")],
+    model: options.Start = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "--output", metavar="FILE", help="A .csv, .tsv or .xlsx; by default audit.csv."
+        ),
+    ] = None,
+    fine_tune: Annotated[
+        bool, typer.Option("--fine-tune", help="Judge by five fine-tuned models, which is slower.")
+    ] = False,
+    overwrite: options.Overwrite = False,
+    *,
+    settings: Settings,
+    as_json: options.Json = False,
+) -> None:
+    """List the rows whose labels are likely to be wrong, and copies that disagree."""
+    from nlm_jax.api.auditing import audit_labels
+    from nlm_jax.api.run import configured
+
+    heap.tune_for_training()
+    sources = {"model.name": model, "data.train": options.source_from(data)}
+    config = configured(task, None, sources, settings)
+    out = out or (None if as_json else Path("audit.csv"))
+    found = audit_labels(config, fine_tune, out, overwrite)
+    for row in found.suspects if as_json else found.suspects[:SUSPECTS_SHOWN]:
+        texts = excerpts([row[name] for name in ("text", "pair") if name in row])
+        words = "line {line}: {label} -> {suggested}  {score:.2f}  ".format_map(row) + texts
+        printing.show(to_json(row) if as_json else words)
+    copies = sum(bool(row["copies"]) for row in found.suspects)
+    console.say(
+        f"{len(found.suspects):,} of {found.rows:,} rows are suspect, of which {copies:,} have "
+        f"a copy with another label. The judge agrees with {found.agreement:.1%} of the labels."
+        + (f"\nThe suspects are in {out}, worst first." if out else "")
+    )
+
+
+@options.command(app, "nlm export runs/reviews --out shipped --int8")
+def export(
+    model: options.ModelArgument,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantise the weights, to be smaller and faster.")
+    ] = False,
+    *,
+    settings: Settings,
+    as_json: options.Json = False,
+) -> None:
+    """Write a classifier, regressor, tagger or embedder as ONNX, with its tokenizer and labels."""
+    from nlm_jax.api.exporting import export_onnx
+
+    found = export_onnx(model, out, int8, settings)
+    printing.show(
+        to_json(found)
+        if as_json
+        else "Wrote {path} ({megabytes:,.0f} MB), which gives {output}. On the texts that it "
+        "was checked with, its {compared} differ from the model's by at most "
+        "{largest_difference:.2g}.".format_map(found)
+    )

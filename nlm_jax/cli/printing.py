@@ -30,7 +30,7 @@ def short_errors(debug: bool) -> Iterator[None]:
         console.last_words(str(stop))
         raise typer.Exit(stop.exit_code) from None
     except BrokenPipeError:
-        raise  # Typer ends quietly on this, as `nlm ... | head` should
+        raise  # Typer ends quietly on this, as `nlm ... | head` should.
     except Exception as error:
         if debug:
             raise
@@ -75,7 +75,7 @@ def printer(
     output: Path | None = None,
     explains: bool = False,
 ) -> Callable[..., None] | None:
-    """`lines` formats some results. Those that go to a file are printed too only as JSON."""
+    """Return a function that prints results with `lines`, or None if only a file is to get them."""
 
     def printed(examples: Sequence[Sequence[str]], predictions: Sequence[dict[str, Any]]) -> None:
         try:
@@ -94,7 +94,7 @@ def printer(
 
 
 def _print_words(texts: Sequence[str], explained: dict[str, Any]) -> None:
-    """In colour on a terminal, and everywhere as a list of the strongest words."""
+    """Print the strongest words of an explanation, after the shaded text on a terminal."""
     from nlm_jax.inference.explanation import WORD_FIELDS, pieces_of
 
     terminal = Console(highlight=False, soft_wrap=True)
@@ -107,7 +107,7 @@ def _print_words(texts: Sequence[str], explained: dict[str, Any]) -> None:
 
 
 def _shade(share: float) -> str:
-    """Blue is for the answer and orange against it, as in the report."""
+    """Return a style that is blue for the answer and orange against it, as in the report."""
     if abs(share) < 0.05:
         return ""
     colour = (0, 114, 178) if share > 0 else (213, 94, 0)

@@ -1,4 +1,4 @@
-"""The commands for planning experiments, running many, and comparing them."""
+"""The commands for checking a machine, and for planning, running and comparing experiments."""
 
 import os
 from contextlib import ExitStack
@@ -9,19 +9,22 @@ import typer
 
 from nlm_jax import console, heap
 from nlm_jax.cli import options, printing
-from nlm_jax.errors import LESS_MEMORY
+from nlm_jax.config.settings import Settings
+from nlm_jax.errors import LESS_MEMORY, TrainingError
 from nlm_jax.files import to_json, write_text
 from nlm_jax.outputs.replacing import output_file
 
 app = typer.Typer()
 MOST_COLUMNS = 3  # of runs, in a terminal
+CHECK_ROW = "{result:<7} {check:<23} {case:<48} {error:>8} {limit:>6}"
 
 
-@app.command(
-    epilog="Example: nlm plan lm --model llama-3.3-70b --devices 64xh100 --set mesh.fsdp=64"
+@options.command(
+    app,
+    "nlm plan lm --model llama-3.3-70b --devices 64xh100 --set mesh.fsdp=64",
+    options.FOR_SCORING,
 )
 def plan(
-    context: typer.Context,
     task: options.Task,
     model: options.Start = None,
     data: options.Data = None,
@@ -41,72 +44,67 @@ def plan(
     overwrite: options.Overwrite = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="As in train; not used.")] = None,
     data_root: options.DataRoot = None,
-    text: options.Text = None,
-    label: options.Label = None,
-    skip_bad_rows: options.SkipBadRows = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    header: options.Header = None,
-    quoted: options.Quoted = None,
-    decimal: options.Decimal = None,
-    assignments: options.Set = None,
+    *,
+    settings: Settings,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Show a run's settings, sharding, memory and FLOPs, without allocating its model."""
-    with printing.short_errors(debug):
-        if devices:  # The CUDA plug-in would otherwise look for a GPU, and fail to load.
-            os.environ["JAX_PLATFORMS"] = "cpu"
-        from nlm_jax.api.run import configured
-        from nlm_jax.planning import plan as planning
+    if devices:  # The CUDA plug-in would otherwise look for a GPU, and fail to load.
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    from nlm_jax.api.run import configured
+    from nlm_jax.planning import plan as planning
 
-        sources = {"model.name": model, "data.train": options.source_from(data)}
-        sources["data.eval"] = options.source_from(eval_data)
-        config = configured(task, data_root, sources, options.settings_from(context))
-        inputs = [*(data or ()), *(eval_data or ())]
-        files = [hlo, hlo.parent / f"{hlo.stem}.update{hlo.suffix}"] if hlo else []
-        with ExitStack() as outputs:
-            for file in files:
-                outputs.enter_context(output_file(file, [file.suffix.lower()], overwrite, inputs))
-            planned = planning.plan(config, devices)
-            summary = planned.summary()
-            if compiles or hlo:
-                with console.spinner("Compiling the training step"):
-                    summary["compiled"], *programs = planned.compiled()
-                for file, program in zip(files, programs, strict=False):
-                    write_text(file, program)
-        print(to_json(summary) if as_json else _plan_in_words(summary))
+    sources = {"model.name": model, "data.train": options.source_from(data)}
+    sources["data.eval"] = options.source_from(eval_data)
+    config = configured(task, data_root, sources, settings)
+    inputs = [*(data or ()), *(eval_data or ())]
+    files = [hlo, hlo.parent / f"{hlo.stem}.update{hlo.suffix}"] if hlo else []
+    with ExitStack() as outputs:
+        for file in files:
+            outputs.enter_context(output_file(file, [file.suffix.lower()], overwrite, inputs))
+        planned = planning.plan(config, devices)
+        summary = planned.summary()
+        if compiles or hlo:
+            with console.spinner("Compiling the training step"):
+                summary["compiled"], *programs = planned.compiled()
+            for file, program in zip(files, programs, strict=False):
+                write_text(file, program)
+    print(to_json(summary) if as_json else _plan_in_words(summary))
 
 
-@app.command(epilog="Example: nlm sweep rates.toml --out runs/rates")
+@options.command(app, "nlm sweep rates.toml --out runs/rates")
 def sweep(
-    context: typer.Context,
     experiment: Annotated[Path, typer.Argument(metavar="FILE.toml", help="With a sweep table.")],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where the runs go. The same one resumes.")
     ] = None,
     data_root: options.DataRoot = None,
-    assignments: options.Set = None,
+    *,
+    settings: Settings,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Train with each combination of some settings' values, and give means over the seeds."""
-    with printing.short_errors(debug):
-        from nlm_jax.api import sweeping
+    from nlm_jax.api import sweeping
 
-        heap.tune_for_training()
-        rows = sweeping.sweep(experiment, out, options.settings_from(context), data_root)
-        shown = [
-            {key: list(v) if isinstance(v, tuple) else v for key, v in row["settings"].items()}
-            | {"runs": f"{row['runs']}" + f" ({row['diverged']} diverged)" * bool(row["diverged"])}
-            | {name: _mean_and_deviation(**figures) for name, figures in row["metrics"].items()}
-            for row in rows
-        ]
-        if not console.is_quiet():
-            print("\n".join(map(to_json, rows)) if as_json else _table(shown))
+    heap.tune_for_training()
+    rows = sweeping.sweep(experiment, out, settings, data_root)
+    if not console.is_quiet():
+        print("\n".join(map(to_json, rows)) if as_json else _table([*map(_sweep_row, rows)]))
 
 
-@app.command(epilog="Example: nlm compare runs/a runs/b --x tokens --out compare.html")
+def _sweep_row(row: dict[str, Any]) -> dict[str, Any]:
+    shown = {key: list(v) if isinstance(v, tuple) else v for key, v in row["settings"].items()}
+    shown["runs"] = str(row["runs"])
+    if row["diverged"]:
+        shown["runs"] += f" ({row['diverged']} diverged)"
+    for name, score in row["metrics"].items():
+        shown[name] = f"{score['mean']:.4g}"
+        if score["deviation"] is not None:
+            shown[name] += f" ± {score['deviation']:.2g}"
+    return shown
+
+
+@options.command(app, "nlm compare runs/a runs/b --x tokens --out compare.html")
 def compare(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders, or a sweep's.")],
     out: Annotated[
@@ -121,26 +119,21 @@ def compare(
     ] = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Show how runs differ in their settings and results, and draw their curves together."""
-    with printing.short_errors(debug):
-        from nlm_jax.api import comparison
-        from nlm_jax.report.scaling_law import in_words
+    from nlm_jax.api import comparison
+    from nlm_jax.report.scaling_law import in_words
 
-        rows, chosen, metrics, law = comparison.compare(runs, out, overwrite, against, fit)
-        if as_json:
-            print("\n".join(map(to_json, rows + [{"scaling_law": law}] * bool(law))))
-        else:
-            print(
-                _table(
-                    _side_by_side(rows)
-                    if len(rows) <= MOST_COLUMNS
-                    else _one_a_line(rows, chosen, metrics)
-                )
-            )
-            print(f"\n{in_words(law)}\n" if law else "", end="")
-        console.say(f"The curves are in {out}")
+    rows, chosen, metrics, law = comparison.compare(runs, out, overwrite, against, fit)
+    if as_json:
+        print("\n".join(map(to_json, rows)))
+    elif len(rows) <= MOST_COLUMNS:
+        print(_table(_side_by_side(rows)))
+    else:
+        print(_table(_one_a_line(rows, chosen, metrics)))
+    if law:
+        print(to_json({"scaling_law": law}) if as_json else f"\n{in_words(law)}")
+    console.say(f"The curves are in {out}")
 
 
 def _side_by_side(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -152,7 +145,7 @@ def _side_by_side(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _one_a_line(
     rows: list[dict[str, Any]], keys: list[str], metrics: list[str]
 ) -> list[dict[str, Any]]:
-    """A sweep's folders are named by their settings, which are then not said twice."""
+    """Return a row for each run, without its name if that only repeats a sweep's settings."""
     return [
         ({} if all("=" in each["run"] for each in rows) else {"run": row["run"]})
         | {key: row["settings"][key] for key in keys}
@@ -161,24 +154,54 @@ def _one_a_line(
     ]
 
 
-@app.command(epilog="Example: nlm models --json")
-def models(as_json: options.Json = False, debug: options.Debug = False) -> None:
+@options.command(app, "nlm models --json")
+def models(as_json: options.Json = False) -> None:
     """List the architectures that load and the presets, with the tasks that each trains for."""
-    with printing.short_errors(debug):
-        from nlm_jax.api.zoo import zoo
+    from nlm_jax.api.zoo import zoo
 
-        if as_json:
-            print("\n".join(map(to_json, zoo())))
-            return
-        for kind, heading in ("architecture", "model_type"), ("preset", "preset"):
-            rows = (row | {"tasks": " ".join(row["tasks"])} for row in zoo() if row["kind"] == kind)
-            shown = [{heading: row.pop("name")} | row for row in rows if row.pop("kind")]
-            print(_table(shown), end="\n\n")
-        print("Any published or trained model also gives vectors, with nlm embed.")
+    if as_json:
+        print("\n".join(map(to_json, zoo())))
+        return
+    for kind, heading in ("architecture", "model_type"), ("preset", "preset"):
+        rows = (row | {"tasks": " ".join(row["tasks"])} for row in zoo() if row["kind"] == kind)
+        shown = [{heading: row.pop("name")} | row for row in rows if row.pop("kind")]
+        print(_table(shown), end="\n\n")
+    print("Any published or trained model also gives vectors, with nlm embed.")
 
 
-def _mean_and_deviation(mean: float, deviation: float | None) -> str:
-    return f"{mean:.4g}" + ("" if deviation is None else f" ± {deviation:.2g}")
+@options.command(app, "nlm check --json")
+def check(as_json: options.Json = False) -> None:
+    """Check this machine's kernels, training step, resume and decoding against the plain ones."""
+    if (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms:
+        os.environ["JAX_PLATFORMS"] += ",cpu"  # The references are computed there.
+    import jax
+
+    from nlm_jax.api.checks import run_checks
+    from nlm_jax.runtime.hardware import present_devices
+
+    devices = present_devices()
+    console.say(f"Checking {devices.count} x {devices.kind}, with JAX {jax.__version__}.")
+    if devices.platform == "cpu":
+        console.say("JAX sees no GPU or TPU, so no fused kernel is checked.")
+    if not as_json:
+        headings = ("result", "check", "case", "error", "limit")
+        printing.show(CHECK_ROW.format_map({name: name for name in headings}))
+    passed = []
+    for result in run_checks():
+        printing.show(to_json(result) if as_json else _check_in_words(result))
+        passed.append(result["passed"])
+    if failed := passed.count(False):
+        raise TrainingError(f"{failed} of {len(passed)} checks failed.")
+    console.say(f"All {len(passed)} checks passed.")
+
+
+def _check_in_words(result: dict[str, Any]) -> str:
+    shown = {
+        "result": "ok" if result["passed"] else "FAILED",
+        "error": "" if result["error"] is None else f"{result['error']:.1e}",
+    }
+    row = CHECK_ROW.format_map(result | shown)
+    return f"{row}\n        {result['problem']}" if result["problem"] else row
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
@@ -197,33 +220,27 @@ def _cell(value: Any) -> str:
 
 
 def _plan_in_words(plan: dict[str, Any]) -> str:
-    devices, needed = plan["devices"], plan["memory_per_device"]
+    devices = plan["devices"]
     settings = [
         f"  {key} = {value}" for key, value in plan["config"].items() if value not in (None, ())
     ]
-    arrays = [
-        {
-            "parameter": name,
-            "shape": a["shape"],
-            "split over": a["split_over"],
-            "on a device": a["shard"],
-        }
-        | {"whole, since it does not divide by": " or ".join(a["does_not_divide"])}
-        for name, a in plan["sharding"].items()
-    ]
-    if not any(a["does_not_divide"] for a in plan["sharding"].values()):
-        arrays = [dict(list(row.items())[:-1]) for row in arrays]
+    has_whole_arrays = any(array["does_not_divide"] for array in plan["sharding"].values())
+    arrays = []
+    for name, array in plan["sharding"].items():
+        row = {"parameter": name, "shape": array["shape"], "split over": array["split_over"]}
+        row["on a device"] = array["shard"]
+        if has_whole_arrays:
+            row["whole, since it does not divide by"] = " or ".join(array["does_not_divide"])
+        arrays.append(row)
     mesh = ", ".join(f"{axis} {size}" for axis, size in plan["mesh"].items())
     lines = ["Settings:", *settings, "", _table(arrays), ""]
-    lines += [f"Devices: {devices['count']} x {devices['kind']}, with a mesh of {mesh}"]
     lines += [
+        f"Devices: {devices['count']} x {devices['kind']}, with a mesh of {mesh}",
         plan["attention"],
         f"Parameters: {plan['parameters']:,}",
         f"FLOPs a step: {plan['flops_per_step']:.3g}",
     ]
-    how = "estimated"
     if compiled := plan.get("compiled"):
-        needed, how = compiled["memory_per_device"], "by XLA"
         lines += [f"Fused attention in the program: {compiled['attention_kernel'] or 'none'}"]
         for program, field in ("gradients", "collectives"), ("update", "update_collectives"):
             lines += [f"Collectives for the {program}, with what each device hands to them:"]
@@ -231,10 +248,12 @@ def _plan_in_words(plan: dict[str, Any]) -> str:
                 f"  {kind:<18} {each['calls']:6,} calls {each['bytes'] / 1e6:12,.2f} MB"
                 for kind, each in compiled[field].items()
             ] or ["  none"]
-    lines += [f"Memory on each device, {how}:"]
+    needed = (compiled or plan)["memory_per_device"]
+    lines += [f"Memory on each device, {'by XLA' if compiled else 'estimated'}:"]
     lines += [f"  {name:<12} {size / 1e9:10,.3f} GB" for name, size in needed.items()]
     if limit := devices["memory"]:
         fits = needed["total"] <= limit
         lines += [f"That {'fits' if fits else 'does not fit'} in JAX's {limit / 1e9:.0f} GB."]
-        lines += [] if fits else [LESS_MEMORY]
+        if not fits:
+            lines.append(LESS_MEMORY)
     return "\n".join(lines)

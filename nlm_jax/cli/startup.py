@@ -20,17 +20,17 @@ MOST_COMPILED = 2**30  # bytes, beyond which the least recently used programs go
 
 
 def restart_in_utf8() -> None:
-    """The tokenizers and Orbax take every path to be UTF-8, whatever the locale says."""
+    """Restart Python in UTF-8 mode, since the tokenizers and Orbax take paths to be UTF-8."""
     if sys.getfilesystemencoding() == "utf-8":
         return
-    with suppress(UnicodeDecodeError):  # then the arguments really are in the locale's encoding
+    with suppress(UnicodeDecodeError):  # The arguments may really be in the locale's encoding.
         for argument in (str(Path.cwd()), *sys.argv):
             os.fsencode(argument).decode()
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def prepare() -> None:
-    """To be called before JAX is imported."""
+    """Set the process up for a command. Call this before JAX is imported."""
     _keep_compiled_programs()
     if "--debug" not in sys.argv:
         _hide_tracebacks_of_a_failed_save()
@@ -39,7 +39,7 @@ def prepare() -> None:
 
 
 def _hide_tracebacks_of_a_failed_save() -> None:
-    """Orbax prints one for each array that it was writing. Our own message gives the cause."""
+    """Hide the traceback that Orbax prints for each array, since our message gives the cause."""
     usual = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:
@@ -53,12 +53,12 @@ def _hide_tracebacks_of_a_failed_save() -> None:
 
 
 def _keep_compiled_programs() -> None:
-    """So that a second run compiles nothing. JAX reads these variables when it is imported."""
+    """Turn on JAX's compilation cache, by the variables that JAX reads when it is imported."""
     # Only the first host would keep them, and the others might wait for it to compile with them.
     if "JAX_COMPILATION_CACHE_DIR" in os.environ or os.environ.get("NLM_HOSTS"):
         return
     folder = cache_folder() / "compiled" / _processor()
-    with suppress(OSError):  # with nowhere to keep them, each run compiles afresh
+    with suppress(OSError):  # With nowhere to keep them, each run compiles afresh.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
@@ -68,7 +68,7 @@ def _keep_compiled_programs() -> None:
 
 
 def _empty_on_faults(folder: Path) -> None:
-    """JAX would warn of a damaged program at every run. Emptying also makes room on a full disk."""
+    """Empty the cache when JAX warns of a damaged program or a full disk, as it would each run."""
     show = warnings.showwarning
 
     def handle(message: Warning | str, *where: Any, **more: Any) -> None:
@@ -83,7 +83,7 @@ def _empty_on_faults(folder: Path) -> None:
 
 
 def _processor() -> str:
-    """Machines may share a home folder, and one may lack instructions that another has."""
+    """Return a digest of the CPU's features, since unlike machines may share a home folder."""
     info = Path("/proc/cpuinfo")
     features = info.exists() and re.search(r"(?m)^(flags|Features).*", info.read_text("utf-8"))
     kind = f"{platform.machine()} {features[0] if features else ''}"

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from nlm_jax import console
-from nlm_jax.cli import options, printing
+from nlm_jax.cli import options
+from nlm_jax.config.settings import Settings
 from nlm_jax.files import to_json
 
 KINDS = "word, character, bpe, unigram, sentencepiece-bpe, byte-bpe or wordpiece."
@@ -24,9 +25,10 @@ app = typer.Typer(
 )
 
 
-@app.command(epilog="Example: nlm tokenizer train bpe --data book.txt --vocab-size 1000 --out tok")
+@options.command(
+    app, "nlm tokenizer train bpe --data book.txt --vocab-size 1000 --out tok", options.FOR_A_CORPUS
+)
 def train(
-    context: typer.Context,
     kind: Annotated[str, typer.Argument(metavar="KIND", help=KINDS)],
     data: Annotated[
         list[str], typer.Option(metavar="SOURCE", help="A file or a glob; repeatable.")
@@ -36,54 +38,45 @@ def train(
     cross_spaces: Annotated[
         bool, typer.Option("--cross-spaces", help="Let bpe merge across words.")
     ] = False,
-    text: options.Text = None,
-    skip_bad_rows: options.SkipBadRows = False,
-    encoding: options.Encoding = None,
-    assignments: options.Set = None,
+    *,
+    settings: Settings,
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Train a tokenizer. For bpe, print the first merges with their counts."""
-    with printing.short_errors(debug):
-        from nlm_jax.api.tokenizing import TRACE, train_on_files
+    from nlm_jax.api.tokenizing import TRACE, train_on_files
 
-        settings = options.settings_from(context)
-        tokenizer, merges = train_on_files(kind, data, vocab_size, out, cross_spaces, settings)
-        if as_json:
-            print(to_json({"vocab_size": tokenizer.vocab_size, "merges": merges}))
-        else:
-            for number, merge in enumerate(merges[:MERGES_SHOWN], start=1):
-                left, right, token = map(console.visible, (*merge["pair"], merge["token"]))
-                print(
-                    f"{number:>3}  {f'({left}, {right})':<20} {merge['count']:>9,} times  {token}"
-                )
-        trace = f", and every merge in {out / TRACE}" if merges else ""
-        console.say(f"A vocabulary of {tokenizer.vocab_size:,} tokens is in {out}{trace}")
+    tokenizer, merges = train_on_files(kind, data, vocab_size, out, cross_spaces, settings)
+    if as_json:
+        print(to_json({"vocab_size": tokenizer.vocab_size, "merges": merges}))
+    else:
+        for number, merge in enumerate(merges[:MERGES_SHOWN], start=1):
+            left, right, token = map(console.visible, (*merge["pair"], merge["token"]))
+            print(f"{number:>3}  {f'({left}, {right})':<20} {merge['count']:>9,} times  {token}")
+    trace = f", and every merge in {out / TRACE}" if merges else ""
+    console.say(f"A vocabulary of {tokenizer.vocab_size:,} tokens is in {out}{trace}")
 
 
-@app.command(epilog='Example: nlm tokenizer show openai-community/gpt2 "unhappiness"')
+@options.command(app, 'nlm tokenizer show openai-community/gpt2 "unhappiness"')
 def show(
     tokenizer: Annotated[
         str, typer.Argument(metavar="TOKENIZER", help="A tokenizer's folder, or any MODEL.")
     ],
     texts: Annotated[list[str], typer.Argument(metavar="TEXT", help="Texts.")],
     as_json: options.Json = False,
-    debug: options.Debug = False,
 ) -> None:
     """Show the tokens of texts in colour, and their ids."""
-    with printing.short_errors(debug):
-        from nlm_jax.api.tokenizing import split_texts
+    from nlm_jax.api.tokenizing import split_texts
 
-        for split in split_texts(tokenizer, texts):
-            if as_json:
-                print(to_json(split))
-            else:
-                _print_tokens(split["tokens"])
-                print(f"{len(split['ids'])} token(s):", *split["ids"])
+    for split in split_texts(tokenizer, texts):
+        if as_json:
+            print(to_json(split))
+        else:
+            _print_tokens(split["tokens"])
+            print(f"{len(split['ids'])} token(s):", *split["ids"])
 
 
 def _print_tokens(tokens: Sequence[str]) -> None:
-    """Spaces part the tokens too, for where there is no colour."""
+    """Print the tokens in colour, with spaces between them for where there is no colour."""
     coloured = zip(map(console.visible, tokens), itertools.cycle(COLOURS))
     line = Text(" ").join(Text(token, f"black on {colour}") for token, colour in coloured)
     Console().print(line, soft_wrap=True)
