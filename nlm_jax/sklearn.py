@@ -36,7 +36,7 @@ SCORING = {"data.eval", "data.eval_share", "train.folds", "train.keep_best", "tr
 
 
 class _TextEstimator(BaseEstimator):
-    """What the classifier and the regressor share."""
+    """This base holds what the classifier and the regressor share."""
 
     model_: Model
 
@@ -46,7 +46,9 @@ class _TextEstimator(BaseEstimator):
         settings: Mapping[str, Any] | None = None,
         verbose: bool = False,
     ) -> None:
-        self.model, self.settings, self.verbose = model, settings, verbose
+        self.model = model
+        self.settings = settings
+        self.verbose = verbose
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters and return `self`. A name like `settings__optim.lr` sets one setting."""
@@ -59,7 +61,8 @@ class _TextEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.string, tags.input_tags.one_d_array = True, True
+        tags.input_tags.string = True
+        tags.input_tags.one_d_array = True
         tags.input_tags.two_d_array = False
         return tags
 
@@ -128,7 +131,10 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
             labels = [[names[place] for place in np.flatnonzero(row)] for row in flags]
         model = self._trained("classify", _columns(X), labels, usual)
         # Nothing has changed before here, so a fit that fails leaves the estimator as it was.
-        self.model_, self.classes_, self._names, self._label_form = model, classes, names, form
+        self.model_ = model
+        self.classes_ = classes
+        self._names = names
+        self._label_form = form
         return self
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "texts classes"]:
@@ -142,13 +148,15 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """Return each text's class or, for a multi-label classifier, a row of zeros and ones."""
         scores = self.predict_proba(X)
-        return self.classes_[scores.argmax(1)] if self._label_form == "one" else (scores > 0.5) * 1
+        if self._label_form == "one":
+            return self.classes_[scores.argmax(1)]
+        return (scores > 0.5).astype(int)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy. A multi-label prediction counts only if all its labels are right."""
         predicted = self.predict(X)
         y = _without_a_lone_column(y) if self._label_form == "one" else y
-        if _label_form(y) == "lists":  # which may hold a class that training lacked
+        if _label_form(y) == "lists":  # They may hold a class that training lacked.
             chosen = (self.classes_[row > 0] for row in predicted)
             both = MultiLabelBinarizer().fit_transform([*y, *chosen])
             y, predicted = np.split(both, 2)
@@ -196,7 +204,7 @@ def _columns(X: Any) -> list[list[str]]:
 
 
 def _without_a_lone_column(y: Any) -> Any:
-    """A list of one label for every text is a column of classes."""
+    """Turn rows of one label each into a column of classes."""
     if isinstance(y, list | tuple) or getattr(y, "ndim", None) == 1:
         rows = list(_rows(y))
         if rows and all(isinstance(r, list | tuple | np.ndarray) and len(r) == 1 for r in rows):
@@ -220,7 +228,7 @@ def _rows(y: Any) -> Any:
 
 
 def _names(classes: Any, form: str) -> list[str]:
-    """The model has the classes' own names, if a table's cells could hold those as they are."""
+    """Return the classes' own names if a table's cells can hold those, or else numbered ones."""
     names = list(map(str, classes))
     is_plain = all(name and name == tidy(name) for name in names) and len({*names}) == len(names)
     if is_plain and (form == "one" or not are_flags((*names,))):

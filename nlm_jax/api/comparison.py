@@ -44,7 +44,7 @@ def compare(
     against: str = "steps",
     fit: str | None = None,
 ) -> Comparison:
-    """The runs need not have finished. With `fit`, a scaling law in that size is fitted too."""
+    """Compare runs, finished or not. With `fit`, also fit a scaling law in that size."""
     for flag, value, known in ("--x", against, COSTS), ("--fit", fit or SIZES[0], SIZES):
         if value not in known:
             raise NlmError(f"{flag} is {value}. {suggestion(value, known)}")
@@ -72,10 +72,8 @@ def compare(
         figures += _figures(runs, groups, metrics, against)
         with output_file(out, [".html", ".png", ".svg", ".pdf"], overwrite):
             if out.suffix.lower() == ".html":
-                write_text(
-                    out,
-                    render_comparison(rows, figures, scaling_law.in_words(law) if law else None),
-                )
+                finding = scaling_law.in_words(law) if law else None
+                write_text(out, render_comparison(rows, figures, finding))
             elif figures:
                 with atomically(out) as draft:
                     plots.literal(figures[0]).savefig(draft, format=out.suffix[1:], dpi=110)
@@ -85,7 +83,7 @@ def compare(
 
 
 def warn_of_unlike_losses(weights_differ: bool, evaluation_data: Sequence[Any]) -> bool:
-    """Whether the runs' overall losses cannot be compared."""
+    """Warn if the runs' overall losses cannot be compared, and return whether that is so."""
     if are_unlike := weights_differ and not all(evaluation_data):
         console.warn(
             "Each run's overall loss is weighted by its own data.weights, so those cannot be "
@@ -96,14 +94,16 @@ def warn_of_unlike_losses(weights_differ: bool, evaluation_data: Sequence[Any]) 
 
 def _opened(paths: Sequence[Path]) -> list[Run]:
     given = [user_path(path) for path in paths]
-    folders = [path for path in given if not path.is_file()] or given  # a glob finds sweep.json too
+    folders = [path for path in given if not path.is_file()] or given  # A glob finds sweep.json.
     opened = [RunFolder(run).fetched(with_model=False) for run in _with_sweeps_opened(folders)]
     places = [Path(folder.name).resolve() for folder in opened]
-    common, runs = os.path.commonpath([place.parent for place in places]), []
+    common = os.path.commonpath([place.parent for place in places])
+    runs = []
     for folder, place in zip(opened, places, strict=True):
         if (stored := folder.stored_config()) is None:
             raise NlmError(f"{folder.name} is not a run folder.\nGive the --out of nlm train.")
-        name, results = str(place.relative_to(common)), {}
+        name = str(place.relative_to(common))
+        results = {}
         if folder.results.exists():
             results = {
                 k: v for k, v in read_json(folder.results).items() if isinstance(v, int | float)
@@ -124,7 +124,7 @@ def _with_sweeps_opened(folders: Sequence[Path]) -> list[Path]:
 
 
 def _groups(runs: Sequence[Run], keys: Sequence[str]) -> list[tuple[str, ...]]:
-    """What to call each run's curve: by as few settings as tell it from all but its other seeds."""
+    """Name each run's curve by as few settings as tell it from all but its other seeds."""
     names = [key.rpartition(".")[2] for key in keys]
     labels: list[tuple[str, ...]] = [()] * len(runs)
     for key, name in zip(keys, names, strict=True):
@@ -138,11 +138,9 @@ def _groups(runs: Sequence[Run], keys: Sequence[str]) -> list[tuple[str, ...]]:
     seeded = {(label, run.config[SEED]) for label, run in zip(labels, runs, strict=True)}
     is_few = len({*labels}) == len(runs) <= curves.MOST_IN_A_PANEL
     has_own_names = is_few and not all("=" in run.name for run in runs)
-    return (
-        labels
-        if keys and len(seeded) == len(runs) and not has_own_names
-        else [(run.name,) for run in runs]
-    )
+    if keys and len(seeded) == len(runs) and not has_own_names:
+        return labels
+    return [(run.name,) for run in runs]
 
 
 def _short(value: Any) -> str:
@@ -168,13 +166,11 @@ def _figures(
             if points := [(line["step"], line[key]) for line in log if line.get(key) is not None]:
                 steps, values = np.array(points).T
                 found.append(curves.Curve(group, _at(steps, cost), values))
-        title = (
-            "Training loss" if key == "loss" else f"Evaluation {key[5:].replace('/', ' on ', 1)}"
-        )
         found.sort(key=lambda curve: list(map(_in_order, curve.settings)))
-        figures += (
-            [curves.overlaid(found, console.inert(title), against, "loss" in key)] if found else []
-        )
+        if found:
+            scored = key.removeprefix("eval_").replace("/", " on ", 1)
+            title = "Training loss" if key == "loss" else f"Evaluation {scored}"
+            figures.append(curves.overlaid(found, console.inert(title), against, "loss" in key))
     return figures
 
 
@@ -186,7 +182,7 @@ def _in_order(setting: str) -> tuple[float, str]:
 
 
 def _costs(run: Run, against: str) -> np.ndarray | None:
-    """The steps that were logged, and what had been spent by each."""
+    """Return the steps that were logged, and what had been spent by each."""
     if against == "steps":
         return None
     points = [
@@ -201,30 +197,29 @@ def _costs(run: Run, against: str) -> np.ndarray | None:
 
 
 def _at(steps: np.ndarray, costs: np.ndarray | None) -> np.ndarray:
-    """An unfinished run may have evaluated after its last record, at the same cost for a step."""
+    """Return the cost at each step, going on at the same rate after the last record."""
     if costs is None:
         return steps
     return np.interp(steps, *costs) * np.maximum(1, steps / costs[0, -1])
 
 
 def _best_losses(runs: Sequence[Run], groups: Sequence[Any], size: str) -> dict[float, float]:
-    """For each size, the held-out loss of its best settings, as a mean over their seeds."""
-    found, best = defaultdict(list), dict[float, float]()
+    """Return for each size the held-out loss of its best settings, as a mean over their seeds."""
+    found = defaultdict(list)
+    best = dict[float, float]()
     for run, group in zip(runs, groups, strict=True):
         if "loss" in run.results:
             found[group].append((_size(run, size), run.results["loss"]))
     for points in found.values():
         # Seeds, and batches of unequal examples, blur a size a little.
-        x, loss = (
-            float(f"{statistics.mean(x for x, _ in points):.4g}"),
-            statistics.mean(y for _, y in points),
-        )
+        x = float(f"{statistics.mean(x for x, _ in points):.4g}")
+        loss = statistics.mean(y for _, y in points)
         best[x] = min(loss, best.get(x, loss))
     return best
 
 
 def _size(run: Run, size: str) -> float:
-    """Of the model that was kept, whose loss is the one in the results."""
+    """Return the size of the model that was kept, whose loss is the one in the results."""
     if size != "parameters":
         return float(_at(np.array([run.results["best_step"]]), _costs(run, size))[0])
     if size not in run.results:

@@ -12,6 +12,6 @@ REVIEWS = resources.files("nlm_jax.api") / "demo_reviews.tsv"
 
 
 def train_demo(out: Path, model: str | None) -> Model:
-    """The sentences were written for this project by a language model, and are model-labelled."""
+    """Fine-tune on the bundled sentences, which a language model wrote and labelled."""
     with resources.as_file(REVIEWS) as data:
         return train("classify", model=model, data=data, out=out, settings={"train.epochs": 4})

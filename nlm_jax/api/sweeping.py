@@ -42,11 +42,12 @@ def sweep(
     swept = dict.fromkeys(key for point in points for key in point)
     if both := swept.keys() & settings.keys():
         raise NlmError(f"{min(both)} is swept over in {experiment}.\nLeave out its --set.")
-    out, base = user_path(out or Path("runs", experiment.stem)), apply(base, settings)
+    out = user_path(out or Path("runs", experiment.stem))
+    base = apply(base, settings)
     runs = {_folder_name(point): (point, apply(base, point)) for point in points}
     if len(runs) < len(points):
         raise NlmError(f"{experiment}: two runs would share a folder.\nGive each value once.")
-    for name, (_, config) in runs.items():  # so that no run is refused hours from now
+    for name, (_, config) in runs.items():  # No run should be refused hours later.
         try:
             check_settings(_whole(config, out / name))
         except NlmError as error:
@@ -57,7 +58,7 @@ def sweep(
         console.say(f"Run {number} of {len(runs)}: {name}")
         try:
             results = train_config(config, out / name).results
-        except Diverged as error:  # which is a finding, and no reason to give up the rest
+        except Diverged as error:  # That is a finding, and no reason to give up the rest.
             console.warn(str(error).partition("\n")[0])
             results = None
         groups[_folder_name({**point, SEED: 0})].append((config, results))
@@ -92,11 +93,8 @@ def _row(
     keys: Sequence[str], runs: Sequence[tuple[RunConfig, dict[str, Any] | None]]
 ) -> dict[str, Any]:
     finished = [results for _, results in runs if results is not None]
-    names = (
-        [name for name in ("loss", *finished[0].get("baseline", ())) if name in finished[0]]
-        if finished
-        else []
-    )
+    first = finished[0] if finished else {}
+    names = [name for name in ("loss", *first.get("baseline", ())) if name in first]
     metrics = {}
     for name in dict.fromkeys(names):
         values = [results[name] for results in finished]

@@ -28,10 +28,11 @@ def train_on_files(
     cross_spaces: bool,
     settings: Mapping[str, Any],
 ) -> tuple[Tokenizer, list[dict[str, Any]]]:
-    """The saved tokenizer and, for the lecture's BPE, each of its merges."""
+    """Train and save a tokenizer. Return it and, for the lecture's BPE, each of its merges."""
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise NlmError(f"{out} exists already.\nGive --out a new or empty folder.")
-    config, merges = apply(RunConfig(task=""), settings).data, list[Merge]()
+    config = apply(RunConfig(task=""), settings).data
+    merges = list[Merge]()
 
     def texts() -> Iterator[str]:
         columns: list[tuple[str, ...]] = [(column,) for column in config.text] or [()]
@@ -52,7 +53,7 @@ def train_on_files(
 
 
 def split_texts(name: str, texts: Sequence[str]) -> list[dict[str, Any]]:
-    """The `tokens` and `ids` that a model is given for each text."""
+    """Return the `tokens` and `ids` that a model is given for each text."""
     tokenizer = Tokenizer.load(find_tokenizer(name))
     encoded = map(tokenizer.encode, checked_texts(texts))
     return [{"tokens": tokenizer.tokens(ids), "ids": ids} for ids in encoded]

@@ -93,7 +93,9 @@ def sweep(
 
 
 def _sweep_row(row: dict[str, Any]) -> dict[str, Any]:
-    shown = {key: list(v) if isinstance(v, tuple) else v for key, v in row["settings"].items()}
+    shown: dict[str, Any] = {
+        key: list(v) if isinstance(v, tuple) else v for key, v in row["settings"].items()
+    }
     shown["runs"] = str(row["runs"])
     if row["diverged"]:
         shown["runs"] += f" ({row['diverged']} diverged)"

@@ -24,7 +24,7 @@ def read_experiment(path: Path, data_root: Path | None = None) -> RunConfig:
 
 
 def read_sweep(path: Path, data_root: Path | None = None) -> tuple[RunConfig, list[Settings]]:
-    """An experiment, and the settings of each run that its `sweep` table stands for."""
+    """Return an experiment, and the settings of each run that its `sweep` table stands for."""
     config, points = _read_toml(path, data_root)
     if not any(points):
         raise NlmError(f"{path} has no sweep.\nAdd a [sweep] table, with train.seed = [0, 1, 2].")
@@ -34,7 +34,8 @@ def read_sweep(path: Path, data_root: Path | None = None) -> tuple[RunConfig, li
 def _read_toml(path: Path, data_root: Path | None) -> tuple[RunConfig, list[Settings]]:
     tables = _tables_in(path)
     swept = tables.pop("sweep") if isinstance(tables.get("sweep"), dict) else {}
-    settings, root = flatten(tables), data_root or Path(os.environ.get("NLM_DATA", ""))
+    settings = flatten(tables)
+    root = data_root or Path(os.environ.get("NLM_DATA", ""))
     if "task" not in settings:
         raise NlmError(f'{path} names no task.\nStart it with a line such as task = "classify".')
     config = RunConfig(task=str(settings.pop("task")))
@@ -53,8 +54,10 @@ def _read_toml(path: Path, data_root: Path | None) -> tuple[RunConfig, list[Sett
 
 
 def _points(path: Path, swept: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each variant's settings go together, with every combination of the values in the lists."""
-    variants, grid, points = swept.pop("variants", [{}]), flatten(swept), []
+    """Combine each variant's settings with every combination of the values in the lists."""
+    variants = swept.pop("variants", [{}])
+    grid = flatten(swept)
+    points = []
     if not (isinstance(variants, list) and {*map(type, variants)} == {dict}):
         raise NlmError(f"{path}: the variants are not tables.\nHead each with [[sweep.variants]].")
     for key, values in grid.items():
@@ -69,7 +72,7 @@ def _points(path: Path, swept: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _is_one_value(key: str, value: Any) -> bool:
-    """A list is, for a key that takes one, such as data.weights."""
+    """Return whether it is a single value, as a list is for a key such as data.weights."""
     with suppress(KeyError, ValueError):
         converted(value, KEYS[key])
         return True

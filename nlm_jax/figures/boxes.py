@@ -27,11 +27,12 @@ class Box:
     corner: tuple[float, float] = (0, 0)
 
     def place(self, page: Page, x: float, y: float) -> None:
-        self.page, self.corner = page, (x, y)
+        self.page = page
+        self.corner = (x, y)
         self.paint(page, x, y)
 
     def port(self, side: str) -> tuple[float, float]:
-        """The middle of its left, right, top or bottom, by that word's first letter."""
+        """Return the middle of its left, right, top or bottom, by that word's first letter."""
         across, down = {"l": (0, 0.5), "r": (1, 0.5), "t": (0.5, 0), "b": (0.5, 1)}[side]
         return self.corner[0] + across * self.width, self.corner[1] + down * self.height
 
@@ -42,7 +43,7 @@ def grid(
     across: float | Sequence[float] = CENTRE,
     down: float = CENTRE,
 ) -> Box:
-    """`across` and `down` place a box in its cell. The first may differ for each column."""
+    """Lay boxes out in cells, placed by `down` and `across`, which may differ for each column."""
     count = max(map(len, cells), default=0)
     widths = [max(row[n].width for row in cells if n < len(row)) for n in range(count)]
     heights = [max((box.height for box in row), default=0) for row in cells]
@@ -70,7 +71,7 @@ def column(*boxes: Box, gap: float = 10, align: float = CENTRE) -> Box:
 
 
 def spaced(boxes: Iterable[Box], pitch: float, align: float = END) -> Box:
-    """A column with one box every `pitch` points, to stand beside the rows of a matrix."""
+    """Stack one box every `pitch` points, to stand beside the rows of a matrix."""
     kept = list(boxes)
     width = max(box.width for box in kept)
 
@@ -82,7 +83,7 @@ def spaced(boxes: Iterable[Box], pitch: float, align: float = END) -> Box:
 
 
 def flow(boxes: Iterable[Box], width: float, gap: float = 3) -> Box:
-    """Left to right, and on to a new line at that width."""
+    """Lay boxes out from left to right, and go on to a new line at `width`."""
     lines: list[list[Box]] = [[]]
     for box in boxes:
         if lines[-1] and sum(each.width + gap for each in lines[-1]) + box.width > width:
@@ -92,7 +93,7 @@ def flow(boxes: Iterable[Box], width: float, gap: float = 3) -> Box:
 
 
 def overlay(*boxes: Box) -> Box:
-    """On top of each other, centred."""
+    """Centre the boxes on top of each other."""
     width, height = max(box.width for box in boxes), max(box.height for box in boxes)
 
     def paint(page: Page, x: float, y: float) -> None:
@@ -115,7 +116,7 @@ def framed(inner: Box, colour: str, width: float = 0, pad: float = 8, fill: floa
 
 
 def from_frame(first: int, box: Box, last: float = float("inf")) -> Box:
-    """It keeps its room in the other frames, so that nothing moves as a figure builds up."""
+    """Show a box from frame `first` to `last`. It keeps its room in the rest, so nothing moves."""
 
     def paint(page: Page, x: float, y: float) -> None:
         if first <= page.frame <= last:

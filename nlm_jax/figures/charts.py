@@ -18,7 +18,7 @@ Curves = Mapping[str, tuple[Sequence[Any], Sequence[float]]]
 
 
 def chart(plot: Callable[[Axes], object], width: float = 720, height: float = 330) -> Box:
-    """Ordinary axes of that size, with the room that their labels turn out to need."""
+    """Make ordinary axes of that size, with the room that their labels turn out to need."""
     trial = Figure((width / 72, height / 72), dpi=72).add_axes((0, 0, 1, 1))
     plot(trial)
     used = trial.get_tightbbox()
@@ -56,7 +56,7 @@ def logarithmic_x(axes: Axes, ticks: Sequence[float]) -> None:
 
 
 def logarithmic_y(axes: Axes) -> None:
-    """With powers of ten."""
+    """Make the y axis logarithmic, with ticks at powers of ten."""
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter(LogFormatterMathtext())
     axes.yaxis.set_minor_locator(NullLocator())
@@ -66,5 +66,5 @@ def logarithmic_y(axes: Axes) -> None:
 
 
 def legend(axes: Axes) -> None:
-    """Beside the axes, where it can hide no line."""
+    """Put the legend beside the axes, where it can hide no line."""
     axes.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), handlelength=1.6, labelspacing=0.9)

@@ -26,7 +26,7 @@ READERS_FONTS = b"font-family: 'DejaVu Sans', Verdana, sans-serif"
 
 @dataclass(frozen=True)
 class Drawing:
-    """One of the lectures' figures. A notebook displays it.
+    """A drawing is one of the lectures' figures. A notebook displays it.
 
     `numbers` are those drawn, `note` gives the method, and `figure` is Matplotlib's. `frames` are
     the steps in which it builds up, if it has any.
@@ -51,7 +51,7 @@ class Drawing:
         write_json(folder / f"{self.name}.json", about | {"numbers": self.numbers})
 
     def _remove_later_frames(self, folder: Path) -> None:
-        """Those of an earlier, longer drawing would pass for this one's."""
+        """Remove the surplus frames of an earlier, longer drawing, which would pass for ours."""
         if not (folder / f"{self.name}-{len(self.frames) + 1}.svg").exists():
             return
         earlier = read_json(path) if (path := folder / f"{self.name}.json").exists() else {}
@@ -84,7 +84,7 @@ def _is_in_dejavu(character: str) -> bool:
 
 
 def styled() -> AbstractContextManager[None]:
-    """Whatever the user's own Matplotlib settings are, and leaving them as they are."""
+    """Return a context with the figures' style, which leaves the user's own settings alone."""
     settings: dict[Any, Any] = {
         "font.family": style.families(),
         "font.size": SIZE,

@@ -13,15 +13,44 @@ from nlm_jax.arguments import checked_texts
 from nlm_jax.config.settings import given
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing, suggestion
 from nlm_jax.figures.drawing import Drawing, styled
-from nlm_jax.figures.lectures import TOPICS
+from nlm_jax.figures.lectures import (
+    attention,
+    bert_diagrams,
+    decoding,
+    measured,
+    positions,
+    pretrained,
+    published,
+    recurrent_diagrams,
+    self_attention,
+    tokenization,
+    transformer_diagrams,
+    translation,
+    worked,
+)
 from nlm_jax.figures.pages import STYLES, Sheet
 from nlm_jax.files import write_text
 from nlm_jax.report.pages import render
 
+TOPICS: dict[str, tuple[Callable[..., Sheet], ...]] = {
+    "Worked examples": worked.FIGURES,
+    "Tokenization": tokenization.FIGURES,
+    "Before the Transformer": recurrent_diagrams.FIGURES,
+    "Attention": attention.FIGURES + self_attention.FIGURES,
+    "Positions": positions.FIGURES,
+    "The Transformer": transformer_diagrams.FIGURES,
+    "The running example": translation.FIGURES + decoding.FIGURES,
+    "BERT": bert_diagrams.FIGURES + pretrained.FIGURES,
+    "Published tables": published.FIGURES,
+    "Measured comparisons": measured.FIGURES,
+}
 FIGURES: dict[str, Callable[..., Sheet]] = {
     draw.__name__.replace("_", "-"): draw for topic in TOPICS.values() for draw in topic
 }
-LONGEST_TEXT, MOST_TEXTS, LONGEST_SIDE, LARGEST = 400, 24, 12, 1024
+LONGEST_TEXT = 400
+MOST_TEXTS = 24
+LONGEST_SIDE = 12
+LARGEST = 1024
 # These are whole numbers, even where the default is None.
 COUNTED = ("layer", "head", "heads", "steps")
 
@@ -58,7 +87,7 @@ def figure(
 
 
 def inputs_of(name: str) -> dict[str, Any]:
-    """With their defaults."""
+    """Return a figure's inputs with their defaults."""
     return {key: own.default for key, own in inspect.signature(FIGURES[name]).parameters.items()}
 
 
@@ -74,7 +103,7 @@ def catalogue() -> list[dict[str, Any]]:
 def save_all(
     folder: Path, inputs: Mapping[str, Any], style: str = "slide", titles: bool = True
 ) -> list[dict[str, Any]]:
-    """The catalogue, with each figure's title and note or the reason that it was `skipped`."""
+    """Save every figure. Return the catalogue, with each title and note or why it was `skipped`."""
     if others := inputs.keys() - {"results"}:
         raise NlmError(f"Figures differ in what {listing(others)} means.\nName one, and not all.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -97,7 +126,7 @@ def save_all(
 
 
 def _like(default: Any, value: Any, key: str) -> Any:
-    """The value as the kind of thing that the default is. From a command line, all are text."""
+    """Convert a value, which from a command line is text, to the type of its default."""
     if isinstance(default, int) or key in COUNTED:
         if not (str(value).isdecimal() and 1 <= int(value) <= LARGEST):
             raise NlmError(f"{key} is {value!r}.\nGive a whole number from 1 to {LARGEST:,}.")

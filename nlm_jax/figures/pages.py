@@ -15,13 +15,15 @@ from nlm_jax.figures.text import SIZE, paragraph
 from nlm_jax.files import to_json
 
 WIDTH, HEIGHT = 960, 540  # points, as PowerPoint's and Keynote's 16:9
-MARGIN, TITLE_SIZE, NOTE_SIZE = 24, 26, 16
+MARGIN = 24
+TITLE_SIZE = 26
+NOTE_SIZE = 16
 LARGEST_SCALE = 4 / 3  # Labels stay smaller than the title.
 ROOM = WIDTH - 2 * MARGIN
 
 
 class Sheet(NamedTuple):
-    """What a figure's function returns."""
+    """A sheet is what a figure's function returns."""
 
     title: str  # its point
     body: Box
@@ -31,10 +33,11 @@ class Sheet(NamedTuple):
 
 
 def slide(name: str, sheet: Sheet, title: str | None) -> Drawing:
-    """The body is as large as fits, and at the same place in every frame."""
+    """Draw a slide whose body is as large as fits, and at the same place in every frame."""
     titles = [own if title is None else title for own in (*sheet.steps, sheet.title)]
-    top = MARGIN + (max(_heading(own).height for own in titles) + 18) * any(titles)
-    body, below = sheet.body, HEIGHT - MARGIN - top
+    top = MARGIN + (max(_heading(own).height for own in titles) + 18) if any(titles) else MARGIN
+    body = sheet.body
+    below = HEIGHT - MARGIN - top
     scale = min(ROOM / body.width, below / body.height, LARGEST_SCALE)
     if scale < 1:
         console.warn(
@@ -61,10 +64,12 @@ def slide(name: str, sheet: Sheet, title: str | None) -> Drawing:
 
 
 def handout(name: str, sheet: Sheet, title: str | None) -> Drawing:
-    """The page is as large as the whole figure and its note."""
-    title, width = sheet.title if title is None else title, max(sheet.body.width, ROOM)
+    """Draw a page that is as large as the whole figure and its note."""
+    title = sheet.title if title is None else title
+    width = max(sheet.body.width, ROOM)
     parts = overlay(sheet.body, Box(width)), paragraph(sheet.note, width, FAINT, size=NOTE_SIZE)
-    whole = column(*[_heading(title)] * bool(title), *parts, gap=22, align=START)
+    heading = [_heading(title)] if title else []
+    whole = column(*heading, *parts, gap=22, align=START)
     page = _page(whole.width + 2 * MARGIN, whole.height + 2 * MARGIN, len(sheet.steps) + 1)
     whole.place(page, MARGIN, MARGIN)
     return Drawing(name, title, sheet.note, json.loads(to_json(sheet.numbers)), page.figure.figure)

@@ -29,7 +29,7 @@ def matrix(
     cell: tuple[float, float] = (CELL, CELL),
     marked: Collection[tuple[int, int]] = (),
 ) -> Box:
-    """Cells in a role's colour, which deepens over `span`. With no `digits`, only the shades.
+    """Draw cells in a role's colour, which deepens over `span`. With no `digits`, only shade.
 
     Numbers with no `span` all get one pale shade.
     """
@@ -82,7 +82,7 @@ def _depths(values: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
 
 
 def span_of(values: Any) -> tuple[float, float]:
-    """The range of all but the outliers, which would leave the other cells one shade."""
+    """Return the range of all but the outliers, which would leave the other cells one shade."""
     low, high = np.quantile(values, [0.02, 0.98])
     return float(low), float(high)
 
@@ -92,12 +92,12 @@ def vector(values: Any, *arguments: Any, **options: Any) -> Box:
 
 
 def strip(values: Any, colour: str, width: float = 120, height: float = 20, **options: Any) -> Box:
-    """A long vector as shades, from its lowest number in white to its highest."""
+    """Draw a long vector as shades, from its lowest number in white to its highest."""
     return matrix(values, colour, digits=None, cell=(width / len(values), height), **options)
 
 
 def block(rows: int, columns: int, colour: str, title: str | Box = "", side: float = 22) -> Box:
-    """A matrix of which only the shape matters."""
+    """Draw a matrix of which only the shape matters."""
     values = np.full((rows, columns), 0.35)
     return matrix(values, colour, title, digits=None, span=(0, 1), cell=(side, side))
 
@@ -116,19 +116,20 @@ def chip(token: str, colour: str = TOKEN, width: float = 0) -> Box:
 
 
 def chips(tokens: Sequence[str], width: float = 700, new: str | None = None) -> Box:
-    """The `new` token stands out."""
+    """Draw tokens in lines, with the `new` one standing out."""
+    looks = ((OUTPUT, 0.4) if token == new else (TOKEN, 0.2) for token in tokens)
     boxes = (
-        framed(
-            label(token), OUTPUT if token == new else TOKEN, pad=3, fill=0.2 + 0.2 * (token == new)
-        )
-        for token in tokens
+        framed(label(token), colour, pad=3, fill=fill)
+        for token, (colour, fill) in zip(tokens, looks, strict=True)
     )
     return flow(boxes, width, gap=2)
 
 
 def part(name: str | Box, colour: str, detail: str = "", width: float = 0) -> Box:
-    """A layer in a diagram."""
-    lines = [label(name) if isinstance(name, str) else name, *[aside(detail)] * bool(detail)]
+    """Draw a layer in a diagram."""
+    lines = [label(name) if isinstance(name, str) else name]
+    if detail:
+        lines.append(aside(detail))
     return framed(column(*lines, gap=0), colour, width, pad=7)
 
 
@@ -156,7 +157,7 @@ def table(
     align: float = END,
     gaps: tuple[float, float] = (22, 8),
 ) -> Box:
-    """The first column holds names. `align` places the others."""
+    """Draw a table whose first column holds names. `align` places the others."""
     cells = [[label(name, bold=True) for name in header]]
     cells += [[label(own) if isinstance(own, str) else own for own in line] for line in lines]
     body = grid(cells, gaps, across=[START] + [align] * len(header))

@@ -37,8 +37,9 @@ def aside(words: str) -> Box:
 
 
 def formula(tex: str, colour: str = INK, size: float = 20) -> Box:
-    """Never of a user's text. It is drawn as outlines, since few readers have its fonts."""
-    tex, font = f"${tex}$", FontProperties(size=size)
+    """Draw TeX, never a user's text, as outlines, since few readers have its fonts."""
+    tex = f"${tex}$"
+    font = FontProperties(size=size)
     width, height, descent = text_to_path.get_text_width_height_descent(tex, font, True)
     # As much room above the letters as below, so that it lines up with the words beside it.
     half = max(LEADING * size / 2, height - descent - 0.34 * size, descent + 0.34 * size)
@@ -51,7 +52,7 @@ def formula(tex: str, colour: str = INK, size: float = 20) -> Box:
 
 
 def named(words: str, tex: str, colour: str = INK) -> Box:
-    """A name and its symbol."""
+    """Draw a name beside its symbol."""
     return row(label(words, colour), formula(tex, colour), gap=7)
 
 

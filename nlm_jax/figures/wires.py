@@ -13,7 +13,7 @@ from nlm_jax.figures.roles import FAINT
 
 @dataclass(frozen=True)
 class Wire:
-    """`sides` are where it leaves and arrives. It is drawn in the frames that show both ends."""
+    """A wire leaves and arrives at `sides`, and is drawn in the frames that show both its ends."""
 
     start: Box
     end: Box
@@ -30,7 +30,7 @@ class Wire:
         (x0, y0), (x1, y1) = self.start.port(self.sides[0]), self.end.port(self.sides[1])
         points, codes = [(x0, y0), (x1, y1)], None
         if self.arch:
-            loop = self.arch * (self.start is self.end)
+            loop = self.arch if self.start is self.end else 0
             points[1:1] = [(x, y0 - self.arch * 4 / 3) for x in (x0 - loop, x1 + loop)]
             codes = [Path.MOVETO, *[Path.CURVE4] * 3]
         elif self.turn is not None and self.sides[0] in "lr":
@@ -56,7 +56,7 @@ def wired(inner: Box, wires: Iterable[Wire]) -> Box:
 
 
 def upwards(*parts: Box, gap: float = 18) -> Box:
-    """Each feeds the next, from the bottom of the page."""
+    """Stack the parts from the bottom of the page, each with a wire to the next."""
     return wired(column(*reversed(parts), gap=gap), (Wire(*ends) for ends in pairwise(parts)))
 
 

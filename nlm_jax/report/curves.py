@@ -33,7 +33,7 @@ class Curve(NamedTuple):
 
 
 def overlaid(curves: Sequence[Curve], title: str, against: str, is_loss: bool) -> Figure:
-    """A colour for each group. Too many for the colours go into panels, with the rest in grey."""
+    """Draw each group in a colour. Too many groups go into panels, with the others in grey."""
     groups = defaultdict[tuple[str, ...], list[Curve]](list)
     for curve in curves:
         groups[curve.settings].append(curve)
@@ -41,7 +41,8 @@ def overlaid(curves: Sequence[Curve], title: str, against: str, is_loss: bool) -
     columns = min(3, len(panels)) if len(panels) != 4 else 2
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(10, 4.6 * rows), layout="constrained")
-    figure.suptitle(title + " (the mean and range over seeds)" * (len(groups) < len(curves)))
+    has_seeds = len(groups) < len(curves)
+    figure.suptitle(f"{title} (the mean and range over seeds)" if has_seeds else title)
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
     for axes, (heading, members) in zip(grid.flat, panels, strict=False):
         for other in groups.keys() - set(members):
@@ -58,7 +59,7 @@ def overlaid(curves: Sequence[Curve], title: str, against: str, is_loss: bool) -
 
 
 def _panels(groups: list[tuple[str, ...]]) -> list[tuple[str, list[tuple[str, ...]]]]:
-    """One for each value of the setting that has fewest, and more where one would be too full."""
+    """Make a panel for each value of the setting that has fewest, and split any that is full."""
     by_value: dict[str, list[tuple[str, ...]]] = {"": groups}
     if len(groups) > MOST_IN_A_PANEL:
         each = (list(dict.fromkeys(values)) for values in zip(*groups, strict=True))
@@ -72,7 +73,7 @@ def _panels(groups: list[tuple[str, ...]]) -> list[tuple[str, list[tuple[str, ..
 
 
 def _over_seeds(curves: Sequence[Curve]) -> tuple[np.ndarray, ...]:
-    """The mean, least and most, as far as every seed has got."""
+    """Return x with the mean, least and most y, as far as every seed has got."""
     x = min(curves, key=lambda curve: curve.x[-1]).x
     ys = np.array([np.interp(x, curve.x, curve.y) for curve in curves])
     return x, ys.mean(0), ys.min(0), ys.max(0)
@@ -117,10 +118,8 @@ def _logarithmic(axes: Axes) -> None:
 
 def scaling_law(fit: dict[str, Any]) -> Figure:
     x, losses = np.array(fit["sizes"]), np.array(fit["losses"])
-    figure, reach = (
-        Figure(figsize=(10, 4.6), layout="constrained"),
-        np.geomspace(x[0] / 1.5, x[-1] * 3),
-    )
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    reach = np.geomspace(x[0] / 1.5, x[-1] * 3)
     axes = figure.subplots()
     styles = (
         (fit, BLUE, "-", "all the runs"),

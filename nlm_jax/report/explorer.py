@@ -9,7 +9,7 @@ from nlm_jax.report.viewer import Page, packed
 
 @dataclass(frozen=True)
 class Explorer(Page):
-    """Each of the `stacks` has its tokens, and each activation by the name of its site."""
+    """This page shows `stacks`, each with its tokens and its activations by their sites' names."""
 
     model: str
     stacks: list[dict[str, Any]] = field(repr=False)

@@ -97,7 +97,7 @@ def _with_best_step(axes: Axes, step: int) -> str:
 
 
 def literal(figure: Figure) -> Figure:
-    """A $ in a name is a $."""
+    """Turn off math in the figure's texts, so that a $ in a name stays a $."""
     for text in figure.findobj(Text):
         text.set_parse_math(False)
     return figure

@@ -17,8 +17,9 @@ def render_report(
     log: plots.Log,
     details: dict[str, Any],
 ) -> str:
-    """`details` are the `warnings`, the lines `about_data`, and the task's own findings."""
-    best, metric = results["best_step"], str(config.train.metric)
+    """Render a run's page. `details` has `warnings`, `about_data` and the task's own findings."""
+    best = results["best_step"]
+    metric = str(config.train.metric)
     figures = [plots.loss_curves(log, best)]
     if metric in results.get("baseline", {}) and sum(f"eval_{metric}" in line for line in log) > 1:
         figures.append(plots.metric_curve(log, metric, results["baseline"][metric], best))

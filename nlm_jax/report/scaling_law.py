@@ -23,7 +23,7 @@ class ScalingLaw(NamedTuple):
 
     @classmethod
     def through(cls, x: Points, loss: Points) -> Self:
-        """The least squares of the relative errors. For each exponent, the rest is linear."""
+        """Fit by least squares of the relative errors, which is linear for each exponent."""
 
         def solved(exponent: float) -> tuple[Points, float]:
             terms = np.stack([np.ones(len(x)), (x / x[0]) ** -exponent], axis=1)
@@ -35,7 +35,7 @@ class ScalingLaw(NamedTuple):
 
 
 def fitted(losses: dict[float, float], against: str) -> dict[str, Any]:
-    """The law of all the sizes, and what the law of the others predicts for the largest."""
+    """Fit a law to all the sizes, and predict the largest from a law of the others."""
     if len(losses) < FEWEST:
         raise NlmError(
             f"The finished runs have a held-out loss for {len(losses)} different numbers of "

@@ -26,8 +26,9 @@ def tint(colour: str, strength: float = 0.2) -> str:
 
 @functools.cache
 def families() -> list[str]:
-    """Matplotlib's own font, then ours, then the machine's. Each character takes the first."""
-    installed, wanted = font_manager.fontManager.ttflist, WIDE_FONTS + WIDE_FONTS_OF_WINDOWS
+    """Return Matplotlib's font, ours and the machine's. A character takes the first that has it."""
+    installed = font_manager.fontManager.ttflist
+    wanted = WIDE_FONTS + WIDE_FONTS_OF_WINDOWS
     paths = sorted(map(str, Path(__file__).with_name("fonts").glob("*.?tf")))
     paths += sorted({f.fname for f in installed if f.name.startswith(wanted) and f.weight == 400})
     # Under names of our own, a subset hides no whole font, and one file serves for bold as well.
@@ -50,7 +51,7 @@ def _drawable() -> set[int]:
 
 
 def legible(text: str) -> str:
-    """A character that no font has is written as its code point, and not as an empty box."""
+    """Write a character that no font has as its code point, and not as an empty box."""
     text = unicodedata.normalize("NFC", text)
     shown = "".join(c for c in text if c not in VARIATION_SELECTORS) or text
     return "".join(c if ord(c) in _drawable() else f"<U+{ord(c):04X}>" for c in shown)

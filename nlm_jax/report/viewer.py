@@ -15,7 +15,7 @@ from nlm_jax.report.pages import render
 
 
 class AttentionMap(NamedTuple):
-    """One kind of attention, in every layer and head. An RNN's has no queries or keys."""
+    """This holds one kind of attention in every layer and head. An RNN's has no queries or keys."""
 
     query_tokens: list[str]
     key_tokens: list[str]
@@ -27,25 +27,23 @@ class AttentionMap(NamedTuple):
 
 
 class Page(ABC):
-    """One file that needs nothing else, which a notebook shows too."""
+    """A page is one file that needs nothing else, and a notebook shows it too."""
 
     @abstractmethod
     def _page(self) -> str: ...
 
     @abstractmethod
     def _height(self) -> int:
-        """Of its frame in a notebook, in pixels."""
+        """Return the height of its frame in a notebook, in pixels."""
 
     def save(self, path: str | Path) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_text(Path(path), self._page())
 
     def _repr_html_(self) -> str:
-        """A frame keeps the page's style and keys apart from the notebook's."""
-        size, page = (
-            f"width: 100%; height: {self._height()}px; border: 0",
-            html.escape(self._page()),
-        )
+        """Show the page in a frame, which keeps its style and keys apart from the notebook's."""
+        size = f"width: 100%; height: {self._height()}px; border: 0"
+        page = html.escape(self._page())
         return f'<iframe title="Inside the model" style="{size}" srcdoc="{page}"></iframe>'
 
 
@@ -67,7 +65,7 @@ class AttentionView(Page):
 
 
 def _most_telling(attention: AttentionMap) -> dict[str, int]:
-    """The head that looks hardest beyond itself, its neighbours, the marks and the first token."""
+    """Find the head that looks most beyond a token, its neighbours, marks and the first token."""
     queries, keys = np.indices(attention.weights.shape[2:])
     tokens = attention.key_tokens
     is_word = np.array(
@@ -80,7 +78,7 @@ def _most_telling(attention: AttentionMap) -> dict[str, int]:
 
 
 def packed(part: Any) -> Any:
-    """Three digits are all that is shown, and float16 makes a page a third of JSON's size."""
+    """Encode arrays in float16, which holds the three digits shown in a third of JSON's size."""
     if isinstance(part, dict):
         return {name: packed(item) for name, item in part.items()}
     if isinstance(part, list):

@@ -18,8 +18,8 @@ from numpy.testing import assert_allclose
 from nlm_jax import NlmError, figure
 from nlm_jax.figures import gallery
 from nlm_jax.figures.drawing import Drawing
-from nlm_jax.figures.lectures.small_translator import QUESTION, sentence_pairs, translator
-from nlm_jax.figures.lectures.subjects import TIRED
+from nlm_jax.figures.lectures.small_translator import sentence_pairs, translator
+from nlm_jax.figures.lectures.subjects import QUESTION, TIRED
 from tests import helpers
 
 pytestmark = pytest.mark.slow

@@ -28,7 +28,9 @@ class Check(NamedTuple):
 def run_checks() -> Iterator[dict[str, Any]]:
     """Yield the result of each check as it ends. One that raises has failed."""
     for name, case, limit, measure in checks_for(present_devices()):
-        began, error, problem = time.perf_counter(), None, None
+        began = time.perf_counter()
+        error = None
+        problem = None
         try:
             with console.spinner(f"Checking {name}: {case}"), console.quietly():
                 error = measure()

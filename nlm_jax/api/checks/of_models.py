@@ -42,7 +42,8 @@ ONE_DEVICE = {"data": 1}
 def step_error(name: str, precision: str, mesh: dict[str, int]) -> float:
     """Compare the trainer's gradients with those of the plain ops in float32 on the CPU."""
     settings = {"train.precision": precision, "mesh": mesh}
-    model, batch = _random(name), _batch(name, rows=_rows(mesh))
+    model = _random(name)
+    batch = _batch(name, rows=_rows(mesh))
     trained = fit(model, summed_loss, [batch], steps=1, optimizer=optax.sgd(1.0), settings=settings)
     graph, parameters = split_parameters(model)
 
@@ -57,7 +58,8 @@ def step_error(name: str, precision: str, mesh: dict[str, int]) -> float:
 
 def cache_error(precision: str) -> float:
     """Compare the logits after a padded prefill and some steps with those of one whole pass."""
-    ids, prompt = _batch("decoder", rows=3)["targets"], LENGTH - 3
+    ids = _batch("decoder", rows=3)["targets"]
+    prompt = LENGTH - 3
     segments: Any = (np.arange(LENGTH) >= np.array([[0], [7], [30]])).astype(np.int32)
 
     @nnx.jit
@@ -90,14 +92,13 @@ def resume_error() -> float:
 
 def sharded_muon_error(mesh: dict[str, int]) -> float:
     """Compare a step of Muon on a mesh with the same step on one device."""
-    model, batch = _random("decoder"), _batch("decoder", rows=_rows(mesh))
+    model = _random("decoder")
+    batch = _batch("decoder", rows=_rows(mesh))
     # Float32 and a large epsilon keep the optimizer from magnifying what is only rounding.
     settings = {"optim.name": "muon", "optim.eps": 1.0, "train.precision": "float32"}
+    run = partial(fit, model, summed_loss, [batch], steps=1)
     found, expected = (
-        _change(
-            fit(model, summed_loss, [batch], steps=1, settings=settings | {"mesh": each}), model
-        )
-        for each in (mesh, ONE_DEVICE)
+        _change(run(settings=settings | {"mesh": each}), model) for each in (mesh, ONE_DEVICE)
     )
     return relative_error(found, expected)
 
@@ -123,7 +124,8 @@ def _random(name: str) -> Any:
 def _batch(name: str, rows: int) -> dict[str, Any]:
     """Make rows that each hold two texts, and then some padding."""
     ids, targets, sources = np.random.default_rng(0).integers(250, size=(3, rows, LENGTH))
-    places, first = np.arange(LENGTH), 5 + np.arange(rows)[:, None] * 7 % 30
+    places = np.arange(LENGTH)
+    first = 5 + np.arange(rows)[:, None] * 7 % 30
     segments = np.where(places < first, 1, 2) * (places < LENGTH - 4)
     inputs = {"ids": ids, "segments": segments}
     if MODELS[name][0] is EncoderDecoder:

@@ -8,7 +8,7 @@ from nlm_jax import ops
 from nlm_jax.figures.boxes import END, START, Box, column, from_frame, grid, overlay, row
 from nlm_jax.figures.charts import chart, lines, logarithmic_x
 from nlm_jax.figures.lectures.heads import BY_HAND, by_hand
-from nlm_jax.figures.lectures.subjects import UNTRAINED, drawn, embedded, words_of
+from nlm_jax.figures.lectures.subjects import QUESTION, UNTRAINED, drawn, embedded, words_of
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, VALUE
 from nlm_jax.figures.shapes import LINE, Line, arrow, matrix, table, vector
@@ -16,16 +16,19 @@ from nlm_jax.figures.text import aside, formula, label, named, shown
 from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.report.style import BLUE, ORANGE
 
-WIDTH, LIBRARY, SPANISH = 3, "Where is the library", "<SOS> Dónde está la biblioteca"
+WIDTH = 3
+SPANISH = "<SOS> Dónde está la biblioteca"
 QUERY_STATE = [[2.0, 1.0, -2.0]]
 
 
-def attention_step(text: str = LIBRARY) -> Sheet:
+def attention_step(text: str = QUESTION) -> Sheet:
     """One step of an RNN's attention: scores, weights, context."""
     words = words_of(text)
-    states, query = jnp.array(embedded(words, WIDTH)), jnp.array(QUERY_STATE)
+    states = jnp.array(embedded(words, WIDTH))
+    query = jnp.array(QUERY_STATE)
     weights = ops.attention_weights(scores := ops.dot_scores(query, states))
-    context, down = ops.linear(weights, states), float(np.clip(250 / len(words), LINE, 40))
+    context = ops.linear(weights, states)
+    down = float(np.clip(250 / len(words), LINE, 40))
     s = matrix(query, QUERY, named("decoder state", "s", QUERY), digits=1, cell=(54, down))
     h = matrix(
         states, VALUE, named("encoder states", "h_i", VALUE), words, digits=1, cell=(54, down)
@@ -56,7 +59,7 @@ def attention_step(text: str = LIBRARY) -> Sheet:
 
 def score_functions(text: str | None = None) -> Sheet:
     """The six ways to score a state, and with a text, their weights on its words."""
-    words = words_of(text or LIBRARY)
+    words = words_of(text or QUESTION)
     h, s = jnp.array(embedded(words, WIDTH)), jnp.array(drawn("decoder", 1, WIDTH))
     w, u, v = (jnp.array(drawn(name, WIDTH, WIDTH)) for name in "wuv")
     by_place = jnp.array(drawn("places", WIDTH, len(words)))
@@ -82,18 +85,20 @@ def score_functions(text: str | None = None) -> Sheet:
         facts: Line = [formula(learned, size=24) if learned else "nothing", aside(paper)]
         cells.append([name, formula(tex, size=24), *(map(shown, weights[name]) if text else facts)])
     header = ["name", "score", *(words if text else ["learns", "from"])]
+    note = "s is the decoder's state, and h an encoder's. "
+    note += "The figure scores-compared shows them trained."
     return Sheet(
         "Six ways to score an encoder state for a decoder state",
         table(header, cells, START, (24 if text else 44, 20)),
         {"s": s, "h": h, "weights": weights} if text else {},
-        "s is the decoder's state, and h an encoder's. The figure scores-compared shows them "
-        "trained." + f" The numbers are the softmax of each score. {UNTRAINED}" * bool(text),
+        f"{note} The numbers are the softmax of each score. {UNTRAINED}" if text else note,
     )
 
 
 def score_scaling() -> Sheet:
     """What dividing by √d does to the softmax."""
-    widths, draws = [4**power for power in range(6)], np.random.default_rng(0)
+    widths = [4**power for power in range(6)]
+    draws = np.random.default_rng(0)
     largest: dict[str, list[float]] = {"not scaled": [], "scaled": []}
     for width in widths:
         queries, keys = (jnp.array(draws.normal(size=(n, width))) for n in (500, 16))
@@ -124,7 +129,8 @@ def score_scaling() -> Sheet:
 def masks(text: str = SPANISH, window: int = 2) -> Sheet:
     """Causal, padding and window masks."""
     words = words_of(text)
-    padded, places = [*words, "<pad>", "<pad>"], jnp.arange(len(words))
+    padded = [*words, "<pad>", "<pad>"]
+    places = jnp.arange(len(words))
     real = jnp.array([1] * len(words) + [0, 0])
     found = {
         "causal": (ops.causal_mask(len(words)), words),
@@ -151,8 +157,11 @@ def masks(text: str = SPANISH, window: int = 2) -> Sheet:
 def masked_scores(text: str = SPANISH) -> Sheet:
     """The causal mask, applied to the scores."""
     found = by_hand(text, None, 1)
-    words, scores, mask = found.tokens, found.scores[0], ops.causal_mask(len(found.tokens))
-    weights, cell = ops.attention_weights(jnp.array(scores), mask), (54, 36)
+    words = found.tokens
+    scores = found.scores[0]
+    mask = ops.causal_mask(len(found.tokens))
+    weights = ops.attention_weights(jnp.array(scores), mask)
+    cell = (54, 36)
     before, after = (
         matrix(own, ATTENTION, "scores", words, words, digits=1, cell=cell)
         for own in (scores, np.where(mask, scores, -np.inf))

@@ -5,8 +5,7 @@ from typing import Any
 
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.figures.boxes import Box, column, grid, overlay, row
-from nlm_jax.figures.lectures.configs import config_of
-from nlm_jax.figures.lectures.subjects import embedded, name_of, words_of
+from nlm_jax.figures.lectures.subjects import config_of, embedded, name_of, words_of
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, OUTPUT, PLAIN, TOKEN
 from nlm_jax.figures.shapes import chip, matrix, part
@@ -36,10 +35,8 @@ def bert_pre_training(
     """BERT's two objectives."""
     config = config_of(model, TransformerConfig, "encoder")
     first, second = words_of(text), words_of(pair)
-    tokens, heads = (
-        ["[CLS]", *first, "[SEP]", *second, "[SEP]"],
-        {0: chip("is next?", OUTPUT)},
-    )
+    tokens = ["[CLS]", *first, "[SEP]", *second, "[SEP]"]
+    heads = {0: chip("is next?", OUTPUT)}
     for at in (1 + (len(first) - 1) // 2, 2 + len(first) + (len(second) - 1) // 2):
         heads[at], tokens[at] = chip(tokens[at], OUTPUT), "[MASK]"
     sizes = f"{config.layers} blocks, {config.heads} heads, width {config.width:,}"

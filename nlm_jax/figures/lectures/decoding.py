@@ -20,8 +20,7 @@ from nlm_jax.figures.boxes import (
     spaced,
 )
 from nlm_jax.figures.lectures.generation import Greedy, forward, greedy, search
-from nlm_jax.figures.lectures.small_translator import QUESTION
-from nlm_jax.figures.lectures.subjects import MOST_TOKENS, name_of
+from nlm_jax.figures.lectures.subjects import MOST_TOKENS, QUESTION, name_of
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, FAINT, KEY, OUTPUT, PLAIN, TOKEN, VALUE
 from nlm_jax.figures.shapes import arrow, chip, chips, matrix, part, vector
@@ -29,7 +28,9 @@ from nlm_jax.figures.text import aside, formula, label, shown
 from nlm_jax.figures.wires import Wire, upwards, wired
 from nlm_jax.report.style import INK, tint
 
-STEPS, WIDEST_BEAM, PRUNED = 5, 8, 2
+STEPS = 5
+WIDEST_BEAM = 8
+PRUNED = 2
 SPECIALS = "A translator's first token and </s> are the slides' <SOS> and <EOS>."
 
 
@@ -38,10 +39,14 @@ def output_layer(text: str = QUESTION, model: Any = None, step: int = 2) -> Shee
     found = _decoded(model, text, step)
     if step > len(found.written):
         raise NlmError(f"step is {step}.\nThe text ends after {len(found.written)} steps.")
-    read, labels = found.first + found.written[: step - 1], found.model.tokenizer.labels
+    read = found.first + found.written[: step - 1]
+    labels = found.model.tokenizer.labels
     h, logits = (own[-1] for own in forward(found.model, found.source, read))
-    p, best, ids = softmax(logits), int(logits.argmax()), np.argsort(-logits)[:6].tolist()
-    cell, marked = (80, 38), [(ids.index(best), 0)]
+    p = softmax(logits)
+    best = int(logits.argmax())
+    ids = np.argsort(-logits)[:6].tolist()
+    cell = (80, 38)
+    marked = [(ids.index(best), 0)]
     steps = row(
         vector(h, TOKEN, formula("h"), digits=None, cell=(34, 6 * cell[1] / len(h))),
         arrow("linear"),
@@ -65,12 +70,17 @@ def output_layer(text: str = QUESTION, model: Any = None, step: int = 2) -> Shee
 def inference_steps(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> Sheet:
     """Greedy decoding, one step for each token."""
     found = _decoded(model, text, steps)
-    labels, columns, numbers, wires = found.model.tokenizer.labels, [], [], []
-    read, written = found.first + found.written, labels(found.written)
+    labels = found.model.tokenizer.labels
+    columns = []
+    numbers = []
+    wires = []
+    read = found.first + found.written
+    written = labels(found.written)
     inputs = [chip(token) for token in labels(read[len(found.first) - 1 : -1])]
     outputs = [chip(token, OUTPUT) for token in written]
     for step, p in enumerate(softmax(found.logits, axis=-1)):
-        best, so_far = np.argsort(-p)[:3].tolist(), labels(read[: len(found.first) + step])
+        best = np.argsort(-p)[:3].tolist()
+        so_far = labels(read[: len(found.first) + step])
         numbers.append({"inputs": so_far, "candidates": labels(best), "probabilities": p[best]})
         rivals = [
             [label(name), label(shown(own))]
@@ -101,32 +111,25 @@ def beam_search(
     if width > WIDEST_BEAM:
         raise NlmError(f"width is {width}.\nThe figure has room for {WIDEST_BEAM} beams.")
     found = _decoded(model, text, steps)
-    (levels, best), labels = (
-        search(found, width, steps, width + PRUNED),
-        found.model.tokenizer.labels,
-    )
+    levels, best = search(found, width, steps, width + PRUNED)
+    labels = found.model.tokenizer.labels
     root = chip(labels(found.first)[-1])
     nodes: dict[tuple[int, ...], Box] = {(): root}
-    columns, wires, last = [root], [], len(levels) + 1
+    columns = [root]
+    wires = []
+    last = len(levels) + 1
     for step, level in enumerate(levels, start=1):
         for ids, log_p, is_kept in level:
-            inside = column(
-                label(labels(ids)[-1], INK if is_kept else PLAIN),
-                label(shown(log_p), INK if is_kept else PLAIN),
-                gap=0,
+            ink = INK if is_kept else PLAIN
+            inside = column(label(labels(ids)[-1], ink), label(shown(log_p), ink), gap=0)
+            plain = framed(
+                inside, TOKEN if is_kept else tint(PLAIN, 0.4), 100, 6, 0.2 if is_kept else 0
             )
-            plain = framed(inside, TOKEN if is_kept else tint(PLAIN, 0.4), 100, 6, 0.2 * is_kept)
             wins = ids == best[: len(ids)]
             winner = from_frame(last, framed(inside, OUTPUT, 100, 6, 0.3))
             nodes[ids] = overlay(from_frame(1, plain, last - 1), winner) if wins else plain
-            wires.append(
-                Wire(
-                    nodes[ids[:-1]],
-                    nodes[ids],
-                    "rl",
-                    *((FAINT, 2) if is_kept else (tint(PLAIN, 0.5), 1)),
-                )
-            )
+            colour, weight = (FAINT, 2) if is_kept else (tint(PLAIN, 0.5), 1)
+            wires.append(Wire(nodes[ids[:-1]], nodes[ids], "rl", colour, weight))
         columns.append(from_frame(step, column(*(nodes[beam.ids] for beam in level), gap=14)))
     log_p = next(beam.log_p for beam in levels[-1] if beam.ids == best)
     greedy_log_p = float(log_softmax(found.logits, axis=-1).max(-1).sum())
@@ -180,11 +183,10 @@ def kv_cache(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> She
         )
         return row(*halves, gap=0)
 
-    panels, counts = [], {}
-    for name, known in {
-        "without a cache": [0] * len(lengths),
-        "with a cache": [0, *lengths[:-1]],
-    }.items():
+    panels = []
+    counts = {}
+    in_the_cache = {"without a cache": [0] * len(lengths), "with a cache": [0, *lengths[:-1]]}
+    for name, known in in_the_cache.items():
         heading = matrix(
             np.zeros(len(tokens)), "white", columns=tokens, digits=None, cell=(2 * side, 0)
         )

@@ -18,7 +18,7 @@ from nlm_jax.figures.lectures.subjects import traced
 
 
 class Reading(NamedTuple):
-    """A text with its targets, as in training."""
+    """A reading is a text with its targets, as in training."""
 
     model: Model
     about: str
@@ -43,7 +43,7 @@ def reading(model: Any, text: str, pair: str | None = None) -> Reading:
 
 
 class Greedy(NamedTuple):
-    """Decoding, which a language model starts from the text, and a translator from one token."""
+    """This is a greedy decoding, which starts from the text or, in a translator, from one token."""
 
     model: Model
     about: str
@@ -58,13 +58,14 @@ class Greedy(NamedTuple):
 
 
 def greedy(model: Any, text: str, steps: int) -> Greedy:
-    """For so many steps, or to an end token."""
+    """Decode greedily for so many steps, or up to an end token."""
     loaded, about = translator(model, or_decoder=True)
     trace = traced(loaded, text)
     source, first = (trace.ids, trace.read[:1]) if trace.read else ([], trace.ids)
     loaded._folder.check_length(len(first) + steps - 1)
     tokens, cache, encoded = _start(loaded.module, jnp.array([trace.ids]), steps)
-    written, logits = list[int](), []
+    written = list[int]()
+    logits = []
     while len(written) < steps and not {*written} & {*loaded._folder.stop_ids}:
         found, cache = _step(loaded.module, tokens, cache, encoded)
         tokens = found.argmax(-1)
@@ -74,7 +75,7 @@ def greedy(model: Any, text: str, steps: int) -> Greedy:
 
 
 def forward(model: Model, source: list[int], read: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The last layer's vectors, and the logits for the token after each."""
+    """Return the last layer's vectors, and the logits for the token after each."""
     rows = [jnp.array([ids]) for ids in (source, read) if ids]
     vectors, logits = _forward(model.module, *rows)
     return np.asarray(vectors[0]), np.asarray(logits[0])
@@ -83,10 +84,12 @@ def forward(model: Model, source: list[int], read: list[int]) -> tuple[np.ndarra
 def search(
     found: Greedy, width: int, steps: int, shown: int
 ) -> tuple[list[list[Beam]], tuple[int, ...]]:
-    """The `shown` likeliest candidates in each step of the library's search, and its result."""
-    module, ends = found.model.module, jnp.array(found.model._folder.stop_ids)
+    """Run the library's search. Return each step's `shown` likeliest candidates, and the result."""
+    module = found.model.module
+    ends = jnp.array(found.model._folder.stop_ids)
     first, cache, source = _start(module, jnp.array([found.prompt]), steps)
-    state, levels = beams.begin(first, cache, steps, width), list[list[Beam]]()
+    state = beams.begin(first, cache, steps, width)
+    levels = list[list[Beam]]()
     while not state.done[0] and state.steps < steps:
         logits, _ = _step(module, state.last.ravel(), state.cache, source)
         totals = np.asarray(state.log_probabilities[0, :, None] + jax.nn.log_softmax(logits))
@@ -97,7 +100,8 @@ def search(
         ranked = np.argsort(-totals, axis=None, kind="stable")[: shown + width * len(ends)]
         level = []
         for rank, (beam, token) in enumerate(zip(*np.divmod(ranked, totals.shape[1]), strict=True)):
-            ids, log_p = [*parents[beam], int(token)], float(totals[beam, token])
+            ids = [*parents[beam], int(token)]
+            log_p = float(totals[beam, token])
             has_ended = rank < width and (token in ends or state.steps == steps)
             if np.isfinite(log_p) and (rank < shown or ids in going):
                 level.append(Beam(tuple(ids), log_p, bool(has_ended or ids in going)))
@@ -125,5 +129,6 @@ def _step(module: Any, tokens: jax.Array, cache: Any, source: Any) -> tuple[jax.
 
 @nnx.jit
 def _advance(module: Any, state: beams.Searched, source: Any, ends: jax.Array) -> beams.Searched:
-    step, budgets = partial(module.step, source=source), jnp.array([state.beams.shape[-1]])
+    step = partial(module.step, source=source)
+    budgets = jnp.array([state.beams.shape[-1]])
     return beams.advance(step, state, state.steps + 1, budgets, ends, DecodeConfig().length_penalty)

@@ -41,7 +41,7 @@ class Heads(NamedTuple):
 
 
 def embeddings(words: list[str]) -> Float[np.ndarray, "length width"]:
-    """Of 0, 1 and 2. Different words have different vectors, and none is all zeros."""
+    """Make vectors of 0, 1 and 2, which differ between words and are never all zeros."""
     vectors: dict[str, list[float]] = {}
     for word in dict.fromkeys(words):
         draws = (drawn(word + "'" * attempt, WIDTH) for attempt in itertools.count())
@@ -51,7 +51,7 @@ def embeddings(words: list[str]) -> Float[np.ndarray, "length width"]:
 
 
 def kernels(head: int) -> dict[str, Float[np.ndarray, "width head_width"]]:
-    """Of -1, 0 and 1."""
+    """Make a head's three matrices, of -1, 0 and 1."""
     widths = {"Q": KEY_WIDTH, "K": KEY_WIDTH, "V": VALUE_WIDTH}
     return {
         name: (1.4 * drawn(f"{name}{head + SEED}", WIDTH, own)).round()
@@ -81,7 +81,7 @@ def output_kernel(heads: int) -> Float[np.ndarray, "joined width"]:
 
 
 def of_a_model(model: Any, text: str, word: str | None, layer: int) -> Heads:
-    """Its self-attention, which in a translator is the encoder's."""
+    """Return the numbers of a model's self-attention, which in a translator is the encoder's."""
     loaded = opened(model)
     sites = "queries", "keys", "values", "attention_scores", "attention_weights", "attention_output"
     attention, found = captured(loaded, text, layer, *sites)
@@ -91,7 +91,8 @@ def of_a_model(model: Any, text: str, word: str | None, layer: int) -> Heads:
     if not getattr(loaded._folder.config.network, "scale_scores", True):
         q = q / np.sqrt(q.shape[-1])  # T5's are captured times √d, since it does not divide.
     about = f"The numbers are those of {name_of(model)}, in layer {layer}."
-    tokens, at = attention.key_tokens, followed(loaded, text, word)
+    tokens = attention.key_tokens
+    at = followed(loaded, text, word)
     visible = None if attention.visible is None else attention.visible[layer - 1, 0]
     return Heads(tokens, at, about, q, k, v, scores, weights, output, visible)
 
@@ -99,16 +100,16 @@ def of_a_model(model: Any, text: str, word: str | None, layer: int) -> Heads:
 def captured(
     model: Model, text: str, layer: int, *sites: str
 ) -> tuple[AttentionMap, list[np.ndarray]]:
-    """The text's self-attention, which has its tokens, and their activations in one layer."""
+    """Return the text's self-attention, with its tokens, and their activations in one layer."""
     trace = traced_transformer(model, text)
-    names = ["encoder." * bool(trace.read) + site for site in sites]
+    names = [f"encoder.{site}" if trace.read else site for site in sites]
     found = model.activations(text, *names)
     at = index_of("layer", layer, len(found[names[0]]))
     return next(iter(trace.maps.values())), [found[name][at, 0] for name in names]
 
 
 def followed(model: Model, text: str, word: str | None) -> int:
-    """With no word named, it is "it", or else the last word, which even a decoder lets see all."""
+    """Find the word to follow: by default "it", or else the last, which sees all in any model."""
     words = [*map(_bare, text.split())]
     return place_of(model, text, word or ("it" if "it" in map(str.lower, words) else words[-1]))
 

@@ -11,9 +11,8 @@ from nlm_jax.data.layouts.pairs import read_pairs
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import END, START, Box, column, grid, row
 from nlm_jax.figures.charts import SERIES, chart, legend, lines, logarithmic_x, logarithmic_y
-from nlm_jax.figures.lectures.records import recorded
 from nlm_jax.figures.lectures.small_translator import translator
-from nlm_jax.figures.lectures.subjects import name_of
+from nlm_jax.figures.lectures.subjects import name_of, recorded
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import PLAIN
 from nlm_jax.figures.shapes import bar
@@ -76,10 +75,8 @@ def scores_compared(results: Any = None) -> Sheet:
     """The six score functions, each in a trained RNN."""
     found, about = recorded("scores", results)
     bleus = {name.replace("_", " "): own["bleu"] for name, own in found["scores"].items()}
-    ranked, seeds = (
-        dict(sorted(bleus.items(), key=lambda item: -item[1]["mean"])),
-        len(found["seeds"]),
-    )
+    ranked = dict(sorted(bleus.items(), key=lambda item: -item[1]["mean"]))
+    seeds = len(found["seeds"])
     epochs = found["settings"]["train.epochs"]
     runs = "one seed, so small gaps may be chance" if seeds == 1 else f"the mean of {seeds} seeds"
     return Sheet(
@@ -97,21 +94,14 @@ def complexity(results: Any = None) -> Sheet:
     fits = {kind: found["layers"][kind]["flops"] for kind in kinds}
 
     def plot(axes: Axes) -> None:
-        lines(
-            axes,
-            {n: (own["lengths"], own["values"]) for n, own in fits.items()},
-            "length n",
-            "FLOPs of one layer",
-        )
+        curves = {name: (own["lengths"], own["values"]) for name, own in fits.items()}
+        lines(axes, curves, "length n", "FLOPs of one layer")
         logarithmic_x(axes, fits["recurrent"]["lengths"])
         logarithmic_y(axes)
         axes.axvline(found["width"], color=PLAIN, lw=1.5, ls=":")
+        words = f"n = d = {found['width']}"
         axes.text(
-            found["width"] / 1.08,
-            0.92,
-            f"n = d = {found['width']}",
-            ha="right",
-            transform=axes.get_xaxis_transform(),
+            found["width"] / 1.08, 0.92, words, ha="right", transform=axes.get_xaxis_transform()
         )
         legend(axes)
 
@@ -161,7 +151,7 @@ def residuals_compared(results: Any = None) -> Sheet:
     def panel(name: str, is_last: bool) -> Box:
         def plot(axes: Axes) -> None:
             means = {
-                f"{depth} block{'s' * (depth != '1')}": (
+                "1 block" if depth == "1" else f"{depth} blocks": (
                     found["steps"],
                     np.mean(runs, axis=0).tolist(),
                 )
@@ -229,17 +219,12 @@ def bank(results: Any = None) -> Sheet:
     found, about = recorded("bank", results)
     tops = {MODELS.get(name, name): own[-1] for name, own in found["models"].items()}
     kinds = {"within_a_sense": ("same sense", PLAIN), "between_senses": ("other sense", BLUE)}
-    most, cells = max(own[key] for own in tops.values() for key in kinds) or 1, []
+    most = max(own[key] for own in tops.values() for key in kinds) or 1
+    cells = []
     for name, own in tops.items():
-        for first, (key, (kind, colour)) in zip((True, False), kinds.items(), strict=True):
-            cells.append(
-                [
-                    label(name * first, bold=True),
-                    label(kind),
-                    bar(own[key] / most, colour, 420, 28),
-                    label(shown(own[key])),
-                ]
-            )
+        for heading, (key, (kind, colour)) in zip((name, ""), kinds.items(), strict=True):
+            length = bar(own[key] / most, colour, 420, 28)
+            cells.append([label(heading, bold=True), label(kind), length, label(shown(own[key]))])
         cells.append([Box(0, 14)])
     return Sheet(
         _title(
@@ -287,6 +272,7 @@ def ladder(results: Any = None) -> Sheet:
     found, about = recorded("ladder", results)
     rungs = {own["name"]: own for own in found["rungs"]}
     once = [RUNGS.get(name, name) for name, own in rungs.items() if len(own["runs"]) == 1]
+    but = f", but for one seed of {' and '.join(once)}" if once else ""
     return Sheet(
         "From word vectors to BERT, on one task",
         _ranked(
@@ -295,14 +281,13 @@ def ladder(results: Any = None) -> Sheet:
             f"accuracy on SST-2 dev, %, from {found['examples']:,} examples",
         ),
         rungs,
-        f"Each is the mean of {len(found['seeds'])} seeds"
-        + f", but for one seed of {' and '.join(once)}" * bool(once)
-        + f". The word vectors and the biLM were pretrained on far less text. {about}",
+        f"Each is the mean of {len(found['seeds'])} seeds{but}. The word vectors and the biLM were "
+        f"pretrained on far less text. {about}",
     )
 
 
 def _title(is_yours: Any, finding: str, subject: str) -> str:
-    """What our results show need not be true of a user's."""
+    """Return our finding, or only the subject for a user's results, of which it may be false."""
     return subject if is_yours else finding
 
 

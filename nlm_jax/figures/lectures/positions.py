@@ -50,7 +50,8 @@ def waves(length: int = 100, width: int = 512) -> Sheet:
     """Single dimensions, from fast to slow."""
     _check_even(width)
     places = jnp.linspace(0, length, max(500, 5 * length) + 1)
-    encodings, pairs = ops.sinusoidal_positions(places, width), width // 2
+    encodings = ops.sinusoidal_positions(places, width)
+    pairs = width // 2
     wavelengths = {
         2 * i: 10_000 ** (2 * i / width) for i in (0, pairs // 8, pairs // 4, pairs // 2, pairs - 1)
     }
@@ -58,8 +59,8 @@ def waves(length: int = 100, width: int = 512) -> Sheet:
     def plot(axes: Axes) -> None:
         for level, dimension in enumerate(wavelengths):
             sine, cosine = (encodings[:, dimension + n] - 3 * level for n in (0, 1))
-            axes.plot(places, sine, color=BLUE, label="sine" * (level == 0))
-            axes.plot(places, cosine, color=ORANGE, lw=1.3, label="cosine" * (level == 0))
+            axes.plot(places, sine, color=BLUE, label="" if level else "sine")
+            axes.plot(places, cosine, color=ORANGE, lw=1.3, label="" if level else "cosine")
         names = [
             f"dimensions {d}, {d + 1}\nwavelength {n:,.0f} · 2π" for d, n in wavelengths.items()
         ]
@@ -84,7 +85,8 @@ def position_similarity(length: int = 64, width: int = 128) -> Sheet:
     """How alike two positions' encodings are."""
     _check_even(width)
     encodings = ops.sinusoidal_positions(jnp.arange(length), width)
-    similarity, middle = ops.cosine_scores(encodings, encodings), length // 2
+    similarity = ops.cosine_scores(encodings, encodings)
+    middle = length // 2
 
     def everything(axes: Axes) -> None:
         image = axes.imshow(similarity, cmap="Blues", interpolation="none")
@@ -108,7 +110,8 @@ def position_similarity(length: int = 64, width: int = 128) -> Sheet:
 def embedding_plus_position(text: str = "Where is the library ?") -> Sheet:
     """A token's vector and its position's, added."""
     words = words_of(text)
-    x, places = embedded(words, SMALL), ops.sinusoidal_positions(jnp.arange(len(words)), SMALL)
+    x = embedded(words, SMALL)
+    places = ops.sinusoidal_positions(jnp.arange(len(words)), SMALL)
     cell = 50, float(np.clip(300 / len(words), LINE, 44))
     parts = (
         matrix(x, TOKEN, "embeddings", words, digits=1, cell=cell),
@@ -132,12 +135,15 @@ def word_order(text: str = "dog bites man") -> Sheet:
     """Dog bites man and man bites dog, with positions and without."""
     words = words_of(text)
     config = TransformerConfig(layers=1, width=SMALL, heads=2, feed_forward_width=4 * SMALL)
-    layer, orders = layers.Block(config, rngs=nnx.Rngs(0)), (words, words[::-1])
-    x, whole = jnp.array([embedded(own, SMALL) for own in orders]), jnp.ones((2, len(words)), int)
+    layer = layers.Block(config, rngs=nnx.Rngs(0))
+    orders = (words, words[::-1])
+    x = jnp.array([embedded(own, SMALL) for own in orders])
+    whole = jnp.ones((2, len(words)), int)
     places = ops.sinusoidal_positions(jnp.arange(len(words)), SMALL)
     run = nnx.jit(lambda layer, x: layer(x, whole))
     outputs = {"without positions": run(layer, x), "with positions": run(layer, x + places)}
-    cells, numbers = [], {}
+    cells = []
+    numbers = {}
     for (name, both), colour in zip(outputs.items(), (TOKEN, POSITION), strict=True):
         numbers[name] = {
             "outputs": both,

@@ -63,12 +63,16 @@ def coreference(
         raise NlmError(
             f"There are {len(word)} words for {len(text)} texts.\nGive one, or one for each."
         )
-    loaded, panels, sentences = opened(model), [], []
-    is_ours = layer is head is None
+    loaded = opened(model)
+    panels = []
+    sentences = []
+    is_ours = layer is head is None and model == BERT and text == (TIRED,)
     layer, head, how = _head_for_pronouns(loaded, layer, head)
     for sentence, pronoun in zip(text, word * (len(text) // len(word)), strict=True):
-        own, at = _own_attention(loaded, sentence), place_of(loaded, sentence, pronoun)
-        weights, tokens = own.weights[layer, head, at], own.key_tokens
+        own = _own_attention(loaded, sentence)
+        at = place_of(loaded, sentence, pronoun)
+        weights = own.weights[layer, head, at]
+        tokens = own.key_tokens
         sentences.append(
             {
                 "tokens": tokens,
@@ -78,6 +82,9 @@ def coreference(
             }
         )
         panels.append(_arches(tokens, at, weights, max(40, 300 / len(text) - 110)))
+    if is_ours:
+        how += ' One head is no proof of understanding: with "too wide" in place of "too tired", '
+        how += 'this one still prefers "animal" to "street".'
     looks = (f'"{own["word"]}" looks most at "{own["most"]}"' for own in sentences[:2])
     return Sheet(
         f"In layer {layer + 1}, head {head + 1}, {', and '.join(dict.fromkeys(looks))}"
@@ -85,10 +92,7 @@ def coreference(
         else f"Where a word looks in layer {layer + 1}, head {head + 1}",
         column(*panels, gap=16),
         {"layer": layer + 1, "head": head + 1, "sentences": sentences},
-        f"The model is {name_of(model)}. {how}"
-        + ' One head is no proof of understanding: with "too wide" in place of "too tired", this '
-        'one still prefers "animal" to "street".'
-        * (model == BERT and is_ours and text == (TIRED,)),
+        f"The model is {name_of(model)}. {how}",
     )
 
 
@@ -147,7 +151,8 @@ def residual_stream(
     loaded = opened(model)
     sites = "residual_in", "attention_output", "residual_mid", "feed_forward_output", "residual"
     attention, found = captured(loaded, text, layer, *sites)
-    tokens, at = attention.key_tokens, followed(loaded, text, word)
+    tokens = attention.key_tokens
+    at = followed(loaded, text, word)
     vectors = {site: own[at] for site, own in zip(sites, found, strict=True)}
     norm_first = loaded._folder.config.network.norm_first  # type: ignore[attr-defined]
     starts = [own[:SHOWN_OF_A_VECTOR] for own in vectors.values()]
@@ -157,16 +162,14 @@ def residual_stream(
         for own, colour in zip(starts, colours, strict=True)
     ]
     sums = [part("add" if norm_first else "add, norm", PLAIN) for _ in range(2)]
-    names = ("norm,\n" * norm_first + name for name in ("self-attention", "feed-forward"))
+    names = (f"norm,\n{n}" if norm_first else n for n in ("self-attention", "feed-forward"))
     sublayers = [*map(part, names, colours[1::2])]
     updates = [
         titled(label("update", c), own) for own, c in zip(strips[1::2], colours[1::2], strict=True)
     ]
     stream = [strips[0], sums[0], strips[2], sums[1], strips[4]]
-    branches = [sublayers[0], updates[0], sublayers[1], updates[1], Box()]
-    branches = [
-        column(Box(0, 22), own, gap=6) if n % 2 == 0 else own for n, own in enumerate(branches)
-    ]
+    lowered = [column(Box(0, 22), own, gap=6) for own in (*sublayers, Box())]
+    branches = [lowered[0], updates[0], lowered[1], updates[1], lowered[2]]
     wires = [Wire(*ends, "rl", TOKEN, 4) for ends in pairwise(stream)]
     for n in range(2):
         wires += [
@@ -203,7 +206,8 @@ def contextual_vectors(
     text: tuple[str, ...] = BANKS, model: Any = BERT, word: str = "bank"
 ) -> Sheet:
     """The vector of "bank", in different sentences."""
-    loaded, found = opened(model), {}
+    loaded = opened(model)
+    found = {}
     check_known(loaded, " ".join(text))
     places = [place_of(loaded, sentence, word) for sentence in text]
     for name, layer in {"embeddings": 0, "last layer": -1}.items():
@@ -225,17 +229,20 @@ def contextual_vectors(
         span=span,
         cell=(56, down),
     )
-    names = spaced(sentences, down)
+    note = (
+        f"The vectors are those of the word's first token, in the last layer of {name_of(model)}. "
+        "In word2vec every cosine would be 1."
+    )
+    if text == BANKS and model == BERT:
+        note += ' The slide\'s "sit on a bank and relax" is left out, '
+        note += "since BERT does not take it for a river's."
     return Sheet(
         f'Each sentence gives "{word}" its own vector'
         if len(text) > 1 and np.triu(cosines, 1).max() < 0.995
         else f'How alike the vectors of "{word}" are',
-        row(names, shades, align=END),
+        row(spaced(sentences, down), shades, align=END),
         {"sentences": text, "cosines": found},
-        f"The vectors are those of the word's first token, in the last layer of {name_of(model)}. "
-        "In word2vec every cosine would be 1."
-        + ' The slide\'s "sit on a bank and relax" is left out, since BERT does not take it for a '
-        "river's." * (text == BANKS and model == BERT),
+        note,
     )
 
 
@@ -244,7 +251,7 @@ def _own_attention(model: Model, text: str) -> AttentionMap:
 
 
 def _head_for_pronouns(model: Model, layer: int | None, head: int | None) -> tuple[int, int, str]:
-    """The indices of the user's head, or of the best among those that the user leaves open."""
+    """Return the indices of the user's head, or of the best of those that the user leaves open."""
     network: Any = model._folder.config.network
     counts = {"layer": (layer, network.layers), "head": (head, getattr(network, "heads", 1))}
     allowed = [

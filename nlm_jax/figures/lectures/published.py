@@ -4,8 +4,7 @@ from typing import Any
 
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import CENTRE, Box, column, framed, row
-from nlm_jax.figures.lectures.records import recorded
-from nlm_jax.figures.lectures.subjects import name_of, opened
+from nlm_jax.figures.lectures.subjects import name_of, opened, recorded
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, PLAIN
 from nlm_jax.figures.shapes import Line, table
@@ -103,7 +102,8 @@ def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
             "" if n is None else _power(n) if at % 2 else f"{n:.1f}" for at, n in enumerate(numbers)
         ]
 
-    ours, about = {}, ""
+    ours = {}
+    about = ""
     if model:
         runs = {name_of(own): opened(own).results or {} for own in model}
         if lacking := [name for name, run in runs.items() if "bleu" not in run]:
@@ -124,13 +124,16 @@ def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
     apart = table(
         ["on other data", "BLEU", "FLOPs"], [[name, *cells(*own)] for name, own in ours.items()]
     )
+    tables = [published]
+    note = "The table is that of Vaswani et al. (2017), for translation from English on WMT 2014. "
+    if ours:
+        tables.append(framed(apart, PLAIN, pad=14, fill=0.08))
+        note += "The framed runs are on other data, so they compare only with each other. "
     return Sheet(
         "The big Transformer beat ensembles, for fewer FLOPs",
-        row(published, *[framed(apart, PLAIN, pad=14, fill=0.08)] * bool(ours), gap=40),
+        row(*tables, gap=40),
         {"published": WMT, "ours": ours},
-        "The table is that of Vaswani et al. (2017), for translation from English on WMT 2014. "
-        + "The framed runs are on other data, so they compare only with each other. " * bool(ours)
-        + about,
+        note + about,
     )
 
 

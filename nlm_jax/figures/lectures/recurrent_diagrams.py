@@ -7,27 +7,26 @@ from typing import Any
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import END, Box, column, grid, row
-from nlm_jax.figures.lectures.configs import config_of
-from nlm_jax.figures.lectures.subjects import name_of, words_of
+from nlm_jax.figures.lectures.subjects import QUESTION, config_of, name_of, words_of
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, TOKEN, VALUE
 from nlm_jax.figures.shapes import chip, part
 from nlm_jax.figures.text import aside, formula, label, named, titled
 from nlm_jax.figures.wires import Wire, wired
 
-SOURCE, TARGET = "Where is the library", "Dónde está la biblioteca"
+TARGET = "Dónde está la biblioteca"
 
 
-def seq2seq(text: str = SOURCE, pair: str | None = None, model: Any = "rnn") -> Sheet:
+def seq2seq(text: str = QUESTION, pair: str | None = None, model: Any = "rnn") -> Sheet:
     """An RNN translator, and its bottleneck."""
     config = config_of(model, Seq2SeqConfig, "encoder-decoder")
     source, target = words_of(text), _target(text, pair)
-    encoder, read = _states("h", VALUE, len(source)), [*map(chip, source)]
-    decoder, fed = _states("s", QUERY, len(target) + 1), [*map(chip, ["<s>", *target])]
-    outputs, bridge = (
-        [chip(word, OUTPUT) for word in (*target, "</s>")],
-        part("one\nvector", OUTPUT),
-    )
+    encoder = _states("h", VALUE, len(source))
+    read = [*map(chip, source)]
+    decoder = _states("s", QUERY, len(target) + 1)
+    fed = [*map(chip, ["<s>", *target])]
+    outputs = [chip(word, OUTPUT) for word in (*target, "</s>")]
+    bridge = part("one\nvector", OUTPUT)
     blank = [Box() for _ in range(len(source) + 1)]
     cells = [[*blank, *outputs], [*encoder, bridge, *decoder], [*read, Box(), *fed]]
     wires = [Wire(*ends, "rl") for ends in pairwise(cells[1])]
@@ -45,26 +44,24 @@ def seq2seq(text: str = SOURCE, pair: str | None = None, model: Any = "rnn") -> 
 
 
 def seq2seq_attention(
-    text: str = SOURCE, pair: str | None = None, model: Any = "rnn-bahdanau"
+    text: str = QUESTION, pair: str | None = None, model: Any = "rnn-bahdanau"
 ) -> Sheet:
     """One step of Bahdanau's attention."""
     config = config_of(model, Seq2SeqConfig, "encoder-decoder")
     if config.attention == "none":
         raise NlmError(f"{name_of(model)} has no attention.\nDraw seq2seq, or give rnn-luong.")
-    is_luong, source, target = (
-        config.attention == "luong",
-        words_of(text),
-        [*_target(text, pair), "</s>"],
-    )
-    encoder, read = _states("h", VALUE, len(source)), [*map(chip, source)]
-    decoder, fed = _states("s", QUERY, 2), [*map(chip, ["<s>", target[0]])]
+    is_luong = config.attention == "luong"
+    source = words_of(text)
+    target = [*_target(text, pair), "</s>"]
+    encoder = _states("h", VALUE, len(source))
+    read = [*map(chip, source)]
+    decoder = _states("s", QUERY, 2)
+    fed = [*map(chip, ["<s>", target[0]])]
     weights = [
         part(formula(rf"\alpha_{{{n + 1}}}"), ATTENTION, width=54) for n in range(len(source))
     ]
-    output, context = (
-        chip(target[1], OUTPUT),
-        part(formula(r"c = \Sigma_i\, \alpha_i\, h_i"), VALUE),
-    )
+    output = chip(target[1], OUTPUT)
+    context = part(formula(r"c = \Sigma_i\, \alpha_i\, h_i"), VALUE)
     left = column(context, grid([weights, encoder, read], (34, 62)), gap=62)
     right = grid([[Box(), output], [Box(0, 30)], decoder, fed], (80, 62))
     wires = [Wire(*ends) for ends in zip(read + fed, encoder + decoder, strict=True)]
@@ -72,13 +69,11 @@ def seq2seq_attention(
     wires += [Wire(b, a, "lr") for a, b in pairwise(encoder) if config.bidirectional]
     wires += [Wire(*ends, "tb", VALUE, 2) for ends in zip(encoder, weights, strict=True)]
     wires += [Wire(own, context, "tb", VALUE, 2) for own in weights]
-    wires += [Wire(decoder[is_luong], own, "tb", QUERY) for own in weights]
+    asking = decoder[1] if is_luong else decoder[0]
+    wires += [Wire(asking, own, "tb", QUERY) for own in weights]
     wires.append(Wire(decoder[1], output))
-    wires.append(
-        Wire(context, output, "rl", VALUE, 2.5)
-        if is_luong
-        else Wire(context, decoder[1], "rt", VALUE, 2.5)
-    )
+    fed_to, sides = (output, "rl") if is_luong else (decoder[1], "rt")
+    wires.append(Wire(context, fed_to, sides, VALUE, 2.5))
     query = "s_2" if is_luong else "s_1"
     rule = formula(rf"\alpha_i = \mathrm{{softmax}}_i\ \mathrm{{score}}({query}, h_i)", ATTENTION)
     return Sheet(
@@ -97,17 +92,19 @@ def seq2seq_attention(
     )
 
 
-def luong_attention(text: str = SOURCE, pair: str | None = None) -> Sheet:
+def luong_attention(text: str = QUESTION, pair: str | None = None) -> Sheet:
     """One step of Luong's attention."""
     return seq2seq_attention(text, pair, "rnn-luong")
 
 
-def sequential_parallel(text: str = SOURCE) -> Sheet:
+def sequential_parallel(text: str = QUESTION) -> Sheet:
     """An RNN waits for each token, and self-attention does not."""
-    words, panels = words_of(text), []
+    words = words_of(text)
+    panels = []
     for name, is_recurrent in {"RNN": True, "self-attention": False}.items():
-        inputs, colour = [*map(chip, words)], VALUE if is_recurrent else ATTENTION
-        states = [part(f"step {n * is_recurrent + 1}", colour) for n in range(len(words))]
+        inputs = [*map(chip, words)]
+        colour = VALUE if is_recurrent else ATTENTION
+        states = [part(f"step {n + 1 if is_recurrent else 1}", colour) for n in range(len(words))]
         wires = [
             Wire(word, state)
             for n, word in enumerate(inputs)
@@ -126,7 +123,8 @@ def sequential_parallel(text: str = SOURCE) -> Sheet:
 
 def word2vec(text: str = "She keeps money in banks", model: Any = "skip-gram") -> Sheet:
     """CBOW and skip-gram."""
-    config, words = config_of(model, Word2VecConfig, "encoder"), words_of(text)
+    config = config_of(model, Word2VecConfig, "encoder")
+    words = words_of(text)
     if len(words) < 2:
         raise NlmError("A word needs a context.\nGive two words or more.")
     middle = len(words) // 2
@@ -138,9 +136,8 @@ def word2vec(text: str = "She keeps money in banks", model: Any = "skip-gram") -
             [chip(w, OUTPUT, 84) for w in predicted],
         )
         middle = part(hidden, TOKEN)
-        wires = [Wire(box, middle, "rl") for box in inputs] + [
-            Wire(middle, box, "rl") for box in outputs
-        ]
+        wires = [Wire(box, middle, "rl") for box in inputs]
+        wires += [Wire(middle, box, "rl") for box in outputs]
         body = row(column(*inputs, gap=22), middle, column(*outputs, gap=22), gap=50)
         return titled(title, column(aside(does), wired(body, wires), gap=20))
 
@@ -163,8 +160,12 @@ def word2vec(text: str = "She keeps money in banks", model: Any = "skip-gram") -
 
 def elmo(text: str = "a bank loan", model: Any = "elmo-small") -> Sheet:
     """ELMo's two language models, and the mix of their layers."""
-    config, words = config_of(model, BiLMConfig, "encoder"), words_of(text)
-    at, wires, panels, taken = (len(words) - 1) // 2, [], [], []
+    config = config_of(model, BiLMConfig, "encoder")
+    words = words_of(text)
+    at = (len(words) - 1) // 2
+    wires = []
+    panels = []
+    taken = []
     for way in ("forward", "backward"):
         names = [words] + [[config.cell.upper()] * len(words)] * config.layers
         rows = [
@@ -177,7 +178,8 @@ def elmo(text: str = "a bank loan", model: Any = "elmo-small") -> Sheet:
             wires += [Wire(*ends, "rl" if way == "forward" else "lr") for ends in along]
         panels.append(column(grid(rows[::-1], (24, 50)), label(way, bold=True), gap=14))
         taken.append([line[at] for line in rows])
-    joined = [chip(f"{'+ ' * bool(n)}layer {n}", OUTPUT, 110) for n in range(config.layers + 1)]
+    joined = [chip("layer 0", OUTPUT, 110)]
+    joined += [chip(f"+ layer {n + 1}", OUTPUT, 110) for n in range(config.layers)]
     for level, box in enumerate(joined):
         # Each state reaches its layer's pair over the cells that stand in between.
         wires += [Wire(own[level], box, "tt", OUTPUT, 2, arch=20) for own in taken]
@@ -195,7 +197,7 @@ def elmo(text: str = "a bank loan", model: Any = "elmo-small") -> Sheet:
 
 
 def _target(text: str, pair: str | None) -> list[str]:
-    return words_of(pair or (TARGET if text == SOURCE else "y₁ y₂ y₃"))
+    return words_of(pair or (TARGET if text == QUESTION else "y₁ y₂ y₃"))
 
 
 def _states(letter: str, colour: str, count: int) -> list[Box]:

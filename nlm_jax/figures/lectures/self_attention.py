@@ -5,28 +5,18 @@ from typing import Any
 import numpy as np
 
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    CENTRE,
-    END,
-    Box,
-    column,
-    framed,
-    from_frame,
-    grid,
-    row,
-    spaced,
-)
+from nlm_jax.figures.boxes import CENTRE, END, Box, column, framed, from_frame, grid, row, spaced
 from nlm_jax.figures.lectures import heads as numbers
-from nlm_jax.figures.lectures.heads import BY_HAND, Heads
-from nlm_jax.figures.lectures.subjects import index_of, words_of
+from nlm_jax.figures.lectures.heads import BY_HAND, KEY_WIDTH, VALUE_WIDTH, Heads
+from nlm_jax.figures.lectures.subjects import QUESTION, index_of, words_of
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, KEY, OUTPUT, QUERY, TOKEN, VALUE
 from nlm_jax.figures.shapes import LINE, arrow, bar, block, matrix, sign, span_of, strip, vector
 from nlm_jax.figures.text import aside, formula, label, named, shown
 from nlm_jax.figures.wires import Wire, wired
-from nlm_jax.report.style import INK
 
-THINKING, LIBRARY, MOST_HEADS = "Thinking Machines", "Where is the library", 16
+THINKING = "Thinking Machines"
+MOST_HEADS = 16
 ROLES = {
     "Q": (QUERY, "query", "what the word\nlooks for"),
     "K": (KEY, "key", "what the word\ncan be found by"),
@@ -36,10 +26,13 @@ ROLES = {
 
 def query_key_value(text: str = THINKING) -> Sheet:
     """Each word's three roles."""
-    words, found = words_of(text), numbers.by_hand(text, None, 1)
-    x, kernels = numbers.embeddings(words), numbers.kernels(0)
+    words = words_of(text)
+    found = numbers.by_hand(text, None, 1)
+    x = numbers.embeddings(words)
+    kernels = numbers.kernels(0)
     made = {"Q": found.q[0], "K": found.k[0], "V": found.v[0]}
-    cell, cells = (32, LINE + 2), []
+    cell = (32, LINE + 2)
+    cells = []
     for frame, (name, (colour, role, meaning)) in enumerate(ROLES.items(), start=1):
         steps = (
             column(label(role, colour, bold=True), aside(meaning), gap=2),
@@ -62,15 +55,18 @@ def query_key_value(text: str = THINKING) -> Sheet:
 
 
 def self_attention(
-    text: str = LIBRARY, word: str | None = None, model: Any = None, layer: int = 1, head: int = 1
+    text: str = QUESTION, word: str | None = None, model: Any = None, layer: int = 1, head: int = 1
 ) -> Sheet:
     """One word's output: scores, softmax, and the weighted sum of the values."""
     found = _heads(text, word, model, layer, MOST_HEADS)
-    at, tokens, h = found.word, found.tokens, index_of("head", head, len(found.q))
+    at = found.word
+    tokens = found.tokens
+    h = index_of("head", head, len(found.q))
     q, k, v, scores, weights = (
         own[h] for own in (found.q, found.k, found.v, found.scores, found.weights)
     )
-    products, weighted = k @ q[at], weights[at, :, None] * v
+    products = k @ q[at]
+    weighted = weights[at, :, None] * v
     down = float(np.clip(310 / len(tokens), LINE - 1, 44))
 
     def vectors(values: np.ndarray, colour: str, digits: int, like: np.ndarray) -> Box:
@@ -105,17 +101,19 @@ def self_attention(
         ),
         (4, named("softmax", r"\alpha_i", ATTENTION), spaced(shares, down)),
         (5, named("values", "v_i", VALUE), vectors(v, VALUE, 0, v)),
-        (
-            5,
-            formula(r"\alpha_i\, v_i", VALUE),
-            vectors(weighted, VALUE, 2, v),
-        ),
+        (5, formula(r"\alpha_i\, v_i", VALUE), vectors(weighted, VALUE, 2, v)),
     )
     z = weights @ v
     query = [named("query", "q", QUERY), vectors(q[at], QUERY, 0, q)]
     total = [formula(r"z = \Sigma_i\, \alpha_i\, v_i", OUTPUT), vectors(z[at], OUTPUT, 2, z)]
     cells = [[from_frame(frame, own[part]) for frame, *own in columns] for part in (0, 1)]
     cells.append([*query, Box(), Box(), Box(), *(from_frame(6, box) for box in total)])
+    note = f"Every word's output is made in this way, from its own query. {found.about}"
+    if model is not None:
+        note += f" The head is number {head}, and long vectors are shown as shades."
+    if not is_plain:
+        note += " This model's scores are not just q · k / √d: "
+        note += "T5's, for one, have a bias for distance."
     return Sheet(
         f'The output for "{tokens[at]}" is a weighted sum of the values',
         grid(cells, (16, 8), [END] + [CENTRE] * 6),
@@ -129,10 +127,7 @@ def self_attention(
             "weights": weights,
             "z": z,
         },
-        f"Every word's output is made in this way, from its own query. {found.about}"
-        + f" The head is number {head}, and long vectors are shown as shades." * (model is not None)
-        + " This model's scores are not just q · k / √d: T5's, for one, have a bias for distance."
-        * (not is_plain),
+        note,
         [
             f'"{tokens[at]}" has a query, and every word has a key',
             "The query is multiplied with each key",
@@ -145,22 +140,23 @@ def self_attention(
     )
 
 
-def attention_formula(text: str = LIBRARY) -> Sheet:
+def attention_formula(text: str = QUESTION) -> Sheet:
     """The same for all the words at once, as matrices."""
     found = numbers.by_hand(text, None, 1)
-    length, weights = len(found.tokens), found.weights[0]
-    (keys, values), side = (numbers.KEY_WIDTH, numbers.VALUE_WIDTH), min(26, 150 / length)
+    length = len(found.tokens)
+    weights = found.weights[0]
+    side = min(26, 150 / length)
     shades = matrix(weights, ATTENTION, "weights", digits=None, span=(0, 1), cell=(side, side))
     steps = row(
-        block(length, keys, QUERY, formula("Q", QUERY), side),
+        block(length, KEY_WIDTH, QUERY, formula("Q", QUERY), side),
         sign(r"\cdot"),
-        block(keys, length, KEY, formula(r"K^\top", KEY), side),
+        block(KEY_WIDTH, length, KEY, formula(r"K^\top", KEY), side),
         arrow("scale,\nsoftmax"),
         shades,
         sign(r"\cdot"),
-        block(length, values, VALUE, formula("V", VALUE), side),
+        block(length, VALUE_WIDTH, VALUE, formula("V", VALUE), side),
         sign("="),
-        block(length, values, OUTPUT, formula("Z", OUTPUT), side),
+        block(length, VALUE_WIDTH, OUTPUT, formula("Z", OUTPUT), side),
     )
     whole = (
         r"\mathrm{Attention}(Q, K, V) = \mathrm{softmax}\left(\dfrac{Q K^\top}{\sqrt{d_k}}\right) V"
@@ -179,7 +175,7 @@ def attention_formula(text: str = LIBRARY) -> Sheet:
 
 
 def multi_head(
-    text: str = LIBRARY,
+    text: str = QUESTION,
     word: str | None = None,
     model: Any = None,
     layer: int = 1,
@@ -189,10 +185,14 @@ def multi_head(
     if heads and (model is not None or heads > MOST_HEADS):
         raise NlmError(f"heads is {heads}.\nGive up to {MOST_HEADS}, and only without a model.")
     found = _heads(text, word, model, layer, heads or 8)
-    at, tokens, count = found.word, found.tokens, len(found.q)
-    weights, z = found.weights[:, at], (found.weights @ found.v)[:, at]
+    at = found.word
+    tokens = found.tokens
+    count = len(found.q)
+    weights = found.weights[:, at]
+    z = (found.weights @ found.v)[:, at]
     across, down = max(36, min(90, 680 / count)), float(np.clip(190 / len(tokens), LINE - 1, 34))
-    names, digits = [str(n + 1) for n in range(count)], 2 if across >= 50 else None
+    names = [str(n + 1) for n in range(count)]
+    digits = 2 if across >= 50 else None
     looks = matrix(
         weights.T, ATTENTION, "", (), names, digits=digits, span=(0, 1), cell=(across, down)
     )
@@ -201,7 +201,8 @@ def multi_head(
     def outputs(width: float) -> list[Box]:
         return [strip(own, VALUE, width, span=span_of(z)) for own in z]
 
-    apart, output = outputs(across - 14), strip(found.output[at], OUTPUT, 2 * across)
+    apart = outputs(across - 14)
+    output = strip(found.output[at], OUTPUT, 2 * across)
     pieces = [framed(own, VALUE, pad=3, fill=1) for own in outputs(across * 0.7)]
     whole = row(*pieces, gap=0)
     cells = (
@@ -238,9 +239,9 @@ def multi_head(
 
 
 def _words(found: Heads, pitch: float) -> Box:
-    is_followed = (n == found.word for n in range(len(found.tokens)))
-    pairs = zip(found.tokens, is_followed, strict=True)
-    return spaced((label(token, QUERY if own else INK, own) for token, own in pairs), pitch)
+    words = [label(token) for token in found.tokens]
+    words[found.word] = label(found.tokens[found.word], QUERY, bold=True)
+    return spaced(words, pitch)
 
 
 def _heads(text: str, word: str | None, model: Any, layer: int, heads: int) -> Heads:

@@ -11,10 +11,9 @@ from nlm_jax import __version__, console
 from nlm_jax.api.model import Model, load
 from nlm_jax.api.run import train
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.lectures.subjects import name_of, opened
+from nlm_jax.figures.lectures.subjects import QUESTION, name_of, opened
 from nlm_jax.files import cache_folder, write_text
 
-QUESTION = "Where is the library"
 FEMININE = {"library": "biblioteca", "school": "escuela", "station": "estación", "house": "casa"}
 FEMININE |= {"church": "iglesia", "shop": "tienda", "kitchen": "cocina", "street": "calle"}
 MASCULINE = {"bank": "banco", "museum": "museo", "park": "parque", "hotel": "hotel"}
@@ -64,7 +63,7 @@ def sentence_pairs() -> Iterator[tuple[str, str]]:
         for (article, articulo), adjective in itertools.product(
             articles.items(), ["", *ADJECTIVES]
         ):
-            after = adjective and ADJECTIVES[adjective] + "oa"[feminine]
+            after = adjective and ADJECTIVES[adjective] + ("a" if feminine else "o")
             article = "an" if (article, adjective) == ("a", "old") else article
             source = english.format(" ".join(filter(None, (article, adjective, noun))))
             if source.rstrip("?") != QUESTION:
@@ -74,7 +73,7 @@ def sentence_pairs() -> Iterator[tuple[str, str]]:
 def translator(
     model: Any, preset: str = "transformer-tiny", or_decoder: bool = False
 ) -> tuple[Model, str]:
-    """The user's model, or else the small one; and a sentence that says which."""
+    """Return the user's model or else the small one, and a sentence that says which."""
     if model is None:
         return _small(preset, cache_folder()), ABOUT
     family = (loaded := opened(model))._folder.config.family

@@ -1,10 +1,11 @@
-"""What the figures are drawn from: models, their traces, and vectors for bare words."""
+"""What the figures are drawn from: models, configs, traces, results, and vectors for bare words."""
 
 import functools
 import re
 import unicodedata
 import zlib
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -12,14 +13,23 @@ from jaxtyping import Float
 from nlm_jax import console
 from nlm_jax.api.model import Model, load
 from nlm_jax.api.tracing import Trace
+from nlm_jax.config.architecture import Family, NetworkConfig
 from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.data.formats.text import composed
-from nlm_jax.errors import NlmError, excerpt, listing
+from nlm_jax.errors import NlmError, Unavailable, excerpt, listing
+from nlm_jax.files import read_json
+from nlm_jax.hub.fetch import find_config
 
+QUESTION = "Where is the library"
 TIRED = "The animal didn't cross the street because it was too tired."
 BERT = "google-bert/bert-base-uncased"
 MOST_TOKENS, MOST_WORDS = 40, 16  # that stay readable on a handout
 UNTRAINED = "The embeddings and weights are random, from a fixed seed."
+IN_A_WHEEL = Path(__file__).parents[1] / "results"
+IN_A_CHECKOUT = Path(__file__).parents[3] / "experiments" / "results"
+
+Config = TypeVar("Config", bound=NetworkConfig)
 
 
 def opened(model: Any) -> Model:
@@ -30,12 +40,41 @@ def opened(model: Any) -> Model:
 
 @functools.cache
 def _bert() -> Model:
-    """Any other name may be a folder that has been trained again since."""
+    """Load BERT once. Any other name may be a folder that has been trained again since."""
     return load(BERT)
 
 
 def name_of(model: Any) -> str:
     return model._folder.shared_name if isinstance(model, Model) else str(model)
+
+
+def config_of(model: Any, kind: type[Config], *families: Family) -> Config:
+    """Return the config of a preset or of any model, without loading its weights."""
+    presets = {n: own for f in families for n, own in BY_FAMILY[f].items() if isinstance(own, kind)}
+    if (name := name_of(model)) in presets:
+        return presets[name]
+    if name not in ALL_PRESETS:
+        found = find_config(name)
+        if found.family in families and isinstance(found.network, kind):
+            return found.network
+    raise NlmError(
+        f"{name} is another kind of model.\n"
+        f"Give one of the {' or '.join(families)} family, such as {listing(presets)}."
+    )
+
+
+def recorded(name: str, results: Any) -> tuple[dict[str, Any], str]:
+    """Read a result from the user's folder or else ours, and say in a sentence which it was."""
+    ours = IN_A_WHEEL if IN_A_WHEEL.is_dir() else IN_A_CHECKOUT
+    if results is not None and not Path(results).is_dir():
+        raise NlmError(f"{results} is not a folder.\nGive the one that holds {name}.json.")
+    own = results is not None and Path(results, f"{name}.json").exists()
+    if not (path := Path(results if own else ours, f"{name}.json")).exists():
+        raise Unavailable(f"No {name}.json has been recorded.\nRun it, and give --results.")
+    found = read_json(path)
+    where = path if own else f"the project's {name}.json"
+    cpu = found["machine"]["cpu"].split(",")[0]
+    return found, f"The numbers are from {where}, measured on {cpu}."
 
 
 def traced(model: Model, text: str, pair: str | None = None) -> Trace:
@@ -56,7 +95,7 @@ def traced_transformer(model: Model, text: str) -> Trace:
 
 
 def check_known(model: Model, text: str, pair: str | None = None) -> None:
-    """A figure of unknown tokens would not be about the user's words."""
+    """Refuse unknown words, since a figure of unknown tokens would not be about the user's text."""
     unknown = []
     for tokenizer, own in ((model.tokenizer, text), (model.tokenizer.for_targets, pair or "")):
         pieces = zip(own.split(), tokenizer.encode_bare(own.split()), strict=True)
@@ -69,8 +108,9 @@ def check_known(model: Model, text: str, pair: str | None = None) -> None:
 
 
 def place_of(model: Model, text: str, word: str) -> int:
-    """The index of the first token of a word, counting any special tokens and prefix."""
-    text, pattern = composed(text), re.escape(composed(word))
+    """Return the index of a word's first token, counting any special tokens and prefix."""
+    text = composed(text)
+    pattern = re.escape(composed(word))
     if not any(unicodedata.east_asian_width(letter) == "W" for letter in word):  # no spaces there
         pattern = rf"(?<!\w){pattern}(?!\w)"
     if len(word.split()) != 1 or not (found := re.search(pattern, text, re.IGNORECASE)):
@@ -87,7 +127,7 @@ def place_of(model: Model, text: str, word: str) -> int:
 
 
 def index_of(name: str, number: int, count: int) -> int:
-    """Figures count layers and heads from 1."""
+    """Return the index of a layer or a head, which figures count from 1."""
     if number > count:
         raise NlmError(f"{name} is {number}.\nGive one from 1 to {count}.")
     return number - 1
@@ -100,7 +140,7 @@ def words_of(text: str) -> list[str]:
 
 
 def drawn(name: str, *shape: int) -> Float[np.ndarray, "*shape"]:
-    """Random numbers that depend only on the name, with one decimal, to be checked by hand."""
+    """Draw random numbers that depend only on the name, with one decimal for checking by hand."""
     draws = np.random.default_rng(zlib.crc32(name.encode()))
     return draws.uniform(-1, 1, shape).round(1)
 

@@ -38,7 +38,8 @@ QUESTIONS = (
 )
 EXERCISE = "aab baac aab baac caaba aac"
 RULES = {"across spaces": True, "within words": False}
-MOST_MERGES, MOST_BYTES = 30, 40
+MOST_MERGES = 30
+MOST_BYTES = 40
 TALLEST = 350  # points, beyond which the text is shown once, and not beside each merge
 SHOWN_OF_A_CORPUS, READ_OF_A_CORPUS = 30, 200_000
 LEGEND = "_ is a space, ## goes on with a word, and \\xe5 is one byte of a character."
@@ -46,7 +47,9 @@ LEGEND = "_ is a space, ## goes on with a word, and \\xe5 is one byte of a chara
 
 def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
     """The slide's strings as words, subwords and characters."""
-    tokenizer, levels, numbers = _tokenizer(model), [], {}
+    tokenizer = _tokenizer(model)
+    levels = []
+    numbers = {}
 
     def whole(word: str) -> str:
         (ids,) = tokenizer.encode_bare([word])
@@ -90,7 +93,8 @@ def bpe_merges(
         name: list(itertools.islice(learn_merges(texts, cross_spaces=crossing), merges))
         for name, crossing in RULES.items()
     }
-    found, sample = learned[rule], "\n".join(texts)
+    found = learned[rule]
+    sample = "\n".join(texts)
     if data is not None and len(sample) > SHOWN_OF_A_CORPUS:
         sample = sample[: SHOWN_OF_A_CORPUS - 1] + "…"
 
@@ -137,10 +141,12 @@ def byte_mapping(text: str = "a café 🤗") -> Sheet:
         raise NlmError(
             f"The text has {len(text.encode())} bytes.\nThe figure has room for {MOST_BYTES}."
         )
-    symbols, side = {byte: symbol for symbol, byte in BYTE_OF.items()}, 40
+    symbols = {byte: symbol for symbol, byte in BYTE_OF.items()}
+    side = 40
     columns = [[aside(name) for name in ("character", "UTF-8 bytes", "stored as")]]
     for character in text:
-        own, colour = character.encode(), OUTPUT if character == " " else TOKEN
+        own = character.encode()
+        colour = OUTPUT if character == " " else TOKEN
         codes = row(*(chip(f"{byte:02X}", colour, side) for byte in own), gap=2)
         stored = row(*(chip(symbols[byte], colour, side) for byte in own), gap=2)
         columns.append([chip(visible(character), colour, codes.width), codes, stored])
@@ -163,7 +169,8 @@ def byte_mapping(text: str = "a café 🤗") -> Sheet:
 
 def playground(text: tuple[str, ...] = QUESTIONS[:4:3], model: tuple = TOKENIZERS) -> Sheet:
     """How real tokenizers split the same question."""
-    splits, cells = _splits(text, model), []
+    splits = _splits(text, model)
+    cells = []
     for string in text:
         cells.append([Box(), Box(), paragraph(string, 560, bold=True)])
         cells += [
@@ -228,7 +235,8 @@ def _splits(texts: tuple[str, ...], models: tuple) -> dict[str, dict[str, list[s
 
 
 def _beginning_of(source: str) -> list[str]:
-    texts, room = [], READ_OF_A_CORPUS
+    texts = []
+    room = READ_OF_A_CORPUS
     for passage in read_corpus(source, DataConfig()).passages():
         texts.append(passage.text[:room])
         if (room := room - len(passage.text)) <= 0:

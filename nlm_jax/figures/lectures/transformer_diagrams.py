@@ -8,8 +8,14 @@ import numpy as np
 
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.figures.boxes import END, Box, column, framed, from_frame, grid, row, spaced
-from nlm_jax.figures.lectures.configs import config_of
-from nlm_jax.figures.lectures.subjects import drawn, embedded, name_of, words_of
+from nlm_jax.figures.lectures.subjects import (
+    QUESTION,
+    config_of,
+    drawn,
+    embedded,
+    name_of,
+    words_of,
+)
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, FEED_FORWARD, OUTPUT, PLAIN, POSITION, TOKEN
 from nlm_jax.figures.shapes import LINE, arrow, block, chip, part, span_of, strip, table
@@ -19,7 +25,7 @@ from nlm_jax.figures.wires import Wire, upwards, wired
 WIDE = 250  # every part of a stack, so that the residuals pass them all
 ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU", "tanh": "tanh"}
 LEGEND = "A line that passes a sublayer is its residual connection."
-SOURCE, TARGET = "Where is the library", "Dónde está la"
+TARGET = "Dónde está la"
 
 
 def encoder_decoder(model: Any = "transformer-base") -> Sheet:
@@ -32,13 +38,7 @@ def encoder_decoder(model: Any = "transformer-base") -> Sheet:
     right = upwards(
         _embeddings(config, "target"), *decoder, part("linear, softmax", OUTPUT, width=WIDE), gap=15
     )
-    counts = (
-        label(f"{name}\n× {n}", bold=True)
-        for name, n in (
-            ("encoder", config.layers),
-            ("decoder", config.decoder_layers or config.layers),
-        )
-    )
+    counts = (label(f"{name}\n× {n}", bold=True) for name, n in _depths(config).items())
     stacks = row(left, right, gap=70, align=END)
     return Sheet(
         "Every decoder block attends to the encoder's output",
@@ -57,13 +57,14 @@ def decoder_only(model: Any = "llama-3.3-70b") -> Sheet:
     config = config_of(model, TransformerConfig, "decoder")
     stack, _ = _stack(config, "masked self-attention")
     output = part("linear, softmax", OUTPUT, width=WIDE)
+    activation = ACTIVATIONS[config.activation]
     facts = {
         "blocks": f"{config.layers}",
         "width": f"{config.width:,}",
         "heads": f"{config.heads}",
         "key and value heads": f"{config.key_heads}",
         "feed-forward width": f"{config.feed_forward_width:,}",
-        "activation": "gated " * config.gated + ACTIVATIONS[config.activation],
+        "activation": f"gated {activation}" if config.gated else activation,
         "positions": config.positions,
         "vocabulary": f"{config.vocab_size:,}",
     }
@@ -82,10 +83,7 @@ def unrolled_stack(model: Any = "transformer-base") -> Sheet:
     config = config_of(model, TransformerConfig, "encoder-decoder")
     encoders, decoders = (
         [part(f"{name} block {n + 1}", ATTENTION, width=WIDE) for n in range(count)]
-        for name, count in (
-            ("encoder", config.layers),
-            ("decoder", config.decoder_layers or config.layers),
-        )
+        for name, count in _depths(config).items()
     )
     left = upwards(label("source"), *encoders, gap=24)
     right = upwards(label("target so far"), *decoders, label("next token", OUTPUT), gap=24)
@@ -99,7 +97,7 @@ def unrolled_stack(model: Any = "transformer-base") -> Sheet:
     )
 
 
-def all_together(text: str = SOURCE, pair: str = TARGET) -> Sheet:
+def all_together(text: str = QUESTION, pair: str = TARGET) -> Sheet:
     """The encoder's steps and the decoder's, as one chain."""
     names = "self-\nattention", "masked\nself-\nattention", "cross-\nattention", "feed-\nforward"
     plain, masked, cross = (part(name, ATTENTION) for name in names[:3])
@@ -137,12 +135,11 @@ def all_together(text: str = SOURCE, pair: str = TARGET) -> Sheet:
 def block_feed_forward(text: str = "Thinking Machines", model: Any = "transformer-base") -> Sheet:
     """The block's feed-forward layer, on each token alone."""
     config = config_of(model, TransformerConfig, "encoder", "decoder", "encoder-decoder")
-    words, width = words_of(text), 4
-    x, up, down = (
-        embedded(words, width),
-        drawn("up", width, 3 * width),
-        drawn("down", 3 * width, width),
-    )
+    words = words_of(text)
+    width = 4
+    x = embedded(words, width)
+    up = drawn("up", width, 3 * width)
+    down = drawn("down", 3 * width, width)
     hidden = np.maximum(x @ up, 0)
     stages = (
         (x, TOKEN, None),
@@ -153,20 +150,14 @@ def block_feed_forward(text: str = "Thinking Machines", model: Any = "transforme
         [strip(v[n], c, 24 * v.shape[1], 30, span=s or span_of(v)) for v, c, s in stages]
         for n in range(len(words))
     ]
-    sizes = (
-        named(f"{size:,} =", tex)
-        for size, tex in (
-            (config.width, "d"),
-            (config.feed_forward_width, "d_{ff}"),
-            (config.width, "d"),
-        )
-    )
+    outer = named(f"{config.width:,} =", "d")
+    inner = named(f"{config.feed_forward_width:,} =", "d_{ff}")
     steps = formula(r"W_1,\ \mathrm{ReLU}", FEED_FORWARD), formula("W_2", FEED_FORWARD)
     cells = [[Box(), Box(), steps[0], Box(), steps[1]]]
     cells += [
         [label(word), a, Box(), b, Box(), c] for word, (a, b, c) in zip(words, strips, strict=True)
     ]
-    cells.append([Box(), next(sizes), Box(), next(sizes), Box(70), next(sizes)])
+    cells.append([Box(), outer, Box(), inner, Box(70), outer])
     wires = (Wire(*ends, "rl") for own in strips for ends in pairwise(own))
     rule = formula(r"\mathrm{FFN}(x) = W_2\ \mathrm{ReLU}(W_1 x + b_1) + b_2", size=28)
     return Sheet(
@@ -188,10 +179,8 @@ def output_shapes(
     text: str = "<SOS> Dónde está la biblioteca", model: Any = "transformer-base"
 ) -> Sheet:
     """The shapes of X, Z and Y, from the decoder to the probabilities."""
-    config, words = (
-        config_of(model, TransformerConfig, "decoder", "encoder-decoder"),
-        words_of(text),
-    )
+    config = config_of(model, TransformerConfig, "decoder", "encoder-decoder")
+    words = words_of(text)
 
     def shape(title: Box, columns: int, colour: str, tex: str, size: int) -> Box:
         sizes = formula(rf"N \times D_\mathrm{{{tex}}}"), aside(f"{len(words)} × {size:,}")
@@ -215,15 +204,21 @@ def output_shapes(
     )
 
 
+def _depths(config: TransformerConfig) -> dict[str, int]:
+    return {"encoder": config.layers, "decoder": config.decoder_layers or config.layers}
+
+
 def _stack(config: TransformerConfig, *attentions: str) -> tuple[list[Box], list[Box]]:
-    """The repeated block with any final norm, and the block's sublayers."""
+    """Return the repeated block with any final norm, and the block's sublayers."""
     norm = "layer norm" if config.norm == "layer" else "RMS norm"
-    first = "norm, " * config.norm_first
+    first = "norm, " if config.norm_first else ""
     sublayers = [part(first + name, ATTENTION, width=WIDE) for name in attentions]
     sublayers.append(part(f"{first}feed-forward", FEED_FORWARD, width=WIDE))
-    parts, wires = [], []
+    parts = []
+    wires = []
     for sublayer in sublayers:
-        total, fork = part("add" if config.norm_first else f"add, {norm}", PLAIN, width=WIDE), Box()
+        total = part("add" if config.norm_first else f"add, {norm}", PLAIN, width=WIDE)
+        fork = Box()
         parts += [fork, sublayer, total]
         wires.append(Wire(fork, total, "rr", turn=max(own.width for own in sublayers) / 2 + 20))
     solid = [box for box in parts if box.width]
@@ -231,14 +226,14 @@ def _stack(config: TransformerConfig, *attentions: str) -> tuple[list[Box], list
     inside = row(Box(18), column(*reversed(parts), gap=12), Box(18), gap=4)
     whole = framed(wired(inside, wires), PLAIN, pad=10, fill=0.05)
     entered = wired(whole, [Wire(whole, solid[0], "bb")])
-    return [entered, *[part(norm, PLAIN, width=WIDE)] * config.norm_first], sublayers
+    last = [part(norm, PLAIN, width=WIDE)] if config.norm_first else []
+    return [entered, *last], sublayers
 
 
 def _embeddings(config: TransformerConfig, of: str) -> Box:
-    added = config.positions in ("learned", "sinusoidal")
-    return part(
-        f"{of} embeddings" + " + positions" * added, POSITION if added else TOKEN, width=WIDE
-    )
+    if config.positions in ("learned", "sinusoidal"):
+        return part(f"{of} embeddings + positions", POSITION, width=WIDE)
+    return part(f"{of} embeddings", TOKEN, width=WIDE)
 
 
 FIGURES = (

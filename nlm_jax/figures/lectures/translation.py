@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import END, START, Box, column, framed, grid, row
 from nlm_jax.figures.lectures.generation import Reading, forward, reading
-from nlm_jax.figures.lectures.small_translator import QUESTION, translator
-from nlm_jax.figures.lectures.subjects import index_of, name_of, traced
+from nlm_jax.figures.lectures.small_translator import translator
+from nlm_jax.figures.lectures.subjects import QUESTION, index_of, name_of, traced
 from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, KEY, OUTPUT, PLAIN, QUERY, TOKEN
 from nlm_jax.figures.shapes import LINE, chip, chips, matrix, vector
@@ -26,16 +26,15 @@ def teacher_forcing(text: str = QUESTION, pair: str | None = None, model: Any = 
         found.model.tokenizer.labels, (found.source, found.read, found.target)
     )
     widths = [max(chip(a).width, chip(b).width) for a, b in zip(read, targets, strict=True)]
-    inputs, outputs = (
-        [*map(chip, own, [colour] * len(own), widths)]
-        for own, colour in ((read, TOKEN), (targets, OUTPUT))
-    )
+    inputs = [chip(token, TOKEN, width) for token, width in zip(read, widths, strict=True)]
+    outputs = [chip(token, OUTPUT, width) for token, width in zip(targets, widths, strict=True)]
     above, below = ([Box(width) for width in widths] for _ in range(2))
     decoder = framed(label("decoder"), ATTENTION, row(*inputs).width, 22)
     middle = column(row(*above), decoder, row(*below), gap=0)
     wires = [Wire(*ends) for ends in zip(inputs + above, below + outputs, strict=True)]
     cells = [[aside("targets"), row(*outputs)], [Box(), middle], [aside("inputs"), row(*inputs)]]
-    cells += [[aside("source"), chips(source)]] * bool(source)
+    if source:
+        cells.append([aside("source"), chips(source)])
     return Sheet(
         "In training, the targets are the inputs shifted by one",
         wired(grid(cells, (20, 40), [END, START]), wires),
@@ -48,15 +47,14 @@ def teacher_forcing(text: str = QUESTION, pair: str | None = None, model: Any = 
 def cross_entropy(text: str = QUESTION, pair: str | None = None, model: Any = None) -> Sheet:
     """Output probabilities against one-hot targets."""
     found = reading(model, text, pair)
-    labels, logs = (
-        found.model.tokenizer.labels,
-        log_softmax(forward(found.model, found.source, found.read)[1], axis=-1),
-    )
+    labels = found.model.tokenizer.labels
+    logs = log_softmax(forward(found.model, found.source, found.read)[1], axis=-1)
     losses = -logs[np.arange(len(found.read)), found.target]
     rivals = [index for index in np.argsort(-logs.max(0)).tolist() if index not in found.target]
     ids = [*dict.fromkeys(found.target), *rivals[:1]]
     y, t = np.exp(logs[:, ids]), np.equal.outer(found.target, ids)
-    cell, true = (34, 34), [(at, ids.index(token)) for at, token in enumerate(found.target)]
+    cell = (34, 34)
+    true = [(at, ids.index(token)) for at, token in enumerate(found.target)]
     body = row(
         matrix(
             y,
@@ -104,7 +102,8 @@ def cross_attention(
     loaded, about = translator(model)
     if (own := traced(loaded, text, pair).maps.get("cross")) is None:
         raise NlmError(f"{name_of(model)} is an RNN.\nDraw rnn-alignment, or give a Transformer.")
-    weights, which = own.weights, []
+    weights = own.weights
+    which = []
     for name, number in {"layer": layer, "head": head}.items():
         weights = weights[index_of(name, number, len(weights))] if number else weights.mean(0)
         which.append(f"{name} {number}" if number else f"mean of the {name}s")
@@ -147,11 +146,9 @@ def _alignment(weights: np.ndarray, target: list[str], source: list[str], which:
 
 
 def _about(found: Reading, text: str, pair: str | None) -> str:
-    is_own = found.source and not pair and text != QUESTION
-    return (
-        "With no --pair, the model's own translation stands for the true one. " * bool(is_own)
-        + found.about
-    )
+    if found.source and not pair and text != QUESTION:
+        return f"With no --pair, the model's own translation stands for the true one. {found.about}"
+    return found.about
 
 
 FIGURES = teacher_forcing, cross_entropy, cross_attention, rnn_alignment

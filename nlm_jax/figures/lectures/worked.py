@@ -19,7 +19,8 @@ from nlm_jax.report.style import BLUE, ORANGE
 
 A, B = np.array([[1, 2, 3], [4, -1, 2]]), np.array([[2, 1], [4, 3], [1, -2]])
 W = np.array([[-0.38, 1.35], [0.70, 0.30], [-1.03, -1.03]])
-X, BIAS = np.array([-0.88, 0.73]), np.array([0.10, 0.21, -0.48])
+X = np.array([-0.88, 0.73])
+BIAS = np.array([0.10, 0.21, -0.48])
 Z = np.array([2.0, 1.0, 0.1])
 TOKENS = np.array([[2, 4, 6, 8], [20, 40, 60, 80], [1, -3, 0.5, 0]])
 ROOMY = 44, 44
@@ -31,7 +32,8 @@ def matrix_product(a: np.ndarray = A, b: np.ndarray = B) -> Sheet:
         raise NlmError(f"a has {a.shape[1]} columns and b has {len(b)} rows.\nMake them equal.")
     if (np.abs(a) @ np.abs(b)).max() >= 2**24:
         raise NlmError("The product has more digits than float32 holds.\nGive smaller numbers.")
-    c, inner = np.asarray(ops.linear(jnp.array(a, float), jnp.array(b, float))), range(len(b))
+    c = np.asarray(ops.linear(jnp.array(a, float), jnp.array(b, float)))
+    inner = range(len(b))
     digits = next((n for n in (0, 2, 3) if all((m.round(n) == m).all() for m in (a, b))), 4)
     marks = {
         "A": (a, TOKEN, [(0, k) for k in inner]),
@@ -119,7 +121,8 @@ def softmax(z: np.ndarray = Z) -> Sheet:
         return {"softmax": ops.attention_weights(jnp.array(z))} | shares
 
     def example(z: np.ndarray) -> list[Box]:
-        blank, digits = [""] * len(z), 1 if (z.round(1) == z).all() else 2
+        blank = [""] * len(z)
+        digits = 1 if (z.round(1) == z).all() else 2
         shares = normalised(z).values()
         panels = (label("0 / 0") if p is None else bars(blank, p, digits=3) for p in shares)
         return [vector(z, digits=digits, cell=(56, LINE + 3)), *panels]
@@ -129,7 +132,8 @@ def softmax(z: np.ndarray = Z) -> Sheet:
         r"\dfrac{|z_i|}{\Sigma_j\, |z_j|}",
         r"\dfrac{z_i - \min z}{\Sigma_j\, (z_j - \min z)}",
     )
-    found, negated = normalised(z), np.array([-z[0], *z[1:]])
+    found = normalised(z)
+    negated = np.array([-z[0], *z[1:]])
     header = [formula("z"), *map(titled, found, map(formula, formulas))]
     remarks = "keeps the order", "ignores the sign", "zeroes the smallest"
     slip = " The slide has 0.243 for the second value, which rounds to 0.242."
@@ -139,15 +143,15 @@ def softmax(z: np.ndarray = Z) -> Sheet:
         {"z": z} | found,
         "The second example is the first with one sign changed. l1 and min-sum can divide by zero. "
         "Code for softmax subtracts max z first, or exp would overflow."
-        + slip
-        * np.array_equal(z, Z),
+        + (slip if np.array_equal(z, Z) else ""),
     )
 
 
 def layer_norm(x: np.ndarray = TOKENS) -> Sheet:
     """Each token's vector, to mean 0 and standard deviation 1."""
     y = np.asarray(ops.layer_norm(jnp.array(x), jnp.ones(x.shape[1]), jnp.zeros(x.shape[1])))
-    names, cell = [f"token {number}" for number in range(1, len(x) + 1)], (68, CELL)
+    names = [f"token {number}" for number in range(1, len(x) + 1)]
+    cell = (68, CELL)
     before, after = (
         row(
             matrix(values, colour, formula(title), names, cell=cell),
