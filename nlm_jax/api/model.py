@@ -323,7 +323,7 @@ class Model:
             self.save(folder := Path(scratch, "model"))
             files = {
                 p.relative_to(folder).as_posix(): p.read_bytes()
-                for p in spec.rglob("*")
+                for p in folder.rglob("*")
                 if p.is_file()
             }
         settings = {k: v for k, v in as_settings(self._config).items() if k in self._config.given}

@@ -96,7 +96,7 @@ def test_saving_replaces_only_a_saved_model_and_only_when_asked(trained, tmp_pat
     with pytest.raises(NlmError, match="exists already"):
         model.save(trained / "model", overwrite=True)
     assert helpers.saved_weights(trained).keys() == {
-        *nlm_jax.load(tmp_path / "saved")._folder.weights.names
+        *nlm_jax.load(tmp_path / "saved")._spec.weights.names
     }
 
 
