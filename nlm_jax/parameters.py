@@ -47,7 +47,7 @@ def with_sown(call: Any, *arguments: Any, **options: Any) -> tuple[Array, dict[s
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LowRank:
-    """The matrix W + A B, as its terms. `ops.linear` takes it without adding them up."""
+    """The matrix `W + A B` of LoRA, as its terms. `ops.linear` takes it without adding them up."""
 
     base: Float[Array, "*layers inputs outputs"]
     a: Float[Array, "*layers inputs rank"]
@@ -55,10 +55,12 @@ class LowRank:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Return the shape of the whole matrix."""
         return self.base.shape
 
     @property
     def ndim(self) -> int:
+        """Return the number of axes of the whole matrix."""
         return len(self.shape)
 
     def __getitem__(self, index: Any) -> Any:
@@ -80,20 +82,23 @@ class LowRank:
 
 
 def dotted(path: AttributePath) -> str:
+    """Return a path as a name, such as "head.output.kernel"."""
     return ".".join(map(str, path))
 
 
 def split_parameters(module: ModuleType) -> tuple[Graph[ModuleType], Parameters]:
-    """Anything that was sown is left out."""
+    """Split a module into its structure and its arrays, without anything that was sown."""
     definition, state = nnx.split(module)
     if any(isinstance(variable, nnx.Intermediate) for _, variable in nnx.to_flat_state(state)):
-        nnx.pop(module := nnx.clone(module), nnx.Intermediate)
+        module = nnx.clone(module)
+        nnx.pop(module, nnx.Intermediate)
         definition, state = nnx.split(module)
     arrays = traverse_util.flatten_dict(nnx.to_pure_dict(state))
     return Graph(definition, tuple(arrays)), {dotted(path): arrays[path] for path in arrays}
 
 
 def join_parameters(graph: Graph[ModuleType], parameters: Parameters) -> ModuleType:
+    """Build a module from its structure and its arrays."""
     arrays = {path: parameters[dotted(path)] for path in graph.paths}
     return nnx.merge(graph.definition, traverse_util.unflatten_dict(arrays))
 
@@ -116,7 +121,7 @@ def buffer_names(module: nnx.Module) -> list[str]:
 
 
 def check_all_are_parameters(module: nnx.Module) -> None:
-    """A model folder stores only parameters, and a user's layer may have other state."""
+    """Refuse a module that has state other than parameters, which a model folder cannot store."""
     if others := buffer_names(module):
         raise NlmError(
             f"{others[0]} is not an nnx.Param.\nCompute constants where they are used, "
@@ -125,21 +130,22 @@ def check_all_are_parameters(module: nnx.Module) -> None:
 
 
 def of_layer(layers: Any, index: Any) -> Any:
-    """From parameters that are each a stack of all the layers, or a tuple of them."""
+    """Take one layer of parameters that are each a stack of all the layers, or a tuple of them."""
     return jax.tree.map(lambda p: p[index], layers, is_leaf=is_unstacked)
 
 
 def is_matrix(name: str) -> bool:
-    """Whether a parameter is an operand of matmuls, which round it to their precision."""
+    """Say whether a parameter is an operand of matmuls, which round it to their precision."""
     return name.endswith(("kernel", "tokens"))
 
 
 def is_unstacked(parameter: Any) -> bool:
+    """Say whether a parameter is a tuple with an array for each layer."""
     return isinstance(parameter, tuple)
 
 
 def parameter_axes(module: nnx.Module) -> dict[str, Axes]:
-    """A name, or None, for each axis of each parameter. A stack's first axis has none."""
+    """Return a name or `None` for each axis of each parameter. A stack's first axis has none."""
     found = {}
     for path, parameter in nnx.to_flat_state(nnx.state(module, nnx.Param)):
         metadata = parameter.get_metadata()  # Flax's own annotations have the other two names.
@@ -151,5 +157,5 @@ def parameter_axes(module: nnx.Module) -> dict[str, Axes]:
 
 
 def count_parameters(module: nnx.Module) -> int:
-    """Of a real module, or of the abstract one that `nnx.eval_shape` gives."""
+    """Count the parameters of a real module, or of an abstract one from `nnx.eval_shape`."""
     return sum(math.prod(array.shape) for array in split_parameters(module)[1].values())

@@ -67,7 +67,10 @@ def _choices(kind: Any) -> dict[str, list[Any]]:
 
 @dataclass(frozen=True, kw_only=True)
 class RotaryScaling:
-    """How a model slows its waves, to read more positions than it was first trained on."""
+    """How a model slows its rotary waves, to read more positions than it was first trained on.
+
+    `kind` names the method, and `factor` is the most by which it slows a wave.
+    """
 
     factor: float
     kind: Literal["llama3", "linear", "yarn"] = "llama3"  # "linear" slows all the waves alike
@@ -83,7 +86,7 @@ class RotaryScaling:
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig:
-    """What the shape of every kind of model has."""
+    """The sizes and settings that every kind of model has. Each kind's config extends it."""
 
     vocab_size: int
     layers: int
@@ -102,12 +105,12 @@ class NetworkConfig:
 
     @property
     def has_last_position(self) -> bool:
-        """Whether it has parameters for each position, and so cannot read a longer text."""
+        """Say whether the model has parameters for each position, and so a longest text."""
         return False
 
     @property
     def replacements(self) -> dict[str, type]:
-        """The user's class for each part that has one."""
+        """Return the user's class for each part that has one."""
         classes = {part: getattr(self, f"{part}_class", None) for part in REPLACEABLE}
         return {part: kind for part, kind in classes.items() if kind}
 
@@ -229,17 +232,17 @@ class TransformerConfig(NetworkConfig):
 
     @property
     def has_last_position(self) -> bool:
-        """Whether the model has parameters for each position, and so cannot read a longer text."""
+        """Say whether the model has parameters for each position, and so a longest text."""
         return self.positions == "learned" or self.absolute_positions
 
     @property
     def has_relative_positions(self) -> bool:
-        """Whether each attention score gets a learned term for the distance to its key."""
+        """Say whether each attention score gets a learned term for the distance to its key."""
         return self.positions in ("relative", "disentangled")
 
     @property
     def stream_dtype(self) -> Precision:
-        """The type of the residual stream, which is always float32 in a pre-norm model."""
+        """Return the type of the residual stream, which is float32 in a pre-norm model."""
         return "float32" if self.norm_first else self.precision
 
     def of_layer(self, index: int) -> Self:
@@ -264,23 +267,23 @@ class TransformerConfig(NetworkConfig):
 
     @property
     def widest_window(self) -> int | None:
-        """The size of the attention window, or `None` if any layer sees the whole text."""
+        """Return the size of the attention window, or `None` if any layer sees everything."""
         depth = max(self.layers, self.decoder_layers or 0)
         return None if "global" in self.layer_types[:depth] else self.window
 
     @property
     def query_width(self) -> int:
-        """The total width of the queries of all the heads."""
+        """Return the total width of the queries of all the heads."""
         return self.heads * self.head_width if self.head_width else self.width
 
     @property
     def key_heads(self) -> int:
-        """The number of key-value heads."""
+        """Return the number of key-value heads."""
         return self.key_value_heads or self.heads
 
     @property
     def key_width(self) -> int:
-        """The total width of the keys of all the key-value heads."""
+        """Return the total width of the keys of all the key-value heads."""
         return self.query_width // self.heads * self.key_heads
 
 

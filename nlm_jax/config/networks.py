@@ -32,7 +32,7 @@ class Seq2SeqConfig(NetworkConfig):
 
     @property
     def has_last_position(self) -> bool:
-        """Whether the model has parameters for each position, and so cannot read a longer text."""
+        """Say whether the model has parameters for each position, and so a longest text."""
         return self.attention != "none" and self.score == "location"
 
 

@@ -29,6 +29,7 @@ class Searched(NamedTuple):
 
 
 def begin(first: Int[Array, " rows"], cache: Any, max_new_tokens: int, width: int) -> Searched:
+    """Return the state before the first step, with `width` beams for each row."""
     rows = len(first)
     return Searched(
         steps=jnp.int32(0),
@@ -59,7 +60,8 @@ def advance(
 
     def one_token(state: Searched) -> Searched:
         logits, cache = step(state.last.ravel(), state.cache)
-        vocabulary, length = logits.shape[-1], state.steps + 1
+        vocabulary = logits.shape[-1]
+        length = state.steps + 1
         so_far = state.beams.reshape(rows * width, -1)
         logs = adjust(jax.nn.log_softmax(logits), so_far, state.steps)
         extended = state.log_probabilities.reshape(-1, 1) + logs
@@ -98,16 +100,17 @@ def advance(
 
 
 def _largest(x: Float[Array, "rows many"], count: int) -> tuple[Array, Array]:
-    """`top_k`, sooner: the largest values are all in the chunks that have the largest maxima."""
+    """Return what `top_k` does, but search only the chunks that have the largest maxima."""
     padding = max(-x.shape[1] % CHUNK, count * CHUNK - x.shape[1])
     chunks = jnp.pad(x, ((0, 0), (0, padding)), constant_values=-jnp.inf).reshape(len(x), -1, CHUNK)
-    row, best = jnp.arange(len(x))[:, None], jax.lax.top_k(chunks.max(-1), count)[1].sort()
+    row = jnp.arange(len(x))[:, None]
+    best = jax.lax.top_k(chunks.max(-1), count)[1].sort()
     values, places = jax.lax.top_k(chunks[row, best].reshape(len(x), -1), count)
     return values, best[row, places // CHUNK] * CHUNK + places % CHUNK
 
 
 def _seated(parents: Int[Array, "rows beams"]) -> Int[Array, "rows beams"]:
-    """An order of the new beams in which each parent's first child takes its place."""
+    """Order the new beams so that each parent's first child takes its place."""
     is_sibling = parents[:, :, None] == parents[:, None, :]
     is_later = jnp.tril(is_sibling, -1).any(-1)
     has_child = (parents[:, :, None] == jnp.arange(parents.shape[1])).any(1)
@@ -120,7 +123,7 @@ def _gathered(cache: Any, origins: Int[Array, " beams"]) -> Any:
 
 
 def _copied(cache: Any, origins: Int[Array, " beams"]) -> Any:
-    """The same in place, for only the beams that move. A CPU's time is that of the bytes."""
+    """Gather the cache in place, for only the beams that move, since copying is a CPU's cost."""
     moves = origins != jnp.arange(len(origins))
     (moving,) = jnp.nonzero(moves, size=len(moves))
 

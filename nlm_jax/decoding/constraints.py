@@ -34,7 +34,10 @@ class Constraints:
         budgets: Int[Array, " rows"],
         ends: tuple[int, ...],
     ) -> Float[Array, "rows vocabulary"]:
-        """`new` holds `steps` tokens so far. `prompts` are padded on the left with NO_TOKEN."""
+        """Return the next token's scores under the constraints.
+
+        `new` holds `steps` tokens so far. `prompts` are padded on the left with `NO_TOKEN`.
+        """
         if self == NO_CONSTRAINTS:
             return scores
         rows, vocabulary = scores.shape
@@ -46,7 +49,8 @@ class Constraints:
 
         def among(tokens: Array | tuple[int, ...] | int) -> Bool[Array, "rows vocabulary"]:
             sequences = jnp.atleast_2d(jnp.asarray(tokens, jnp.int32))
-            flags, row = jnp.zeros((rows, vocabulary), bool), jnp.arange(rows)[:, None]
+            flags = jnp.zeros((rows, vocabulary), bool)
+            row = jnp.arange(rows)[:, None]
             return flags.at[row, jnp.where(sequences < 0, vocabulary, sequences)].set(
                 True, mode="drop"
             )
@@ -69,7 +73,8 @@ class Constraints:
             banned |= completing(jnp.array([[word for word in words if len(word) == size]]))
         scores = jnp.where(banned, -jnp.inf, scores)
 
-        first, last = self.forced_bos_token_id, self.forced_eos_token_id
+        first = self.forced_bos_token_id
+        last = self.forced_eos_token_id
         for token, now in (first, length == 1), (last, steps == budgets[:, None] - 1):
             if token is not None:
                 scores = jnp.where(now, jnp.where(among(token), 0, -jnp.inf), scores)

@@ -40,7 +40,7 @@ ROWS, MOST_ROWS = 64, 256
 SLOTS, MOST_SLOTS = 2**13, 2**20
 LOGITS = 2**27  # that a user's module gives at once on a CPU
 UNKNOWN_ACTIVATIONS = 2**18  # bytes that are allowed for each token in a user's module
-STEPS_AT_ONCE = 16  # a compiled loop cannot be interrupted, so it returns now and then
+STEPS_AT_ONCE = 16  # A compiled loop cannot be interrupted, so it returns now and then.
 # To read one row of a bfloat16 table in a loop, XLA would widen all of it beforehand on a CPU.
 NO_HOISTING: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
 
@@ -48,6 +48,8 @@ NO_HOISTING: dict[str, Any] = {"xla_disable_hlo_passes": "while-loop-invariant-c
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Strategy:
+    """How each token is chosen, and which tokens end a text."""
+
     sampler: Sampler
     beams: int = field(metadata={"static": True})
     length_penalty: float
@@ -63,8 +65,11 @@ class Strategy:
         vocab_size: int,
         constraints: Constraints = NO_CONSTRAINTS,
     ) -> "Strategy":
-        narrowed = config.top_k is not None or config.top_p is not None
-        temperature = float(narrowed) if config.temperature is None else config.temperature
+        """Return the strategy that the `decode` settings ask for."""
+        temperature = config.temperature
+        if temperature is None:
+            is_narrowed = config.top_k is not None or config.top_p is not None
+            temperature = 1.0 if is_narrowed else 0.0
         if config.beams > 1 and temperature:
             raise NlmError(
                 "Beam search does not sample.\nSet either decode.beams, or decode.temperature, "
@@ -82,9 +87,10 @@ class Strategy:
 
 
 def seeds_for(prompts: Sequence[Tokens], seed: int | None) -> list[int]:
-    """One for each prompt, whatever else is in the batch. Only its own repeats get others."""
+    """Return a seed for each prompt, which depends on no other prompt but its own repeats."""
     seed = of_the_first(secrets.randbits(32)) if seed is None else seed
-    repeats, seeds = Counter[tuple[int, ...]](), []
+    repeats = Counter[tuple[int, ...]]()
+    seeds = []
     for prompt in map(tuple, prompts):
         seeds.append(zlib.crc32(repr((seed, repeats[prompt], prompt)).encode()))
         repeats[prompt] += 1
@@ -137,7 +143,8 @@ def generate(
             state = _advance(graph, step_mesh, strategy, weights, state, source, steps, *by_row)
             finished = bool(on_host(state.done).all())
             if stream or finished:
-                tokens, lengths = on_host(state.tokens), on_host(state.lengths)
+                tokens = on_host(state.tokens)
+                lengths = on_host(state.lengths)
                 for row, index in enumerate(indices):
                     yield index, tokens[row, : lengths[row]].tolist()
         del state, source  # Otherwise two caches would be held while the next one is made.
@@ -167,7 +174,7 @@ def _read_before(
 
 
 def padded_size(tokens: int) -> int:
-    """Powers of two, so that few shapes compile."""
+    """Round a number of tokens up to a power of two, so that few shapes are compiled."""
     return power_of_two(max(16, tokens))
 
 
@@ -194,7 +201,7 @@ def _limits(model: nnx.Module, vocab_size: int, held: int, mesh: Mesh | None) ->
 def _batches(
     prompts: Sequence[Tokens], budgets: Sequence[int], width: int, most_rows: int, most_slots: int
 ) -> Iterator[tuple[list[int], int, int, int]]:
-    """Prompts of like length."""
+    """Group prompts of like length, and yield their indices, rows, length and room."""
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     while waiting:
         length = padded_size(len(prompts[waiting[0]]))
@@ -206,7 +213,7 @@ def _batches(
 
 
 def _compiled(function: Callable, **options: Any) -> Callable:
-    """`jax.jit`, put off until the first call, since asking for the backend starts it."""
+    """Put `jax.jit` off until the first call, since asking for the backend starts it."""
 
     @cache
     def jitted() -> Callable:

@@ -21,7 +21,7 @@ Adjust = Callable[[Array, Int[Array, "rows new"], Int[Array, ""]], Array]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sampler:
-    """Its numbers are arguments of a compiled program, so new values compile nothing."""
+    """A way to choose tokens. Its numbers are traced, so new values compile nothing."""
 
     temperature: float | None  # None is greedy decoding
     top_k: int | None
@@ -30,13 +30,14 @@ class Sampler:
 
     @staticmethod
     def of(temperature: float, top_k: int | None = None, top_p: float | None = None) -> "Sampler":
+        """Return a sampler, which is greedy at a temperature of 0."""
         if not temperature:
             return Sampler(None, None, None, None)
         candidates = top_k and power_of_two(max(FEWEST_CANDIDATES, top_k))
         return Sampler(float(temperature), top_k, top_p and float(top_p), candidates)
 
     def narrowed(self, logits: Float[Array, "rows vocabulary"]) -> Float[Array, "rows vocabulary"]:
-        """logits / temperature, for the fewest of the k likeliest tokens that add up to p."""
+        """Return `logits / temperature` for the fewest of the top k tokens that add up to p."""
         assert self.temperature is not None
         logits = logits / self.temperature
         if self.top_k is None and self.top_p is None:
@@ -54,6 +55,7 @@ class Sampler:
     def choose(
         self, logits: Float[Array, "rows vocabulary"], keys: Key[Array, " rows"]
     ) -> Int[Array, " rows"]:
+        """Return each row's next token."""
         if self.temperature is None:
             return logits.argmax(-1)
         return jax.vmap(jax.random.categorical)(keys, self.narrowed(logits))
@@ -71,6 +73,7 @@ class Sampled(NamedTuple):
 
 
 def begin(first: Int[Array, " rows"], cache: Any, max_new_tokens: int) -> Sampled:
+    """Return the state before the first step."""
     tokens = jnp.zeros((len(first), max_new_tokens), jnp.int32)
     return Sampled(jnp.int32(0), first, cache, tokens, tokens[:, 0], jnp.zeros(len(first), bool))
 

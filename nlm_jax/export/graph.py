@@ -105,6 +105,7 @@ def _cropped(bias: Bias | None, length: int) -> Bias | None:
 
 
 def write_graph(path: Path, run: Callable[..., Array], output: str) -> None:
+    """Convert a function of the three `INPUTS` to ONNX, and write it to a file."""
     inputs = [jax.ShapeDtypeStruct(("batch", "length"), jnp.int32)] * len(INPUTS)
     names = {"input_names": [f"{name}_int32" for name in INPUTS], "output_names": [output]}
     # jax2onnx replaces JAX's functions while it traces, and no cache may mix the two.
@@ -122,15 +123,16 @@ def write_graph(path: Path, run: Callable[..., Array], output: str) -> None:
 
 
 def _take_int64(graph: onnx.GraphProto) -> None:
-    """JAX has 32-bit integers, and every program that feeds a Transformer has 64-bit ones."""
+    """Make the inputs 64-bit, as every program that feeds a Transformer has them."""
     for name, given in zip(INPUTS, graph.input, strict=True):
         cast = onnx.helper.make_node("Cast", [name], [given.name], to=onnx.TensorProto.INT32)
         graph.node.insert(0, cast)
-        given.name, given.type.tensor_type.elem_type = name, onnx.TensorProto.INT64
+        given.name = name
+        given.type.tensor_type.elem_type = onnx.TensorProto.INT64
 
 
 def _fold_shapes(graph: onnx.GraphProto) -> None:
-    """A table whose shape is asked for would stay in the file beside its quantised copy."""
+    """Make each table's shape a constant, or the table would stay beside its quantised copy."""
     shapes = {tensor.name: np.array(tensor.dims, np.int64) for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Shape" and node.input[0] in shapes and not node.attribute:
@@ -139,7 +141,7 @@ def _fold_shapes(graph: onnx.GraphProto) -> None:
 
 
 def quantize(path: Path) -> None:
-    """Weights get 7 bits and a scale for each column, since 8 can overflow without VNNI."""
+    """Give weights 7 bits and a scale for each column, since 8 can overflow without VNNI."""
     model = onnx.load(path)
     # The head costs next to nothing, and its errors would go straight into the logits.
     of_blocks = "Softmax", "LayerNormalization"
@@ -152,7 +154,7 @@ def quantize(path: Path) -> None:
 
 @contextmanager
 def _without_logging() -> Iterator[None]:
-    """The libraries warn of their own insides by the hundred, and the result is checked."""
+    """Silence the libraries' many warnings about their own insides. The result is checked."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -22,7 +22,7 @@ _matmul = Primitive("bfloat16_matmul")
 def bfloat16_matmul(
     a: Matrices, b: Matrices, dtype: DTypeLike, transposed: Transposed = (False, False)
 ) -> Matrices:
-    """a b in this `dtype`, with either operand transposed. A gradient has its operand's dtype."""
+    """Return `a b` in `dtype`, with either one transposed. A gradient has its operand's dtype."""
     options: Any = {"dtype": jnp.dtype(dtype), "transposed": transposed}
     mesh = jax.sharding.get_abstract_mesh()
     # Only JAX's own operations know how to broadcast, and how explicit shardings carry over.
@@ -36,7 +36,7 @@ def bfloat16_matmul(
 def add_bias(
     y: Float[Array, "*batch width"], bias: Float[Array, " width"]
 ) -> Float[Array, "*batch width"]:
-    """In y's dtype, so that a GPU adds it within the matmul. Its gradient is summed in float32."""
+    """Add a bias in y's dtype, so that a GPU does it in the matmul. Its gradient is float32."""
     return y + bias.astype(y.dtype)
 
 
@@ -47,7 +47,7 @@ def _with_tangent(inputs: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def projections_saveable(primitive: Any, *operands: Any, **options: Any) -> bool:
-    """The `jax.checkpoint` policy that keeps the results of matmuls with weights."""
+    """Say whether `jax.checkpoint` keeps a result, as it does for a matmul with weights."""
     if primitive is _matmul:
         return operands[0].ndim == 2
     return jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *operands, **options)
@@ -63,9 +63,10 @@ def _rounded(a: Matrices, b: Matrices, *, dtype: DTypeLike, transposed: Transpos
 
 
 def _on_a_cpu(a: Matrices, b: Matrices, *, dtype: DTypeLike, transposed: Transposed) -> Matrices:
-    """XLA's fast kernel gives a b or a b^T in float32, for two rows or more, stored row by row.
+    """Multiply in the one form for which XLA has a fast kernel on a CPU.
 
-    It multiplies anything else in float32, at half the speed or far less.
+    That kernel gives a b or a b^T in float32, for two rows or more, stored row by row. Anything
+    else is multiplied in float32, at half the speed or far less.
     """
     if a.ndim > 2:  # Attention's matmuls are so small that rounding would cost more than it saves.
         exact = _product(a.astype(jnp.float32), b.astype(jnp.float32), transposed, jnp.float32)
@@ -76,13 +77,14 @@ def _on_a_cpu(a: Matrices, b: Matrices, *, dtype: DTypeLike, transposed: Transpo
         a = by_rows(by_rows(a).T)
     elif transposed[0]:
         a = a.T
-    two_rows = jnp.pad(a, ((0, int(len(a) == 1)), (0, 0)))
+    two_rows = jnp.pad(a, ((0, 1), (0, 0))) if len(a) == 1 else a
     product = _rounded(two_rows, b, dtype=jnp.float32, transposed=(False, transposed[1]))
     return product[: len(a)].astype(dtype)
 
 
 def _result(a: Any, b: Any, *, dtype: DTypeLike, transposed: Transposed) -> Any:
-    rows, columns = a.shape[-1 if transposed[0] else -2], b.shape[-2 if transposed[1] else -1]
+    rows = a.shape[-1 if transposed[0] else -2]
+    columns = b.shape[-2 if transposed[1] else -1]
     if a.shape[-2 if transposed[0] else -1] != b.shape[-1 if transposed[1] else -2]:
         raise TypeError(f"Matrices of the shapes {a.shape} and {b.shape} cannot be multiplied.")
     return a.update(shape=(*a.shape[:-2], rows, columns), dtype=dtype, weak_type=False)

@@ -39,7 +39,8 @@ def blockwise_attention(
     length = queries.shape[1]
     if length <= LONGEST_PLAIN:
         return attend(queries, keys, values, mask.dense(), key=key, **by_query)
-    count, reach = math.ceil(length / BLOCK), keys_reached(mask.causal, mask.window, keys.shape[1])
+    count = math.ceil(length / BLOCK)
+    reach = keys_reached(mask.causal, mask.window, keys.shape[1])
     skips_keys = mask.is_whole_row and not by_query and reach < keys.shape[1]
 
     def in_blocks(x: Array) -> Array:
@@ -48,11 +49,13 @@ def blockwise_attention(
     @jax.checkpoint
     def one_block(block: tuple[Any, ...]) -> Array:
         (queries, segments, indices, by_query), key = block
-        rule, near = mask._replace(query_segments=segments, query_indices=indices), (keys, values)
+        rule = mask._replace(query_segments=segments, query_indices=indices)
+        near = (keys, values)
         if skips_keys:
             first = jnp.clip(indices[0, 0] - (mask.window or 0) + 1, 0, keys.shape[1] - reach)
             cut = partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=reach, axis=1)
-            near, at = (cut(keys), cut(values)), first + jnp.arange(reach)
+            near = (cut(keys), cut(values))
+            at = first + jnp.arange(reach)
             rule = rule._replace(key_segments=cut(mask.key_segments), key_indices=at)
         return attend(queries, *near, rule.dense(), key=key, **by_query)
 

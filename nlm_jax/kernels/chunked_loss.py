@@ -39,11 +39,12 @@ def in_whole_tiles(table: Float[Array, "vocabulary width"]) -> Float[Array, "pad
 
 
 def logits_at_once(platform: str) -> int:
+    """Return how many logits a chunk should have."""
     return LOGITS_AT_ONCE if platform == "cpu" else LOGITS_ON_AN_ACCELERATOR
 
 
 def chunk_count(logits: int, length: int, platform: str) -> int:
-    """Return a power of two, since that divides most rows."""
+    """Return the number of chunks, which is a power of two since that divides most rows."""
     wanted = min(logits // logits_at_once(platform), MOST_CHUNKS, length)
     return 1 << max(0, wanted.bit_length() - 1)
 
@@ -72,7 +73,7 @@ def _summed(loss: Callable[..., Array], xs: Array, layer: OutputLayer, *rest: Ar
 
 @_summed.defjvp
 def _with_tangent(loss: Callable[..., Array], inputs: Any, tangents: Any) -> tuple[Array, Array]:
-    """Each chunk's gradients are taken while its logits are at hand, so none is computed twice."""
+    """Take each chunk's gradients while its logits are at hand, so none is computed twice."""
     xs, layer, labels, weights = inputs
 
     def add(total: OutputLayer, chunk: Any) -> tuple[OutputLayer, Any]:
@@ -86,7 +87,8 @@ def _with_tangent(loss: Callable[..., Array], inputs: Any, tangents: Any) -> tup
         add, jax.tree.map(jnp.zeros_like, layer), (xs, labels, weights), unroll=platform() == "gpu"
     )
     values, of_xs, of_weights = each
-    gradients, directions = (of_xs, of_layer, of_weights), (*tangents[:2], tangents[3])
+    gradients = (of_xs, of_layer, of_weights)
+    directions = (*tangents[:2], tangents[3])
     pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(directions), strict=True)
     terms = [(gradient * tangent).sum(dtype=jnp.float32) for gradient, tangent in pairs]
     return values.sum(), sum(terms[1:], terms[0])

@@ -31,7 +31,8 @@ def fused_attention(
 
     `packed` and `most_texts` are the promises about the rows that `TransformerConfig` describes.
     """
-    length, head_width = queries.shape[1], queries.shape[2] // heads
+    length = queries.shape[1]
+    head_width = queries.shape[2] // heads
     way = way_of(kernel, mask.causal, mask.window, packed, most_texts)
     # Splash needs whole tiles. With a mask, cuDNN up to 9.25 can give NaN without them.
     multiple = TILE if way in ("splash", "mask") else 1
@@ -71,7 +72,8 @@ def way_of(
 def _splash(queries: Array, keys: Array, values: Array, mask: MaskSpec, interpret: bool) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
 
-    shape, reach = (queries.shape[1], keys.shape[1]), mask.window and mask.window - 1
+    shape = (queries.shape[1], keys.shape[1])
+    reach = mask.window and mask.window - 1
     pattern: Any = splash.CausalMask(shape) if mask.causal else splash.FullMask(shape)
     if mask.window:
         pattern = splash.LocalMask(shape, (reach, 0 if mask.causal else reach), offset=0)

@@ -25,7 +25,10 @@ def weighted_sum_of_experts(
     chosen: Int[Array, "batch length chosen"],
     weights: Float[Array, "batch length chosen"],
 ) -> Float[Array, "batch length width"]:
-    """`expert` takes some tokens, and one expert's slice of each of the `matrices`."""
+    """Return the weighted sum of the outputs of each token's `chosen` experts.
+
+    `expert` takes some tokens, and one expert's slice of each of the `matrices`.
+    """
     of_a_device = partial(_of_some_experts, expert, len(matrices[0]))
     return summed_over_experts(of_a_device, matrices, (x, chosen, weights))
 
@@ -37,9 +40,10 @@ def _of_some_experts(
     first: Int[Array, ""] | int,
     rows: tuple[Array, ...],
 ) -> Float[Array, "batch length width"]:
-    """The sum over the experts that a device has, whose numbers count from `first`."""
+    """Sum over the experts that a device has, whose numbers count from `first`."""
     x, chosen, weights = rows
-    tokens, here = x.reshape(-1, x.shape[-1]), len(matrices[0])
+    tokens = x.reshape(-1, x.shape[-1])
+    here = len(matrices[0])
     size = math.ceil(chosen.size / experts / 2)  # So padding adds about a quarter.
     # A round has as many blocks as there are experts, and so copies their matrices once.
     at_once = min(here, chosen.size)
@@ -66,14 +70,16 @@ def _of_some_experts(
 def _blocks(
     chosen: Int[Array, " pairs"], experts: int, size: int, blocks: int
 ) -> tuple[Int[Array, " slots"], Int[Array, " blocks"]]:
-    """The pair of a token and an expert in each slot, and each block's expert.
+    """Return the pair of a token and an expert in each slot, and each block's expert.
 
     An empty slot has the number of pairs, and an empty block the number of experts.
     """
     chosen = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts)
-    order, counts = jnp.argsort(chosen), jnp.bincount(chosen, length=experts + 1)
+    order = jnp.argsort(chosen)
+    counts = jnp.bincount(chosen, length=experts + 1)
     needed = -(-counts // size)
-    ends, owner = needed.cumsum(), chosen[order]
+    ends = needed.cumsum()
+    owner = chosen[order]
     rank = jnp.arange(len(chosen)) - (counts.cumsum() - counts)[owner]
     slots = jnp.where(owner < experts, (ends - needed)[owner] * size + rank, blocks * size)
     pairs = jnp.full(blocks * size, len(chosen)).at[slots].set(order, mode="drop")

@@ -22,12 +22,14 @@ MOST_UNROLLED = {"layers": 32, "width": 2048}
 
 
 def unrolls(config: TransformerConfig, stacked: Any) -> bool:
+    """Say whether to unroll the loop that is being traced over these layers."""
     if any(map(is_unstacked, jax.tree.leaves(stacked, is_unstacked))):
         return True
     return is_unrolled(config, platform())
 
 
 def is_unrolled(config: TransformerConfig, platform: str) -> bool:
+    """Say whether a model's loop over stacked layers is unrolled on this platform."""
     is_small = all(getattr(config, name) <= most for name, most in MOST_UNROLLED.items())
     return platform == "gpu" and is_small and config.rematerialize is not True
 

@@ -62,7 +62,7 @@ class MaskSpec(NamedTuple):
 
     @property
     def is_whole_row(self) -> bool:
-        """Whether all of a row's tokens are queries and keys, as the kernels need."""
+        """Say whether the indices are those of a whole row, as the kernels need."""
         return self.query_indices is None and self.key_indices is None
 
     def dense(self) -> Bool[Array, "*batch query key"]:

@@ -8,7 +8,7 @@ from jaxtyping import Array, PRNGKeyArray, UInt32
 
 
 def split_key(key: PRNGKeyArray | None, count: int) -> PRNGKeyArray | list[None]:
-    """`count` independent keys, or as many Nones."""
+    """Return `count` independent keys or, without a key, as many Nones."""
     if key is None:
         return [None] * count
     # Hashed, like the masks: each jax.random.split is a loop of its own to compile.

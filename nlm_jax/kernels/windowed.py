@@ -15,7 +15,7 @@ from nlm_jax.kernels.padding import padded
 
 
 def is_narrow(window: int | None, length: int) -> bool:
-    """Whether chunks suit a row. The weights of all the chunks of a wide window would not fit."""
+    """Say whether chunks suit a row. The weights of all of a wide window's chunks would not fit."""
     return window is not None and window <= BLOCK and length > 3 * window
 
 
@@ -28,9 +28,11 @@ def windowed_attention(
     *,
     key: PRNGKeyArray | None = None,
 ) -> Float[Array, "batch length width"]:
+    """Run the plain op on each chunk of queries, with only the keys that are near it."""
     assert mask.window
     batch, length, width = queries.shape
-    cut, indices = partial(chunks, size=mask.window), jnp.arange(length)[None]
+    cut = partial(chunks, size=mask.window)
+    indices = jnp.arange(length)[None]
     near = partial(neighbourhoods, size=mask.window, causal=mask.causal)
     mask = mask._replace(
         query_segments=cut(mask.query_segments),
@@ -45,14 +47,14 @@ def windowed_attention(
 def chunks(
     x: Shaped[Array, "batch length *rest"], size: int
 ) -> Shaped[Array, "batch chunks size *rest"]:
-    """The sequence in pieces, the last of them filled up with zeros."""
+    """Cut each row into pieces, and fill up the last of them with zeros."""
     return padded(x, size).reshape(len(x), -1, size, *x.shape[2:])
 
 
 def neighbourhoods(
     x: Shaped[Array, "batch length *rest"], size: int, *, causal: bool
 ) -> Shaped[Array, "batch chunks near *rest"]:
-    """Each chunk joined to the one before it and, unless `causal`, to the one after."""
+    """Join each chunk to the one before it and, unless `causal`, to the one after."""
     pieces = jnp.pad(chunks(x, size), [(0, 0), (1, 1), *[(0, 0)] * (x.ndim - 1)])
     before, middle, after = pieces[:, :-2], pieces[:, 1:-1], pieces[:, 2:]
     return jnp.concatenate([before, middle] if causal else [before, middle, after], axis=2)

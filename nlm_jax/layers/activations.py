@@ -52,7 +52,8 @@ def edit(
     or a function of the activation. `layer`, `head`, `position` and `neuron` each take one index or
     several, and restrict the edit to those. The indices may be traced.
     """
-    copy, ((name, site), *others) = nnx.clone(module), _located(module, site)
+    copy = nnx.clone(module)
+    (name, site), *others = _located(module, site)
     if others:
         raise NlmError(f"The model has two stacks.\nSay encoder.{site} or decoder.{site}.")
     if site.endswith("attention_scores"):
@@ -76,15 +77,16 @@ def edit(
 
 
 def stacks_of(module: Any) -> dict[str, Stack]:
-    """Each by what goes before the names of its sites."""
+    """Map each prefix of activation names to its stack."""
     parts = nnx.iter_modules(module) if isinstance(module, nnx.Module) else ()
     found = {path: part for path, part in parts if isinstance(part, Stack)}
     return {f"{path[-1]}." if len(found) > 1 else "": stack for path, stack in found.items()}
 
 
 def _located(module: nnx.Module, name: str) -> list[tuple[str, str]]:
-    """Each stack that has a site, and that site."""
-    stacks, (which, dot, site) = stacks_of(module), name.rpartition(".")
+    """Return the prefix of each stack that has the named site, together with that site."""
+    stacks = stacks_of(module)
+    which, dot, site = name.rpartition(".")
     if not stacks:
         raise NlmError(
             f"{type(module).__name__} has no Transformer blocks to look into.\n"
@@ -99,6 +101,7 @@ def _located(module: nnx.Module, name: str) -> list[tuple[str, str]]:
 
 
 def sites_of(module: nnx.Module) -> list[str]:
+    """List the names of all the activations that a module has."""
     return [
         prefix + site
         for prefix, stack in stacks_of(module).items()
@@ -110,7 +113,7 @@ def sites_of(module: nnx.Module) -> list[str]:
 
 
 def _counted(axis: str, indices: Any, size: int | None) -> Any:
-    """From 0. An index that matches nothing would leave the model as it is, without a word."""
+    """Check indices, and count them from 0. One that matched nothing would go unnoticed."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(indices)):
         return jax.numpy.asarray(indices) % size if size else indices
     indices = np.asarray(indices)

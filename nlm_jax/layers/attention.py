@@ -26,7 +26,7 @@ HIDDEN = -1e9  # Added to a score, it gives no weight, and no NaN where all are 
 
 
 class KeysValues(NamedTuple):
-    """All that attention needs of the tokens that it attends to, and so what a cache keeps."""
+    """All that attention needs of the tokens that it attends to, and so what a KV cache keeps."""
 
     keys: Float[Array, "*batch key key_width"]
     values: Float[Array, "*batch key key_width"]
@@ -109,7 +109,7 @@ class Attention(nnx.Module):
         return self.output(hook.by_head("heads", mixed, heads))
 
     def _is_to_itself(self, x: Array, context: Array | KeysValues, positions: Array | None) -> bool:
-        """The config decides, since under `jit` one array that is passed twice is two."""
+        """Say whether this is self-attention. Under `jit`, an array that is passed twice is two."""
         config = self.config
         if config.cross_attention or isinstance(context, KeysValues):
             return context is x
@@ -142,7 +142,8 @@ class Attention(nnx.Module):
     ) -> KeysValues:
         """Project `context` to keys and values, and return them as a KV cache stores them."""
         keys = self.key(context) if self.key_norm is None else self.key_norm(self.key(context))
-        keys, values = self.transform_keys(keys, positions), self.value(context)
+        keys = self.transform_keys(keys, positions)
+        values = self.value(context)
         return KeysValues(keys.astype(values.dtype), values)
 
     def transform_queries(
@@ -194,7 +195,7 @@ class Attention(nnx.Module):
         return turned.reshape(x.shape).astype(x.dtype)
 
     def _scaled(self, queries: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        """The op divides by the root of a head's width, and some models want another number."""
+        """Rescale the queries of a model that does not divide by the root of a head's width."""
         width = queries.shape[-1] // self.config.heads
         wanted = (self.config.score_width or width) if self.config.scale_scores else 1
         return queries if wanted == width else queries * math.sqrt(width / wanted)
@@ -205,7 +206,7 @@ class Attention(nnx.Module):
         keys: Float[Array, "*batch key width"],
         distances: Distances,
     ) -> Float[Array, "*batch heads query key"]:
-        """The distances' vectors go through the same projections as the tokens'."""
+        """Return the position scores, for which distances are projected as the tokens are."""
         of_distances = self._scaled(self.query(distances.vectors)), self.key(distances.vectors)
         q, k, q_d, k_d = (
             ops.split_heads(x, self.config.heads) for x in (queries, keys, *of_distances)
@@ -223,7 +224,9 @@ class Attention(nnx.Module):
         if positions is None or key_positions is None:
             return bias
         added = self.score_bias(positions, key_positions)
-        return bias if added is None else added if bias is None else bias + added
+        if added is None:
+            return bias
+        return added if bias is None else bias + added
 
     def _by_best_kernel(
         self,
@@ -276,7 +279,7 @@ class Attention(nnx.Module):
         return self.attend(*operands, bias=whole_bias, key=key)
 
     def _sows(self, arrays: tuple[Array, ...], mask: MaskSpec, **options: Any) -> bool:
-        """Whether a variant sows a value as it attends, which could not leave a loop of blocks."""
+        """Say whether a variant sows a value as it attends, which no loop could pass out."""
 
         def sown() -> Any:
             return with_sown(nnx.clone(self)._attend_with_bias, *arrays, mask.dense(), **options)[1]
@@ -302,7 +305,7 @@ class Attention(nnx.Module):
         bias: Float[Array, "*#batch heads query key"] | None,
         key: PRNGKeyArray | None,
     ) -> Float[Array, "*batch heads query key"]:
-        """A mix of one-hot values is the weights themselves, however a variant arrives at them."""
+        """Return the attention weights, as a mix of one-hot values, which suits any variant."""
         one_hot = jnp.tile(jnp.eye(keys.shape[-2]), (*keys.shape[:-2], 1, self.config.key_heads))
         weights = self.attend(queries, keys, one_hot, _dense(mask), bias=bias, key=key)
         return ops.split_heads(weights, self.config.heads)
@@ -313,8 +316,10 @@ class Attention(nnx.Module):
         values: Float[Array, "*batch key key_width"],
         mask: Bool[Array, "*#batch #query key"] | MaskSpec | None,
     ) -> Float[Array, "*batch query width"]:
-        """Edited weights still reach no padding, no other text and no future."""
-        heads, key_heads, visible = self.config.heads, self.config.key_heads, _dense(mask)
+        """Mix the values by edited weights, which still reach no key that the mask hides."""
+        heads = self.config.heads
+        key_heads = self.config.key_heads
+        visible = _dense(mask)
         weights = weights if visible is None else weights * visible[..., None, :, :]
         by_head = ops.split_heads(values, key_heads).repeat(heads // key_heads, axis=-3)
         return ops.join_heads(weights @ by_head).astype(values.dtype)
@@ -335,7 +340,7 @@ def check_stands_alone(config: TransformerConfig, bias: Bias | None) -> None:
 
 
 def can_be_fused(kind: Any) -> bool:
-    """A fused kernel can stand in for a variant that changes only the queries and keys."""
+    """Say whether a class changes only the queries and keys, as a fused kernel needs."""
     return kind.attend is Attention.attend and kind.score_bias is Attention.score_bias
 
 

@@ -16,7 +16,7 @@ from nlm_jax.parameters import Axes
 
 
 def initial_deviation(config: TransformerConfig, *, residual: bool = False) -> float:
-    """sqrt(2 / 5d) (Nguyen and Salazar 2019), which at BERT's width is about BERT's 0.02.
+    """Return sqrt(2 / 5d) (Nguyen and Salazar 2019), which is about 0.02 at BERT's width.
 
     With norms first, every sublayer adds to one `residual` stream, so each starts smaller.
     """
@@ -27,6 +27,7 @@ def initial_deviation(config: TransformerConfig, *, residual: bool = False) -> f
 def random_matrix(
     rows: int, columns: int, deviation: float, rngs: nnx.Rngs, axes: Axes = (None, None)
 ) -> nnx.Param:
+    """Return a parameter that is drawn from a normal distribution with a mean of 0."""
     return nnx.Param(deviation * jax.random.normal(rngs.params(), (rows, columns)), axes=axes)
 
 
@@ -67,7 +68,8 @@ class Norm(nnx.Module):
     """Layer norm or RMS norm, as `config.norm` chooses."""
 
     def __init__(self, config: TransformerConfig, width: int | None = None) -> None:
-        self.epsilon, self.centres = config.norm_epsilon, config.norm == "layer"
+        self.epsilon = config.norm_epsilon
+        self.centres = config.norm == "layer"
         self.scale = nnx.Param(jnp.ones(width or config.width))
         has_bias = self.centres and config.norm_bias
         self.bias = nnx.Param(jnp.zeros(width or config.width)) if has_bias else None
@@ -81,7 +83,7 @@ class Norm(nnx.Module):
 
 
 def norm_for(config: TransformerConfig, width: int | None = None) -> Norm:
-    """A user's class takes the place of the norms that are as wide as the model."""
+    """Build a norm. A user's class takes the place of those that are as wide as the model."""
     if width not in (None, config.width):
         return Norm(config, width)
     return (config.norm_class or Norm)(config)
@@ -92,7 +94,8 @@ class FeedForward(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        width, hidden = config.width, config.feed_forward_width
+        width = config.width
+        hidden = config.feed_forward_width
         dense = partial(Dense, bias=config.biases and not config.gated, rngs=rngs)
         up = partial(dense, deviation=initial_deviation(config), axes=("width", "hidden"))
         self.gate = up(width, hidden) if config.gated else None

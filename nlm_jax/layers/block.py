@@ -58,7 +58,7 @@ class _Call(NamedTuple):
 
     @property
     def queries(self) -> Positions:
-        """The tokens whose new vectors are wanted."""
+        """Return the positions of the tokens whose new vectors are wanted."""
         return self.tokens.at(self.read)
 
 

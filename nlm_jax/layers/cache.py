@@ -14,15 +14,18 @@ from nlm_jax.layers.positions import Positions
 
 
 class LayerCache(NamedTuple):
-    """They are stored head by head, as attention reads them, so that no step rearranges them."""
+    """One layer's keys and values, stored head by head so that no step rearranges them."""
 
     keys: Float[Array, "batch key_heads slots head_width"]
     values: Float[Array, "batch key_heads slots head_width"]
 
     def joined(self) -> KeysValues:
+        """Return the keys and values with their heads concatenated."""
         return KeysValues(*map(ops.join_heads, self))
 
     def with_token(self, new: KeysValues, slot: Int[Array, ""]) -> "LayerCache":
+        """Return the cache with one more token's keys and values, written to `slot`."""
+
         def write(old: Array, new: Array) -> Array:
             return dynamic_update_slice_in_dim(old, ops.split_heads(new, old.shape[1]), slot, 2)
 
@@ -30,19 +33,22 @@ class LayerCache(NamedTuple):
 
 
 def by_layer(stacked: KeysValues, heads: int) -> tuple[LayerCache, ...]:
-    """From keys and values with a leading axis of layers."""
+    """Split keys and values with a leading axis of layers into a cache for each layer."""
     return tuple(map(LayerCache, *(ops.split_heads(part, heads) for part in stacked)))
 
 
 class Sources(NamedTuple):
-    """What each layer's cross-attention reads."""
+    """The keys and values that each layer's cross-attention reads, and the source's segments."""
 
     layers: tuple[LayerCache, ...]
     segments: Int[Array, "batch source"]
 
 
 class KVCache(NamedTuple):
-    """Token number t is in slot t mod slots, so a model with a window needs only that many."""
+    """The keys and values of the tokens so far in each layer, and those tokens' positions.
+
+    Token number `t` is in slot `t % slots`, so a model with a window needs only that many slots.
+    """
 
     layers: tuple[LayerCache, ...]
     positions: Positions  # each (batch, slots); an empty slot is in segment 0, which nothing sees
@@ -50,6 +56,7 @@ class KVCache(NamedTuple):
 
     @classmethod
     def empty(cls, config: TransformerConfig, rows: int, tokens: int) -> Self:
+        """Return a cache with space for so many `tokens` in each row, or for the window."""
         slots = min(tokens, config.widest_window or tokens)
         shape = rows, config.key_heads, slots, config.key_width // config.key_heads
         layers = tuple(
@@ -60,20 +67,23 @@ class KVCache(NamedTuple):
 
     @property
     def slots(self) -> int:
+        """Return the number of tokens that each row can hold."""
         return self.positions.segments.shape[1]
 
     @property
     def slot(self) -> Int[Array, ""]:
-        """The next token's."""
+        """Return the slot of the next token."""
         return self.tokens % self.slots
 
     def with_prompt(self, stacked: KeysValues, positions: Positions) -> "KVCache":
-        """An empty cache after a prompt, or as much of the prompt's end as it holds."""
+        """Return this empty cache filled with a prompt, or with as much of its end as fits."""
         length = positions.segments.shape[1]
 
         def in_slots(x: Array, axis: int) -> Array:
             if length <= self.slots:
-                return jnp.pad(x, [(0, (self.slots - length) * (a == axis)) for a in range(x.ndim)])
+                padding = [(0, 0)] * x.ndim
+                padding[axis] = 0, self.slots - length
+                return jnp.pad(x, padding)
             return jnp.roll(jax.lax.slice_in_dim(x, -self.slots, None, axis=axis), length, axis)
 
         kept = KeysValues(*(in_slots(part, 2) for part in stacked))
@@ -83,12 +93,13 @@ class KVCache(NamedTuple):
         )
 
     def next_positions(self) -> Positions:
-        """Where the next token of each row stands: one after the last that is not padding."""
+        """Return where each row's next token stands: one after the last that is not padding."""
         segments, ids = self.positions
         after = jnp.where(segments != 0, ids + 1, 0).max(axis=1, keepdims=True)
         return Positions(jnp.ones_like(after), after)
 
     def positions_with(self, new_token: Positions) -> Positions:
+        """Return the positions of all the slots, once the next token is in its own."""
         both = zip(self.positions, new_token, strict=True)
         return Positions(
             *(dynamic_update_slice_in_dim(old, new, self.slot, 1) for old, new in both)

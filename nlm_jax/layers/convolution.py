@@ -12,7 +12,8 @@ class Convolution(nnx.Module):
     """A one-dimensional convolution over `size` tokens, `dilation` apart, followed by a ReLU."""
 
     def __init__(self, width: int, size: int = 3, *, dilation: int = 1, rngs: nnx.Rngs) -> None:
-        self.dilation, deviation = dilation, (2 / (size * width)) ** 0.5
+        self.dilation = dilation
+        deviation = (2 / (size * width)) ** 0.5
         self.kernel = nnx.Param(deviation * jax.random.normal(rngs.params(), (size, width, width)))
         self.bias = nnx.Param(jnp.zeros(width))
 

@@ -22,7 +22,8 @@ class Embeddings(nnx.Module):
     """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, width = config, config.embedding_width or config.width
+        self.config = config
+        width = config.embedding_width or config.width
         matrix = partial(
             random_matrix, columns=width, deviation=initial_deviation(config), rngs=rngs
         )

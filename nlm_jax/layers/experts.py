@@ -34,8 +34,11 @@ class MixtureOfExperts(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         assert config.experts
-        self.config, width, hidden = config, config.width, config.feed_forward_width
-        deviation, matrices = initial_deviation(config), partial(ExpertMatrices, config.experts)
+        self.config = config
+        width = config.width
+        hidden = config.feed_forward_width
+        deviation = initial_deviation(config)
+        matrices = partial(ExpertMatrices, config.experts)
         # It is in float32, where rounding would change the choice of experts.
         self.router = Dense(width, config.experts, bias=False, deviation=deviation, rngs=rngs)
         self.gate = matrices((width, hidden), deviation, ("width", None), rngs)
@@ -46,11 +49,12 @@ class MixtureOfExperts(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch length width"], positions: Positions | None = None
     ) -> Float[Array, "batch length width"]:
-        """Return, for each token, the weighted sum of the outputs of its chosen experts.
+        """Return the weighted sum of the outputs of each token's chosen experts.
 
         With `positions`, padding is left out of the load-balancing loss.
         """
-        config, k = self.config, self.config.experts_per_token
+        config = self.config
+        k = self.config.experts_per_token
         routing = ops.route(self.router(x), k, normalize=config.normalize_routing)
         is_token = jnp.ones(x.shape[:-1], bool) if positions is None else positions.segments != 0
         loss = ops.balancing_loss(routing, is_token)

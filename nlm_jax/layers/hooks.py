@@ -28,6 +28,8 @@ Indices = Int[Array, "batch length"]
 
 @dataclass(frozen=True, eq=False)
 class Edit:
+    """A replacement for the activation at one site, as `nlm_jax.edit` asks for it."""
+
     site: str
     value: Any  # a number, an array, or a function of the activation
     only: dict[str, Any]  # the indices that it applies to, by axis or "layer"
@@ -47,7 +49,10 @@ class Hooks:
 
 @dataclass(frozen=True)
 class Hook:
-    """One layer's part of those. A block passes each activation through it."""
+    """One layer's part of a stack's `Hooks`. A block passes each activation through it.
+
+    The default does nothing. `nlm_jax.capture` and `nlm_jax.edit` make the others.
+    """
 
     hooks: Hooks = field(default_factory=Hooks)
     layer: Any = None
@@ -57,15 +62,19 @@ class Hook:
     seen: dict[str, Array] = field(default_factory=dict)
 
     def over(self, positions: Indices, key_positions: Indices, prefix: str = "") -> Self:
+        """Return the hook for an attention layer whose queries and keys have these positions."""
         return replace(self, positions=positions, key_positions=key_positions, prefix=prefix)
 
     def edits(self, site: str) -> list[Edit]:
+        """Return the edits of a site."""
         return [edit for edit in self.hooks.edits if edit.site == self.prefix + site]
 
     def wants(self, site: str) -> bool:
+        """Say whether a site is edited or captured."""
         return bool(self.edits(site)) or self.prefix + site in self.hooks.captured
 
     def __call__(self, site: str, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """Return the activation `x` after any edits of its site, and capture it if asked to."""
         for edit in self.edits(site):
             x = self._edited(edit, x)
         if self.prefix + site in self.hooks.captured:
@@ -75,12 +84,14 @@ class Hook:
     def by_head(
         self, site: str, x: Float[Array, "*batch heads_wide"], heads: int
     ) -> Float[Array, "*batch heads_wide"]:
+        """Pass an activation whose heads are concatenated through the hook, head by head."""
         if not self.wants(site):
             return x
         return self(site, x.reshape(*x.shape[:-1], heads, -1)).reshape(x.shape)
 
     def _edited(self, edit: Edit, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        where, chosen = self._indices(edit.site, x.shape), jnp.array(True)
+        where = self._indices(edit.site, x.shape)
+        chosen = jnp.array(True)
         for axis, wanted in edit.only.items():
             chosen &= (where[axis][..., None] == jnp.ravel(jnp.asarray(wanted))).any(-1)
         try:
@@ -103,12 +114,13 @@ class Hook:
             ) from error
 
     def _indices(self, site: str, shape: tuple[int, ...]) -> dict[str, Any]:
-        """Each element's index on each axis. Rows are packed, so a token's is its position."""
+        """Return each element's index on each axis. A token's index is its position."""
         axes = SITES[site]
         where = dict(zip(axes, jnp.indices(shape, sparse=True), strict=True))
         are_keys = site.endswith(("keys", "values"))
         of_tokens = {"position": self.key_positions if are_keys else self.positions}
-        of_tokens |= {"key": self.key_positions} if "key" in axes else {}
+        if "key" in axes:
+            of_tokens["key"] = self.key_positions
         for axis, positions in of_tokens.items():
             others = [n for n, other in enumerate(axes) if other not in ("batch", axis)]
             where[axis] = jnp.expand_dims(jnp.asarray(positions), others)
@@ -121,8 +133,9 @@ NO_HOOK = Hook()
 def _by_position(
     one_text: Float[Array, "*of_one"], axes: tuple[str, ...], where: dict[str, Any]
 ) -> tuple[Float[Array, "*shape"], Bool[Array, "..."]]:
-    """One text's activations go to the same positions of every text, as far as they reach."""
-    indices, is_covered = [], jnp.array(True)
+    """Spread one text's activations to the same positions of every text, as far as they reach."""
+    indices = []
+    is_covered = jnp.array(True)
     for axis, size in zip(axes, one_text.shape, strict=True):
         if axis in ("position", "key") and size > 1:
             is_covered &= where[axis] < size

@@ -18,11 +18,14 @@ FUSED: dict[str, tuple[Kernel, ...]] = {"cuda": ("cudnn", "cudnn-masked"), "tpu"
 
 
 class Choice(NamedTuple):
+    """The attention kernel of a run, with the reason for it."""
+
     kernel: Kernel
     reason: str = ""  # why it is not the fastest one
     is_used: bool = True
 
     def describe(self) -> str:
+        """Return the line that tells the user of the choice."""
         name = self.kernel if self.is_used else "no kernel"
         return f"Attention: {name}" + (f", since {self.reason}." if self.reason else ".")
 
@@ -93,6 +96,7 @@ def for_inference(model: ModuleType, most_texts: int | None) -> ModuleType:
 
 
 def obstacle_to_fusing(model: NetworkConfig, devices: Devices) -> str | None:
+    """Say why a model can have no fused kernel on these devices, if it cannot."""
     if not isinstance(model, TransformerConfig):
         return "the model is not a Transformer"
     head_width = model.query_width // model.heads

@@ -38,6 +38,8 @@ LAYOUT_OF_WAY = {"lengths": "single", "offsets": "packed", "mask": "any", "splas
 
 
 class Trial(NamedTuple):
+    """One way of calling a kernel, in which it is compared with the plain op."""
+
     kernel: Kernel | str  # which may also be "windowed"
     mask: str
     layout: str
@@ -52,6 +54,7 @@ def trial_of(way: str, mask: str, **more: Any) -> Trial:
 
 
 def mask_name(causal: bool, window: int | None, is_cross: bool = False) -> str:
+    """Return the key of `MASKS` that stands for this rule."""
     if window:
         return "causal window" if causal else "two-way window"
     return "causal" if causal else "cross" if is_cross else "full"
@@ -105,7 +108,8 @@ def largest_error(trial: Trial) -> float:
     length = blockwise.LONGEST_PLAIN + LENGTH if trial.kernel == "blockwise" else LENGTH
     key_length = length * 2 // 3 if trial.mask == "cross" else length
     segments = _segments(trial.layout, length), _segments(trial.layout, key_length)
-    heads, draws = 2 * trial.group, np.random.default_rng(0)
+    heads = 2 * trial.group
+    draws = np.random.default_rng(0)
     of_queries = len(segments[0]), length, heads * trial.head_width
     of_keys = len(segments[0]), key_length, 2 * trial.head_width
     arrays = [

@@ -1,7 +1,6 @@
 """From the last block's vectors to a score for each token of the vocabulary."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -15,11 +14,12 @@ from nlm_jax.ops.losses import vocabulary_loss
 
 
 class Logits(nnx.Module):
-    """x E^T, where E is the token embeddings if they are tied, or a table of their shape."""
+    """The logits `x E^T`, where `E` is the token embeddings if tied, or a table of their shape."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        shape, deviation = (config.vocab_size, config.width), initial_deviation(config)
+        shape = (config.vocab_size, config.width)
+        deviation = initial_deviation(config)
         self.tokens = (
             None
             if config.tied_output
@@ -42,10 +42,18 @@ class Logits(nnx.Module):
         weights: Float[Array, "batch length"],
         smoothing: float = 0.0,
     ) -> Float[Array, ""]:
-        """The weighted sum of their cross-entropies, without holding them all at once."""
-        options: Any = {"smoothing": smoothing, "precision": self.config.precision}
-        options["bias"] = None if self.bias is None else self.bias[...]
-        return vocabulary_loss(*self._factors(x, embeddings), labels, weights, **options)
+        """Return the weighted sum of the logits' cross-entropies, computed in chunks."""
+        x, table = self._factors(x, embeddings)
+        bias = None if self.bias is None else self.bias[...]
+        return vocabulary_loss(
+            x,
+            table,
+            labels,
+            weights,
+            bias=bias,
+            smoothing=smoothing,
+            precision=self.config.precision,
+        )
 
     def _factors(self, x: Array, embeddings: Embeddings) -> tuple[Array, Array]:
         table = embeddings.tokens if self.tokens is None else self.tokens

@@ -9,6 +9,12 @@ from nlm_jax import ops
 
 
 class Positions(NamedTuple):
+    """Where each token of a row stands.
+
+    `segments` numbers the texts of a row from 1, with 0 for padding. `ids` is each token's position
+    in its own text.
+    """
+
     segments: Int[Array, "batch length"]  # which text of its row a token is in; 0 is padding
     ids: Int[Array, "batch length"]  # its position in that text
 
@@ -16,11 +22,12 @@ class Positions(NamedTuple):
     def of(
         segments: Int[Array, "batch length"], ids: Int[Array, "#batch length"] | None = None
     ) -> "Positions":
-        """Without `ids`, each text counts from 0."""
+        """Return the positions of some rows. Without `ids`, each text counts from 0."""
         ids = ops.segment_positions(segments) if ids is None else ids
         return Positions(segments, jnp.broadcast_to(ids, segments.shape))
 
     def at(self, indices: Int[Array, "batch out"] | None) -> "Positions":
+        """Return the positions of some tokens of each row or, with no indices, of them all."""
         return Positions(tokens_at(self.segments, indices), tokens_at(self.ids, indices))
 
 
@@ -36,7 +43,7 @@ Bias = Float[Array, "*batch heads query key"] | Distances
 
 
 def bias_at(bias: Bias | None, queries: Int[Array, "batch out"] | None) -> Bias | None:
-    """For some queries of each row, or with no indices for all of them."""
+    """Return the bias for some queries of each row or, with no indices, for them all."""
     if bias is None or queries is None:
         return bias
     if isinstance(bias, Distances):

@@ -29,11 +29,15 @@ class Recurrent(nnx.Module):
         precision: Precision = "float32",
         rngs: nnx.Rngs,
     ) -> None:
-        self.cell, self.width, self.backward, self.precision = cell, width, backward, precision
-        self.parts, outputs = 1 + (cell == "lstm"), GATES[cell] * width
+        self.cell = cell
+        self.width = width
+        self.backward = backward
+        self.precision = precision
+        self.parts = 2 if cell == "lstm" else 1
+        outputs = GATES[cell] * width
         self.drive = Dense(inputs, outputs, deviation=inputs**-0.5, precision=precision, rngs=rngs)
         self.kernel = random_matrix(width, outputs, width**-0.5, rngs, ("width", None))
-        if cell == "lstm":  # it starts out remembering (Jozefowicz et al. 2015)
+        if cell == "lstm":  # It starts out remembering (Jozefowicz et al. 2015).
             self.drive.bias = nnx.Param(jnp.zeros(outputs).at[width : 2 * width].set(1))
 
     def __call__(
@@ -54,7 +58,8 @@ class Recurrent(nnx.Module):
 
     def step(self, drive: Float[Array, "*batch gates"], state: CellState) -> CellState:
         """Return the cell's state after one more token, whose projected input is `drive`."""
-        kernel, precision = self.kernel[...], self.precision
+        kernel = self.kernel[...]
+        precision = self.precision
         drive = drive.astype(jnp.float32)  # The state adds up every step, and so stays float32.
         if self.cell == "lstm":
             return ops.lstm_cell(drive, state[0], state[1], kernel, precision=precision)

@@ -75,7 +75,8 @@ class Stack(nnx.Module):
         """
         is_whole = segments is None and source is None
         segments = jnp.ones(x.shape[:2], int) if segments is None else segments
-        config, bias = self.config, self.position_bias(x.shape[1])
+        config = self.config
+        bias = self.position_bias(x.shape[1])
         if positions is not None and bias is not None:
             raise NlmError("Relative positions come from the tokens' order.\nLeave out positions.")
 
@@ -123,15 +124,18 @@ class Stack(nnx.Module):
         self, layer: Layer, x: Array, tokens: Positions, keys: Any = None, layers: int | None = None
     ) -> tuple[Array, Any]:
         """Run the blocks in order, or only the first so many."""
-        config, stacked = self.config, self._stacked(keys)
-        x, count = x.astype(config.stream_dtype), config.layers if layers is None else layers
-        run, unroll = self._pure(layer, tokens), unrolls(config, stacked)
+        config = self.config
+        stacked = self._stacked(keys)
+        x = x.astype(config.stream_dtype)
+        count = config.layers if layers is None else layers
+        run = self._pure(layer, tokens)
+        unroll = unrolls(config, stacked)
         x, (kept, seen) = over_layers(run, x, stacked, count, unroll)
         self.hooks.found.update(seen)
         return x, kept
 
     def _stacked(self, keys: Any) -> list[Any]:
-        """What each layer has of its own: parameters, a dropout key, its index, and a config."""
+        """Return what is each layer's own: parameters, a dropout key, its index and a config."""
         configs = self._configs()
         numbers = [configs.index(self.config.of_layer(n)) for n in range(self.config.layers)]
         indices = jnp.arange(self.config.layers) if self.hooks else None
@@ -143,7 +147,7 @@ class Stack(nnx.Module):
         ]
 
     def _configs(self) -> list[TransformerConfig]:
-        """Each distinct config of a layer, such as a local and a global one."""
+        """List each distinct config of a layer, such as a local and a global one."""
         return list(dict.fromkeys(map(self.config.of_layer, range(self.config.layers))))
 
     def _pure(self, layer: Layer, tokens: Positions) -> Callable[[Array, Any], tuple[Array, Any]]:
@@ -224,10 +228,13 @@ class Stack(nnx.Module):
         The loop over layers is unrolled, since `scan` would copy each layer's weights for every
         token.
         """
-        new, bias = cache.next_positions(), self.position_bias(cache.slots, cache.slot[None])
-        positions, layers = cache.positions_with(new), []
+        new = cache.next_positions()
+        bias = self.position_bias(cache.slots, cache.slot[None])
+        positions = cache.positions_with(new)
+        layers = []
         for index, before in enumerate(cache.layers):
-            block, hook = self.block(index), Hook(self.hooks, index, new.ids)
+            block = self.block(index)
+            hook = Hook(self.hooks, index, new.ids)
             x = hook("residual_in", x)
             layers.append(before.with_token(block.keys_values(x, new.ids), cache.slot))
             past = Past(layers[-1].joined(), positions)
@@ -244,7 +251,7 @@ class Stack(nnx.Module):
         return self._following(self.config.of_layer(index), block)
 
     def _following(self, config: TransformerConfig, block: Block) -> Block:
-        """Only what differs from the stack is set, since a user's part may have its own config."""
+        """Set only what differs from the stack, since a user's part may have its own config."""
         usual = vars(self.config)
         return configured(block, **{k: v for k, v in vars(config).items() if v != usual[k]})
 
@@ -270,8 +277,9 @@ class Stack(nnx.Module):
         )
 
     def _distances(self, length: int) -> Distances:
-        """Only the buckets that rows of this length reach, since each layer projects them all."""
-        config, indices = self.config, jnp.arange(length)
+        """Return only the buckets that rows of this length reach, as each layer projects all."""
+        config = self.config
+        indices = jnp.arange(length)
         sizes = config.relative_buckets, config.relative_distance
         buckets = ops.distance_buckets(np.arange(1 - length, length), *sizes)
         vectors = self.distance_norm(self.distances[...][buckets[0] : buckets[-1] + 1])
@@ -280,7 +288,7 @@ class Stack(nnx.Module):
 
 
 def keeps_only_projections(config: TransformerConfig, length: int) -> bool:
-    """Whether a block that is not wholly rematerialised computes all but its matmuls again."""
+    """Say whether a block that is not wholly rematerialised recomputes all but its matmuls."""
     is_plain = config.attention_kernel == "blockwise" and length <= LONGEST_PLAIN
     return bool(config.rematerialize) and is_plain
 

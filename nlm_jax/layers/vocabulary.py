@@ -13,8 +13,11 @@ from nlm_jax.ops.losses import vocabulary_loss
 
 
 class Vocabulary(nnx.Module):
+    """A table of tokens that is read in both directions: as embeddings, and for logits."""
+
     def __init__(self, config: NetworkConfig, width: int, *, rngs: nnx.Rngs) -> None:
-        self.config, axes = config, ("vocabulary", "width")
+        self.config = config
+        axes = ("vocabulary", "width")
         self.tokens = random_matrix(config.vocab_size, width, 0.5 / math.sqrt(width), rngs, axes)
 
     def __call__(
@@ -24,6 +27,7 @@ class Vocabulary(nnx.Module):
         return ops.dropout(x * math.sqrt(x.shape[-1]), self.config.dropout, key)
 
     def logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+        """Return a score for each token of the vocabulary."""
         return unembed(x, self.tokens[...], self.config.precision)
 
     def loss(
@@ -33,6 +37,7 @@ class Vocabulary(nnx.Module):
         weights: Float[Array, "batch length"],
         smoothing: float = 0.0,
     ) -> Float[Array, ""]:
-        """The weighted sum of the logits' cross-entropies."""
-        table, precision = self.tokens[...], self.config.precision
+        """Return the weighted sum of the logits' cross-entropies, computed in chunks."""
+        table = self.tokens[...]
+        precision = self.config.precision
         return vocabulary_loss(x, table, labels, weights, smoothing=smoothing, precision=precision)

@@ -1,6 +1,6 @@
 """The bytes that a model's activations take for each token, from its config alone.
 
-The terms follow what XLA stores. experiments/benchmarks/plans.py compares them with its figures.
+The terms follow what XLA stores. experiments/benchmarks/plans.py compares them with its numbers.
 """
 
 import math
@@ -15,7 +15,7 @@ from nlm_jax.kernels.fused import way_of
 from nlm_jax.kernels.layer_loop import is_unrolled
 from nlm_jax.kernels.windowed import is_narrow
 from nlm_jax.layers.stack import keeps_only_projections
-from nlm_jax.models.cost import hidden_units
+from nlm_jax.models.cost import hidden_units, input_matrices
 
 FLOAT32 = 4  # bytes
 
@@ -36,13 +36,14 @@ def kept_by_block(config: NetworkConfig, rows: Rows, is_frozen: bool = False) ->
     """
     if not isinstance(config, TransformerConfig):
         return _of_a_recurrent_layer(config, rows)
-    size, stream = item_size(config, rows.platform), _stream_size(config, rows) * config.width
+    size = item_size(config, rows.platform)
+    stream = _stream_size(config, rows) * config.width
     if config.rematerialize is True:
         return stream
     # Without a loop, the compiler merges what would be computed again with its first result.
     is_in_a_loop = not is_unrolled(config, rows.platform)
     if keeps_only_projections(config, rows.length) and is_in_a_loop:
-        split = _of_projections(config) + (1 + config.gated) * hidden_units(config)
+        split = _of_projections(config) + input_matrices(config) * hidden_units(config)
         return stream + size * (_sublayers(config) * config.width + split / rows.tensor)
     kept = _of_a_whole_block(config, rows)
     if is_frozen:
@@ -84,7 +85,7 @@ def _of_a_whole_block(config: TransformerConfig, rows: Rows) -> float:
     # Each sublayer has its norm's input, its own input, and a mask for its dropout.
     of_a_sublayer = config.width * (_stream_size(config, rows) + size + math.ceil(config.dropout))
     mixed = (_sublayers(config) - 1) * config.query_width
-    split = _of_projections(config) + mixed + (2 + config.gated) * hidden_units(config)
+    split = _of_projections(config) + mixed + (input_matrices(config) + 1) * hidden_units(config)
     return _sublayers(config) * of_a_sublayer + size * split / rows.tensor
 
 
@@ -132,4 +133,5 @@ def _weights_kept(layer: TransformerConfig, rows: Rows) -> float:
 
 def _of_a_recurrent_layer(config: NetworkConfig, rows: Rows) -> float:
     is_additive = isinstance(config, Seq2SeqConfig) and config.score == "additive"
-    return FLOAT32 * config.width * (16 + rows.length * is_additive)
+    vectors = 16 + rows.length if is_additive else 16  # Additive scores have one for each key.
+    return FLOAT32 * config.width * vectors

@@ -19,12 +19,14 @@ WAYS = ("forward", "backward")
 
 
 class LayerMix(nnx.Module):
-    """gamma sum_j softmax(s)_j h_j. Each task learns its own."""
+    """A learned mix of layers, `gamma sum_j softmax(s)_j h_j`. Each task learns its own."""
 
     def __init__(self, layers: int) -> None:
-        self.bias, self.scale = nnx.Param(jnp.zeros(layers)), nnx.Param(jnp.ones(1))  # s and gamma
+        self.bias = nnx.Param(jnp.zeros(layers))  # s
+        self.scale = nnx.Param(jnp.ones(1))  # gamma
 
     def weights(self) -> Float[Array, " layers"]:
+        """Return each layer's share of the mix."""
         return jax.nn.softmax(self.bias[...])
 
     def __call__(self, layers: Float[Array, "*batch layers"]) -> Float[Array, "*batch"]:
@@ -38,7 +40,8 @@ class Elmo(nnx.Module):
     """
 
     def __init__(self, config: BiLMConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, half = config, config.width // 2
+        self.config = config
+        half = config.width // 2
         make = partial(Recurrent, half, half, config.cell, precision=config.precision, rngs=rngs)
         names = [(way, layer) for layer in range(config.layers) for way in WAYS]
         self.embeddings = Vocabulary(config, half, rngs=rngs)
@@ -97,10 +100,11 @@ class Elmo(nnx.Module):
 
 
 class BiLM(nnx.Module):
-    """The two directions share their embeddings and logits, and nothing else."""
+    """ELMo as it is pre-trained: two language models that share only embeddings and logits."""
 
     def __init__(self, config: BiLMConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, half = config, config.width // 2
+        self.config = config
+        half = config.width // 2
         self.encoder = Elmo(config, rngs=rngs)
         self.output = Dense(half, half, deviation=half**-0.5, precision=config.precision, rngs=rngs)
 
@@ -120,7 +124,8 @@ class BiLM(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """Return the weighted sum of both directions' cross-entropies, and its weight."""
-        ids, segments = inputs["ids"], inputs["segments"]
+        ids = inputs["ids"]
+        segments = inputs["segments"]
         forward_key, backward_key = split_key(key, 2)
         ahead = self.vectors("forward", ids, segments, key=forward_key)
         # Going backward, the targets are read and the inputs are predicted.

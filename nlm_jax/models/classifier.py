@@ -23,7 +23,7 @@ def mean_pooled(
     starts: Int[Array, "batch slots"],
     epsilon: float,
 ) -> Float[Array, "batch slots width"]:
-    """LayerNorm(x_first + 32 mean(x)), which is all but the normalised mean of a text's tokens.
+    """Return `LayerNorm(x_first + 32 mean(x))`, which is all but a text's normalised mean.
 
     It has this form because a BERT block can compute it, and so Transformers can run the model.
     """
@@ -32,7 +32,7 @@ def mean_pooled(
 
 
 class SequenceHead(nnx.Module):
-    """f(x W1 + b1) W2 + b2. BERT calls the first layer its pooler."""
+    """A head of up to two layers, `f(x W1 + b1) W2 + b2`. BERT calls the first its pooler."""
 
     def __init__(self, width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -50,7 +50,7 @@ class SequenceHead(nnx.Module):
         return self.output(ops.dropout(x, self.config.dropout, hidden_key))
 
     def transform(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        """What the output layer reads."""
+        """Return what the output layer reads."""
         x = x if self.hidden is None else ACTIVATIONS[self.config.activation](self.hidden(x))
         return x if self.norm is None else self.norm(x)
 
@@ -95,7 +95,8 @@ class SequenceClassifier(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch slots width"]:
         """Return the pooled vector of each example, which is the input of the head."""
-        head, segments = self.head.config, jnp.ones_like(ids) if segments is None else segments
+        head = self.head.config
+        segments = jnp.ones_like(ids) if segments is None else segments
         encode = partial(self.encoder, ids, segments, types, positions=positions, key=key)
         if head.pooling == "first":
             return encode(read=starts)

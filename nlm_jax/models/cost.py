@@ -8,7 +8,7 @@ from nlm_jax.layers.recurrent import GATES
 def training_flops(
     config: NetworkConfig, length: float, source_length: float = 0, with_logits: float = 1
 ) -> float:
-    """Of the matmuls for one sequence, forward and backward.
+    """Count the FLOPs of the matmuls for one sequence, forward and backward.
 
     `with_logits` is the share of its tokens that get logits over the vocabulary.
     """
@@ -16,22 +16,25 @@ def training_flops(
         return 6.0 * _seq2seq_products(config, length, source_length)
     if isinstance(config, BiLMConfig):
         half = config.width // 2
-        cells, head = config.layers * 2 * GATES[config.cell] * half, half + config.vocab_size
+        cells = config.layers * 2 * GATES[config.cell] * half
+        head = half + config.vocab_size
         return 6.0 * 2 * length * half * (cells + with_logits * head)
     if not isinstance(config, TransformerConfig):
         return 6.0 * length * config.width  # the mean of some word vectors
-    queries, keys = 2 * config.width * config.query_width, 2 * config.width * config.key_width
-    block = queries + keys + (2 + config.gated) * config.width * hidden_units(config)
+    queries = 2 * config.width * config.query_width
+    keys = 2 * config.width * config.key_width
+    block = queries + keys + (input_matrices(config) + 1) * config.width * hidden_units(config)
     source_length = length if config.through_decoder else source_length
 
     def stack(tokens: float) -> float:
         keys_seen = min(tokens, 2 * (config.widest_window or tokens))
         return tokens * (block + 2 * config.query_width * keys_seen)
 
-    cross = length * (queries + 2 * config.query_width * source_length) + source_length * keys
-    decoder = (config.decoder_layers or config.layers) * (
-        stack(length) + cross * bool(source_length)
-    )
+    decoder_block = stack(length)
+    if source_length:  # The block has cross-attention too.
+        decoder_block += length * (queries + 2 * config.query_width * source_length)
+        decoder_block += source_length * keys
+    decoder = (config.decoder_layers or config.layers) * decoder_block
     logits = with_logits * length * config.width * config.vocab_size
     return 6.0 * (config.layers * stack(source_length) + decoder + logits)
 
@@ -41,14 +44,22 @@ def hidden_units(config: TransformerConfig) -> int:
     return config.feed_forward_width * (config.experts_per_token if config.experts else 1)
 
 
+def input_matrices(config: TransformerConfig) -> int:
+    """Count the matrices that lead into the feed-forward network's hidden layer."""
+    return 2 if config.gated else 1
+
+
 def _seq2seq_products(config: Seq2SeqConfig, length: float, source_length: float) -> float:
-    width, gates, attends = config.width, GATES[config.cell], config.attention != "none"
-    one_way = width // (1 + config.bidirectional)
-    for_source = config.layers * gates * (width + one_way) + width * attends * (
-        config.score == "additive"
-    )
-    for_target = (2 * config.layers + attends) * gates * width + (1 + attends) * width
-    scoring = width * (config.score in ("additive", "general")) + 2 * source_length
-    return width * (
-        source_length * for_source + length * (for_target + attends * scoring + config.vocab_size)
-    )
+    """Count the multiplications of a forward pass. Each of them is along the width."""
+    width = config.width
+    gates = GATES[config.cell]
+    one_way = width // 2 if config.bidirectional else width
+    for_source = config.layers * gates * (width + one_way)
+    for_target = 2 * config.layers * gates * width + width + config.vocab_size
+    if config.attention != "none":
+        for_target += gates * width + width + 2 * source_length
+        if config.score in ("additive", "general"):
+            for_target += width
+        if config.score == "additive":
+            for_source += width
+    return width * (source_length * for_source + length * for_target)

@@ -16,10 +16,11 @@ NEXT_SENTENCE = HeadConfig(outputs=2, dropout=0.0)  # class 0: the second text d
 
 
 class WordHead(nnx.Module):
-    """norm(f(x W + b)) E^T + c, where E is the token embeddings."""
+    """The head that guesses tokens, `norm(f(x W + b)) E^T + c`. `E` is the token embeddings."""
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, width = config, config.embedding_width or config.width
+        self.config = config
+        width = config.embedding_width or config.width
         self.transform = Dense(
             config.width, width, bias=config.word_head_bias, precision=config.precision, rngs=rngs
         )

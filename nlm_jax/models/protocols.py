@@ -18,7 +18,7 @@ class Backbone(Protocol):
 
     @property
     def config(self) -> NetworkConfig:
-        """The model's architecture."""
+        """Return the model's architecture."""
 
     def __call__(
         self,
@@ -51,7 +51,7 @@ class Generator(Protocol):
 
     @property
     def config(self) -> NetworkConfig:
-        """The model's architecture."""
+        """Return the model's architecture."""
 
     def vectors(self, *inputs: Any, **options: Any) -> Float[Array, "batch length width"]:
         """Return the final hidden states. The arguments are those with which it is called."""
@@ -110,7 +110,8 @@ def next_token_loss(
     hold all the logits. Any other module gives its logits as `module(**inputs, key=key)`.
     """
     model: Any = module
-    inputs, targets = batch["inputs"], batch["targets"]
+    inputs = batch["inputs"]
+    targets = batch["targets"]
     weights = jnp.broadcast_to(jnp.asarray(batch.get("weights", 1), jnp.float32), targets.shape)
     if "segments" in inputs:  # Padding's id may be the end token's too, so its segment marks it.
         weights *= inputs["segments"] != 0

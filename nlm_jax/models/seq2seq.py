@@ -11,33 +11,81 @@ from nlm_jax import ops
 from nlm_jax.config.networks import Seq2SeqConfig
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense, Recurrent
+from nlm_jax.layers.basic import random_matrix
 from nlm_jax.layers.recurrent import GATES, CellState
-from nlm_jax.layers.scorer import Scorer
 from nlm_jax.layers.vocabulary import Vocabulary
 from nlm_jax.ops.linear import matmul
 from nlm_jax.ops.positions import segment_edges
 
 Ids = Int[Array, "batch length"]
 SourceIds = Int[Array, "batch source"]
+WITHOUT_PARAMETERS = {
+    "cosine": ops.cosine_scores,
+    "dot": ops.dot_scores,
+    "scaled_dot": ops.scaled_dot_scores,
+}
 
 
-class Source(NamedTuple):
+class RecurrentSource(NamedTuple):
+    """An encoded source, as the attention of a `Seq2Seq` reads it."""
+
     states: Float[Array, "batch source width"]
     keys: Float[Array, "batch source width"]
     segments: SourceIds
     positions: SourceIds
 
 
-class State(NamedTuple):
-    """All that the decoder knows of the target so far."""
+class RecurrentState(NamedTuple):
+    """All that the decoder of a `Seq2Seq` knows of the target so far."""
 
     cells: tuple[CellState, ...]  # of each layer
     output: Float[Array, "*batch width"]  # the last one, which Luong's decoder is fed
 
 
-class RecurrentEncoder(nnx.Module):
+class Scorer(nnx.Module):
+    """An RNN's attention: one of the six score functions, with the parameters that it needs."""
+
     def __init__(self, config: Seq2SeqConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, self.ways = config, ("forward", "backward")[: 1 + config.bidirectional]
+        self.config = config
+        width = config.width
+        matrix = partial(random_matrix, width, deviation=width**-0.5, rngs=rngs)
+        if config.score not in WITHOUT_PARAMETERS:
+            self.kernel = matrix(config.max_positions if config.score == "location" else width)
+        if config.score == "additive":
+            self.key_kernel = matrix(width)
+            self.vector = matrix(1)
+
+    def keys(self, states: Float[Array, "batch key width"]) -> Float[Array, "batch key width"]:
+        """Do the part of the scoring that is the same for every query."""
+        if self.config.score != "additive":
+            return states
+        return ops.linear(states, self.key_kernel[...], precision=self.config.precision)
+
+    def __call__(
+        self,
+        queries: Float[Array, "batch query width"],
+        keys: Float[Array, "batch key width"],
+        positions: Int[Array, "batch key"],
+    ) -> Float[Array, "batch query key"]:
+        score = self.config.score
+        precision = self.config.precision
+        if score in WITHOUT_PARAMETERS:
+            return WITHOUT_PARAMETERS[score](queries, keys, precision=precision)
+        kernel = self.kernel[...]
+        if score == "general":
+            return ops.general_scores(queries, keys, kernel, precision=precision)
+        if score == "location":
+            return ops.location_scores(queries, positions, kernel, precision=precision)
+        vector = self.vector[...][:, 0]
+        return ops.additive_scores(queries, keys, kernel, None, vector, precision=precision)
+
+
+class RecurrentEncoder(nnx.Module):
+    """Recurrent layers that read the source in one direction, or in both."""
+
+    def __init__(self, config: Seq2SeqConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.ways = ("forward", "backward") if config.bidirectional else ("forward",)
         sizes = config.width, config.width // len(self.ways), config.cell
         make = partial(Recurrent, *sizes, precision=config.precision, rngs=rngs)
         names = [(way, layer) for layer in range(config.layers) for way in self.ways]
@@ -50,6 +98,7 @@ class RecurrentEncoder(nnx.Module):
         segments: SourceIds,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "batch source width"]:
+        """Return each token's state after the first `layers` layers."""
         for layer, subkey in zip(range(layers), split_key(key, self.config.layers), strict=False):
             states = [self.cells[f"{way}{layer}"](x, segments) for way in self.ways]
             x = ops.dropout(jnp.concatenate(states, axis=-1), self.config.dropout, subkey)
@@ -64,7 +113,9 @@ class Seq2Seq(nnx.Module):
     """
 
     def __init__(self, config: Seq2SeqConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, width, attends = config, config.width, config.attention != "none"
+        self.config = config
+        width = config.width
+        attends = config.attention != "none"
         dense = partial(Dense, deviation=width**-0.5, precision=config.precision, rngs=rngs)
         cell = partial(Recurrent, width, width, config.cell, precision=config.precision, rngs=rngs)
         self.embeddings = Vocabulary(config, width, rngs=rngs)  # for both languages
@@ -74,7 +125,7 @@ class Seq2Seq(nnx.Module):
         if attends:
             self.scorer = Scorer(config, rngs=rngs)
             self.feed = dense(width, GATES[config.cell] * width, bias=False)
-        self.output = dense((1 + attends) * width, width)
+        self.output = dense(2 * width if attends else width, width)
 
     def __call__(
         self,
@@ -140,7 +191,9 @@ class Seq2Seq(nnx.Module):
         """Return each target position's attention over the source, or `None` without attention."""
         return self._run(source_ids, ids, source_segments, segments, None)[1]
 
-    def start(self, ids: SourceIds, segments: SourceIds, room: int) -> tuple[Array, State, Source]:
+    def start(
+        self, ids: SourceIds, segments: SourceIds, room: int
+    ) -> tuple[Array, RecurrentState, RecurrentSource]:
         """Encode the sources, and return the arguments of the first `step`.
 
         `room` is unused, because a recurrent state does not grow as a KV cache does.
@@ -150,10 +203,12 @@ class Seq2Seq(nnx.Module):
         return first, self._first_state(self._last_states(source).sum(1)), source
 
     def step(
-        self, tokens: Int[Array, " batch"], state: State, source: Source
-    ) -> tuple[Float[Array, "batch vocabulary"], State]:
+        self, tokens: Int[Array, " batch"], state: RecurrentState, source: RecurrentSource
+    ) -> tuple[Float[Array, "batch vocabulary"], RecurrentState]:
         """Read one more token of each target, and return next-token logits and the new state."""
-        source = Source(*(part.repeat(len(tokens) // len(part), axis=0) for part in source))
+        source = RecurrentSource(
+            *(part.repeat(len(tokens) // len(part), axis=0) for part in source)
+        )
         drive = self._cell(0).drive(self.embeddings(tokens))
         _, state = self._advance(drive, source.segments != 0, state, source)
         return self.to_logits(state.output), state
@@ -162,17 +217,17 @@ class Seq2Seq(nnx.Module):
         self,
         drive: Float[Array, "batch gates"],
         visible: Bool[Array, "batch source"],
-        state: State,
-        source: Source,
-    ) -> tuple[Float[Array, "batch source"] | None, State]:
-        """The attention weights at one token, and the state after it."""
-        attention, weights, context = self.config.attention, None, list[Array]()
-        if (
-            attention == "bahdanau"
-        ):  # The previous state is the query, and the cell reads the result.
+        state: RecurrentState,
+        source: RecurrentSource,
+    ) -> tuple[Float[Array, "batch source"] | None, RecurrentState]:
+        """Return the attention weights at one token, and the state after it."""
+        attention = self.config.attention
+        weights = None
+        context = list[Array]()
+        if attention == "bahdanau":  # The previous state is the query, and the cell is fed.
             weights, *context = self._attend(state.cells[-1][0], source, visible)
             drive += self.feed(context[0])
-        elif attention == "luong":  # is fed its last output, and so knows where it has looked
+        elif attention == "luong":  # The last output tells the cell where it has looked.
             drive += self.feed(state.output)
         cells = [self._cell(0).step(drive, state.cells[0])]
         for layer in range(1, self.config.layers):
@@ -181,12 +236,15 @@ class Seq2Seq(nnx.Module):
         if attention == "luong":  # The current state is the query.
             weights, *context = self._attend(cells[-1][0], source, visible)
         output = self.output(jnp.concatenate([cells[-1][0], *context], axis=-1))
-        return weights, State(tuple(cells), jnp.tanh(output.astype(jnp.float32)))
+        return weights, RecurrentState(tuple(cells), jnp.tanh(output.astype(jnp.float32)))
 
     def _attend(
-        self, h: Float[Array, "batch width"], source: Source, visible: Bool[Array, "batch source"]
+        self,
+        h: Float[Array, "batch width"],
+        source: RecurrentSource,
+        visible: Bool[Array, "batch source"],
     ) -> tuple[Float[Array, "batch source"], Float[Array, "batch width"]]:
-        """alpha = softmax(score(h, s)), and the context c = sum_i alpha_i s_i."""
+        """Return `alpha = softmax(score(h, s))`, and the context `c = sum_i alpha_i s_i`."""
         scores = self.scorer(h[:, None], source.keys, source.positions)
         weights = ops.attention_weights(scores[:, 0], visible)
         return weights, (weights[..., None] * source.states).sum(1)
@@ -205,7 +263,9 @@ class Seq2Seq(nnx.Module):
         visible = ops.segment_mask(segments, source.segments)
         own_last = matmul(visible.astype(jnp.float32), self._last_states(source), "float32")
 
-        def step(inputs: tuple[Array, Array], state: State) -> tuple[tuple, State]:
+        def step(
+            inputs: tuple[Array, Array], state: RecurrentState
+        ) -> tuple[tuple, RecurrentState]:
             weights, state = self._advance(*inputs, state, source)
             return (state.output, weights), state
 
@@ -215,27 +275,27 @@ class Seq2Seq(nnx.Module):
 
     def _encode(
         self, ids: SourceIds, segments: SourceIds | None, key: PRNGKeyArray | None
-    ) -> Source:
+    ) -> RecurrentSource:
         segments = jnp.ones_like(ids) if segments is None else segments
         embedding_key, encoder_key = split_key(key, 2)
         x = self.embeddings(ids, key=embedding_key)
         states = self.encoder.up_to(self.config.layers, x, segments, encoder_key)
         keys = states if self.config.attention == "none" else self.scorer.keys(states)
-        return Source(states, keys, segments, ops.segment_positions(segments))
+        return RecurrentSource(states, keys, segments, ops.segment_positions(segments))
 
-    def _last_states(self, source: Source) -> Float[Array, "batch source width"]:
-        """Each direction's state where it has read a whole text, and zeros elsewhere."""
+    def _last_states(self, source: RecurrentSource) -> Float[Array, "batch source width"]:
+        """Return each direction's state where it has read a whole text, and zeros elsewhere."""
         begins, ends = segment_edges(source.segments)
         is_forward = jnp.arange(self.config.width) < self.config.width // len(self.encoder.ways)
         is_last = jnp.where(is_forward, ends[..., None], begins[..., None])
         return jnp.where(is_last & (source.segments[..., None] != 0), source.states, 0)
 
-    def _first_state(self, last: Float[Array, "*batch width"]) -> State:
+    def _first_state(self, last: Float[Array, "*batch width"]) -> RecurrentState:
         layers = jnp.split(
             jnp.tanh(self.bridge(last).astype(jnp.float32)), self.config.layers, axis=-1
         )
         cells = (tuple(jnp.split(joined, self._cell(0).parts, axis=-1)) for joined in layers)
-        return State(tuple(cells), jnp.zeros_like(last))
+        return RecurrentState(tuple(cells), jnp.zeros_like(last))
 
     def _cell(self, layer: int) -> Recurrent:
         return self.decoder[f"forward{layer}"]

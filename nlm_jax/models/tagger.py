@@ -12,7 +12,7 @@ from nlm_jax.models.encoder import encoder_for
 
 
 class TokenHead(nnx.Module):
-    """x W + b."""
+    """A head of one layer, `x W + b`."""
 
     def __init__(self, width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -25,7 +25,7 @@ class TokenHead(nnx.Module):
 
 
 def token_head(width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> TokenHead | SequenceHead:
-    """It is one layer, but for ModernBERT's, which is the head with a norm that a sequence has."""
+    """Build a head for tokens. It is one layer, except that ModernBERT's is a sequence's head."""
     return (SequenceHead if config.norm_like else TokenHead)(width, config, rngs=rngs)
 
 

@@ -1,5 +1,6 @@
 """Pure functions of arrays. Parameters and dropout keys are arguments."""
 
+from nlm_jax.config.architecture import RotaryScaling
 from nlm_jax.kernels.masks import causal_mask, distance_mask, segment_mask
 from nlm_jax.ops.attention import (
     attention_weights,
@@ -10,10 +11,10 @@ from nlm_jax.ops.attention import (
     split_heads,
 )
 from nlm_jax.ops.convolution import convolution
-from nlm_jax.ops.experts import balancing_loss, mixture_of_experts, route
+from nlm_jax.ops.experts import Routing, balancing_loss, mixture_of_experts, route
 from nlm_jax.ops.feed_forward import feed_forward, gated_feed_forward, gelu, gelu_tanh
 from nlm_jax.ops.linear import embed, linear
-from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss
+from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss, vocabulary_loss
 from nlm_jax.ops.norms import layer_norm, qk_norm, rms_norm
 from nlm_jax.ops.positions import (
     distance_buckets,
@@ -32,8 +33,12 @@ from nlm_jax.ops.scores import (
     general_scores,
     location_scores,
 )
+from nlm_jax.parameters import LowRank
 
 __all__ = [
+    "LowRank",
+    "RotaryScaling",
+    "Routing",
     "additive_scores",
     "attention_weights",
     "balancing_loss",
@@ -74,4 +79,5 @@ __all__ = [
     "segment_positions",
     "sinusoidal_positions",
     "split_heads",
+    "vocabulary_loss",
 ]

@@ -19,9 +19,11 @@ def convolution(
 
     The input counts as 0 outside the segment of token `t`.
     """
-    size, length = len(kernel), x.shape[-2]
+    size = len(kernel)
+    length = x.shape[-2]
     read = jnp.arange(length)[:, None] + dilation * (jnp.arange(size) - size // 2)
-    inside, read = (read >= 0) & (read < length), read.clip(0, length - 1)
+    inside = (read >= 0) & (read < length)
+    read = read.clip(0, length - 1)
     if segments is not None:
         inside &= segments[..., read] == segments[..., None]
     taps = jnp.where(inside[..., None], x[..., read, :], 0).reshape(*x.shape[:-1], -1)

@@ -14,6 +14,11 @@ from nlm_jax.ops.feed_forward import gated_feed_forward
 
 
 class Routing(NamedTuple):
+    """A router's choice for each token: every expert's probability, and the chosen ones.
+
+    `weights` are those of the chosen `experts`, which are given by their indices.
+    """
+
     probabilities: Float[Array, "*batch experts"]
     weights: Float[Array, "*batch chosen"]
     experts: Int[Array, "*batch chosen"]

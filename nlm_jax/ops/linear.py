@@ -46,7 +46,7 @@ def matmul(
     precision: Precision,
     dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "*batch rows columns"]:
-    """a b, from operands rounded to `precision`. It is summed in float32, and stored in `dtype`."""
+    """Multiply operands that are rounded to `precision`. Sum in float32, and store in `dtype`."""
     if precision == "bfloat16":
         return bfloat16_matmul(a, b, dtype)
     # By default a GPU or TPU would round float32 operands to fewer bits.
@@ -59,7 +59,7 @@ def unembed(
     precision: Precision,
     dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "*batch entries"]:
-    """x E^T: a score for each row of a table."""
+    """Return `x E^T`, which is a score for each row of the table `E`."""
     rows = x.reshape(-1, x.shape[-1])
     if precision == "bfloat16":
         scores = bfloat16_matmul(rows, table, dtype, transposed=(False, True))

@@ -64,7 +64,11 @@ def vocabulary_loss(
     smoothing: float = 0.0,
     precision: Precision = "float32",
 ) -> Float[Array, ""]:
-    """The weighted sum of the cross-entropies of the logits x E^T + b, where E is the table."""
+    """Return the weighted sum of the cross-entropies of the logits `x E^T + b`.
+
+    `E` is the `table` and `b` is the `bias`. The loss is computed for a chunk of positions at a
+    time, since all the logits together may be the largest array of a training step.
+    """
 
     def loss(x: Array, layer: OutputLayer, labels: Array, weights: Array) -> Array:
         logits = unembed(x, layer[0], precision, precision)[..., : len(table)]

@@ -16,7 +16,8 @@ def segment_positions(segments: Int[Array, "*batch length"]) -> Int[Array, "*bat
 
     The count continues across padding inside a segment: `[1, 0, 1]` gives `[0, 0, 2]`.
     """
-    index, last = jnp.arange(segments.shape[-1]), segments.ndim - 1
+    index = jnp.arange(segments.shape[-1])
+    last = segments.ndim - 1
     latest = jax.lax.cummax(jnp.where(segments != 0, index, 0), axis=last)
     filled = jnp.take_along_axis(segments, latest, axis=last)
     begins = filled != jnp.roll(filled, 1, axis=last)
@@ -26,8 +27,9 @@ def segment_positions(segments: Int[Array, "*batch length"]) -> Int[Array, "*bat
 def without_padding(
     positions: Int[Array, "*batch length"], is_padding: Bool[Array, "*batch length"]
 ) -> Int[Array, "*batch length"]:
-    """RoBERTa's count, which passes over each padding token and gives it the position -1."""
-    before, first = jnp.cumsum(is_padding, axis=-1), jnp.arange(positions.shape[-1]) - positions
+    """Count positions as RoBERTa does, which skips each padding token and gives it -1."""
+    before = jnp.cumsum(is_padding, axis=-1)
+    first = jnp.arange(positions.shape[-1]) - positions
     skipped = before - jnp.take_along_axis(before - is_padding, first.clip(0), axis=-1)
     return jnp.where(is_padding, -1, positions - skipped)
 
@@ -35,7 +37,7 @@ def without_padding(
 def segment_edges(
     segments: Int[Array, "*batch length"],
 ) -> tuple[Bool[Array, "*batch length"], Bool[Array, "*batch length"]]:
-    """Whether each token is the first of its segment, and whether it is the last."""
+    """Say whether each token is the first of its segment, and whether it is the last."""
     changes = jnp.diff(segments, prepend=-1, append=-1) != 0
     return changes[..., :-1], changes[..., 1:]
 
@@ -61,7 +63,7 @@ def sinusoidal_positions(
 
 
 def in_halves(width: int) -> Int[np.ndarray, " width"]:
-    """The order of the dimensions that puts all the sines first, as Marian has them."""
+    """Return the order of the dimensions that puts all the sines first, as Marian has them."""
     return np.argsort(np.arange(width) % 2, kind="stable")
 
 
@@ -77,9 +79,11 @@ def rotary_positions(
     The dot product of a rotated query and a rotated key then depends on their positions only
     through the distance between them (Su et al. 2021).
     """
-    speeds, amplitude = base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1]), 1.0
+    speeds = base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1])
+    amplitude = 1.0
     if scaling:
-        slowed, amplitude = slowed_shares(speeds, base, scaling), scaling.amplitude
+        slowed = slowed_shares(speeds, base, scaling)
+        amplitude = scaling.amplitude
         speeds *= 1 - slowed + slowed / scaling.factor
     angles = positions[..., None, None].astype(jnp.float32) * speeds.astype(np.float32)
     cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
@@ -90,7 +94,7 @@ def rotary_positions(
 def slowed_shares(
     speeds: Float[np.ndarray, " pairs"], base: float, scaling: RotaryScaling
 ) -> Float[np.ndarray, " pairs"]:
-    """How far each wave's speed goes from w toward w / factor, from 0 to 1.
+    """Return how far each wave's speed goes from w toward w / factor, from 0 to 1.
 
     Linear scaling (Chen et al. 2023) slows them all. Llama 3 and YaRN (Peng et al. 2023) spare the
     fast ones, which tell neighbours apart. Between, one ramps by turns and the other by dimension.
@@ -115,7 +119,8 @@ def distance_buckets(
     There are `buckets` buckets in each direction. Half of them hold one distance each, and the rest
     widen logarithmically.
     """
-    exact, size = buckets // 2, np.abs(distances)
+    exact = buckets // 2
+    size = np.abs(distances)
     far = np.log(np.maximum(size, exact) / exact) / np.log((max_distance - 1) / exact)
     # The 1e-9 keeps rounding from moving a distance that lies on a bucket's edge.
     bucket = np.where(size <= exact, size, exact + np.ceil(far * (exact - 1) - 1e-9).astype(int))
@@ -136,7 +141,8 @@ def relative_position_bias(
     Unless `causal` is set, the second half of the buckets is for keys after the query.
     """
     buckets = len(table) if causal else len(table) // 2
-    exact, distances = buckets // 2, np.arange(max_distance + 1)
+    exact = buckets // 2
+    distances = np.arange(max_distance + 1)
     far = np.log(np.maximum(distances, exact) / exact) / np.log(max_distance / exact)
     # The 1e-9 keeps rounding from moving a distance that lies on a bucket's edge.
     shared = np.minimum(exact + (far * (buckets - exact) + 1e-9).astype(int), buckets - 1)

@@ -28,11 +28,12 @@ from nlm_jax.files import (
 )
 
 NEVER_READ = ("checkpoints", "tensorboard", KEPT, WEIGHTS)  # from the copy
-RENEWAL, LEASE = 20, 120  # seconds between the writes of a lock, and until one counts as abandoned
+RENEWAL = 20  # seconds between the writes of a lock
+LEASE = 120  # seconds until a lock counts as abandoned
 
 
 def as_url(place: str | Path) -> str | None:
-    """None for a local path. A `Path` has lost one of the two slashes."""
+    """Return a bucket's URL, or `None` for a local path. A `Path` has lost one of its slashes."""
     found = re.fullmatch(r"(\w\w+):/+(.*?)/*", str(place))
     if found and (found[1] != "gs" or not found[2]):
         raise NlmError(
@@ -43,7 +44,7 @@ def as_url(place: str | Path) -> str | None:
 
 
 def on_disk(name: str) -> str:
-    """A name as it is, unless it is a bucket's folder."""
+    """Fetch a bucket's folder and return its copy's path, or return any other name as it is."""
     if (url := as_url(name)) is None:
         return name
     (mirror := Mirror(url)).fetch()
@@ -53,6 +54,7 @@ def on_disk(name: str) -> str:
 
 
 def write_anywhere(path: Path, text: str) -> None:
+    """Write a text file to a disk or a bucket."""
     if url := as_url(path):
         with _reaching(url) as file:
             file.write_text(text)
@@ -67,11 +69,12 @@ class Mirror:
     """
 
     def __init__(self, url: str, host: int = 0) -> None:
-        self.url, digest = url, hashlib.sha256(url.encode()).hexdigest()[:16]
+        self.url = url
+        digest = hashlib.sha256(url.encode()).hexdigest()[:16]
         self.path = cache_folder() / "buckets" / f"{Path(url).name}-{digest}-{host}"
 
     def fetch(self, skip: tuple[str, ...] = ()) -> None:
-        """A copy that a run is training in is newer than the bucket, and is left alone."""
+        """Download what has changed, unless a run is training in the copy, which is then newer."""
         private_cache("buckets")
         self.path.mkdir(exist_ok=True)
         lock = filelock.FileLock(self.path / LOCK, timeout=0)
@@ -88,7 +91,8 @@ class Mirror:
         """Take the bucket's folder for this copy. A trainer that is killed lets its lease lapse."""
         if not (name := self.path.with_name(f"{self.path.name}.name")).exists():
             write_text(name, secrets.token_hex(16))
-        self._name, self._done = name.read_text(encoding="utf-8"), threading.Event()
+        self._name = name.read_text(encoding="utf-8")
+        self._done = threading.Event()
         with _reaching(self.url) as folder:
             lock = folder / LOCK
             if lock.exists() and time.time() - lock.stat().mtime < LEASE:
@@ -111,6 +115,7 @@ class Mirror:
             )
 
     def unlock(self) -> None:
+        """Stop renewing the lock, and remove it."""
         self._done.set()
         self._renewing.join()
         with suppress(NlmError), _reaching(self.url) as folder:
@@ -123,15 +128,19 @@ class Mirror:
         names = [file.relative_to(self.path).as_posix() for file in files]
         with _reaching(self.url) as folder:
             self._check_lock(folder)  # Of two that took it at once, the later one has it.
-            for name in sorted(names, key=lambda name: (name == last) - (name == first)):
+            for name in sorted(names, key=lambda name: (name != first, name == last)):
                 if not _are_alike(here := self.path / name, there := folder / name):
                     _copy(here, there)
                     os.utime(here, (there.stat().mtime,) * 2)
 
     def remove(self, name: str) -> None:
+        """Remove a file or a folder from the bucket."""
         with _reaching(self.url) as folder:
             if (entry := folder / name).exists():
-                entry.rmtree() if entry.is_dir() else entry.unlink()
+                if entry.is_dir():
+                    entry.rmtree()
+                else:
+                    entry.unlink()
 
 
 def _download(there: epath.Path, here: Path, skip: tuple[str, ...] = ()) -> None:
@@ -154,7 +163,7 @@ def _copy(source: Path | epath.Path, target: Path | epath.Path) -> None:
 
 
 def _names_in(folder: epath.Path) -> set[str]:
-    """An object's name is any text, and must not lead out of the copy."""
+    """List a folder, without any name that would lead out of the copy."""
     entries = folder.iterdir() if folder.exists() else ()
     return {entry.name for entry in entries if entry != folder and entry.name not in ("..", LOCK)}
 

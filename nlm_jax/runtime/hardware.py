@@ -21,7 +21,7 @@ OUT_OF_MEMORY = "RESOURCE_EXHAUSTED|[Oo]ut of memory"
 
 
 class Accelerator(NamedTuple):
-    """The maker's figures."""
+    """An accelerator's specifications, as its maker states them."""
 
     gigabytes: int
     teraflops: int  # dense, in bfloat16
@@ -39,12 +39,15 @@ ACCELERATORS = {
     "tpu-v5p": Accelerator(95, 459, "TPU v5p?$"),
     "tpu-v6e": Accelerator(32, 918, "TPU v6"),
 }
-AMPERE, HOPPER = (8, 0), (9, 0)
+AMPERE = (8, 0)
+HOPPER = (9, 0)
 LEVEL_O1 = 19  # in XLA's enumeration, which JAX 0.10 takes only as a number
 
 
 @dataclass(frozen=True)
 class Devices:
+    """Some devices of one kind, which need not be on this machine."""
+
     count: int
     platform: str  # cpu, cuda, tpu, or another maker's
     kind: str
@@ -55,10 +58,12 @@ class Devices:
 
     @property
     def are_here(self) -> bool:
+        """Say whether these are the devices that JAX sees."""
         return self == present_devices()
 
     @property
     def is_hopper_or_later(self) -> bool:
+        """Say whether these are NVIDIA GPUs of the H100's generation or a later one."""
         return self.capability is not None and self.capability >= HOPPER
 
     def fitting(self, bytes_each: float, held: int, on_a_cpu: int, most: int) -> int:
@@ -72,15 +77,17 @@ class Devices:
         return 1 << (count.bit_length() - 1)
 
     def holds_unsharded(self, parameters: float) -> bool:
-        """Whether one can spare a whole copy of so many, and two of their gradients."""
+        """Say whether a device can spare room for all the parameters and two gradients."""
         return 3 * 4 * parameters <= (self.memory // 3 if self.memory else SPARE_ON_A_CPU)
 
 
 @cache
 def present_devices() -> Devices:
+    """Describe the devices that JAX sees."""
     device = jax.local_devices()[0]
     known = (a.teraflops for a in ACCELERATORS.values() if re.search(a.name, device.device_kind))
-    peak, limit = next(known, None), (device.memory_stats() or {}).get("bytes_limit")
+    peak = next(known, None)
+    limit = (device.memory_stats() or {}).get("bytes_limit")
     maker = "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
     return Devices(
         jax.device_count(),
@@ -99,14 +106,15 @@ def _capability(device: Any) -> tuple[int, ...] | None:
 
 
 def named_devices(name: str) -> Devices:
-    """From a text such as 64xH100."""
+    """Describe the devices that a text such as 64xH100 names."""
     found = re.fullmatch(r"([1-9]\d{0,5}) *[x ] *(.+?)s?", name.strip().lower())
     if not found or found[2] not in ACCELERATORS:
         raise NlmError(
             f"{name!r} is not a number of known devices.\n"
             f"Write it as in 64xh100, with one of {listing(ACCELERATORS)}."
         )
-    count, kind = int(found[1]), found[2]
+    count = int(found[1])
+    kind = found[2]
     gigabytes, peak, _, capability = ACCELERATORS[kind]
     maker, usable = ("tpu", 1.0) if kind.startswith("tpu") else ("cuda", _usable_on_a_gpu())
     memory = round(usable * gigabytes * 1e9)
@@ -114,13 +122,13 @@ def named_devices(name: str) -> Devices:
 
 
 def _usable_on_a_gpu() -> float:
-    """The share of a card's memory that JAX takes."""
+    """Return the share of a card's memory that JAX takes."""
     return float(next(filter(None, map(os.environ.get, MEMORY_SHARES)), 0.75))
 
 
 @cache
 def measured_flops(precision: str) -> float:
-    """Of one device's best matrix product, to stand for its peak where that is not known."""
+    """Measure one device's best matrix product, to stand for a peak that is not known."""
     size = 768 if jax.default_backend() == "cpu" else 8192
     x = jnp.ones((size, size), precision)
     product = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))
@@ -129,7 +137,7 @@ def measured_flops(precision: str) -> float:
 
 
 def fastest_precision() -> str:
-    """bfloat16 where the hardware multiplies it faster. Elsewhere it is slower than float32."""
+    """Return bfloat16 where the hardware multiplies it faster, and otherwise float32."""
     device = jax.devices()[0]
     if device.platform == "cpu":
         # Intel's AVX-512 has the instruction too, but runs it at about half of float32's rate.
@@ -165,7 +173,7 @@ def compiler_options(platform: str, devices: int, deterministic: bool) -> dict[s
 
 @contextmanager
 def advice_on_memory() -> Iterator[None]:
-    """In place of XLA's pages on its buffers."""
+    """Turn running out of memory into advice, in place of XLA's pages on its buffers."""
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
@@ -178,5 +186,7 @@ def advice_on_memory() -> Iterator[None]:
 
 
 def describe_devices(mesh: jax.sharding.Mesh) -> str:
+    """Name a mesh's devices, and the axes that split them."""
     split = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
-    return f"{mesh.size} x {jax.devices()[0].device_kind}" + f" ({split})" * bool(split)
+    devices = f"{mesh.size} x {jax.devices()[0].device_kind}"
+    return f"{devices} ({split})" if split else devices

@@ -35,7 +35,8 @@ def join() -> None:
 
 
 def _stated(count: str) -> dict[str, Any]:
-    number, address = os.environ.get("NLM_HOST", ""), os.environ.get("NLM_COORDINATOR", "")
+    number = os.environ.get("NLM_HOST", "")
+    address = os.environ.get("NLM_COORDINATOR", "")
     if not (
         count.isdecimal() and number.isdecimal() and int(number) < int(count) and ":" in address
     ):
@@ -54,15 +55,17 @@ def _stated(count: str) -> dict[str, Any]:
 
 
 def is_first() -> bool:
+    """Say whether this is the host that writes for them all."""
     return jax.process_index() == 0
 
 
 def are_several() -> bool:
+    """Say whether the run has more than one host."""
     return jax.process_count() > 1
 
 
 def wait_for_all() -> None:
-    """For as long as they live. A collective operation would give up within 30 seconds."""
+    """Wait for the other hosts for as long as they live. A collective gives up in 30 seconds."""
     if are_several():
         from orbax.checkpoint import multihost  # slow to import
 
@@ -71,7 +74,7 @@ def wait_for_all() -> None:
 
 @contextmanager
 def first_goes_first() -> Iterator[None]:
-    """The others then find what it wrote."""
+    """Let the first host run the body before the others, which then find what it wrote."""
     if not is_first():
         wait_for_all()
     yield
@@ -81,11 +84,12 @@ def first_goes_first() -> Iterator[None]:
 
 
 def of_the_first(number: int) -> int:
+    """Return the first host's number on every host. They must all call this."""
     return int(multihost_utils.broadcast_one_to_all(np.uint32(number))) if are_several() else number
 
 
 def agree(value: object) -> bool:
-    """Whether every host has this value. They must all call this."""
+    """Say whether every host has this value. They must all call this."""
     digest = np.uint32(crc32(repr(value).encode()))
     return not (are_several() and np.ptp(multihost_utils.process_allgather(digest)))
 
@@ -100,7 +104,7 @@ def check_alike(*choices: object) -> None:
 
 
 def on_host(array: jax.Array) -> np.ndarray:
-    """All of it, even if other hosts hold some. Then they must all ask."""
+    """Fetch a whole array. If other hosts hold some of it, they must all call this."""
     if array.is_fully_addressable:
         return np.array(array)
     return multihost_utils.process_allgather(array, tiled=True)
@@ -133,10 +137,11 @@ class _Remote:
 
 
 def on_the_first(use: Callable[[dict[str, Any]], None], arrays: dict[str, jax.Array]) -> None:
-    """All must call this. The first host uses the arrays, and gathers each layer only when read."""
+    """Let the first host use the arrays, and gather each layer as it is read. All must call."""
     if not are_several():
         return use(arrays)
-    found, layers = dict[str, Any](), list[tuple[jax.Array, int]]()
+    found = dict[str, Any]()
+    layers = list[tuple[jax.Array, int]]()
     for name, array in arrays.items():
         found[name] = _Remote(array, 1 + len(layers)) if array.ndim > 2 else on_host(array)
         layers += [(array, layer) for layer in range(array.shape[0] if array.ndim > 2 else 0)]

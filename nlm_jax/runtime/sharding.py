@@ -30,18 +30,20 @@ Shardings = dict[str, NamedSharding]
 
 
 def make_mesh(data: int | None = None, fsdp: int = 1, tensor: int = 1) -> Mesh:
-    """`data` takes the devices that the other two axes leave."""
+    """Return a mesh of the devices, in which `data` takes those that the other axes leave."""
     devices = jax.devices()
     return mesh_over(devices, mesh_shape(data, fsdp, tensor, len(devices), "JAX sees"))
 
 
 def mesh_over(devices: Sequence[Any], shape: tuple[int, ...]) -> Mesh:
+    """Return a mesh of this shape over the first of the devices."""
     return Mesh(device_grid(shape, devices[: math.prod(shape)]), AXES, axis_types=AUTO)
 
 
 def device_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
-    """The last axes get the fastest links, so only the first ones cross nodes or TPU slices."""
-    slices, across = len({getattr(device, "slice_index", 0) for device in devices}), list[int]()
+    """Arrange the devices so that only the first axes cross nodes, whose links are slow."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    across = list[int]()
     if slices == 1 or devices[0].platform != "tpu":
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     for size in shape:
@@ -53,7 +55,7 @@ def device_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
 
 
 def abstract_mesh_for(devices: Devices, data: int | None, fsdp: int, tensor: int) -> AbstractMesh:
-    """Of devices that need not be here. Nothing can be allocated on it."""
+    """Return a mesh of devices that need not be here. Nothing can be allocated on it."""
     remedy = " Or plan for others, as in --devices 64xh100."
     shape = mesh_shape(data, fsdp, tensor, devices.count, "the plan is for", remedy)
     maker = devices.platform if devices.platform in ("cpu", "tpu") else "gpu"
@@ -65,6 +67,7 @@ def abstract_mesh_for(devices: Devices, data: int | None, fsdp: int, tensor: int
 def mesh_shape(
     data: int | None, fsdp: int, tensor: int, devices: int, where: str, remedy: str = ""
 ) -> tuple[int, int, int]:
+    """Return the sizes of the three axes, or refuse those that do not fit the devices."""
     shape = data or max(1, devices // (fsdp * tensor)), fsdp, tensor
     # Devices are left idle only where mesh.data asks for that, and never a whole host's.
     may_idle = data is not None and jax.process_count() == 1
@@ -81,35 +84,37 @@ def mesh_shape(
 
 
 def row_devices(mesh: AnyMesh) -> int:
-    """The parts that a batch is split into."""
+    """Count the parts that a batch is split into."""
     return math.prod(mesh.shape[axis] for axis in ROWS)
 
 
 def replicated(mesh: AnyMesh) -> NamedSharding:
-    """A whole copy on every device."""
+    """Return the sharding that puts a whole copy on every device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def by_rows(mesh: AnyMesh) -> NamedSharding:
-    """The first axis split over the devices."""
+    """Return the sharding that splits the first axis over the devices."""
     return NamedSharding(mesh, PartitionSpec(ROWS))
 
 
 def shardings_of(module: nnx.Module, mesh: AnyMesh) -> Shardings:
-    """For each parameter. An axis that the mesh's does not divide is left whole."""
-    axes, arrays = parameter_axes(module), split_parameters(module)[1]
+    """Return each parameter's sharding. An axis that the mesh does not divide is left whole."""
+    axes = parameter_axes(module)
+    arrays = split_parameters(module)[1]
     return {name: _sharding(array.shape, axes[name], mesh) for name, array in arrays.items()}
 
 
 def shardings_of_any(module: nnx.Module, mesh: AnyMesh) -> Shardings:
-    """As `shardings_of`, but a matrix with no named axis is split along its longest for FSDP."""
-    axes, fsdp = parameter_axes(module), mesh.shape["fsdp"]
+    """Return `shardings_of`, but split a matrix with no named axis along its longest for FSDP."""
+    axes = parameter_axes(module)
+    fsdp = mesh.shape["fsdp"]
 
     def sharding(shape: tuple[int, ...], named: Axes | None) -> NamedSharding:
         if named is None:  # It is not a parameter.
             return replicated(mesh)
         if len(shape) > 1 and not any(named):
-            longest = np.argmax([size * (size % fsdp == 0) for size in shape])
+            longest = np.argmax([0 if size % fsdp else size for size in shape])
             named = tuple("width" if axis == longest else None for axis in range(len(shape)))
         return _sharding(shape, named, mesh)
 
@@ -151,11 +156,12 @@ def bytes_on_a_device(arrays: Any) -> int:
 
 
 def from_layers(layers: Iterable[np.ndarray], like: jax.ShapeDtypeStruct) -> jax.Array:
-    """An array from its slices along the first axis, which is whole on every device.
+    """Build an array from its slices along the first axis, which is whole on every device.
 
     This host holds only its own devices' shards of it, and one such slice.
     """
-    shape, sharding = like.shape, like.sharding
+    shape = like.shape
+    sharding = like.sharding
     indices = {str(i): i for i in sharding.addressable_devices_indices_map(shape).values() if i}
     shards = {key: np.empty(sharding.shard_shape(shape), like.dtype) for key in indices}
     for number, layer in enumerate(layers):
@@ -176,7 +182,7 @@ def put(arrays: Any, sharding: NamedSharding) -> Any:
 
 
 def local_rows(placement: np.ndarray, mesh: AnyMesh, others: int) -> np.ndarray:
-    """With `others` in the rows of other hosts' devices, so that this one need not read them."""
+    """Put `others` in the rows of other hosts' devices, so that this host need not read them."""
     local = np.full_like(placement, others)
     for index in by_rows(mesh).addressable_devices_indices_map(placement.shape).values():
         local[index] = placement[index]
@@ -191,25 +197,25 @@ def mesh_of(parameters: dict[str, jax.Array]) -> Mesh | None:
 
 
 def split_rows(arrays: tuple[np.ndarray, ...], mesh: Mesh | None) -> Any:
-    """A batch split over the mesh, if there is one and its devices divide the rows."""
+    """Split a batch over the mesh, if there is one and its devices divide the rows."""
     if mesh is None or len(arrays[0]) % row_devices(mesh):
         return arrays
     return put(arrays, by_rows(mesh))
 
 
 def tracing_on(mesh: AnyMesh) -> AbstractContextManager[Any]:
-    """Within a function that is being compiled, this makes `rows_stay_split` act."""
+    """Make a mesh known within a function that is being compiled, as for `rows_stay_split`."""
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
 def platform(mesh: AnyMesh | None = None) -> str:
-    """Of this mesh, or of the one that is being compiled for: cpu, gpu or tpu."""
+    """Return cpu, gpu or tpu, for this mesh or for the one that is being compiled for."""
     device = (mesh or jax.sharding.get_abstract_mesh()).abstract_mesh.abstract_device
     return device.platform if device else jax.default_backend()
 
 
 def row_axes() -> tuple[str, ...]:
-    """Within a function that is being compiled, the mesh axes over which rows are still split."""
+    """Return the mesh axes that still split the rows, in a function that is being compiled."""
     mesh = jax.sharding.get_abstract_mesh()
     is_ours = mesh.axis_names == AXES
     return tuple(a for a in ROWS if is_ours and a in mesh.auto_axes and mesh.shape[a] > 1)
@@ -220,8 +226,9 @@ def _divides(axes: Sequence[str], rows: int) -> bool:
 
 
 def rows_stay_split(x: jax.Array) -> jax.Array:
-    """Otherwise the compiler may split activations as the weights are, and gather the rows."""
-    mesh, axes = jax.sharding.get_abstract_mesh(), row_axes()
+    """Keep activations split by rows, where the compiler might split them as the weights are."""
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = row_axes()
     if mesh.axis_names != AXES or not _divides(axes, len(x)):
         return x
     if "fsdp" not in axes and mesh.shape["tensor"] == 1:
@@ -230,7 +237,7 @@ def rows_stay_split(x: jax.Array) -> jax.Array:
 
 
 def for_look_ups(table: jax.Array) -> jax.Array:
-    """With rows split both ways, the compiler would gather them all to meet a table's shards."""
+    """Shard a table by its entries alone, or the compiler would gather all the batch's rows."""
     mesh = jax.sharding.get_abstract_mesh()
     if row_axes() != ROWS:
         return table
@@ -249,7 +256,8 @@ def on_each_share(f: Callable[[Any, Any], Any], whole: Any, rows: Any, axes: Seq
 
     if not axes or not all(_divides(axes, len(array)) for array in jax.tree.leaves(rows)):
         return stacked(whole, rows)
-    mesh, split = jax.sharding.get_abstract_mesh(), PartitionSpec(tuple(axes))
+    mesh = jax.sharding.get_abstract_mesh()
+    split = PartitionSpec(tuple(axes))
     manual = {*axes, *(axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)}
     specs: Any = {"in_specs": (PartitionSpec(), split), "out_specs": split}
     return jax.shard_map(stacked, axis_names=manual, check_vma=False, **specs)(whole, rows)
@@ -288,11 +296,12 @@ def on_whole_matrices(
 
 
 def summed_over_experts(f: Callable[[Any, Any, Any], Any], matrices: Any, rows: Any) -> jax.Array:
-    """Each device computes f(its experts' matrices, the first one's number, its rows)."""
+    """Sum f(a device's matrices, its first expert's number, its rows) over the devices."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.axis_names != AXES or mesh.size == 1 or not mesh.auto_axes:
         return f(matrices, 0, rows)
-    over, experts = RULES["experts"], len(matrices[0])
+    over = RULES["experts"]
+    experts = len(matrices[0])
     is_split = mesh.shape[over] > 1 and experts % mesh.shape[over] == 0
 
     def on_a_device(matrices: Any, numbers: jax.Array, rows: Any) -> jax.Array:
@@ -309,7 +318,7 @@ def summed_over_experts(f: Callable[[Any, Any, Any], Any], matrices: Any, rows: 
 def for_each_shard(
     attend: Callable[[Any, Any], jax.Array], vectors: Any, segments: Any
 ) -> jax.Array:
-    """The compiler cannot split a fused kernel, so each device runs it on its rows and heads."""
+    """Run a fused kernel on each device's rows and heads, since the compiler cannot split it."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.axis_names != AXES or mesh.size == 1 or not mesh.auto_axes:
         return attend(vectors, segments)
