@@ -36,3 +36,19 @@ def test_enough_text_is_read_however_late_its_accents_begin(tmp_path, encoding):
     text = "Das ist nur ein Satz.\n" * 20_000 + GERMAN
     (path := tmp_path / "text.txt").write_bytes(text.encode(encoding))
     assert "".join(TextFile(path).blocks()) == text
+
+
+@pytest.mark.parametrize("between", [0, 120_000])
+def test_utf8_is_a_rival_even_with_more_stray_bytes_than_accents(tmp_path, between):
+    text = "Das ist nur ein Satz.\n" * between + "Die Straße ist schön.\n"
+    (path := tmp_path / "text.txt").write_bytes(
+        b"It\x92s a caf\xe9, isn\x92t it?\n" + text.encode()
+    )
+    with pytest.raises(NlmError, match=r"(?s)utf-8.*--encoding"):
+        list(TextFile(path))
+
+
+def test_a_code_page_is_found_from_lines_that_are_far_apart(tmp_path):
+    text = ("A plain line.\n" * 2000 + "Очень хороший фильм, но слишком длинный.\n") * 20
+    (path := tmp_path / "text.txt").write_bytes(text.encode("cp1251"))
+    assert "".join(TextFile(path).blocks()) == text

@@ -23,7 +23,8 @@ BLOCK = 1 << 20
 GZIP = b"\x1f\x8b"
 AS_NUL = "nlm-as-nul"  # No text holds a NUL, so one marks the first byte that does not decode.
 codecs.register_error(AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
-ASCII = re.compile(rb"[\x01-\x7f]*")
+LONG_ASCII = re.compile(rb"(?<![\t-\r -~])([\t-\r -~]{100})[\t-\r -~]+([\t-\r -~]{100})")
+WEIGHED = 1 << 14  # bytes, which is all that chardet weighs, whatever it is given
 # On 26 small files, each wrong guess had less confidence than this, or a runner-up this close.
 UNSURE, CLOSE = 0.01, 0.8
 
@@ -85,23 +86,28 @@ def begins_with(path: Path, signature: bytes) -> bool:
 
 
 def _encoding_of(path: Path, blocks: Iterable[bytes]) -> str:
-    """chardet weighs only 16 kB, so it is given the file from about where plain ASCII ends."""
-    raw = b"".join(itertools.islice(itertools.dropwhile(ASCII.fullmatch, blocks), 2))
-    raw = raw[max(0, len(raw) - len(ASCII.sub(b"", raw, count=1)) - 200) :]
+    """Return the likeliest encoding, unless a close rival reads some word in another way."""
+    raw = _without_long_ascii(blocks)
     options: Any = {"encoding_era": EncodingEra.MODERN_WEB, "prefer_superset": True}
-    best, *others = chardet.detect_all(raw, ignore_threshold=True, **options)
-    if (encoding := best["encoding"]) is None:
-        raise NlmError(f"{path} is {best['mime_type']}.\nUnpack it, or save it as plain text.")
+    guesses = chardet.detect_all(raw, ignore_threshold=True, **options)
+    if (encoding := guesses[0]["encoding"]) is None:
+        kind = guesses[0]["mime_type"]
+        raise NlmError(f"{path} is {kind}.\nUnpack it, or save it as plain text.")
     if encoding.lower().startswith("utf"):
         return encoding
+    scores = {str(guess["encoding"]): guess["confidence"] for guess in guesses}
+    # chardet drops UTF-8 for one stray byte, so that is scored by the words that it can read: half
+    # of them make it certain. If it wins, decoding names the line of the stray byte.
     words = [word for word in raw.split() if not word.isascii()]
-    # chardet never lists UTF-8 that has a stray byte. Reading it as UTF-8 names that byte's line.
-    if 2 * sum("\ufffd" in word.decode(errors="replace") for word in words) <= len(words):
-        return "utf-8"
-    least = CLOSE * best["confidence"] if best["confidence"] >= UNSURE else 0
-    for rival in (other["encoding"] for other in others if other["confidence"] >= least):
+    readable = sum("\ufffd" not in word.decode(errors="replace") for word in words)
+    if score := 2 * readable / len(words) if words else 1:
+        if score >= scores[encoding]:
+            return "utf-8"
+        scores["utf-8"] = score
+    least = CLOSE * scores[encoding] if scores[encoding] >= UNSURE else 0
+    for rival in (name for name, score in scores.items() if score >= least):
         for word in words:
-            ours, theirs = (word.decode(str(name), "replace") for name in (encoding, rival))
+            ours, theirs = (word.decode(name, "replace") for name in (encoding, rival))
             if ours != theirs:
                 raise NlmError(
                     f"{path} could be in {encoding}, where it has {excerpt(ours, 30)}, or in "
@@ -109,6 +115,17 @@ def _encoding_of(path: Path, blocks: Iterable[bytes]) -> str:
                     "Name its encoding with --encoding, or save it as UTF-8."
                 )
     return encoding
+
+
+def _without_long_ascii(blocks: Iterable[bytes]) -> bytes:
+    """Return a file's start without its long runs of ASCII, which all code pages read alike."""
+    raw = b""
+    for block in blocks:
+        if not block.isascii() or b"\0" in block:
+            raw += LONG_ASCII.sub(rb"\1\2", block)
+        if len(raw) > WEIGHED:
+            break
+    return raw
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
