@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nlm_jax.data.formats.delimited import TOO_MANY_CELLS
-from nlm_jax.data.formats.quoting import ENDLESS_QUOTE, OPEN_QUOTE
-from nlm_jax.data.formats.screening import A_SUMMARY
-from nlm_jax.data.formats.workbook import STRAY_CELL
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.errors import NlmError, listing
 
+LONGEST_RECORD = 2**24  # characters: five times War and Peace
+TOO_LONG = f"the record is over the limit of {LONGEST_RECORD:,} characters"
+TOO_MANY_CELLS = "the row has more cells than the table has columns"
+OPEN_QUOTE = "a quote opens here and closes on a later line, which looks like a row of its own"
+ENDLESS_QUOTE = f"a quote opens here, and does not close within {LONGEST_RECORD:,} characters"
+STRAY_CELL = "a cell is to the right of the table's last column"
+A_SUMMARY = "the row looks like a total of the others"
 EMPTY_TEXT = "the text is empty"
 EMPTY_LABEL = "the label is empty"
 EMPTY_TARGET = "the target is empty"
@@ -41,6 +43,13 @@ REMEDIES = {
 }
 
 
+class Columns(NamedTuple):
+    """Columns by name, as a model remembers those it was trained on."""
+
+    text: tuple[str, ...] = ()
+    label: str | None = None
+
+
 class BadRow(NamedTuple):
     path: str
     line: int
@@ -61,7 +70,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
     def describe(self) -> str:
-        """What was read, and how, in lines for a person."""
+        """Say what was read, and how, in lines for a person."""
         reasons = Counter(row.reason for row in self.skipped)
         lines = [
             f"{self.source}: {self.amount()}",

@@ -1,12 +1,15 @@
 """Predictions written to a file, one for each input row."""
 
 import csv
+import errno
+import io
+import os
 import pickle
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryFile, gettempdir
 from typing import Any
 
 import numpy as np
@@ -14,15 +17,15 @@ import numpy as np
 from nlm_jax.data.formats.delimited import FORMULA
 from nlm_jax.data.formats.text import verbatim
 from nlm_jax.data.formats.values import is_number
-from nlm_jax.data.formats.workbook import MOST_ROWS
+from nlm_jax.data.formats.workbook import MOST_ROWS, StoredCell, as_number
 from nlm_jax.data.layouts.inputs import Input
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NO_ROOM, NlmError, excerpt
 from nlm_jax.files import atomically, to_json
-from nlm_jax.outputs.workbook import write_workbook
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 TABLES = [*DELIMITERS, ".xlsx"]
 SUFFIXES = [*TABLES, ".jsonl", ".json"]
+LONGEST_CELL = 2**15 - 1  # Excel's own limit
 Result = tuple[Input, dict[str, Any]]
 
 
@@ -47,7 +50,7 @@ def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     """For a spreadsheet, which must not take a text in it for a formula."""
     with atomically(path) as draft:
         if (suffix := path.suffix.lower()) not in DELIMITERS:
-            write_workbook(draft, map(list, rows))
+            _write_workbook(draft, map(list, rows))
             return
         # The byte-order mark tells a spreadsheet that the file is UTF-8.
         with draft.open("w", encoding="utf-8-sig", newline="") as file:
@@ -136,3 +139,42 @@ def _as_text(cell: Any) -> Any:
     # With a plus or a space it may be a telephone number.
     is_negative = re.fullmatch(r"-[\d.,eE+-]+", cell) and is_number(cell)
     return cell if is_negative else f"'{cell}"
+
+
+def _write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    """A text is stored as one, so it is never run as a formula."""
+    import openpyxl  # slow to import
+
+    sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet("predictions")
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, StoredCell):
+            same = openpyxl.cell.WriteOnlyCell(sheet, value.value)
+            same.data_type, same.number_format = value.data_type, value.number_format
+            return same
+        if not isinstance(value, str) or not value:
+            return None if value == "" else value
+        if (number := as_number(value)) is not None:
+            return number
+        escaped = re.sub(r"[\0-\x08\x0b-\x1f\ufffe\uffff]", lambda c: f"_x{ord(c[0]):04X}_", value)
+        if len(escaped) > LONGEST_CELL:
+            raise NlmError(
+                f"{excerpt(value)} is over the {LONGEST_CELL:,} characters that an .xlsx cell "
+                "holds.\nWrite .csv instead."
+            )
+        (text := openpyxl.cell.WriteOnlyCell(sheet, escaped)).data_type = "s"
+        return text
+
+    packed = io.BytesIO()  # A zip file that fails on disk would complain again when it is freed.
+    try:
+        try:
+            for row in rows:
+                sheet.append(list(map(cell, row)))
+        finally:  # which also clears away the library's own temporary file
+            book.save(packed)
+    except Exception as error:  # lxml, where it is installed, names the system's error in its own.
+        causes = f"{error} {error.__context__}"
+        if code := next((c for c in NO_ROOM if f"IO_{errno.errorcode[c]}" in causes), None):
+            raise OSError(code, os.strerror(code), gettempdir()) from error
+        raise
+    path.write_bytes(packed.getbuffer())

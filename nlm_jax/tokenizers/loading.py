@@ -10,7 +10,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from nlm_jax import console
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
-from nlm_jax.tokenizers import classes, spm_files
+from nlm_jax.tokenizers import classes
 from nlm_jax.tokenizers.classes import Config, token_named
 
 FILES = (
@@ -31,6 +31,7 @@ FILES = (
     "source.spm",
     "target.spm",
 )
+UNREACHABLE = -1e9  # the score of a piece that only the other language's model has
 # Beside these, a key that ends in _token or _tokens is followed, and one in _file has no effect.
 FOLLOWED = """
     add_prefix_space added_tokens_decoder chat_template clean_up_tokenization_spaces do_lower_case
@@ -105,13 +106,13 @@ def load_backend(
     """With `as_stored`, the config changes nothing in a tokenizer.json."""
     load: Callable[[Path], tokenizers.Tokenizer]
     if for_targets:
-        name, load = "target.spm", spm_files.from_marian
+        name, load = "target.spm", _from_marian
     elif (folder / "tokenizer.json").exists():
         name, load = "tokenizer.json", lambda path: tokenizers.Tokenizer.from_file(str(path))
     elif (folder / "source.spm").exists():
-        name, load = "source.spm", spm_files.from_marian
+        name, load = "source.spm", _from_marian
     elif (folder / "spm.model").exists():
-        name, load = "spm.model", spm_files.from_spm
+        name, load = "spm.model", _from_spm
     elif (folder / "vocab.txt").exists():
         name, load = "vocab.txt", _from_wordpiece_vocabulary
     elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
@@ -187,3 +188,47 @@ def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> 
         is_absent = stated in usual and backend.token_to_id(token.content) is None
         if is_new(token) and not is_absent:
             backend.add_special_tokens([token])
+
+
+def _from_spm(path: Path) -> tokenizers.Tokenizer:
+    model = _unigram_model(path)
+    scored = [(piece.piece, piece.score) for piece in model.pieces]
+    backend = _unigram_backend(model, scored, model.trainer_spec.unk_id)
+    backend.add_special_tokens([p.piece for p in model.pieces if p.type == p.CONTROL])
+    backend.add_special_tokens(["[MASK]"])  # which in DeBERTa-v3 comes after the file's pieces
+    return backend
+
+
+def _from_marian(path: Path) -> tokenizers.Tokenizer:
+    """Each language has a model that splits its text, and vocab.json numbers the pieces of both."""
+    model, ids = _unigram_model(path), read_json(path.with_name("vocab.json"))
+    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
+    pieces, rarest = sorted(ids, key=ids.__getitem__), min(scores.values())
+    if [ids[piece] for piece in pieces] != list(range(len(ids))):
+        raise ValueError("the ids of vocab.json do not count from 0")
+    # A character that only the other language has is still found in the vocabulary.
+    scored = [(p, scores.get(p, rarest - 10 if len(p) == 1 else UNREACHABLE)) for p in pieces]
+    backend = _unigram_backend(model, scored, ids["<unk>"])
+    languages = (piece for piece in pieces if piece.startswith(">>") and piece.endswith("<<"))
+    backend.add_tokens([AddedToken(code, normalized=False) for code in languages])
+    return backend
+
+
+def _unigram_model(path: Path) -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
+    if model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
+        raise ValueError("it is not a unigram model")
+    return model
+
+
+def _unigram_backend(
+    model: Any, scored: list[tuple[str, float]], unknown: int
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.Unigram(scored, unknown))
+    if table := model.normalizer_spec.precompiled_charsmap:
+        backend.normalizer = normalizers.Precompiled(table)
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.Metaspace()
+    return backend

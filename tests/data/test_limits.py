@@ -10,7 +10,8 @@ import openpyxl
 import pyarrow.parquet
 import pytest
 
-from nlm_jax.data.formats.limits import DEEPEST_NESTING, LONGEST_RECORD
+from nlm_jax.data.formats.json_tables import DEEPEST_NESTING
+from nlm_jax.data.reading import LONGEST_RECORD
 from tests import helpers
 
 HEADER = b"text,label\nfine,yes\n"

@@ -11,19 +11,17 @@ from nlm_jax.data.formats.names import NOT_OF_TEXT
 from nlm_jax.data.formats.quoting import Splitter
 from nlm_jax.data.formats.table import HEAD, Row, Table
 from nlm_jax.data.formats.text import TextFile, suffix_of, tidy, verbatim
+from nlm_jax.data.reading import TOO_MANY_CELLS
 from nlm_jax.errors import NlmError
 
 DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "pipe", ",": "comma", "@": "@"}
 NO_DELIMITER = "\0"  # which `TextFile` lets into no text
 TABLE_SUFFIXES = (".csv", ".tsv")
 SAMPLE_ROWS = 200
-TOO_MANY_CELLS = "the row has more cells than the table has columns"
 FORMULA = r"['\s]*[=+\-@]"  # A cell that begins so is written with an apostrophe before it.
 
 
-def open_delimited(
-    file: TextFile, config: DataConfig, *, labelled: bool, headings: Set[str]
-) -> Table:
+def open_delimited(file: TextFile, config: DataConfig, labelled: bool, headings: Set[str]) -> Table:
     """Unless a table is `labelled`, it may be just one text on each line."""
     path, names = str(file.path), expected_names(config) | headings
     lines = list(itertools.islice(file, HEAD))

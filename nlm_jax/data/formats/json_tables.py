@@ -1,4 +1,4 @@
-"""JSON Lines, and the JSON layouts in which programs such as pandas write a table."""
+"""JSON Lines, and the JSON layouts in which pandas, Label Studio and others write a table."""
 
 import itertools
 import json
@@ -7,16 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nlm_jax.data.formats import label_studio
-from nlm_jax.data.formats.limits import DEEPEST_NESTING, LONGEST_RECORD, TOO_LONG, too_deep
 from nlm_jax.data.formats.table import HEAD, Row, Table
 from nlm_jax.data.formats.text import TextFile, tidy
 from nlm_jax.data.formats.values import Literal, Nested
+from nlm_jax.data.reading import LONGEST_RECORD, TOO_LONG
 from nlm_jax.errors import NlmError
 
 Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well
 HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 RARE_FIELDS = "rare fields"
+DEEPEST_NESTING = 64  # of objects and lists
+CHOICES = "choices"  # Label Studio's short exports write several labels as {"choices": [...]}.
+UNLABELLED = "unlabelled because"
 
 
 class _Object(dict[str, Any]):
@@ -24,12 +26,18 @@ class _Object(dict[str, Any]):
 
 
 def _parsed(path: str, text: str, **hooks: Any) -> Any:
-    """Numbers stay as they were written. NaN is how pandas writes an empty cell."""
+    """Parse JSON, with numbers as they were written. NaN is how pandas writes an empty cell."""
     hooks |= {"parse_int": Literal, "parse_float": Literal, "parse_constant": lambda _: None}
     try:
         return json.loads(text, strict=False, **hooks)
     except RecursionError:
-        raise too_deep(path) from None
+        raise _too_deep(path) from None
+
+
+def _too_deep(path: str) -> NlmError:
+    return NlmError(
+        f"{path} is nested too deeply: over {DEEPEST_NESTING} levels.\nGive one flat object a row."
+    )
 
 
 def json_lines(file: TextFile) -> Iterator[Record]:
@@ -37,7 +45,8 @@ def json_lines(file: TextFile) -> Iterator[Record]:
         try:
             yield number, _parsed(str(file.path), line)
         except json.JSONDecodeError:
-            yield from [(number, None)] * bool(line.strip())
+            if line.strip():
+                yield number, None
 
 
 def document_records(file: TextFile) -> list[Record]:
@@ -55,12 +64,12 @@ def document_records(file: TextFile) -> list[Record]:
             f"{file.path}, line {error.lineno}: this is not valid JSON ({why}).\n"
             "Mend it, or write one object on each line."
         ) from error
-    plain = label_studio.as_records(records) or records
+    plain = _label_studio_records(records) or records
     return [(getattr(record, "line", 1), new) for record, new in zip(records, plain, strict=True)]
 
 
 def _opening_lines(text: str) -> Iterator[int]:
-    """For messages, the line on which each object opens, in the order in which they close."""
+    """Yield the line on which each object opens, in the order in which they close."""
     line, opened = 1, list[int]()
     for mark in re.finditer(r'(?s)"(?:[^"\\]++|\\.)*+"|[{}\n]', text):
         line += mark[0].count("\n")
@@ -94,7 +103,7 @@ def _rows_in(document: Any) -> list[Any]:
 
 
 def _squad_questions(document: dict[str, Any]) -> list[Any]:
-    """SQuAD nests its questions in the paragraphs of articles."""
+    """Return the questions that SQuAD nests in the paragraphs of articles, if any."""
     try:
         parts = [(article, part) for article in document["data"] for part in article["paragraphs"]]
         for article, part in parts:
@@ -111,22 +120,25 @@ def open_records(
     layout: str,
     clean: Callable[[str], str] = tidy,
 ) -> Table:
-    """They are read twice, since the last may bring a new column."""
+    """Open records as a table. Many are read twice, since the last may bring a new column."""
 
-    def flat() -> Iterator[tuple[int, dict[str, str] | None]]:
-        for line, record in records():
+    def flat(some: Iterable[Record]) -> Iterator[tuple[int, dict[str, str] | None]]:
+        for line, record in some:
             if _is_deeper(record, DEEPEST_NESTING):
-                raise too_deep(path)
+                raise _too_deep(path)
             yield line, dict(_flatten(record, clean)) if isinstance(record, dict) else None
 
-    counts = Counter(name for _, cells in flat() for name in cells or ())
+    rest = flat(records())
+    head = list(itertools.islice(rest, HEAD))
+    counts = Counter(name for _, cells in itertools.chain(head, rest) for name in cells or ())
     # Were each key of a map such as {"user7": 1} a column, memory would be quadratic in the rows.
     least = max(counts.values()) / 100 if len(counts) > 100 else 0
     names = dict.fromkeys(n if count > least else RARE_FIELDS for n, count in counts.items())
     columns = dict.fromkeys(itertools.filterfalse(HALF_A_PAIR.search, names), "")
-    rows = (_row(*record, columns) for record in flat())
-    head = list(itertools.islice(rows, HEAD))
-    return Table(path, tuple(columns), head, notes=[layout], rest=rows)
+    if len(head) == HEAD:
+        rest = flat(itertools.islice(records(), HEAD, None))
+    rows = [_row(*record, columns) for record in head]
+    return Table(path, tuple(columns), rows, notes=[layout], rest=(_row(*r, columns) for r in rest))
 
 
 def _is_deeper(value: Any, levels: int) -> bool:
@@ -139,9 +151,9 @@ def _is_deeper(value: Any, levels: int) -> bool:
 def _flatten(
     record: dict[str, Any], clean: Callable[[str], str], prefix: str = ""
 ) -> Iterator[tuple[str, str]]:
-    """Each value as text. A nested object's keys are joined by dots, as in `review.text`."""
+    """Yield each value as text. Nested objects' keys are joined by dots, as in `review.text`."""
     for name, value in record.items():
-        if isinstance(value, dict) and list(value) != [label_studio.CHOICES]:
+        if isinstance(value, dict) and list(value) != [CHOICES]:
             yield from _flatten(value, clean, f"{prefix}{name}.")
         elif isinstance(value, str | None):
             yield tidy(prefix + name), clean(str(value or ""))
@@ -160,3 +172,46 @@ def _row(line: int, cells: dict[str, str] | None, empty: dict[str, str]) -> Row:
     if rare := {name: cells.pop(name) for name in list(cells) if name not in empty}:
         cells[RARE_FIELDS] = json.dumps(rare, ensure_ascii=False)
     return Row(line, tuple((empty | cells).values()))
+
+
+def _label_studio_records(tasks: list[Any]) -> list[dict[str, Any]]:
+    """Join each task's data and annotation, or return nothing for any other layout.
+
+    A project's only question becomes `label`.
+    """
+    try:
+        answers = [_distinct_answers(task["annotations"]) for task in tasks]
+        # A label in the data was imported with it, and the annotation is to replace that.
+        records = [{k: v for k, v in task["data"].items() if k != "label"} for task in tasks]
+    except (KeyError, TypeError, AttributeError):
+        return []
+    questions = dict.fromkeys(name for found in answers for one in found for name in one)
+    for question in questions:
+        values = [found[0].get(question, []) if len(found) == 1 else [] for found in answers]
+        is_single = not any(v[1:] or isinstance(v[0], dict) for v in values if v)
+        for record, value in zip(records, values, strict=True):
+            name = question if len(questions) > 1 else "label"
+            record[name] = next(iter(value), None) if is_single else value
+    for record, annotations in zip(records, answers, strict=True):
+        if len(annotations) != 1:
+            record[UNLABELLED] = (
+                "the annotations disagree" if annotations else "the task is not annotated"
+            )
+    return records
+
+
+def _distinct_answers(annotations: list[dict[str, Any]]) -> list[dict[str, list[Any]]]:
+    done = [one for one in annotations if not one.get("was_cancelled")]
+    found = []
+    for annotation in [one for one in done if one.get("ground_truth")] or done:
+        answer: dict[str, list[Any]] = {}
+        for result in filter(lambda result: "from_name" in result, annotation["result"]):
+            value = result["value"]
+            given = [value] if "start" in value else value.get(result["type"], [])
+            given = given if isinstance(given, list) else [given]
+            answer[result["from_name"]] = sorted(
+                answer.get(result["from_name"], []) + given, key=str
+            )
+        if answer not in found:
+            found.append(answer)
+    return found

@@ -14,13 +14,11 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
-from nlm_jax.data.formats.limits import LONGEST_RECORD
 from nlm_jax.data.formats.table import HEAD, Row
 from nlm_jax.data.formats.text import tidy
 from nlm_jax.data.formats.values import is_number
+from nlm_jax.data.reading import ENDLESS_QUOTE, LONGEST_RECORD, OPEN_QUOTE
 
-OPEN_QUOTE = "a quote opens here and closes on a later line, which looks like a row of its own"
-ENDLESS_QUOTE = f"a quote opens here, and does not close within {LONGEST_RECORD:,} characters"
 QUOTED = r' *"([^"]|"")*" *'
 _LIMIT_LOCK = threading.Lock()
 

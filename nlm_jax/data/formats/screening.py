@@ -7,12 +7,12 @@ from collections.abc import Collection
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats import names
-from nlm_jax.data.formats.label_studio import UNLABELLED
+from nlm_jax.data.formats.json_tables import UNLABELLED
 from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.values import label_key, parse_list, parse_number
+from nlm_jax.data.reading import A_SUMMARY
 from nlm_jax.errors import NlmError
 
-A_SUMMARY = "the row looks like a total of the others"
 UNUSED = ("ignore", "reject")  # Prodigy's answers, besides accept
 OF_THE_LOSS = ("label", "weight", "loss", "train")  # of a record or a message
 YES_OR_NO = {"true", "false", "1", "0", ""}

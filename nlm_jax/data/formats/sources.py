@@ -1,46 +1,59 @@
 """From a SOURCE to tables, by the reader that each file's contents call for."""
 
 import itertools
+import json
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from pathlib import Path
+from typing import Any
 
 from nlm_jax import in_memory
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.formats import parquet, tfds, workbook
-from nlm_jax.data.formats.class_folders import read_class_folders
+from nlm_jax.data.formats import tfds
 from nlm_jax.data.formats.delimited import TABLE_SUFFIXES, open_delimited
-from nlm_jax.data.formats.fasttext import is_fasttext, read_fasttext
 from nlm_jax.data.formats.json_tables import Record, document_records, json_lines, open_records
 from nlm_jax.data.formats.locations import find_files
 from nlm_jax.data.formats.names import name_key
-from nlm_jax.data.formats.table import Table
-from nlm_jax.data.formats.text import TextFile, composed, is_pipe, suffix_of
-from nlm_jax.data.formats.values import as_written
+from nlm_jax.data.formats.table import Row, Table
+from nlm_jax.data.formats.text import (
+    TextFile,
+    begins_with,
+    check_unpacked,
+    composed,
+    is_pipe,
+    suffix_of,
+    tidy,
+)
+from nlm_jax.data.formats.values import as_written, class_name
+from nlm_jax.data.formats.workbook import is_workbook, read_workbook
 from nlm_jax.data.reading import BadRow, refuse_bad_rows
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NlmError, first_line, listing
 from nlm_jax.files import user_path
 
-JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
+Reader = Callable[[TextFile, DataConfig, bool, Set[str]], Table]
 OF_CONVERSATIONS = {"prompt", "completion", "instruction", "output", "response"}
 OF_CONVERSATIONS |= {"messages", "conversations"}
 RECORDS_AT_ONCE = 200
+JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 NOT_FILES = (tfds.SCHEME, in_memory.SCHEME)
+NOT_EXAMPLES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*(?:, )?")
+PARQUET = "Parquet"
 
 
 def open_tables(
     source: str, config: DataConfig, *, labelled: bool, headings: Set[str] = frozenset()
 ) -> Iterator[Table]:
-    """One table for each file, in the order of their names. `headings` also mark a header."""
+    """Yield a table for each file, in the order of their names. `headings` also mark a header."""
     if source.startswith(NOT_FILES):
         records, layout = _records(source)
         yield _with_rows(open_records(source, list(records).copy, layout))
     elif user_path(source).is_dir():
-        yield _with_rows(read_class_folders(user_path(source), config.encoding))
+        yield _with_rows(_read_class_folders(user_path(source), config.encoding))
     else:
         for path in find_files(source):
-            yield _with_rows(_open_file(path, config, labelled, headings))
+            file = TextFile(path, config.encoding)
+            yield _with_rows(text_table(file, config, labelled, headings))
 
 
 def _records(source: str) -> tuple[Iterator[Record], str]:
@@ -60,84 +73,198 @@ def _with_rows(table: Table) -> Table:
 def open_tables_or_texts(
     source: str, config: DataConfig, headings: Set[str], *, labelled: bool
 ) -> Iterator[Table | TextFile]:
-    """A text file is left as it is, unless it is CSV, JSON, or has sentences under `headings`."""
+    """Leave a text file as it is, unless it is CSV, JSON, or has sentences under `headings`."""
     if source.startswith(NOT_FILES) or user_path(source).is_dir():
         return open_tables(source, config, labelled=labelled)
 
-    def opened(path: Path) -> Table | TextFile:
-        if _is_binary(path):
-            return _with_rows(_open_file(path, config, labelled, headings))
-        file = TextFile(path, config.encoding)
+    def is_table(file: TextFile) -> bool:
+        if _is_binary(file.path) or suffix_of(file.path) == ".csv" or _is_json(file):
+            return True
         first, second, *_ = (*file.head.lstrip().split("\n", 2), "")
         names = set(map(name_key, re.split("[\t,;|]", first)))
-        headed = len(names) > 1 and names & headings and re.search(r" |\[", second)
-        if headed or suffix_of(path) == ".csv" or _is_json(file):
-            return _with_rows(text_table(file, config, labelled, headings))
-        return file
+        return bool(len(names) > 1 and names & headings and re.search(r" |\[", second))
 
-    return map(opened, find_files(source))
+    files = (TextFile(path, config.encoding) for path in find_files(source))
+    return (
+        _with_rows(text_table(f, config, labelled, headings)) if is_table(f) else f for f in files
+    )
 
 
 def holds_records(path: Path, config: DataConfig) -> bool:
-    """Whether a file of a corpus is a table, rather than one stream of text."""
-    if suffix_of(path) in JSON_SUFFIXES + TABLE_SUFFIXES or config.text or _is_binary(path):
+    """Tell whether a file of a corpus is a table, rather than one stream of text."""
+    if suffix_of(path) in READERS or config.text or _is_binary(path):
         return True
     return not is_pipe(path) and _has_object_lines(TextFile(path, config.encoding))
 
 
 def stream_tables(source: str, config: DataConfig) -> Iterator[Table]:
-    """Tables of documents: a few records at a time, where the format allows it."""
+    """Yield tables of documents: a few records at a time, where the format allows it."""
     if source.startswith(NOT_FILES):
         yield from _in_batches(source, *_records(source))
         return
     for path in find_files(source):
-        if parquet.is_parquet(path):
-            yield from _in_batches(str(path), enumerate(parquet.records(path), 1), parquet.NAME)
-        elif workbook.is_workbook(path):
-            yield workbook.read_workbook(path, config, OF_CONVERSATIONS)
+        file = TextFile.to_stream(path, config.encoding)
+        if _is_parquet(path):
+            yield from _in_batches(str(path), enumerate(_parquet_records(path), 1), PARQUET)
+        elif not is_workbook(path) and (_is_named(file, _open_lines) or _has_object_lines(file)):
+            yield from _in_batches(str(path), json_lines(file), f"{file.encoding}, JSON Lines")
         else:
-            file = TextFile.to_stream(path, config.encoding)
-            if suffix_of(path) in JSON_LINES_SUFFIXES or _has_object_lines(file):
-                yield from _in_batches(str(path), json_lines(file), f"{file.encoding}, JSON Lines")
-            else:
-                yield text_table(file, config, False, OF_CONVERSATIONS)
+            yield text_table(file, config, False, OF_CONVERSATIONS)
 
 
 def _in_batches(name: str, records: Iterator[Record], layout: str) -> Iterator[Table]:
-    """Their cells are documents, which keep the spaces around them."""
+    """Yield small tables whose cells are documents, which keep the spaces around them."""
     while some := list(itertools.islice(records, RECORDS_AT_ONCE)):
         yield open_records(name, some.copy, layout, composed)
 
 
-def _open_file(path: Path, config: DataConfig, labelled: bool, headings: Set[str]) -> Table:
-    if parquet.is_parquet(path):
-        return open_records(str(path), lambda: enumerate(parquet.records(path), 1), parquet.NAME)
-    if workbook.is_workbook(path):
-        return workbook.read_workbook(path, config, headings)
-    return text_table(TextFile(path, config.encoding), config, labelled, headings)
-
-
 def text_table(file: TextFile, config: DataConfig, labelled: bool, headings: Set[str]) -> Table:
-    path = str(file.path)
+    """Open a file with the reader that its contents call for, or else its suffix."""
+    return _reader_of(file, config)(file, config, labelled, headings)
+
+
+def _open_lines(file: TextFile, *_: Any) -> Table:
+    return open_records(str(file.path), lambda: json_lines(file), f"{file.encoding}, JSON Lines")
+
+
+def _open_json(file: TextFile, *_: Any) -> Table:
+    return open_records(str(file.path), document_records(file).copy, f"{file.encoding}, JSON")
+
+
+def _open_parquet(file: TextFile, *_: Any) -> Table:
+    return open_records(str(file.path), lambda: enumerate(_parquet_records(file.path), 1), PARQUET)
+
+
+READERS: dict[str, Reader] = {
+    **dict.fromkeys(TABLE_SUFFIXES, open_delimited),
+    ".json": _open_json,
+    ".jsonl": _open_lines,
+    ".ndjson": _open_lines,
+    ".parquet": _open_parquet,
+    ".xlsx": read_workbook,
+}
+
+
+def _reader_of(file: TextFile, config: DataConfig) -> Reader:
+    if _is_binary(file.path):
+        return read_workbook if is_workbook(file.path) else _open_parquet
     if not file.head:
-        raise NlmError(f"{path} is empty.\nGive a file with one example in each row.")
-    is_named_so = suffix_of(file.path) in JSON_LINES_SUFFIXES
-    if _has_object_lines(file) or (is_named_so and not re.match(r"\s*(\[|\{\s*\n)", file.head)):
-        return open_records(path, lambda: json_lines(file), f"{file.encoding}, JSON Lines")
+        raise NlmError(f"{file.path} is empty.\nGive a file with one example in each row.")
+    is_document = re.match(r"\s*(\[|\{\s*\n)", file.head)
+    if _has_object_lines(file) or (_is_named(file, _open_lines) and not is_document):
+        return _open_lines
     if _is_json(file):
-        return open_records(path, document_records(file).copy, f"{file.encoding}, JSON")
-    if is_fasttext(file) and not config.delimiter:
-        return read_fasttext(file)
-    return open_delimited(file, config, labelled=labelled, headings=headings)
+        return _open_json
+    return _read_fasttext if _is_fasttext(file) and not config.delimiter else open_delimited
+
+
+def _is_named(file: TextFile, *readers: Reader) -> bool:
+    return READERS.get(suffix_of(file.path)) in readers
 
 
 def _is_binary(path: Path) -> bool:
-    return parquet.is_parquet(path) or workbook.is_workbook(path)
+    return _is_parquet(path) or is_workbook(path)
 
 
 def _is_json(file: TextFile) -> bool:
-    return suffix_of(file.path) in JSON_SUFFIXES or bool(re.match(r'\s*(\[\s*)?\{\s*"', file.head))
+    return _is_named(file, _open_json, _open_lines) or bool(JSON_START.match(file.head))
 
 
 def _has_object_lines(file: TextFile) -> bool:
     return bool(re.match(r'\s*\{ *".*\}\s*\n\{ *"', file.head))
+
+
+def _is_parquet(path: Path) -> bool:
+    """Look for Parquet's signature, and the first byte of a page's header, which no text has."""
+    return begins_with(path, b"PAR1\x15")
+
+
+def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet  # slow to import
+    from pyarrow.types import is_temporal
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            names = _label_names(file.schema_arrow.metadata or {})
+            # pandas stores an index as a column of its own.
+            columns = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
+            packed, unpacked = path.stat().st_size, 0
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_unpacked(path, packed, sum(g.total_byte_size + 8 * g.num_rows for g in groups))
+            for batch in file.iter_batches(64, columns=columns):
+                # A repeated value is stored once, so the sizes that the file states leave it out.
+                check_unpacked(path, packed, unpacked := unpacked + batch.nbytes)
+                # Python's own types cannot hold nanoseconds, or distant years.
+                cells = [c.cast("string") if is_temporal(c.type) else c for c in batch.columns]
+                for record in pyarrow.record_batch(cells, names=batch.schema.names).to_pylist():
+                    named = {k: class_name(record[k], names[k]) for k in names.keys() & record}
+                    yield as_written(record | named)
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise NlmError(
+            f"{path} is cut off or unreadable ({first_line(error)}).\nCopy or download it again."
+        ) from error
+
+
+def _label_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+    """Return the names that `datasets` stores for each column of class numbers or of lists."""
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        inner = {key: f.get("feature", f) for key, f in features.items() if isinstance(f, dict)}
+        return {key: f["names"] for key, f in inner.items() if isinstance(f.get("names"), list)}
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def _is_fasttext(file: TextFile) -> bool:
+    """Look for words such as __label__bread. With one label and then a tab, a file is TSV."""
+    lines = [line for line in file.head.split("\n")[:100] if line.strip()]
+    found = sum(bool(re.fullmatch(r"([^\t]* )?__label__[^\s,;|]+( [^\t]*)?", s)) for s in lines)
+    return found > len(lines) / 2 or any(re.match(r"__label__\S+ __label__", s) for s in lines)
+
+
+def _read_fasttext(file: TextFile, *_: Any) -> Table:
+    lines = [(n, line, FASTTEXT_LABEL.findall(line)) for n, line in enumerate(file, 1)]
+    cell = json.dumps if any(labels[1:] for *_, labels in lines) else "".join
+    rows = [
+        Row(n, (tidy(FASTTEXT_LABEL.sub("", line)), tidy(cell(labels))))
+        for n, line, labels in lines
+        if line.strip()
+    ]
+    return Table(str(file.path), ("text", "label"), rows, notes=[file.encoding, "fastText"])
+
+
+def _read_class_folders(folder: Path, encoding: str | None) -> Table:
+    classes = [entry for entry in _entries(folder) if entry.is_dir()]
+    if not classes:
+        raise NlmError(
+            f"{folder} is a folder, with no folder for each class in it.\n"
+            f"Name a file in it, or a glob such as '{folder}/*.csv'."
+        )
+    rows: list[Row] = []
+    for path in (path for place in classes for path in _entries(place)):
+        if path.is_dir():  # as in train/ and test/, which must not be taken for the classes
+            raise NlmError(
+                f"{path} is a folder, where the texts of {path.parent.name!r} should be.\n"
+                f"Give the folder that holds the classes, such as {path.parent}."
+            )
+        if suffix_of(path) in READERS:
+            raise NlmError(
+                f"{path} is a table, where one text of {path.parent.name!r} should be.\n"
+                f"Name that file, or a glob such as '{path.parent}/*{path.suffix}'."
+            )
+        name = str(path.relative_to(folder))
+        try:
+            text = tidy("".join(TextFile(path, encoding).blocks()))
+            problem = None if text else f"{name} is empty"
+        except NlmError as error:  # such as a stray picture
+            text, problem = "", first_line(error)
+        rows.append(Row(len(rows) + 1, (text, tidy(path.parent.name), name), problem))
+    notes = ["a folder for each class"]
+    if beside := [one.name for one in _entries(folder) if one.is_file() or not _entries(one)]:
+        notes.append(f"passed over: {listing(beside, 3)}")
+    return Table(str(folder), ("text", "label", "file"), rows, notes=notes)
+
+
+def _entries(folder: Path) -> list[Path]:
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    return sorted(entry for entry in entries if entry.name not in NOT_EXAMPLES)

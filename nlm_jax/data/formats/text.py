@@ -16,11 +16,13 @@ from typing import Any, Self
 import chardet
 from chardet import EncodingEra
 
-from nlm_jax.data.formats.limits import LONGEST_RECORD, TOO_LONG, check_unpacked
+from nlm_jax.data.reading import LONGEST_RECORD, TOO_LONG
 from nlm_jax.errors import NlmError, excerpt
 
 BLOCK = 1 << 20
 GZIP = b"\x1f\x8b"
+ALWAYS_UNPACKED = 2**27  # bytes
+MOST_EXPANSION = 100  # Text packs to about a third, and a table to a tenth.
 AS_NUL = "nlm-as-nul"  # No text holds a NUL, so one marks the first byte that does not decode.
 codecs.register_error(AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
 LONG_ASCII = re.compile(rb"(?<![\t-\r -~])([\t-\r -~]{100})[\t-\r -~]+([\t-\r -~]{100})")
@@ -34,21 +36,25 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
+        self._stated = encoding
         self._kept = list(_raw_blocks(path)) if is_pipe(path) else None
         if begins_with(path, GZIP):
             deque(self._raw(), 0)  # One that is too large is refused before any of it is kept.
-        self.encoding = encoding or _encoding_of(path, self._raw())
+
+    @cached_property
+    def encoding(self) -> str:
+        return self._stated or _encoding_of(self.path, self._raw())
 
     @classmethod
     def to_stream(cls, path: Path, encoding: str | None = None) -> Self:
-        """Of a file that may not fit in memory."""
+        """Open a file that may not fit in memory."""
         if is_pipe(path):
             raise NlmError(f"{path} is a pipe, but a corpus is read twice.\nSave it to a file.")
         return cls(path, encoding)
 
     @cached_property
     def head(self) -> str:
-        """The first block that is not blank, if there is one."""
+        """Return the first block that is not blank, if there is one."""
         return next((text for text in self.blocks() if text.strip()), "")
 
     def __iter__(self) -> Iterator[str]:
@@ -59,7 +65,8 @@ class TextFile:
                 raise NlmError(f"{self.path}, line {number}: {TOO_LONG}.\nSplit it.")
             number += len(lines)
             yield from lines
-        yield from [rest] * bool(rest)
+        if rest:
+            yield rest
 
     def blocks(self) -> Iterator[str]:
         return _decoded(self.path, self._raw(), self.encoding)
@@ -69,12 +76,12 @@ class TextFile:
 
 
 def suffix_of(path: Path) -> str:
-    """The one that tells the format: .csv for reviews.CSV.gz."""
+    """Return the suffix that tells the format: .csv for reviews.CSV.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def is_pipe(path: Path) -> bool:
-    """Or anything else that can be read only once."""
+    """Tell whether a path is a pipe, or anything else that can be read only once."""
     return path.exists() and not path.is_file()
 
 
@@ -83,6 +90,15 @@ def begins_with(path: Path, signature: bytes) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(len(signature)) == signature
+
+
+def check_unpacked(path: Path, packed: int, unpacked: int) -> None:
+    """Refuse a size that no real data set has, before it fills the memory."""
+    if unpacked > max(ALWAYS_UNPACKED, MOST_EXPANSION * packed):
+        raise NlmError(
+            f"{path} unpacks to over {ALWAYS_UNPACKED >> 20} MiB and {MOST_EXPANSION} times its "
+            "size, which is the limit.\nIf you trust it, unpack it or save it as CSV."
+        )
 
 
 def _encoding_of(path: Path, blocks: Iterable[bytes]) -> str:
@@ -129,11 +145,13 @@ def _without_long_ascii(blocks: Iterable[bytes]) -> bytes:
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
-    line, held, texts = 1, "", codecs.iterdecode(blocks, encoding, AS_NUL)
+    line, held = 1, ""
+    texts = codecs.iterdecode(blocks, encoding, AS_NUL)
     for number, text in enumerate(itertools.chain(texts, [""])):
         whole = (held + text).rstrip("\r") if text else held  # The \n of a \r\n may come next.
-        # Not splitlines: U+2028 and form feeds belong to the text that holds them.
-        text, held = re.sub(r"\r+\n|\r", "\n", whole), (held + text)[len(whole) :]
+        held = (held + text)[len(whole) :]
+        # splitlines would also cut at U+2028 and form feeds, which belong to the text.
+        text = re.sub(r"\r+\n|\r", "\n", whole)
         line += text.partition("\0")[0].count("\n")
         if "\0" in text:
             raise NlmError(
@@ -149,7 +167,7 @@ class _Tidied(str):
 
 
 def tidy(cell: str) -> str:
-    """A cell without the spaces around it, and with its accents composed."""
+    """Strip the spaces around a cell, and compose its accents."""
     if (clean := composed(cell.strip())) == cell:
         return cell
     tidied = _Tidied(clean)
@@ -158,7 +176,7 @@ def tidy(cell: str) -> str:
 
 
 def verbatim(cell: str) -> str:
-    """A tidied cell as the file has it, which is what character offsets count in."""
+    """Return a tidied cell as the file has it, which is what character offsets count in."""
     return cell.written if isinstance(cell, _Tidied) else cell
 
 

@@ -13,16 +13,16 @@ from typing import Any
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats.delimited import fit_to_columns
 from nlm_jax.data.formats.header import expected_names
-from nlm_jax.data.formats.limits import MOST_CELLS, check_unpacked
 from nlm_jax.data.formats.table import Row, Table
-from nlm_jax.data.formats.text import begins_with, tidy
+from nlm_jax.data.formats.text import TextFile, begins_with, check_unpacked, tidy
 from nlm_jax.data.formats.values import as_written
+from nlm_jax.data.reading import STRAY_CELL
 from nlm_jax.errors import NlmError, first_line, listing, suggestion
 
 ERROR = "error cell(s) such as #N/A read as empty"
 NO_RESULT = "formula(s) with no result read as typed (to calculate them, save the file in Excel)"
 MOST_ROWS = 2**20  # Excel's own limit
-STRAY_CELL = "a cell is to the right of the table's last column"
+MOST_CELLS = 20_000_000  # with the empty ones up to each row's last
 
 
 class StoredCell(str):
@@ -38,7 +38,8 @@ def is_workbook(path: Path) -> bool:
     return begins_with(path, b"PK\x03\x04")
 
 
-def read_workbook(path: Path, config: DataConfig, headings: Set[str]) -> Table:
+def read_workbook(file: TextFile, config: DataConfig, labelled: bool, headings: Set[str]) -> Table:
+    path = file.path
     results = _sheets(path, data_only=True)
     name = _chosen_sheet(path, typed := _sheets(path, data_only=False), config.sheet)
     cells = [list(zip(*both, strict=True)) for both in zip(results[name], typed[name], strict=True)]

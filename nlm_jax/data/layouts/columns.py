@@ -6,13 +6,14 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.names import name_key
 from nlm_jax.data.formats.table import Table
 from nlm_jax.data.formats.values import is_number, label_key
+from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpt, listing
 
 LabelKind = Literal["class", "score", "target"]
@@ -23,13 +24,6 @@ FLAGS = {"0", "1"}, {"false", "true"}
 
 class NoSuchColumn(NlmError):
     pass
-
-
-class Columns(NamedTuple):
-    """Columns by name, as a model remembers those it was trained on."""
-
-    text: tuple[str, ...] = ()
-    label: str | None = None
 
 
 def choose_columns(
