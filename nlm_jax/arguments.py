@@ -8,7 +8,7 @@ from nlm_jax.in_memory import is_table
 
 
 def refuse_table(texts: object) -> None:
-    """Iterating over a table or a dict gives its column names, which would pass for texts."""
+    """Refuse a table or a dict, whose column names would otherwise pass for texts."""
     if is_table(texts):
         raise NlmError(
             f"A {type(texts).__name__} is given where texts are needed.\n"
@@ -28,7 +28,7 @@ def checked_texts(texts: Iterable[str]) -> list[str]:
 
 
 def paired(texts: Iterable[str], pair: Any) -> list[tuple[str, ...]]:
-    """Each text as an example: alone, with the one `pair`, or with its own."""
+    """Make an example of each text: alone, with the one `pair`, or with its own."""
     first = checked_texts(texts)
     if pair is None:
         return [(text,) for text in first]
@@ -42,20 +42,19 @@ def paired(texts: Iterable[str], pair: Any) -> list[tuple[str, ...]]:
 
 
 def prompted(prompts: Any, continuations: Any) -> tuple[list[tuple[Any, str]], bool]:
-    """Each prompt with its continuation, and whether just one of each was given."""
+    """Return each prompt with its continuation, and whether just one of each was given."""
 
     def is_chat(prompt: Any) -> bool:
         return isinstance(prompt, list | tuple) and is_table(prompt) and "role" in prompt[0]
 
-    one_prompt, one_text = (
-        isinstance(prompts, str) or is_chat(prompts),
-        isinstance(continuations, str),
-    )
+    one_prompt = isinstance(prompts, str) or is_chat(prompts)
+    one_text = isinstance(continuations, str)
     refuse_table(None if one_prompt else prompts)
     first = [prompts] if one_prompt or not isinstance(prompts, Iterable) else list(prompts)
     checked_texts("" if is_chat(prompt) else prompt for prompt in first)
     second = checked_texts([continuations] * len(first) if one_text else continuations)
-    first *= len(second) if one_prompt else 1
+    if one_prompt:
+        first *= len(second)
     if len(first) != len(second):
         raise NlmError(
             f"There are {len(first)} prompts and {len(second)} continuations.\n"
@@ -65,7 +64,7 @@ def prompted(prompts: Any, continuations: Any) -> tuple[list[tuple[Any, str]], b
 
 
 def with_choices(texts: Iterable[str], choices: Any) -> list[tuple[str, ...]]:
-    """Each prompt, followed by the choices of them all, or by its own."""
+    """Return each prompt, followed by the choices of them all, or by its own."""
     prompts = checked_texts(texts)
     refuse_table(choices)
     lists = [choices] if isinstance(choices, str) else list(() if choices is None else choices)

@@ -14,7 +14,7 @@ from rich.console import Console
 
 class _Messages(Console):
     def on_broken_pipe(self) -> None:
-        """Work goes on when nobody reads the messages, where Rich would end the process."""
+        """Go on working when nobody reads the messages, where Rich would end the process."""
         discard_output(self.file)
 
 
@@ -25,17 +25,17 @@ _as_python_warnings: ContextVar[bool] = ContextVar("as_python_warnings", default
 
 
 def inert(text: str) -> str:
-    """With each control character spelled out, so that a terminal shows it and does not obey it."""
+    """Spell out each control character, so that a terminal shows it and does not obey it."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def discard_output(stream: IO[str]) -> None:
-    """From now on, and with what it has buffered."""
+    """Discard what a stream has buffered, and all that it is given later."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def can_animate() -> bool:
-    """In a notebook Rich needs ipywidgets for that, and warns if they are missing."""
+    """Tell whether Rich can animate. In a notebook it needs ipywidgets, and warns without."""
     return find_spec("ipywidgets") is not None if stderr.is_jupyter else stderr.is_terminal
 
 
@@ -54,7 +54,7 @@ def warn(message: str) -> None:
 
 
 def warn_of(count: int, what: str) -> None:
-    """Of so many things, if any. Within `adding_up`, each kind has one warning, at the end."""
+    """Warn of so many things, if any. Within `adding_up`, each kind warns once, at the end."""
     if (counts := _counts.get()) is not None:
         counts[what] = counts.get(what, 0) + int(count)
     elif count:
@@ -74,19 +74,20 @@ def adding_up() -> Iterator[None]:
 
 
 def visible(token: str) -> str:
-    """A space as _, as the lecture writes it, and a control character as its escape."""
+    """Write a space as _, as the lecture does, and a control character as its escape."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in token).replace(" ", "_")
 
 
 def keep_quiet() -> None:
-    """The first host says how the run goes. This one says only why it stops."""
+    """Silence this host, except for why it stops. The first host says how the run goes."""
     stderr.quiet = True
 
 
 @contextmanager
 def quietly(quiet: bool = True, but_warnings: bool = False) -> Iterator[None]:
-    """With `but_warnings`, those become Python's, as a library's caller expects."""
-    before, stderr.quiet = stderr.quiet, quiet or stderr.quiet
+    """Silence messages. With `but_warnings`, warnings become Python's, as a library's do."""
+    before = stderr.quiet
+    stderr.quiet = quiet or before
     outside = _as_python_warnings.set(quiet and but_warnings)
     try:
         yield

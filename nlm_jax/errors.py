@@ -72,12 +72,12 @@ def excerpt(text: str, width: int = 60) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, to quote in ours."""
+    """Return the first line of another library's error, to quote in ours."""
     return str(error).strip().partition("\n")[0][:200].rstrip(".")
 
 
 def explained(error: OSError) -> str:
-    """The system's reason, where it arose, and what to do."""
+    """Give the system's reason, where it arose, and what to do."""
     where = f"{error.filename}: " if error.filename else ""
     if error.errno in NO_ROOM:
         return f"{where}{error.strerror}.\nFree some space, and run the same command again."
@@ -85,5 +85,5 @@ def explained(error: OSError) -> str:
 
 
 def excerpts(texts: Sequence[str]) -> str:
-    """The texts of one example, cut to share a line."""
+    """Quote the texts of one example, cut to share a line."""
     return "  ".join(excerpt(text, 80 // len(texts)) for text in texts)

@@ -25,12 +25,12 @@ LOCK = ".lock"  # in a folder that a process is training in
 
 
 def user_path(name: str | Path) -> Path:
-    """With ~ as the home folder. `Path.expanduser` would raise on a file called ~draft.csv."""
+    """Expand ~ to the home folder. `Path.expanduser` would raise on a file called ~draft.csv."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def cache_folder() -> Path:
-    """For what can be made or fetched again."""
+    """Return the folder for what can be made or fetched again."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "nlm_jax"
     return user_path(os.environ.get("NLM_CACHE") or usual)
 
@@ -51,7 +51,7 @@ def _make_private(path: Path) -> None:
 def cached_folder(
     kind: str, name: str, is_whole: Callable[[Path], bool], write: Callable[[Path], None]
 ) -> Path:
-    """A folder in the cache, which one process writes if it is not there."""
+    """Return a folder in the cache, which one process writes if it is not there."""
     if is_whole(folder := cache_folder() / kind / name):
         with suppress(OSError):  # An earlier release left it open, and it may be read-only now.
             private_cache(kind)
@@ -73,7 +73,7 @@ def cached_folder(
 
 
 def remembered(paths: Sequence[Path], key: object, work_out: Callable[[], Any]) -> Any:
-    """What has been worked out from some files, as JSON in the cache, until one of them changes."""
+    """Return what `work_out` finds in some files, cached as JSON until one of them changes."""
 
     def stamps() -> list[tuple[Any, ...]]:
         # Unlike the time of the last write, that of the last change cannot be set back.
@@ -128,7 +128,7 @@ def _draft_of(path: Path) -> Path:
 
 
 def is_an_output(path: Path) -> bool:
-    """Whether a file is still as a command wrote it. One that was moved is being kept."""
+    """Tell whether a file is still as a command wrote it. One that was moved is being kept."""
     receipt = _receipt(path)
     return receipt.is_file() and receipt.read_bytes() == _digest(path)
 
@@ -149,13 +149,13 @@ def _digest(path: Path) -> bytes:
 
 
 def remove_drafts(path: Path) -> None:
-    """Those that a killed process has left. The caller holds a lock that keeps writers out."""
+    """Remove the drafts that a killed process left. The caller's lock keeps writers out."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.*{UNFINISHED}"):
         remove(draft)
 
 
 def remove(path: Path) -> None:
-    """A folder loses its name first, so that a kill cannot leave half of it there."""
+    """Remove a file or folder. A folder is renamed first, so a kill cannot leave half of it."""
     if path.is_dir():
         shutil.rmtree(path if path.suffix == UNFINISHED else path.rename(_draft_of(path)))
     else:
@@ -168,7 +168,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a NaN or an infinity, which JSON cannot hold, becomes null."""
+    """Return strict JSON, in which a NaN or an infinity becomes null."""
     text = json.dumps(_finite(value), indent=indent, ensure_ascii=False)
     # JSON lets these control characters stand, but a terminal would obey them.
     return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)

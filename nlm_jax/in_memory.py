@@ -14,7 +14,7 @@ _tables: ContextVar[Mapping[str, Any]] = ContextVar("tables")
 
 
 def is_table(data: object) -> bool:
-    """A DataFrame, an Arrow table, a datasets.Dataset, a dict of lists or a list of dicts."""
+    """Recognise a DataFrame, Arrow table, datasets.Dataset, dict of lists or list of dicts."""
     if isinstance(data, list | tuple):
         return bool(data) and isinstance(data[0], Mapping)
     return isinstance(data, Mapping) or hasattr(data, "columns") or hasattr(data, "column_names")

@@ -16,7 +16,8 @@ from scipy.cluster.hierarchy import DisjointSet
 from nlm_jax.config.run import FOLDS
 from nlm_jax.tokenizers.scripts import PUNCTUATION
 
-RUN, BITS = 4, 22  # a run of characters is hashed to so many bits
+RUN = 4  # characters
+BITS = 22  # of a run's hash
 LONGEST = 4000  # characters that are compared, which is more than an encoder usually reads
 RARE = 5  # rows. A run that is in fewer, as a ticket's number is, weighs no more for that.
 HASHES, FEWEST_AGREEING = 24, 3
@@ -55,16 +56,16 @@ def grouped(
 def similar_pairs(texts: Sequence[str]) -> Pairs:
     """Return enough pairs to link all near-copies, with the most similar first."""
     parts = [_runs_in(texts[at : at + AT_ONCE]) for at in range(0, len(texts), AT_ONCE)]
-    runs = scipy.sparse.vstack(parts, format="csr")
-    rows_with = np.maximum(np.bincount(runs.indices, minlength=1 << BITS), RARE)
+    runs = _without_empty_columns(scipy.sparse.vstack(parts, format="csr"))
+    rows_with = np.maximum(np.bincount(runs.indices), RARE)
     # A run's share of a squared norm is the square of its TF-IDF weight, here squared once more.
     weights = (np.log1p(len(texts) / rows_with) ** 4).astype(np.float32)
-    pairs, totals = _proposed(runs, weights), runs @ weights
+    pairs = _proposed(runs, weights)
     chunks = np.array_split(pairs, 1 + len(pairs) // AT_ONCE)
     shared = np.concatenate(
         [runs[some[:, 0]].multiply(runs[some[:, 1]]) @ weights for some in chunks]
     )
-    shares = np.sort(shared[:, None] / totals[pairs], axis=1)
+    shares = np.sort(shared[:, None] / (runs @ weights)[pairs], axis=1)
     cosines = np.sqrt(shares.prod(1))
     is_near = (cosines >= ALIKE) | ((shares[:, 1] >= QUOTED) & (shares[:, 0] >= QUOTING))
     return pairs[is_near][np.argsort(-cosines[is_near], kind="stable")]
@@ -88,15 +89,21 @@ def _runs_in(texts: Sequence[str]) -> scipy.sparse.csr_array:
     return runs
 
 
+def _without_empty_columns(runs: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+    is_used = np.zeros(1 << BITS, bool)
+    is_used[runs.indices] = True
+    used = np.flatnonzero(is_used)
+    numbers = np.empty(1 << BITS, np.int32)
+    numbers[used] = np.arange(len(used))
+    return scipy.sparse.csr_array((runs.data, numbers[runs.indices], runs.indptr))
+
+
 def _proposed(runs: scipy.sparse.csr_array, weights: Float[np.ndarray, " runs"]) -> Pairs:
-    """Each hash is a race, which a run wins as often as its weight says. Similar rows tie."""
-    used = np.flatnonzero(np.bincount(runs.indices))
-    columns = np.zeros(len(weights), np.int32)
-    columns[used] = range(len(used))
-    columns, generator = columns[runs.indices], np.random.RandomState(0)
-    times = (generator.exponential(size=len(used)) / weights[used] for _ in range(HASHES))
+    """Pair the rows that tie in several races, each won by a run as often as its weight says."""
+    generator = np.random.RandomState(0)
+    times = (generator.exponential(size=len(weights)) / weights for _ in range(HASHES))
     winners = np.stack(
-        [np.minimum.reduceat(t.astype(np.float32)[columns], runs.indptr[:-1]) for t in times]
+        [np.minimum.reduceat(t.astype(np.float32)[runs.indices], runs.indptr[:-1]) for t in times]
     )
     found = []
     for winner, tie_break in zip(winners, np.roll(winners, 1, axis=0), strict=True):

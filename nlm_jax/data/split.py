@@ -12,12 +12,13 @@ SPLIT_SEED = 0  # not the run's, so that runs with different seeds are scored on
 def stratified_split(
     keys: Sequence[Hashable], strata: Sequence[Hashable], share: float
 ) -> Bool[np.ndarray, " rows"]:
-    """Which rows to hold out: `share` of each stratum, at least one row, and never all.
+    """Choose the rows to hold out: `share` of each stratum, at least one row, and never all.
 
     Rows with equal `keys` are copies.
     """
     generator = np.random.RandomState(SPLIT_SEED)  # whose stream no NumPy release will change
-    held_out, left = np.zeros(len(keys), bool), Counter(strata)
+    held_out = np.zeros(len(keys), bool)
+    left = Counter(strata)
     for members in _copies_by_stratum(keys, strata):
         wanted = max(1, round(share * sum(map(len, members))))
         for member in generator.permutation(len(members)):
@@ -34,9 +35,10 @@ def stratified_split(
 def stratified_folds(
     keys: Sequence[Hashable], strata: Sequence[Hashable], folds: int
 ) -> Int[np.ndarray, " rows"]:
-    """Each row's fold. The folds have like sizes, and like shares of each stratum."""
+    """Return each row's fold. The folds have like sizes, and like shares of each stratum."""
     generator = np.random.RandomState(SPLIT_SEED)
-    fold_of, sizes = np.zeros(len(keys), int), np.zeros(folds, int)
+    fold_of = np.zeros(len(keys), int)
+    sizes = np.zeros(folds, int)
     for members in _copies_by_stratum(keys, strata):
         of_stratum = np.zeros(folds, int)
         for member in generator.permutation(len(members)):

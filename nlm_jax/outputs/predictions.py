@@ -30,7 +30,7 @@ Result = tuple[Input, dict[str, Any]]
 
 
 def write_predictions(path: Path, results: Iterable[Result], count: int) -> None:
-    """JSON holds the predictions alone. A table holds the input's columns, then the predictions."""
+    """Write the predictions alone as JSON, or after the input's columns in a table."""
     suffix = path.suffix.lower()
     if suffix == ".xlsx" and count >= MOST_ROWS:
         raise NlmError(f"{count:,} rows are more than {path} can hold.\nWrite .csv instead.")
@@ -47,7 +47,7 @@ def write_predictions(path: Path, results: Iterable[Result], count: int) -> None
 
 
 def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    """For a spreadsheet, which must not take a text in it for a formula."""
+    """Write rows for a spreadsheet, which must not take a text in them for a formula."""
     with atomically(path) as draft:
         if (suffix := path.suffix.lower()) not in DELIMITERS:
             _write_workbook(draft, map(list, rows))
@@ -59,7 +59,7 @@ def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> None:
 
 
 def _write_matrix(path: Path, results: Iterable[Result]) -> None:
-    """A blank line gets a row of zeros. The header is written again once the rows are counted."""
+    """Write embeddings, with zeros for a blank line, and then the header again with the count."""
     header: dict[str, Any] = {"descr": "<f4", "fortran_order": False, "shape": (0, 0)}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
@@ -87,16 +87,19 @@ def _lines(results: Iterable[Result]) -> Iterator[str]:
 
 
 def _after_blank_lines(results: Iterable[Result]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each result, and the blank lines before it in a plain file, so the two can be parallel."""
+    """Yield each result with the blank lines before it in a plain file, to keep both parallel."""
     path, last = "", 0
     for (_, table, row), prediction in results:
         is_plain = not table.named and len(table.columns) == 1
-        yield (row.line - last * (table.path == path) - 1) * is_plain, prediction
-        path, last = table.path, row.line + verbatim(row.cells[0]).count("\n")
+        if table.path != path:
+            last = 0
+        yield row.line - last - 1 if is_plain else 0, prediction
+        path = table.path
+        last = row.line + verbatim(row.cells[0]).count("\n")
 
 
 def _table_rows(results: Iterable[Result], scratch: Path) -> Iterator[list[Any]]:
-    """The header, then the rows. They wait on disk, since the last may bring a new column."""
+    """Yield the header, then the rows. They wait on disk, as the last may bring a new column."""
     theirs, ours = dict[Any, None](), dict[Any, None]()
     with TemporaryFile(dir=scratch) as waiting:
         for (_, table, row), prediction in results:
@@ -112,14 +115,14 @@ def _table_rows(results: Iterable[Result], scratch: Path) -> Iterator[list[Any]]
 
 
 def _in_places(cells: dict[Any, Any], columns: dict[Any, Any]) -> list[Any]:
-    """Under the columns so far, which gain those that are new."""
+    """Put cells under the columns so far, which gain those that are new."""
     columns |= dict.fromkeys(cells)
     return [cells.get(column, "") for column in columns]
 
 
 @lru_cache(maxsize=1)
 def _column_keys(names: tuple[str, ...]) -> list[tuple[str, int]]:
-    """Each column's name and how often it came before, which keeps namesakes apart."""
+    """Pair each column's name with how often it came before, which keeps namesakes apart."""
     return [(name, names[:index].count(name)) for index, name in enumerate(names)]
 
 
@@ -133,7 +136,7 @@ def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_text(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running a text as a formula."""
+    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
     if not isinstance(cell, str) or not re.match(FORMULA, cell):
         return cell
     # With a plus or a space it may be a telephone number.
@@ -142,10 +145,11 @@ def _as_text(cell: Any) -> Any:
 
 
 def _write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    """A text is stored as one, so it is never run as a formula."""
+    """Write a workbook that stores each text as one, so it is never run as a formula."""
     import openpyxl  # slow to import
 
-    sheet = (book := openpyxl.Workbook(write_only=True)).create_sheet("predictions")
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("predictions")
 
     def cell(value: Any) -> Any:
         if isinstance(value, StoredCell):

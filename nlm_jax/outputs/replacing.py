@@ -34,7 +34,7 @@ def output_file(
 
 
 def _is_among(path: Path, source: str) -> bool:
-    """Whether a file is read as a part of a source, or would be once it is written."""
+    """Tell whether a file is read as a part of a source, or would be once it is written."""
     if (named := user_path(source)).is_dir():  # which holds a folder for each class
         return named.resolve() in path.resolve().parents[1:]
     if named.exists() or not path.exists():

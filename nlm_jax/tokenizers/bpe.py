@@ -51,7 +51,7 @@ def learn_merges(texts: Iterable[str], *, cross_spaces: bool = False) -> Iterato
 
 
 def merged(text: str, merges: Iterable[Merge], *, cross_spaces: bool = False) -> list[str]:
-    """The tokens of a text, after these merges in turn."""
+    """Return the tokens of a text, after these merges in turn."""
     words = [list(word) for word in ([text] if cross_spaces else re.findall(WORD, text))]
     for merge, tokens in itertools.product(merges, words):
         for at, _ in enumerate(tokens):
@@ -80,7 +80,7 @@ class _Corpus:
             self._count(at)
 
     def rank(self, pair: Pair) -> tuple[int, int, Pair]:
-        """Least for the commonest pair, and among those for the earliest."""
+        """Return a key that is least for the commonest pair, and among those for the earliest."""
         return -self.counts[pair], min(self.places[pair]), pair
 
     def merge(self, pair: Pair) -> set[Pair]:

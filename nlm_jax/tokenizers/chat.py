@@ -16,7 +16,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nlm_jax.errors import NlmError
-from nlm_jax.tokenizers.classes import token_named
+from nlm_jax.tokenizers.classes import named_tokens, token_named
 
 Messages = Sequence[Mapping[str, Any]]
 OPTIONS = "template inputs"  # under which a config holds a conversation's tools and the like
@@ -26,14 +26,13 @@ OPENS, CLOSES = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's own us
 def render_chat(
     config: dict[str, Any], messages: Messages, reply: bool, marks: tuple[str, str] = ("", "")
 ) -> str:
-    """The `marks` go around whatever the template tags as the assistant's."""
+    """Lay out a conversation. The `marks` go around what the template tags as the assistant's."""
     template = config.get("chat_template")
     if isinstance(template, list):  # several, by name
         template = next((t["template"] for t in template if t["name"] == "default"), None)
     if not template:
         raise NlmError("The model has no chat template.\nGive it plain text, or use a chat model.")
-    named = (k for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict))
-    specials = {name: token_named(config, name) for name in named}
+    specials = {name: token_named(config, name) for name in named_tokens(config)}
     options = {"tools": None, "documents": None} | config.get(OPTIONS, {})
     options |= {"messages": messages, "add_generation_prompt": reply}
     try:
@@ -52,9 +51,7 @@ def check_nothing_is_dropped(config: dict[str, Any], messages: Messages) -> None
     whole = render_chat(config, messages, False) if calls or options else ""
     dropped = []
     for number in calls:
-        plain = {key: value for key, value in messages[number].items() if key != "tool_calls"}
-        others = [*messages[:number], plain, *messages[number + 1 :]]
-        if render_chat(config, others, False) == whole:
+        if render_chat(config, _without_calls(messages, number), False) == whole:
             dropped.append("tool_calls")
     for name in sorted(options.keys() & {"tools", "documents"}):
         if render_chat(config | {OPTIONS: options | {name: None}}, messages, False) == whole:
@@ -66,6 +63,11 @@ def check_nothing_is_dropped(config: dict[str, Any], messages: Messages) -> None
         )
 
 
+def _without_calls(messages: Messages, number: int, **changes: str) -> Messages:
+    plain = {key: value for key, value in messages[number].items() if key != "tool_calls"}
+    return [*messages[:number], plain | changes, *messages[number + 1 :]]
+
+
 def unlearned_spans(config: dict[str, Any], messages: Messages, reply_end: str) -> list[range]:
     """Return the characters of the replies that have a `weight` of 0."""
     numbers = [number for number, message in enumerate(messages) if message.get("weight") == 0]
@@ -74,7 +76,7 @@ def unlearned_spans(config: dict[str, Any], messages: Messages, reply_end: str) 
 
 
 def assistant_spans(config: dict[str, Any], messages: Messages, reply_end: str) -> list[range]:
-    """The characters of the laid-out conversation that the assistant has written, to be learned.
+    """Return the characters of the laid-out conversation that are the assistant's, to learn.
 
     Without {% generation %} tags, a reply is all that it adds to the prompt that asks for it.
     """
@@ -100,8 +102,7 @@ def _reply(
         if whole.startswith(so_far) and so_far.startswith(prompt):
             return range(len(prompt), len(so_far))
     # Qwen3, Mistral and others lay out a turn differently once more turns follow it.
-    marked = {key: value for key, value in messages[number].items() if key != "tool_calls"}
-    stand_in = [*messages[:number], marked | {"content": OPENS}, *messages[number + 1 :]]
+    stand_in = _without_calls(messages, number, content=OPENS)
     head, found, tail = render_chat(config, stand_in, False).partition(OPENS)
     if not (found and whole.endswith(tail)):
         raise NlmError(
@@ -126,7 +127,7 @@ class _Generation(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **how: Any) -> str:
-    """Jinja's own filter would escape the text for HTML."""
+    """Write JSON as it is, since Jinja's own filter would escape the text for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **how)
 
 

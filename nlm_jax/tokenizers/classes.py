@@ -3,7 +3,7 @@
 Those classes rebuild some steps from that file, whatever tokenizer.json says of them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -11,6 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 Config = dict[str, Any]
 GENERIC = "PreTrainedTokenizerFast"
 WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
+WITHOUT_TYPES = ["input_ids", "attention_mask"]
 # The pattern that Qwen's vocabulary was learned with. Unlike GPT-2's, it keeps each digit apart.
 QWENS_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -26,9 +27,14 @@ class TokenizerClass(NamedTuple):
 
 
 def token_named(config: Config, name: str) -> str | None:
-    """The text of a special token, such as `eos_token`."""
+    """Return the text of a special token, such as `eos_token`."""
     token = config.get(name)
     return token["content"] if isinstance(token, dict) else token
+
+
+def named_tokens(config: Config) -> Config:
+    """Return the fields that name special tokens, each as a text or an object."""
+    return {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict)}
 
 
 def _bert(backend: Tokenizer, config: Config) -> None:
@@ -39,12 +45,12 @@ def _bert(backend: Tokenizer, config: Config) -> None:
 
 
 def _byte_level(backend: Tokenizer, config: Config) -> None:
-    for step in _steps(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+    for step in steps_of(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         step.add_prefix_space = bool(config.get("add_prefix_space"))
 
 
 def _xlm_roberta(backend: Tokenizer, config: Config) -> None:
-    for step in _steps(backend.pre_tokenizer, pre_tokenizers.Metaspace):
+    for step in steps_of(backend.pre_tokenizer, pre_tokenizers.Metaspace):
         step.prepend_scheme = "always" if config.get("add_prefix_space", True) else "never"
 
 
@@ -56,7 +62,9 @@ def _llama(backend: Tokenizer, config: Config) -> None:
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * has_prefix)
+    if has_prefix:
+        steps.append(decoders.Strip(" ", left=1))
+    backend.decoder = decoders.Sequence(steps)
 
 
 def _qwen(backend: Tokenizer, config: Config) -> None:
@@ -64,29 +72,30 @@ def _qwen(backend: Tokenizer, config: Config) -> None:
         return
     in_bytes = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=False)
     words = pre_tokenizers.Split(Regex(QWENS_WORDS), "isolated")
-    backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
+    backend.normalizer = normalizers.NFC()
+    backend.decoder = decoders.ByteLevel()
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, in_bytes])
 
 
 def _deberta(backend: Tokenizer, config: Config) -> None:
-    steps = _steps(backend.normalizer, normalizers.Precompiled)
     end = normalizers.Strip(left=False, right=True)
-    if table := next(steps, None):
-        cleaning = [table, end, normalizers.Replace(Regex(" {2,}"), " ")]
+    if tables := steps_of(backend.normalizer, normalizers.Precompiled):
+        cleaning = [tables[0], end, normalizers.Replace(Regex(" {2,}"), " ")]
     else:
         cleaning = [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), end]
-    lower = [normalizers.Lowercase()] * bool(config.get("do_lower_case"))
+    lower = [normalizers.Lowercase()] if config.get("do_lower_case") else []
     backend.normalizer = normalizers.Sequence([*lower, *cleaning])
-    marks = [pre_tokenizers.Punctuation("isolated")] * bool(config.get("split_by_punct"))
+    marks = [pre_tokenizers.Punctuation("isolated")] if config.get("split_by_punct") else []
     scheme = "always" if config.get("add_prefix_space", True) else "first"
     spaces = pre_tokenizers.Metaspace(prepend_scheme=scheme)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*marks, spaces])
 
 
-def _steps(stage: Any, kind: type) -> Iterator[Any]:
+def steps_of(stage: Any, kind: type = object) -> list[Any]:
+    """Return a stage's steps of this kind. The library loses those of a sequence within another."""
     is_sequence = isinstance(stage, pre_tokenizers.Sequence | normalizers.Sequence)
     steps: Any = stage if is_sequence else [stage]
-    return (step for step in steps if isinstance(step, kind))
+    return [step for step in steps if step is not None and isinstance(step, kind)]
 
 
 def _tokens(**tokens: str) -> Config:
@@ -154,7 +163,7 @@ def follow_class(backend: Tokenizer, config: Config) -> None:
 
 
 def template(before: list[Any], after: list[Any]) -> processors.TemplateProcessing:
-    """Each token is its text and its id."""
+    """Build the step that puts tokens around a text. Each token is its text and its id."""
     opening, closing = ([token for token, _ in tokens] for tokens in (before, after))
     return processors.TemplateProcessing(
         single=[*opening, "$A", *closing],

@@ -33,5 +33,5 @@ class Encoded:
 
     @cached_property
     def offsets(self) -> Int[np.ndarray, " examples"]:
-        """Where each example begins in `ids` and `types`."""
+        """Return where each example begins in `ids` and `types`."""
         return np.cumsum(self.lengths) - self.lengths

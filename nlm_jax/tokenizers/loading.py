@@ -32,7 +32,7 @@ FILES = (
     "target.spm",
 )
 UNREACHABLE = -1e9  # the score of a piece that only the other language's model has
-# Beside these, a key that ends in _token or _tokens is followed, and one in _file has no effect.
+KNOWN_ENDINGS = ("_token", "_tokens", "_file")  # The last has no effect.
 FOLLOWED = """
     add_prefix_space added_tokens_decoder chat_template clean_up_tokenization_spaces do_lower_case
     legacy max_len model_input_names model_max_length strip_accents tokenize_chinese_chars
@@ -55,12 +55,11 @@ def stated_config(folder: Path) -> Config:
 
 
 def whole_config(folder: Path) -> Config:
-    """With what only the class, special_tokens_map.json or the model's config.json says."""
-    config, model = stated_config(folder), _json_in(folder, "config.json")
+    """Return the config, with what only its class, special_tokens_map.json or config.json says."""
+    config = stated_config(folder)
+    model = _json_in(folder, "config.json")
     known = FOLLOWED.split() + NO_EFFECT.split()
-    unknown = [
-        k for k in config if k not in known and not k.endswith(("_token", "_tokens", "_file"))
-    ]
+    unknown = [key for key in config if key not in known and not key.endswith(KNOWN_ENDINGS)]
     stated = config.get("tokenizer_class") or model.get("tokenizer_class")
     model_type = str(model.get("model_type"))
     config["tokenizer_class"] = (
@@ -103,7 +102,7 @@ def _json_in(folder: Path, name: str) -> Config:
 def load_backend(
     folder: Path, config: Config, *, as_stored: bool = False, for_targets: bool = False
 ) -> tokenizers.Tokenizer:
-    """With `as_stored`, the config changes nothing in a tokenizer.json."""
+    """Load a folder's tokenizer. With `as_stored`, the config leaves tokenizer.json as it is."""
     load: Callable[[Path], tokenizers.Tokenizer]
     if for_targets:
         name, load = "target.spm", _from_marian
@@ -140,27 +139,35 @@ def load_backend(
 
 
 def _from_wordpiece_vocabulary(path: Path) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(path)))
-    backend.normalizer, backend.decoder = normalizers.BertNormalizer(), decoders.WordPiece()
+    return wordpiece_backend(models.WordPiece.from_file(str(path)))
+
+
+def wordpiece_backend(model: models.WordPiece) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer()
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
     return backend
 
 
 def _from_bpe_merges(path: Path) -> tokenizers.Tokenizer:
-    merges = path.with_name("merges.txt")
-    backend = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(merges)))
+    return byte_backend(models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
+
+
+def byte_backend(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     return backend
 
 
 def _finish(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> None:
-    """A bare vocabulary has only the config to say what goes around a text."""
+    """Give a bare vocabulary the special tokens and the frame that its config names."""
     if isinstance(backend.model, models.WordPiece):
         backend.model.unk_token = token_named(config, "unk_token") or "[UNK]"
     _add_tokens(backend, folder, config)
-    named = [(n, token_named(config, f"{n}_token") or "") for n in ("bos", "eos")]
-    frame = ([(t, backend.token_to_id(t))] * bool(config.get(f"add_{n}_token")) for n, t in named)
+    named = [(name, token_named(config, name) or "") for name in ("bos_token", "eos_token")]
+    frame = ([(t, backend.token_to_id(t))] if config.get(f"add_{n}") else [] for n, t in named)
     backend.post_processor = classes.template(*frame)
     classes.follow_class(backend, config)
 
@@ -179,7 +186,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> 
         older = _json_in(folder, "added_tokens.json")
         backend.add_tokens([*filter(is_new, map(token_of, sorted(older, key=older.__getitem__)))])
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    named = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict)}
+    named = classes.named_tokens(config)
     if config["tokenizer_class"] == classes.GENERIC:  # Ours is ordinary, so that decoding shows it.
         named.pop("unk_token", None)
     usual = (classes.class_of(config) or classes.TokenizerClass({})).defaults.values()
@@ -200,10 +207,12 @@ def _from_spm(path: Path) -> tokenizers.Tokenizer:
 
 
 def _from_marian(path: Path) -> tokenizers.Tokenizer:
-    """Each language has a model that splits its text, and vocab.json numbers the pieces of both."""
-    model, ids = _unigram_model(path), read_json(path.with_name("vocab.json"))
+    """Load one language's model, with the ids that vocab.json gives the pieces of both."""
+    model = _unigram_model(path)
+    ids = read_json(path.with_name("vocab.json"))
     scores = {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
-    pieces, rarest = sorted(ids, key=ids.__getitem__), min(scores.values())
+    pieces = sorted(ids, key=ids.__getitem__)
+    rarest = min(scores.values())
     if [ids[piece] for piece in pieces] != list(range(len(ids))):
         raise ValueError("the ids of vocab.json do not count from 0")
     # A character that only the other language has is still found in the vocabulary.
@@ -230,5 +239,6 @@ def _unigram_backend(
     if table := model.normalizer_spec.precompiled_charsmap:
         backend.normalizer = normalizers.Precompiled(table)
     steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.Metaspace()
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    backend.decoder = decoders.Metaspace()
     return backend

@@ -25,16 +25,20 @@ class Located(NamedTuple):
 
 
 def locate(encoding: tokenizers.Encoding, texts: tuple[str, ...], closing: int) -> Located:
-    """`closing` special tokens follow the last text."""
-    text, ids = texts[-1], encoding.ids
+    """Find the places of the last text's tokens, which `closing` special tokens follow."""
+    text = texts[-1]
+    ids = encoding.ids
     end = len(ids) - closing
     first = end - encoding.sequence_ids.count(len(texts) - 1)
-    spans, begins, last_stop, last_word = [], [], 0, None
-    words, tokens = [*encoding.word_ids[first:end], None, None], encoding.tokens[first:end]
+    spans, begins = [], []
+    last_stop, last_word = 0, None
+    words = [*encoding.word_ids[first:end], None, None]
+    tokens = encoding.tokens[first:end]
     for at, (start, stop) in enumerate(encoding.offsets[first:end]):
         # SentencePiece's lone space gets the next letter's place. It stands for a word, but not
         # for the first of a run of words that has no spaces.
-        word, is_run = words[at], words[at + 2] == words[at] and _is_unspaced(text[start:stop])
+        word = words[at]
+        is_run = words[at + 2] == word and _is_unspaced(text[start:stop])
         piece = "" if tokens[at] == "\u2581" and is_run else text[start:stop]
         start += len(piece) - len(piece.lstrip())
         stop = start + len(piece.strip())
@@ -56,7 +60,7 @@ def locate(encoding: tokenizers.Encoding, texts: tuple[str, ...], closing: int) 
 
 
 def as_written(tokens: Located, text: str) -> Located:
-    """The tokens of a text whose accents were composed for them, with their places in the text."""
+    """Move the tokens' places from the text with composed accents to the text as it is."""
     if unicodedata.is_normalized("NFC", text):
         return tokens
     places, start = [], 0  # for each composed character, where it begins
@@ -75,7 +79,7 @@ def _is_inside_word(text: str, at: int) -> bool:
 
 
 def _is_letter(character: str) -> bool:
-    """In a script that is written without spaces, any token may begin a word."""
+    """Recognise a letter of a script with spaces. In the others, any token may begin a word."""
     is_wide = unicodedata.east_asian_width(character) == "W"
     return unicodedata.category(character)[0] in "LMN" and not (is_wide or _is_unspaced(character))
 

@@ -12,7 +12,7 @@ _BOUNDARIES = [
 
 
 def parts(text: str, size: int) -> Iterator[str]:
-    """Parts of at most `size` characters, cut between words wherever there are any."""
+    """Yield parts of at most `size` characters, cut between words wherever there are any."""
     start = 0
     while len(text) - start > size:
         found = (boundary.match(text, start, start + size) for boundary in _BOUNDARIES)

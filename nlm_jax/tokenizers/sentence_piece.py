@@ -54,7 +54,7 @@ def train_processor(texts: Iterable[str], vocab_size: int, algorithm: Algorithm)
 
 
 def converted(processor: Any, algorithm: Algorithm) -> tokenizers.Tokenizer:
-    """The same pieces with real spaces in them, so that a text may hold the space's sign too."""
+    """Convert the pieces to hold real spaces, so that a text may hold the space's sign too."""
     pieces = [processor.id_to_piece(index).replace(SPACE, " ") for index in range(len(processor))]
     model: Any
     if algorithm == "unigram":
@@ -78,7 +78,7 @@ def converted(processor: Any, algorithm: Algorithm) -> tokenizers.Tokenizer:
 
 
 def _merges(pieces: Sequence[str]) -> list[tuple[str, str]]:
-    """The library joins any two neighbours that spell a piece, and earlier pieces first."""
+    """List the library's merges: any two neighbours that spell a piece, earlier pieces first."""
     known = set(pieces)
     halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
     return [(left, right) for left, right in halves if left in known and right in known]

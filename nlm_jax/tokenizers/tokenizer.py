@@ -28,7 +28,14 @@ from nlm_jax.tokenizers.chat import (
     render_chat,
     unlearned_spans,
 )
-from nlm_jax.tokenizers.classes import GENERIC, WITH_TYPES, template, token_named
+from nlm_jax.tokenizers.classes import (
+    GENERIC,
+    WITH_TYPES,
+    WITHOUT_TYPES,
+    steps_of,
+    template,
+    token_named,
+)
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
 from nlm_jax.tokenizers.located import Located, as_written, compose, locate
@@ -53,7 +60,7 @@ def _from_bytes(token: str) -> str:
 
 
 def _with_whole_characters(tokens: list[str]) -> list[str]:
-    """The library would replace a whole run of byte tokens for one broken character in it."""
+    """Mend broken characters, for one of which the library would replace a whole run of bytes."""
     mended = []
     for are_bytes, run in itertools.groupby(tokens, lambda token: bool(_BYTE.fullmatch(token))):
         if are_bytes:
@@ -62,12 +69,6 @@ def _with_whole_characters(tokens: list[str]) -> list[str]:
         else:
             mended += run
     return mended
-
-
-def _steps_of(part: Any) -> list[Any]:
-    """The library would lose the steps of a sequence within another."""
-    is_sequence = isinstance(part, normalizers.Sequence | pre_tokenizers.Sequence)
-    return [] if part is None else list(part) if is_sequence else [part]
 
 
 class Tokenizer:
@@ -95,7 +96,7 @@ class Tokenizer:
 
     @cached_property
     def for_targets(self) -> "Tokenizer":
-        """The tokenizer for target texts, which is this one except in a Marian model.
+        """Return the tokenizer for target texts, which is this one except in a Marian model.
 
         Marian splits its target language with a second SentencePiece model, into the same
         vocabulary.
@@ -106,7 +107,7 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
-        """The number of tokens in the vocabulary, including the special tokens."""
+        """Return the number of tokens in the vocabulary, including the special tokens."""
         return int(self._backend.get_vocab_size())
 
     def encode(self, text: str, pair: str | None = None) -> list[int]:
@@ -136,29 +137,31 @@ class Tokenizer:
         encoded = self.encode_all(examples, max_length or self.max_length or 2**31)
         is_token = np.arange(encoded.lengths.max(initial=0)) < encoded.lengths[:, None]
         ids, types = np.zeros((2, *is_token.shape), np.int32)
-        ids[is_token], types[is_token] = encoded.ids, encoded.types * self.gives_token_types
+        ids[is_token] = encoded.ids
+        if self.gives_token_types:
+            types[is_token] = encoded.types
         arrays = {"ids": ids, "segments": is_token.astype(np.int32)}
         return arrays if pairs is None else arrays | {"types": types}
 
     @property
     def max_length(self) -> int | None:
-        """The maximum input length that the tokenizer's config states, or `None`."""
+        """Return the maximum input length that the tokenizer's config states, or `None`."""
         stated = self._config.get("model_max_length", self._config.get("max_len"))
         return int(stated) if isinstance(stated, int | float) and 0 < stated < 2**31 else None
 
     @property
     def truncation_side(self) -> str:
-        """The side from which a long text loses tokens, "right" or "left"."""
+        """Return the side from which a long text loses tokens, "right" or "left"."""
         return str(self._config.get("truncation_side", "right"))
 
     @property
     def gives_token_types(self) -> bool:
-        """Whether the model takes token types, which tell the two texts of a pair apart."""
+        """Tell whether the model takes token types, which tell the two texts of a pair apart."""
         return "token_type_ids" in self._config.get("model_input_names", ())
 
     @property
     def unsettled_characters(self) -> int:
-        """The number of characters at the end of a decoded text that a later token can change."""
+        """Count the characters at the end of a decoded text that a later token can change."""
         is_bpe = isinstance(self._backend.model, tokenizers.models.BPE)
         cleans = self._config.get("clean_up_tokenization_spaces") and not is_bpe
         return max(map(len, _LOOSE)) if cleans else 0
@@ -209,8 +212,8 @@ class Tokenizer:
         config = self._config | {OPTIONS: options}
         reply_end = "" if self.reply_end_id is None else self.tokens([self.reply_end_id])[0]
         find = unlearned_spans if loss_on == "all" else assistant_spans
-        text, spans = render_chat(config, messages, False), find(config, messages, reply_end)
-        mask = self.encode_marking(text, spans)[1]
+        text = render_chat(config, messages, False)
+        mask = self.encode_marking(text, find(config, messages, reply_end))[1]
         return ~mask if loss_on == "all" else mask
 
     def encode_marking(
@@ -226,44 +229,44 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        """Whether the tokenizer has a chat template."""
+        """Tell whether the tokenizer has a chat template."""
         return bool(self._config.get("chat_template"))
 
     @cached_property
     def reply_end_id(self) -> int | None:
-        """The id of the special token with which the chat template ends a reply, or `None`."""
+        """Return the id of the special token that ends a reply in the chat template, or `None`."""
         messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "REPLY"}]
         (after,) = self.encode_bare([self.chat(messages, reply=False).rpartition("REPLY")[2]])
         return next((index for index in after if index in self.special_ids), None)
 
     @property
     def start_id(self) -> int | None:
-        """The id of the start token (BOS or CLS), or `None`."""
+        """Return the id of the start token (BOS or CLS), or `None`."""
         return self._special_id("bos_token", "cls_token", usual=("<s>", "[CLS]", "<|endoftext|>"))
 
     @property
     def end_id(self) -> int | None:
-        """The id of the end token (EOS or SEP), or `None`."""
+        """Return the id of the end token (EOS or SEP), or `None`."""
         return self._special_id("eos_token", "sep_token", usual=("</s>", "[SEP]", "<|endoftext|>"))
 
     @property
     def padding_id(self) -> int | None:
-        """The id of the padding token, or `None`."""
+        """Return the id of the padding token, or `None`."""
         return self._special_id("pad_token", usual=("<pad>", "[PAD]"))
 
     @property
     def unknown_id(self) -> int | None:
-        """The id of the unknown token, or `None`."""
+        """Return the id of the unknown token, or `None`."""
         return self._special_id("unk_token", usual=("<unk>", "[UNK]"))
 
     @property
     def mask_id(self) -> int | None:
-        """The id of the mask token, or `None`."""
+        """Return the id of the mask token, or `None`."""
         return self._special_id("mask_token", usual=("[MASK]", "<mask>"))
 
     @cached_property
     def special_ids(self) -> list[int]:
-        """The ids of all the special tokens, in ascending order."""
+        """Return the ids of all the special tokens, in ascending order."""
         added = self._backend.get_added_tokens_decoder()
         return sorted(index for index, token in added.items() if token.special)
 
@@ -277,7 +280,7 @@ class Tokenizer:
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
-        """The ids of the special tokens that `encode` puts before a text, and of those after it."""
+        """Return the ids of the special tokens that `encode` puts before a text, and after it."""
         encoding = self._backend.encode("a")
         added = encoding.special_tokens_mask
         first, last = added.index(0), len(added) - added[::-1].index(0)
@@ -285,22 +288,22 @@ class Tokenizer:
 
     @cached_property
     def separators(self) -> list[int]:
-        """The ids of the special tokens between the two texts of a pair."""
-        encoding, (before, after) = self._backend.encode("a", "a"), self.frame
+        """Return the ids of the special tokens between the two texts of a pair."""
+        encoding = self._backend.encode("a", "a")
+        before, after = self.frame
         added = np.array(encoding.ids)[np.array(encoding.special_tokens_mask, bool)].tolist()
         return list(added[len(before) : len(added) - len(after)])
 
     def with_padding(self, index: int) -> "Tokenizer":
         """Return a copy whose config makes the token with id `index` the padding token."""
-        return Tokenizer(
-            self._backend, self._config | {"pad_token": self.tokens([index])[0]}, self._folder
-        )
+        config = self._config | {"pad_token": self.tokens([index])[0]}
+        return Tokenizer(self._backend, config, self._folder)
 
     def with_mask(self) -> "Tokenizer":
         """Return this tokenizer if it has a mask token, or else a copy with `[MASK]` added."""
         if self.mask_id is not None:
             return self
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend = self._copied_backend()
         backend.add_special_tokens([tokenizers.AddedToken("[MASK]", lstrip=True, special=True)])
         changes = {"mask_token": "[MASK]", "split_special_tokens": False}
         return Tokenizer(backend, self._config | changes)
@@ -318,15 +321,15 @@ class Tokenizer:
         self, normalizing: Sequence[Any] = (), splitting: Sequence[Any] = ()
     ) -> "Tokenizer":
         """Return a copy that runs these normalizers and pre-tokenizers before its own."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend = self._copied_backend()
         if normalizing:
-            steps = [*normalizing, *_steps_of(backend.normalizer)]
+            steps = [*normalizing, *steps_of(backend.normalizer)]
             backend.normalizer = normalizers.Sequence(steps)
         if splitting:
-            steps = [*splitting, *_steps_of(backend.pre_tokenizer)]
+            steps = [*splitting, *steps_of(backend.pre_tokenizer)]
             backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         # Transformers' class for a particular model would put that model's own steps back.
-        inputs = WITH_TYPES if self.gives_token_types else ["input_ids", "attention_mask"]
+        inputs = WITH_TYPES if self.gives_token_types else WITHOUT_TYPES
         changes = {"tokenizer_class": GENERIC, "model_input_names": inputs}
         return Tokenizer(backend, self._config | changes)
 
@@ -334,6 +337,9 @@ class Tokenizer:
         """Return a copy that no longer reads the folder that this one came from."""
         self._copy_files(folder)
         return Tokenizer(self._backend, self._config, folder)
+
+    def _copied_backend(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self._backend.to_str())
 
     def _copy_files(self, folder: Path) -> None:
         for name in FILES:
@@ -347,19 +353,15 @@ class Tokenizer:
             raise NlmError("The tokenizer has no end token.\nName one as eos_token in its config.")
         ids = self.end_id if self.start_id is None else self.start_id, self.end_id
         start, end = self.tokens(ids)
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend = self._copied_backend()
         backend.post_processor = template(
-            [(start, ids[0])] * (framing in ("start", "both")),
-            [(end, ids[1])] * (framing in ("end", "both")),
+            [(start, ids[0])] if framing in ("start", "both") else [],
+            [(end, ids[1])] if framing in ("end", "both") else [],
         )
         # Transformers' class for a particular model would put that model's own frame back.
         config = {key: value for key, value in self._config.items() if not key.startswith("add_")}
-        config |= {
-            "tokenizer_class": GENERIC,
-            "bos_token": start,
-            "eos_token": end,
-        }
-        inputs = WITH_TYPES if framing == "both" else ["input_ids", "attention_mask"]
+        config |= {"tokenizer_class": GENERIC, "bos_token": start, "eos_token": end}
+        inputs = WITH_TYPES if framing == "both" else WITHOUT_TYPES
         return Tokenizer(backend, config | {"model_input_names": inputs})
 
     def encode_bare(self, texts: Iterable[str]) -> list[list[int]]:
@@ -371,9 +373,7 @@ class Tokenizer:
         """Encode texts or pairs, truncating to `max_length`. A pair's longer text is cut first."""
         ids, types, lengths, truncated = array("i"), array("b"), array("i"), array("b")
         for start in range(0, len(examples), CHUNK):
-            chunk = [
-                self._enough_of(texts, max_length) for texts in examples[start : start + CHUNK]
-            ]
+            chunk = [self._enough_of(one, max_length) for one in examples[start : start + CHUNK]]
             inputs = [texts if len(texts) == 2 else texts[0] for texts in chunk]
             for texts, encoding in zip(chunk, self._backend.encode_batch_fast(inputs), strict=True):
                 truncated.append(len(encoding) > max_length)
@@ -409,16 +409,16 @@ class Tokenizer:
 
         The windows of a text's overflow share `overlap` tokens.
         """
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend = self._copied_backend()
         side = "right" if overlap else self.truncation_side
         backend.enable_truncation(max_length, stride=overlap, direction=side)
         padding = self.padding_id or 0
         backend.enable_padding(pad_id=padding, pad_token=self.tokens([padding])[0])
-        steps = [normalizers.Prepend(prompt)] * bool(prompt) + [
-            normalizers.Lowercase()
-        ] * lower_case
+        steps: list[Any] = [normalizers.Prepend(prompt)] if prompt else []
+        if lower_case:
+            steps.append(normalizers.Lowercase())
         if steps:
-            backend.normalizer = normalizers.Sequence([*steps, *_steps_of(backend.normalizer)])
+            backend.normalizer = normalizers.Sequence([*steps, *steps_of(backend.normalizer)])
         return str(backend.to_str())
 
     def locate_all(self, examples: Iterable[tuple[str, ...]]) -> Iterator[Located]:
@@ -446,8 +446,8 @@ class Tokenizer:
 
     @cached_property
     def _cutter(self) -> tokenizers.Tokenizer:
-        """A copy, since truncation is a state of the backend and other threads may be using it."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        """Copy the backend, since truncation is a state of it and other threads may use it."""
+        backend = self._copied_backend()
         backend.encode_special_tokens = self._backend.encode_special_tokens
         return backend
 
@@ -461,7 +461,7 @@ class Tokenizer:
         pair = self._backend.encode("The Café's 12 naïve  ideas!\n大型", "ALL of it")
         return [
             sorted(self._backend.get_vocab().items()),
-            [pair.ids, pair.type_ids * self.gives_token_types, self.truncation_side],
+            [pair.ids, pair.type_ids if self.gives_token_types else [], self.truncation_side],
             [self._backend.encode_special_tokens, self._config.get("chat_template"), self.end_id],
         ]
 

@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any
 
 import tokenizers
-from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 
 from nlm_jax import console
 from nlm_jax.arguments import refuse_table
 from nlm_jax.errors import NlmError, suggestion
 from nlm_jax.tokenizers import bpe, sentence_piece
+from nlm_jax.tokenizers.classes import GENERIC
+from nlm_jax.tokenizers.loading import byte_backend, wordpiece_backend
 from nlm_jax.tokenizers.parts import parts
 from nlm_jax.tokenizers.sentence_piece import TooSmall
 from nlm_jax.tokenizers.tokenizer import Tokenizer
@@ -72,7 +74,7 @@ def with_specials(backend: tokenizers.Tokenizer, specials: dict[str, str]) -> To
     # <unk> is left an ordinary token, so that decoding shows it.
     backend.add_special_tokens([token for token in specials.values() if token != "<unk>"])
     config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        "tokenizer_class": GENERIC,
         "split_special_tokens": specials != BERT_SPECIALS,  # a "</s>" in a text is only text
         "clean_up_tokenization_spaces": False,
     }
@@ -80,7 +82,7 @@ def with_specials(backend: tokenizers.Tokenizer, specials: dict[str, str]) -> To
 
 
 def _word(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
-    """The commonest words and punctuation marks. Decoding puts a space between any two."""
+    """Keep the commonest words and punctuation marks. Decoding puts a space between any two."""
     words = Counter(word for text in _sample(texts) for word, _ in WORDS.pre_tokenize_str(text))
     backend = tokenizers.Tokenizer(models.WordLevel(_commonest(words, vocab_size), "<unk>"))
     backend.pre_tokenizer = WORDS
@@ -98,7 +100,8 @@ def _bpe(
     texts: Iterable[str], vocab_size: int, cross_spaces: bool, trace: Trace | None
 ) -> tokenizers.Tokenizer:
     sample = _sample(texts, SAMPLE_ACROSS_SPACES if cross_spaces else SAMPLE)
-    ids, merges = numbered(sorted(set("".join(sample)))), []
+    ids = numbered(sorted(set("".join(sample))))
+    merges = []
     for merge in bpe.learn_merges(sample, cross_spaces=cross_spaces):
         if len(ids) >= vocab_size:
             break
@@ -122,10 +125,8 @@ def _sentence_piece(
 
 
 def _byte_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
-    """GPT-2's: BPE over the 256 bytes, so nothing is unknown."""
-    backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
+    """Train GPT-2's kind: BPE over the 256 bytes, so nothing is unknown."""
+    backend = byte_backend(models.BPE())
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=list(SPECIALS.values()),
@@ -137,11 +138,8 @@ def _byte_bpe(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
 
 
 def _wordpiece(texts: Iterable[str], vocab_size: int) -> tokenizers.Tokenizer:
-    """Uncased BERT's: lower case, no accents, and ## before a piece inside a word."""
-    backend = tokenizers.Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    backend.normalizer = normalizers.BertNormalizer()
-    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    backend.decoder = decoders.WordPiece()
+    """Train uncased BERT's kind: lower case, no accents, and ## before a piece inside a word."""
+    backend = wordpiece_backend(models.WordPiece(unk_token="[UNK]"))
     trainer = trainers.WordPieceTrainer(
         vocab_size=vocab_size, special_tokens=list(BERT_SPECIALS.values()), show_progress=False
     )
@@ -161,7 +159,7 @@ KINDS: dict[str, Callable[..., Any]] = {
 
 
 def _merging(ids: dict[str, int], merges: list[bpe.Pair]) -> tokenizers.Tokenizer:
-    """Splits a text into characters, and applies the merges in their order."""
+    """Build a tokenizer that splits a text into characters, and applies the merges in order."""
     backend = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token="<unk>"))
     backend.decoder = decoders.Fuse()
     return backend
@@ -177,8 +175,9 @@ def _commonest(counts: Counter[str], vocab_size: int) -> dict[str, int]:
 
 
 def _sample(texts: Iterable[str], most: int = SAMPLE) -> list[str]:
-    """The whole corpus if it has at most so many characters, else parts from all over it."""
-    draws, share, size = random.Random(0), 1.0, 0
+    """Return the whole corpus if it has at most so many characters, or parts from all over it."""
+    draws = random.Random(0)
+    share, size = 1.0, 0  # of the corpus that is kept
     kept: list[tuple[float, str]] = []
     for part in (part for text in texts for part in parts(text, 100_000)):
         if (draw := draws.random()) < share:

@@ -32,27 +32,27 @@ class Windowed:
 
     @property
     def owners(self) -> Int[np.ndarray, " windows"]:
-        """The example that each window is of."""
+        """Return the example that each window is of."""
         return np.repeat(np.arange(len(self.windows)), list(map(len, self.windows)))
 
     def central(self, example: int) -> Int[np.ndarray, " own"]:
-        """Each token's place among all tokens, in the window that gives it the most context."""
+        """Return each token's place among all, in the window that gives it the most context."""
         count = len(self.located[example].spans)
-        places, context = np.zeros(count, int), np.full(count, -1)
+        places = np.zeros(count, int)
+        context = np.full(count, -1)
         for window in self.windows[example]:
-            covered, steps = np.array(window.covered, int), np.arange(len(window.covered))
+            steps = np.arange(len(window.covered))
+            covered = window.covered.start + steps
             margins = np.minimum(steps, steps[::-1])
             better = margins > context[covered]
-            places[covered[better]], context[covered[better]] = (
-                window.at + steps[better],
-                margins[better],
-            )
+            places[covered[better]] = window.at + steps[better]
+            context[covered[better]] = margins[better]
         return places
 
     def spread(
         self, values: Sequence[Shaped[np.ndarray, " own"]], elsewhere: int
     ) -> Int[np.ndarray, " tokens"]:
-        """A value for each token of each example's last text, in every window that holds it."""
+        """Put a value for each token of each example's last text in every window that has it."""
         flat = np.full(len(self.encoded.ids), elsewhere, np.int32)
         for own_values, windows in zip(values, self.windows, strict=True):
             for window in windows:
@@ -63,11 +63,13 @@ class Windowed:
 def in_windows(
     located: Sequence[Located], max_length: int, separators: int, most_overlap: int = OVERLAP
 ) -> Windowed:
-    """Each window repeats a pair's first text, which so many `separators` follow.
+    """Cut examples into windows. Each repeats a pair's first text and its `separators`.
 
     That text is cut only where it would take more than half of a window.
     """
-    ids, types, cut, windows, start = [], [], [], list[list[Window]](), 0
+    ids, types, cut = [], [], []
+    windows: list[list[Window]] = []
+    start = 0
     for example in located:
         count = len(example.spans)
         before, after = np.arange(example.first), np.arange(example.first + count, len(example.ids))

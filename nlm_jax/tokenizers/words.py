@@ -28,7 +28,10 @@ def common_words(texts: Iterable[str], most: int, min_count: int, lowercase: boo
 
 
 def tokenizer_of(words: Iterable[str]) -> Tokenizer:
-    """It lowers a text's letters if no word has a capital. The start token keeps none empty."""
+    """Build a tokenizer of these words, which lowers a text's letters if none has a capital.
+
+    The start token keeps every text from being empty.
+    """
     ids = numbered(words)
     backend = tokenizers.Tokenizer(models.WordLevel(ids, "<unk>"))
     backend.pre_tokenizer = WORDS
@@ -38,7 +41,7 @@ def tokenizer_of(words: Iterable[str]) -> Tokenizer:
 
 
 def numerals(count: int) -> Tokenizer:
-    """For token ids whose own tokenizer is not known: the text "7 12" is the ids 7 and 12."""
+    """Build a tokenizer for ids whose own is not known: the text "7 12" is the ids 7 and 12."""
     ids = {str(number): number for number in range(count)} | {"<unk>": count}
     backend = tokenizers.Tokenizer(models.WordLevel(ids, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -37,14 +37,15 @@ class BatchPlan:
         compilation: float = COMPILATION_FLOPS,
         sampled: Order | None = None,
     ) -> None:
-        """The shapes suit so many steps of the `sampled` order, which is usually the same one."""
+        """Choose shapes for so many steps of the `sampled` order, which is usually `order`."""
         self._sampled = sampled or order
         self._lengths, self._order, self._multiple = lengths, order, row_multiple
-        self._compilation, self.batch_size = compilation, order.batch_size
+        self._compilation = compilation
+        self.batch_size = order.batch_size
         self.shapes = sorted(self._choose_shapes(steps, flops), key=flops)
 
     def use_one_round_shape(self) -> None:
-        """It has more padding, but other samples of the same data are likely to get it too."""
+        """Use one shape that has more padding, but that other samples of the data share."""
         length = power_of_two(max(self._lengths.max(), ROUND_LENGTH))
         tokens = self.batch_size * self._lengths.mean() + length / 2
         most = power_of_two(tokens / length)
@@ -52,7 +53,7 @@ class BatchPlan:
         self.shapes = [shape_for(self.batch_size, round_up(rows, self._multiple), length)]
 
     def placement(self, step: int) -> tuple[Placement, Shape]:
-        """The step's examples in the cheapest shape that holds them."""
+        """Place the step's examples in the cheapest shape that holds them."""
         examples = self._order.batch(step)
         lengths = self._lengths[examples]
         for shape in self.shapes:
@@ -66,7 +67,7 @@ class BatchPlan:
         return np.where(placement == EMPTY, EMPTY, examples[placement]), shape
 
     def _choose_shapes(self, steps: int, flops: Callable[[Shape], float]) -> list[Shape]:
-        """One shape that holds every batch, then each that saves more than it costs to compile."""
+        """Choose a shape that holds every batch, then each that is worth its compilation."""
         sample, extremes = self._sample(steps)
         longest = max(int(batch.max()) for batch in extremes)
         tightest = [
@@ -99,14 +100,14 @@ class BatchPlan:
         return [candidates[index] for index in chosen]
 
     def _sample(self, steps: int) -> tuple[list[Lengths], list[Lengths]]:
-        """The lengths in typical batches, and in those with most tokens and the longest text."""
+        """Return the lengths in typical batches, in the fullest, and in that of the longest."""
         looked_at = range(min(steps, 100 * SAMPLED_STEPS))
         batches = [self._lengths[self._sampled.batch(step)] for step in looked_at]
         return batches[:SAMPLED_STEPS], [max(batches, key=np.sum), max(batches, key=np.max)]
 
 
 def _row_lengths(longest: int) -> list[int]:
-    """Multiples of 8, about a sixth apart, from short rows to rows that hold two long examples."""
+    """Return multiples of 8, about a sixth apart, up to a row that holds two long examples."""
     two = round_up(2 * longest, 8)
     ladder = {round_up(16 * 2 ** (rung / 4), 8) for rung in range(64)} | {round_up(longest, 8), two}
     return sorted(length for length in ladder if length <= max(two, 64))

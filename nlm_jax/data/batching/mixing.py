@@ -24,7 +24,7 @@ class _Stream:
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> tuple[Lengths, Lengths]:
-        """The examples, and the tokens before each and after the last."""
+        """Return an epoch's examples, and the tokens before each and after the last."""
         shuffled = np.random.RandomState([*self._seed, epoch]).permutation(len(self._sizes))
         return shuffled, np.concatenate([[0], self._sizes[shuffled].cumsum(dtype=np.int64)])
 
@@ -56,7 +56,7 @@ class MixedOrder(Order):
         batch_size: int,
         seed: int,
     ) -> None:
-        """Each stage is the step at which it begins, and its shares. A branch may add one."""
+        """Take each stage as the step at which it begins, and its shares. A branch may add one."""
         super().__init__(sum(map(len, sizes)), batch_size, seed)
         self._streams = [_Stream(some, [seed, number]) for number, some in enumerate(sizes)]
         self._firsts = np.cumsum([0, *map(len, sizes[:-1])])
@@ -73,12 +73,12 @@ class MixedOrder(Order):
         return np.array([first + stream.example(n) for stream, first, some in each for n in some])
 
     def tokens_in(self, examples: int) -> list[int]:
-        """Of each source, in the first so many examples."""
+        """Count each source's tokens in the first so many examples."""
         taken = zip(self._streams, self._taken(examples).tolist(), strict=True)
         return [stream.tokens_in(count) for stream, count in taken]
 
     def _count(self, examples: int) -> Counts:
-        """How many of the first so many examples each source gives."""
+        """Count how many of the first so many examples each source gives."""
         shares, taken = next(s for s in reversed(self._stages) if s.taken.sum() <= examples)
         starts = [s.tokens_in(n) for s, n in zip(self._streams, taken.tolist(), strict=True)]
 

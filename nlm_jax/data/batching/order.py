@@ -39,7 +39,8 @@ class EvenOrder(Order):
 
     def __init__(self, lengths: Int[np.ndarray, " examples"], batch_size: int, seed: int) -> None:
         super().__init__(len(lengths), batch_size, seed)
-        self._lengths, self._dealt = lengths, (-1, np.empty((0, batch_size), int))
+        self._lengths = lengths
+        self._dealt = -1, np.empty((0, batch_size), int)  # an epoch, and its batches
 
     def batch(self, step: int) -> Int[np.ndarray, " examples"]:
         epoch, index = divmod(step, self.steps_per_epoch)
@@ -50,11 +51,12 @@ class EvenOrder(Order):
         return self._dealt[1][index]
 
     def _deal(self, shuffled: Int[np.ndarray, " examples"]) -> Int[np.ndarray, "batches size"]:
-        """In each round, the longest examples that are left go to the lightest batches."""
+        """Give the longest examples that are left to the lightest batches, round by round."""
         count = self.examples // self.batch_size
         shuffled = shuffled[: count * self.batch_size]
         rounds = np.argsort(-self._lengths[shuffled], kind="stable").reshape(-1, count)
-        places, totals = np.empty((count, self.batch_size), int), np.zeros(count, int)
+        places = np.empty((count, self.batch_size), int)
+        totals = np.zeros(count, int)
         for number, some in enumerate(rounds):
             places[np.argsort(totals, kind="stable"), number] = some
             totals += self._lengths[shuffled[places[:, number]]]
@@ -66,7 +68,8 @@ class TokenOrder(Order):
     """Each epoch's shuffle is cut into batches with as nearly equal numbers of tokens as can be."""
 
     def __init__(self, lengths: Int[np.ndarray, " examples"], batch_tokens: int, seed: int) -> None:
-        self._lengths, self._cuts = lengths, (-1, np.empty(0, int))
+        self._lengths = lengths
+        self._cuts = -1, np.empty(0, int)  # an epoch, and where its batches begin
         # No batch is left empty, so long as none is to be shorter than an example.
         self._steps = max(1, int(lengths.sum()) // max(batch_tokens, int(lengths.max())))
         super().__init__(len(lengths), math.ceil(len(lengths) / self._steps), seed)
@@ -96,14 +99,15 @@ class FoldRun(NamedTuple):
 class ChainedOrder(Order):
     """Several runs end to end, so that one plan finds shapes that hold all their batches."""
 
-    def __init__(self, legs: Sequence[FoldRun]) -> None:
-        first = legs[0].order
+    def __init__(self, runs: Sequence[FoldRun]) -> None:
+        first = runs[0].order
         super().__init__(first.examples, first.batch_size, first.seed)
-        self._legs, self.starts = legs, [0, *accumulate(leg.steps for leg in legs)]
+        self._runs = runs
+        self.starts = [0, *accumulate(run.steps for run in runs)]
 
     def batch(self, step: int) -> Int[np.ndarray, " examples"]:
         number = bisect_right(self.starts, step) - 1
-        examples, order, _ = self._legs[number]
+        examples, order, _ = self._runs[number]
         return examples[order.batch(step - self.starts[number])]
 
 

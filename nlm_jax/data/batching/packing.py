@@ -23,7 +23,7 @@ class Shape(NamedTuple):
 
 
 def place(lengths: Lengths, shape: Shape) -> Placement | None:
-    """Put each example, longest first, in the emptiest row. None if they do not fit."""
+    """Put each example, longest first, in the emptiest row. Return None if they do not fit."""
     placement = np.full((shape.rows, shape.slots), EMPTY)
     open_rows = [(0, row, 0) for row in range(shape.rows)]  # tokens used, row, slots used
     for example in np.argsort(-lengths, kind="stable"):
@@ -40,12 +40,12 @@ def place(lengths: Lengths, shape: Shape) -> Placement | None:
 
 
 def shape_for(examples: int, rows: int, length: int) -> Shape:
-    """A shape with half as many slots again as an even spread of the examples needs."""
+    """Return a shape with half as many slots again as an even spread of the examples needs."""
     return Shape(rows, length, min(examples, length, math.ceil(1.5 * examples / rows)))
 
 
 def tightest_shape(lengths: Lengths, length: int, multiple: int, examples: int) -> Shape:
-    """The shape with about the fewest rows of this length that holds these examples."""
+    """Return the shape with about the fewest rows of this length that holds these examples."""
     rows = round_up(lengths.sum() / length, multiple)
     while place(lengths, shape := shape_for(examples, rows, length)) is None:
         rows = round_up(rows * 1.03, multiple)
@@ -63,7 +63,7 @@ def lay_out(
     placement: Placement,
     length: int,
 ) -> tuple[Int[np.ndarray, "rows length"], Int[np.ndarray, "rows length"]]:
-    """Each example's span of `values` in its row, and the segments. Both are 0 in the padding."""
+    """Return each example's span of `values` in its row, and the segments. Padding is 0."""
     rows, segments = np.zeros((2, len(placement), length), np.int32)
     for row, examples in enumerate(placement.tolist()):
         used = 0
@@ -77,7 +77,7 @@ def lay_out(
 
 
 def fill(encoded: Encoded, placement: Placement, length: int) -> dict[str, np.ndarray]:
-    """An encoder's inputs: `ids`, `segments` and `types` by token, and `starts` by slot."""
+    """Return an encoder's inputs: `ids`, `segments` and `types` by token, `starts` by slot."""
     ids, segments = lay_out(encoded.ids, encoded.offsets, encoded.lengths, placement, length)
     types, _ = lay_out(encoded.types, encoded.offsets, encoded.lengths, placement, length)
     sizes = np.zeros_like(placement)
@@ -87,14 +87,14 @@ def fill(encoded: Encoded, placement: Placement, length: int) -> dict[str, np.nd
 
 
 def fill_tokens(encoded: Encoded, placement: Placement, length: int) -> dict[str, np.ndarray]:
-    """The same for a model that reads every token, and so has no use for `starts`."""
+    """Return the inputs of a model that reads every token, and so has no use for `starts`."""
     return {k: v for k, v in fill(encoded, placement, length).items() if k != "starts"}
 
 
 def token_places(
     encoded: Encoded, placement: Placement, length: int
 ) -> Int[np.ndarray, "rows length"]:
-    """Each token's index in `encoded.ids`, or EMPTY in the padding."""
+    """Return each token's index in `encoded.ids`, or EMPTY in the padding."""
     places = np.full((len(placement), length), EMPTY)
     for row, examples in enumerate(placement):
         used = examples[examples != EMPTY]

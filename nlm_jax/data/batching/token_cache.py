@@ -21,7 +21,7 @@ Run = tuple[Sequence[int], bool]  # some ids, and whether they begin a document
 
 @dataclass(frozen=True)
 class TokenFile:
-    """Documents end to end."""
+    """A file holds the tokens of its documents end to end."""
 
     path: Path
     dtype: Any
@@ -35,7 +35,7 @@ class TokenFile:
 
     @property
     def ids(self) -> Int[np.ndarray, " tokens"]:
-        """A new map each time: one that was kept would keep every page that it had read."""
+        """Map the file afresh, since a map that was kept would keep every page it had read."""
         if not self.size:  # which cannot be mapped
             return np.empty(0, self.dtype)
         return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.size))
@@ -48,7 +48,7 @@ class TokenFile:
         return (self.ids[at : at + BLOCK] for at in range(0, self.size, BLOCK))
 
     def part(self, first: int, lengths: Int[np.ndarray, " some"]) -> Self:
-        """Documents of these lengths, from the token at `first` on."""
+        """Return documents of these lengths, from the token at `first` on."""
         offset = self.offset + first * np.dtype(self.dtype).itemsize
         return replace(self, lengths=lengths, offset=offset)
 
@@ -62,11 +62,11 @@ class TokenFile:
 
 
 def cached_tokens(key: Sequence[object], runs: Iterable[Run], vocab_size: int) -> TokenFile:
-    """`runs` is gone through only if there is nothing under `key`, which must determine it."""
+    """Return the tokens under `key`, which must determine `runs`. Those are read only once."""
     digest = hashlib.sha256(repr((VERSION, *key)).encode()).hexdigest()
     dtype = np.uint16 if vocab_size <= 2**16 else np.uint32
-    is_whole, write = partial(_is_whole, dtype=dtype), partial(_write, runs=runs, dtype=dtype)
-    folder = cached_folder("tokens", digest[:32], is_whole, write)
+    write = partial(_write, runs=runs, dtype=dtype)
+    folder = cached_folder("tokens", digest[:32], partial(_is_whole, dtype=dtype), write)
     return TokenFile(folder / "ids", dtype, np.fromfile(folder / "lengths", np.int64))
 
 

@@ -22,11 +22,13 @@ FORMULA = r"['\s]*[=+\-@]"  # A cell that begins so is written with an apostroph
 
 
 def open_delimited(file: TextFile, config: DataConfig, labelled: bool, headings: Set[str]) -> Table:
-    """Unless a table is `labelled`, it may be just one text on each line."""
-    path, names = str(file.path), expected_names(config) | headings
+    """Open a CSV or TSV file. Unless it is `labelled`, it may be just one text on each line."""
+    path = str(file.path)
+    names = expected_names(config) | headings
     lines = list(itertools.islice(file, HEAD))
     hint = re.fullmatch(r'"?sep=(.)"?[\s,;]*', lines[0], re.IGNORECASE)  # Excel's
-    lines = [line for line in lines[bool(hint) :] if line.strip()]
+    first = 1 if hint else 0
+    lines = [line for line in lines[first:] if line.strip()]
     is_table = suffix_of(file.path) in TABLE_SUFFIXES or bool(config.text)
     if config.delimiter is not None or hint:
         delimiter = _named_delimiter(config.delimiter or (hint[1] if hint else ""))
@@ -40,13 +42,13 @@ def open_delimited(file: TextFile, config: DataConfig, labelled: bool, headings:
         quoted, header = bool(quoted), bool(header)
     splitter = Splitter(file, delimiter, _usual_width(lines, delimiter)[0], quoted)
     notes = [file.encoding, describe_delimiter(delimiter)]
-    notes += [] if splitter.quoted else ["quotes are part of the text"]
-    rows = itertools.islice(splitter.rows(), bool(hint), None)
+    if not splitter.quoted:
+        notes.append("quotes are part of the text")
+    rows = itertools.islice(splitter.rows(), first, None)
     table = fit_to_columns(path, rows, splitter.width, header, names, notes)
-    is_our_output = any(name.startswith("predicted_") for name in table.columns)
-    return (
-        table.mapped(_as_typed, _as_typed(Row(0, table.columns)).cells) if is_our_output else table
-    )
+    if any(name.startswith("predicted_") for name in table.columns):  # It is an output of ours.
+        return table.mapped(_as_typed, _as_typed(Row(0, table.columns)).cells)
+    return table
 
 
 def fit_to_columns(
@@ -71,8 +73,10 @@ def fit_to_columns(
 
 
 def _body(rows: Iterable[Row], header: Row | None, width: int, notes: list[str]) -> Iterator[Row]:
-    """The rows of data. At their end, the notes say why there are fewer of them than lines."""
-    counts, firsts, gap = Counter[str](), dict[str, int](), 0
+    """Yield the rows of data, and at their end note why there are fewer of them than lines."""
+    counts = Counter[str]()
+    firsts: dict[str, int] = {}
+    gap = 0
 
     def note(what: str, line: int, count: int = 1) -> None:
         counts[what] += count
@@ -91,7 +95,8 @@ def _body(rows: Iterable[Row], header: Row | None, width: int, notes: list[str])
                 note("empty row(s) passed over", row.line - gap, gap)
             if "\n" in "".join(row.cells):
                 note("row(s) with quoted line breaks", row.line)
-            gap, cells = 0, (*row.cells[:width], *[""] * (width - len(row.cells)))
+            gap = 0
+            cells = (*row.cells[:width], *[""] * (width - len(row.cells)))
             fits = _filled_width(row) <= width
             yield row._replace(cells=cells) if fits else row._replace(problem=TOO_MANY_CELLS)
     notes += [f"{n:,} {what}, the first on line {firsts[what]}" for what, n in counts.items()]
@@ -115,7 +120,7 @@ def describe_delimiter(delimiter: str) -> str:
 
 
 def _sniffed(lines: Sequence[str], names: set[str], marks: str) -> str:
-    """Commas are common in prose, so a header or a tab or semicolon on every line settles it."""
+    """Guess the delimiter. A header, or a tab or semicolon on every line, outweighs commas."""
     sure = [mark for mark in DELIMITERS if lines and known_names(lines[0].split(mark), names) > 1]
     if sure := sure or [mark for mark in "\t;" if all(mark in line for line in lines)]:
         return sure[0]
@@ -127,7 +132,7 @@ def _sniffed(lines: Sequence[str], names: set[str], marks: str) -> str:
 
 
 def _usual_width(lines: Sequence[str], delimiter: str) -> tuple[int, float]:
-    """The commonest number of cells above one, and the share of the first rows that have it."""
+    """Return the commonest number of cells above one, and the share of first rows with it."""
     best = (0.0, 1)
     for quoted in (True, False) if delimiter == "\t" else (True,):
         rows = Splitter(lines, delimiter, 0, quoted).rows()
@@ -140,7 +145,7 @@ def _usual_width(lines: Sequence[str], delimiter: str) -> tuple[int, float]:
 def _parts_columns(
     path: str, lines: Sequence[str], delimiter: str, names: set[str], is_table: bool
 ) -> bool:
-    """In a file with no labels, the mark may as well be a part of each text."""
+    """Tell whether the mark parts columns, since without labels it may be a part of each text."""
 
     def is_header(line: str) -> bool:
         cells = line.split(delimiter)
@@ -151,7 +156,7 @@ def _parts_columns(
     if not (share := _usual_width(lines, delimiter)[1]):
         return False
     # Only where most rows have the delimiter can those above a header be titles.
-    if any(map(is_header, lines[: MOST_TITLE_ROWS if share > 0.5 else int(is_table)])):
+    if any(map(is_header, lines[: MOST_TITLE_ROWS if share > 0.5 else 1 if is_table else 0])):
         return True
     if not is_table:
         return delimiter == "\t" and share >= 0.95

@@ -14,7 +14,7 @@ MOST_TITLE_ROWS = 20
 
 
 def expected_names(config: DataConfig) -> set[str]:
-    """The names that mark a header: the usual ones, and those that the user gave."""
+    """Return the names that mark a header: the usual ones, and those that the user gave."""
     given = {name_key(name) for name in (*config.text, config.label or "", *config.label_columns)}
     return KNOWN | {name for name in given if name and not name.isdigit()}
 
@@ -24,7 +24,7 @@ def known_names(cells: Sequence[str], names: Set[str]) -> int:
 
 
 def find_header(path: str, rows: Sequence[Row], names: set[str], stated: bool | None) -> int | None:
-    """The index of the header row. The rows above it are titles."""
+    """Return the index of the header row, if there is one. The rows above it are titles."""
     if stated is False or not rows:
         return None
     top = [row.cells for row in rows[:MOST_TITLE_ROWS]]
@@ -74,7 +74,7 @@ def _most_words(cells: Sequence[str]) -> int:
 
 
 def _is_header(cells: tuple[str, ...], columns: list[list[str]], names: set[str]) -> bool | None:
-    """None where the row could be either."""
+    """Tell whether a row is a header, or return None if it could as well be data."""
     both = [(cell, column) for cell, column in zip(cells, columns, strict=True) if cell]
     named = [name_key(c) for c, column in both if not (_repeats(column) and _blends_in(c, column))]
     named = [name for name in named if name in names]

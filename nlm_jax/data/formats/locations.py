@@ -17,7 +17,7 @@ HUB_FILES = r"hf://datasets/([^/]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))
 
 
 def only(source: Source) -> str:
-    """The one file or glob of a task that does not read parallel files."""
+    """Return the one file or glob of a task that does not read parallel files."""
     sources = [source] if isinstance(source, str) else source
     if len(sources) != 1:
         raise NlmError(
@@ -47,7 +47,7 @@ def find_files(source: str) -> list[Path]:
 
 
 def files_matching(pattern: str) -> list[Path]:
-    """A command's own output, such as audit.csv, does not join the files that it was made from."""
+    """Return a glob's files, less a command's own outputs, such as audit.csv, among them."""
     matches = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
     files = [match for match in matches if match.is_file()]
     outputs = set(filter(is_an_output, files))
@@ -62,7 +62,7 @@ _say_once = cache(console.say)
 
 
 def _hub_files(source: str) -> list[Path]:
-    """Downloaded to the usual Hugging Face cache, from which they are also read offline."""
+    """Download files to the usual Hugging Face cache, from which they are also read offline."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -71,7 +71,9 @@ def _hub_files(source: str) -> list[Path]:
         raise NlmError(f"{source} names no file.\nWrite hf://datasets/OWNER/NAME/PATH.")
     name, revision, path = parts.groups()
     # The hub's * crosses folders. Its ** is the same, but must also match no folder at all.
-    pattern = path.replace("**/", "*") + "*" * path.endswith("/")
+    pattern = path.replace("**/", "*")
+    if path.endswith("/"):
+        pattern += "*"
     revision = revision and unquote(revision)
     try:
         with disable_progress_bars():

@@ -77,5 +77,5 @@ OF_TRANSLATIONS = LANGUAGES.union(*SOURCE_AND_TARGET)
 
 
 def name_key(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
+    """Return a column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())

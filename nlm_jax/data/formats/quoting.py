@@ -24,7 +24,7 @@ _LIMIT_LOCK = threading.Lock()
 
 
 class Splitter:
-    """Splits the lines of one file into rows, which have `width` cells if they are sound."""
+    """A splitter cuts one file's lines into rows, which have `width` cells if they are sound."""
 
     def __init__(self, lines: Iterable[str], mark: str, width: int, quoted: bool | None) -> None:
         self.lines, self.mark, self.width = lines, mark, width
@@ -32,8 +32,9 @@ class Splitter:
         self.quoted = not (mark == "\t" and self._has_bare_quotes()) if quoted is None else quoted
 
     def rows(self) -> Iterator[Row]:
-        """An empty row has no cells. A lone "" is not one: so pandas writes an empty text."""
-        (lines,), number = itertools.tee(self.lines, 1), 1  # A copy of a tee looks ahead.
+        """Yield the rows. An empty one has no cells, but a lone "" is pandas's empty text."""
+        (lines,) = itertools.tee(self.lines, 1)  # A copy of a tee looks ahead.
+        number = 1
         while (line := next(copy(lines), None)) is not None:
             cells, span, problem = self._record(line, lines)
             row = Row(number, tuple(map(tidy, cells)), problem)
@@ -42,7 +43,7 @@ class Splitter:
             number += span
 
     def _record(self, first: str, lines: Iterator[str]) -> tuple[list[str], int, str | None]:
-        """The cells of the record that `lines` begin with, how many it takes, and any doubt."""
+        """Return the cells of the first record in `lines`, its number of lines, and any doubt."""
         plain = first.split(self.mark)
         try:
             is_quoted = self.quoted and '"' in first
@@ -69,7 +70,7 @@ class Splitter:
             return _first_record(mended, options)
 
     def _has_bare_quotes(self) -> bool:
-        """A spreadsheet quotes every cell that has a quote in it. GLUE's TSV files quote none."""
+        """Look for a quote in an unquoted cell, which GLUE has and no spreadsheet writes."""
         has_bare = False
         for row in (line.split(self.mark) for line in self.lines if '"' in line):
             if len(row) != self.width:
@@ -78,7 +79,7 @@ class Splitter:
         return has_bare
 
     def _are_rows(self, rows: list[list[str]]) -> bool:
-        """Texts have commas of their own, so a row also needs a number or a value that recurs."""
+        """Tell lines that are rows from a text with commas, by a number or a recurring value."""
         if not rows or any(len(row) != self.width for row in rows):
             return False
         return self.mark == "\t" or any(
@@ -88,20 +89,20 @@ class Splitter:
 
     @cached_property
     def _counts(self) -> Counter[tuple[int, str]]:
-        """A long file may be sorted by its labels, so these lines are spread over all of it."""
+        """Count cells in lines from all over the file, since it may be sorted by its labels."""
         spread = itertools.islice(self.lines, 0, None, 1 + sum(1 for _ in self.lines) // HEAD)
         rows = (row for line in spread if len(row := line.split(self.mark)) == self.width)
         return Counter((at, tidy(c)) for r in rows for at, c in enumerate(r) if c and '"' not in c)
 
     @cached_property
     def _quotes_elsewhere(self) -> bool:
-        """Whether some cell of one line is properly quoted, as a program would have written it."""
+        """Tell whether some cell of one line is properly quoted, as a program would write it."""
         mark = re.escape(self.mark)
         return any(map(re.compile(f"(^|{mark}){QUOTED}({mark}|$)").search, self.lines))
 
 
 def _first_record(lines: Iterable[str], options: dict[str, Any]) -> tuple[list[str], int]:
-    """The csv module has one limit on a cell's size for the whole process, so that is put back."""
+    """Parse one record, and put back the csv module's process-wide limit on a cell's size."""
     with _LIMIT_LOCK:
         usual = csv.field_size_limit(2 * LONGEST_RECORD)
         try:

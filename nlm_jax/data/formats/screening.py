@@ -22,7 +22,7 @@ MEAN = r"average|avg|mean|median|count"
 
 
 def as_annotated(table: Table, config: DataConfig) -> Table:
-    """By what Label Studio and Prodigy say of each row."""
+    """Keep, drop or relabel each row by what Label Studio or Prodigy says of it."""
     if UNLABELLED in table.columns:
         return table.mapped(lambda row: row._replace(problem=table.record(row)[UNLABELLED] or None))
     labelled = config.label or config.label_columns or LABELS & {*map(str.lower, table.columns)}
@@ -50,7 +50,7 @@ def as_annotated(table: Table, config: DataConfig) -> Table:
 
 
 def is_marked_wrong(record: dict[str, str]) -> bool:
-    """Whether a field says not to learn the record's reply, as `label` does in KTO's files."""
+    """Tell whether a field says not to learn the reply, as `label` does in KTO's files."""
     cells = {name.lower(): cell for name, cell in record.items()}
     return any(label_key(cells.get(name, "")) in ("false", "0") for name in OF_THE_LOSS)
 
@@ -72,21 +72,25 @@ def without_wrong_replies(table: Table, pair: Collection[int], notes: list[str])
 
 
 def with_summaries_marked(table: Table, label: int) -> Table:
-    """A total says so or adds up, and is larger than any example's label. Means stand below."""
-    rows, cells = [row for row in table.rows if not row.problem], table.values(label)
+    """Mark totals, which say so or add up, and exceed every label. Mark the means below them."""
+    rows = [row for row in table.rows if not row.problem]
+    cells = table.values(label)
     words = [next(filter(None, row.cells), "").rstrip(" :").casefold() for row in rows]
     values = [parse_number(cell) or parse_number(cell, "comma") or 0 for cell in cells]
     says = [len(word.split()) < 5 and re.search(rf"\b({TOTAL})\b", word) for word in words]
     plain = [0 if named else value for named, value in zip(says, values, strict=True)]
-    top, last = max(plain, default=0), range(len(rows))[-3:]
+    top = max(plain, default=0)
+    last = range(len(rows))[-3:]
     times = {at: 1 if re.fullmatch(TOTAL, words[at]) else 2 for at, s in enumerate(says) if s}
     found = {at for at in times if values[at] > times[at] * top}
     for at in (0, *last) if len(rows) > 5 else ():
-        if values[at] > 2 * max(others := plain[:at] or plain[1:]) > 0:
-            found |= {at} if math.isclose(values[at], sum(others)) else set()
+        others = plain[:at] or plain[1:]
+        if values[at] > 2 * max(others) > 0 and math.isclose(values[at], sum(others)):
+            found.add(at)
     for at in last:
         is_below = at > 1 and at - 1 in found and len(words[at].split()) < 3
-        if values[at] and (is_below or re.fullmatch(f"{TOTAL}|{MEAN}", words[at])):
-            found |= {at} if cells.count(cells[at]) == 1 or values[at] == at else set()
+        is_named = is_below or re.fullmatch(f"{TOTAL}|{MEAN}", words[at])
+        if values[at] and is_named and (cells.count(cells[at]) == 1 or values[at] == at):
+            found.add(at)
     marked = {rows[at] for at in found}
     return table.mapped(lambda row: row._replace(problem=A_SUMMARY) if row in marked else row)

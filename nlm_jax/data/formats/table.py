@@ -24,18 +24,18 @@ class Table:
     rest: Iterable[Row] = ()  # of a table that is only opened; the notes are whole after its end
 
     def every_row(self) -> Iterator[Row]:
-        """This uses up the `rest`."""
+        """Yield all the rows, which uses up the `rest`."""
         return itertools.chain(self.rows, self.rest)
 
     def whole(self) -> "Table":
         return replace(self, rows=list(self.every_row()), rest=())
 
     def values(self, column: int) -> list[str]:
-        """A column's cells in the sound rows."""
+        """Return a column's cells in the sound rows."""
         return [row.cells[column] for row in self.rows if not row.problem]
 
     def mapped(self, change: Callable[[Row], Row], columns: Iterable[str] = ()) -> "Table":
-        """With each sound row changed, perhaps to fit other columns."""
+        """Return a copy with each sound row changed, perhaps to fit other columns."""
 
         def changed(rows: Iterable[Row]) -> Iterator[Row]:
             return (row if row.problem else change(row) for row in rows)

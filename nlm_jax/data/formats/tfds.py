@@ -64,7 +64,7 @@ def _prepared(name: str) -> Any:
 
 
 def _with_names(value: Any, feature: Any) -> Any:
-    """An example with each class's name in place of its number."""
+    """Put each class's name in place of its number."""
     if isinstance(value, dict):
         return {key: _with_names(item, feature[key]) for key, item in value.items()}
     names = getattr(feature, "names", None)

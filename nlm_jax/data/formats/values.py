@@ -45,7 +45,7 @@ def with_types(value: Any) -> Any:
 
 
 def parse_number(cell: str, decimal: str = "point") -> float | None:
-    """The finite number that a cell holds under this decimal mark, if any."""
+    """Return the finite number that a cell holds under this decimal mark, if any."""
     cell = re.sub(r"(?<=\d)[\s'](?=\d{3}\b)", "", cell).replace("\N{MINUS SIGN}", "-")
     if not NUMBER[decimal].fullmatch(cell):
         return None
@@ -62,17 +62,18 @@ def is_number(cell: str) -> bool:
 
 
 def loose_key(label: str) -> str:
-    """A label without its letter case, spacing, final full stop and zero decimals."""
+    """Return a label without its letter case, spacing, final full stop and zero decimals."""
     return _plain(unicodedata.normalize("NFKC", label)).casefold()
 
 
 def label_key(label: str) -> str:
-    """What plain respellings share: `Good.` is `good`, and `1.0` is `1`.
+    """Return what plain respellings share: `Good.` is `good`, and `1.0` is `1`.
 
     In a unit or a symbol, such as mW or Mb, the letter case is part of the meaning.
     """
     plain = _plain(label)
-    letters, folded = sum(map(str.isalpha, plain)), plain.casefold()
+    letters = sum(map(str.isalpha, plain))
+    folded = plain.casefold()
     usual_cases = plain.lower(), plain.upper(), plain.capitalize(), plain.title()
     is_word = letters > 2 and plain in usual_cases
     return folded if letters > 4 or is_word or folded in SHORT_WORDS else plain
@@ -98,7 +99,7 @@ def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
 
 
 def sorted_labels(labels: Iterable[str]) -> list[str]:
-    """The distinct labels: numbers by size, then words by alphabet."""
+    """Sort the distinct labels: numbers by size, then words by alphabet."""
 
     def order(label: str) -> tuple[float, str, str]:
         number = parse_number(label)
@@ -108,7 +109,7 @@ def sorted_labels(labels: Iterable[str]) -> list[str]:
 
 
 def parse_list(cell: str) -> list[Any] | None:
-    """The list in a cell, as JSON, Python or NumPy writes one. Numbers in it become text."""
+    """Parse a list as JSON, Python or NumPy writes one. Numbers in it become text."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return None
     try:
@@ -125,7 +126,7 @@ def parse_list(cell: str) -> list[Any] | None:
 
 
 def as_written(value: Any) -> Any:
-    """A value of a typed format as a text file would hold it, within its lists and dicts."""
+    """Return a typed value as a text file would hold it, also within lists and dicts."""
     if isinstance(value, dict):
         return {str(key): as_written(item) for key, item in value.items()}
     if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
@@ -147,7 +148,7 @@ def as_written(value: Any) -> Any:
 
 
 def class_name(number: Any, names: Sequence[str]) -> Any:
-    """The name of a class, or of each in a list. -1 marks an example with no label."""
+    """Return the name of a class, or of each in a list. -1 marks an example with no label."""
     if isinstance(number, list) or getattr(number, "ndim", 0) > 0:
         return [class_name(item, names) for item in number]
     if number is None or isinstance(number, str) or number == -1:

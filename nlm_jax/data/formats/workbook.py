@@ -54,10 +54,11 @@ def read_workbook(file: TextFile, config: DataConfig, labelled: bool, headings: 
 
 
 def _sheets(path: Path, data_only: bool) -> dict[str, list[list[Any]]]:
-    """The cells of each visible sheet: with the formulas' last results, or as they were typed."""
+    """Return each visible sheet's cells: with the formulas' last results, or as typed."""
     import openpyxl  # slow to import
 
-    sheets, cells = dict[str, list[list[Any]]](), 0
+    sheets: dict[str, list[list[Any]]] = {}
+    cells = 0
     try:
         with zipfile.ZipFile(path) as archive:
             check_unpacked(path, path.stat().st_size, sum(m.file_size for m in archive.infolist()))
@@ -124,7 +125,7 @@ def _text(result: Any, typed: Any) -> str:
 
 
 def as_number(text: str) -> float | None:
-    """Only one that reads back as it was written."""
+    """Return the number in a text, but only one that reads back as it was written."""
     if re.fullmatch(r"0|-?[1-9][0-9]{0,9}|-?(0|[1-9][0-9]{0,6})\.[0-9]{0,3}[1-9]", text):
         return float(text) if "." in text else int(text)
     return None

@@ -54,7 +54,7 @@ class Layout(NamedTuple):
     label: int | None
 
     def choices_of(self, table: Table, row: Row) -> list[Choice]:
-        """A row may leave the last choices' cells empty."""
+        """Return a row's choices. It may leave the cells of the last ones empty."""
         if len(self.choices) > 1:
             found = [Choice(row.cells[i], _name_of(table.columns[i])) for i in self.choices]
         else:
@@ -82,7 +82,7 @@ class Layout(NamedTuple):
 
 
 def read_choices(source: Source, config: DataConfig) -> Dataset:
-    """Each example's texts are the prompt and the choices, and its label counts them from 0."""
+    """Read examples whose texts are a prompt and its choices, which the label counts from 0."""
     dataset = Dataset(only(source))
     tables = open_tables(dataset.source, config, labelled=True, headings=HEADINGS)
     for table in map(Table.whole, tables):
@@ -104,7 +104,7 @@ def read_choices(source: Source, config: DataConfig) -> Dataset:
 
 
 def holds_choices(source: Source, config: DataConfig) -> bool:
-    """Whether it is a table with a prompt and choices, rather than a corpus."""
+    """Tell whether a source is a table with a prompt and choices, rather than a corpus."""
     name = only(source)
     if len(config.text) == 1 or Path(name).suffix.lower() in token_ids.SUFFIXES:
         return False
@@ -131,7 +131,7 @@ def _problem(row: Row, layout: Layout, choices: list[Choice], right: int | None)
 def _right_choices(
     table: Table, label: int, choices: Sequence[list[Choice]]
 ) -> tuple[str, list[int | None]]:
-    """The one spelling that fits most rows, and the choice that each row's label names in it."""
+    """Return the spelling that fits most rows, and the choice that each label names in it."""
 
     def place(spell: Callable[[int, Choice], str], row: Row, options: list[Choice]) -> int | None:
         keys = [loose_key(spell(number, choice)) for number, choice in enumerate(options)]
@@ -164,7 +164,8 @@ def _listed(item: object, name: object) -> Choice:
 
 def find_layout(table: Table, config: DataConfig, labelled: bool) -> Layout:
     stated = [stated_column(table, name, FLAGS) for name in config.text]
-    last, label = len(table.columns) - 1, None
+    last = len(table.columns) - 1
+    label = None
     if labelled and (table.named or config.label):
         label = named_column(table, config.label, names.RIGHT_CHOICE, "--label")
     elif not table.named and _are_short(table.values(last)):
@@ -195,5 +196,5 @@ def find_layout(table: Table, config: DataConfig, labelled: bool) -> Layout:
 
 
 def _are_short(cells: list[str]) -> bool:
-    """As the number or letter of a choice is."""
+    """Tell whether most cells are one character, as the number or letter of a choice is."""
     return sum(len(loose_key(cell)) == 1 for cell in cells) > len(cells) / 2

@@ -29,7 +29,7 @@ class NoSuchColumn(NlmError):
 def choose_columns(
     table: Table, config: DataConfig, kind: LabelKind | None, usual: Columns
 ) -> tuple[list[int], int | None]:
-    """The indices of the text columns and, if a `kind` of label is wanted, of the label's."""
+    """Return the indices of the text columns and, if a `kind` of label is wanted, of its own."""
     if len(config.text) > 2:
         raise NlmError("--text is given more than twice.\nGive it once, or twice for a pair.")
     text = [stated_column(table, name, "--text") for name in config.text]
@@ -38,10 +38,10 @@ def choose_columns(
         raise unclear(table, "--text and --label name the same column", "--text and --label")
 
     # A column's number in the training file says nothing about another file.
-    keys = {i: name_key(name) for i, name in enumerate(table.columns) if table.named}
+    keys = _name_keys(table)
     if kind and config.group and (at := stated_column(table, config.group, "--group")) not in text:
         # A group's name is neither the text nor the label, so its cells are hidden.
-        keys = {i: key for i, key in keys.items() if i != at}
+        keys.pop(at, None)
         table = table.mapped(
             lambda row: row._replace(cells=(*row.cells[:at], "", *row.cells[at + 1 :]))
         )
@@ -77,7 +77,7 @@ def _not_token_ids(table: Table, text: list[int]) -> list[int]:
 
 
 def _refuse_flag_columns(table: Table, keys: dict[int, str]) -> None:
-    """Several columns of 0 and 1 may be the classes of a text, or one of them may be its label."""
+    """Refuse several columns of 0 and 1, since each may be a class, or one may be the label."""
     flags = [i for i in keys if {*map(label_key, {*table.values(i)})} in FLAGS]
     others = {key for index, key in keys.items() if index not in flags}
     is_named = {*keys.values()} & {"label", "labels", "goldlabel", "class", "target"}
@@ -92,8 +92,9 @@ def _refuse_flag_columns(table: Table, keys: dict[int, str]) -> None:
 def _source_and_target(
     table: Table, keys: dict[int, str], text: list[int], label: int | None, usual: Columns
 ) -> list[int]:
-    """As stated, by their names, or else the table's two columns in their order."""
-    flags, stated = "--text SOURCE --text TARGET", text if label is None else [*text, label]
+    """Find the two columns: as stated, by their names, or else as the only two, in order."""
+    flags = "--text SOURCE --text TARGET"
+    stated = text if label is None else [*text, label]
     if len(stated) > 2 or len(set(stated)) < len(stated):
         raise unclear(table, "a source and a target are two columns", flags)
     if len(stated) == 2:
@@ -127,7 +128,7 @@ def stated_column(table: Table, name: str, flag: str) -> int:
 
 
 def as_trained(read: Callable[[DataConfig], Read], config: DataConfig, usual: Columns) -> Read:
-    """Where the user names no columns, read by those named in training, if the file has them."""
+    """Read by the columns named in training, if the user names none and the file has them."""
     if not (config.text or config.label) and (usual.text or usual.label):
         with suppress(NoSuchColumn):
             return read(dataclasses.replace(config, text=usual.text, label=usual.label))
@@ -135,13 +136,16 @@ def as_trained(read: Callable[[DataConfig], Read], config: DataConfig, usual: Co
 
 
 def find_column(table: Table, groups: Sequence[set[str]], flag: str = "--text") -> int | None:
-    """The column with a name in the first group that has any."""
-    keys = {i: name_key(name) for i, name in enumerate(table.columns) if table.named}
-    return _by_name(table, keys, groups, flag)
+    """Return the column with a name in the first group that has any."""
+    return _by_name(table, _name_keys(table), groups, flag)
+
+
+def _name_keys(table: Table) -> dict[int, str]:
+    return dict(enumerate(map(name_key, table.columns))) if table.named else {}
 
 
 def named_column(table: Table, stated: str | None, groups: Sequence[set[str]], flag: str) -> int:
-    """As stated, or else by its name."""
+    """Return the column that is stated, or else the one with a name in these groups."""
     found = stated_column(table, stated, flag) if stated else find_column(table, groups, flag)
     if found is None:
         raise unclear(table, f"no column has a name such as {min(groups[0])!r}", flag)
@@ -182,16 +186,14 @@ def _text_by_content(
         return found
     if len(found) == 2 and (label is not None or not kind or len(others) > 2):
         first, second = (name_key(table.columns[index]) for index in found)
-        numbered = (
-            table.named and first[:-1] == second[:-1] and first[-1:] + second[-1:] in ("12", "ab")
-        )
-        if numbered or (not table.named and len(usual.text) == 2):
+        are_numbered = first[:-1] == second[:-1] and first[-1:] + second[-1:] in ("12", "ab")
+        if are_numbered if table.named else len(usual.text) == 2:
             return found
     raise unclear(table, "it is not clear which column holds the text", "--text (twice for a pair)")
 
 
 def words_in_prose(cells: list[str]) -> float:
-    """The mean number of words, or 0 for numbers, and for values that repeat as labels do."""
+    """Return the mean number of words, or 0 for numbers and for values that repeat as labels."""
     filled = [cell for cell in cells if cell]
     if not filled or sum(map(is_number, filled)) > len(filled) / 2:
         return 0
@@ -217,12 +219,12 @@ def _label_by_content(table: Table, text: list[int], kind: LabelKind) -> int:
 
 
 def _data_columns(table: Table) -> list[int]:
-    """The columns that are not row numbers."""
+    """Return the columns that are not row numbers."""
     if table.named:
         return [i for i, name in enumerate(table.columns) if name_key(name) not in names.ROW_NUMBER]
     first = table.values(0)
     is_index = len(table.columns) > 2 and first == [str(n) for n in range(max(len(first), 3))]
-    return list(range(is_index, len(table.columns)))
+    return list(range(1 if is_index else 0, len(table.columns)))
 
 
 def unclear(table: Table, problem: str, flag: str) -> NlmError:

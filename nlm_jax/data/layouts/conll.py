@@ -37,7 +37,7 @@ class Sentences(NamedTuple):
 
 
 def looks_like_conll(text: str) -> bool:
-    """As opposed to lines of plain text: even columns, with entities' tags or in blocks."""
+    """Tell CoNLL from plain lines by its even columns, with entities' tags or in blocks."""
     blocks, width = _blocks(text[:20_000].split("\n"))
     rows = [row.cells for block in blocks for row in block]
     even = [cells for cells in rows if len(cells) == width]
@@ -54,18 +54,18 @@ def read_conll(file: TextFile, config: DataConfig, *, labelled: bool) -> Sentenc
     blocks, width = _blocks(file)
     if not blocks:
         return Sentences([], [])
-    keys, named = set(map(name_key, blocks[0][0].cells)), config.header
-    if named is None:
+    if (named := config.header) is None:
+        keys = set(map(name_key, blocks[0][0].cells))
         named = bool(keys & (names.WORD | names.WORDS) and keys & names.TAGS)
     columns = blocks[0][0].cells if named else tuple(str(number + 1) for number in range(width))
     if named:
-        blocks, width = [block for block in (blocks[0][1:], *blocks[1:]) if block], len(columns)
+        blocks = [block for block in (blocks[0][1:], *blocks[1:]) if block]
     table = Table(str(file.path), columns, [], named)
     return read_word_rows(table, config, labelled=labelled, blocks=blocks)
 
 
 def has_a_word_in_each_row(table: Table) -> bool:
-    """With the number of its sentence beside it, in place of the blank lines."""
+    """Tell whether each row has a word and its sentence's number, in place of blank lines."""
     keys = set(map(name_key, table.columns))
     return bool(keys & names.WORD and keys & names.SENTENCE_NUMBER)
 
@@ -73,7 +73,7 @@ def has_a_word_in_each_row(table: Table) -> bool:
 def read_word_rows(
     table: Table, config: DataConfig, *, labelled: bool, blocks: Sequence[list[Row]] = ()
 ) -> Sentences:
-    """`blocks` are the rows between blank lines, in a file that parts its sentences so."""
+    """Join rows into sentences. `blocks` are the rows between blank lines, if a file has any."""
     blocks = blocks or [table.rows]
 
     def is_sound(row: Row) -> bool:
@@ -103,8 +103,9 @@ def read_word_rows(
 
 
 def _by_number(rows: list[Row], column: int) -> list[list[Row]]:
-    """A row with no number belongs to the sentence above it."""
-    sentences, last = list[list[Row]](), ""
+    """Group rows by their sentence's number. A row with none belongs to the sentence above it."""
+    sentences: list[list[Row]] = []
+    last = ""
     for row in rows:
         number = "".join(row.cells[column : column + 1]) or last
         if number != last or not sentences:
@@ -115,7 +116,7 @@ def _by_number(rows: list[Row], column: int) -> list[list[Row]]:
 
 
 def _blocks(text: Iterable[str]) -> tuple[list[list[Row]], int]:
-    """The sentences, and the usual number of columns."""
+    """Return the sentences, and the usual number of columns."""
     lines = list(map(composed, text))
     filled = [line for line in lines if line.strip()]
     # Only where tabs part the columns may a word hold a space. Other spaces belong to words.
@@ -137,13 +138,13 @@ def _blocks(text: Iterable[str]) -> tuple[list[list[Row]], int]:
 
 
 def _cells(line: str, gap: str) -> tuple[str, ...]:
-    """In a file with a character on each line, a space before the first tab is such a one."""
+    """Split a line. A space before the first tab is a cell, as in a file of single characters."""
     cells = tuple(re.split(gap, line.strip(" \t"))) if line.strip() else ()
     return (" ", *cells) if cells and line.startswith(" \t") else cells
 
 
 def _word_column(table: Table, config: DataConfig) -> int:
-    """As stated, by its name, or the first that holds neither numbers nor entities' tags."""
+    """Find the words: as stated, by name, or in the first column without numbers or tags."""
     if config.text:
         return stated_column(table, config.text[0], "--text")
     if (named := find_column(table, [names.WORD, *names.WORD_LISTS])) is not None:
@@ -154,7 +155,7 @@ def _word_column(table: Table, config: DataConfig) -> int:
 
 
 def _tag_column(table: Table, config: DataConfig, word: int) -> int:
-    """As stated, or the last with such a name or with entities' tags, or the only other one."""
+    """Find the tags: as stated, by name, by entities' prefixes, or in the only other column."""
     if config.label:
         return stated_column(table, config.label, "--label")
     keys = [name_key(name) for name in table.columns]
@@ -167,7 +168,7 @@ def _tag_column(table: Table, config: DataConfig, word: int) -> int:
 
 
 def _outermost(table: Table, columns: list[int]) -> int:
-    """The last, unless it holds the entities that are nested in an earlier one's."""
+    """Return the last column, unless its entities are nested in an earlier one's."""
     tags = {i: [t for t in map(usual_spelling, table.values(i)) if t != OUTSIDE] for i in columns}
     last = {tag[2:] for tag in tags[columns[-1]]}
     alike = [i for i in columns if not last or last & {tag[2:] for tag in tags[i]}]

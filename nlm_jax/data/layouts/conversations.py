@@ -11,7 +11,8 @@ from nlm_jax.data.formats.text import verbatim
 from nlm_jax.data.formats.values import Nested, parse_list, parse_number, with_types
 
 Message = dict[str, Any]
-REQUEST, INPUTS = "instruction and input", ("input", "context")
+REQUEST = "instruction and input"
+INPUTS = ("input", "context")
 LAYOUTS = [("messages",), ("conversations",), ("prompt", "completion"), ("prompt", "response")]
 LAYOUTS += [("instruction", "output"), ("instruction", "response")]
 ROLES = {"human": "user", "observation": "tool", "function_response": "tool", "function": "tool"}
@@ -21,28 +22,30 @@ OPTIONS = "chat_template_kwargs."
 
 
 class BadConversation(Exception):
-    """Its text is the reason."""
+    """A record is not a conversation, for the reason that the error's text gives."""
 
 
 def layout_of(columns: Collection[str]) -> tuple[str, ...] | None:
-    """The columns that hold a conversation. Beside a `text`, only `messages` does."""
+    """Return the columns that hold a conversation. Beside a `text`, only `messages` does."""
     named = {name.lower(): name for name in columns}
     layouts = LAYOUTS[:1] if named.keys() & {"text", "content"} else LAYOUTS
     return next((tuple(map(named.__getitem__, one)) for one in layouts if {*one} <= {*named}), None)
 
 
-def conversation(record: dict[str, str], layout: tuple[str, ...]) -> str:
-    """Return its messages as JSON. One that is outside the loss has a `weight` of 0.
+def conversation(record: dict[str, str], layout: tuple[str, ...]) -> tuple[str, bool]:
+    """Return a record's messages as JSON, and whether any has a `weight` of 0, and so no loss.
 
     If the chat template is also to be given tools or the like, the messages are in an object.
     """
     try:
-        messages, options = _messages_in(record, layout), _for_the_template(record)
+        messages = _messages_in(record, layout)
+        options = _for_the_template(record)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise BadConversation(NO_CONVERSATION) from None
     if _is_unlearned(record):
         messages = list(map(_unlearned, messages))
-    return json.dumps({"messages": messages} | options if options else messages, ensure_ascii=False)
+    text = json.dumps({"messages": messages} | options if options else messages, ensure_ascii=False)
+    return text, any(message.get("weight") == 0 for message in messages)
 
 
 def parsed(text: str) -> tuple[list[Message], dict[str, Any]]:
@@ -98,11 +101,13 @@ def _turn(turn: Message) -> Message:
     if "from" in turn:
         rest = {key: value for key, value in turn.items() if key in OF_THE_LOSS}
         turn = {"role": turn["from"], "content": turn["value"]} | rest
-    role, content = turn["role"].strip().lower(), turn.get("content")
+    role = turn["role"].strip().lower()
+    content = turn.get("content")
     # Parquet gives each message the fields of all the others, as nulls.
     message = {key: value for key, value in turn.items() if value is not None}
     if role == "function_call":
-        calls, content = json.loads(str(content)), ""
+        calls = json.loads(str(content))
+        content = ""
     else:
         calls = message.pop("function_call", [])
     if calls:
@@ -137,7 +142,7 @@ def _joined(record: dict[str, str], *names: str) -> str:
 
 
 def with_requests(table: Table) -> Table:
-    """With a last column, REQUEST, that joins Alpaca's instruction and input."""
+    """Add a last column, REQUEST, that joins Alpaca's instruction and input."""
 
     def joined(row: Row) -> Row:
         return row._replace(cells=(*row.cells, _joined(table.record(row), "instruction", *INPUTS)))

@@ -37,6 +37,14 @@ class Passage(NamedTuple):
     first: bool = True  # of its document
 
 
+class _Surveyed(NamedTuple):
+    """A passage, with what reading it has shown."""
+
+    passage: Passage
+    has_labels: bool = False
+    largest_id: int = 0
+
+
 @dataclass
 class Corpus(Reading):
     """A text file is one stream. A record, of JSON or a table, is one document."""
@@ -66,7 +74,7 @@ class Corpus(Reading):
 
     @property
     def has_completions(self) -> bool:
-        """Whether its conversations are prompts with their completions, which need no template."""
+        """Tell whether the conversations are prompts and completions, which need no template."""
         return self.has_chats and self.columns.text[0].lower() == "prompt"
 
     def texts(self, span: range) -> Iterator[str]:
@@ -81,17 +89,16 @@ class Corpus(Reading):
         return f"{self.characters:,} characters in {self.rows:,} {kind}(s)"
 
     def split(self, share: float) -> tuple[range, range]:
-        """The characters to train on, and the last `share` of them to hold out."""
+        """Return the characters to train on, and the last `share` of them to hold out."""
         cut = max(int((1 - share) * self.characters), self.characters - MOST_HELD_OUT)
         cut = max(cut, self.first_passage) if self.has_records else cut
         return range(cut), range(cut, self.characters)
 
     def passages(self, span: range | None = None) -> Iterator[Passage]:
-        """The text in a span of characters. A record goes whole to the span in which it ends."""
-        span, end = self.whole if span is None else span, 0
-        for passage in self._read():
-            if isinstance(passage, BadRow):
-                continue
+        """Yield the text in a span of characters. A record goes to the span in which it ends."""
+        span = self.whole if span is None else span
+        end = 0
+        for passage in (one.passage for one in self._read() if not isinstance(one, BadRow)):
             start, end = end, end + len(passage.text)
             if start >= span.stop:
                 return
@@ -102,13 +109,12 @@ class Corpus(Reading):
                 text = passage.text[max(0, span.start - start) : span.stop - start]
                 yield Passage(text, passage.first or start <= span.start)
 
-    def _read(self) -> Iterator[Passage | BadRow]:
+    def _read(self) -> Iterator[_Surveyed | BadRow]:
         if self.has_records:
-            yield from self._records()
-        for file in self.streams:
-            yield from _stream(file)
+            return self._records()
+        return (_Surveyed(passage) for file in self.streams for passage in _stream(file))
 
-    def _records(self) -> Iterator[Passage | BadRow]:
+    def _records(self) -> Iterator[_Surveyed | BadRow]:
         chosen: dict[str, tuple[str, ...]] = {}  # the columns of each file
         for table in stream_tables(self.source, self.config):
             if table.path not in chosen and not all(row.problem for row in table.rows):
@@ -118,21 +124,26 @@ class Corpus(Reading):
                 found = row.problem or self._passage_of(table.record(row), names)
                 yield BadRow(table.path, row.line, found) if isinstance(found, str) else found
 
-    def _passage_of(self, record: dict[str, str], names: tuple[str, ...]) -> Passage | str:
+    def _passage_of(self, record: dict[str, str], names: tuple[str, ...]) -> _Surveyed | str:
         """Return the record as a passage, or what is wrong with it."""
         if self.has_ids:
-            return Passage(ids) if (ids := token_ids.ids_of(record)) else token_ids.NOT_IDS
+            if not (ids := token_ids.ids_of(record)):
+                return token_ids.NOT_IDS
+            return _Surveyed(Passage(json.dumps(ids)), "labels" in ids, max(ids[token_ids.COLUMN]))
         if not self.has_chats:
-            return Passage(text) if (text := record.get(names[0], "")).strip() else EMPTY_TEXT
+            text = record.get(names[0], "")
+            return _Surveyed(Passage(text)) if text.strip() else EMPTY_TEXT
         if record.get("answer") in UNUSED:
             return "the answer is not accept"
         try:
-            return Passage(conversation(record, names))
+            text, has_labels = conversation(record, names)
         except BadConversation as error:
             return str(error)
+        return _Surveyed(Passage(text), has_labels)
 
     def _choose_columns(self, table: Table) -> tuple[str, ...]:
-        keys, stated = set(map(name_key, table.columns)), bool(self.config.text)
+        keys = set(map(name_key, table.columns))
+        stated = bool(self.config.text)
         usual = self.columns if self.columns.text else self.usual
         names = None if stated else layout_of(table.columns)
         could_be_ids = not (stated or names or keys & {"text", "content"})
@@ -152,13 +163,14 @@ class Corpus(Reading):
         if self.columns.text and (is_chat, is_ids) != (self.has_chats, self.has_ids):
             other = "token ids" if is_ids or self.has_ids else "conversations"
             raise NlmError(f"{self.source} holds both texts and {other}.\nGive one kind.")
-        self.columns, self.has_chats, self.has_ids = Columns(names), is_chat, is_ids
+        self.columns = Columns(names)
+        self.has_chats, self.has_ids = is_chat, is_ids
         self.notes += [", ".join(table.notes), f"text: column {' and '.join(map(repr, names))}"]
         return names
 
 
 def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None) -> Corpus:
-    """Plain text. A column called as in `usual` is tried first."""
+    """Read plain text. A column called as in `usual` is tried first."""
     corpus = read_any_corpus(source, config, usual)
     if isinstance(corpus, TokenArrays) or corpus.has_chats or corpus.has_ids:
         kind = "conversations" if corpus.has_chats else "token ids"
@@ -169,7 +181,7 @@ def read_corpus(source: Source, config: DataConfig, usual: Columns | None = None
 def read_any_corpus(
     source: Source, config: DataConfig, usual: Columns | None = None
 ) -> Corpus | TokenArrays:
-    """Text, conversations or token ids. Files that were checked before are not read again."""
+    """Read text, conversations or token ids. Files that were checked are not checked again."""
     source = only(source)
     paths = [] if source.startswith(NOT_FILES) else find_files(source)
     if arrays := [path for path in paths if path.suffix.lower() in token_ids.SUFFIXES]:
@@ -198,22 +210,22 @@ def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
     corpus.streams = [TextFile.to_stream(path, config.encoding) for path in plain]
     corpus.encodings = {str(file.path): file.encoding for file in corpus.streams}
     corpus.notes += corpus.encodings.values()
-    digest, blank = hashlib.sha256(bytes(corpus.has_records)), True
-    for passage in corpus._read():
-        if isinstance(passage, BadRow):
-            corpus.skipped.append(passage)
+    digest = hashlib.sha256(bytes(corpus.has_records))
+    blank = True
+    for found in corpus._read():
+        if isinstance(found, BadRow):
+            corpus.skipped.append(found)
             continue
-        corpus.rows += passage.first
-        corpus.first_passage = corpus.first_passage or len(passage.text)
-        corpus.characters += len(passage.text)
-        digest.update(b"\xff" * passage.first + passage.text.encode())  # no UTF-8 has that byte
-        blank &= passage.text.isspace()
-        if corpus.has_ids:
-            record = json.loads(passage.text)
-            corpus.largest_id = max(corpus.largest_id, *record[token_ids.COLUMN])
-            corpus.has_labels |= "labels" in record
-        elif corpus.has_chats:
-            corpus.has_labels |= any(m.get("weight") == 0 for m in parsed(passage.text)[0])
+        text, first = found.passage
+        if first:
+            corpus.rows += 1
+            digest.update(b"\xff")  # No UTF-8 has that byte.
+        digest.update(text.encode())
+        blank &= text.isspace()
+        corpus.first_passage = corpus.first_passage or len(text)
+        corpus.characters += len(text)
+        corpus.largest_id = max(corpus.largest_id, found.largest_id)
+        corpus.has_labels |= found.has_labels
     corpus.check_rows(config.skip_bad_rows)
     if blank:
         raise NlmError(f"{source} is empty.\nGive a file with text in it.")

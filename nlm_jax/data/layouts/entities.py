@@ -19,7 +19,7 @@ class Entity(NamedTuple):
 
 
 def usual_spelling(tag: str) -> str:
-    """`o` and the digit 0 are O, and `b-PER` and `PER-B` are B-PER."""
+    """Respell a tag: `o` and the digit 0 are O, and `b-PER` and `PER-B` are B-PER."""
     if tag == "0":
         return OUTSIDE
     if after := re.fullmatch(r"(.{2,})-([BIES])", tag):
@@ -32,7 +32,7 @@ def marks_entities(tag: str) -> bool:
 
 
 def with_prefixes(counts: Counter[str]) -> dict[str, str]:
-    """Each tag as a letter and a type. Where some have a prefix, one without is left out.
+    """Spell each tag as a letter and a type. Where some have a prefix, leave out the others.
 
     Otherwise a run of one bare name is an entity. With no O either, bare names are like parts of
     speech, and each word is an entity of its own.
@@ -50,8 +50,9 @@ def with_prefixes(counts: Counter[str]) -> dict[str, str]:
 
 
 def entities_in(tags: Sequence[str]) -> list[Entity]:
-    """From tags with prefixes. As in CoNLL's scorer, an I- that continues nothing begins one."""
-    found, open_type = list[Entity](), None
+    """Find the entities in tags. As in CoNLL's scorer, an I- that continues nothing begins one."""
+    found: list[Entity] = []
+    open_type = None
     for at, tag in enumerate(tags):
         letter, _, label = tag.partition("-")
         if letter in "IE" and label == open_type:

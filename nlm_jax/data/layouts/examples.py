@@ -73,7 +73,7 @@ class Dataset(Reading):
         self.check_rows(skip_bad_rows)
 
     def fingerprint(self) -> str:
-        """A digest of the examples alone, so that moving or re-saving a file does not change it."""
+        """Digest the examples alone, so that moving or re-saving a file changes nothing."""
         digest = hashlib.sha256()
         for example in self.examples:
             digest.update(ascii((example.texts, example.label)).encode())
@@ -84,7 +84,7 @@ class Dataset(Reading):
 def read_dataset(
     source: Source, config: DataConfig, kind: LabelKind, usual: Columns | None = None
 ) -> Dataset:
-    """Where the user names no columns, those called as in `usual` are tried first."""
+    """Read labelled texts. Unless the user names columns, those in `usual` are tried first."""
     # A target is prose too, so a comma in a line does not show that the line has two columns.
     headings = names.OF_TRANSLATIONS if kind == "target" else set()
     opened = open_tables(only(source), config, labelled=kind != "target", headings=headings)
@@ -226,7 +226,7 @@ def _parse_scores(dataset: Dataset, stated: str | None) -> None:
 
 
 def _doubt_the_mark(dataset: Dataset) -> None:
-    """Both fit. 1,234 could be either; so could 1.234 where semicolons stand in for commas."""
+    """Refuse 1,234, which fits both marks, and 1.234 where semicolons stand in for commas."""
     unsure = next((example for example in dataset.examples if {*example.label} & {*",."}), None)
     if unsure is None:
         return

@@ -43,14 +43,14 @@ class InputLayout:
     def texts_of(
         self, reading: Reading, table: Table, config: DataConfig, usual: Columns
     ) -> TextsOf:
-        """The `usual` columns, which training had, are tried first."""
+        """Return a function that gives a row's texts. Training's `usual` columns come first."""
         if stated := self.text_columns(table, config, usual):
             config = dataclasses.replace(config, text=stated)
         columns, _ = settle_columns(reading, table, config, None, usual)
         return lambda row: tuple(self.text(row.cells[index]) for index in columns)
 
     def text_columns(self, table: Table, config: DataConfig, usual: Columns) -> tuple[str, ...]:
-        """Where the task knows them better than the general rules do."""
+        """Name the columns of text, where the task knows them better than the general rules."""
         return (REQUEST,) if REQUEST in table.columns and not config.text else ()
 
     def text(self, cell: str) -> str:
@@ -71,12 +71,12 @@ class Inputs:
         usual: Columns,
         problem: Callable[[Texts], str | None] = lambda texts: None,
     ) -> None:
-        self.reading, self.paths = Reading(source), list[str]()
+        self.reading = Reading(source)
+        self.paths: list[str] = []
         self._layout, self._config, self._usual = layout, config, usual
-        piped = is_pipe(user_path(source))
-        self._kept = (
-            [(t.whole(), texts_of) for t, texts_of in self._open(self.reading)] if piped else None
-        )
+        self._kept = None
+        if is_pipe(user_path(source)):
+            self._kept = [(table.whole(), of) for table, of in self._open(self.reading)]
         for table, texts_of in self._kept or self._open(self.reading):
             for row in table.every_row():
                 texts = row.problem or texts_of(row)

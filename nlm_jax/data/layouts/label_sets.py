@@ -28,13 +28,13 @@ def holds_lists(cells: Sequence[str]) -> bool:
 
 
 def _listed(cell: str) -> list[Any] | None:
-    """A tuple or a set counts as a list, and so does a bare run of flags."""
+    """Parse a list of labels. A tuple or a set counts as one, and so does a bare run of flags."""
     found = OF_LABEL_STUDIO.fullmatch(cell) or OTHER_LIST.fullmatch(cell)
     return parse_list(f"[{''.join(found.groups(''))}]" if found else cell)
 
 
 def _label_set(cell: str, separator: str | None) -> Labels | None:
-    """None for a cell that is no list of names. Only beside a separator may a cell be empty."""
+    """Return a cell's labels, or None if it lists no names. Only a separator allows a blank."""
     items = _listed(cell)
     if items is None:
         if not separator and cell[:1] in ("", "["):
@@ -46,7 +46,7 @@ def _label_set(cell: str, separator: str | None) -> Labels | None:
 
 
 def label_sets(cells: list[str], separator: str | None, notes: list[str]) -> list[Labels | None]:
-    """Where most lists are rows such as [0, 1, 0], each class is the number of its place."""
+    """Parse each cell's labels. Where most are like [0, 1, 0], a class is its place's number."""
     sets = [_label_set(cell, separator) for cell in cells]
     notes.append("a text may have several labels, or none")
     counts = Counter(len(labels) for labels in sets if labels and are_flags(labels))
@@ -58,7 +58,7 @@ def label_sets(cells: list[str], separator: str | None, notes: list[str]) -> lis
 
 
 def are_grades(lists: Sequence[Sequence[str]]) -> bool:
-    """Whether each place in a list means something, as with a grade for each aspect.
+    """Tell whether each place in a list means something, as with a grade for each aspect.
 
     Such lists are all as long, and hold fractions or repeats, which a set of classes does not.
     """
@@ -77,7 +77,7 @@ def flagged(flags: Labels) -> Labels:
 
 
 def with_label_lists(table: Table, columns: Sequence[str]) -> Table:
-    """The table with a last column, LISTED, in place of those that have a 0 or 1 for a class."""
+    """Replace the columns that have a 0 or 1 for a class with one last column, LISTED."""
     flags = [stated_column(table, name, "--set data.label_columns") for name in columns]
     kept = [index for index in range(len(table.columns)) if index not in flags]
 
@@ -91,6 +91,6 @@ def with_label_lists(table: Table, columns: Sequence[str]) -> Table:
 
 
 def separator_in(labels: set[str]) -> str | None:
-    """A mark that joins other labels of the file into one, if there is such a mark."""
+    """Return a mark that joins other labels of the file into one, if there is such a mark."""
     joined = (re.split(r" *([|;,]) *", label) for label in sorted(labels))
     return next((parts[1] for parts in joined if parts[1:] and {*parts[::2]} <= labels), None)

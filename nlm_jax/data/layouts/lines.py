@@ -11,19 +11,21 @@ PIECES_AT_ONCE = 1024
 
 
 def tokenised_lines(corpus: Corpus, span: range, tokenizer: Tokenizer, framed: bool) -> TokenFile:
-    """A document for each line that is not blank: with its frame, or with only its known words."""
+    """Make a document of each filled line: with its frame, or with only its known words."""
     before, after = tokenizer.frame if framed else ([], [])
     dropped = None if framed else tokenizer.unknown_id
 
     def runs() -> Iterator[Run]:
-        pieces, has_begun = _pieces(corpus, span), False
+        pieces = _pieces(corpus, span)
+        has_begun = False
         while some := list(itertools.islice(pieces, PIECES_AT_ONCE)):
             encoded = tokenizer.encode_bare(text for text, _ in some)
             for (_, begins), ids in zip(some, encoded, strict=True):
                 if begins and has_begun:
                     yield after, False
                 has_begun = True
-                yield before * begins + [i for i in ids if i != dropped], begins
+                known = [i for i in ids if i != dropped]
+                yield before + known if begins else known, begins
         if has_begun:
             yield after, False
 
@@ -32,7 +34,7 @@ def tokenised_lines(corpus: Corpus, span: range, tokenizer: Tokenizer, framed: b
 
 
 def _pieces(corpus: Corpus, span: range) -> Iterator[tuple[str, bool]]:
-    """The text, and whether it begins a line. A long line comes in several pieces."""
+    """Yield each piece of text, and whether it begins a line. A long line has several."""
     begins = True
     for passage in corpus.passages(span):
         begins |= passage.first

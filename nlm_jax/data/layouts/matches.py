@@ -26,7 +26,7 @@ MOST_NEGATIVES = 8  # of a row, since a step encodes them all
 def read_matches(
     source: str, tables: list[Table], config: DataConfig, usual: Columns | None
 ) -> Dataset:
-    """Each example's texts are a query, one of its passages, and any hard negatives."""
+    """Read examples whose texts are a query, one of its passages, and any hard negatives."""
     keys = set(map(name_key, tables[0].columns))
     by_role = [(query, passage) for query in QUERIES for passage in PASSAGES]
     known = (usual or Columns()).text, *names.PAIRS, *by_role
@@ -48,9 +48,10 @@ def read_matches(
         texts = ((q, p, *wrong[:MOST_NEGATIVES]) for q in queries for p in passages)
         examples += [example._replace(texts=some, label=None) for some in texts]
     if most := max(map(len, negatives.values()), default=0):
-        which = f"the first {MOST_NEGATIVES} of " * (most > MOST_NEGATIVES)
+        which = f"the first {MOST_NEGATIVES} of " if most > MOST_NEGATIVES else ""
         dataset.notes.append(f"hard negatives: {which}up to {most:,} in a row")
-    dataset.examples, dataset.columns = examples, Columns((*dataset.columns.text, second))
+    dataset.examples = examples
+    dataset.columns = Columns((*dataset.columns.text, second))
     dataset.close(config.skip_bad_rows)
     return dataset
 

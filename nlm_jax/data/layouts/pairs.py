@@ -33,8 +33,9 @@ class Pairs(Reading):
         return f"{self.rows:,} pairs"
 
     def held_out(self, share: float) -> Bool[np.ndarray, " pairs"]:
-        """About a share of the pairs, and never all. A source's every target is on one side."""
-        hashes, count = np.array(self.hashes), min(round(share * self.rows), MOST_HELD_OUT)
+        """Choose about a share of the pairs, never all. A source's targets stay on one side."""
+        hashes = np.array(self.hashes)
+        count = min(round(share * self.rows), MOST_HELD_OUT)
         chosen = hashes <= np.sort(hashes)[max(count, 1) - 1]
         return chosen & (hashes < hashes.max()) & bool(share)
 
@@ -78,10 +79,8 @@ def _read_parallel(sources: Sequence[str], config: DataConfig) -> Pairs:
             if all(pair):
                 yield pair
             elif any(pair):
-                side = pair.index("")
-                pairs.skipped.append(
-                    BadRow(str(both[side].path), line, (EMPTY_TEXT, EMPTY_TARGET)[side])
-                )
+                empty, reason = (both[1], EMPTY_TARGET) if pair[0] else (both[0], EMPTY_TEXT)
+                pairs.skipped.append(BadRow(str(empty.path), line, reason))
 
     pairs = Pairs(" and ".join(sources), read=lambda: (pair for *_, pair in lines() if all(pair)))
     pairs.notes += [f"{file.encoding}, one text on each line" for side in files for file in side]
@@ -93,7 +92,7 @@ def _read_parallel(sources: Sequence[str], config: DataConfig) -> Pairs:
 
 
 def _side_by_side(files: Sequence[TextFile]) -> Iterator[tuple[int, Pair]]:
-    """Blank lines count, so that the files stay aligned. Only those at the end may differ."""
+    """Yield numbered pairs of lines. Blank lines count, and only those at the end may differ."""
     both = itertools.zip_longest(*files)
     for line, (source, target) in enumerate(both, start=1):
         pair = tidy(source or ""), tidy(target or "")

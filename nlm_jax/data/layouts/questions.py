@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 
 def read_questions(source: Source, config: DataConfig) -> Dataset:
-    """Each example's texts are the question and the context, and its label all its answers."""
+    """Read examples whose texts are a question and its context, labelled with all the answers."""
     dataset = Dataset(only(source))
     tables = open_tables(dataset.source, config, labelled=True, headings=HEADINGS)
     for table in map(Table.whole, tables):
@@ -67,7 +67,7 @@ def question_columns(table: Table, config: DataConfig) -> tuple[int, int]:
 def _answers(
     row: Row, question: int, context: int, text: int, start: int | None
 ) -> tuple[Answer, ...] | str:
-    """Or what is wrong with the row."""
+    """Return a row's answers, or what is wrong with it."""
     if not (row.cells[question] and row.cells[context]):
         return EMPTY_TEXT
     offsets = "" if start is None else row.cells[start]
@@ -81,7 +81,7 @@ def _answers(
 
 
 def _stated(texts: str, starts: str, context: str) -> Iterator[tuple[str, str]]:
-    """Each answer and its offset, if any: from two lists, a list of objects, or two cells."""
+    """Yield each answer and any offset: from two lists, a list of objects, or two cells."""
     if printed := PRINTED.fullmatch(texts):
         texts, starts = printed.groups()
     items: list[Any] | None = parse_list(texts)
@@ -100,7 +100,7 @@ def _stated(texts: str, starts: str, context: str) -> Iterator[tuple[str, str]]:
 
 
 def _placed(context: str, answer: str, offset: str) -> Answer | None:
-    """The answer's place in the tidied context. With no offset, that is where it first occurs."""
+    """Find an answer in the tidied context: at its offset, or else where it first occurs."""
     text, written = tidy(answer), verbatim(context)
     if not offset:
         whole = re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context)  # not the 12 of 1912

@@ -4,8 +4,9 @@ import ast
 import bisect
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.text import composed, tidy, verbatim
@@ -19,16 +20,28 @@ from nlm_jax.tokenizers.scripts import WORD
 UNITS = ("characters", "utf-16")
 TWO_UNITS = re.compile("[\U00010000-\U0010ffff]")  # in UTF-16, by which JavaScript counts
 LABEL_KEYS = ("label", "type", "entity_group", "entity", "tag")
+MISFITS_OF_A_PROBLEM = 10  # A span that cannot be right counts as so many edges inside words.
 
 
-def spans_in(cell: str) -> list[Entity] | None:
-    """None for a cell that holds anything else."""
+class Marks(NamedTuple):
+    spans: list[Entity]
+    texts: set[str]  # what the file says that the spans hold, where it says so
+
+
+def marks_in(cell: str) -> Marks | None:
+    """Parse a cell of spans, or return None if it holds anything else."""
     if not cell.startswith(("[[", "[{", "[(", "[ ", "[\n")):
-        return [] if cell in ("", "[]") else None
+        return Marks([], set()) if cell in ("", "[]") else None
     try:  # pandas writes a list into a CSV cell in Python's notation.
-        return sorted(set(map(_span, parse_list(cell) or ast.literal_eval(cell))))
+        items = parse_list(cell) or ast.literal_eval(cell)
+        texts = {str(i["text"]).strip() for i in items if isinstance(i, dict) and "text" in i}
+        return Marks(sorted(set(map(_span, items))), texts)
     except (KeyError, TypeError, ValueError, SyntaxError, RecursionError, MemoryError):
         return None
+
+
+def holds_spans(cells: Iterable[str]) -> bool:
+    return any(marks and marks.spans for marks in map(marks_in, cells))
 
 
 def _span(item: Any) -> Entity:
@@ -44,25 +57,29 @@ def sentences_with_spans(
     table: Table, text_column: int, span_column: int, unit: str | None
 ) -> tuple[list[Sentence], str]:
     """Return the sentences, and the unit that the offsets count in."""
-    unit = unit or _unit_of(table, text_column, span_column)
-    return [_sentence(table.path, row, text_column, span_column, unit) for row in table.rows], unit
+    rows = [(row, None if row.problem else marks_in(row.cells[span_column])) for row in table.rows]
+    unit = unit or _unit_of(table.path, rows, text_column)
+    return [_sentence(table.path, row, marks, text_column, unit) for row, marks in rows], unit
 
 
-def _unit_of(table: Table, text_column: int, span_column: int) -> str:
+def _unit_of(path: str, rows: Iterable[tuple[Row, Marks | None]], text_column: int) -> str:
     """Find the unit in which the spans that follow an emoji fit their words best."""
-    misfits, doubtful = dict.fromkeys(UNITS, 0), None
-    for row in (row for row in table.rows if not row.problem):
-        text, cell = verbatim(row.cells[text_column]), row.cells[span_column]
-        emoji = TWO_UNITS.search(text)
-        if emoji and any(span.end > emoji.start() for span in spans_in(cell) or ()):
+    misfits = dict.fromkeys(UNITS, 0)
+    doubtful = None
+    for row, marks in rows:
+        if not marks or not (emoji := TWO_UNITS.search(text := verbatim(row.cells[text_column]))):
+            continue
+        if any(span.end > emoji.start() for span in marks.spans):
             doubtful = doubtful or (row.line, emoji[0])
             for unit in UNITS:
-                spans = _in_characters(spans_in(cell) or (), text, unit)
-                misfits[unit] += _misfits(spans, text) + 10 * bool(_problem(spans, text, cell))
+                spans = _in_characters(marks.spans, text, unit)
+                misfits[unit] += _misfits(spans, text)
+                if _problem(spans, text, marks.texts):
+                    misfits[unit] += MISFITS_OF_A_PROBLEM
     fewest, most = sorted(misfits.values())
     if doubtful and most <= 2 * fewest:
         raise NlmError(
-            f"{table.path}, line {doubtful[0]}: the offsets could count the emoji {doubtful[1]} as "
+            f"{path}, line {doubtful[0]}: the offsets could count the emoji {doubtful[1]} as "
             "one character, as Python does, or as two, as doccano does.\n"
             "Pass --set data.offsets=characters, or --set data.offsets=utf-16."
         )
@@ -73,12 +90,8 @@ def _in_characters(spans: Sequence[Entity], text: str, unit: str) -> list[Entity
     if unit == "characters":
         return list(spans)
     seconds = [found.start() + n + 1 for n, found in enumerate(TWO_UNITS.finditer(text))]
-    return [
-        Entity(
-            start - bisect.bisect_left(seconds, start), end - bisect.bisect_left(seconds, end), name
-        )
-        for start, end, name in spans
-    ]
+    before = partial(bisect.bisect_left, seconds)
+    return [Entity(start - before(start), end - before(end), name) for start, end, name in spans]
 
 
 def _misfits(spans: Sequence[Entity], text: str) -> int:
@@ -88,30 +101,30 @@ def _misfits(spans: Sequence[Entity], text: str) -> int:
     return sum((span.start not in starts) + (span.end not in ends) for span in spans)
 
 
-def _problem(spans: Sequence[Entity], text: str, cell: str) -> str | None:
-    edges = [0, *(edge for span in spans for edge in span[:2]), len(text)]
+def _edges(spans: Sequence[Entity], text: str) -> list[int]:
+    return [0, *(edge for span in spans for edge in span[:2]), len(text)]
+
+
+def _problem(spans: Sequence[Entity], text: str, stated: set[str]) -> str | None:
     marked = {text[span.start : span.end].strip() for span in spans}
-    if edges != sorted(edges) or not all(marked):
+    if (edges := _edges(spans, text)) != sorted(edges) or not all(marked):
         return "a span overlaps another, or is not in the text"
-    items = [item for item in parse_list(cell) or [] if isinstance(item, dict)]
-    return (
-        MISPLACED_SPAN if {str(i["text"]).strip() for i in items if "text" in i} - marked else None
-    )
+    return MISPLACED_SPAN if stated - marked else None
 
 
-def _sentence(path: str, row: Row, text_column: int, span_column: int, unit: str) -> Sentence:
-    """The text is cut into words, and also wherever a span starts or ends."""
-    if row.problem or (spans := spans_in(row.cells[span_column])) is None:
+def _sentence(path: str, row: Row, marks: Marks | None, text_column: int, unit: str) -> Sentence:
+    """Cut a row's text into words, and also wherever a span starts or ends."""
+    if marks is None:
         return Sentence(path, row.line, [], [], row.problem or "the spans are not a list of spans")
     written = verbatim(text := row.cells[text_column])
-    spans = _in_characters(spans, written, unit)
-    if problem := _problem(spans, written, row.cells[span_column]):
+    spans = _in_characters(marks.spans, written, unit)
+    if problem := _problem(spans, written, marks.texts):
         return Sentence(path, row.line, [], [], problem)
-    edges = [0, *(edge for span in spans for edge in span[:2]), len(written)]
-    edges = [min(len(composed(written[:edge].lstrip())), len(text)) for edge in edges]
+    edges = [min(len(composed(written[:at].lstrip())), len(text)) for at in _edges(spans, written)]
     places, tags = [], []
     for number, (start, end) in enumerate(itertools.pairwise(edges)):
         for at, word in enumerate(re.compile(WORD).finditer(text, start, end)):
             places.append(word.span())
-            tags.append(f"{'BI'[at > 0]}-{spans[number // 2].label}" if number % 2 else OUTSIDE)
+            prefix = "I" if at else "B"
+            tags.append(f"{prefix}-{spans[number // 2].label}" if number % 2 else OUTSIDE)
     return Sentence(path, row.line, [text[a:b] for a, b in places], tags, None, text, tuple(places))

@@ -18,7 +18,7 @@ from nlm_jax.data.layouts.columns import Columns, choose_columns, named_column, 
 from nlm_jax.data.layouts.conll import Sentence, Sentences
 from nlm_jax.data.layouts.entities import OUTSIDE, Entity, entities_in, with_prefixes
 from nlm_jax.data.layouts.examples import Dataset, Example, spellings
-from nlm_jax.data.layouts.spans import sentences_with_spans, spans_in
+from nlm_jax.data.layouts.spans import holds_spans, sentences_with_spans
 from nlm_jax.data.reading import EMPTY_TEXT, NUMBERED_TAGS, BadRow
 from nlm_jax.errors import NlmError
 
@@ -31,11 +31,11 @@ class Tagging(NamedTuple):
 
 
 def read_tagged(source: Source, config: DataConfig) -> Dataset:
-    dataset, sentences = Dataset(only(source)), list[Sentence]()
-    for part in open_tables_or_texts(
-        dataset.source, config, names.WORDS | names.TAGS, labelled=True
-    ):
-        found, notes = sentences_in(part, config)
+    dataset = Dataset(only(source))
+    headings = names.WORDS | names.TAGS
+    sentences: list[Sentence] = []
+    for part in open_tables_or_texts(dataset.source, config, headings, labelled=True):
+        found, notes = _sentences_in(part, config)
         sentences += found
         dataset.notes += notes
     if not sentences:
@@ -54,7 +54,7 @@ def read_tagged(source: Source, config: DataConfig) -> Dataset:
     return dataset
 
 
-def sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
+def _sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
     if isinstance(part, TextFile):
         found, notes = conll.read_conll(part, config, labelled=True)
         return Sentences(found, [", ".join([part.encoding, *notes[:1]]), *notes[1:]])
@@ -63,7 +63,7 @@ def sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
         return Sentences(found, [", ".join(part.notes), *notes[1:]])
     every = range(len(part.columns))
     asked = [stated_column(part, config.label, "--label")] if config.label else every
-    if (spans := next((i for i in asked if any(map(spans_in, part.values(i)))), None)) is not None:
+    if (spans := next((i for i in asked if holds_spans(part.values(i))), None)) is not None:
         text = choose_columns(part, config, None, Columns())[0][0]
         chosen = f"text: column {part.columns[text]!r}; spans: {part.columns[spans]!r}"
         found, unit = sentences_with_spans(part, text, spans, config.offsets)
@@ -82,12 +82,12 @@ def sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
 
 def _records(table: Table, *columns: int) -> Iterator[Sentence]:
     for row in table.rows:
-        words, tags = ([], []) if row.problem else (items_in(row.cells[i]) for i in columns)
+        words, tags = ([], []) if row.problem else (_items_in(row.cells[i]) for i in columns)
         yield Sentence(table.path, row.line, words, tags, row.problem)
 
 
-def items_in(cell: str) -> list[str]:
-    """Of a list, or of a text with spaces between them."""
+def _items_in(cell: str) -> list[str]:
+    """Return the items of a list, or of a text with spaces between them."""
     items = parse_list(cell)
     return cell.split() if items is None else [tidy(str(item or "")) for item in items]
 
@@ -109,7 +109,8 @@ def _problem(sentence: Sentence, spelled: dict[str, str]) -> str | None:
 def _example(sentence: Sentence, tags: list[str]) -> Example:
     starts = itertools.accumulate((len(word) + 1 for word in sentence.words), initial=0)
     words = tuple((at, at + len(word)) for at, word in zip(starts, sentence.words, strict=False))
-    words, text = sentence.places or words, sentence.text or " ".join(sentence.words)
+    words = sentence.places or words
+    text = sentence.text or " ".join(sentence.words)
     label = Tagging(words, tuple(in_characters(entities_in(tags), words)))
     return Example((text,), label, sentence.path, sentence.line)
 

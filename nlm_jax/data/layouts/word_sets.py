@@ -23,7 +23,7 @@ class WordSet(Reading):
 
 
 def read_word_set(source: Source, config: DataConfig) -> WordSet:
-    """Lines that start with # or : are comments. A first line of pairs may name their columns."""
+    """Read pairs or analogies. Comments start with # or :, and pairs may have a header."""
     found = WordSet(only(source))
     for path in find_files(found.source):
         lines = enumerate(map(composed, TextFile(path, config.encoding)), start=1)
