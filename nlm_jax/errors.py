@@ -22,7 +22,8 @@ class BadText(NlmError):
     """One of several texts cannot be taken. Whoever read them from a file can name its line."""
 
     def __init__(self, index: int, text: str, problem: str) -> None:
-        self.index, self.problem = index, f"{excerpt(text, 40)} {problem}"
+        self.index = index
+        self.problem = f"{excerpt(text, 40)} {problem}"
         super().__init__(f"Text {index + 1}, {excerpt(text, 40)}, {problem}")
 
 

@@ -20,7 +20,8 @@ RUN = 4  # characters
 BITS = 22  # of a run's hash
 LONGEST = 4000  # characters that are compared, which is more than an encoder usually reads
 RARE = 5  # rows. A run that is in fewer, as a ticket's number is, weighs no more for that.
-HASHES, FEWEST_AGREEING = 24, 3
+HASHES = 24
+FEWEST_AGREEING = 3
 ALIKE = 0.8  # the cosine of two near-copies
 QUOTED, QUOTING = 0.95, 0.3  # the least shares that a quotation has of its source and of its host
 # Spaces and punctuation. \W would also take emoji, and the vowel signs of Hindi.

@@ -44,7 +44,7 @@ REMEDIES = {
 
 
 class Columns(NamedTuple):
-    """Columns by name, as a model remembers those it was trained on."""
+    """A model remembers by name the columns that it was trained on."""
 
     text: tuple[str, ...] = ()
     label: str | None = None

@@ -88,7 +88,8 @@ def _lines(results: Iterable[Result]) -> Iterator[str]:
 
 def _after_blank_lines(results: Iterable[Result]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each result with the blank lines before it in a plain file, to keep both parallel."""
-    path, last = "", 0
+    path = ""
+    last = 0
     for (_, table, row), prediction in results:
         is_plain = not table.named and len(table.columns) == 1
         if table.path != path:

@@ -61,7 +61,7 @@ def merged(text: str, merges: Iterable[Merge], *, cross_spaces: bool = False) ->
 
 
 class _Corpus:
-    """Each distinct word as a linked list of tokens, so a merge costs only by its occurrences."""
+    """Each distinct word is a linked list of tokens, so a merge costs only by its occurrences."""
 
     def __init__(self, words: Mapping[str, int]) -> None:
         self.tokens: list[str] = []

@@ -15,7 +15,7 @@ compose = partial(unicodedata.normalize, "NFC")
 
 
 class Located(NamedTuple):
-    """The tokens of a text or a pair. The last two fields are of its last text's tokens alone."""
+    """This holds a text's or a pair's tokens. The last two fields cover only its last text."""
 
     ids: Int[np.ndarray, " tokens"]
     types: Int[np.ndarray, " tokens"]
@@ -65,7 +65,8 @@ def as_written(tokens: Located, text: str) -> Located:
         return tokens
     places, start = [], 0  # for each composed character, where it begins
     for end in range(1, len(text) + 1):
-        character, after = compose(text[start:end]), text[end : end + 1]
+        character = compose(text[start:end])
+        after = text[end : end + 1]
         if not after or not (
             unicodedata.combining(after) or len(compose(character + after)) <= len(character)
         ):

@@ -72,7 +72,7 @@ def _with_whole_characters(tokens: list[str]) -> list[str]:
 
 
 class Tokenizer:
-    """Converts text to token ids and back, for both published and newly trained tokenizers.
+    """A tokenizer converts text to token ids and back, whether it is published or newly trained.
 
     Every kind of tokenizer is stored as `tokenizer.json` and run from that file. The stable
     interface is `load`, `save`, `encode`, `decode`, `batch`, `tokens`, `labels`, `chat` and

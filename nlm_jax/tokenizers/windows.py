@@ -72,7 +72,8 @@ def in_windows(
     start = 0
     for example in located:
         count = len(example.spans)
-        before, after = np.arange(example.first), np.arange(example.first + count, len(example.ids))
+        before = np.arange(example.first)
+        after = np.arange(example.first + count, len(example.ids))
         most = max(max_length // 2, max_length - len(after) - count, separators + 1)
         if len(before) > most:
             before = np.delete(before, np.s_[most - separators : len(before) - separators])

@@ -25,7 +25,7 @@ COMPILATION_FLOPS, ON_AN_ACCELERATOR = 5e11, 1e16
 
 
 class BatchPlan:
-    """Where each step's examples go. It depends on nothing but its arguments."""
+    """A plan says where each step's examples go. It depends on nothing but its arguments."""
 
     def __init__(
         self,

@@ -20,7 +20,9 @@ Shares = Float[np.ndarray, " sources"]
 
 class _Stream:
     def __init__(self, sizes: Lengths, seed: list[int]) -> None:
-        self._sizes, self._seed, self._total = sizes, seed, int(sizes.sum())
+        self._sizes = sizes
+        self._seed = seed
+        self._total = int(sizes.sum())
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
 
     def _shuffle(self, epoch: int) -> tuple[Lengths, Lengths]:

@@ -89,7 +89,7 @@ class TokenOrder(Order):
 
 
 class FoldRun(NamedTuple):
-    """So many steps on some of the examples, in an order of their own."""
+    """A fold trains for so many steps on some of the examples, in an order of their own."""
 
     examples: Int[np.ndarray, " some"]
     order: Order
@@ -97,7 +97,7 @@ class FoldRun(NamedTuple):
 
 
 class ChainedOrder(Order):
-    """Several runs end to end, so that one plan finds shapes that hold all their batches."""
+    """Several runs go end to end, so that one plan finds shapes that hold all their batches."""
 
     def __init__(self, runs: Sequence[FoldRun]) -> None:
         first = runs[0].order

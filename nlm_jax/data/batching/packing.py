@@ -15,7 +15,7 @@ EMPTY = -1
 
 
 class Shape(NamedTuple):
-    """A batch's size. Each new one costs a compilation."""
+    """A shape is a batch's size. Each new one costs a compilation."""
 
     rows: int
     length: int

@@ -70,7 +70,8 @@ def document_records(file: TextFile) -> list[Record]:
 
 def _opening_lines(text: str) -> Iterator[int]:
     """Yield the line on which each object opens, in the order in which they close."""
-    line, opened = 1, list[int]()
+    line = 1
+    opened = list[int]()
     for mark in re.finditer(r'(?s)"(?:[^"\\]++|\\.)*+"|[{}\n]', text):
         line += mark[0].count("\n")
         if mark[0] == "{":

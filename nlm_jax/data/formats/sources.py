@@ -188,7 +188,8 @@ def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
             names = _label_names(file.schema_arrow.metadata or {})
             # pandas stores an index as a column of its own.
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
-            packed, unpacked = path.stat().st_size, 0
+            packed = path.stat().st_size
+            unpacked = 0
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             check_unpacked(path, packed, sum(g.total_byte_size + 8 * g.num_rows for g in groups))
             for batch in file.iter_batches(64, columns=columns):

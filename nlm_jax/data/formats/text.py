@@ -32,7 +32,7 @@ UNSURE, CLOSE = 0.01, 0.8
 
 
 class TextFile:
-    """A file's text, with \\n for every line end. Each pass over its lines reads it again."""
+    """A file is read as text with \\n for every line end, and again at each pass over its lines."""
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
@@ -58,7 +58,8 @@ class TextFile:
         return next((text for text in self.blocks() if text.strip()), "")
 
     def __iter__(self) -> Iterator[str]:
-        rest, number = "", 1
+        rest = ""
+        number = 1
         for block in self.blocks():
             *lines, rest = (rest + block).split("\n")
             if len(lines[0] if lines else rest) > LONGEST_RECORD:  # Others are within one block.
@@ -145,7 +146,8 @@ def _without_long_ascii(blocks: Iterable[bytes]) -> bytes:
 
 
 def _decoded(path: Path, blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
-    line, held = 1, ""
+    line = 1
+    held = ""
     texts = codecs.iterdecode(blocks, encoding, AS_NUL)
     for number, text in enumerate(itertools.chain(texts, [""])):
         whole = (held + text).rstrip("\r") if text else held  # The \n of a \r\n may come next.

@@ -21,13 +21,13 @@ LIST_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d*)?|True|False""
 
 
 class Literal(str):
-    """A number or a boolean, as JSON writes it."""
+    """This text is a number or a boolean, as JSON writes it."""
 
     __slots__ = ()
 
 
 class Nested(str):
-    """A cell that holds a list as JSON, and keeps the list for `with_types`."""
+    """This cell holds a list as JSON, and keeps the list for `with_types`."""
 
     __slots__ = ("value",)
     value: Any

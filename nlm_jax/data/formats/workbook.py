@@ -26,7 +26,7 @@ MOST_CELLS = 20_000_000  # with the empty ones up to each row's last
 
 
 class StoredCell(str):
-    """A cell's text, with what it takes to write the same cell again."""
+    """This text keeps what it takes to write the same cell again."""
 
     __slots__ = ("data_type", "number_format", "value")
     value: Any

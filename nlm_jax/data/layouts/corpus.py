@@ -31,14 +31,14 @@ MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to 
 
 
 class Passage(NamedTuple):
-    """A whole record, or a part of a text file."""
+    """A passage is a whole record, or a part of a text file."""
 
     text: str
     first: bool = True  # of its document
 
 
 class _Surveyed(NamedTuple):
-    """A passage, with what reading it has shown."""
+    """A passage comes with what reading it has shown, so the survey need not parse it again."""
 
     passage: Passage
     has_labels: bool = False
@@ -235,7 +235,8 @@ def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
 
 
 def _stream(file: TextFile) -> Iterator[Passage]:
-    rest, first = "", True
+    rest = ""
+    first = True
     for block in file.blocks():
         *whole, rest = parts(composed(rest + block), PART)
         for text in whole:

@@ -32,7 +32,7 @@ class Input(NamedTuple):
 
 
 class InputLayout:
-    """How a file gives a model its texts. As it stands, that is a text or a pair in each row."""
+    """A layout says how a file gives a model its texts. This one has a text or a pair a row."""
 
     headings: ClassVar[Set[str]] = frozenset()  # that mark a header, besides the usual ones
     needs_columns: ClassVar[bool] = False  # so that a file is never read as lines of text

@@ -44,7 +44,8 @@ class Pairs(Reading):
         for pair in pairs:
             self.hashes.append(zlib.crc32(pair[0].encode()))
             digest.update(ascii(pair).encode())
-        self.rows, self.fingerprint = len(self.hashes), digest.hexdigest()
+        self.rows = len(self.hashes)
+        self.fingerprint = digest.hexdigest()
 
 
 def read_pairs(source: Source, config: DataConfig, usual: Columns | None = None) -> Pairs:

@@ -101,7 +101,8 @@ def _stated(texts: str, starts: str, context: str) -> Iterator[tuple[str, str]]:
 
 def _placed(context: str, answer: str, offset: str) -> Answer | None:
     """Find an answer in the tidied context: at its offset, or else where it first occurs."""
-    text, written = tidy(answer), verbatim(context)
+    text = tidy(answer)
+    written = verbatim(context)
     if not offset:
         whole = re.search(rf"(?<!\w){re.escape(text)}(?!\w)", context)  # not the 12 of 1912
         at = whole.start() if whole else context.find(text)

@@ -24,7 +24,7 @@ from nlm_jax.errors import NlmError
 
 
 class Tagging(NamedTuple):
-    """The label of a text. Both fields count characters."""
+    """A tagging is the label of a text. Both fields count characters."""
 
     words: tuple[tuple[int, int], ...]
     entities: tuple[Entity, ...]

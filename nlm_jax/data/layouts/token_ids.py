@@ -50,7 +50,8 @@ class TokenArrays(Reading):
 
     def within(self, span: range) -> list[TokenFile]:
         """Cut a stream where the span is. A row goes whole to the span in which it ends."""
-        found, before = [], 0
+        found = []
+        before = 0
         for file in self.files:
             first, last = np.clip([span.start - before, span.stop - before], 0, file.size).tolist()
             before += file.size
