@@ -22,7 +22,8 @@ class BadText(NlmError):
     """One of several texts cannot be taken. Whoever read them from a file can name its line."""
 
     def __init__(self, index: int, text: str, problem: str) -> None:
-        self.index, self.problem = index, f"{excerpt(text, 40)} {problem}"
+        self.index = index
+        self.problem = f"{excerpt(text, 40)} {problem}"
         super().__init__(f"Text {index + 1}, {excerpt(text, 40)}, {problem}")
 
 
@@ -72,12 +73,12 @@ def excerpt(text: str, width: int = 60) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, to quote in ours."""
+    """Return the first line of another library's error, to quote in ours."""
     return str(error).strip().partition("\n")[0][:200].rstrip(".")
 
 
 def explained(error: OSError) -> str:
-    """The system's reason, where it arose, and what to do."""
+    """Give the system's reason, where it arose, and what to do."""
     where = f"{error.filename}: " if error.filename else ""
     if error.errno in NO_ROOM:
         return f"{where}{error.strerror}.\nFree some space, and run the same command again."
@@ -85,5 +86,5 @@ def explained(error: OSError) -> str:
 
 
 def excerpts(texts: Sequence[str]) -> str:
-    """The texts of one example, cut to share a line."""
+    """Quote the texts of one example, cut to share a line."""
     return "  ".join(excerpt(text, 80 // len(texts)) for text in texts)

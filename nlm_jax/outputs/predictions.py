@@ -1,12 +1,15 @@
 """Predictions written to a file, one for each input row."""
 
 import csv
+import errno
+import io
+import os
 import pickle
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryFile, gettempdir
 from typing import Any
 
 import numpy as np
@@ -14,20 +17,20 @@ import numpy as np
 from nlm_jax.data.formats.delimited import FORMULA
 from nlm_jax.data.formats.text import verbatim
 from nlm_jax.data.formats.values import is_number
-from nlm_jax.data.formats.workbook import MOST_ROWS
+from nlm_jax.data.formats.workbook import MOST_ROWS, StoredCell, as_number
 from nlm_jax.data.layouts.inputs import Input
-from nlm_jax.errors import NlmError
+from nlm_jax.errors import NO_ROOM, NlmError, excerpt
 from nlm_jax.files import atomically, to_json
-from nlm_jax.outputs.workbook import write_workbook
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 TABLES = [*DELIMITERS, ".xlsx"]
 SUFFIXES = [*TABLES, ".jsonl", ".json"]
+LONGEST_CELL = 2**15 - 1  # Excel's own limit
 Result = tuple[Input, dict[str, Any]]
 
 
 def write_predictions(path: Path, results: Iterable[Result], count: int) -> None:
-    """JSON holds the predictions alone. A table holds the input's columns, then the predictions."""
+    """Write the predictions alone as JSON, or after the input's columns in a table."""
     suffix = path.suffix.lower()
     if suffix == ".xlsx" and count >= MOST_ROWS:
         raise NlmError(f"{count:,} rows are more than {path} can hold.\nWrite .csv instead.")
@@ -44,10 +47,10 @@ def write_predictions(path: Path, results: Iterable[Result], count: int) -> None
 
 
 def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    """For a spreadsheet, which must not take a text in it for a formula."""
+    """Write rows for a spreadsheet, which must not take a text in them for a formula."""
     with atomically(path) as draft:
         if (suffix := path.suffix.lower()) not in DELIMITERS:
-            write_workbook(draft, map(list, rows))
+            _write_workbook(draft, map(list, rows))
             return
         # The byte-order mark tells a spreadsheet that the file is UTF-8.
         with draft.open("w", encoding="utf-8-sig", newline="") as file:
@@ -56,7 +59,7 @@ def write_table(path: Path, rows: Iterable[Iterable[Any]]) -> None:
 
 
 def _write_matrix(path: Path, results: Iterable[Result]) -> None:
-    """A blank line gets a row of zeros. The header is written again once the rows are counted."""
+    """Write embeddings, with zeros for a blank line, and then the header again with the count."""
     header: dict[str, Any] = {"descr": "<f4", "fortran_order": False, "shape": (0, 0)}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
@@ -84,16 +87,20 @@ def _lines(results: Iterable[Result]) -> Iterator[str]:
 
 
 def _after_blank_lines(results: Iterable[Result]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each result, and the blank lines before it in a plain file, so the two can be parallel."""
-    path, last = "", 0
+    """Yield each result with the blank lines before it in a plain file, to keep both parallel."""
+    path = ""
+    last = 0
     for (_, table, row), prediction in results:
         is_plain = not table.named and len(table.columns) == 1
-        yield (row.line - last * (table.path == path) - 1) * is_plain, prediction
-        path, last = table.path, row.line + verbatim(row.cells[0]).count("\n")
+        if table.path != path:
+            last = 0
+        yield row.line - last - 1 if is_plain else 0, prediction
+        path = table.path
+        last = row.line + verbatim(row.cells[0]).count("\n")
 
 
 def _table_rows(results: Iterable[Result], scratch: Path) -> Iterator[list[Any]]:
-    """The header, then the rows. They wait on disk, since the last may bring a new column."""
+    """Yield the header, then the rows. They wait on disk, as the last may bring a new column."""
     theirs, ours = dict[Any, None](), dict[Any, None]()
     with TemporaryFile(dir=scratch) as waiting:
         for (_, table, row), prediction in results:
@@ -109,14 +116,14 @@ def _table_rows(results: Iterable[Result], scratch: Path) -> Iterator[list[Any]]
 
 
 def _in_places(cells: dict[Any, Any], columns: dict[Any, Any]) -> list[Any]:
-    """Under the columns so far, which gain those that are new."""
+    """Put cells under the columns so far, which gain those that are new."""
     columns |= dict.fromkeys(cells)
     return [cells.get(column, "") for column in columns]
 
 
 @lru_cache(maxsize=1)
 def _column_keys(names: tuple[str, ...]) -> list[tuple[str, int]]:
-    """Each column's name and how often it came before, which keeps namesakes apart."""
+    """Pair each column's name with how often it came before, which keeps namesakes apart."""
     return [(name, names[:index].count(name)) for index, name in enumerate(names)]
 
 
@@ -130,9 +137,49 @@ def _cells(prediction: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_text(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running a text as a formula."""
+    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
     if not isinstance(cell, str) or not re.match(FORMULA, cell):
         return cell
     # With a plus or a space it may be a telephone number.
     is_negative = re.fullmatch(r"-[\d.,eE+-]+", cell) and is_number(cell)
     return cell if is_negative else f"'{cell}"
+
+
+def _write_workbook(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    """Write a workbook that stores each text as one, so it is never run as a formula."""
+    import openpyxl  # slow to import
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("predictions")
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, StoredCell):
+            same = openpyxl.cell.WriteOnlyCell(sheet, value.value)
+            same.data_type, same.number_format = value.data_type, value.number_format
+            return same
+        if not isinstance(value, str) or not value:
+            return None if value == "" else value
+        if (number := as_number(value)) is not None:
+            return number
+        escaped = re.sub(r"[\0-\x08\x0b-\x1f\ufffe\uffff]", lambda c: f"_x{ord(c[0]):04X}_", value)
+        if len(escaped) > LONGEST_CELL:
+            raise NlmError(
+                f"{excerpt(value)} is over the {LONGEST_CELL:,} characters that an .xlsx cell "
+                "holds.\nWrite .csv instead."
+            )
+        (text := openpyxl.cell.WriteOnlyCell(sheet, escaped)).data_type = "s"
+        return text
+
+    packed = io.BytesIO()  # A zip file that fails on disk would complain again when it is freed.
+    try:
+        try:
+            for row in rows:
+                sheet.append(list(map(cell, row)))
+        finally:  # which also clears away the library's own temporary file
+            book.save(packed)
+    except Exception as error:  # lxml, where it is installed, names the system's error in its own.
+        causes = f"{error} {error.__context__}"
+        if code := next((c for c in NO_ROOM if f"IO_{errno.errorcode[c]}" in causes), None):
+            raise OSError(code, os.strerror(code), gettempdir()) from error
+        raise
+    path.write_bytes(packed.getbuffer())

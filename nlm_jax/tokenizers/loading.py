@@ -10,7 +10,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from nlm_jax import console
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
-from nlm_jax.tokenizers import classes, spm_files
+from nlm_jax.tokenizers import classes
 from nlm_jax.tokenizers.classes import Config, token_named
 
 FILES = (
@@ -31,7 +31,8 @@ FILES = (
     "source.spm",
     "target.spm",
 )
-# Beside these, a key that ends in _token or _tokens is followed, and one in _file has no effect.
+UNREACHABLE = -1e9  # the score of a piece that only the other language's model has
+KNOWN_ENDINGS = ("_token", "_tokens", "_file")  # The last has no effect.
 FOLLOWED = """
     add_prefix_space added_tokens_decoder chat_template clean_up_tokenization_spaces do_lower_case
     legacy max_len model_input_names model_max_length strip_accents tokenize_chinese_chars
@@ -54,12 +55,11 @@ def stated_config(folder: Path) -> Config:
 
 
 def whole_config(folder: Path) -> Config:
-    """With what only the class, special_tokens_map.json or the model's config.json says."""
-    config, model = stated_config(folder), _json_in(folder, "config.json")
+    """Return the config, with what only its class, special_tokens_map.json or config.json says."""
+    config = stated_config(folder)
+    model = _json_in(folder, "config.json")
     known = FOLLOWED.split() + NO_EFFECT.split()
-    unknown = [
-        k for k in config if k not in known and not k.endswith(("_token", "_tokens", "_file"))
-    ]
+    unknown = [key for key in config if key not in known and not key.endswith(KNOWN_ENDINGS)]
     stated = config.get("tokenizer_class") or model.get("tokenizer_class")
     model_type = str(model.get("model_type"))
     config["tokenizer_class"] = (
@@ -102,16 +102,16 @@ def _json_in(folder: Path, name: str) -> Config:
 def load_backend(
     folder: Path, config: Config, *, as_stored: bool = False, for_targets: bool = False
 ) -> tokenizers.Tokenizer:
-    """With `as_stored`, the config changes nothing in a tokenizer.json."""
+    """Load a folder's tokenizer. With `as_stored`, the config leaves tokenizer.json as it is."""
     load: Callable[[Path], tokenizers.Tokenizer]
     if for_targets:
-        name, load = "target.spm", spm_files.from_marian
+        name, load = "target.spm", _from_marian
     elif (folder / "tokenizer.json").exists():
         name, load = "tokenizer.json", lambda path: tokenizers.Tokenizer.from_file(str(path))
     elif (folder / "source.spm").exists():
-        name, load = "source.spm", spm_files.from_marian
+        name, load = "source.spm", _from_marian
     elif (folder / "spm.model").exists():
-        name, load = "spm.model", spm_files.from_spm
+        name, load = "spm.model", _from_spm
     elif (folder / "vocab.txt").exists():
         name, load = "vocab.txt", _from_wordpiece_vocabulary
     elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
@@ -139,27 +139,35 @@ def load_backend(
 
 
 def _from_wordpiece_vocabulary(path: Path) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(models.WordPiece.from_file(str(path)))
-    backend.normalizer, backend.decoder = normalizers.BertNormalizer(), decoders.WordPiece()
+    return wordpiece_backend(models.WordPiece.from_file(str(path)))
+
+
+def wordpiece_backend(model: models.WordPiece) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.BertNormalizer()
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
     return backend
 
 
 def _from_bpe_merges(path: Path) -> tokenizers.Tokenizer:
-    merges = path.with_name("merges.txt")
-    backend = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(merges)))
+    return byte_backend(models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
+
+
+def byte_backend(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     return backend
 
 
 def _finish(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> None:
-    """A bare vocabulary has only the config to say what goes around a text."""
+    """Give a bare vocabulary the special tokens and the frame that its config names."""
     if isinstance(backend.model, models.WordPiece):
         backend.model.unk_token = token_named(config, "unk_token") or "[UNK]"
     _add_tokens(backend, folder, config)
-    named = [(n, token_named(config, f"{n}_token") or "") for n in ("bos", "eos")]
-    frame = ([(t, backend.token_to_id(t))] * bool(config.get(f"add_{n}_token")) for n, t in named)
+    named = [(name, token_named(config, name) or "") for name in ("bos_token", "eos_token")]
+    frame = ([(t, backend.token_to_id(t))] if config.get(f"add_{n}") else [] for n, t in named)
     backend.post_processor = classes.template(*frame)
     classes.follow_class(backend, config)
 
@@ -178,7 +186,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> 
         older = _json_in(folder, "added_tokens.json")
         backend.add_tokens([*filter(is_new, map(token_of, sorted(older, key=older.__getitem__)))])
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-    named = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict)}
+    named = classes.named_tokens(config)
     if config["tokenizer_class"] == classes.GENERIC:  # Ours is ordinary, so that decoding shows it.
         named.pop("unk_token", None)
     usual = (classes.class_of(config) or classes.TokenizerClass({})).defaults.values()
@@ -187,3 +195,50 @@ def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Config) -> 
         is_absent = stated in usual and backend.token_to_id(token.content) is None
         if is_new(token) and not is_absent:
             backend.add_special_tokens([token])
+
+
+def _from_spm(path: Path) -> tokenizers.Tokenizer:
+    model = _unigram_model(path)
+    scored = [(piece.piece, piece.score) for piece in model.pieces]
+    backend = _unigram_backend(model, scored, model.trainer_spec.unk_id)
+    backend.add_special_tokens([p.piece for p in model.pieces if p.type == p.CONTROL])
+    backend.add_special_tokens(["[MASK]"])  # which in DeBERTa-v3 comes after the file's pieces
+    return backend
+
+
+def _from_marian(path: Path) -> tokenizers.Tokenizer:
+    """Load one language's model, with the ids that vocab.json gives the pieces of both."""
+    model = _unigram_model(path)
+    ids = read_json(path.with_name("vocab.json"))
+    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == piece.NORMAL}
+    pieces = sorted(ids, key=ids.__getitem__)
+    rarest = min(scores.values())
+    if [ids[piece] for piece in pieces] != list(range(len(ids))):
+        raise ValueError("the ids of vocab.json do not count from 0")
+    # A character that only the other language has is still found in the vocabulary.
+    scored = [(p, scores.get(p, rarest - 10 if len(p) == 1 else UNREACHABLE)) for p in pieces]
+    backend = _unigram_backend(model, scored, ids["<unk>"])
+    languages = (piece for piece in pieces if piece.startswith(">>") and piece.endswith("<<"))
+    backend.add_tokens([AddedToken(code, normalized=False) for code in languages])
+    return backend
+
+
+def _unigram_model(path: Path) -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
+    if model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
+        raise ValueError("it is not a unigram model")
+    return model
+
+
+def _unigram_backend(
+    model: Any, scored: list[tuple[str, float]], unknown: int
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.Unigram(scored, unknown))
+    if table := model.normalizer_spec.precompiled_charsmap:
+        backend.normalizer = normalizers.Precompiled(table)
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    backend.decoder = decoders.Metaspace()
+    return backend
