@@ -16,7 +16,7 @@ GPUS_IN_A_HOST = 8
 
 
 class Card(NamedTuple):
-    """NVIDIA's figures."""
+    """A GPU's specifications, as NVIDIA publishes them."""
 
     multiprocessors: int
     gigabytes_a_second: int
@@ -79,10 +79,11 @@ def _cuda_version() -> int:
 
 
 def _description(kind: str, cuda: int) -> str:
-    """As the text of XLA's GpuTargetConfigProto."""
-    card, shared = CARDS[kind], CARDS[kind].shared_kibibytes * 2**10
+    """Describe a GPU as the text of XLA's GpuTargetConfigProto."""
+    card = CARDS[kind]
+    shared = card.shared_kibibytes * 2**10
     capability = ACCELERATORS[kind].capability or ()
-    figures = {
+    fields = {
         "core_count": card.multiprocessors,
         "fpus_per_core": 64 if capability == (8, 0) else 128,
         "clock_rate_ghz": 1.4 if capability == (8, 0) else 2.0,
@@ -103,7 +104,7 @@ def _description(kind: str, cuda: int) -> str:
         "cuda_compute_capability": "{{ major: {} minor: {} }}".format(*capability),
     }
     return (
-        f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in figures.items())} }} "
+        f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in fields.items())} }} "
         f'platform_name: "CUDA" device_description_str: "{kind}" '
         f"dnn_version_info {{ major: 9 minor: 11 }} runtime_version {{ major: {cuda} }}"
     )

@@ -5,54 +5,54 @@ from typing import Any
 
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
-from nlm_jax.config.run import EVAL_SHARE, RunConfig
-from nlm_jax.config.settings import OPTIMIZER, apply, automatic_settings
+from nlm_jax.config.run import EVAL_SHARE, PATIENCE, RunConfig
+from nlm_jax.config.settings import OPTIMIZER, apply, automatic_settings, flatten
+from nlm_jax.config.stored import Stored
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hub import ModelSpec
 from nlm_jax.planning.device_settings import kernel_for
 from nlm_jax.runtime.hardware import Devices
 from nlm_jax.runtime.sharding import AnyMesh, row_devices
-from nlm_jax.tasks.base.job import Defaults, Job
-from nlm_jax.tasks.base.task import Task
+from nlm_jax.tasks.task import Defaults, Task, TrainingData
 from nlm_jax.training.config import usual_log_interval
 from nlm_jax.training.optimizers import usual_settings
 
-PARTIAL_LR = 1e-3  # a head alone, or LoRA, has few parameters and all of them new
+BATCH = ("train.batch_size", "train.batch_tokens")
+PARTIAL_LR = 1e-3  # A head alone, or LoRA, has few parameters, and all of them are new.
 ON_AN_ACCELERATOR = 8192  # tokens in a step, which keep its matmul units busy
 PLENTY = 1000  # steps
-PATIENCE = 5
-LONGEST_EVAL_INTERVAL = 5000  # an epoch of a large corpus can take days
+LONGEST_EVAL_INTERVAL = 5000  # An epoch of a large corpus can take days.
 
 
-def resolve(config: RunConfig, job: Job, mesh: AnyMesh, devices: Devices) -> RunConfig:
+def resolve_config(
+    asked: RunConfig,
+    data: TrainingData,
+    mesh: AnyMesh,
+    devices: Devices,
+    stored: Stored | None = None,
+) -> RunConfig:
     """Give a value to each automatic setting, but for those of `device_settings.fitted`."""
+    config = _with_stored_batch(asked, stored)
     automatic = automatic_settings(config)
-    config = with_usual_optimizer(config, job.task, job.start)
-    advice, metrics = job.advice(config), job.metric_names
+    config = with_usual_optimizer(config, data.task, data.spec)
+    defaults = data.task.defaults(data, config)
+    defaults = defaults._replace(settings={**data.settings, **defaults.settings})
+    metrics = data.metric_names
     if config.train.metric not in (None, *metrics):
         metric = str(config.train.metric)
         raise NlmError(f"train.metric is {metric}. {suggestion(metric, metrics)}")
-    is_partial = config.train.freeze or config.train.lora_rank
-    growth = _batch_growth(config, job, advice, devices)
-    lr = PARTIAL_LR if is_partial else advice.settings["optim.lr"]
-    lr *= math.sqrt(growth)  # Adam's rule (Malladi et al. 2022)
-    advised = advice.settings | usual_settings(config.optim, lr, advice.settings["optim.beta2"])
-    advised |= {key: growth * advised[key] for key in advised if key.startswith("train.batch_")}
-    if config.code.optimizer:
-        advised = {key: v for key, v in advised.items() if not key.startswith("optim.")}
-    advised = {key: value for key, value in advised.items() if key in automatic}
-    if config.train.batch_size or config.train.batch_tokens:
-        advised = {key: v for key, v in advised.items() if not key.startswith("train.batch_")}
-    config = apply(config, advised)
-    check_mesh(config, job.start.config.network, mesh)
+    suited = _suited_settings(config, data, defaults, devices)
+    config = apply(config, {key: value for key, value in suited.items() if key in automatic})
+    check_mesh(config, data.spec.network, mesh)
 
-    train, order, (usual, most) = config.train, job.order(config), advice.epochs
-    per_epoch = order.steps_per_epoch
-    epochs = train.epochs or min(max(usual, math.ceil(advice.fewest_steps / per_epoch)), most)
+    train = config.train
+    per_epoch = data.order(config).steps_per_epoch
+    usual, most = defaults.epochs
+    epochs = train.epochs or min(max(usual, math.ceil(defaults.fewest_steps / per_epoch)), most)
     steps = train.steps or math.ceil(epochs * per_epoch)
     values: dict[str, Any] = {
-        "model.name": job.start.name,
-        "data.max_length": job.max_length,
+        "model.name": data.spec.name,
+        "data.max_length": data.max_length,
         "train.epochs": train.epochs if train.steps else epochs,
         "train.steps": steps,
         "data.eval_share": EVAL_SHARE if config.data.eval_share is None else config.data.eval_share,
@@ -65,16 +65,46 @@ def resolve(config: RunConfig, job: Job, mesh: AnyMesh, devices: Devices) -> Run
         "train.log_every": train.log_every or usual_log_interval(steps),
         "mesh.data": mesh.shape["data"],
     }
-    return for_a_fused_kernel(apply(config, values), job.start, devices)
+    return for_a_fused_kernel(apply(config, values), data.spec, devices)
 
 
-def with_usual_optimizer(config: RunConfig, task: Task, start: ModelSpec) -> RunConfig:
-    if start.is_trained or config.code.optimizer or OPTIMIZER in config.given:
+def _with_stored_batch(asked: RunConfig, stored: Stored | None) -> RunConfig:
+    """Keep a run's batch, by which its steps are counted, where these devices would differ."""
+    if not stored or stored["task"] != asked.task:
+        return asked
+    if not set(BATCH) <= set(stored["automatic"]) & set(automatic_settings(asked)):
+        return asked
+    before = flatten(stored)
+    return apply(asked, {key: before[key] for key in BATCH})
+
+
+def _suited_settings(
+    config: RunConfig, data: TrainingData, defaults: Defaults, devices: Devices
+) -> dict[str, Any]:
+    """Adapt a task's defaults to the optimizer, the devices and the parts that are trained."""
+    settings = defaults.settings
+    growth = _batch_growth(config, data, defaults, devices)
+    lr = PARTIAL_LR if config.train.freeze or config.train.lora_rank else settings["optim.lr"]
+    lr *= math.sqrt(growth)  # This is Adam's rule (Malladi et al. 2022).
+    suited = settings | usual_settings(config.optim, lr, settings["optim.beta2"])
+    suited |= {key: growth * suited[key] for key in BATCH if key in suited}
+    if config.code.optimizer:
+        suited = {key: value for key, value in suited.items() if not key.startswith("optim.")}
+    if config.train.batch_size or config.train.batch_tokens:
+        suited = {key: value for key, value in suited.items() if key not in BATCH}
+    return suited
+
+
+def with_usual_optimizer(config: RunConfig, task: Task, spec: ModelSpec) -> RunConfig:
+    """Give a model that starts at random its task's optimizer, unless one is asked for."""
+    if spec.is_trained or config.code.optimizer or OPTIMIZER in config.given:
         return config
     return apply(config, {OPTIMIZER: task.optimizer_from_scratch})
 
 
-def _batch_growth(asked: RunConfig, job: Job, advice: Defaults, devices: Devices) -> int:
+def _batch_growth(
+    asked: RunConfig, data: TrainingData, defaults: Defaults, devices: Devices
+) -> int:
     """Double a task's usual batch to fill accelerators, while its usual epochs have many steps.
 
     The growth ignores `train.epochs`, so that steps stay in proportion to epochs. A stated rate or
@@ -82,27 +112,28 @@ def _batch_growth(asked: RunConfig, job: Job, advice: Defaults, devices: Devices
     """
     train = asked.train
     stated = train.batch_size, train.batch_tokens, train.steps, asked.optim.lr, asked.code.optimizer
-    if devices.platform == "cpu" or advice.most_growth == 1 or any(stated):
+    if devices.platform == "cpu" or defaults.most_growth == 1 or any(stated):
         return 1
-    size = advice.settings["train.batch_size"]
-    to_fill = ON_AN_ACCELERATOR * devices.count / (size * job.sizes.mean())
-    steps = advice.epochs[0] * len(job.sizes) / size
-    most = min(advice.most_growth, to_fill, steps / max(advice.fewest_steps, PLENTY))
+    size = defaults.settings["train.batch_size"]
+    to_fill = ON_AN_ACCELERATOR * devices.count / (size * data.train.sizes.mean())
+    steps = defaults.epochs[0] * len(data.train.sizes) / size
+    most = min(defaults.most_growth, to_fill, steps / max(defaults.fewest_steps, PLENTY))
     return 2 ** max(0, math.floor(math.log2(most)))
 
 
-def for_a_fused_kernel(config: RunConfig, start: ModelSpec, devices: Devices) -> RunConfig:
+def for_a_fused_kernel(config: RunConfig, spec: ModelSpec, devices: Devices) -> RunConfig:
     """Turn off a trained model's attention dropout, if that alone keeps it from a fused kernel."""
     is_stated = (config.model.dropout, config.model.attention_dropout) != (None, None)
-    has_dropout = start.is_trained and getattr(start.config.network, "attention_dropout", False)
-    if is_stated or not has_dropout or config.train.recipe == "plain":
+    has_dropout = spec.is_trained and getattr(spec.network, "attention_dropout", False)
+    is_own = config.code.module is not None
+    if is_stated or is_own or not has_dropout or config.train.recipe == "plain":
         return config
     without = apply(config, {"model.attention_dropout": 0.0})
-    return config if kernel_for(without, start, devices).kernel == "blockwise" else without
+    return config if kernel_for(without, spec, devices).kernel == "blockwise" else without
 
 
 def _eval_interval(per_epoch: int, steps: int) -> int:
-    """Four points or more for the curves, and at the end of each epoch if that is not too often."""
+    """Space four evaluations or more, at the ends of epochs if that is not too often."""
     if steps < 4 * per_epoch:
         interval = math.ceil(steps / (4 if steps < 2 * per_epoch else 2 * round(steps / per_epoch)))
     else:
@@ -111,14 +142,16 @@ def _eval_interval(per_epoch: int, steps: int) -> int:
 
 
 def check_mesh(config: RunConfig, model: NetworkConfig, mesh: AnyMesh) -> None:
-    """Packing lets any number of examples fill the rows, but a device with none is idle."""
-    size, devices, tensor = config.train.batch_size, row_devices(mesh), mesh.shape["tensor"]
+    """Warn of devices that get no example, and refuse a mesh that cannot divide the heads."""
+    size = config.train.batch_size
+    devices = row_devices(mesh)
     if size and size < devices:
         console.warn(
             f"train.batch_size is {size}, but {devices} devices share each batch, so some are "
             f"idle.\nSet it to {devices}, {2 * devices} or any other number from {devices} up; or "
             f"make mesh.data x mesh.fsdp at most {size}."
         )
+    tensor = mesh.shape["tensor"]
     if isinstance(model, TransformerConfig) and model.heads % tensor:
         fitting = (n for n in range(1, mesh.size + 1) if model.heads % n == mesh.size % n == 0)
         raise NlmError(

@@ -21,12 +21,12 @@ Computations = dict[str, dict[str, Instruction]]
 
 
 def attention_kernel(hlo: str) -> str | None:
-    """The fused one that the program calls."""
+    """Name the fused kernel that a program calls."""
     return next((name for name, call in KERNELS.items() if call in hlo), None)
 
 
 def collectives(hlo: str) -> dict[str, dict[str, int]]:
-    """For each kind, how often a step calls it, and the bytes that one device hands to it."""
+    """Count the calls of each kind in a step, and the bytes that one device hands to them."""
     calls, sizes = Counter[str](), Counter[str]()
     for kind, times, size in _collectives(_parsed(hlo), "ENTRY", 1):
         calls[kind] += times

@@ -1,26 +1,32 @@
 """What a run needs on each device. `nlm plan` prints this, and the run's defaults follow it."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.inference.forward import capacity_for
 from nlm_jax.kernels.chunked_loss import chunk_count
 from nlm_jax.models.activation_memory import FLOAT32, Rows, in_one_block, item_size, kept_by_block
-from nlm_jax.parameters import Parameters, split_parameters
+from nlm_jax.parameters import Parameters
 from nlm_jax.runtime.hardware import Devices
 from nlm_jax.runtime.sharding import AnyMesh, bytes_on_a_device, platform, row_devices
-from nlm_jax.tasks.base.job import Load
-from nlm_jax.training.adaptation import Adaptation
-from nlm_jax.training.config import TrainerConfig
+from nlm_jax.training.interface import Batch, SparseLoss
 from nlm_jax.training.muon import is_orthogonalised
 from nlm_jax.training.step import TrainStep
-from nlm_jax.training.task import Batch, SparseTask
+
+
+class Load(NamedTuple):
+    """What a step's batch holds, as far as its memory goes."""
+
+    rows: int
+    length: int  # of each, which is that of the longest example
+    logit_share: float = 0.0  # of the tokens, which get logits over the vocabulary
+    has_source: bool = False  # of about as many tokens again, for an encoder
+    texts: int = 1  # in a row, at most
+    models_kept: int = 0  # while another is trained, as in cross-validation
 
 
 class Memory(NamedTuple):
@@ -42,7 +48,7 @@ class Memory(NamedTuple):
 
     @property
     def between_steps(self) -> int:
-        """The gradients are freed before the model is evaluated or saved."""
+        """The peak while the model is evaluated or saved, when the gradients have been freed."""
         return self.parameters + self.optimizer + max(self.evaluation, self.saving)
 
     @property
@@ -65,31 +71,6 @@ class RunArrays(NamedTuple):
         return RunArrays(arrays.parameters, step.abstract_frozen, optimizer, step.can_gather)
 
 
-def abstract_step(
-    model: nnx.Module,
-    task: Any,
-    config: RunConfig,
-    mesh: AnyMesh,
-    devices: Devices,
-    accumulate: int = 1,
-) -> TrainStep:
-    """Make the training step of a model whose arrays have only shapes and shardings."""
-    (graph, parameters), train = split_parameters(model), config.train
-    adaptation = Adaptation.of(train)
-    trained, frozen = jax.eval_shape(lambda p: adaptation.split(p, 0), parameters)
-    trained, frozen = ({n: parameters.get(n, a) for n, a in d.items()} for d in (trained, frozen))
-    schedule = TrainerConfig(
-        steps=1,
-        optim=dataclasses.replace(config.optim, beta2=config.optim.beta2 or 0.999),
-        custom_optimizer=config.code.optimizer,
-        precision=train.precision or "float32",
-        deterministic=train.deterministic,
-        accumulate=accumulate,
-        adaptation=adaptation,
-    )
-    return TrainStep(graph, task, schedule, mesh, trained, frozen, None, devices)
-
-
 def estimate(
     config: RunConfig,
     network: NetworkConfig,
@@ -98,7 +79,9 @@ def estimate(
     mesh: AnyMesh,
     devices: Devices,
 ) -> Memory:
-    everything, trained = arrays.trained | arrays.frozen, bytes_on_a_device(arrays.trained)
+    """Estimate the memory of each phase of a run whose settings are all resolved."""
+    everything = arrays.trained | arrays.frozen
+    trained = bytes_on_a_device(arrays.trained)
     held = bytes_on_a_device(everything)
     return Memory(
         parameters=held + load.models_kept * trained,
@@ -113,9 +96,9 @@ def estimate(
     )
 
 
-def of_tables(tables: Parameters, task: SparseTask, batch: Batch, mesh: AnyMesh) -> Memory:
+def of_tables(tables: Parameters, loss: SparseLoss, batch: Batch, mesh: AnyMesh) -> Memory:
     """Estimate for a step that reads only some rows, and keeps one number of state for each."""
-    read = jax.eval_shape(task.rows_read, batch)
+    read = jax.eval_shape(loss.rows_read, batch)
     rows = sum(FLOAT32 * ids.size * tables[name].shape[1] for name, ids in read.items())
     rows //= row_devices(mesh)
     sums = sum(FLOAT32 * table.shape[0] for table in tables.values())
@@ -124,7 +107,9 @@ def of_tables(tables: Parameters, task: SparseTask, batch: Batch, mesh: AnyMesh)
 
 def activations(config: RunConfig, network: NetworkConfig, load: Load, mesh: AnyMesh) -> int:
     """Estimate the peak of one micro-batch's activations."""
-    train, rows, stacks = config.train, _rows(load, mesh), stacks_in(network, load.has_source)
+    train = config.train
+    rows = _rows(load, mesh)
+    stacks = stacks_in(network, load.has_source)
     # A device has whole rows of each micro-batch.
     parts = row_devices(mesh) * (train.accumulate or 1)
     tokens = load.length * math.ceil(load.rows / parts)
@@ -165,7 +150,9 @@ def _vocabulary_split(network: NetworkConfig, mesh: AnyMesh) -> int:
 def _working(
     config: RunConfig, network: NetworkConfig, load: Load, arrays: RunArrays, mesh: AnyMesh
 ) -> float:
-    is_sharded, has_parts = mesh.shape["fsdp"] > 1, (config.train.accumulate or 1) > 1
+    """Count the weights that the backward pass gathers or rounds, and its partial gradients."""
+    is_sharded = mesh.shape["fsdp"] > 1
+    has_parts = (config.train.accumulate or 1) > 1
     gradients = bytes_on_a_device(arrays.trained)
     if is_sharded and has_parts and arrays.can_gather:
         # Each device has all the weights, their gradients and the sum of those.
@@ -211,7 +198,8 @@ def _update(config: RunConfig, network: NetworkConfig, arrays: RunArrays, mesh: 
 
 def _whole_matrices(stack: Any) -> int:
     """Count the elements of the matrices that one device orthogonalises."""
-    shard, matrix = stack.sharding.shard_shape(stack.shape), math.prod(stack.shape[-2:])
+    shard = stack.sharding.shard_shape(stack.shape)
+    matrix = math.prod(stack.shape[-2:])
     return math.ceil(math.prod(shard) / matrix) * matrix
 
 

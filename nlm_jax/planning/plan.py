@@ -5,48 +5,51 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Self
 
 import jax
-import numpy as np
+from flax import nnx
 
 from nlm_jax.config.architecture import NetworkConfig
+from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.data.batching.packing import round_up
 from nlm_jax.errors import NlmError
+from nlm_jax.hub import ModelSpec
 from nlm_jax.layers.stack import configured
 from nlm_jax.models.cost import training_flops
 from nlm_jax.parameters import count_parameters, join_parameters, parameter_axes, split_parameters
 from nlm_jax.planning import absent_gpus, defaults, hlo, memory
-from nlm_jax.planning.device_settings import fitted, kernel_for
-from nlm_jax.planning.preparation import prepare
+from nlm_jax.planning.abstract import abstract_step, stand_in
+from nlm_jax.planning.device_settings import fitted_to, load_of, training_config
+from nlm_jax.planning.memory import Load
+from nlm_jax.planning.resolved import ResolvedRun
 from nlm_jax.runtime import hardware
 from nlm_jax.runtime.sharding import RULES, AnyMesh, abstract_mesh_for, mesh_over, row_devices
 from nlm_jax.tasks import task_of
-from nlm_jax.tasks.base.job import Load, training_config
-from nlm_jax.tasks.base.start import open_without_weights
-from nlm_jax.tasks.base.task import Task
+from nlm_jax.tasks.base_model import open_without_weights
+from nlm_jax.tasks.task import Task, TrainingData
+from nlm_jax.training.interface import Batch, Loss, SparseLoss
 from nlm_jax.training.step import TrainStep
-from nlm_jax.training.task import Batch, SparseTask
 
 LONGEST = 2048  # tokens in a row, with no data to go by, unless data.max_length says otherwise
 
 
 class Compiled(NamedTuple):
-    figures: dict[str, Any]
+    numbers: dict[str, Any]
     gradients: str  # the optimised HLO of each program
     update: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Planned:
+    """A run as it would be, with a module of abstract arrays."""
+
     config: RunConfig
     network: NetworkConfig
-    model: Any  # of abstract arrays
-    task: Any
+    module: nnx.Module
+    loss: Loss | SparseLoss
     batch: Batch  # the largest
     accumulate: int  # the parts into which the trainer divides it
     load: Load
@@ -56,22 +59,25 @@ class Planned:
     devices: hardware.Devices
 
     def step(self) -> TrainStep:
-        where = self.mesh, self.devices
-        return memory.abstract_step(self.model, self.task, self.config, *where, self.accumulate)
+        """Make the training step, which can be traced but not run."""
+        assert not isinstance(self.loss, SparseLoss)
+        return abstract_step(
+            self.module, self.loss, self.config, self.mesh, self.devices, self.accumulate
+        )
 
     def on(self, devices: Sequence[Any]) -> Self:
-        """Moved from its imagined mesh to one of these devices, still with nothing allocated."""
+        """Move the plan to a mesh of these devices, still with nothing allocated."""
         mesh = mesh_over(devices, tuple(self.mesh.shape.values()))
-        graph, outlines = split_parameters(self.model)
+        graph, outlines = split_parameters(self.module)
         placed = {
             name: outline.update(sharding=jax.NamedSharding(mesh, outline.sharding.spec))
             for name, outline in outlines.items()
         }
-        return dataclasses.replace(self, mesh=mesh, model=join_parameters(graph, placed))
+        return dataclasses.replace(self, mesh=mesh, module=join_parameters(graph, placed))
 
     def compiled(self) -> Compiled:
         """Run XLA's compiler on the two programs of a step."""
-        if isinstance(self.task, SparseTask):
+        if isinstance(self.loss, SparseLoss):
             raise NlmError(f"--compile is not for {self.config.task}.\nLeave it out.")
         here = nullcontext(jax.devices())
         with here if self.devices.are_here else absent_gpus.stand_ins(self.devices) as devices:
@@ -80,13 +86,13 @@ class Planned:
         with ThreadPoolExecutor(2) as pool:
             programs = list(pool.map(jax.stages.Lowered.compile, lowered))
         gradients, update = (str(program.as_text()) for program in programs)
-        figures = {
+        numbers = {
             "memory_per_device": self._by_xla(*(program.memory_analysis() for program in programs)),
             "collectives": hlo.collectives(gradients),
             "update_collectives": hlo.collectives(update),
             "attention_kernel": hlo.attention_kernel(gradients),
         }
-        return Compiled(figures, gradients, update)
+        return Compiled(numbers, gradients, update)
 
     def _by_xla(self, of_gradients: Any, of_update: Any) -> dict[str, int]:
         estimated = self._memory()
@@ -101,29 +107,30 @@ class Planned:
         return needed | {"total": max(in_a_step, estimated.between_steps)}
 
     def summary(self) -> dict[str, Any]:
+        """Return what `nlm plan` prints."""
         needed = self._memory()
         return {
             "config": {"task": self.config.task} | as_settings(self.config),
             "devices": dataclasses.asdict(self.devices),
             "mesh": dict(self.mesh.shape),
             "attention": self.attention,
-            "parameters": count_parameters(self.model),
+            "parameters": count_parameters(self.module),
             "sharding": self._sharding(),
             "memory_per_device": needed._asdict() | {"total": needed.total},
             "flops_per_step": self.flops,
         }
 
     def _memory(self) -> memory.Memory:
-        if isinstance(self.task, SparseTask):
-            return memory.of_tables(
-                split_parameters(self.model)[1], self.task, self.batch, self.mesh
-            )
+        if isinstance(self.loss, SparseLoss):
+            tables = split_parameters(self.module)[1]
+            return memory.of_tables(tables, self.loss, self.batch, self.mesh)
         state = memory.RunArrays.of(self.step())
         return memory.estimate(self.config, self.network, self.load, state, self.mesh, self.devices)
 
     def _sharding(self) -> dict[str, Any]:
-        axes, found = parameter_axes(self.model), {}
-        for name, array in split_parameters(self.model)[1].items():
+        axes = parameter_axes(self.module)
+        found = {}
+        for name, array in split_parameters(self.module)[1].items():
             over = tuple(array.sharding.spec)
             wanted = (RULES.get(axis or "") for axis in axes[name])
             found[name] = {
@@ -139,62 +146,77 @@ class Planned:
         return found
 
 
-def plan(config: RunConfig, devices: str | None = None) -> Planned:
+def plan(config: RunConfig, data: TrainingData | None, devices: str | None = None) -> Planned:
     """Work out a run's settings, sharding, memory and FLOPs, without allocating its model.
 
-    - `config` describes the run. If it names no data, every example is assumed to have the maximum
-      length.
-    - `devices` is a count and a kind, such as "64xh100". The default is this machine's devices.
-
-    Return a `Planned`, whose `summary()` has what `nlm plan` prints.
+    Without `data`, every example is assumed to have the maximum length. `devices` is a count and a
+    kind, such as "64xh100", and by default they are this machine's.
     """
-    task = task_of(config)
     machine = hardware.named_devices(devices) if devices else hardware.present_devices()
     mesh = abstract_mesh_for(machine, **vars(config.mesh))
-    if config.data.train is None:
-        return _without_data(task, config, mesh, machine)
-    with TemporaryDirectory() as scratch:
-        job = prepare(config, Path(scratch, "tokenizer"))
-    config = defaults.resolve(config, job, mesh, machine)
-    load = job.load(config)
-    attention = kernel_for(config, job.start, machine, load.texts).describe()
-    config = fitted(config, job.task, job.start, load, mesh, machine)
-    model = job.set_up(config, mesh)
-    batch = max(job.example_batches(), key=lambda b: sum(a.size for a in jax.tree.leaves(b)))
-    flops = job.work().flops * job.order(config).batch_size
-    parts = job.schedule().accumulate
+    if data is None:
+        return _without_data(task_of(config), config, mesh, machine)
+    config = defaults.resolve_config(config, data, mesh, machine)
+    load = load_of(data, config)
+    config, attention = fitted_to(load, config, data.task, data.spec, mesh, machine)
+    run = ResolvedRun(config, data, mesh)
     return Planned(
-        config, job.network, model, job, batch, parts, load, attention, flops, mesh, machine
+        config=config,
+        network=run.network,
+        module=run.module(),
+        loss=run.loss,
+        batch=max(run.batches.shapes(), key=lambda b: sum(a.size for a in jax.tree.leaves(b))),
+        accumulate=run.accumulate,
+        load=load,
+        attention=attention,
+        flops=(data.work.flops or 0) * data.order(config).batch_size,
+        mesh=mesh,
+        devices=machine,
     )
 
 
 def _without_data(
     task: Task, config: RunConfig, mesh: AnyMesh, machine: hardware.Devices
 ) -> Planned:
-    start, train, family = open_without_weights(task, config), config.train, task.family
-    shape, devices = start.config.network, row_devices(mesh)
-    defaults.check_mesh(config, shape, mesh)
-    start.check_length(length := config.data.max_length or min(shape.max_positions, LONGEST))
-    size = train.batch_size or max(math.ceil((train.batch_tokens or 0) / length), devices)
+    spec = open_without_weights(task, config)
+    if isinstance(spec.network, Word2VecConfig):
+        raise NlmError("The size of word2vec's tables depends on the text.\nName it with --data.")
+    if task.has_classes:  # They are not known, and a head is small whatever their number.
+        spec = dataclasses.replace(spec, config=spec.config.with_head(task.name, ("0", "1")))
+        task = task.for_model(spec)
+    defaults.check_mesh(config, spec.network, mesh)
+    config = _with_full_rows(config, task, spec, mesh, machine)
+    size, length = config.train.batch_size, config.data.max_length
+    assert size and length
+    load = Load(size, length, task.logit_share(config.train), task.family == "encoder-decoder")
+    config, attention = fitted_to(load, config, task, spec, mesh, machine)
+
+    network = training_config(spec, config)
+    module = configured(task.build(spec, network, mesh), packed=False)
+    parts = config.train.accumulate or 1
+    rows = round_up(size, row_devices(mesh) * parts)
+    batch, loss = stand_in(module, rows, length, load.logit_share, load.has_source)
+    source_length = length if load.has_source else 0
+    flops = size * training_flops(spec.network, length, source_length, load.logit_share)
+    return Planned(
+        config, network, module, loss, batch, parts, load, attention, flops, mesh, machine
+    )
+
+
+def _with_full_rows(
+    config: RunConfig, task: Task, spec: ModelSpec, mesh: AnyMesh, machine: hardware.Devices
+) -> RunConfig:
+    """Resolve the settings that need no data, for examples that each fill a row."""
+    train = config.train
+    length = config.data.max_length or min(spec.network.max_positions, LONGEST)
+    spec.check_length(length)
+    size = train.batch_size or max(math.ceil((train.batch_tokens or 0) / length), row_devices(mesh))
     known = {
-        "model.name": start.name,
+        "model.name": spec.name,
         "data.max_length": length,
         "train.batch_size": size,
         "train.precision": train.precision or machine.precision,
         "mesh.data": mesh.shape["data"],
     }
-    config = apply(defaults.with_usual_optimizer(config, task, start), known)
-    config = defaults.for_a_fused_kernel(config, start, machine)
-    load = Load(size, length, task.logit_share(train), family == "encoder-decoder")
-    attention = kernel_for(config, start, machine).describe()
-    config = fitted(config, task, start, load, mesh, machine)
-
-    parts = config.train.accumulate or 1
-    ids = np.ones((round_up(size, devices * parts), length), np.int32)
-    network = training_config(start, config)
-    sketch = task.sketch(start, network, mesh, ids, train)
-    model = configured(sketch.model, packed=False)
-    flops = size * training_flops(shape, length, length * load.has_source, load.logit_share)
-    return Planned(
-        config, network, model, sketch, sketch.batch, parts, load, attention, flops, mesh, machine
-    )
+    config = apply(defaults.with_usual_optimizer(config, task, spec), known)
+    return defaults.for_a_fused_kernel(config, spec, machine)

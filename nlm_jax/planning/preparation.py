@@ -1,26 +1,19 @@
-"""From settings to a task's job, and which settings bear on which task."""
+"""Which settings bear on which task, and the refusal of those that cannot work."""
 
-from pathlib import Path
 from typing import Any
 
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings, stated_settings
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.tasks import all_tasks, task_of
-from nlm_jax.tasks.base.job import Job
-from nlm_jax.tasks.base.start import Begun, chosen_model
-from nlm_jax.tasks.base.task import Task
+from nlm_jax.tasks.base_model import chosen_model
+from nlm_jax.tasks.task import Task
 from nlm_jax.training.optimizers import check_optimizer, unused_settings
-
-
-def prepare(config: RunConfig, kept_tokenizer: Path, stored: dict[str, Any] | None = None) -> Job:
-    """A run that has begun has its `stored` config, and perhaps the tokenizer that it trained."""
-    check_settings(config)
-    return task_of(config).job(config, Begun(kept_tokenizer, stored))
+from nlm_jax.training.partition import check_lora
 
 
 def applicable_settings(config: RunConfig) -> dict[str, Any]:
-    """Those that had a bearing on a run."""
+    """Return the settings that had a bearing on a run."""
     task = task_of(config)
     idle = ["embed.", "decode.", *_for_other_tasks(task)]
     idle += unused_settings(config.optim, config.code.optimizer)
@@ -52,11 +45,11 @@ def check_settings(config: RunConfig) -> None:
         )
     if config.train.freeze and config.train.lora_rank:
         raise NlmError("train.freeze trains the head alone, and LoRA more.\nSet only one of them.")
-    if (config.train.lora_alpha or config.train.lora_targets) and not config.train.lora_rank:
-        raise NlmError("LoRA needs a rank.\nSet train.lora_rank, as to 8.")
+    check_lora(config.train)
     if config.data.train is None:
         raise NlmError("There is nothing to train on.\nName a file with --data.")
-    chosen_model(task, config)
+    if config.code.module is None:
+        chosen_model(task, config)
 
 
 def _for_other_tasks(task: Task) -> set[str]:

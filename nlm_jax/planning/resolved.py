@@ -12,7 +12,7 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings, given
 from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.layers.kernel_choice import stacks_of_any
-from nlm_jax.parameters import dotted
+from nlm_jax.planning.abstract import trainable_filters
 from nlm_jax.planning.device_settings import training_config
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.task import Metrics, Task, TrainingData
@@ -26,7 +26,6 @@ OF_LAYERS = (
     "model.dropout",
     "model.attention_dropout",
 )
-TRAINED_WHEN_FROZEN = ("head.", "encoder.mix.")
 
 
 @dataclass(frozen=True)
@@ -81,13 +80,6 @@ class ResolvedRun:
         """Return the arguments of `fit` that say how this run trains a module."""
         config = self.config
         new = hub.new_parameters(self.data.spec, module, self.task.name)
-
-        def is_new(path: Any, _: Any) -> bool:
-            return dotted(path) in new
-
-        def is_of_the_head(path: Any, _: Any) -> bool:
-            return dotted(path).startswith(TRAINED_WHEN_FROZEN)
-
         idle = unused_settings(config.optim, config.code.optimizer)
         if not stacks_of_any(module):
             idle += OF_LAYERS
@@ -95,9 +87,7 @@ class ResolvedRun:
             idle.append("train.attention_kernel")  # Only `fit` sees the layers of a user's class.
         stated = given(as_settings(config))
         settings = {key: stated[key] for key in FIT_SETTINGS if key in stated and key not in idle}
-        return {
-            "trainable": [is_of_the_head, is_new] if config.train.freeze else nnx.Param,
-            "unfrozen": is_new,
+        return trainable_filters(config.train, new) | {
             "optimizer": config.code.optimizer,
             "settings": settings | {"train.accumulate": self.accumulate},
             "donate": config.code.module is None,
