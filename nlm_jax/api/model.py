@@ -182,15 +182,15 @@ class Model:
         module: nnx.Module,
         tokenizer: Tokenizer,
         *,
-        task: str | None = None,
-        labels: Iterable[object] = (),
+        task: str,
+        labels: Sequence[str] = (),
         settings: Settings | None = None,
     ) -> "Model":
         """Return a `Model` that predicts, scores and saves with a module that you have trained.
 
         - `module` is a model of the library, or your own module that is called as one is.
         - `tokenizer` is the one that its ids came from.
-        - `task` is the name of its task, or `None` for an encoder that only gives vectors.
+        - `task` is the name of its task. For an encoder with no head, that is "embed".
         - `labels` names the classes or tags, in the order of the logits.
         - `settings` are as in `load`. For your own class, `data.max_length` is the most tokens
           that it is to read at once. The default is the rows of its table of positions, or 256.
@@ -200,11 +200,7 @@ class Model:
         )
         if not isinstance(module, nnx.Module):
             raise NlmError(f"The module is a {type(module).__name__}.\nGive an nnx.Module.")
-        kind = task_named(task) if task else Task()
-        names = tuple(map(str, labels)) or getattr(kind, "labels", ())
-        if kind.has_classes and not names:
-            raise NlmError(f"{task} needs its labels.\nList them in the order of the logits.")
-        spec = module_spec(module, tokenizer, kind, config.data.max_length, names)
+        spec = module_spec(module, tokenizer, task_named(task), config.data.max_length, labels)
         is_stated = any(key.startswith("mesh.") for key in config.given)
         own = None if is_stated else mesh_of(split_parameters(module)[1])
         mesh = own or make_mesh(**vars(config.mesh))

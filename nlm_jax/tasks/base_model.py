@@ -121,19 +121,13 @@ def module_spec(
     tokenizer: Tokenizer,
     task: Task,
     max_length: int | None,
-    labels: tuple[str, ...] = (),
+    labels: Sequence[str] = (),
 ) -> ModelSpec:
     """Describe any module. One of the user's own class reads as many tokens as it has positions."""
     arrays = split_parameters(module)[1]
     tables = [a.shape[-2] for n, a in arrays.items() if a.ndim > 1 and POSITIONS.search(n)]
     positions = max_length or min(tables, default=USUAL_POSITIONS)
-    spec = hub.spec_of(module, tokenizer, task.name, labels, max_positions=positions)
-    if spec.config.family != task.family:
-        raise NlmError(
-            f"{spec.name} is of the {spec.config.family} family, but {task.name} is for the "
-            f"{task.family} family.\nGive such a module, or another task."
-        )
-    return spec
+    return hub.spec_of(module, tokenizer, task.name, labels, max_positions=positions)
 
 
 def _open_folder(
