@@ -23,7 +23,7 @@ from nlm_jax.models import Encoder, TokenClassifier
 from nlm_jax.parameters import count_parameters
 from nlm_jax.runtime.buckets import as_url
 from nlm_jax.tasks.tag import Tag
-from nlm_jax.tokenizers.windows import OVERLAP
+from nlm_jax.tokenizers.windows import overlap_for
 
 GRAPH = "model.onnx"
 TOLERANCE = 1e-4  # of a probability, or of another number as a share of the largest
@@ -33,6 +33,7 @@ LONGEST_CHECK = 600  # tokens
 
 
 def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[str, Any]:
+    """Write a model's graph, tokenizer and labels to `out`, and return what was written."""
     if not importlib.util.find_spec("jax2onnx"):
         raise NlmError('Exporting needs the extra onnx.\nInstall it: pip install "nlm-jax[onnx]"')
     if as_url(out := user_path(out)) or out.is_file() or (out.is_dir() and any(out.iterdir())):
@@ -40,11 +41,11 @@ def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[st
     from nlm_jax.export import graph
 
     model = load(name, settings=settings)
-    folder, output = model._folder, _output_of(model)
-    sentences = sentence_settings(folder, model._config) if output == "embeddings" else None
-    length = (sentences and sentences.max_length) or model._predictor._max_length(model._config)
-    has_types = folder.has_token_types
-    examples = _examples(is_pairs=not sentences and len(folder.columns.text) > 1)
+    spec = model._spec
+    output = _output_of(model)
+    sentences = sentence_settings(spec, model._config) if output == "embeddings" else None
+    length = (sentences and sentences.max_length) or model._loaded().max_length()
+    examples = _examples(is_pairs=not sentences and len(spec.columns.text) > 1)
     expected = _our_outputs(model, examples, length, bool(sentences))
 
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
@@ -53,19 +54,21 @@ def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[st
         before = (sentences.prompt, sentences.lower_case) if sentences else ("", False)
         overlap = 0
         if isinstance(model._task, Tag):
-            overlap = min(OVERLAP, (length - sum(map(len, model.tokenizer.frame))) // 2)
+            overlap = overlap_for(length - sum(map(len, model.tokenizer.frame)))
             write_json(draft / "tags.json", model._task.tags)
             shutil.copyfile(Path(graph.__file__).with_name("tagger.py"), draft / "tagger.py")
         standalone = model.tokenizer.standalone(length, *before, overlap=overlap)
         write_text(draft / "tokenizer.json", standalone)
         if model.labels:
             write_json(draft / "labels.json", model.labels)
-        if folder.details and folder.path and (folder.path / CARD).exists():
-            shutil.copyfile(folder.path / CARD, draft / CARD)
+        if spec.details and spec.path and (spec.path / CARD).exists():
+            shutil.copyfile(spec.path / CARD, draft / CARD)
         module = model.encoder if sentences else model.module
         try:
             graph.write_graph(
-                draft / GRAPH, graph.forward(module, length, has_types, sentences), output
+                draft / GRAPH,
+                graph.forward(module, length, spec.has_token_types, sentences),
+                output,
             )
         except (NotImplementedError, TypeError, ValueError) as error:
             raise TrainingError(
@@ -86,19 +89,22 @@ def export_onnx(name: str, out: Path, int8: bool, settings: Settings) -> dict[st
 
 
 def _output_of(model: Model) -> str:
-    folder, output, config = model._folder, model._task.exported_output, model._config
+    """Name the graph's output, or refuse a model that cannot be exported."""
+    spec = model._spec
+    config = model._config
+    output = model._task.exported_output
     if not (output and isinstance(model.encoder, Encoder)) or model.encoder.config.experts:
-        kind = folder.config.values["model_type"]
+        kind = spec.config.values["model_type"]
         raise NlmError(
-            f"{folder.name} cannot be exported, as a model of the type {kind} for {model.task}.\n"
+            f"{spec.name} cannot be exported, as a model of the type {kind} for {model.task}.\n"
             "A classifier, regressor, tagger or embedder can, if it is one stack of Transformer "
             "blocks with no experts."
         )
     if count_parameters(model.module) > MOST_PARAMETERS:
-        raise NlmError(f"{folder.name} is too large for one ONNX file.\nExport a smaller model.")
-    if folder.details.get("windows") and config.data.windows is not False:
+        raise NlmError(f"{spec.name} is too large for one ONNX file.\nExport a smaller model.")
+    if spec.details.get("windows") and config.data.windows is not False:
         raise NlmError(
-            f"{folder.name} reads a long text in windows, and an export reads only one.\n"
+            f"{spec.name} reads a long text in windows, and an export reads only one.\n"
             "To export it anyway, and average the windows yourself, add --set data.windows=false."
         )
     if config.embed.layer != -1:
@@ -107,7 +113,7 @@ def _output_of(model: Model) -> str:
 
 
 def _examples(is_pairs: bool) -> list[tuple[str, ...]]:
-    """Short and long texts, so that a batch has padding, and one that most models have to cut."""
+    """Return texts of several lengths, for padding, and one that most models have to cut."""
     texts = [line.split("\t")[0] for line in REVIEWS.read_text(encoding="utf-8").splitlines()[1:]]
     texts = ["Yes.", *texts[:14], " ".join(" ".join(texts).split()[: LONGEST_CHECK * 3 // 4])]
     return [(text, texts[number - 1]) if is_pairs else (text,) for number, text in enumerate(texts)]
@@ -119,18 +125,19 @@ def _our_outputs(
     if embeds:
         with console.quietly():
             return list(model.embed([text for (text,) in examples]))
-    encoded = model._folder.encode(examples, length)
+    encoded = model._spec.encode(examples, length)
     if isinstance(model.module, TokenClassifier):
         return np.split(token_outputs_for(model.module, encoded, model._mesh), encoded.offsets[1:])
     return list(outputs_for(model.module, encoded, model._mesh))
 
 
 def run_export(folder: Path, batches: Sequence[Sequence[Any]]) -> list[np.ndarray]:
-    """Each example's outputs, from nothing but the export's own files."""
+    """Compute each example's outputs from nothing but the export's own files."""
     import onnxruntime
 
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    session, found = onnxruntime.InferenceSession(folder / GRAPH), []
+    session = onnxruntime.InferenceSession(folder / GRAPH)
+    found = []
     for batch in batches:
         rows = tokenizer.encode_batch([texts if len(texts) > 1 else texts[0] for texts in batch])
         arrays = np.array([(row.ids, row.attention_mask, row.type_ids) for row in rows], np.int64)
@@ -148,12 +155,12 @@ def _checked(
     expected: Sequence[np.ndarray],
     int8: bool,
 ) -> float:
-    """The largest difference from the model, on batches of several shapes."""
+    """Return the largest difference from the model on several shapes, or refuse a large one."""
     found = run_export(folder, [examples[:1], examples[1:-3], examples[-3:]])
     theirs, ours = np.vstack(found), np.vstack(expected)
     error = float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours))
     if model.labels:
-        is_several = model._folder.config.multi_label
+        is_several = model._spec.config.multi_label
         theirs, ours = (
             scipy.special.expit(x) if is_several else scipy.special.softmax(x, -1)
             for x in (theirs, ours)

@@ -9,7 +9,7 @@ from nlm_jax.config.run import RunConfig, Source
 from nlm_jax.config.settings import apply, given
 from nlm_jax.data.formats.values import sorted_labels
 from nlm_jax.data.reading import Reading
-from nlm_jax.tasks.base.task import Task
+from nlm_jax.tasks.task import Task
 
 SAMPLE = 5
 
@@ -17,7 +17,7 @@ SAMPLE = 5
 def inspect(
     task: Task, source: Source, settings: Mapping[str, Any]
 ) -> tuple[Reading, dict[str, Any]]:
-    """What `train` would read, and a summary of it."""
+    """Return what `train` would read, and a summary of it."""
     reading = task.read(source, apply(RunConfig(task.name), settings).data)
     summary = task.summary(reading)
     counts = Counter(summary.labels)

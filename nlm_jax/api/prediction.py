@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +22,7 @@ from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.inference.embedding import sentence_settings
 from nlm_jax.outputs.predictions import SUFFIXES, Result, write_predictions
 from nlm_jax.outputs.replacing import output_file
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.base.task import Task
+from nlm_jax.tasks.task import Prediction, Task, Writer
 
 Show = Callable[[Sequence[Texts], Sequence[Prediction]], None]
 
@@ -39,7 +39,7 @@ class Output(NamedTuple):
 
 
 def can_stream(model: Model) -> bool:
-    return model._task.writes_text and not model._config.decode.alignments
+    return isinstance(model._task, Writer) and not model._config.decode.alignments
 
 
 def warn_of_file_names(texts: Sequence[str]) -> None:
@@ -58,9 +58,9 @@ def typed(texts: Sequence[str], pairs: Sequence[str] = (), task: Task | None = N
 
 def to_predict_for(model: Model, source: Source) -> Request:
     task = model._task.for_call(model._config)
-    layout, columns = task.input_layout, task.columns_of(model._folder)
-    data, problem = model._config.data, model._predictor.problem
-    return _request(Inputs(layout, only(source), data, columns, problem))
+    columns = task.columns_of(model._spec)
+    problem = partial(task.problem, model._spec)
+    return _request(Inputs(task.input_layout, only(source), model._config.data, columns, problem))
 
 
 def to_embed(model: Model, source: Source) -> Request:
@@ -76,18 +76,22 @@ def _request(inputs: Inputs) -> Request:
 
 
 def predict(model: Model, request: Request, output: Output | None, show: Show | None) -> None:
+    """Predict for each part of a request, and show the results or write them to a file."""
+
     def run(number: int, examples: list[Texts]) -> list[Prediction]:
         config = model._config
-        if config.decode.seed is not None:  # or a prompt's repeat in a later part would repeat
+        if config.decode.seed is not None:  # A prompt that recurs in a later part gets new text.
             config = apply(config, {"decode.seed": (config.decode.seed + number) % 2**31})
-        return model._predictor.predict(examples, config)
+        return model._task.for_call(config).predict(model._loaded(config), examples)
 
-    _answer(run, request, output, [*SUFFIXES, *[".txt"] * model._task.writes_text], show)
+    suffixes = [*SUFFIXES, ".txt"] if isinstance(model._task, Writer) else SUFFIXES
+    _answer(run, request, output, suffixes, show)
 
 
 def embed(model: Model, request: Request, output: Output | None, show: Show | None) -> None:
-    """Each result has the `embedding` and, unpooled, the `tokens`."""
-    folder, pooling = model._folder, model._config.embed.pooling
+    """Embed each part of a request. A result has the `embedding` and, unpooled, the `tokens`."""
+    spec = model._spec
+    pooling = model._config.embed.pooling
 
     def run(_: int, examples: list[Texts]) -> list[Prediction]:
         vectors, encoded = model._embed([text for (text,) in examples], model._config)
@@ -97,11 +101,12 @@ def embed(model: Model, request: Request, output: Output | None, show: Show | No
         tokens = (model.tokenizer.tokens(some.tolist()) for some in ids)
         return [{"embedding": v, "tokens": t} for v, t in zip(vectors, tokens, strict=True)]
 
-    _answer(run, request, output, [".jsonl", ".json", *[".npy"] * (pooling != "none")], show)
-    is_stated = folder.sentence_settings != SentenceSettings() or pooling
-    if isinstance(folder.config.network, TransformerConfig) and not is_stated:
-        console.say(f"No pooling was found for {folder.name}, so its tokens are averaged.")
-    if (prompts := sentence_settings(folder, model._config).pair_prompts) is not None:
+    suffixes = [".jsonl", ".json"] if pooling == "none" else [".jsonl", ".json", ".npy"]
+    _answer(run, request, output, suffixes, show)
+    is_stated = spec.sentence_settings != SentenceSettings() or pooling
+    if isinstance(spec.network, TransformerConfig) and not is_stated:
+        console.say(f"No pooling was found for {spec.name}, so its tokens are averaged.")
+    if (prompts := sentence_settings(spec, model._config).pair_prompts) is not None:
         console.say(
             f"For search, give queries data.prefix={prompts[0]!r}, and documents {prompts[1]!r}."
         )

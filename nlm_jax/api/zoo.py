@@ -11,7 +11,7 @@ from nlm_jax.tasks import all_tasks
 
 
 def zoo() -> list[dict[str, Any]]:
-    """The `tasks` are those that `nlm train` takes it for."""
+    """List each architecture and preset, with the `tasks` that `nlm train` takes it for."""
     architectures = [
         {"kind": "architecture", "name": name, "family": table.family}
         | {"tasks": _tasks_of(table), "paper": table.paper}

@@ -23,23 +23,24 @@ PLACES |= {"train.branch": "--from RUN@STEP"}
 def model_card(
     config: RunConfig,
     automatic: Sequence[str],
-    start: ModelSpec,
+    spec: ModelSpec,
     labels: Sequence[str],
     results: dict[str, Any],
 ) -> str:
-    name = start.name.partition("@")[0]
-    if start.revision:
-        lines = ["---", f"base_model: {json.dumps(name)}", "---", ""]
-        base, origin = f"{name}@{start.revision}", f"{_text(name)}, at revision {start.revision}"
+    """Write the card of a run's model, as Markdown. `spec` is of its base model."""
+    name = spec.name.partition("@")[0]
+    lines = []
+    if spec.revision:
+        lines += ["---", f"base_model: {json.dumps(name)}", "---", ""]
+        base = f"{name}@{spec.revision}"
+        origin = f"{_text(name)}, at revision {spec.revision}"
     elif name in ALL_PRESETS:
-        lines, base, origin = [], name, f"the preset {name}, with random weights"
+        base = name
+        origin = f"the preset {name}, with random weights"
     else:
-        kind = "a local model" if start.is_trained else "random weights"
-        lines, base, origin = (
-            [],
-            "MODEL",
-            f"{kind} of the type {_text(start.config.values['model_type'])}",
-        )
+        kind = "a local model" if spec.is_trained else "random weights"
+        base = "MODEL"
+        origin = f"{kind} of the type {_text(spec.config.values['model_type'])}"
     lines += [f"# A model for the task {config.task}", ""]
     steps = results["best_step"]
     lines += [f"It was trained with nlm_jax {__version__} for {steps:,} steps, from {origin}."]
@@ -57,27 +58,25 @@ def _scores(results: dict[str, Any]) -> list[str]:
     if "baseline" not in results:
         return ["No data was held out, so the model has no score."]
     ranges = results.get("intervals", {})
-    lines = [f"| Metric | Score |{' 95% interval |' * bool(ranges)} Trivial baseline |"]
-    lines.append("|---" * (3 + bool(ranges)) + "|")
+    rows = [["Metric", "Score", "95% interval", "Trivial baseline"]]
     # A source's own score is named after its file.
     for metric in (name for name in results["baseline"] if "/" not in name):
-        interval = (
-            " {:.4g} to {:.4g} |".format(*ranges[metric])
-            if metric in ranges
-            else " |" * bool(ranges)
-        )
-        lines.append(
-            f"| `{metric}` | {results[metric]:.4g} |{interval} {results['baseline'][metric]:.4g} |"
-        )
+        interval = "{:.4g} to {:.4g}".format(*ranges[metric]) if metric in ranges else ""
+        baseline = results["baseline"][metric]
+        rows.append([f"`{metric}`", f"{results[metric]:.4g}", interval, f"{baseline:.4g}"])
+    if not ranges:
+        for row in rows:
+            del row[2]
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    lines.insert(1, "|---" * len(rows[0]) + "|")
     usual = results.get("no_headline", "They are measured on data that was not trained on.")
     return [*lines, "", results.get("headline", {}).get("basis", usual)]
 
 
 def _command(config: RunConfig, automatic: Sequence[str], base: str) -> str:
-    settings, words = (
-        as_settings(config),
-        ["nlm", "train", config.task, "--model", shlex.quote(base)],
-    )
+    """Return the command that repeats a run, with a placeholder for each path."""
+    settings = as_settings(config)
+    words = ["nlm", "train", config.task, "--model", shlex.quote(base)]
     stated = stated_settings(config) | config.given & {"optim.name"}
     for key in (k for k in KEYS if k in stated and k not in ("model.name", *automatic)):
         value = settings[key]
@@ -88,10 +87,8 @@ def _command(config: RunConfig, automatic: Sequence[str], base: str) -> str:
             value = "TOKENIZER"
         elif key == "data.weights" and isinstance(value, dict):
             value = "WEIGHTS"  # Their names are those of files.
-        words += [
-            "--set",
-            shlex.quote(f"{key}={_as_toml(value) if not isinstance(value, str) else value}"),
-        ]
+        written = value if isinstance(value, str) else _as_toml(value)
+        words += ["--set", shlex.quote(f"{key}={written}")]
     return re.sub(r"\s", " ", inert(" ".join(words)))
 
 
@@ -102,7 +99,7 @@ def _as_toml(value: Any) -> str:
 
 
 def _text(text: str) -> str:
-    """As code, in which Markdown and HTML have no effect."""
+    """Quote a text as code, in which Markdown and HTML have no effect."""
     text = re.sub(r"\s", " ", inert(text))
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -26,7 +26,8 @@ from nlm_jax.models import Encoder, SequenceClassifier
 from nlm_jax.runtime.sharding import row_devices
 from nlm_jax.tokenizers.scripts import UNSPACED
 
-FEWEST_POINTS, MOST_POINTS = 16, 1024  # on the line
+FEWEST_POINTS = 16  # on the line
+MOST_POINTS = 1024
 TOLERANCE = 0.01  # of the change in the logit
 TOKENS_AT_ONCE = 2048
 WORD_FIELDS = ("words", "pair_words")
@@ -50,7 +51,7 @@ def can_explain(model: Any) -> bool:
 
 
 class Explainer(NamedTuple):
-    blueprint: ModelSpec
+    spec: ModelSpec
     model: SequenceClassifier
     mesh: Mesh
     max_length: int
@@ -59,14 +60,16 @@ class Explainer(NamedTuple):
     def explain(
         self, texts: tuple[str, ...], output: int, most_points: int = MOST_POINTS, row: int = 0
     ) -> Attribution:
-        """The points double until the scores add up. Rows are padded to `row` tokens or more."""
+        """Double the points until the scores add up. Rows are padded to `row` tokens or more."""
         if self.in_windows and len(texts) > 1:
             raise NlmError("A pair cannot be explained in windows.\nSet data.windows=false.")
-        windows = self.blueprint.tokenizer.encodings(texts, self.max_length)
-        windows, points = windows if self.in_windows else windows[:1], FEWEST_POINTS
+        windows = self.spec.tokenizer.encodings(texts, self.max_length)
+        windows = windows if self.in_windows else windows[:1]
         shares = np.array([len(window) for window in windows]) / sum(map(len, windows))
+        points = FEWEST_POINTS
         while True:
-            tokens, ends = list[Any](), np.zeros(2)
+            tokens = list[Any]()
+            ends = np.zeros(2)
             for window, share in zip(windows, shares, strict=True):
                 scores, logits = self._integrated(window, output, points, row)
                 tokens += zip(window.sequence_ids, window.offsets, share * scores, strict=False)
@@ -74,24 +77,25 @@ class Explainer(NamedTuple):
             words = [
                 _words(text, [t[1:] for t in tokens if t[0] == n]) for n, text in enumerate(texts)
             ]
-            found, points = Attribution(words, float(ends[1]), float(ends[0])), 2 * points
+            found = Attribution(words, float(ends[1]), float(ends[0]))
+            points *= 2
             if found.error <= TOLERANCE or points > most_points:
                 return found
 
     def _integrated(
         self, window: Any, output: int, points: int, row: int
     ) -> tuple[Float[np.ndarray, " length"], Float[np.ndarray, "2"]]:
-        """Each token's score by Gauss-Legendre quadrature, and the logits at the line's ends."""
-        tokenizer, network = self.blueprint.tokenizer, self.model.encoder.config
+        """Return each token's score by Gauss-Legendre quadrature, and the logits at both ends."""
+        tokenizer = self.spec.tokenizer
+        network = self.model.encoder.config
         blanks = tokenizer.mask_id, tokenizer.padding_id, tokenizer.unknown_id, tokenizer.end_id, 0
         blank = next(i for i in blanks if i is not None and i < network.vocab_size)
-        has_types = self.blueprint.has_token_types
         each = zip(window.ids, window.sequence_ids, strict=True)
         columns = {
             "ids": window.ids,
             "baseline": [index if text is None else blank for index, text in each],
             "segments": [1] * len(window),
-            "types": [kind * has_types for kind in window.type_ids],
+            "types": window.type_ids if self.spec.has_token_types else [0] * len(window),
         }
         length = power_of_two(max(len(window), row, 16))
         rows = row_devices(self.mesh) * int(np.clip(TOKENS_AT_ONCE // length, 1, FEWEST_POINTS))
@@ -112,7 +116,7 @@ class Explainer(NamedTuple):
 def _slopes(
     model: Any, batch: dict[str, Array]
 ) -> tuple[Float[Array, "rows length"], Float[Array, " rows"]]:
-    """At each row's point on the line: (x - x') . the gradient for each token, and the logit."""
+    """Return (x - x') . the gradient for each token, and the logit, at each row's point."""
     ids, segments, types = batch["ids"], batch["segments"], batch["types"]
     positions = ops.segment_positions(segments)
     start, end = (
@@ -129,7 +133,7 @@ def _slopes(
 
 
 def _words(text: str, tokens: Sequence[tuple[tuple[int, int], float]]) -> list[Word]:
-    """The scores of a word's tokens add up. A token of spaces alone goes with the next word."""
+    """Add up the scores of each word's tokens. A token of spaces goes with the next word."""
     words: list[Word] = []
     waiting = 0.0
     for (start, end), score in tokens:
@@ -145,10 +149,12 @@ def _words(text: str, tokens: Sequence[tuple[tuple[int, int], float]]) -> list[W
         if not (start < last or (start == last and _is_within_a_word(text, start))):
             words.append({"text": "", "start": start, "end": end, "score": 0.0})
         word = words[-1]
-        word["end"], word["score"] = max(end, word["end"]), float(word["score"] + score + waiting)
-        word["text"], waiting = text[word["start"] : word["end"]], 0.0
-    for word in words[-1:]:
-        word["score"] += float(waiting)
+        word["end"] = max(end, word["end"])
+        word["text"] = text[word["start"] : word["end"]]
+        word["score"] = float(word["score"] + score + waiting)
+        waiting = 0.0
+    if words:
+        words[-1]["score"] += float(waiting)
     return words
 
 
@@ -163,7 +169,7 @@ def _is_within_a_word(text: str, at: int) -> bool:
 
 
 def _shaded(text: str, words: Sequence[Word], strongest: float) -> Iterator[tuple[str, float]]:
-    """The whole text in pieces, each with its score as a share of the strongest, from -1 to 1."""
+    """Yield a text in pieces, each with its score as a share of the strongest, from -1 to 1."""
     at = 0
     for word in words:
         yield text[at : word["start"]], 0.0
@@ -173,7 +179,7 @@ def _shaded(text: str, words: Sequence[Word], strongest: float) -> Iterator[tupl
 
 
 def pieces_of(texts: Sequence[str], explanation: dict[str, Any]) -> list[list[tuple[str, float]]]:
-    """Each text as it is to be coloured."""
+    """Cut each text into the pieces that are to be coloured."""
     each = [explanation[field] for field in WORD_FIELDS if field in explanation]
     strongest = max((abs(word["score"]) for words in each for word in words), default=0)
     return [list(_shaded(text, words, strongest)) for text, words in zip(texts, each, strict=True)]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.batching.covering import Capacity, inference_batches
+from nlm_jax.data.batching.covering import Capacity, every_shape, inference_batches
 from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, fill, fill_tokens, token_places
 from nlm_jax.kernels.cudnn import MOST_TEXTS
 from nlm_jax.layers.kernel_choice import for_inference
@@ -34,60 +34,66 @@ from nlm_jax.runtime.unstacking import arranged
 from nlm_jax.tokenizers.encoded import Encoded
 
 Function = Callable[[Any, Any], Any]  # of a model and a batch
+Fill = Callable[[Encoded, Placement, int], dict[str, np.ndarray]]
 About = TypeVar("About")
 
 
 def outputs_for(
-    model: SequenceClassifier, encoded: Encoded, mesh: Mesh
+    model: nnx.Module, encoded: Encoded, mesh: Mesh, max_length: int | None = None
 ) -> Float[np.ndarray, "examples outputs"]:
-    """The head's outputs for each example, in order."""
-    return _by_example(model, _call, model.head.config.outputs, encoded, mesh)
+    """Return the head's outputs for each example, in order. `max_length` is as in `batches`."""
+    return _by_example(model, _call, encoded, mesh, max_length)
 
 
 def features_for(
     model: SequenceClassifier, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "examples width"]:
-    """What the head reads for each example, in order."""
-    return _by_example(model, _features, model.encoder.config.width, encoded, mesh)
+    """Return what the head reads for each example, in order."""
+    return _by_example(model, _features, encoded, mesh)
 
 
 def _by_example(
-    model: nnx.Module, function: Function, width: int, encoded: Encoded, mesh: Mesh
+    model: nnx.Module,
+    function: Function,
+    encoded: Encoded,
+    mesh: Mesh,
+    max_length: int | None = None,
 ) -> Float[np.ndarray, "examples width"]:
-    outputs = np.empty((len(encoded), width), np.float32)
-    work = ((p, fill(encoded, p, length)) for p, length in batches(model, encoded.lengths, mesh))
-    for placement, found in results(model, mesh, function, work):
-        used = placement != EMPTY
-        outputs[placement[used]] = found[used]
-    return outputs
+    work = (
+        (placement, fill(encoded, placement, length))
+        for placement, length in batches(model, encoded.lengths, mesh, max_length)
+    )
+    return _in_order(results(model, mesh, function, work), len(encoded))
 
 
 def token_outputs_for(
-    model: TokenClassifier, encoded: Encoded, mesh: Mesh
+    model: nnx.Module, encoded: Encoded, mesh: Mesh, max_length: int | None = None
 ) -> Float[np.ndarray, "tokens outputs"]:
-    """The head's outputs for each token of `encoded.ids`."""
-    return _by_token(model, model.head.config.outputs, encoded, mesh)
+    """Return the outputs for each token of `encoded.ids`. `max_length` is as in `batches`."""
+    work = (
+        (token_places(encoded, *batch), fill_tokens(encoded, *batch))
+        for batch in batches(model, encoded.lengths, mesh, max_length)
+    )
+    return _in_order(results(model, mesh, _call, work), len(encoded.ids))
 
 
 def token_features_for(
     model: TokenClassifier, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "tokens width"]:
-    """What the head reads for each token of `encoded.ids`."""
-    return _by_token(model.encoder, model.encoder.config.width, encoded, mesh)
+    """Return what the head reads for each token of `encoded.ids`."""
+    return token_outputs_for(model.encoder, encoded, mesh)
 
 
-def _by_token(
-    model: nnx.Module, width: int, encoded: Encoded, mesh: Mesh
-) -> Float[np.ndarray, "tokens width"]:
-    outputs = np.empty((len(encoded.ids), width), np.float32)
-    work = (
-        (token_places(encoded, *batch), fill_tokens(encoded, *batch))
-        for batch in batches(model, encoded.lengths, mesh)
-    )
-    for places, found in results(model, mesh, _call, work):
-        used = places != EMPTY
-        outputs[places[used]] = found[used]
-    return outputs
+def _in_order(
+    found: Iterator[tuple[Placement, Float[np.ndarray, "rows slots width"]]], count: int
+) -> Float[np.ndarray, "count width"]:
+    """Put each vector of some batches in the row that its placement names."""
+    first = next(found)
+    ordered = np.empty((count, first[1].shape[-1]), np.float32)
+    for placement, vectors in chain([first], found):
+        used = placement != EMPTY
+        ordered[placement[used]] = vectors[used]
+    return ordered
 
 
 def _call(model: Any, inputs: dict[str, Array]) -> Any:
@@ -98,15 +104,51 @@ def _features(model: SequenceClassifier, inputs: dict[str, Array]) -> Array:
     return model.features(**inputs)
 
 
-def batches(model: Any, lengths: Lengths, mesh: Mesh) -> Iterator[tuple[Placement, int]]:
-    config, devices = getattr(model, "config", None) or model.encoder.config, present_devices()
+def warm_up(
+    model: nnx.Module, mesh: Mesh, max_length: int, fill: Fill = fill, function: Function = _call
+) -> None:
+    """Compile `function` for each shape that `batches` can give to texts of up to `max_length`.
+
+    `fill` lays out a batch as the later calls will. The defaults are those of `outputs_for`.
+    """
+    limit = None if _config_of(model) else max_length
+    shapes = every_shape(max_length, _capacity(model, mesh, limit))
+    work = ((None, fill(Encoded.of([], [], []), *shape)) for shape in shapes)
+    for _ in results(model, mesh, function, work):
+        pass
+
+
+def batches(
+    model: nnx.Module, lengths: Lengths, mesh: Mesh, max_length: int | None = None
+) -> Iterator[tuple[Placement, int]]:
+    """Yield batches that hold each example once, each with the length of its rows.
+
+    `max_length` limits that length, for a module with a short table of positions. Without it, a
+    module whose positions are unknown gets no row that is longer than the longest example.
+    """
+    if max_length is None and _config_of(model) is None:
+        max_length = int(lengths.max())
+    return inference_batches(lengths, _capacity(model, mesh, max_length))
+
+
+def _config_of(model: nnx.Module) -> NetworkConfig | None:
+    """Return the config of a model or of its encoder. A user's module may have none."""
+    configs = (getattr(part, "config", None) for part in (model, getattr(model, "encoder", None)))
+    return next((config for config in configs if isinstance(config, NetworkConfig)), None)
+
+
+def _capacity(model: nnx.Module, mesh: Mesh, longest_row: int | None) -> Capacity:
+    devices = present_devices()
     held = bytes_on_a_device(nnx.state(model)) if devices.memory else 0
-    return inference_batches(lengths, capacity_for(config, held, mesh, devices))
+    return capacity_for(_config_of(model), held, mesh, devices)._replace(longest_row=longest_row)
 
 
-def capacity_for(config: NetworkConfig, held: int, mesh: AnyMesh, devices: Devices) -> Capacity:
-    """Size the batches for the devices. A CPU's matmuls are at full speed in a small one."""
-    if devices.memory is None:
+def capacity_for(
+    config: NetworkConfig | None, held: int, mesh: AnyMesh, devices: Devices
+) -> Capacity:
+    """Size the batches for the devices, of which each holds so many bytes of weights."""
+    # A CPU's matmuls are at full speed in a small batch, and an unknown module may need one.
+    if devices.memory is None or config is None:
         return Capacity(row_devices(mesh), tokens=1024, calls=4)
     # This goes by the model's limit, so that every call gets the shapes that were warmed up.
     for_a_token = in_one_block(config, Rows(config.max_positions))
@@ -142,7 +184,7 @@ def results(
 
 
 def summed(model: nnx.Module, mesh: Mesh, function: Function, work: Iterable[dict]) -> np.ndarray:
-    """The sum of the numbers that `function` gives for each batch."""
+    """Sum the numbers that `function` gives for each batch."""
     found = results(model, mesh, function, ((None, batch) for batch in work))
     return np.sum([numbers for _, numbers in found], axis=0, dtype=float)
 

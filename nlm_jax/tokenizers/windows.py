@@ -80,7 +80,7 @@ def in_windows(
         capacity = max_length - len(before) - len(after)
         if capacity < 2:
             raise no_room(max_length)
-        overlap = min(most_overlap, capacity // 2)
+        overlap = overlap_for(capacity, most_overlap)
         windows.append([])
         for first in range(0, max(1, count - overlap), capacity - overlap):
             covered = range(first, min(first + capacity, count))
@@ -91,6 +91,11 @@ def in_windows(
             cut.append(len(before) < example.first)
             start += len(kept)
     return Windowed(located, windows, Encoded.of(ids, types, cut))
+
+
+def overlap_for(capacity: int, most: int = OVERLAP) -> int:
+    """Return how many tokens two windows share, if each holds so many of the text."""
+    return min(most, capacity // 2)
 
 
 def no_room(max_length: int) -> NlmError:
