@@ -216,7 +216,7 @@ def _begin(run: Run, asked: RunConfig) -> ResolvedRun:
     config = resolve_config(asked, data, mesh, devices, resume.stored)
     config = run.check(config, data.fingerprints)
     on_these_devices = resume.stored if run.has_checkpoints() else None
-    config, about_attention = fitted(config, data, mesh, devices, on_these_devices)
+    config, about_attention = fitted(config, data, mesh, devices, on_these_devices, asked)
 
     spec = data.spec
     has_own_tokenizer = not (spec.is_trained or config.code.tokenizer)
