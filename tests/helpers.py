@@ -20,11 +20,10 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 import nlm_jax
-from nlm_jax.api.train import configured
+from nlm_jax.api.train import configured, plan
 from nlm_jax.cli.commands import app
 from nlm_jax.models import PRESETS, Decoder, EncoderDecoder
 from nlm_jax.parameters import join_parameters, split_parameters
-from nlm_jax.planning import plan as planning
 
 RELEASED = Path(__file__).parent / "released"
 INPUTS = Path(__file__).parent / "inputs"  # small files of awkward kinds, with model-made labels
@@ -73,7 +72,7 @@ SHAPES = {
 
 @functools.cache
 def random_model(shape):
-    """A generative model with weights large enough for attention to matter."""
+    """Build a generative model with weights large enough for attention to matter."""
     kind = Decoder if SHAPES[shape].causal else EncoderDecoder
     return randomised(lambda rngs: kind(SHAPES[shape], rngs=rngs))
 
@@ -90,12 +89,12 @@ def randomised(make):
 
 @nnx.jit
 def run(module, *inputs):
-    """One program compiles sooner than each of its operations on its own."""
+    """Call a module as one program, which compiles sooner than each operation on its own."""
     return module(*inputs)
 
 
 def write_tiny_bert(folder, width=16, layers=2):
-    """A random BERT with no head, under the names that Transformers uses."""
+    """Write a random BERT with no head, under the names that Transformers uses."""
     generator, tensors = np.random.default_rng(0), {}
 
     def add(name, *shape, bias=True):
@@ -131,7 +130,7 @@ def write_tiny_bert(folder, width=16, layers=2):
 
 
 def reviews(count, seed=0):
-    """Texts of unequal length, each with one word that decides its label."""
+    """Make texts of unequal length, each with one word that decides its label."""
     generator, rows = random.Random(seed), []
     for number in range(count):
         label, words = ("positive", GOOD) if number % 2 else ("negative", BAD)
@@ -173,7 +172,7 @@ def train(model, data, out, settings=None, task="classify", **arguments):
 
 
 def planned(task, settings, devices=None):
-    return planning.plan(configured(task, None, {}, settings), devices)
+    return plan(configured(task, None, {}, settings), devices)
 
 
 def as_flags(settings):
@@ -215,7 +214,7 @@ def contents(folder):
 
 
 def _labels(drawing):
-    """Each text that is drawn, with its box and size. An axis holds spare ones that are not."""
+    """List each text that is drawn, with its box and size, but not an axis's spare ones."""
     from matplotlib.text import Text
 
     from nlm_jax.figures.drawing import styled
@@ -239,7 +238,7 @@ def texts_in(drawing):
 
 
 def assert_legible(drawing, least_size=0):
-    """No label is clipped, on another, or too small."""
+    """Check that no label is clipped, on another, or too small."""
     labels, page = _labels(drawing), drawing.figure.bbox
     assert labels
     for text, box, size in labels:

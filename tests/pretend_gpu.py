@@ -35,7 +35,7 @@ def _texts_of(x, lengths, offsets):
 
 
 def _by_offsets(q, k, v, *, scale, mask_type, sliding_window_length, **spans):
-    """What cuDNN does not write is NaN here."""
+    """Attend as cuDNN does, with NaN wherever it writes nothing."""
     assert spans["q_offsets"].shape[1] > 2, "JAX would ignore these offsets"
     names = "q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets"
     layout = library.AttentionLayout.BTNH
