@@ -1,6 +1,5 @@
 """The trainer on a task of its own: fitting a line, with scripted evaluations."""
 
-import dataclasses
 import os
 import shutil
 import signal
@@ -11,33 +10,25 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import nlm_jax
 from nlm_jax import layers, ops
-from nlm_jax.config.run import OptimConfig
+from nlm_jax.config.run import OptimConfig, TrainConfig
 from nlm_jax.errors import Interrupted, TrainingError
-from nlm_jax.parameters import split_parameters
 from nlm_jax.runtime import hardware
 from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.config import TrainerConfig
-from nlm_jax.training.run_folder import RunFolder
-from nlm_jax.training.state import State
-from nlm_jax.training.step import TrainStep
-from nlm_jax.training.tracking import Meter, Work
-from nlm_jax.training.trainer import run_training
+from nlm_jax.training.partition import Partition
+from nlm_jax.training.step import State, TrainStep
 from tests import helpers
 
-SCHEDULE = TrainerConfig(
-    steps=20,
-    optim=OptimConfig(lr=0.1, beta2=0.999, warmup_steps=2),
-    eval_every=2,
-    log_every=3,
-    checkpoint_every=5,
-)
+SETTINGS = {
+    "optim": {"lr": 0.1, "warmup_steps": 2},
+    "train": {"eval_every": 2, "log_every": 3, "checkpoint_every": 5, "keep_best": True},
+}
 
 
 class Line:
-    loss_unit = 1.0
-
     def __init__(self, losses=None, at_step=None):
         self.losses, self.at_step = losses, at_step or {}
         self.kernels, self.traced = {}, 0
@@ -45,12 +36,7 @@ class Line:
     def batch(self, step):
         self.step = step + 1
         x = np.random.default_rng(step).normal(size=(8, 3)).astype(np.float32)
-        return self.at_step.get(self.step, dict)(
-            {"x": x, "y": x.sum(-1), "weight": x[:, 0] ** 2}
-        ), 8
-
-    def example_batches(self):
-        return []
+        return self.at_step.get(self.step, dict)({"x": x, "y": x.sum(-1), "weight": x[:, 0] ** 2})
 
     def loss(self, model, batch, key):
         self.traced += 1
@@ -61,20 +47,28 @@ class Line:
         self.kernels[self.step] = np.array(model.kernel[...])
         return {"loss": self.losses[self.step // 2 - 1]} if self.losses else {}
 
-    def selection_score(self, metrics):
-        return [-metrics["loss"]]
 
-
-def run(task, path, devices=1, **changes):
-    with RunFolder(path) as folder:
-        folder.write_config({})
-        model, schedule = (
+def run(task, path, devices=1, steps=20, patience=None):
+    """Leave the run unfinished, so that the next call resumes from its checkpoints."""
+    settings = SETTINGS | {"mesh.data": devices, "train.patience": patience}
+    with nlm_jax.Run(path) as folder:
+        module = nlm_jax.fit(
             layers.Dense(3, 1, rngs=nnx.Rngs(0)),
-            dataclasses.replace(SCHEDULE, **changes),
+            task.loss,
+            task.batch,
+            steps=steps,
+            evaluate=task.evaluate,
+            out=folder,
+            settings=settings,
         )
-        return run_training(
-            model, task, schedule, make_mesh(devices), folder, Meter(Work(1, 1), 1)
-        )[:2]
+    folder.results.unlink()
+    return module, folder.progress
+
+
+def line_step(devices):
+    parts = Partition.of(layers.Dense(3, 1, rngs=nnx.Rngs(0)), nnx.Param, False, TrainConfig())
+    config = TrainerConfig(steps=20, optim=OptimConfig(lr=0.1, beta2=0.999))
+    return TrainStep(parts, Line().loss, config, make_mesh(devices)), parts.trained
 
 
 def saved_steps(path):
@@ -216,7 +210,7 @@ def test_a_checkpoint_from_four_devices_resumes_on_one(tmp_path):
 
 
 def test_a_non_finite_loss_stops_with_advice_and_is_never_saved(tmp_path):
-    poisoned = Line(at_step={10: lambda batch: batch | {"y": batch["y"] * np.nan}})
+    poisoned = Line(at_step={10: lambda batch: batch | {"y": batch["y"] * np.inf}})
     with pytest.raises(TrainingError, match=r"(?s)not finite at step 10.*optim\.lr"):
         run(poisoned, tmp_path)
     assert saved_steps(tmp_path) == [5]
@@ -229,8 +223,8 @@ def test_a_batch_with_no_weight_changes_nothing_to_nan(tmp_path):
 
 @pytest.mark.parametrize("in_background", [False, True])
 def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(tmp_path, in_background):
-    graph, parameters = split_parameters(layers.Dense(3, 1, rngs=nnx.Rngs(0)))
-    state = TrainStep(graph, Line(), SCHEDULE, make_mesh(1), parameters).initial_state(parameters)
+    step, parameters = line_step(1)
+    state = step.initial_state(parameters)
     with pytest.raises(TrainingError, match="could not be saved"):  # noqa: SIM117
         with closing(Checkpoints(tmp_path, in_background=in_background)) as checkpoints:
             checkpoints.save(1, state, {"step": 1}, best=False)
@@ -240,10 +234,8 @@ def test_a_failed_save_fails_the_run_and_leaves_the_last_checkpoint(tmp_path, in
 
 
 def test_batches_are_split_over_the_mesh():
-    graph, parameters = split_parameters(layers.Dense(3, 1, rngs=nnx.Rngs(0)))
-    step = TrainStep(graph, Line(), SCHEDULE, make_mesh(4), parameters)
-    step.compile(Line().batch(0)[0])
-    (program,) = step._backward_for.values()
+    step, _ = line_step(4)
+    program = step.trace(Line().batch(0)).lower().compile()
     assert program.input_shardings[0][3]["x"].shard_shape((8, 3)) == (2, 3)
     assert "all-reduce" in program.as_text()
 
