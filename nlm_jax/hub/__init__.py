@@ -1,13 +1,16 @@
 """Transformers folders in and out: open a `ModelSpec`, build a module from it, and save one."""
 
+from nlm_jax.hub.adapter_export import save_adapter
 from nlm_jax.hub.building import (
     build,
     build_classifier,
     build_encoder,
     build_generator,
     build_masked_model,
+    load_into,
     new_parameters,
 )
+from nlm_jax.hub.describing import spec_of
 from nlm_jax.hub.opening import detached, open_model, pinned
 from nlm_jax.hub.saving import save
 from nlm_jax.hub.spec import ModelSpec
@@ -20,8 +23,11 @@ __all__ = [
     "build_generator",
     "build_masked_model",
     "detached",
+    "load_into",
     "new_parameters",
     "open_model",
     "pinned",
     "save",
+    "save_adapter",
+    "spec_of",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import cache_folder, read_json
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
+from nlm_jax.hub.model_config import DETAILS
 from nlm_jax.hub.tensors import tensors_in
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -38,13 +39,14 @@ def note_of_base(fingerprint: str) -> Path:
 
 class Adapter:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, [folder / CONFIG, folder / WEIGHTS]
+        self.folder = folder
+        self.files = [folder / CONFIG, folder / WEIGHTS]
         self._values = values = read_json(folder / CONFIG)
         refused = [key for key in UNSUPPORTED.split() if values.get(key)]
-        refused += ["peft_type"] * (values.get("peft_type") != "LORA")
-        refused += ["init_lora_weights"] * (
-            values.get("init_lora_weights", True) not in KEEP_THE_BASE
-        )
+        if values.get("peft_type") != "LORA":
+            refused.append("peft_type")
+        if values.get("init_lora_weights", True) not in KEEP_THE_BASE:
+            refused.append("init_lora_weights")
         if refused:
             self.refuse(f"{CONFIG} has {refused[0]}={values.get(refused[0])!r}")
         if not (folder / WEIGHTS).exists():
@@ -74,8 +76,8 @@ class Adapter:
         return f"{name}@{revision}" if revision else self._local_base() or str(name)
 
     def _local_base(self) -> str | None:
-        """An adapter of ours names no path, so the run's folder and the cache note its base's."""
-        details = self.folder / "nlm.json"
+        """Find the base of an adapter of ours, whose path the run's folder and the cache note."""
+        details = self.folder / DETAILS
         digest = read_json(details).get("base") if details.exists() else None
         runs = (folder / BASE for folder in self.folder.resolve().parents[:2])
         notes = [*runs, note_of_base(digest)] if digest else []
@@ -84,7 +86,7 @@ class Adapter:
         return None if is_stated else next((path for path in paths if Path(path).is_dir()), None)
 
     def head_values(self, base: dict[str, Any]) -> dict[str, Any]:
-        """For config.json. PEFT stores the kind of head, and its size only as a tensor's shape."""
+        """State the head for config.json. PEFT stores its size only as a tensor's shape."""
         # With no task_type, PEFT notes the class of the model instead.
         noted = str((self._values.get("auto_mapping") or {}).get("base_model_class"))
         kinds = (
@@ -113,9 +115,10 @@ class Adapter:
         return values if is_named else values | {"id2label": None, "label2id": None}
 
     def updated(self, module: str, weight: np.ndarray, by_outputs: bool) -> np.ndarray:
-        """W + (alpha / r) B A, in float32. Most layers store W `by_outputs`, as B A is."""
+        """Return W + (alpha / r) B A, in float32. Most layers store W `by_outputs`, as B A is."""
         a, b = (self.factors[f"{module}.lora_{f}.weight"].read().astype(np.float32) for f in "AB")
-        patterns, rank = (self._values.get("alpha_pattern") or {}).items(), len(a)
+        patterns = (self._values.get("alpha_pattern") or {}).items()
+        rank = len(a)
         own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha = next(own, self._values.get("lora_alpha", 8))
         if (weight if by_outputs else weight.T).shape != (len(b), a.shape[1]) or b.shape[1] != rank:

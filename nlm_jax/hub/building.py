@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxtyping import PRNGKeyArray
 
 from nlm_jax import heap
@@ -15,7 +16,10 @@ from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerCo
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.architectures.heads import HEADS
+from nlm_jax.hub.describing import network_of
+from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.spec import ModelSpec
+from nlm_jax.hub.stored_forms import with_sines_alternating
 from nlm_jax.models import (
     Decoder,
     EncoderDecoder,
@@ -30,6 +34,7 @@ from nlm_jax.models.encoder import AnyEncoder, encoder_for
 from nlm_jax.models.masked import NEXT_SENTENCE, WordHead
 from nlm_jax.models.tagger import token_head
 from nlm_jax.parameters import (
+    LowRank,
     ModuleType,
     Parameters,
     check_all_are_parameters,
@@ -37,7 +42,8 @@ from nlm_jax.parameters import (
     join_parameters,
     split_parameters,
 )
-from nlm_jax.runtime.sharding import AnyMesh, put, shardings_of
+from nlm_jax.runtime.hosts import on_host
+from nlm_jax.runtime.sharding import AnyMesh, put, shardings_of, shardings_of_any
 
 
 def build_encoder(
@@ -64,6 +70,7 @@ def build_classifier(
     seed: int = 0,
 ) -> SequenceClassifier | TokenClassifier:
     """Build the encoder under a task's head. In a trained model, only `new` layers are random."""
+    _check_buildable(spec)
     reads_tokens = HEADS[task].reads_tokens
     kind: Any = TokenClassifier if reads_tokens else SequenceClassifier
     its_head = token_head if reads_tokens else SequenceHead
@@ -84,6 +91,7 @@ def build_masked_model(
     seed: int = 0,
 ) -> MaskedLanguageModel:
     """Build the encoder under the head for masks and, if asked, the one for next sentences."""
+    _check_buildable(spec)
     assert isinstance(network, TransformerConfig)
     drawn = _new_layers("word_head", (WordHead, network), new, seed)
     drawn |= _new_layers("head", (SequenceHead, network.width, NEXT_SENTENCE), new, seed + 1)
@@ -106,6 +114,7 @@ def build(
     `task` says whose names a head is stored under, and `new` has arrays to take the place of
     stored ones. On an abstract mesh, each parameter has only a shape.
     """
+    _check_buildable(spec)
     abstract = nnx.eval_shape(lambda: make(network, rngs=nnx.Rngs(0)))
     check_all_are_parameters(abstract)
     graph, shapes = split_parameters(abstract)
@@ -130,6 +139,33 @@ def build(
     return join_parameters(graph, {name: kept[name] for name in like})
 
 
+def load_into(spec: ModelSpec, module: ModuleType, mesh: Mesh) -> ModuleType:
+    """Return a copy of a module with the spec's weights, each in its shards.
+
+    The module may be abstract. It must have the names and shapes that the folder has, though it
+    may leave out the head of a library's model.
+    """
+    if (weights := spec.weights) is None:
+        raise NlmError(f"{spec.name} has no stored weights.\nGive a model folder or a run folder.")
+    graph, arrays = split_parameters(module)
+    shardings = shardings_of_any(module, mesh)
+    like = {name: _as_stored(array, shardings[name]) for name, array in arrays.items()}
+    prefix = stored_prefix(spec.config, module)
+    task = spec.config.task or spec.details.get("task")
+    _check_fit(spec, {prefix + name: array.shape for name, array in like.items()}, task)
+    values = {name: weights.read(prefix + name, like[name], task) for name in _largest_first(like)}
+    positions = [getattr(each, "positions", None) for each in (network_of(module), spec.network)]
+    if positions == ["sinusoidal", "sinusoidal_halves"]:
+        stored = {name: on_host(array) for name, array in values.items()}
+        reordered = with_sines_alternating(stored, spec.network.width)
+        values = {name: put(array, shardings[name]) for name, array in reordered.items()}
+    for name, array in arrays.items():
+        if is_random_key(array):
+            values[name] = jax.random.wrap_key_data(values[name], dtype=array.dtype)
+    heap.return_freed_memory()
+    return join_parameters(graph, values)
+
+
 def new_parameters(spec: ModelSpec, module: nnx.Module, task: str | None = None) -> frozenset[str]:
     """Name the parameters that a user's layer classes add to a trained model.
 
@@ -139,7 +175,7 @@ def new_parameters(spec: ModelSpec, module: nnx.Module, task: str | None = None)
     parts = spec.network.replacements.keys() - spec.config.replaced.keys()
     if spec.weights is None or not parts:
         return frozenset()
-    prefix = stored_prefix(module)
+    prefix = stored_prefix(spec.config, module)
     return frozenset(
         name
         for name, array in split_parameters(module)[1].items()
@@ -147,9 +183,51 @@ def new_parameters(spec: ModelSpec, module: nnx.Module, task: str | None = None)
     )
 
 
-def stored_prefix(module: nnx.Module) -> str:
+def stored_prefix(config: FolderConfig, module: nnx.Module) -> str:
     """Return what goes before a module's paths in a folder: an encoder is as if under a head."""
-    return "encoder." if isinstance(module, AnyEncoder) else ""
+    return "encoder." if isinstance(module, AnyEncoder) and not config.module_class else ""
+
+
+def is_random_key(array: Any) -> bool:
+    """Say whether an array holds random keys, which a file can store only as their bits."""
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _check_buildable(spec: ModelSpec) -> None:
+    """Refuse the folder of a user's module, which has no code."""
+    if kind := spec.module_class:
+        raise NlmError(
+            f"{spec.name} holds the weights of a {kind}, whose code is not stored.\n"
+            f"In Python, build one and pass it as load(..., module={kind}(...))."
+        )
+
+
+def _as_stored(array: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    """Return the shape and the type in which a leaf of any module is read."""
+    if isinstance(array, LowRank):
+        array = array.base
+    elif is_random_key(array):
+        array = jax.eval_shape(jax.random.key_data, array)
+    return jax.ShapeDtypeStruct(np.shape(array), jnp.result_type(array), sharding=sharding)
+
+
+def _check_fit(spec: ModelSpec, shapes: dict[str, tuple[int, ...]], task: str | None) -> None:
+    """Refuse a module whose parameters are not the ones that a folder has."""
+    assert spec.weights
+    remedy = f"Build the module as {spec.module_class or 'the model'} was built when it was saved."
+    for name, shape in shapes.items():
+        if not spec.weights.fits(name, shape, task):
+            raise NlmError(
+                f"The module has {name} of shape {shape}, but {spec.name} does not.\n{remedy}"
+            )
+    layers = max(spec.network.layers, getattr(spec.network, "decoder_layers", None) or 0)
+    if unused := spec.weights.unused(shapes, task, layers):
+        raise NlmError(f"{spec.name} has {listing(unused, 4)}, but the module does not.\n{remedy}")
+
+
+def _largest_first(like: Parameters) -> list[str]:
+    """Order parameters for reading, since each takes its size again for a moment."""
+    return sorted(like, key=lambda name: -like[name].size)
 
 
 def _trained_values(
@@ -158,7 +236,7 @@ def _trained_values(
     """Read the parameters that are not drawn with the rest of the model."""
     if (weights := spec.weights) is None:
         return {}
-    prefix = stored_prefix(module)
+    prefix = stored_prefix(spec.config, module)
     ours = (n for n in weights.names if ".blocks." in n and _is_of(spec.config.replaced, n))
     if unused := [name for name in ours if name.removeprefix(prefix) not in like]:
         raise NlmError(
@@ -167,12 +245,11 @@ def _trained_values(
         )
     untrained = new_parameters(spec, module, task)
     values = {}
-    # The largest goes first, since reading one takes its size again for a moment.
-    for name, array in sorted(like.items(), key=lambda item: -item[1].size):
+    for name in _largest_first(like):
         if name in new:
-            values[name] = put(np.asarray(new[name]), array.sharding)
+            values[name] = put(np.asarray(new[name]), like[name].sharding)
         elif name not in untrained:
-            values[name] = weights.read(prefix + name, array, task)
+            values[name] = weights.read(prefix + name, like[name], task)
     return values
 
 

@@ -8,9 +8,12 @@ from pathlib import Path
 from nlm_jax import console
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.errors import Unavailable, did_you_mean, first_line
+from nlm_jax.files import write_text
 
 ENOUGH = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 WITH_A_CACHE, WITHOUT = 10, 30  # seconds that the hub has to answer
+CONVERTER = "SFconvertbot"  # the hub's own account
+CONVERSION = "Adding `safetensors` variant of this model"  # the title of its pull requests
 
 
 def download(name: str, patterns: list[str], show_progress: bool = False) -> Path:
@@ -80,7 +83,7 @@ def _files_of(repository: str, revision: str | None, minute: int) -> tuple[set[s
 
 
 def may_lack(folder: Path, name: str) -> bool:
-    """Whether a model in the hub's cache could have a file that was never downloaded."""
+    """Say whether a model in the hub's cache could have a file that was never downloaded."""
     if not folder.match("models--*/snapshots/*") or (folder / name).exists():
         return False
     if _mark_of_absence(folder, name).exists():
@@ -90,5 +93,40 @@ def may_lack(folder: Path, name: str) -> bool:
 
 
 def _mark_of_absence(snapshot: Path, name: str) -> Path:
-    """The hub's library keeps these too."""
+    """Return the file that says that a model lacks another. The hub's library keeps these too."""
     return snapshot.parents[1] / ".no_exist" / snapshot.name / name
+
+
+def conversion_note(snapshot: Path) -> Path:
+    """Return the file that notes a conversion, beside the hub's cache so that it holds offline."""
+    return snapshot.parents[1] / "conversions" / snapshot.name
+
+
+def find_conversion(name: str, snapshot: Path) -> str | None:
+    """Find the pull request that converts this snapshot's pytorch_model.bin to safetensors.
+
+    Anyone can open a pull request, so only those of the hub's own account count.
+    """
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    repository = name.partition("@")[0]
+    if (noted := conversion_note(snapshot)).exists():
+        return noted.read_text(encoding="utf-8")
+    try:
+        for request in api.get_repo_discussions(
+            repository, author=CONVERTER, discussion_type="pull_request", discussion_status="open"
+        ):
+            if (request.author, request.title) != (CONVERTER, CONVERSION):
+                continue
+            added, *earlier = api.list_repo_commits(repository, revision=request.git_reference)
+            if earlier and earlier[0].commit_id == snapshot.name:
+                console.say(
+                    f"Taking the hub's safetensors of {name}, from pull request {request.num}"
+                )
+                noted.parent.mkdir(exist_ok=True)
+                write_text(noted, added.commit_id)
+                return added.commit_id
+    except Exception as error:  # the HTTP client's errors share no class with the library's
+        console.warn(f"The hub could not be asked for a conversion of {name}: {first_line(error)}")
+    return None

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ from nlm_jax.files import write_json
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.parts import Part, parts_of
 from nlm_jax.hub.tensors import write_tensors
-from nlm_jax.parameters import Parameters
+from nlm_jax.parameters import LowRank, Parameters
 
 LARGEST_FILE = 5 * 10**9  # bytes, unless one tensor is larger
 Sources = list[tuple[str, Part]]  # of one tensor: each parameter's name, and its part
@@ -21,8 +22,10 @@ Sources = list[tuple[str, Part]]  # of one tensor: each parameter's name, and it
 def write_weights(
     folder: Path, config: FolderConfig, task: str, parameters: Parameters, dtype: str = "float32"
 ) -> None:
-    """In one file or, like Transformers, in several with an index."""
-    sources = sources_of(config, task, {name: array.shape for name, array in parameters.items()})
+    """Write the parameters in one file or, like Transformers, in several with an index."""
+    sources = sources_of(
+        config, task, {name: np.shape(array) for name, array in parameters.items()}
+    )
     itemsize = jnp.dtype(dtype).itemsize
     sizes = {name: itemsize * math.prod(some[0][1].stored_shape) for name, some in sources.items()}
     shards = list(_shards(sizes))
@@ -31,7 +34,7 @@ def write_weights(
         files if len(shards) > 1 else ["model.safetensors"], shards, strict=True
     ):
         write_tensors(
-            folder / file, {name: _tensor(sources[name], parameters, dtype) for name in names}
+            folder / file, {name: tensor_of(sources[name], parameters, dtype) for name in names}
         )
     if len(shards) > 1:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
@@ -42,7 +45,7 @@ def write_weights(
 def sources_of(
     config: FolderConfig, task: str | None, shapes: dict[str, tuple[int, ...]]
 ) -> dict[str, Sources]:
-    """By the name of each tensor that these parameters are stored in."""
+    """Map the name of each tensor to the parts of these parameters that it stores."""
     sources: dict[str, Sources] = defaultdict(list)
     for name, shape in shapes.items():
         for part in parts_of(config, task, name, shape, config.architecture.prefix):
@@ -52,19 +55,29 @@ def sources_of(
 
 
 def _shards(sizes: dict[str, int]) -> Iterator[list[str]]:
-    names, total = list[str](), 0
+    """Group the tensors into files."""
+    names = list[str]()
+    total = 0
     for name, size in sizes.items():
         if names and total + size > LARGEST_FILE:
             yield names
-            names, total = [], 0
+            names = []
+            total = 0
         names.append(name)
         total += size
     yield names
 
 
-def _tensor(sources: Sources, parameters: Parameters, dtype: str) -> np.ndarray:
-    shares = [
-        np.asarray(parameters[name][part.at] if part.at else parameters[name])
-        for name, part in sources
-    ]
-    return np.asarray(sources[0][1].tensor_of(shares), jnp.dtype(dtype), order="C")
+def tensor_of(sources: Sources, parameters: Parameters, dtype: str) -> np.ndarray:
+    """Join the parts of one tensor. Whole numbers, such as a user's counters, keep their type."""
+    shares = [_on_the_host(parameters[name], part.at) for name, part in sources]
+    tensor = sources[0][1].tensor_of(shares)
+    is_float = jnp.issubdtype(tensor.dtype, jnp.floating)
+    return np.asarray(tensor, jnp.dtype(dtype) if is_float else None, order="C")
+
+
+def _on_the_host(parameter: Any, at: tuple[int, ...]) -> np.ndarray:
+    """Fetch a parameter, or its slice for one layer or expert."""
+    if isinstance(parameter, LowRank) and parameter.ndim == 2:  # It has no layers to add up singly.
+        return np.asarray(parameter.__jax_array__())
+    return np.asarray(parameter[at] if at else parameter)

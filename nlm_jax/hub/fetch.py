@@ -10,11 +10,11 @@ from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.data.formats.text import suffix_of
 from nlm_jax.errors import NlmError, did_you_mean, first_line, listing
 from nlm_jax.files import FORMAT_VERSION, KEPT, check_format, read_json, user_path
-from nlm_jax.hub import adapters, conversions, sentence_settings
+from nlm_jax.hub import adapters, sentence_settings
 from nlm_jax.hub.adapters import Adapter
-from nlm_jax.hub.downloads import download
+from nlm_jax.hub.downloads import conversion_note, download, find_conversion
 from nlm_jax.hub.generation import GENERATION
-from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.model_config import DETAILS, FolderConfig
 from nlm_jax.hub.upgrade import Upgrade
 from nlm_jax.hub.word_vectors import as_model_folder
 from nlm_jax.runtime.buckets import as_url, on_disk
@@ -22,25 +22,24 @@ from nlm_jax.tokenizers import loading
 
 WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 ADAPTER = (adapters.CONFIG, adapters.WEIGHTS)
-DETAILS = "nlm.json"  # our one file in a Transformers folder
 
 
 def find_model(name: str, begun_in: int = FORMAT_VERSION) -> Path:
-    """The local folder of a MODEL, downloaded if need be."""
+    """Return the local folder of a MODEL, downloaded if need be."""
     # The config comes first, so that nobody downloads gigabytes of a model that we cannot run.
     name = _local(name)
     folder = _with_config(name)
     _config_in(folder, begun_in)
     if user_path(name).is_dir():
         return folder
-    first_time = not (any(folder.glob("*.safetensors")) or conversions.note_for(folder).exists())
+    first_time = not (any(folder.glob("*.safetensors")) or conversion_note(folder).exists())
     if first_time:
         console.say(f"Downloading {name}")
     patterns = ["config.json", DETAILS, GENERATION, *loading.FILES, *sentence_settings.FILES]
     patterns += [*WEIGHTS, *ADAPTER]
     show_progress = first_time and console.stderr.is_terminal
     folder = download(name, patterns, show_progress)
-    if not any(folder.glob("*.safetensors")) and (revision := conversions.find(name, folder)):
+    if not any(folder.glob("*.safetensors")) and (revision := find_conversion(name, folder)):
         return download(f"{name.partition('@')[0]}@{revision}", patterns, show_progress)
     return folder
 
@@ -48,7 +47,7 @@ def find_model(name: str, begun_in: int = FORMAT_VERSION) -> Path:
 def find_config(
     name: str, begun_in: int = FORMAT_VERSION, under_a_head: bool = False
 ) -> FolderConfig:
-    """A MODEL's config, and nothing more of it. `begun_in` is the format of the run that asks."""
+    """Fetch only a MODEL's config. `begun_in` is the format of the run that asks."""
     return _config_in(_with_config(_local(name)), begun_in, under_a_head)
 
 
@@ -70,7 +69,8 @@ def _with_config(name: str) -> Path:
 
 
 def _config_in(folder: Path, begun_in: int, under_a_head: bool = False) -> FolderConfig:
-    file, details = folder / "config.json", details_in(folder)
+    file = folder / "config.json"
+    details = details_in(folder)
     if (adapter := adapter_in(folder, begun_in)) and not file.exists():
         file = _base_of(adapter) / "config.json"
     values = Upgrade(begun_in, details_in(file.parent)).config_values(read_json(file))
@@ -91,7 +91,7 @@ def _base_of(adapter: Adapter) -> Path:
 
 
 def details_in(folder: Path) -> dict[str, Any]:
-    """Empty for a folder that we did not write."""
+    """Read nlm.json, which only a folder that we wrote has."""
     if not (folder / DETAILS).exists():
         return {}
     check_format(folder / DETAILS, details := read_json(folder / DETAILS))
@@ -99,7 +99,7 @@ def details_in(folder: Path) -> dict[str, Any]:
 
 
 def find_tokenizer(name: str) -> Path:
-    """The local folder of a tokenizer, or of any model's, even one that we cannot run."""
+    """Return the local folder of a tokenizer, or of any model's, even one that we cannot run."""
     path = user_path(_local(name))
     if not path.is_dir():
         if name in ALL_PRESETS:
@@ -110,8 +110,9 @@ def find_tokenizer(name: str) -> Path:
 
 
 def _local(name: str) -> str:
-    """The folder that stands for RUN@STEP, for a bucket's, or for a file of word vectors."""
-    path, (run, _, step) = user_path(name), name.rpartition("@")
+    """Return the folder that stands for RUN@STEP, for a bucket's, or for a file of word vectors."""
+    path = user_path(name)
+    run, _, step = name.rpartition("@")
     if run and step.isdecimal() and not path.exists():
         if as_url(run):
             with suppress(NlmError):  # It may also be the step of the run's own model.
@@ -135,7 +136,7 @@ def _kept(run: Path, step: int) -> Path:
             "It has a checkpoint there, of which this makes a model: "
             f"nlm train TASK --from {run}@{step} --set train.steps={step} --out NEW"
         )
-    others = f", only of {listing(sorted(models), 40)}" * bool(models)
+    others = f", only of {listing(sorted(models), 40)}" if models else ""
     raise NlmError(f"{run} has no model of step {step}{others}.\n{remedy}")
 
 

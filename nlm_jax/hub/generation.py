@@ -42,6 +42,7 @@ FIELDS = {*CONSTRAINTS, *SEARCH, *OF_SAMPLING, *OF_BEAMS, *UNSUPPORTED, *TOKENS}
 
 
 def constraints_in(name: str, values: Mapping[str, Any]) -> Constraints:
+    """Read the constraints, and refuse a field that would change a text and is not followed."""
     stated = {key: values[key] for key in CONSTRAINTS if values.get(key) is not None}
     if not (refused := _in_effect(values, UNSUPPORTED)):
         try:
@@ -55,6 +56,7 @@ def constraints_in(name: str, values: Mapping[str, Any]) -> Constraints:
 
 
 def report_unused(name: str, values: Mapping[str, Any]) -> None:
+    """Tell the user of the fields that are not followed."""
     search = SEARCH | (OF_SAMPLING if values.get("do_sample") else {})
     if unused := _in_effect(values, search | (OF_BEAMS if values.get("num_beams") != 1 else {})):
         console.say(

@@ -12,36 +12,68 @@ from nlm_jax.config.architecture import (
     Family,
     HeadConfig,
     NetworkConfig,
-    Pooling,
     TransformerConfig,
 )
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
-from nlm_jax.hub import pooling_layer
-from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED, known_keys
+from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS, FAMILY_HEADS, HEADS, HeadKind
+from nlm_jax.hub.architectures.native import MODULE_CLASS
 from nlm_jax.hub.architectures.table import ACTIVATIONS, THEIR_ACTIVATIONS, Architecture, Values
 from nlm_jax.hub.generation import FIELDS as OF_GENERATION
 
+DETAILS = "nlm.json"  # our one file in a Transformers folder
+POOLING_LAYER = "nlm_pooling_layer"  # the key that says that the last block only pools
+# These keys are read for every architecture.
+COMMON = """
+    architectures id2label label2id model_type nlm_pooling nlm_pooling_layer num_labels problem_type
+    tie_word_embeddings tokenizer_class
+"""
+# These change nothing that a trained model computes, in the Transformers classes that we load.
+NO_EFFECT = """
+    add_cross_attention attn_implementation chunk_size_feed_forward classifier_dropout
+    cross_attention_hidden_size directionality dtype embd_pdrop finetuning_task
+    gradient_checkpointing initializer_factor initializer_range is_decoder is_encoder_decoder
+    is_llama_config n_ctx prefix pretraining_tp remove_invalid_values reorder_and_upcast_attn
+    return_dict return_dict_in_generate rope_interleaved sep_token_id sinusoidal_pos_embds
+    task_specific_params tf_legacy_loss tie_weights_ torch_dtype torchscript transformers.js_config
+    transformers_version use_bfloat16 use_cache
+"""
+NO_EFFECT_PREFIXES = ("_", "output_", "pooler_", "summary_")
+# No architecture supports these at any other value.
+UNSUPPORTED: dict[str, object] = {"pruned_heads": {}, "tie_encoder_decoder": False}
+UNSUPPORTED |= dict.fromkeys(("quantization_config", "per_layer_config", "kv_sharing_modes"))
 # What described the original model's head or storage, and not the fine-tuned one's.
 OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
-OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id", "nlm_pooling", pooling_layer.KEY}
+OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id", "nlm_pooling", POOLING_LAYER}
 KINDS = {"architectures": list, "id2label": dict, "label2id": dict, "pad_token_id": int}
 TIED = "tie_word_embeddings"
 MULTI_LABEL = "multi_label_classification"
 VARIANT = "nlm-variant"  # a model_type that Transformers refuses, rather than misreads
 MOST_LABELS = 2**20
+# A preset has its own tokenizer, but Transformers would open a qwen2 folder's as Qwen's, and the
+# others count positions from a published vocabulary's padding token or have other heads.
+NOT_FOR_PRESETS = ("qwen2", "roberta", "xlm-roberta", "camembert", "mpnet", "deberta-v2")
 MAY_BE_ZERO = {"start_id", "token_types", "position_offset", "padding_id"}
 
 
-def _spelled_out(config: NetworkConfig) -> Any:
+def spelled_out(config: NetworkConfig) -> Any:
     """Return what is equal for two configs of one model, however their layers are listed."""
     if not isinstance(config, TransformerConfig):
         return config
     activation = config.word_head_activation or config.activation
     config = replace(config, word_head_activation=activation)
     return [config.of_layer(n) for n in range(max(config.layers, config.decoder_layers or 0))]
+
+
+def values_for(model_type: str, network: NetworkConfig) -> dict[str, Any]:
+    """State as much of a network as the keys of one architecture can."""
+    architecture = ARCHITECTURES[model_type]
+    values = {key: getattr(network, field) for field, key in architecture.keys.items()}
+    if key := architecture.keys.get("activation"):
+        values[key] = THEIR_ACTIVATIONS[values[key]]
+    return values | architecture.write(network) | {"model_type": model_type}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,29 +101,31 @@ class FolderConfig:
     def describing(
         config: NetworkConfig, family: Family, may_reorder: bool = True, without: Sequence[str] = ()
     ) -> "FolderConfig":
-        """A preset as the first architecture that can say all of it: at worst, our own.
+        """Describe a preset by the first architecture that can say all of it: at worst, our own.
 
         With `may_reorder`, that can be one which stores its dimensions in another order.
         """
         for model_type, architecture in ARCHITECTURES.items():
-            # Transformers would open a qwen2 folder's tokenizer as Qwen's, whatever it is.
-            if type(config) is not architecture.network or model_type in ("qwen2", *without):
+            if type(config) is not architecture.network or model_type in (
+                *NOT_FOR_PRESETS,
+                *without,
+            ):
                 continue
-            values = {key: getattr(config, field) for field, key in architecture.keys.items()}
-            if key := architecture.keys.get("activation"):
-                values[key] = THEIR_ACTIVATIONS[values[key]]
-            values |= architecture.write(config) | {"model_type": model_type}
             with suppress(NlmError):
-                found = FolderConfig.read(Path("config.json"), values)
-                # Dropout is no part of what a model computes, and Llama has no key for it.
-                changes: dict[str, Any] = {"dropout": config.dropout}
-                can_reorder = model_type == "marian" and may_reorder
-                if can_reorder and getattr(config, "positions", None) == "sinusoidal":
-                    changes["positions"] = "sinusoidal"
-                found = replace(found, network=replace(found.network, **changes))
-                if (found.family, _spelled_out(found.network)) == (family, _spelled_out(config)):
+                found = FolderConfig.read(Path("config.json"), values_for(model_type, config))
+                found = found.stretched_to(config, may_reorder)
+                if (found.family, spelled_out(found.network)) == (family, spelled_out(config)):
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
+
+    def stretched_to(self, network: NetworkConfig, may_reorder: bool) -> Self:
+        """Take from a network what this architecture has no key for, but can store all the same."""
+        # Dropout is no part of what a model computes, and Llama has no key for it.
+        changes: dict[str, Any] = {"dropout": network.dropout}
+        can_reorder = self.values["model_type"] == "marian" and may_reorder
+        if can_reorder and getattr(network, "positions", None) == "sinusoidal":
+            changes["positions"] = "sinusoidal"
+        return replace(self, network=replace(self.network, **changes))
 
     def with_values(self, **values: Any) -> Self:
         """Set keys of config.json that are no field of the network."""
@@ -113,14 +147,20 @@ class FolderConfig:
         return self.architecture.family
 
     @property
+    def module_class(self) -> str | None:
+        """The name of the user's class, for a module that the library cannot build."""
+        return self.values.get(MODULE_CLASS) if self.architecture.network is NetworkConfig else None
+
+    @property
     def unknown_keys(self) -> list[str]:
+        """The keys of config.json that we neither follow nor know to be harmless."""
         table = self.architecture
-        known = {*table.keys.values(), *table.supported, *table.also_read, *known_keys.UNSUPPORTED}
-        known |= {*known_keys.COMMON.split(), *known_keys.NO_EFFECT.split(), *OF_GENERATION}
+        known = {*table.keys.values(), *table.supported, *table.also_read, *UNSUPPORTED}
+        known |= {*COMMON.split(), *NO_EFFECT.split(), *OF_GENERATION}
         others = (
             key for key, value in self.values.items() if key not in known and value is not None
         )
-        return [key for key in others if not key.startswith(known_keys.NO_EFFECT_PREFIXES)]
+        return [key for key in others if not key.startswith(NO_EFFECT_PREFIXES)]
 
     @property
     def says_tied(self) -> bool:
@@ -130,28 +170,22 @@ class FolderConfig:
 
     @property
     def is_stored_in_halves(self) -> bool:
-        """Whether saving must reorder its dimensions: see sines_first.py."""
+        """Whether saving must reorder its dimensions: see stored_forms.py."""
         is_marian = self.values["model_type"] == "marian"
         return is_marian and getattr(self.network, "positions", None) == "sinusoidal"
 
     @property
     def can_pool_by_mean(self) -> bool:
+        """Whether mean pooling can be stored as one more block."""
         return self.architecture.can_store_pooling
 
     def with_head(self, task: str, labels: tuple[str, ...]) -> Self:
         """Describe the same body under a task's head."""
-        saved = self.as_saved(task, labels, multi_label=False)
+        saved = self.as_saved(task, labels, multi_label=False).values
         of_head = ("architectures", "id2label", "label2id", "problem_type")
         values = {key: value for key, value in self.values.items() if key not in of_head}
         values |= {key: saved[key] for key in of_head if key in saved}
         return replace(self, values=values, task=task)
-
-    def with_last_block_as_pooling(self) -> Self:
-        """Describe the model with one block less, and mean pooling in its place."""
-        layers = self.network.layers - 1
-        shorter = self.with_values(**{self.architecture.keys["layers"]: layers})
-        network = replace(self.network, layers=layers)
-        return replace(shorter, network=network, has_pooling_layer=True)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -169,49 +203,60 @@ class FolderConfig:
         return not modules or "head.output" in modules
 
     def modules(self, task: str | None) -> dict[str, str]:
-        """The architecture's table of names, with those of a task's head."""
+        """Return the architecture's table of names, with those of a task's head."""
         head = self.architecture.heads.get(task or "")
         return {**self.architecture.modules, **(head.modules if head else {})}
 
     def head(
         self, task: str, outputs: int, dropout: float | None = None, by_block: bool | None = None
     ) -> HeadConfig:
-        """The architecture's head for a task, with its own dropout and pooling unless given."""
-        head, by_block = (
-            self.architecture.heads[task],
-            self.has_pooling_layer if by_block is None else by_block,
-        )
+        """Return a task's head, with the architecture's dropout and pooling unless given."""
+        head = self.architecture.heads[task]
+        if by_block is None:
+            by_block = self.has_pooling_layer
         stated = self.values.get(head.dropout_key) if head.dropout_key else 0.0
         rate = next(rate for rate in (dropout, stated, self.network.dropout) if rate is not None)
         fields: dict[str, Any] = {"activation": head.activation, "dropout": rate}
-        fields |= {"input_dropout": rate * head.drops_input} | head.read(self.values, self.network)
+        fields["input_dropout"] = rate if head.drops_input else 0.0
+        fields |= head.read(self.values, self.network)
         if by_block:  # Means differ so little from text to text that this noise would drown them.
             fields |= {"pooling": "mean_block", "input_dropout": 0.0}
         return HeadConfig(outputs=outputs, **fields)
 
-    def as_saved(
-        self, task: str, labels: tuple[str, ...], multi_label: bool, pooling: Pooling = "first"
-    ) -> dict[str, Any]:
-        """The config of the model once it is trained for a task."""
+    def as_saved(self, task: str, labels: tuple[str, ...], multi_label: bool) -> Self:
+        """Return the config whose values are written once the model is trained for a task."""
         values = {key: value for key, value in self.values.items() if key not in OUTDATED}
         bare = "Model" if self.architecture.heads and self.architecture.prefix else ""
         head = HEADS.get(task, HeadKind(bare))
         class_name = self.architecture.class_name + head.class_suffix
-        values |= {"architectures": [class_name], "dtype": "float32"}
+        values |= {"architectures": [class_name], "dtype": "float32"} | self._implied_sizes()
         if replacements := self.network.replacements:
             values |= {f"{part}_class": kind.__name__ for part, kind in replacements.items()}
             values |= {"variant_of": values["model_type"], "model_type": VARIANT}
-        if pooling == "mean_block" and replacements:  # Transformers never opens a variant
-            values["nlm_pooling"] = "mean"
-        elif pooling == "mean_block":
-            values[self.architecture.keys["layers"]] = self.network.layers + 1
-            values[pooling_layer.KEY] = True
         if labels:
             values["id2label"] = {str(index): label for index, label in enumerate(labels)}
             values["label2id"] = {label: index for index, label in enumerate(labels)}
         if head.problem_type:
             values["problem_type"] = MULTI_LABEL if multi_label else head.problem_type
-        return values
+        return replace(self, values=values)
+
+    def _implied_sizes(self) -> dict[str, int]:
+        """State the sizes that are null, which of Transformers' classes only Llama's works out."""
+        network = self.network
+        model_type = self.values["model_type"]
+        if model_type == "llama" or model_type not in PUBLISHED:
+            return {}
+        assert isinstance(network, TransformerConfig)
+        head_width = network.query_width // network.heads
+        sizes = {
+            "key_value_heads": network.key_heads,
+            "head_width": head_width,
+            "score_width": head_width,
+            "embedding_width": network.width,
+        }
+        null = {key for key, value in self.values.items() if value is None}
+        keys = self.architecture.keys
+        return {keys[name]: size for name, size in sizes.items() if keys.get(name) in null}
 
 
 class _Reader:
@@ -222,7 +267,9 @@ class _Reader:
         self.values = values
 
     def read(self, under_a_head: bool) -> FolderConfig:
-        values, replaced = self.values, {}
+        """Check the values, and say what they mean."""
+        values = self.values
+        replaced = {}
         if values.get("model_type") == VARIANT:
             values["model_type"] = values.pop("variant_of", None)
             names = {part: values.pop(f"{part}_class", None) for part in REPLACEABLE}
@@ -260,7 +307,7 @@ class _Reader:
             architecture = architecture.under_a_head()
         for alias in architecture.aliases.keys() & self.values.keys():
             self.values[architecture.aliases[alias]] = self.values.pop(alias)
-        for key, supported in {**known_keys.UNSUPPORTED, **architecture.supported}.items():
+        for key, supported in {**UNSUPPORTED, **architecture.supported}.items():
             if self.values.get(key) not in (None, {}, supported):
                 self._refuse(key, "absent" if supported is None else repr(supported))
         if any(
@@ -272,7 +319,8 @@ class _Reader:
         return architecture
 
     def _network_config(self, architecture: Architecture) -> NetworkConfig:
-        fields, kinds = dict(architecture.defaults), get_type_hints(architecture.network)
+        fields = dict(architecture.defaults)
+        kinds = get_type_hints(architecture.network)
         if "attention_dropout" in kinds:  # In Transformers it does not follow the other rate.
             fields["attention_dropout"] = float(fields.get("attention_dropout", 0.1))
         for field, key in architecture.keys.items():
@@ -295,7 +343,8 @@ class _Reader:
         """Return the stated value of a network's field, if it is of this kind and in range."""
         key = architecture.keys[field]
         has_no_layers = field == "layers" and architecture.network is Word2VecConfig
-        value, least = self.values[key], int(field not in MAY_BE_ZERO and not has_no_layers)
+        value = self.values[key]
+        least = 0 if field in MAY_BE_ZERO or has_no_layers else 1
         if field == "activation":
             if str(value) not in ACTIVATIONS:
                 self._refuse(key, f"one of {listing(ACTIVATIONS)}")

@@ -3,21 +3,22 @@
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from nlm_jax import console
 from nlm_jax.errors import NlmError, Unavailable, listing
 from nlm_jax.files import FORMAT_VERSION, read_json, user_path
-from nlm_jax.hub import pooling_layer
 from nlm_jax.hub.adapters import Adapter
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.downloads import may_lack
 from nlm_jax.hub.fetch import adapter_in, details_in, find_config, find_model
-from nlm_jax.hub.generation import FIELDS, GENERATION
+from nlm_jax.hub.generation import FIELDS, GENERATION, report_unused
 from nlm_jax.hub.model_config import TIED, FolderConfig
 from nlm_jax.hub.sentence_settings import SentenceFiles, copy_sentence_settings
 from nlm_jax.hub.spec import ModelSpec, Scratch
+from nlm_jax.hub.stored_forms import without_pooling_layer
 from nlm_jax.hub.upgrade import Upgrade
 from nlm_jax.hub.weights import Weights
 from nlm_jax.tokenizers import Tokenizer
@@ -59,9 +60,7 @@ def open_model(
         if not details:  # Another library's adapter leaves the other files to its base.
             path = of_weights
     weights = Weights(of_weights, config, adapter)
-    is_marked = config.values.get(pooling_layer.KEY) and config.can_pool_by_mean
-    if is_marked and weights.ends_in_pooling_layer():
-        config = config.with_last_block_as_pooling()
+    config = without_pooling_layer(config, weights)
     tokenizer = upgrade.tokenizer(of_tokenizer)
     spec = ModelSpec(
         name,
@@ -79,7 +78,8 @@ def open_model(
     if under_a_head and config.task is None and getattr(config.network, "causal", False):
         spec = _with_padding_token(spec)
     spec = _with_output_layer(spec, weights, upgrade.believes_tying(config))
-    return replace(spec, config=replace(spec.config, task=_task_of(spec)))
+    report = cache(partial(report_unused, values=spec.generation))
+    return replace(spec, config=replace(spec.config, task=_task_of(spec)), report_unused=report)
 
 
 def pinned(spec: ModelSpec, with_weights: bool) -> ModelSpec:
@@ -186,6 +186,8 @@ def _task_of(spec: ModelSpec) -> str | None:
     """Name the model's task, which for some only the weights or our own file can show."""
     if spec.own_task:  # Its outputs are not classes, and mean nothing without its code.
         return None
+    if spec.module_class:
+        return spec.details.get("task")
     if spec.config.task:
         return spec.config.task
     if spec.config.says_tied and not spec.lacks("mlm", ["word_head"]):

@@ -22,9 +22,10 @@ class Part(NamedTuple):
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """Of the whole tensor. Shares lie side by side along what is our last axis."""
+        """The shape of the whole tensor. Shares lie side by side along what is our last axis."""
         joined = (*self.shape[:-1], *(size * self.shares for size in self.shape[-1:]))
-        return (1,) * self.is_row + (joined[::-1] if self.transposed else joined)
+        stored = joined[::-1] if self.transposed else joined
+        return (1, *stored) if self.is_row else stored
 
     def taken_from(self, tensor: np.ndarray) -> np.ndarray:
         whole = tensor.T if self.transposed else tensor[0] if self.is_row else tensor
@@ -40,8 +41,9 @@ class Part(NamedTuple):
 def parts_of(
     config: FolderConfig, task: str | None, parameter: str, shape: tuple[int, ...], base: str
 ) -> list[Part]:
-    """One part, or one for each layer, or for each expert of each layer."""
-    table, modules = config.architecture, config.modules(task)
+    """Return one part, or one for each layer, or for each expert of each layer."""
+    table = config.architecture
+    modules = config.modules(task)
     if parameter in table.rows:
         return [Part(table.rows[parameter], shape, is_row=True)]
     module, _, leaf = parameter.rpartition(".")
@@ -55,7 +57,9 @@ def parts_of(
     # T5 numbers two matrices, but not one.
     gated = "_1" if getattr(config.network, "gated", False) else ""
     absent = [name.format(base=base) for name in table.absent]
-    axes = ["layer"] * (".blocks." in parameter) + ["expert"] * ("{expert}" in pattern)
+    axes = ["layer"] if ".blocks." in parameter else []
+    if "{expert}" in pattern:
+        axes.append("expert")
     return [
         Part(
             name := pattern.format(base=base, gated=gated, **dict(zip(axes, index, strict=True))),

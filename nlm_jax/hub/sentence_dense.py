@@ -38,7 +38,7 @@ def through(
 
 
 def read_dense(folder: Path) -> DenseStep | str:
-    """The layer, or what about it is not supported."""
+    """Read the layer, or say what about it is not supported."""
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     activation = config.get("activation_function", "Tanh").rpartition(".")[2]
     if not (folder / "model.safetensors").exists():

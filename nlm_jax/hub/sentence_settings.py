@@ -59,7 +59,7 @@ class SentenceFiles:
 
 
 def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> SentenceSettings:
-    """Since version 6, a folder leaves its length to the tokenizer."""
+    """Read a folder's settings. Since version 6, it leaves its length to the tokenizer."""
 
     def read(name: str, kind: type = dict) -> Any:
         return read_json(folder / name, kind) if (folder / name).exists() else kind()
@@ -118,7 +118,7 @@ def _not_followed(values: dict[str, Any]) -> list[str]:
 
 
 def copy_sentence_settings(source: Path, folder: Path, settings: SentenceSettings) -> None:
-    """The length is written down, since the tokenizer's becomes that of the fine-tuning."""
+    """Copy the files and write the length down, since fine-tuning changes the tokenizer's."""
     for file in (file for pattern in FILES for file in source.glob(pattern)):
         (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
@@ -128,10 +128,11 @@ def copy_sentence_settings(source: Path, folder: Path, settings: SentenceSetting
 
 
 def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int) -> None:
-    """In the older form, which every version of sentence-transformers reads."""
+    """Write the settings in the older form, which every version of sentence-transformers reads."""
     steps = [("Transformer", ""), ("Pooling", "1_Pooling")]
     steps += [("Dense", step.name) for step in settings.dense]  # whose files have been copied
-    steps += [("Normalize", f"{len(steps)}_Normalize")] * settings.normalize
+    if settings.normalize:
+        steps.append(("Normalize", f"{len(steps)}_Normalize"))
     modules = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{step}"}
         for n, (step, path) in enumerate(steps)
@@ -153,7 +154,7 @@ def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:
-    """Newer folders name the mode. Older ones have a switch for each."""
+    """List the modes, which newer folders name and older ones have a switch for."""
     if named := config.get("pooling_mode"):
         return [named] if isinstance(named, str) else named
     on = (key for key, value in config.items() if key.startswith("pooling_mode_") and value)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import shutil
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.decoding.constraints import Constraints
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.architectures.heads import HEADS
-from nlm_jax.hub.generation import constraints_in, report_unused
+from nlm_jax.hub.generation import constraints_in
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.sentence_settings import SentenceFiles, SentenceSettings
 from nlm_jax.hub.weights import Weights
@@ -59,6 +59,8 @@ class ModelSpec:
     history: list[dict[str, Any]] = field(default_factory=list)  # of its runs on this task
     fixed_fingerprint: str | None = None  # where an older format took it in another way
     scratch: Scratch | None = None  # with copies of its files, once it is pinned or detached
+    # Copies of a spec share this, so that generation_config.json is reported on just once.
+    report_unused: Callable[[str], None] | None = None
 
     @property
     def network(self) -> NetworkConfig:
@@ -77,6 +79,11 @@ class ModelSpec:
     def own_task(self) -> str | None:
         """The name of the user's class that the head was trained for."""
         return self.details.get("own_task")
+
+    @property
+    def module_class(self) -> str | None:
+        """The name of the user's class, for a module that the library cannot build."""
+        return self.config.module_class
 
     @property
     def columns(self) -> Columns:
@@ -120,7 +127,8 @@ class ModelSpec:
     @cached_property
     def constraints(self) -> Constraints:
         """What generation_config.json forbids. The first reading reports its unused fields."""
-        report_unused(self.name, self.generation)
+        if self.report_unused:
+            self.report_unused(self.name)
         return constraints_in(self.name, self.generation)
 
     @property

@@ -16,7 +16,6 @@ from nlm_jax.files import read_json
 from nlm_jax.hub.adapters import Adapter
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.parts import Part, parts_of
-from nlm_jax.hub.pooling_layer import pooling_weights
 from nlm_jax.hub.tensors import Stored, tensors_in
 from nlm_jax.runtime.sharding import from_layers, put
 
@@ -27,9 +26,12 @@ class Weights:
     """The tensors of a folder, read one at a time. An adapter's updates are added as they are."""
 
     def __init__(self, folder: Path, config: FolderConfig, adapter: Adapter | None = None) -> None:
-        self._config, self.adapter, table = config, adapter, config.architecture
+        self._config = config
+        self.adapter = adapter
+        table = config.architecture
         self._paths = _weight_files(folder)
-        self._places = {_modern(t.name): t for path in self._paths for t in tensors_in(path)}
+        tensors = (tensor for path in self._paths for tensor in tensors_in(path))
+        self._places = {_modern(t.name) if table.modules else t.name: t for t in tensors}
         has_prefix = any(name.startswith(table.prefix) for name in self._places)
         self._base = base = table.prefix if has_prefix else ""
         for name, others in table.stored_as.items():
@@ -51,7 +53,8 @@ class Weights:
             bare = self._base + name.removeprefix(prefix)
             return bare if name.startswith(prefix) or bare in self._places else name
 
-        table, whole = self._config.architecture, {here(n): t for n, t in adapter.whole.items()}
+        table = self._config.architecture
+        whole = {here(n): t for n, t in adapter.whole.items()}
         for name in whole.keys() & self._places.keys() & {self._tokens, table.output_table}:
             if whole[name].shape != self._places[name].shape:
                 adapter.refuse(
@@ -80,13 +83,13 @@ class Weights:
         return self._output is not None
 
     def has_own_output_table(self) -> bool:
-        """Where the config says that it is tied, Transformers still keeps one that differs."""
+        """Say whether a tied table differs from the embeddings, so that Transformers keeps it."""
         if self._output is None or self._places.get(self._tokens) in (None, self._output):
             return False
         return not np.array_equal(self._output.read(), self._places[self._tokens].read())
 
     def has_output_bias(self) -> bool:
-        """BART stores one that is all zeros, and Marian a real one."""
+        """Say whether the logits have a bias. BART stores zeros, and Marian a real one."""
         stored = self._places.get(self._config.architecture.rows.get("logits.bias", ""))
         return stored is not None and bool(stored.read().any())
 
@@ -107,11 +110,11 @@ class Weights:
         return parts_of(self._config, task, parameter, (), self._base)[0].name
 
     def holds(self, parameter: str, task: str | None = None) -> bool:
-        """Whether a parameter outside the blocks is there. A head's names depend on its task."""
+        """Say whether a parameter outside the blocks is there, under a task's names."""
         return self._name_of(parameter, task) in self._places
 
     def read(self, parameter: str, like: jax.ShapeDtypeStruct, task: str | None) -> Array:
-        """One of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""
+        """Read one of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""
         parts = parts_of(self._config, task, parameter, like.shape, self._base)
         for part in parts:  # before a config's sizes are trusted with any memory
             self._check(part)
@@ -125,7 +128,7 @@ class Weights:
         return from_layers(layers, like)
 
     def fits(self, parameter: str, shape: tuple[int, ...], task: str | None) -> bool:
-        """Whether it is there, in this shape."""
+        """Say whether a parameter is there, in this shape."""
         try:
             for part in parts_of(self._config, task, parameter, shape, self._base):
                 self._check(part)
@@ -133,18 +136,33 @@ class Weights:
             return False
         return True
 
-    def ends_in_pooling_layer(self) -> bool:
-        """Training it on in Transformers makes that layer an ordinary block."""
-        layers = (self._config.network.layers,)
-        for module in filter(lambda name: ".blocks." in name, self._config.modules(None)):
-            for leaf in ("bias", "scale" if module.endswith("norm") else "kernel"):
-                part = parts_of(self._config, None, f"{module}.{leaf}", layers, self._base)[-1]
-                if part.name not in self._places:
-                    return False
-                stored = self._value(part)
-                if not np.array_equal(stored, pooling_weights(f"{module}.{leaf}", stored.shape)):
-                    return False
-        return True
+    def of_layer(self, parameter: str, layer: int) -> np.ndarray | None:
+        """Read one block's slice of a parameter, in whatever shape it is stored, if it is there."""
+        part = parts_of(self._config, None, parameter, (layer + 1,), self._base)[-1]
+        return self._value(part) if part.name in self._places else None
+
+    def unused(
+        self, shapes: dict[str, tuple[int, ...]], task: str | None, layers: int
+    ) -> list[str]:
+        """Name the tensors of the first `layers` blocks that none of these parameters reads.
+
+        A head may be left behind, but in the folder of a user's module every tensor counts.
+        """
+
+        def names(parameter: str, shape: tuple[int, ...]) -> list[str]:
+            return [
+                part.name for part in parts_of(self._config, task, parameter, shape, self._base)
+            ]
+
+        if self._config.module_class:
+            needed = set(self._places)
+        else:
+            needed = {name for name in self._places if ".blocks." in name}
+            for module in filter(lambda name: ".blocks." in name, self._config.modules(task)):
+                for leaf in ("kernel", "bias"):
+                    needed.update(names(f"{module}.{leaf}", (layers, 1)))
+        used = {name for parameter, shape in shapes.items() for name in names(parameter, shape)}
+        return sorted((needed & self._places.keys()) - used)
 
     def _check(self, part: Part) -> None:
         if part.is_absent:
@@ -187,12 +205,12 @@ class Weights:
         return other
 
     def fingerprint(self) -> str:
-        """A digest of the files as they were when it was first asked for."""
+        """Return a digest of the files as they were when it was first asked for."""
         return self._digest
 
     @cached_property
     def _digest(self) -> str:
-        """It is of samples from all over the files, which may be too large to read whole."""
+        """A digest of samples from all over the files, which may be too large to read whole."""
         digest = hashlib.sha256()
         for path in [*self._paths, *(self.adapter.files if self.adapter else ())]:
             size = path.stat().st_size

@@ -33,14 +33,17 @@ def write_vectors(path: Path, words: Sequence[str], vectors: Vectors) -> None:
 
 
 def read_vectors(path: Path) -> dict[str, Float[np.ndarray, " width"]]:
-    """With the first line that counts the words and the width or, as GloVe's files are, without."""
-    found, count, width, rows = dict[str, np.ndarray](), None, 0, 0
+    """Read a file whose first line counts the words and the width, or has none, as GloVe's."""
+    found = dict[str, np.ndarray]()
+    count = None
+    width = rows = 0
     for line, text in enumerate(TextFile(path), start=1):
         cells = text.replace("\t", " ").rstrip(" ").split(" ")
         if line == 1 and re.fullmatch(r"\d{1,12} \d{1,12}", " ".join(cells)):
             count, width = map(int, cells)
         elif text.strip():
-            width, rows = width or len(cells) - 1, rows + 1
+            width = width or len(cells) - 1
+            rows += 1
             while len(cells) > width + 1 and _vector(cells[:2], 1) is None:  # GloVe's ". . ."
                 cells[:2] = [" ".join(cells[:2])]
             if (vector := _vector(cells, width)) is None:
@@ -67,7 +70,7 @@ def _vector(cells: list[str], width: int) -> np.ndarray | None:
 
 
 def as_model_folder(path: Path) -> Path:
-    """The file's vectors as a model in the cache, which is made just once."""
+    """Return a folder in the cache that has the file's vectors as a model. It is made just once."""
     with path.open("rb") as file:
         name = hashlib.file_digest(file, "sha256").hexdigest()[:32]
     return cached_folder("vectors", name, Path.is_dir, partial(_convert, path))
@@ -80,5 +83,5 @@ def _convert(path: Path, folder: Path) -> None:
     shape = replace(Word2VecConfig(), vocab_size=len(table), width=table.shape[1])
     config = FolderConfig.describing(shape, "encoder")
     tokenizer_of(vectors).save(folder)
-    write_json(folder / "config.json", config.as_saved("word2vec", (), False))
+    write_json(folder / "config.json", dict(config.as_saved("word2vec", (), False).values))
     write_weights(folder, config, "word2vec", {"encoder.words": table})

@@ -2,7 +2,7 @@
 
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.hub.architectures import bart, deberta, decoders, encoders, gemma, modernbert, qwen, t5
-from nlm_jax.hub.architectures.native import native, native_transformer
+from nlm_jax.hub.architectures.native import native, native_transformer, own_module
 
 PUBLISHED = {
     "bert": encoders.BERT,
@@ -32,4 +32,7 @@ ARCHITECTURES = PUBLISHED | {
     "nlm-seq2seq": native("encoder-decoder", "NlmSeq2Seq", Seq2SeqConfig),
     "nlm-bilm": native("encoder", "NlmBiLM", BiLMConfig, "bilm"),
     "nlm-word2vec": native("encoder", "NlmWord2Vec", Word2VecConfig, "word2vec"),
+    "nlm-module-encoder": own_module("encoder"),
+    "nlm-module-decoder": own_module("decoder"),
+    "nlm-module-encoder-decoder": own_module("encoder-decoder"),
 }

@@ -14,7 +14,7 @@ _FIRST = "original_max_position_embeddings"
 
 
 def read_rotary(values: Values) -> dict[str, Any]:
-    """Transformers 5 has one table for what were `rope_theta` and `rope_scaling`."""
+    """Read `rope_theta` and `rope_scaling`, for which Transformers 5 has one table."""
     rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     base: Any = rope.get("rope_theta", values.get("rope_theta", 10_000))
     return {"rotary_base": float(base), "rotary_scaling": _scaling(rope, values)}
@@ -66,18 +66,23 @@ def write_rotary(config: TransformerConfig) -> dict[str, Any]:
 
 
 def read_windows(kinds: Sequence[str], window: int | None) -> dict[str, Any]:
-    """From the kind of each layer."""
+    """Read the window and its pattern from the kind of each layer."""
     if not {*kinds} <= {LOCAL, GLOBAL} or (LOCAL in kinds and not window):
         raise NlmError(f"layer_types has {' and '.join(sorted({*kinds}))}, which is not supported.")
     pattern = tuple("local" if kind == LOCAL else "global" for kind in kinds)
     return {
         "window": window if LOCAL in kinds else None,
-        "layer_types": pattern * (len({*kinds}) > 1),
+        "layer_types": pattern if len({*kinds}) > 1 else (),
     }
 
 
+def layer_kinds(config: TransformerConfig) -> list[str]:
+    """Name the kind of each layer, as Transformers does."""
+    return [LOCAL if config.of_layer(n).window else GLOBAL for n in range(config.layers)]
+
+
 def write_local_and_global(config: TransformerConfig) -> dict[str, Any]:
-    kinds = [LOCAL if config.of_layer(n).window else GLOBAL for n in range(config.layers)]
+    kinds = layer_kinds(config)
     wide = write_rotary(config)
     wide = {"rope_type": "default", "rope_theta": wide["rope_theta"]} | wide.get("rope_scaling", {})
     local = {"rope_type": "default", "rope_theta": config.local_rotary_base or config.rotary_base}
@@ -87,7 +92,7 @@ def write_local_and_global(config: TransformerConfig) -> dict[str, Any]:
 def read_local_and_global(
     values: Values, kinds: Sequence[str], window: int, bases: tuple[float, float]
 ) -> dict[str, Any]:
-    """Each kind of layer has a rotary base of its own. Older folders state them as `bases`."""
+    """Read a rotary base for each kind of layer. Older folders state them as `bases`."""
     tables = values.get("rope_parameters") or {}
     local, wide = (
         tables.get(LOCAL) or {},

@@ -11,7 +11,8 @@ _AS_PUBLISHED = {"share_att_key": True, "norm_rel_ebd": "layer_norm"}
 
 
 def _read(values: Values) -> dict[str, Any]:
-    width, terms = values.get("hidden_size", 1536), values.get("pos_att_type") or []
+    width = values.get("hidden_size", 1536)
+    terms = values.get("pos_att_type") or []
     terms = {term.strip() for term in terms.lower().split("|")} if isinstance(terms, str) else terms
     head_width = width // values.get("num_attention_heads", 24)
     # These may be stated only as what they are anyway.
@@ -27,16 +28,31 @@ def _read(values: Values) -> dict[str, Any]:
         fields["positions"] = "learned" if has_absolute else "none"
     else:
         wrong += [key for key, value in _AS_PUBLISHED.items() if values.get(key) != value]
-        wrong += ["pos_att_type"] * ({*terms} != {"c2p", "p2c"})
-        wrong += ["position_buckets"] * ((buckets := values.get("position_buckets", -1)) < 2)
+        if {*terms} != {"c2p", "p2c"}:
+            wrong.append("pos_att_type")
+        if (buckets := values.get("position_buckets", -1)) < 2:
+            wrong.append("position_buckets")
         longest = values.get("max_relative_positions", -1)
         longest = longest if longest > 0 else values.get("max_position_embeddings", 512)
-        wrong += ["max_relative_positions"] * (longest - 1 <= buckets // 2)
+        if longest - 1 <= buckets // 2:
+            wrong.append("max_relative_positions")
         fields |= {"positions": "disentangled", "absolute_positions": has_absolute}
         fields |= {"relative_buckets": buckets, "relative_distance": longest}
     if wrong:
         raise NlmError(f"{wrong[0]} is {values.get(wrong[0])!r}, which is not supported.")
     return fields
+
+
+def _write(config: Any) -> dict[str, Any]:
+    """State the kinds of position that the model has."""
+    values = {"position_biased_input": config.has_last_position, "pooler_hidden_size": config.width}
+    if config.positions != "disentangled":
+        return values
+    sizes = {
+        "position_buckets": config.relative_buckets,
+        "max_relative_positions": config.relative_distance,
+    }
+    return values | sizes | _AS_PUBLISHED | {"relative_attention": True, "pos_att_type": "p2c|c2p"}
 
 
 def _read_pooler(values: Values, _network: Any) -> dict[str, Any]:
@@ -69,6 +85,7 @@ DEBERTA: Architecture = dataclasses.replace(
         ),
     ),
     read=_read,
+    write=_write,
     variant=lambda values: None if values.get("legacy", True) else _WITH_NEWER_NAMES,
     modules={
         **BERT.modules,

@@ -124,6 +124,13 @@ DISTILBERT = Architecture(
     },
 )
 
+
+def _write_positions(config: Any) -> dict[str, Any]:
+    """State positions that count from after the padding token, as RoBERTa's and MPNet's do."""
+    rows = config.max_positions + config.position_offset
+    return {"pad_token_id": config.padding_id, "max_position_embeddings": rows}
+
+
 ROBERTA = dataclasses.replace(
     BERT,
     paper="Liu et al. 2019",
@@ -139,6 +146,7 @@ ROBERTA = dataclasses.replace(
         "mlm": Head(word_head("lm_head.dense", "lm_head.layer_norm", "lm_head")),
     },
     positions_follow_padding_id=True,
+    write=_write_positions,
 )
 
 XLM_ROBERTA = dataclasses.replace(
@@ -180,7 +188,7 @@ ELECTRA = dataclasses.replace(
 
 
 def _read_mpnet(values: Values) -> dict[str, Any]:
-    """Its positions count as RoBERTa's do, but from the token 1, whatever pad_token_id says."""
+    """Count positions as RoBERTa does, but from the token 1, whatever pad_token_id says."""
     positions = values.get("max_position_embeddings", 512)
     return {"padding_id": 1, "position_offset": 2, "max_positions": positions - 2}
 

@@ -20,7 +20,8 @@ from nlm_jax.hub.architectures.table import (
 
 
 def _read(values: Values) -> dict[str, Any]:
-    every, layers = values.get("global_attn_every_n_layers", 3), values.get("num_hidden_layers", 22)
+    every = values.get("global_attn_every_n_layers", 3)
+    layers = values.get("num_hidden_layers", 22)
     kinds = values.get("layer_types") or [LOCAL if n % every else GLOBAL for n in range(layers)]
     reach = values.get("sliding_window") or values.get("local_attention", 128) // 2  # on each side
     bases = values.get("local_rope_theta", 10_000), values.get("global_rope_theta", 160_000)
@@ -37,7 +38,7 @@ def _write(config: Any) -> dict[str, Any]:
 
 
 def _read_head(values: Values, network: Any) -> dict[str, Any]:
-    """Every task's head begins as the one for masks does."""
+    """Read a task's head, which begins as the one for masks does."""
     return {
         "activation": network.word_head_activation,
         "hidden_bias": network.word_head_bias,

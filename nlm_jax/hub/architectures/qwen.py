@@ -7,6 +7,7 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.hub.architectures.attention_fields import (
     GLOBAL,
     LOCAL,
+    layer_kinds,
     read_rotary,
     read_windows,
     write_rotary,
@@ -23,7 +24,8 @@ def _window(values: Values) -> int | None:
 
 
 def _read(values: Values) -> dict[str, Any]:
-    window, first = _window(values), values.get("max_window_layers", 28)
+    window = _window(values)
+    first = values.get("max_window_layers", 28)
     layers = range(values.get("num_hidden_layers", 32))
     kinds = values.get("layer_types") or [
         LOCAL if window and n >= first else GLOBAL for n in layers
@@ -32,7 +34,13 @@ def _read(values: Values) -> dict[str, Any]:
 
 
 def _write(config: TransformerConfig) -> dict[str, Any]:
-    window = {"use_sliding_window": True, "sliding_window": config.window, "max_window_layers": 0}
+    window: dict[str, Any] = {
+        "use_sliding_window": True,
+        "sliding_window": config.window,
+        "max_window_layers": 0,
+    }
+    if config.layer_types:
+        window["layer_types"] = layer_kinds(config)
     return write_rotary(config) | (window if config.window else {})
 
 

@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.architectures.table import ACTIVATIONS, PROJECTIONS, Architecture, Classifier, Head
+from nlm_jax.hub.architectures.table import (
+    ACTIVATIONS,
+    PROJECTIONS,
+    THEIR_ACTIVATIONS,
+    Architecture,
+    Classifier,
+    Head,
+)
 
 SELF = {"attention": "SelfAttention"}
 LAST_TOKEN = Head(
@@ -33,8 +40,20 @@ def _read(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _write(config: Any) -> dict[str, Any]:
+    """State the feed-forward network and the output layer."""
+    activation = THEIR_ACTIVATIONS[config.activation]
+    return {
+        "feed_forward_proj": f"gated-{activation}" if config.gated else activation,
+        "dense_act_fn": activation,
+        "is_gated_act": config.gated,
+        "tie_word_embeddings": config.tied_output,
+        "scale_decoder_outputs": config.scale_output,
+    }
+
+
 def _stack(stack: str, side: str, attentions: Mapping[str, str]) -> dict[str, str]:
-    """A block numbers its sublayers: each kind of attention, and then the feed-forward network."""
+    """Name a stack's layers. A block numbers each attention, and then the feed-forward network."""
     side = "{base}" + side
     ours, theirs = f"{stack}.blocks", f"{side}.block.{{layer}}.layer"
     modules = {
@@ -94,6 +113,7 @@ T5: Architecture = Architecture(
     },
     output_table="lm_head.weight",
     read=_read,
+    write=_write,
     modules={"embeddings.tokens": "{base}shared", "logits.tokens": "lm_head"}
     | _stack("encoder", "encoder", SELF)
     | _stack("decoder", "decoder", SELF | {"cross_attention": "EncDecAttention"}),

@@ -32,7 +32,7 @@ def activation_in(values: Values, key: str, usual: str) -> Activation:
 
 
 def blocks(stack: str, layer: str, modules: Mapping[str, str]) -> dict[str, str]:
-    """The names within a block, as whole names."""
+    """Turn the names within a block into whole names."""
     return {f"{stack}.blocks.{ours}": f"{layer}.{theirs}" for ours, theirs in modules.items()}
 
 
@@ -82,7 +82,7 @@ class Architecture:
     write: Callable[[Any], dict[str, Any]] = lambda config: {}
     heads: Mapping[str, Head] = dataclasses.field(default_factory=dict)  # an encoder's, by task
     positions_follow_padding_id: bool = False
-    can_store_pooling: bool = False  # whether its block can be a pooling_layer
+    can_store_pooling: bool = False  # whether its block can store mean pooling
     classifier: Classifier | None = None
     # The table for a folder that has other names, by its config.json.
     variant: Callable[[Values], "Architecture | None"] = lambda values: None
@@ -91,7 +91,7 @@ class Architecture:
     norm_offset: float = 0.0  # which is added to each stored scale
 
     def under_a_head(self) -> "Architecture":
-        """A model that writes, as the body of its classifier. There it is named as an encoder."""
+        """Describe a model that writes as the body of its classifier, named as an encoder."""
         assert self.classifier
         name, head, prefix = self.classifier
         body = {"causal": self.family == "decoder", "through_decoder": self.family != "decoder"}

@@ -1,0 +1,282 @@
+"""The spec of a module that is already built, by which it can be saved."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from nlm_jax.config.architecture import (
+    OF_A_RUN,
+    REPLACEABLE,
+    Family,
+    HeadConfig,
+    NetworkConfig,
+    TransformerConfig,
+)
+from nlm_jax.errors import NlmError, listing, suggestion
+from nlm_jax.files import FORMAT_VERSION
+from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
+from nlm_jax.hub.architectures.heads import FAMILY_HEADS, HEADS
+from nlm_jax.hub.architectures.native import MODULE_CLASS, head_values
+from nlm_jax.hub.architectures.table import THEIR_ACTIVATIONS
+from nlm_jax.hub.model_config import FolderConfig, spelled_out, values_for
+from nlm_jax.hub.spec import ModelSpec
+from nlm_jax.models import (
+    Decoder,
+    Elmo,
+    Encoder,
+    EncoderDecoder,
+    MaskedLanguageModel,
+    Seq2Seq,
+    SequenceClassifier,
+    TokenClassifier,
+    WordVectors,
+)
+from nlm_jax.models.bilm import BiLM
+from nlm_jax.models.encoder import DecoderBody, EncoderThenDecoder
+from nlm_jax.models.word2vec import Word2Vec
+from nlm_jax.parameters import split_parameters
+from nlm_jax.tokenizers import Tokenizer
+
+TASKS_OF: dict[type, tuple[str, ...]] = {
+    Decoder: ("lm",),
+    EncoderDecoder: ("translate",),
+    Seq2Seq: ("translate",),
+    SequenceClassifier: ("classify", "regress", "choose"),
+    TokenClassifier: ("tag", "answer"),
+    MaskedLanguageModel: ("mlm",),
+    BiLM: ("bilm",),
+    Word2Vec: ("word2vec",),
+    WordVectors: ("embed", "word2vec"),
+    **dict.fromkeys((Encoder, DecoderBody, EncoderThenDecoder, Elmo), ("embed",)),
+}
+OUTPUTS = {"regress": 1, "choose": 1, "answer": 2}  # of the heads that have no classes
+USUAL_POSITIONS = 1024  # of a user's module, if its tokenizer states none either
+DROPOUTS = ("dropout", "attention_dropout")
+
+
+def spec_of(
+    module: nnx.Module,
+    tokenizer: Tokenizer,
+    task: str,
+    labels: Sequence[str] = (),
+    *,
+    max_positions: int | None = None,
+) -> ModelSpec:
+    """Describe a module, so that it can be run for a task and saved.
+
+    A module of the library gets the first published architecture that computes the same, or else
+    one of ours. Any other, even a subclass, is stored under its own paths, and needs its code to be
+    loaded again. Only such a module needs `max_positions`, the most tokens that it is to read.
+    """
+    name = type(module).__name__
+    tasks = dict.fromkeys(each for some in TASKS_OF.values() for each in some)
+    if task not in tasks:
+        raise NlmError(f"{task} is not a task. {suggestion(task, tasks)}")
+    family: Family = next((f for f in FAMILY_HEADS if FAMILY_HEADS[f] == task), "encoder")
+    if _is_as_its_config_says(module):
+        if task not in (own := TASKS_OF[type(module)]):
+            raise NlmError(f"{name} is for {listing(own)}, and not for {task}.\nGive that task.")
+        head = _head_of(module)
+        names = _checked_labels(task, labels, head.outputs if head else None)
+        config = next(_configs_for(module, tokenizer, family, task))
+    else:
+        names = _checked_labels(task, labels, None)
+        network = NetworkConfig(
+            vocab_size=tokenizer.vocab_size,
+            layers=0,
+            width=0,
+            max_positions=max_positions or tokenizer.max_length or USUAL_POSITIONS,
+            start_id=(tokenizer.start_id or 0) if family == "encoder-decoder" else 0,
+        )
+        config = FolderConfig.describing(network, family).with_values(**{MODULE_CLASS: name})
+    config = config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=tokenizer.end_id)
+    details = {"format_version": FORMAT_VERSION, "task": task}
+    return ModelSpec(name, config.with_head(task, names), tokenizer, details=details)
+
+
+def network_of(module: Any) -> NetworkConfig | None:
+    """Return the config that a module of the library, or a subclass of one, was built from."""
+    if not isinstance(module, tuple(TASKS_OF)):
+        return None
+    has_body = isinstance(module, SequenceClassifier | TokenClassifier | MaskedLanguageModel)
+    return getattr(module.encoder if has_body else module, "config", None)  # type: ignore[attr-defined]
+
+
+def _head_of(module: nnx.Module) -> HeadConfig | None:
+    """Return the config of a classifier's head."""
+    return module.head.config if isinstance(module, SequenceClassifier | TokenClassifier) else None
+
+
+def _is_as_its_config_says(module: Any) -> bool:
+    """Say whether a module is one of the library's, in which no layer has been exchanged."""
+    kind: Any = type(module)
+    if kind not in TASKS_OF or (network := network_of(module)) is None:
+        return False
+    options: dict[str, Any] = {}
+    if head := _head_of(module):
+        options["head"] = head
+    if isinstance(module, MaskedLanguageModel):
+        options["next_sentence"] = module.head is not None
+    rebuilt = nnx.eval_shape(lambda: kind(network, **options, rngs=nnx.Rngs(0)))
+
+    def outline(whole: nnx.Module) -> tuple[dict[Any, type], dict[str, tuple[int, ...]]]:
+        classes = {path: type(layer) for path, layer in nnx.iter_modules(whole)}
+        return classes, {name: np.shape(a) for name, a in split_parameters(whole)[1].items()}
+
+    return outline(module) == outline(rebuilt)
+
+
+def _checked_labels(task: str, labels: Sequence[str], outputs: int | None) -> tuple[str, ...]:
+    """Name a head's outputs. `outputs` is their number, where the module shows it."""
+    names = tuple(map(str, labels))
+    if outputs is not None and outputs != OUTPUTS.get(task, max(outputs, 2)):
+        wanted = OUTPUTS.get(task, "two or more")
+        raise NlmError(
+            f"The head has {outputs} output(s), but {task} needs {wanted}.\nGive another task."
+        )
+    if not (task in HEADS and HEADS[task].has_labels):
+        if names:
+            raise NlmError(f"A model for {task} has no classes.\nLeave out labels.")
+        return ()
+    count = outputs or OUTPUTS.get(task) or max(len(names), 2)
+    if not names and (outputs or task in OUTPUTS):
+        return tuple(f"LABEL_{index}" for index in range(count))
+    if isinstance(labels, str) or not len(names) == len({*names}) == count:
+        wanted = outputs or OUTPUTS.get(task, "two or more")
+        raise NlmError(
+            f"The labels are {labels!r}, but this model for {task} needs {wanted}, each once.\n"
+            'Give them in the order of the logits, as in labels=["no", "yes"].'
+        )
+    return names
+
+
+def _configs_for(
+    module: nnx.Module, tokenizer: Tokenizer, family: Family, task: str
+) -> Iterator[FolderConfig]:
+    """Yield each config that describes a module of the library. The last one is our own."""
+    built = network_of(module)
+    assert built
+    network = _with_defaults(built, *OF_A_RUN, *(f"{part}_class" for part in REPLACEABLE))
+    head = _head_of(module)
+    tells_next_sentences = isinstance(module, MaskedLanguageModel) and module.head is not None
+    for model_type in ARCHITECTURES:
+        if not _may_describe(model_type, network, tokenizer):
+            continue
+        with suppress(NlmError):
+            values = _values_for(model_type, network, head, tokenizer, task)
+            found = FolderConfig.read(Path("config.json"), values, under_a_head=head is not None)
+            found = found.stretched_to(network, may_reorder=not built.replacements)
+            if "logits.bias" in found.architecture.rows:  # Its weights show whether it has one.
+                found = replace(found, network=_copied(found.network, network, "output_bias"))
+            if found.family != family or not _computes_alike(found.network, network, task):
+                continue
+            if head and not _has_head(found, task, head):
+                continue
+            if tells_next_sentences and not found.can_tell_next_sentences:
+                continue
+            has_pooling_layer = head is not None and head.pooling == "mean_block"
+            found = replace(found, has_pooling_layer=has_pooling_layer)
+            yield found.with_classes(built.replacements)
+
+
+def _may_describe(model_type: str, network: NetworkConfig, tokenizer: Tokenizer) -> bool:
+    """Rule out the architectures whose folder we could read, but Transformers would not run."""
+    architecture = ARCHITECTURES[model_type]
+    if type(network) is not architecture.network:
+        return False
+    if model_type == "qwen2":  # Transformers opens its tokenizer as Qwen's, whatever it is.
+        return str(tokenizer._config.get("tokenizer_class")).startswith("Qwen2")
+    # Of those that state a number of token types, only DeBERTa may have none.
+    needs_types = "token_types" in architecture.keys and model_type != "deberta-v2"
+    return not (model_type in PUBLISHED and needs_types and not getattr(network, "token_types", 0))
+
+
+def _values_for(
+    model_type: str,
+    network: NetworkConfig,
+    head: HeadConfig | None,
+    tokenizer: Tokenizer,
+    task: str,
+) -> dict[str, Any]:
+    """State a network, its padding token and its head in the keys of one architecture."""
+    architecture = ARCHITECTURES[model_type]
+    values = values_for(model_type, network)
+    padding = tokenizer.padding_id
+    if values.get("pad_token_id") is None and padding is not None and padding < network.vocab_size:
+        values["pad_token_id"] = padding
+    if head is None:
+        return values
+    if model_type not in PUBLISHED:
+        values |= head_values(head)
+    elif architecture.family == "decoder":
+        values["pad_token_id"] = head.padding_id
+    elif model_type == "modernbert":
+        values["classifier_pooling"] = "mean" if head.pooling == "mean" else "cls"
+    elif model_type == "deberta-v2":
+        values["pooler_hidden_act"] = THEIR_ACTIVATIONS[head.activation]
+    theirs = architecture.heads.get(task)
+    if theirs and theirs.dropout_key:
+        values.setdefault(theirs.dropout_key, head.dropout)
+    return values
+
+
+def _has_head(config: FolderConfig, task: str, head: HeadConfig) -> bool:
+    """Say whether an architecture's head for a task computes the same as this one."""
+    by_block = head.pooling == "mean_block"
+    is_published = config.values["model_type"] in PUBLISHED
+    if task not in config.architecture.heads:
+        return False
+    if by_block and is_published and not config.can_pool_by_mean:
+        return False
+    theirs = config.head(task, head.outputs, by_block=by_block)
+    if HEADS[task].reads_tokens and not (head.norm_like or theirs.norm_like):
+        return True  # Each is then one plain layer.
+    if HEADS[task].reads_tokens:
+        theirs = replace(theirs, pooling=head.pooling)
+    return head_values(theirs) == head_values(head)
+
+
+def _computes_alike(one: NetworkConfig, other: NetworkConfig, task: str) -> bool:
+    """Compare two networks, but for the fields that have no effect on a task's outputs."""
+    return spelled_out(_in_effect(one, task)) == spelled_out(_in_effect(other, task))
+
+
+def _in_effect(network: NetworkConfig, task: str) -> NetworkConfig:
+    """Reset the fields that have no effect, and state those that follow from others."""
+    if not isinstance(network, TransformerConfig):
+        return network
+    idle = [*DROPOUTS, "balancing_weight"]
+    if task != "mlm":
+        idle += ["word_head_activation", "word_head_bias"]
+    if task not in FAMILY_HEADS.values():
+        idle += ["tied_output", "scale_output", "output_bias"]
+    if task != "translate" and not network.through_decoder:
+        idle.append("start_id")
+    if network.positions != "rotary":
+        idle += ["rotary_base", "rotary_scaling"]
+    if not network.has_relative_positions:
+        idle += ["relative_buckets", "relative_distance"]
+    if network.norm == "rms":
+        idle.append("norm_bias")
+    if not network.biases:
+        idle.append("attention_output_bias")
+    head_width = network.query_width // network.heads
+    stated = replace(network, key_value_heads=network.key_heads, head_width=head_width)
+    return _with_defaults(stated, *idle)
+
+
+def _with_defaults(network: NetworkConfig, *names: str) -> NetworkConfig:
+    """Reset those of these fields that a network has."""
+    usual: Any = {f.name: f.default for f in dataclasses.fields(network) if f.name in names}
+    return replace(network, **usual)
+
+
+def _copied(network: NetworkConfig, source: NetworkConfig, name: str) -> NetworkConfig:
+    """Give a network one field of another."""
+    return replace(network, **{name: getattr(source, name)})
