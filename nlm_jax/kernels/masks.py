@@ -43,7 +43,9 @@ def distance_mask(
     With `causal`, a token also sees none of the tokens after it.
     """
     behind = query_positions[..., :, None] - key_positions[..., None, :]
-    near = jnp.full(behind.shape, True) if window is None else jnp.abs(behind) < window
+    if window is None:
+        return behind >= 0 if causal else jnp.ones(behind.shape, bool)
+    near = jnp.abs(behind) < window
     return near & (behind >= 0) if causal else near
 
 
