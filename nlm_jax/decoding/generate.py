@@ -165,7 +165,7 @@ def for_steps(parameters: Parameters, precision: Precision) -> Parameters:
 
 
 def _read_before(
-    model: Any, ids: Int[np.ndarray, "rows length"], segments: Int[np.ndarray, "rows length"]
+    model: nnx.Module, ids: Int[np.ndarray, "rows length"], segments: Int[np.ndarray, "rows length"]
 ) -> Int[np.ndarray, "rows before"]:
     """Return what the new tokens follow: the prompts, or a translator's start token."""
     if reads_source(model):

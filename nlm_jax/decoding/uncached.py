@@ -88,7 +88,7 @@ def is_generator(module: object) -> TypeGuard[Generator]:
     return has_config and all(has_shortcut(module, name) for name in ("start", "step", "to_logits"))
 
 
-def reads_source(module: object) -> bool:
+def reads_source(module: object) -> TypeGuard[EncoderDecoder | Seq2Seq]:
     """Say whether a module translates its prompt, and does not continue it."""
     return isinstance(module, EncoderDecoder | Seq2Seq)
 

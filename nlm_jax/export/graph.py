@@ -36,9 +36,10 @@ def forward(
 
     It gives the logits of the module's head or, with `sentences`, an encoder's pooled vectors.
     """
-    padding_id = getattr(module, "encoder", module).config.padding_id
+    encoder: Any = getattr(module, "encoder", module)
+    padding_id = encoder.config.padding_id
     # The positions are counted here, since a row is one text.
-    plain = configured(nnx.clone(module), attention_kernel="plain", padding_id=None)
+    plain = configured(module, attention_kernel="plain", padding_id=None)
     model = nnx.recursive_map(lambda _, layer: _for_onnx(layer, max_length), plain)
 
     def run(ids: Rows, mask: Rows, types: Rows) -> Array:

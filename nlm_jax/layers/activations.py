@@ -76,7 +76,7 @@ def edit(
     return copy
 
 
-def stacks_of(module: Any) -> dict[str, Stack]:
+def stacks_of(module: object) -> dict[str, Stack]:
     """Map each prefix of activation names to its stack."""
     parts = nnx.iter_modules(module) if isinstance(module, nnx.Module) else ()
     found = {path: part for path, part in parts if isinstance(part, Stack)}

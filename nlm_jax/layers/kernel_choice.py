@@ -68,8 +68,9 @@ def fastest_on(devices: Devices) -> Kernel:
     return "cudnn-masked" if kernel == "cudnn" and not devices.is_hopper_or_later else kernel
 
 
-def _trusted(kernel: Kernel, stack: Any, deterministic: bool) -> Iterator[Kernel]:
+def _trusted(kernel: Kernel, stack: NetworkConfig, deterministic: bool) -> Iterator[Kernel]:
     """Try the kernel with each mask of a stack, for the rows that its config promises."""
+    assert isinstance(stack, TransformerConfig)
     masks = [mask_name(stack.causal, stack.of_layer(n).window) for n in range(stack.layers)]
     if stack.cross_attention:
         masks.append("cross")
@@ -86,13 +87,13 @@ def stacks_of_any(module: nnx.Module, **changes: Any) -> list[TransformerConfig]
 
 
 def for_inference(model: ModuleType, most_texts: int | None) -> ModuleType:
-    """Give the model a fused kernel if there is one, since dropout is no obstacle in inference."""
+    """Return the model with a fused kernel if there is one, since inference has no dropout."""
     devices = present_devices()
     changes = {"attention_dropout": 0.0, "packed": True, "most_texts": most_texts}
     if devices.platform not in FUSED or not (stacks := stacks_of_any(model, **changes)):
         return model
     kernel = choose_kernel(stacks, devices).kernel
-    return configured(nnx.clone(model), attention_kernel=kernel, **changes)
+    return configured(model, attention_kernel=kernel, **changes)
 
 
 def obstacle_to_fusing(model: NetworkConfig, devices: Devices) -> str | None:

@@ -253,7 +253,8 @@ class Stack(nnx.Module):
     def _following(self, config: TransformerConfig, block: Block) -> Block:
         """Set only what differs from the stack, since a user's part may have its own config."""
         usual = vars(self.config)
-        return configured(block, **{k: v for k, v in vars(config).items() if v != usual[k]})
+        changes = {name: value for name, value in vars(config).items() if value != usual[name]}
+        return configured(block, **changes) if changes else block
 
     def position_bias(
         self, length: int, queries: Int[Array, " query"] | None = None
@@ -294,12 +295,16 @@ def keeps_only_projections(config: TransformerConfig, length: int) -> bool:
 
 
 def configured(module: ModuleType, **changes: Any) -> ModuleType:
-    """Change these fields in the config of each layer of a module. They must fit its parameters."""
+    """Return a copy of a module with these fields changed in the config of each of its layers.
+
+    The changes must fit the parameters, which the copy shares. What the copy sows stays on it.
+    """
+    copy = nnx.clone(module, variables=False)
     layer: Any
-    for _, layer in nnx.iter_modules(module):
+    for _, layer in nnx.iter_modules(copy):
         if isinstance(getattr(layer, "config", None), TransformerConfig):
             layer.config = dataclasses.replace(layer.config, **changes)
         if isinstance(layer, Attention) and "precision" in changes:
             for projection in (layer.query, layer.key, layer.value, layer.output):
                 projection.precision = changes["precision"]
-    return module
+    return copy

@@ -55,7 +55,7 @@ def _seq2seq_products(config: Seq2SeqConfig, length: float, source_length: float
     gates = GATES[config.cell]
     one_way = width // 2 if config.bidirectional else width
     for_source = config.layers * gates * (width + one_way)
-    for_target = 2 * config.layers * gates * width + width + config.vocab_size
+    for_target: float = 2 * config.layers * gates * width + width + config.vocab_size
     if config.attention != "none":
         for_target += gates * width + width + 2 * source_length
         if config.score in ("additive", "general"):

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax import NlmError, layers, ops
+from nlm_jax.layers.stack import configured
 from nlm_jax.models import PRESETS, Decoder, Encoder, TransformerConfig
 from tests import helpers
 
@@ -47,6 +48,23 @@ def test_attention_alone_is_causal_local_and_rotary_as_its_config_says():
 def test_a_block_alone_refuses_what_only_a_stack_can_follow(changes):
     with pytest.raises(NlmError, match="Stack"):
         layers.Block(replace(SMALL, **changes), rngs=nnx.Rngs(0))(X, jnp.ones((1, 6), int))
+
+
+def test_a_module_is_configured_as_a_copy_that_shares_its_parameters():
+    encoder = Encoder(SMALL, rngs=nnx.Rngs(0))
+    copy = configured(encoder, precision="bfloat16")
+    ours, theirs = encoder.stack.blocks.attention, copy.stack.blocks.attention
+    assert (ours.config, ours.query.precision) == (SMALL, "float32")
+    assert theirs.config.precision == theirs.query.precision == "bfloat16"
+    assert theirs.query.kernel is ours.query.kernel
+
+
+@pytest.mark.parametrize("changes", [{}, {"causal": True, "window": 3, "key_value_heads": 1}])
+def test_the_plain_kernel_gives_what_the_usual_one_does(changes):
+    stack = layers.Stack(replace(SMALL, **changes), rngs=nnx.Rngs(0))
+    segments = np.array([[1, 1, 1, 1, 2, 0]])
+    plain = helpers.run(configured(stack, attention_kernel="plain"), X, segments)
+    assert_allclose(plain[:, :5], helpers.run(stack, X, segments)[:, :5], atol=1e-5)
 
 
 def test_an_encoder_refuses_a_causal_config():
