@@ -4,74 +4,146 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.data.batching.packing import EMPTY, Placement, lay_out
-from nlm_jax.decoding.generate import Tokens
+from nlm_jax.config.architecture import NetworkConfig
+from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, lay_out, power_of_two
+from nlm_jax.decoding.generate import Tokens, padded_size
+from nlm_jax.decoding.uncached import LENGTH, TOLERANCE, is_generator
+from nlm_jax.errors import BadText, NlmError
+from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import batches, results
-from nlm_jax.models import Seq2Seq
+from nlm_jax.inference.text_generator import advice_on_length
+from nlm_jax.models.protocols import has_shortcut
+from nlm_jax.runtime.hosts import on_host
+from nlm_jax.runtime.sharding import row_devices
 
 TOKENS_AT_ONCE = 256  # of a row, whose logits are held together
+TOKENS_ON_A_DEVICE = 1024  # of a batch for a user's module, which gives all its logits at once
 
 
 class Scored(NamedTuple):
-    context: Tokens  # at least one, which the decoder reads first
+    """A continuation to score, and what the model reads before it."""
+
+    prompt: Any  # as it was given, to quote in an error
+    context: Tokens  # which the decoder reads first
     continuation: Tokens
     source: Tokens | None = None  # of an encoder-decoder
 
 
 def log_probabilities(
-    model: Any, examples: Sequence[Scored], mesh: Mesh
+    spec: ModelSpec, module: nnx.Module, mesh: Mesh, examples: Sequence[Scored], positions: int
 ) -> Float[np.ndarray, " examples"]:
-    """log p(continuation | context) = sum_t log p(x_t | x_<t), in nats."""
+    """Return log p(continuation | context) = sum_t log p(x_t | x_<t) for each example, in nats."""
+    _check(spec, examples, positions)
     sums = np.zeros(len(examples))
     chosen = np.flatnonzero([len(example.continuation) for example in examples])
     if not len(chosen):
         return sums
     examples = [examples[index] for index in chosen.tolist()]
-    whole = [context + continuation for context, continuation, _ in examples]
+    whole = [example.context + example.continuation for example in examples]
     columns: dict[str, list[Any]] = {
         "ids": [ids[:-1] for ids in whole],
         "targets": [ids[1:] for ids in whole],
         "counted": [[0] * (len(e.context) - 1) + [1] * len(e.continuation) for e in examples],
-        **({"source_ids": [e.source for e in examples]} if examples[0].source else {}),
     }
-    sides = {name: _end_to_end(rows) for name, rows in columns.items()}
-    sizes = np.max([lengths for _, _, lengths in sides.values()], axis=0)
+    if examples[0].source:
+        columns["source"] = [example.source for example in examples]
+    spans = {name: _end_to_end(rows) for name, rows in columns.items()}
+    sizes = np.max([lengths for _, _, lengths in spans.values()], axis=0)
 
-    def work() -> Iterator[tuple[Any, dict]]:
-        for placement, length in batches(model, sizes, mesh):
-            rows = {name: lay_out(*side, placement, length) for name, side in sides.items()}
-            inputs = dict(zip(("ids", "segments"), rows["ids"], strict=True))
-            inputs |= zip(
-                ("source_ids", "source_segments"), rows.get("source_ids", ()), strict=False
-            )
-            owners = _owners(placement, inputs["segments"] * rows["counted"][0])
+    def work() -> Iterator[tuple[Int[np.ndarray, "rows length"], dict]]:
+        for placement, length in scoring_batches(spec, module, sizes, mesh):
+            rows = {name: lay_out(*span, placement, length) for name, span in spans.items()}
+            ids, segments = rows["ids"]
+            inputs = {"ids": ids, "segments": segments}
+            if "source" in rows:
+                inputs["source_ids"], inputs["source_segments"] = rows["source"]
+            owners = np.take_along_axis(placement, segments - 1, 1)
+            owners[rows["counted"][0] == 0] = EMPTY
             yield owners, {"inputs": inputs, "targets": rows["targets"][0]}
 
-    for owners, losses in results(model, mesh, _token_losses, work()):
+    for owners, losses in results(module, mesh, _token_losses, work()):
         np.subtract.at(sums, chosen[owners[owners != EMPTY]], losses[owners != EMPTY])
     return sums
 
 
-def _end_to_end(rows: Sequence[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def scoring_batches(
+    spec: ModelSpec, module: nnx.Module, sizes: Lengths, mesh: Mesh
+) -> Iterator[tuple[Placement, int]]:
+    """Yield batches that hold each example once, and their row lengths.
+
+    A user's module may count positions along a row, so it gets one example in each, and no padding
+    beyond its last position.
+    """
+    if hasattr(module, "config") and has_shortcut(module, "summed_loss"):
+        yield from batches(module, sizes, mesh)
+        return
+    waiting = np.argsort(sizes)[::-1]
+    while waiting.size:
+        longest = int(sizes[waiting[0]])
+        length = max(longest, min(padded_size(longest), spec.network.max_positions))
+        on_a_device = min(max(1, TOKENS_ON_A_DEVICE // length), power_of_two(len(sizes)))
+        rows = on_a_device * row_devices(mesh)
+        taken, waiting = np.split(waiting, [rows])
+        yield np.pad(taken, (0, rows - len(taken)), constant_values=EMPTY)[:, None], length
+
+
+def check_reads_no_future(module: nnx.Module, network: NetworkConfig) -> None:
+    """Refuse a user's decoder whose logits for the start of a text change with its ending."""
+    length = min(LENGTH, network.max_positions)
+    if not (kept := length // 2):
+        return
+    ids = np.arange(length, dtype=np.int32)[None]
+    texts = ids % network.vocab_size, (ids + (ids >= kept)) % network.vocab_size
+    graph, parameters, rest = nnx.split(module, nnx.Param, ...)
+
+    def awakened(array: Array) -> Array:
+        """Fill a parameter that starts at zero, which would hide what its layer can read."""
+        noise = 0.1 * jnp.sin(jnp.arange(1, array.size + 1)).reshape(array.shape)
+        return jnp.where(array.any(), array, noise.astype(array.dtype))
+
+    @jax.jit
+    def logits(parameters: nnx.State, rest: nnx.State, ids: Int[Array, "1 length"]) -> Array:
+        copy: Any = nnx.merge(graph, jax.tree.map(awakened, parameters), rest, copy=True)
+        return copy(ids, jnp.ones_like(ids), key=None)[0, :kept].astype(jnp.float32)
+
+    first, second = (on_host(logits(parameters, rest, text)) for text in texts)
+    if np.abs(first - second).max() > TOLERANCE * first.std():
+        raise NlmError(
+            f"In {type(module).__name__}, a token's logits depend on the tokens after it, so the "
+            "model would read what it is to predict.\nMake it causal, as by masking its attention."
+        )
+
+
+def _check(spec: ModelSpec, examples: Sequence[Scored], positions: int) -> None:
+    for index, (prompt, context, continuation, source) in enumerate(examples):
+        if (length := max(len(context + continuation) - 1, len(source or ()))) > positions:
+            problem = f"has {length:,} tokens with its continuation, but {spec.name} reads"
+            raise BadText(index, str(prompt), f"{problem} {positions:,}.\n{advice_on_length(spec)}")
+        if not context:
+            raise BadText(index, "", "is empty, and the model has no start token.\nGive a prompt.")
+        spec.check_id(max(context + continuation + (source or [])))
+
+
+def _end_to_end(rows: Sequence[Tokens]) -> tuple[Int[np.ndarray, " tokens"], Lengths, Lengths]:
+    """Join the rows, and return the start and the length of each with them."""
     lengths = np.array([len(row) for row in rows])
     return np.concatenate(rows), lengths.cumsum() - lengths, lengths
 
 
-def _owners(placement: Placement, segments: np.ndarray) -> np.ndarray:
-    return np.where(segments > 0, np.take_along_axis(placement, segments - 1, 1), EMPTY)
+def _token_losses(module: Any, batch: dict) -> Float[Array, "rows length"]:
+    if not is_generator(module):
+        return ops.cross_entropy(module(**batch["inputs"], key=None), batch["targets"])
 
-
-def _token_losses(model: Any, batch: dict) -> Float[Array, "rows length"]:
     def at_one_place(column: tuple[Array, Array]) -> Array:
         x, targets = column
-        is_rnn = isinstance(model, Seq2Seq)
-        logits = model.embeddings.logits(x) if is_rnn else model.logits(x, model.embeddings)
-        return ops.cross_entropy(logits, targets)
+        return ops.cross_entropy(module.to_logits(x), targets)
 
-    columns = model.vectors(**batch["inputs"]).swapaxes(0, 1), batch["targets"].T
+    columns = module.vectors(**batch["inputs"]).swapaxes(0, 1), batch["targets"].T
     return jax.lax.map(at_one_place, columns, batch_size=TOKENS_AT_ONCE).T

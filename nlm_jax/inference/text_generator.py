@@ -1,7 +1,7 @@
 """Generating text: how much to write, what to do when the positions run out, and the words."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from nlm_jax.config.run import DecodeConfig
+from nlm_jax import console
+from nlm_jax.config.run import DecodeConfig, RunConfig
 from nlm_jax.decoding.generate import Strategy, Tokens, generate, padded_size, seeds_for
+from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub import ModelSpec
-from nlm_jax.models import Decoder, EncoderDecoder, Seq2Seq
+from nlm_jax.models import Seq2Seq
 
 CONTINUATION = 128  # tokens
 SHORTEST_TRANSLATION_BUDGET = 32
@@ -21,97 +23,90 @@ _alignments = nnx.jit(Seq2Seq.alignments)
 
 @dataclass(frozen=True)
 class TextGenerator:
-    blueprint: ModelSpec
-    model: Decoder | EncoderDecoder | Seq2Seq
+    """A decoder that continues each prompt, or an encoder-decoder that translates it."""
+
+    spec: ModelSpec
+    module: Any
     positions: int
     length_ratio: float = 1.0  # of a translator's targets to its sources, in training
+    warns_of_cuts: bool = False  # Such a text is meant to end, as a reply or a translation is.
 
-    def write(
-        self, prompts: Sequence[Tokens], config: DecodeConfig, *, stream: bool = False
-    ) -> Iterator[tuple[int, Tokens]]:
-        """A prompt's index and all its new tokens so far. The last of an index is its result."""
-        strategy, seeds = self._strategy(config), seeds_for(prompts, config.seed)
-        if isinstance(self.model, Decoder):
-            return self._continue(prompts, config.max_new_tokens, seeds, strategy, stream)
-        budgets = [self._budget(len(prompt), config) for prompt in prompts]
-        return generate(self.model, prompts, budgets, seeds, strategy, stream=stream)
+    def predict(self, prompts: Sequence[Tokens], config: DecodeConfig) -> list[dict[str, Any]]:
+        """Return each prompt's new text and, where it is asked for, its alignment."""
+        if not config.alignments:
+            return [{"text": text} for text in self.texts(prompts, config)]
+        if not isinstance(self.module, Seq2Seq) or self.module.config.attention == "none":
+            raise NlmError("decode.alignments is for an RNN with attention.\nLeave it out.")
+        return [
+            {"text": self._text(source, new), "alignment": self._alignment(source, new)}
+            for source, new in zip(prompts, self.results(prompts, config), strict=True)
+        ]
+
+    def texts(self, prompts: Sequence[Tokens], config: DecodeConfig) -> list[str]:
+        """Return the new text for each prompt."""
+        return list(map(self._text, prompts, self.results(prompts, config)))
 
     def results(self, prompts: Sequence[Tokens], config: DecodeConfig) -> list[Tokens]:
-        last = dict(self.write(prompts, config))
-        return [last[index] for index in range(len(prompts))]
+        """Return the new tokens for each prompt."""
+        last = dict(self._write(prompts, config))
+        results = [last[index] for index in range(len(prompts))]
+        self._warn_of_cuts(prompts, results, config)
+        return results
 
-    def texts(self, prompts: Sequence[Tokens], results: Iterable[Tokens]) -> list[str]:
-        return [self.text(prompt, new) for prompt, new in zip(prompts, results, strict=True)]
-
-    def text(self, prompt: Tokens, new: Tokens) -> str:
-        """The new text alone. It is decoded behind the prompt, or it would lose a leading space."""
-        decode = partial(self.blueprint.tokenizer.generated_text, ends=self.blueprint.stop_ids)
-        new = new[:-1] if self.has_ended(new) else new
-        context = prompt if isinstance(self.model, Decoder) else []
-        before, whole = decode(context), decode(context + new)
-        return whole[len(before) :] if whole.startswith(before) else decode(new)
-
-    def alignment(self, source: Tokens, new: Tokens) -> dict[str, Any]:
-        """Where an RNN looked in the source, for each token that it wrote."""
-        assert isinstance(self.model, Seq2Seq)
-        read = [self.model.config.start_id, *new[:-1]]
-        length = padded_size(max(len(source), len(read)))
-        ids, segments = np.zeros((2, 2, 1, length), np.int32)
-        for side, tokens in enumerate((source, read)):
-            ids[side, 0, : len(tokens)], segments[side, 0, : len(tokens)] = tokens, 1
-        weights = np.asarray(_alignments(self.model, *ids, *segments))[0, : len(new), : len(source)]
-        named = self.blueprint.tokenizer.tokens
-        return {"source": named(source), "target": named(new), "weights": weights.tolist()}
-
-    def has_ended(self, new: Tokens) -> bool:
-        return bool(new) and new[-1] in self.blueprint.stop_ids
-
-    def was_cut(self, prompt: Tokens, new: Tokens, config: DecodeConfig) -> bool:
-        """BART and Marian are made to write their end token when they run out of room."""
-        is_forced = self.blueprint.constraints.forced_eos_token_id is not None
-        has_budget = is_forced and not isinstance(self.model, Decoder)
-        return not self.has_ended(new) or (
-            has_budget and len(new) == self._budget(len(prompt), config)
-        )
+    def stream(self, prompt: Tokens, config: DecodeConfig) -> Iterator[str]:
+        """Yield the new text for one prompt, piece by piece."""
+        shown = 0
+        so_far = ""
+        new: Tokens = []
+        for _, new in self._write([prompt], config, stream=True):
+            so_far = self._text(prompt, new)
+            # A character may take several tokens, and the next may take back a space.
+            whole = len(so_far.rstrip("\ufffd")) - self.spec.tokenizer.unsettled_characters
+            if whole > shown:
+                yield so_far[shown:whole]
+                shown = whole
+        if so_far[shown:]:
+            yield so_far[shown:]
+        self._warn_of_cuts([prompt], [new], config)
 
     def warm_up(self, config: DecodeConfig) -> None:
         """Compile what one prompt of any length needs, by writing a first token in each shape."""
-        lengths, strategy = range(1, self.positions + 1), self._strategy(config)
-        if isinstance(self.model, Decoder):  # A budget is cut where the positions run out.
-            wanted, half = config.max_new_tokens or CONTINUATION, max(1, self.positions // 2)
-            calls = {(length, min(wanted, self.positions - length + 1)) for length in lengths}
-            again = half + len(self.blueprint.tokenizer.frame[0])
-            calls |= {(again, left) for left in range(1, min(wanted, self.positions - again + 2))}
-        else:
+        lengths = range(1, self.positions + 1)
+        if self._translates:
             calls = {(length, self._budget(length, config)) for length in lengths}
+        else:  # A budget is cut where the positions run out.
+            wanted = config.max_new_tokens or CONTINUATION
+            calls = {(length, min(wanted, self.positions - length + 1)) for length in lengths}
+            again = max(1, self.positions // 2) + len(self.spec.tokenizer.frame[0])
+            calls |= {(again, left) for left in range(1, min(wanted, self.positions - again + 2))}
         for length, budget in {tuple(map(padded_size, call)): call for call in calls}.values():
-            next(generate(self.model, [[0] * length], [budget], [0], strategy, stream=True))
+            next(self._generate([[0] * length], [budget], [0], config, stream=True))
 
-    def _strategy(self, config: DecodeConfig) -> Strategy:
-        model = self.blueprint
-        return Strategy.of(config, model.stop_ids, model.tokenizer.vocab_size, model.constraints)
+    @property
+    def _translates(self) -> bool:
+        return self.spec.config.family == "encoder-decoder"
 
-    def _budget(self, source: int, config: DecodeConfig) -> int:
-        """The most tokens of a translation."""
-        twice = math.ceil(2 * max(1, self.length_ratio) * source)
-        least = max(SHORTEST_TRANSLATION_BUDGET, 2 * self.blueprint.constraints.min_length)
-        return min(config.max_new_tokens or max(least, twice), self.positions)
+    def _write(
+        self, prompts: Sequence[Tokens], config: DecodeConfig, stream: bool = False
+    ) -> Iterator[tuple[int, Tokens]]:
+        """Yield a prompt's index and all its new tokens so far. The last of an index is final."""
+        seeds = seeds_for(prompts, config.seed)
+        if not self._translates:
+            return self._continue(prompts, seeds, config, stream)
+        budgets = [self._budget(len(prompt), config) for prompt in prompts]
+        return self._generate(prompts, budgets, seeds, config, stream)
 
     def _continue(
-        self,
-        prompts: Sequence[Tokens],
-        wanted: int | None,
-        seeds: Sequence[int],
-        strategy: Strategy,
-        stream: bool,
+        self, prompts: Sequence[Tokens], seeds: Sequence[int], config: DecodeConfig, stream: bool
     ) -> Iterator[tuple[int, Tokens]]:
-        """A text that fills the model's positions goes on from its last half."""
-        wanted, start = wanted or CONTINUATION, self.blueprint.tokenizer.frame[0]
+        """Continue each prompt. A text that fills the positions goes on from its last half."""
+        wanted = config.max_new_tokens or CONTINUATION
+        start = self.spec.tokenizer.frame[0]
+        half = max(1, self.positions // 2)
         new: dict[int, Tokens] = {index: [] for index in range(len(prompts))}
         while waiting := [
-            (i, n) for i, n in new.items() if len(n) < wanted and not self.has_ended(n)
+            (i, n) for i, n in new.items() if len(n) < wanted and not self._has_ended(n)
         ]:
-            half = max(1, self.positions // 2)
             contexts = [start + (prompts[i] + n)[-half:] if n else prompts[i] for i, n in waiting]
             contexts = [context[-self.positions :] for context in contexts]
             budgets = [
@@ -119,9 +114,107 @@ class TextGenerator:
                 for (_, so_far), context in zip(waiting, contexts, strict=True)
             ]
             fresh = [(seeds[index] + len(so_far)) % 2**32 for index, so_far in waiting]
-            for at, tokens in generate(
-                self.model, contexts, budgets, fresh, strategy, stream=stream
-            ):
+            for at, tokens in self._generate(contexts, budgets, fresh, config, stream):
                 index, so_far = waiting[at]
                 new[index] = so_far + tokens
                 yield index, new[index]
+
+    def _generate(
+        self,
+        prompts: Sequence[Tokens],
+        budgets: Sequence[int],
+        seeds: Sequence[int],
+        config: DecodeConfig,
+        stream: bool,
+    ) -> Iterator[tuple[int, Tokens]]:
+        spec = self.spec
+        strategy = Strategy.of(config, spec.stop_ids, spec.tokenizer.vocab_size, spec.constraints)
+        return generate(
+            self.module, prompts, budgets, seeds, strategy, stream=stream, positions=self.positions
+        )
+
+    def _budget(self, source: int, config: DecodeConfig) -> int:
+        """Return the most tokens of a translation."""
+        twice = math.ceil(2 * max(1, self.length_ratio) * source)
+        least = max(SHORTEST_TRANSLATION_BUDGET, 2 * self.spec.constraints.min_length)
+        return min(config.max_new_tokens or max(least, twice), self.positions)
+
+    def _text(self, prompt: Tokens, new: Tokens) -> str:
+        """Decode the new tokens behind the prompt, since alone they would lose a leading space."""
+        decode = partial(self.spec.tokenizer.generated_text, ends=self.spec.stop_ids)
+        new = new[:-1] if self._has_ended(new) else new
+        context = [] if self._translates else prompt
+        before, whole = decode(context), decode(context + new)
+        return whole[len(before) :] if whole.startswith(before) else decode(new)
+
+    def _alignment(self, source: Tokens, new: Tokens) -> dict[str, Any]:
+        """Return where an RNN looked in the source, for each token that it wrote."""
+        read = [self.spec.network.start_id, *new[:-1]]
+        length = padded_size(max(len(source), len(read)))
+        ids, segments = np.zeros((2, 2, 1, length), np.int32)
+        for side, tokens in enumerate((source, read)):
+            ids[side, 0, : len(tokens)] = tokens
+            segments[side, 0, : len(tokens)] = 1
+        padded = np.asarray(_alignments(self.module, *ids, *segments))
+        weights = padded[0, : len(new), : len(source)]
+        named = self.spec.tokenizer.tokens
+        return {"source": named(source), "target": named(new), "weights": weights.tolist()}
+
+    def _has_ended(self, new: Tokens) -> bool:
+        return bool(new) and new[-1] in self.spec.stop_ids
+
+    def _was_cut(self, prompt: Tokens, new: Tokens, config: DecodeConfig) -> bool:
+        """Say whether a text ran out of room, where BART and Marian are made to end it."""
+        if not self._has_ended(new):
+            return True
+        is_forced = self._translates and self.spec.constraints.forced_eos_token_id is not None
+        return is_forced and len(new) == self._budget(len(prompt), config)
+
+    def _warn_of_cuts(
+        self, prompts: Sequence[Tokens], results: Sequence[Tokens], config: DecodeConfig
+    ) -> None:
+        pairs = zip(prompts, results, strict=True)
+        cut = [len(new) for prompt, new in pairs if self._was_cut(prompt, new, config)]
+        if not (cut and self.warns_of_cuts):
+            return
+        if self._translates and max(cut) == self.positions:
+            console.warn_of(len(cut), f"text(s) had not ended within the {max(cut)} positions.")
+        elif not config.max_new_tokens:
+            console.warn_of(len(cut), "text(s) had not ended. For more, set decode.max_new_tokens.")
+
+
+def most_positions(spec: ModelSpec, config: RunConfig) -> int:
+    """Return how many tokens a trained model may read: as stated, or as many as it knows."""
+    trained = max(spec.details.get("max_length", 0), spec.network.max_positions)
+    positions = config.data.max_length or trained
+    spec.check_length(positions)
+    return positions
+
+
+def checked_prompts(
+    spec: ModelSpec, texts: Sequence[str], prompts: list[Tokens], config: RunConfig
+) -> list[Tokens]:
+    """Return the tokens of these texts, but refuse any that are empty or too long."""
+    positions = most_positions(spec, config)
+    for index, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
+        if not prompt:
+            raise BadText(index, text, "is empty.\nGive the model something to go on from.")
+        if len(prompt) > positions == config.data.max_length:
+            problem = f"has {len(prompt):,} tokens, but data.max_length is {positions:,}."
+            raise BadText(index, text, f"{problem}\nShorten it, or raise that.")
+        if len(prompt) > positions:
+            problem = f"has {len(prompt):,} tokens, but {spec.name} reads {positions:,}"
+            raise BadText(index, text, f"{problem} positions.\n{advice_on_length(spec)}")
+        spec.check_id(max(prompt))
+    unknown = spec.tokenizer.unknown_id
+    if unknown not in spec.end_ids:
+        count = sum(unknown in prompt for prompt in prompts)
+        console.warn_of(count, "text(s) hold something that is not in the vocabulary.")
+    return prompts
+
+
+def advice_on_length(spec: ModelSpec) -> str:
+    """Say what can be done about a text that is too long for a model."""
+    if spec.network.has_last_position:
+        return "Shorten it."
+    return "Shorten it, or go beyond its training with data.max_length."

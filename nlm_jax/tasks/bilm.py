@@ -1,99 +1,98 @@
 """ELMo's forward and backward language models."""
 
-from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, NoReturn, Self
 
-import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Int
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from nlm_jax import console, hub
+from nlm_jax import hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.networks import BiLMConfig
-from nlm_jax.config.run import RunConfig, Source, TrainConfig
-from nlm_jax.data.batching.token_cache import TokenFile
-from nlm_jax.data.layouts.corpus import read_corpus
+from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
+from nlm_jax.config.stored import ResumeState
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.corpus import Corpus, read_corpus
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.layouts.lines import tokenised_lines
 from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
-from nlm_jax.models.bilm import BiLM
+from nlm_jax.models import next_token_loss
 from nlm_jax.runtime.sharding import AnyMesh
-from nlm_jax.tasks.base.job import Defaults
-from nlm_jax.tasks.base.plain_text import Corpora, Part, PlainTextTask
-from nlm_jax.tasks.base.predictor import Predictor
-from nlm_jax.tasks.base.start import Begun, open_start
-from nlm_jax.tasks.base.task import Sketch
-from nlm_jax.tasks.generative.job import NEXT_TOKEN_SETTINGS, next_token_sketch
-from nlm_jax.tasks.generative.next_token import mean_loss
-from nlm_jax.tasks.lm.job import LanguageModelJob
+from nlm_jax.tasks import next_token
+from nlm_jax.tasks.base_model import base_model
+from nlm_jax.tasks.corpora import Part, corpus_summary, read_corpora
+from nlm_jax.tasks.lm import training
+from nlm_jax.tasks.lm.training import HeldOut, WindowData
 from nlm_jax.tasks.lm.windows import Windows, cut, metrics
+from nlm_jax.tasks.task import Defaults, EvalResults, LoadedModel, Metrics, Summary, Task, announced
+from nlm_jax.training.interface import Batch
 
 
-class BidirectionalLM(PlainTextTask):
+@dataclass(frozen=True)
+class BidirectionalLM(Task):
     name: ClassVar = "bilm"
     network: ClassVar = BiLMConfig
     default_model: ClassVar = "elmo-tiny"
-    settings: ClassVar = (*NEXT_TOKEN_SETTINGS, "data.weights")
+    settings: ClassVar = (*next_token.NEXT_TOKEN_SETTINGS, "data.weights")
 
-    def job(self, config: RunConfig, begun: Begun) -> "BiLMJob":
-        return BiLMJob(self, config, begun)
+    smoothing: float = 0.0
 
-    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> "BiLMPredictor":
-        return BiLMPredictor(folder, precision, mesh)
+    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Corpus:
+        return read_corpus(source, options, usual)
 
-    def logit_share(self, train: TrainConfig) -> float:
+    def summary(self, reading: Corpus) -> Summary:
+        return corpus_summary(reading)
+
+    def encode(self, part: Part, spec: ModelSpec, max_length: int) -> Windows:
+        """Tokenise each line between a start and an end token, and cut a long one into windows."""
+        return Windows([cut(tokenised_lines(*part, spec.tokenizer, framed=True), max_length)])
+
+    def prepare(self, config: RunConfig, resume: ResumeState) -> WindowData:
+        corpora = read_corpora(self, config.data)
+        spec = base_model(self, config, corpora.texts(), "both", resume)
+        length = next_token.training_length(spec, config)
+        spec = next_token.ready_to_train(spec, config)
+        sources = [self.encode(part, spec, length) for part in corpora.trained_on]
+        held_out = [self.encode(part, spec, length) for part in corpora.held_out]
+        return training.window_data(self, spec, corpora, sources, held_out, length, config, resume)
+
+    def defaults(self, data: WindowData, config: RunConfig) -> Defaults:
+        scale = 0.5 if data.spec.is_trained else 2.0
+        return training.window_defaults(data, lr=scale / max(data.spec.network.width, 256))
+
+    def for_run(self, config: RunConfig) -> Self:
+        return replace(self, smoothing=config.train.label_smoothing or 0.0)
+
+    def build(self, spec: ModelSpec, network: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
+        return hub.build_generator(spec, network, mesh, seed)
+
+    def loss(
+        self, module: Any, batch: Batch, key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        return next_token_loss(module, batch, key, self.smoothing)
+
+    def logit_share(self, config: TrainConfig) -> float:
         return 1.0
 
-    def sketch(
-        self,
-        start: ModelSpec,
-        network: NetworkConfig,
-        mesh: AnyMesh,
-        ids: Int[np.ndarray, "rows length"],
-        train: TrainConfig,
-    ) -> Sketch:
-        return next_token_sketch(start, network, mesh, ids)
+    def evaluate(self, model: LoadedModel, rows: HeldOut) -> Metrics:
+        return rows.scores(partial(next_token.mean_loss, model))
 
+    def results(self, model: LoadedModel, data: WindowData, examples: int) -> EvalResults:
+        return training.window_results(model, data, examples)
 
-class BiLMJob(LanguageModelJob):
-    def open(self, config: RunConfig, corpora: Corpora, begun: Begun) -> ModelSpec:
-        return open_start(self.task, config, corpora.texts(), "both", begun)
-
-    def tokenised(self, part: Part) -> list[TokenFile]:
-        return [tokenised_lines(*part, self.start.tokenizer, framed=True)]
-
-    def advice(self, config: RunConfig) -> Defaults:
-        usual = super().advice(config)
-        lr = (0.5 if self.start.is_trained else 2.0) / max(self.start.config.network.width, 256)
-        return usual._replace(settings=usual.settings | {"optim.lr": lr})
-
-    def save(self, path: Path, model: Any) -> None:
-        details = {"task": "bilm", "text": self.columns.text, "max_length": self.max_length}
-        self.export(path, model, details)
-
-    def samples(self, saved: Any) -> dict[str, Any]:
-        return {}
-
-
-class BiLMPredictor(Predictor):
-    def _load(self, config: NetworkConfig) -> Any:
-        return hub.build(self._folder, config, self._mesh, BiLM)
-
-    def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
-        folder = self._folder
-        corpus = read_corpus(source, config.data, folder.columns)
-        console.say(corpus.describe())
-        tokens = tokenised_lines(corpus, corpus.whole, folder.tokenizer, framed=True)
-        windows = Windows([cut(tokens, self._max_length(config))])
-        loss = mean_loss(self.module, windows, self._mesh)
-        return metrics(loss) | {"tokens": int(windows.sizes.sum())}
-
-    def _refuse(self) -> NoReturn:
-        name = self._folder.name
+    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> NoReturn:
+        name = model.spec.name
         raise NlmError(
             f"{name} gives vectors, and has no head to predict with.\n"
             f"Use nlm embed, or train a head: nlm train classify --model {name} --data FILE"
         )
+
+    def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
+        corpus = announced(self.read(source, model.config.data, model.spec.columns))
+        windows = self.encode(Part(corpus, corpus.whole), model.spec, model.max_length())
+        return metrics(next_token.mean_loss(model, windows)) | {"tokens": windows.scored_tokens()}
 
 
 TASK = BidirectionalLM()

@@ -21,27 +21,28 @@ PARTS_AT_ONCE = 128
 
 
 def tokenised(
-    corpus: Corpus | TokenArrays, span: range, model: ModelSpec, loss_on: str
+    corpus: Corpus | TokenArrays, span: range, spec: ModelSpec, loss_on: str
 ) -> list[TokenFile]:
-    if corpus.has_ids and corpus.largest_id >= (size := model.config.network.vocab_size):
+    """Tokenise a span of a corpus, or find its tokens in the cache."""
+    if corpus.has_ids and corpus.largest_id >= (size := spec.network.vocab_size):
         raise NlmError(
-            f"{corpus.source} has the id {corpus.largest_id:,}, but {model.name} has {size:,} "
+            f"{corpus.source} has the id {corpus.largest_id:,}, but {spec.name} has {size:,} "
             "tokens.\nGive the model whose tokenizer made these ids, or that as tokenizer.name."
         )
     if isinstance(corpus, TokenArrays):
         return corpus.within(span)
     if corpus.has_ids:
         return [_of_ids(corpus, span)]
-    if corpus.has_completions and not model.tokenizer.has_chat_template:
-        return [model.checked_file(_of_completions(corpus, span, model, loss_on))]
+    if corpus.has_completions and not spec.tokenizer.has_chat_template:
+        return [spec.checked_file(_of_completions(corpus, span, spec, loss_on))]
     if corpus.has_chats:
-        return [model.checked_file(_of_chats(corpus, span, model.tokenizer, loss_on))]
-    tokenizer = model.tokenizer
+        return [spec.checked_file(_of_chats(corpus, span, spec.tokenizer, loss_on))]
+    tokenizer = spec.tokenizer
     before, after = tokenizer.frame
-    after = (after or model.end_ids[:1]) if corpus.has_records else []
+    after = (after or spec.end_ids[:1]) if corpus.has_records else []
     key = "lm", corpus.fingerprint, False, span, tokenizer.fingerprint(), before, after
     runs = _runs(corpus.passages(span), tokenizer, before, after)
-    return [model.checked_file(cached_tokens(key, runs, tokenizer.vocab_size))]
+    return [spec.checked_file(cached_tokens(key, runs, tokenizer.vocab_size))]
 
 
 def _of_ids(corpus: Corpus, span: range) -> TokenFile:
@@ -57,7 +58,7 @@ def _of_ids(corpus: Corpus, span: range) -> TokenFile:
 
 
 def _of_chats(corpus: Corpus, span: range, tokenizer: Tokenizer, loss_on: str) -> TokenFile:
-    """The template has its own special tokens, so a conversation gets no frame."""
+    """Lay out each conversation by the template, which has its own special tokens for a frame."""
 
     def chats() -> Iterator[tuple[list[Message], dict[str, Any]]]:
         return (parsed(passage.text) for passage in corpus.passages(span))
@@ -75,36 +76,46 @@ def _of_chats(corpus: Corpus, span: range, tokenizer: Tokenizer, loss_on: str) -
     return replace(tokens, scored=cached_tokens((*key, loss_on), flags, 2))
 
 
-def _of_completions(corpus: Corpus, span: range, model: ModelSpec, loss_on: str) -> TokenFile:
+def _of_completions(corpus: Corpus, span: range, spec: ModelSpec, loss_on: str) -> TokenFile:
     """Join each prompt to its completion as they are written, and end the text there."""
-    tokenizer = model.tokenizer
-    before, after = tokenizer.frame[0], tokenizer.frame[1] or model.end_ids[:1]
+    tokenizer = spec.tokenizer
+    before, after = tokenizer.frame
+    after = after or spec.end_ids[:1]
 
-    def joined() -> Iterator[tuple[list[int], list[bool]]]:
+    def joined() -> Iterator[tuple[list[int], bytes]]:
         for passage in corpus.passages(span):
             messages, more = parsed(passage.text)
             if more or [message["role"] for message in messages] != ["user", "assistant"]:
                 raise NlmError(
-                    f"{corpus.source} has messages or tools, but {model.name} has no chat template."
+                    f"{corpus.source} has messages or tools, but {spec.name} has no chat template."
                     "\nGive each prompt and completion as one text, or use a chat model."
                 )
             prompt, text = messages[0]["content"], "".join(m["content"] for m in messages)
             ids, of_reply = tokenizer.encode_marking(text, [range(len(prompt), len(text))])
             of_reply = np.concatenate([[False] * len(before), of_reply, [True] * len(after)])
             is_learned = messages[1].get("weight") != 0
-            yield before + ids + after, np.where(of_reply, is_learned, loss_on == "all").tolist()
+            yield before + ids + after, np.where(of_reply, is_learned, loss_on == "all").tobytes()
+
+    flags: list[bytes] = []
+
+    def runs() -> Iterator[Run]:
+        for ids, scored in joined():
+            flags.append(scored)
+            yield ids, True
 
     key = "completions", corpus.fingerprint, span, tokenizer.fingerprint(), before, after
-    tokens = cached_tokens(key, ((ids, True) for ids, _ in joined()), tokenizer.vocab_size)
-    flags = ((scored, True) for _, scored in joined())
-    return replace(tokens, scored=cached_tokens((*key, loss_on), flags, 2))
+    tokens = cached_tokens(key, runs(), tokenizer.vocab_size)
+    # Tokens that come from the cache have left no flags, and may have had another `loss_on`.
+    marks = ((list(scored), True) for scored in flags or (scored for _, scored in joined()))
+    return replace(tokens, scored=cached_tokens((*key, loss_on), marks, 2))
 
 
 def _runs(
     passages: Iterable[Passage], tokenizer: Tokenizer, before: list[int], after: list[int]
 ) -> Iterator[Run]:
     # Some tokenizers mark the start of a text. A stand-in takes that mark for a later part.
-    stand_in, pieces = tokenizer.encode_bare(["a"])[0], _in_parts(passages)
+    (stand_in,) = tokenizer.encode_bare(["a"])
+    pieces = _in_parts(passages)
     while some := list(itertools.islice(pieces, PARTS_AT_ONCE)):
         texts = [text if first else "a" + text for text, first, _ in some]
         for (text, first, last), ids in zip(some, tokenizer.encode_bare(texts), strict=True):
@@ -114,11 +125,11 @@ def _runs(
                 ids = ids[len(stand_in) :]
             else:
                 (ids,) = tokenizer.encode_bare([text])
-            yield ids + after * last, first
+            yield (ids + after if last else ids), first
 
 
 def _in_parts(passages: Iterable[Passage]) -> Iterator[tuple[str, bool, bool]]:
-    """Each part, whether it begins a document, and whether it ends a passage."""
+    """Yield each part, whether it begins a document, and whether it ends a passage."""
     for text, first in passages:
         cut = list(parts(text, PART))
         for number, part in enumerate(cut, start=1):

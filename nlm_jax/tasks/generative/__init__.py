@@ -1,1 +1,0 @@
-"""What the tasks that predict each next token share."""
