@@ -17,7 +17,7 @@ ROWS = {"train": 6_000, "predict": 30_000}
 
 
 def write_rows(path: Path, count: int) -> Path:
-    """SST-2's, again and again."""
+    """Write SST-2's rows, again and again."""
     source = Path(os.environ.get("NLM_DATA", ""), "glue/SST-2/train.tsv")
     header, *rows = source.read_bytes().splitlines(keepends=True)
     with path.open("wb") as file:

@@ -20,7 +20,7 @@ STEPS = 300
 
 
 def write_corpus(path: Path) -> None:
-    """The lines of tinyshakespeare, shuffled again and again."""
+    """Write the lines of tinyshakespeare, shuffled again and again."""
     source = Path(os.environ.get("NLM_DATA", ""), "tinyshakespeare/input.txt")
     lines, order = source.read_bytes().splitlines(keepends=True), random.Random(0)
     with path.open("wb") as file:

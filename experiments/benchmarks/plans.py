@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from experiments.results import record
-from nlm_jax.api.train import configured
+from nlm_jax.api import train
 from nlm_jax.files import write_json
-from nlm_jax.planning import plan as planning
+from nlm_jax.planning.plan import Planned
 
 # The config.json of each published model, which is all that a plan reads.
 BERT = {"model_type": "bert"}
@@ -43,14 +43,14 @@ CASES = {
 }
 
 
-def plan(case: Case) -> planning.Planned:
+def plan(case: Case) -> Planned:
     settings = {"train.batch_size": case.batch_size, "data.max_length": case.length}
     settings |= {"mesh.fsdp": case.gpus} | (case.settings or {})
     with TemporaryDirectory() as folder:
         if isinstance(case.model, dict):
             write_json(Path(folder, "config.json"), case.model)
         model = {"model.name": folder if isinstance(case.model, dict) else case.model}
-        return planning.plan(configured(case.task, None, model, settings), f"{case.gpus}xh100")
+        return train.plan(train.configured(case.task, None, model, settings), f"{case.gpus}xh100")
 
 
 def measure(case: Case) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def measure(case: Case) -> dict[str, Any]:
     keys = "train.accumulate", "train.rematerialize", "optim.name"
     summary = planned.summary()
     chosen = {key: summary["config"][key] for key in keys}
-    return chosen | {"estimated": summary["memory_per_device"], "xla": planned.compiled().figures}
+    return chosen | {"estimated": summary["memory_per_device"], "xla": planned.compiled().numbers}
 
 
 if __name__ == "__main__":

@@ -22,14 +22,14 @@ SETS = DATA / "word_vectors_eval"
 
 
 def ours(out: Path, seed: int) -> tuple[Path, float]:
-    """The file of vectors, and the known words a second of the training alone."""
+    """Train, and return the file of vectors and the known words a second of training alone."""
     os.environ["NLM_CACHE"] = str(out / f"cache-{seed}")  # so that each run tokenises
     run = word_vectors(out, seed)
     return run / "model/vectors.txt", read_json(run / "results.json")["tokens_per_second"]
 
 
 def theirs(out: Path, seed: int) -> tuple[Path, float]:
-    """From a `corpus_file`, which is gensim's fastest way."""
+    """Train from a `corpus_file`, which is gensim's fastest way."""
     options = {"window": WORD2VEC["model.window"], "sample": WORD2VEC["train.subsample"]}
     model = Word2Vec(sg=1, seed=seed, workers=os.cpu_count(), **options)
     model.build_vocab(corpus_file=(text := str(corpus(out))))

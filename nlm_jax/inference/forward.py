@@ -97,7 +97,7 @@ def _in_order(
 
 
 def _call(model: Any, inputs: dict[str, Array]) -> Any:
-    return model(**inputs)
+    return model(**inputs, key=None)
 
 
 def _features(model: SequenceClassifier, inputs: dict[str, Array]) -> Array:

@@ -12,15 +12,14 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
 
-from nlm_jax.api.train import configured
+from nlm_jax.api.train import configured, prepared
 from nlm_jax.config.settings import apply
 from nlm_jax.decoding import generate
 from nlm_jax.inference import forward as inference
 from nlm_jax.kernels import chunked_loss, layer_loop
 from nlm_jax.layers import kernel_choice
 from nlm_jax.models import PRESETS, Decoder, Encoder
-from nlm_jax.planning.defaults import resolve
-from nlm_jax.planning.preparation import prepare
+from nlm_jax.planning.defaults import resolve_config
 from nlm_jax.runtime import hardware
 from nlm_jax.runtime.sharding import make_mesh
 from tests import helpers
@@ -91,7 +90,7 @@ def test_gradients_are_reduced_once_whatever_the_chunks_and_micro_batches(
     monkeypatch.setattr(chunked_loss, "LOGITS_AT_ONCE", 2**12)
     settings = {"train.batch_size": 16, "train.accumulate": accumulate, "model.tied_output": False}
     plan = planned("lm", TINY_LM | settings | mesh)
-    summary = plan.summary() | {"compiled": plan.compiled().figures}
+    summary = plan.summary() | {"compiled": plan.compiled().numbers}
     assert 0.5 < reduced_over_the_gradient(summary) <= 1.1
 
 
@@ -141,10 +140,10 @@ def test_steps_are_in_proportion_to_epochs_and_a_stated_rate_keeps_the_batch(tin
     rows = ((f"{text} {n}", label) for n, (text, label) in enumerate(helpers.reviews(50_000)))
     data = helpers.write_csv(tmp_path / "large.csv", [("text", "label"), *rows])
     config = configured("classify", None, {"model.name": tiny_bert, "data.train": data}, {})
-    job, mesh = prepare(config, tmp_path / "tokenizer"), make_mesh(data=1)
+    encoded, mesh = prepared(config), make_mesh(data=1)
 
     def resolved(devices, **stated):
-        found = resolve(apply(config, stated), job, mesh, devices)
+        found = resolve_config(apply(config, stated), encoded, mesh, devices)
         return found.train.batch_size, found.optim.lr, found.train.steps
 
     h100 = hardware.named_devices("1xh100")

@@ -98,7 +98,7 @@ def test_the_gradient_of_a_sites_scale_is_its_finite_difference():
 
 
 def without_head(model, name, head):
-    """The same as zeroing a head in each layer: its rows of the output projection are zero."""
+    """Zero a head in each layer, through its rows of the output projection."""
     module = nnx.clone(model.module)
     stack = getattr(module, "decoder", None) or getattr(module, "encoder", module).stack
     kernel, width = (

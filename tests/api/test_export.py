@@ -100,9 +100,7 @@ def test_a_regressor_of_pairs_a_tagger_and_an_embedder_export(tiny_bert, tmp_pat
 
 
 def test_an_export_that_differs_from_its_model_is_not_written(trained, tmp_path, monkeypatch):
-    from nlm_jax.export import plain_layers
-
-    monkeypatch.setattr(plain_layers, "HIDDEN", 0.0)  # which lets padding be seen
+    monkeypatch.setattr("nlm_jax.layers.attention.HIDDEN", 0.0)  # Padding can then be seen.
     result = helpers.nlm("export", trained, "--out", tmp_path / "out")
     assert result.exit_code == 1 and "differs from the model" in result.stderr
     assert list(tmp_path.iterdir()) == []

@@ -32,7 +32,7 @@ def cudnn_calls():
 
 @pytest.fixture
 def trusted_cudnn(cudnn_calls, monkeypatch):
-    """The calls of a run alone, without those of the kernel's trials."""
+    """Give the calls of a run alone, without those of the kernel's trials."""
     monkeypatch.setattr(kernel_trials, "fault_in", lambda trial: None)
     return cudnn_calls
 

@@ -33,13 +33,13 @@ print(json.dumps([measure(c) for c in (hybrid, CASES["llama-8b-long"], CASES["ll
 """
 
 
-def assert_is_true_to_xla(estimated, figures):
-    """XLA's own total takes evaluation from the estimate, so this goes by its two programs."""
-    xla = figures["memory_per_device"]
+def assert_is_true_to_xla(estimated, numbers):
+    """Compare with XLA's two programs, since its own total takes evaluation from the estimate."""
+    xla = numbers["memory_per_device"]
     peak = xla["arguments"] + xla["optimizer"] + max(xla["temporary"], xla["update"])
     assert estimated["total"] == pytest.approx(peak, rel=0.25)
     assert peak <= hardware.named_devices("1xh100").memory
-    sent = sum(each["bytes"] for each in figures["update_collectives"].values())
+    sent = sum(each["bytes"] for each in numbers["update_collectives"].values())
     assert sent <= 3 * estimated["gradients"]
 
 
@@ -90,15 +90,25 @@ def test_inference_on_a_gpu_takes_less_where_the_weights_leave_less():
 
 @pytest.mark.parametrize("lengths", [[170, 5, 5, 5, 5], [4] * 20, [9], [40] * 900])
 def test_inference_on_hopper_has_few_texts_in_a_row_and_only_shapes_that_are_warmed_up(lengths):
-    def shapes(lengths):
-        return {
-            (*placement.shape, n) for placement, n in inference_batches(np.array(lengths), capacity)
-        }
+    def shapes(batches):
+        return {(*placement.shape, length) for placement, length in batches}
 
     capacity = Capacity(tokens=2**15, texts=16)
-    with every_shape(256):
-        warm = shapes([1])
-    assert shapes(lengths) <= warm and max(slots for _, slots, _ in warm) == 16
+    warm = shapes(every_shape(256, capacity))
+    assert shapes(inference_batches(np.array(lengths), capacity)) <= warm
+    assert max(slots for _, slots, _ in warm) == 16
+
+
+@pytest.mark.parametrize("lengths", [[1], [3, 20, 7], [24] * 50, [5] * 9000])
+def test_a_module_with_few_positions_gets_each_example_once_in_rows_that_it_can_read(lengths):
+    module, mesh = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), make_mesh(data=1)
+    warm = {(*p.shape, length) for p, length in every_shape(24, Capacity(longest_row=24))}
+    for max_length, longest in [(24, 24), (None, max(*lengths, 4))]:
+        found = list(inference.batches(module, np.array(lengths), mesh, max_length))
+        placed = np.concatenate([placement[placement >= 0] for placement, _ in found])
+        assert sorted(placed) == list(range(len(lengths)))
+        assert max(length for _, length in found) <= longest
+        assert not max_length or {(*p.shape, length) for p, length in found} <= warm
 
 
 class Sharper(layers.Attention):

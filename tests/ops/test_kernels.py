@@ -10,7 +10,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from nlm_jax import NlmError, ops
-from nlm_jax.api.train import configured
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding import generate
 from nlm_jax.kernels import blockwise, chunked_loss, fused
@@ -18,9 +17,9 @@ from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.layers.kernel_choice import choose_kernel
 from nlm_jax.models import PRESETS
 from nlm_jax.ops.losses import vocabulary_loss
-from nlm_jax.planning import plan as planning
 from nlm_jax.runtime import hardware
 from tests import pretend_gpu
+from tests.helpers import planned
 
 PLAIN = partial(ops.multi_head_attention, heads=4)
 SEGMENTS = np.array([[1] * 9 + [2] * 20 + [0] * 4, [1] * 33])
@@ -41,7 +40,7 @@ MASKS |= {
 
 
 def plain(queries, keys, values, mask):
-    """With its mask from positions, as a cached step has it."""
+    """Attend with a mask from positions, as a cached step does."""
     own, seen = map(ops.segment_positions, mask[:2])
     near = ops.distance_mask(own, seen, causal=mask.causal, window=mask.window)
     return ops.multi_head_attention(
@@ -131,7 +130,7 @@ def test_the_training_step_lowers_with_the_fused_kernel_in_it(
 ):
     name = {"classify": "bert-mini", "lm": "gpt2-124m", "translate": "transformer-small"}[task]
     settings = {"model.name": name, "data.max_length": 200, "mesh.fsdp": 2, "mesh.tensor": 2}
-    plan = planning.plan(configured(task, None, {}, settings), devices).on(jax.devices())
+    plan = planned(task, settings, devices).on(jax.devices())
     version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
     monkeypatch.setattr(version, lambda: 91100)
     program = plan.step().trace(plan.batch).lower(lowering_platforms=(platform,)).as_text()
@@ -140,7 +139,7 @@ def test_the_training_step_lowers_with_the_fused_kernel_in_it(
 
 def test_a_translator_decodes_on_several_tpu_chips(monkeypatch):
     settings = {"model.name": "transformer-small", "mesh.fsdp": 2, "mesh.tensor": 2}
-    plan = planning.plan(configured("translate", None, {}, settings), "4xtpu-v5e").on(jax.devices())
+    plan = planned("translate", settings, "4xtpu-v5e").on(jax.devices())
     programs, begin = [], generate._begin
 
     def lowered(*arguments):
@@ -156,7 +155,7 @@ def test_a_translator_decodes_on_several_tpu_chips(monkeypatch):
     monkeypatch.setattr(generate, "for_steps", lambda parameters, precision: parameters)
     strategy = generate.Strategy.of(DecodeConfig(), [1], 100)
     with pytest.raises(KeyboardInterrupt):
-        next(generate.generate(plan.model, [[5, 6]] * 4, [8] * 4, [0] * 4, strategy))
+        next(generate.generate(plan.module, [[5, 6]] * 4, [8] * 4, [0] * 4, strategy))
     assert "splash_mha_fwd" in programs[0]
 
 

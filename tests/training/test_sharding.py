@@ -15,7 +15,7 @@ from nlm_jax import NlmError, ops
 from nlm_jax.kernels import chunked_loss
 from nlm_jax.ops import losses
 from nlm_jax.parameters import split_parameters
-from nlm_jax.training.trainer import _Trainer
+from nlm_jax.training.trainer import Trainer
 from tests import helpers
 
 MESHES = {
@@ -29,7 +29,7 @@ PRESETS = {"classify": "bert-tiny", "lm": "llama-tiny", "translate": "transforme
 
 def train_on_each_mesh(task, folder):
     """Print each run's log, and the shares of its arrays that one device holds."""
-    rows, shares, train = helpers.reviews(64), {}, _Trainer.train
+    rows, shares, take_steps = helpers.reviews(64), {}, Trainer._take_steps
     table = [("text", "label"), *rows] if task != "translate" else [(t, t[::-1]) for t, _ in rows]
     data = helpers.write_csv(folder / "data.csv", table)
 
@@ -39,9 +39,9 @@ def train_on_each_mesh(task, folder):
 
     def watched(trainer):
         shares.update(parameters=held(trainer.state[0]), optimizer=held(trainer.state[1]))
-        return train(trainer)
+        return take_steps(trainer)
 
-    _Trainer.train = watched
+    Trainer._take_steps = watched
     for name, mesh in MESHES.items():
         settings = helpers.SMALL | {"train.steps": 20, "train.batch_size": 16, "mesh.data": None}
         settings |= {"train.log_every": 1, "train.eval_every": 20, "tokenizer.name": "character"}

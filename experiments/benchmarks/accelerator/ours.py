@@ -31,15 +31,15 @@ def describe_devices() -> dict[str, Any]:
 def write_model(case: Case, folder: Path) -> None:
     """Save the random model that every side loads."""
     config = FolderConfig.read(folder / "config.json", case.config)
-    start = ModelSpec(case.model, config, numerals(config.network.vocab_size - 1))
+    spec = ModelSpec(case.model, config, numerals(config.network.vocab_size - 1))
     network, mesh = config.network, make_mesh(data=1)
     if config.family == "encoder":
-        model = hub.build_classifier(start, network, mesh, "classify", config.head("classify", 2))
-        hub.save(start, model, folder, {"task": "classify"}, labels=("0", "1"))
+        model = hub.build_classifier(spec, network, mesh, "classify", config.head("classify", 2))
+        hub.save(spec, model, folder, {"task": "classify"}, labels=("0", "1"))
     else:  # Llamas are published in bfloat16.
         dtype = "bfloat16" if case.model == "llama-1b" else "float32"
         hub.save(
-            start, hub.build_generator(start, network, mesh), folder, {"task": "lm"}, dtype=dtype
+            spec, hub.build_generator(spec, network, mesh), folder, {"task": "lm"}, dtype=dtype
         )
 
 
@@ -84,4 +84,4 @@ def _train(case: Case, folder: Path, changes: dict[str, Any]) -> dict[str, Any]:
             nlm_jax.train(task, model=folder, data=data, out=out, **options)
         chosen = read_json(out / "config.json")["train"]
     kept = {key: chosen[key] for key in ("attention_kernel", "accumulate", "rematerialize")}
-    return clock.figures() | {"sample": losses[0]} | kept
+    return clock.measured() | {"sample": losses[0]} | kept

@@ -38,7 +38,7 @@ def run(case: Case, folder: Path, precision: str, is_tuned: bool, platform: str)
 
 
 def _load(case: Case, folder: Path, precision: str) -> Any:
-    """Weights that are trained stay in float32, as ours do."""
+    """Load the model. Weights that are trained stay in float32, as ours do."""
     kind = transformers.AutoModelForCausalLM
     if case.job in ("classify", "predict"):
         kind = transformers.AutoModelForSequenceClassification
@@ -101,11 +101,11 @@ def _trainer(case: Case, model: Any, is_halved: bool) -> dict[str, Any]:
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    return clock.figures() | {"sample": trainer.state.log_history[0]["loss"]}
+    return clock.measured() | {"sample": trainer.state.log_history[0]["loss"]}
 
 
 def _tuned_training(case: Case, model: Any, is_halved: bool) -> dict[str, Any]:
-    """Its batches are on the device beforehand, and it waits only at the end of a pass."""
+    """Train on batches that are on the device already, and wait only at the end of a pass."""
     examples, size = sorted(_examples(case), key=lambda e: len(e["input_ids"])), case.batch_size
     batches = [_collated(examples[at : at + size]) for at in range(0, len(examples), size)]
     batches = random.Random(0).sample(list(map(_on_the_device, batches)), len(batches))

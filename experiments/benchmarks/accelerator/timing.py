@@ -22,7 +22,7 @@ class Clock:
     def is_done(self) -> bool:
         return len(self._ticks) > PASSES
 
-    def figures(self) -> dict[str, Any]:
+    def measured(self) -> dict[str, Any]:
         timed = self._ticks[WARM_UP_PASSES:]
         return {
             "tokens_per_second": TIMED_PASSES * self._tokens / (timed[TIMED_PASSES] - timed[0]),
@@ -37,4 +37,4 @@ def timed(case: Case, one_pass: Callable[[], Any]) -> dict[str, Any]:
     while not clock.is_done:
         results.append(one_pass())
         clock.tick()
-    return clock.figures() | {"sample": results[0]}
+    return clock.measured() | {"sample": results[0]}

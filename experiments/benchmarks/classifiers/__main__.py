@@ -38,7 +38,7 @@ def command(side: str, sample: Path, peer_python: str) -> list[str] | None:
 
 
 def measure(arguments: list[str]) -> dict[str, Any]:
-    """The time is that of the whole process, with no program compiled beforehand."""
+    """Score one side, and time its whole process with no program compiled beforehand."""
     environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     start = time.perf_counter()
     printed = subprocess.run(arguments, env=environment, stdout=subprocess.PIPE, check=True).stdout

@@ -17,7 +17,7 @@ SETTINGS = ({}, {"C": 10, "class_weight": "balanced"})
 
 
 def best_regression(encoders: list[Any], train: Rows, test: Rows) -> dict[str, float]:
-    """The test set picks the features and the settings, which favours the baseline."""
+    """Pick the features and the settings on the test set, which favours the baseline."""
     found, encoded = [], [(encode(train.texts), encode(test.texts)) for encode in encoders]
     for features, settings in itertools.product(encoded, SETTINGS):
         model = LogisticRegression(max_iter=1000, **settings)

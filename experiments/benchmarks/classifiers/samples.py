@@ -34,7 +34,7 @@ def test_file(train: Path) -> Path:
 
 
 def read_sample(train: Path) -> tuple[Rows, Rows, list[str]]:
-    """The training rows, the test rows and the classes."""
+    """Return the training rows, the test rows and the classes."""
     records = [_records(train), _records(test_file(train))]
     if "labels" in records[0][0]:
         flags = MultiLabelBinarizer().fit(row["labels"] for row in records[0])
@@ -53,7 +53,7 @@ def _records(path: Path) -> list[dict[str, Any]]:
 
 
 def scores(probabilities: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    """`score` is the accuracy or, with several labels, the micro-averaged F1."""
+    """Score predictions. `score` is the accuracy or, with several labels, the micro-F1."""
     if targets.ndim == 2:
         chosen, confidence = probabilities > 0.5, np.maximum(probabilities, 1 - probabilities)
         score = f1_score(targets, chosen, average="micro")

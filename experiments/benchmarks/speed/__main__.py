@@ -23,11 +23,11 @@ from experiments.benchmarks.speed.running import (
 from experiments.results import cpu, record, recorded
 
 RESULT = "benchmark-speed"
-Figures = dict[str, Any]
+Numbers = dict[str, Any]
 
 
-def compare(name: str, precision: str, rounds: int) -> Figures:
-    """The sides take turns. In training, `precision` is ours, and the tuned peer has its best."""
+def compare(name: str, precision: str, rounds: int) -> Numbers:
+    """Run the sides in turns. In training, `precision` is ours, and the tuned peer has its best."""
     row, runs, tried, matmul = ROWS[name], defaultdict(list), {}, matmul_rates()
     usual, best = precision, precision
     if "lr" in row.job:
@@ -53,8 +53,8 @@ def compare(name: str, precision: str, rounds: int) -> Figures:
     return {"job": row.job, "unit": row.unit, "matmul_gflops": matmul, "tried": tried} | result
 
 
-def _tuned(name: str, precision: str, job: Path) -> dict[Side, Figures]:
-    """A first run of the tuned peer without torch.compile, and one with it if that works."""
+def _tuned(name: str, precision: str, job: Path) -> dict[Side, Numbers]:
+    """Run the tuned peer once without torch.compile, and once with it if that works."""
     eager = Side(tuned=True, precision=precision)
     found, compiled = {eager: run(name, eager, job)}, eager._replace(compiled=True)
     with suppress(subprocess.CalledProcessError):
@@ -62,8 +62,8 @@ def _tuned(name: str, precision: str, job: Path) -> dict[Side, Figures]:
     return found
 
 
-def _summary(runs: list[Figures]) -> Figures:
-    """Medians, but for the largest peak. The spread is the rates' range over their median."""
+def _summary(runs: list[Numbers]) -> Numbers:
+    """Take medians, but the largest peak. The spread is the rates' range over their median."""
     numbers = (key for key, value in runs[0].items() if isinstance(value, int | float))
     found = {key: statistics.median(run[key] for run in runs) for key in numbers}
     rates = [run["rate"] for run in runs]
@@ -75,7 +75,7 @@ def _summary(runs: list[Figures]) -> Figures:
     }
 
 
-def _agreement(ours: list[Any], theirs: list[Any]) -> Figures:
+def _agreement(ours: list[Any], theirs: list[Any]) -> Numbers:
     pairs = list(zip(ours, theirs, strict=True))
     if isinstance(ours[0], str):
         return {"share_of_equal_texts": sum(a == b for a, b in pairs) / len(pairs)}
@@ -83,7 +83,7 @@ def _agreement(ours: list[Any], theirs: list[Any]) -> Figures:
     return {"largest_difference": max(differences)}
 
 
-def _in_words(name: str, result: Figures) -> str:
+def _in_words(name: str, result: Numbers) -> str:
     lines = [f"{name}, in {result['unit']} a second"]
     for side in filter(result.__contains__, ("nlm_jax", "defaults", "tuned", "deployed")):
         own = result[side]

@@ -36,7 +36,7 @@ def fine_tune(job: Job, folder: Path) -> Job:
 
 
 def train_lm(job: Job, folder: Path) -> Job:
-    """One epoch of the start of the text."""
+    """Prepare one epoch of the start of the text."""
     text = (DATA / "tinyshakespeare/input.txt").read_text(encoding="utf-8")
     size = job["steps"] * job["batch_size"] * CONTEXT + 1
     parts = {"train": text[:size], "held_out": text[-200 * CONTEXT - 1 :]}
@@ -65,7 +65,7 @@ def embed(job: Job, folder: Path) -> Job:
 
 
 def _texts(job: Job) -> Job:
-    """Whole sentences for single calls. Most of the training set is short phrases."""
+    """Choose whole sentences for single calls, since most of the training set is short phrases."""
     split = "dev" if job.get("singly") else "train"
     return {"texts": [text for text, _ in _glue("SST-2", split)[: job["texts"]]]}
 
@@ -104,7 +104,7 @@ def train_once(job: Job, folder: Path) -> Job:
 
 
 def _batches(examples: Sequence[Any], length: Callable[[Any], int], job: Job) -> Job:
-    """The same examples in two ways: in batches of like lengths, and shuffled.
+    """Batch the same examples in two ways: by like lengths, and shuffled.
 
     A short run takes evenly spaced batches of a whole group, so it has a long run's padding.
     """
@@ -130,7 +130,7 @@ def _with_files(batches: Job, held_out: Sequence[Any], names: list[str], folder:
 
 
 def _classifier(model: str, folder: Path) -> Job:
-    """Its head is random, which costs what a trained one does."""
+    """Save a classifier with a random head, which costs what a trained one does."""
     import transformers
 
     transformers.logging.set_verbosity_error()

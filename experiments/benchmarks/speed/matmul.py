@@ -33,7 +33,7 @@ def theirs(precision: str) -> Callable[[], object]:
 
 
 def best_seconds(product: Callable[[], object]) -> float:
-    """Of as many tries as fit in a second: emulated bfloat16 can take seconds for one."""
+    """Return the best of the tries that fit in a second, since emulated bfloat16 is slow."""
     seconds: list[float] = []
     while sum(seconds) < 1:
         seconds.append(timeit.timeit(product, number=1))

@@ -42,7 +42,7 @@ def train_translator(job: Job) -> Job:
 
 
 def _train(task: str, model: str, job: Job, settings: Job, score: str) -> Job:
-    """The whole of `nlm train`. Its own clock leaves out compiling, evaluating and saving."""
+    """Run the whole of `nlm train`. Its own clock leaves out compiling, evaluating and saving."""
     settings |= {f"train.{key}": job[key] for key in ("steps", "batch_size", "precision")}
     settings |= {"optim.name": "adamw"}  # as the peer has
     settings |= {"optim.lr": job["lr"], "train.eval_every": job["steps"]}
@@ -73,8 +73,8 @@ def embed(job: Job) -> Job:
 
 
 def continue_text(job: Job) -> Job:
-    figures = translate(job)
-    return figures | {"rate": figures["rate"] * job["new_tokens"]}
+    numbers = translate(job)
+    return numbers | {"rate": numbers["rate"] * job["new_tokens"]}
 
 
 def translate(job: Job) -> Job:

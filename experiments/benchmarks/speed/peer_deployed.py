@@ -47,8 +47,8 @@ def continue_text(job: Job) -> Job:
         )
         return tokenizer.decode_batch([result.sequences_ids[0] for result in results])
 
-    figures = timed(run, job, warm_on=None)
-    return figures | {"rate": figures["rate"] * job["new_tokens"]}
+    numbers = timed(run, job, warm_on=None)
+    return numbers | {"rate": numbers["rate"] * job["new_tokens"]}
 
 
 def _tokenizer(job: Job) -> Tokenizer:

@@ -55,17 +55,17 @@ def _over_texts(job: Job, forward: Callable[[Any], torch.Tensor]) -> Job:
 
 
 def _padded(rows: Sequence[list[int]]) -> dict[str, torch.Tensor]:
-    """The padding token of these models is 0."""
+    """Pad the rows with 0, which is the padding token of these models."""
     longest = max(map(len, rows))
     ids = torch.tensor([row + [0] * (longest - len(row)) for row in rows], device=DEVICE)
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
 def continue_text(job: Job) -> Job:
-    figures = _generate(
+    numbers = _generate(
         job, loaded(transformers.AutoModelForCausalLM, job), "left", len(job["texts"])
     )
-    return figures | {"rate": figures["rate"] * job["new_tokens"]}
+    return numbers | {"rate": numbers["rate"] * job["new_tokens"]}
 
 
 def translate(job: Job) -> Job:

@@ -15,10 +15,10 @@ torch.manual_seed(0)
 
 
 def precision(job: Job) -> AbstractContextManager[Any]:
-    """Mixed, for training."""
+    """Return the context of mixed precision, for training."""
     return torch.autocast(DEVICE.type, torch.bfloat16, enabled=job["precision"] == "bfloat16")
 
 
 def loaded(kind: Any, job: Job) -> Any:
-    """For inference, with the weights themselves in the job's precision."""
+    """Load a model for inference, with the weights themselves in the job's precision."""
     return kind.from_pretrained(job["model"], dtype=job["precision"]).to(DEVICE).eval()

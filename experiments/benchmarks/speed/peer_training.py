@@ -24,13 +24,13 @@ def fine_tune(job: Job) -> Job:
         encoded = tokenizer(*texts, padding=True, return_tensors="pt")
         return {**encoded.to(DEVICE), "labels": torch.tensor(labels, device=DEVICE)}
 
-    figures = _train(job, model, list(map(inputs, _batches(job))), _own_loss, beta2=0.999)
+    numbers = _train(job, model, list(map(inputs, _batches(job))), _own_loss, beta2=0.999)
     right, held_out = 0, job["held_out"]
     with torch.inference_mode():
         for batch in (inputs(held_out[at : at + 32]) for at in range(0, len(held_out), 32)):
             right += int((model(**batch).logits.argmax(-1) == batch["labels"]).sum())
     model.save_pretrained(Path(job["out"]))
-    return figures | {"score": {"accuracy": right / len(held_out)}}
+    return numbers | {"score": {"accuracy": right / len(held_out)}}
 
 
 train_once = fine_tune
@@ -62,14 +62,14 @@ def train_lm(job: Job) -> Job:
 
     model, train = transformers.GPT2LMHeadModel(config), windows("train")
     batches = list(map(inputs, train[torch.randperm(len(train))].split(job["batch_size"])))
-    figures = _train(job, model, batches, loss, beta2=0.99)
+    numbers = _train(job, model, batches, loss, beta2=0.99)
     with torch.inference_mode():
         losses = [float(loss(model, inputs(rows))) for rows in windows("held_out").split(20)]
-    return figures | {"score": {"loss": sum(losses) / len(losses)}}
+    return numbers | {"score": {"loss": sum(losses) / len(losses)}}
 
 
 def train_translator(job: Job) -> Job:
-    """M2M100 is the same network: norms first, sinusoids, ReLU, and one scaled table of tokens."""
+    """Train M2M100, which is our network: norms first, sinusoids, ReLU and one scaled table."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["tokenizer"])
     sizes = {"layers": 3, "attention_heads": 4, "ffn_dim": 512, "layerdrop": 0.0}
     config = transformers.M2M100Config(
@@ -94,13 +94,13 @@ def train_translator(job: Job) -> Job:
         return _cross_entropy(model(**given).logits, batch["labels"], smoothing)
 
     model = transformers.M2M100ForConditionalGeneration(config)
-    figures = _train(job, model, list(map(inputs, _batches(job))), loss, beta2=0.98)
+    numbers = _train(job, model, list(map(inputs, _batches(job))), loss, beta2=0.98)
     with torch.inference_mode():
-        return figures | {"score": {"loss": float(loss(model, inputs(job["held_out"]), 0))}}
+        return numbers | {"score": {"loss": float(loss(model, inputs(job["held_out"]), 0))}}
 
 
 def _train(job: Job, model: Any, batches: Sequence[Inputs], loss: Loss, beta2: float) -> Job:
-    """Tokenising and padding are off its clock. Fused AdamW is the Trainer's default too."""
+    """Time training with fused AdamW, as the Trainer has it, but not tokenising or padding."""
     model.to(DEVICE).train()
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
@@ -150,7 +150,7 @@ def _train(job: Job, model: Any, batches: Sequence[Inputs], loss: Loss, beta2: f
 
 
 def _graphs(job: Job) -> int:
-    """A step that compiles another is not timed."""
+    """Count the compiled graphs, since a step that compiles another is not timed."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"] if job["compiled"] else 0
 
 
@@ -171,5 +171,5 @@ def _cross_entropy(
 
 
 def _deviation(width: int) -> float:
-    """Of our random weights, so that the losses can be compared."""
+    """Return the deviation of our random weights, so that the losses can be compared."""
     return math.sqrt(2 / (5 * width))

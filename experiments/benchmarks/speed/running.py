@@ -36,7 +36,7 @@ def prepared(name: str) -> Iterator[Path]:
 
 
 def run(name: str, side: Side, job: Path) -> dict[str, Any]:
-    """With no compiled program of ours in the cache, but for a prediction's second run."""
+    """Run one side with no compiled program in the cache, but for a prediction's second run."""
     with TemporaryDirectory() as scratch:
         options = json.dumps(side._asdict() | {"out": f"{scratch}/out"})
         command = [sys.executable, "-m", f"{__package__}.side", str(job), options]
@@ -45,8 +45,8 @@ def run(name: str, side: Side, job: Path) -> dict[str, Any]:
             environment |= KEEPING
         for _ in range(1 + (ROWS[name].work == "predict_once")):
             printed, costs = measured(command, environment)
-    figures = {"rate": 1 / costs["seconds"]} if ROWS[name].unit == "processes" else {}
-    return json.loads(printed.splitlines()[-1]) | costs | figures
+    numbers = {"rate": 1 / costs["seconds"]} if ROWS[name].unit == "processes" else {}
+    return json.loads(printed.splitlines()[-1]) | costs | numbers
 
 
 def measured(command: Sequence[str], environment: dict[str, str]) -> tuple[str, dict[str, float]]:
@@ -67,6 +67,6 @@ def matmul_rates() -> dict[str, dict[str, float]]:
 
 
 def default_precision() -> str:
-    """Of our training, here."""
+    """Return the precision that our training takes on this machine."""
     ask = "from nlm_jax.runtime.hardware import fastest_precision; print(fastest_precision())"
     return subprocess.check_output([sys.executable, "-c", ask], text=True).strip()

@@ -1,4 +1,4 @@
-"""One side's process. It prints its figures as JSON.
+"""One side's process. It prints its numbers as JSON.
 
 python -m experiments.benchmarks.speed.side JOB.json OPTIONS
 """

@@ -10,18 +10,18 @@ TUNED_TOKENS = 1024  # in a batch of like lengths
 
 
 def timed(run: Callable[[Sequence[str]], Any], job: dict[str, Any], warm_on: int | None) -> Any:
-    """After a first pass over so many texts, or over all. What that takes longer is compiling."""
+    """Time a pass after a first one over some texts or all, whose extra time is compiling."""
     texts = job["texts"]
     began = time.perf_counter()
     _calls(run, first := texts[:warm_on], job)
     warm = time.perf_counter()
     outputs, waits = _calls(run, texts, job)
     rate = len(texts) / sum(waits)
-    figures = {"rate": rate, "compile_seconds": max(0, warm - began - len(first) / rate)}
+    numbers = {"rate": rate, "compile_seconds": max(0, warm - began - len(first) / rate)}
     if job.get("singly"):
-        figures |= {"median_ms": 1e3 * statistics.median(waits), "worst_ms": 1e3 * max(waits)}
+        numbers |= {"median_ms": 1e3 * statistics.median(waits), "worst_ms": 1e3 * max(waits)}
     compared = outputs[:: max(1, len(texts) // COMPARED)]
-    return figures | {"outputs": [o.tolist() if hasattr(o, "tolist") else o for o in compared]}
+    return numbers | {"outputs": [o.tolist() if hasattr(o, "tolist") else o for o in compared]}
 
 
 def _calls(run: Callable, texts: Sequence[str], job: dict[str, Any]) -> tuple[list, list[float]]:
