@@ -104,9 +104,14 @@ class NetworkConfig:
                 raise NlmError(f"{name} is {size:,}, which is over the limit of {most:,}.")
 
     @property
+    def is_generic(self) -> bool:
+        """Say whether this stands for a user's module, whose layers are not known."""
+        return type(self) is NetworkConfig
+
+    @property
     def has_last_position(self) -> bool:
-        """Say whether the model has parameters for each position, and so a longest text."""
-        return False
+        """Say whether the model may have parameters for each position, and so a longest text."""
+        return self.is_generic
 
     @property
     def replacements(self) -> dict[str, type]:

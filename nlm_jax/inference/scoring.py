@@ -19,7 +19,6 @@ from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import batches, results
 from nlm_jax.inference.text_generator import advice_on_length
-from nlm_jax.models.protocols import has_shortcut
 from nlm_jax.runtime.hosts import on_host
 from nlm_jax.runtime.sharding import row_devices
 
@@ -81,7 +80,7 @@ def scoring_batches(
     A user's module may count positions along a row, so it gets one example in each, and no padding
     beyond its last position.
     """
-    if hasattr(module, "config") and has_shortcut(module, "summed_loss"):
+    if not spec.network.is_generic:
         yield from batches(module, sizes, mesh)
         return
     waiting = np.argsort(sizes)[::-1]
@@ -101,7 +100,7 @@ def check_reads_no_future(module: nnx.Module, network: NetworkConfig) -> None:
         return
     ids = np.arange(length, dtype=np.int32)[None]
     texts = ids % network.vocab_size, (ids + (ids >= kept)) % network.vocab_size
-    graph, parameters, rest = nnx.split(module, nnx.Param, ...)
+    graph, parameters, *rest = nnx.split(module, nnx.Param, ...)
 
     def awakened(array: Array) -> Array:
         """Fill a parameter that starts at zero, which would hide what its layer can read."""
@@ -109,8 +108,8 @@ def check_reads_no_future(module: nnx.Module, network: NetworkConfig) -> None:
         return jnp.where(array.any(), array, noise.astype(array.dtype))
 
     @jax.jit
-    def logits(parameters: nnx.State, rest: nnx.State, ids: Int[Array, "1 length"]) -> Array:
-        copy: Any = nnx.merge(graph, jax.tree.map(awakened, parameters), rest, copy=True)
+    def logits(parameters: nnx.State, rest: list, ids: Int[Array, "1 length"]) -> Array:
+        copy: Any = nnx.merge(graph, jax.tree.map(awakened, parameters), *rest, copy=True)
         return copy(ids, jnp.ones_like(ids), key=None)[0, :kept].astype(jnp.float32)
 
     first, second = (on_host(logits(parameters, rest, text)) for text in texts)

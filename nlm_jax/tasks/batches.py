@@ -91,6 +91,7 @@ def packed_batches(
     mesh: AnyMesh,
     step_flops: Callable[[Shape], float],
     work: Work,
+    longest_row: int | None = None,
 ) -> PackedBatches:
     """Plan the folds' batches together with the run's, so that they share its compiled step."""
     train, sizes = config.train, rows.sizes
@@ -106,7 +107,7 @@ def packed_batches(
         sampled, steps = order, OPEN_ENDED_STEPS
     multiple = row_devices(mesh) * train.accumulate
     compilation = COMPILATION_FLOPS if platform(mesh) == "cpu" else ON_AN_ACCELERATOR
-    plan = BatchPlan(sizes, chain, steps, multiple, step_flops, compilation, sampled)
+    plan = BatchPlan(sizes, chain, steps, multiple, step_flops, compilation, sampled, longest_row)
     if train.round_shapes:
         plan.use_one_round_shape()
 
@@ -115,6 +116,11 @@ def packed_batches(
 
     has_layout = str(train.attention_kernel).startswith("cudnn")
     return PackedBatches(plan, runs, fill, work, has_layout, mesh)
+
+
+def cells(shape: Shape) -> float:
+    """Count the places for tokens in a batch, padding included."""
+    return shape.rows * shape.length
 
 
 def encoder_flops(config: NetworkConfig, shape: Shape) -> float:

@@ -73,8 +73,8 @@ def warn_of_unknowns(spec: ModelSpec, files: Sequence[TokenFile]) -> None:
 
 
 def work_of(network: NetworkConfig, tokens: float, source_tokens: float = 0) -> Work:
-    """Return the work of an average example. A bare config says nothing of a module's FLOPs."""
-    if type(network) is NetworkConfig:
+    """Return the work of an average example. The FLOPs of a user's module are not known."""
+    if network.is_generic:
         return Work(source_tokens + tokens, None)
     return Work(source_tokens + tokens, training_flops(network, tokens, source_tokens))
 

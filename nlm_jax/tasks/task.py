@@ -25,7 +25,7 @@ from nlm_jax.data.reading import Reading
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh
-from nlm_jax.tasks.batches import Items, PackedBatches, Rows, encoder_flops, packed_batches
+from nlm_jax.tasks.batches import Items, PackedBatches, Rows, cells, encoder_flops, packed_batches
 from nlm_jax.tasks.history import training_order
 from nlm_jax.training.interface import Batch, Batches, Work
 
@@ -113,9 +113,15 @@ class TrainingData:
 
     def packed(self, config: RunConfig, network: NetworkConfig, mesh: AnyMesh) -> PackedBatches:
         """Pack the training examples into batches of a few shapes."""
-        flops = partial(self.step_flops, network)
+        flops: Callable[[Shape], float] = partial(self.step_flops, network)
+        longest_row = None
+        if network.is_generic:
+            flops = cells  # Its cost is not known.
+            longest_row = network.max_positions  # It may count positions along a row.
         order = self.order(config)
-        return packed_batches(self.train, order, self.without_folds, config, mesh, flops, self.work)
+        return packed_batches(
+            self.train, order, self.without_folds, config, mesh, flops, self.work, longest_row
+        )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Training batches, packed into a few shapes that are chosen from the examples' lengths."""
 
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -37,17 +38,19 @@ class BatchPlan:
         flops: Callable[[Shape], float],
         compilation: float = COMPILATION_FLOPS,
         sampled: Order | None = None,
+        longest_row: int | None = None,
     ) -> None:
         """Choose shapes for so many steps of the `sampled` order, which is usually `order`."""
         self._sampled = sampled or order
         self._lengths, self._order, self._multiple = lengths, order, row_multiple
         self._compilation = compilation
+        self._longest_row = max(longest_row, int(lengths.max())) if longest_row else sys.maxsize
         self.batch_size = order.batch_size
         self.shapes = sorted(self._choose_shapes(steps, flops), key=flops)
 
     def use_one_round_shape(self) -> None:
         """Use one shape that has more padding, but that other samples of the data share."""
-        length = power_of_two(max(self._lengths.max(), ROUND_LENGTH))
+        length = min(power_of_two(max(self._lengths.max(), ROUND_LENGTH)), self._longest_row)
         tokens = self.batch_size * self._lengths.mean() + length / 2
         most = power_of_two(tokens / length)
         rows = most * 3 // 4 if most > 2 and most * 3 // 4 * length >= tokens else most
@@ -60,7 +63,7 @@ class BatchPlan:
             if (placement := place(lengths, shape)) is not None:
                 break
         while placement is None:  # rare: a batch more awkward than any in the sample
-            length = max(shape.length, round_up(self._lengths.max(), 8))
+            length = min(max(shape.length, round_up(self._lengths.max(), 8)), self._longest_row)
             rows = round_up(shape.rows * 1.25, self._multiple)
             shape = shape_for(self._order.batch_size, rows, length)
             placement = place(lengths, shape)
@@ -70,10 +73,11 @@ class BatchPlan:
         """Choose a shape that holds every batch, then each that is worth its compilation."""
         sample, extremes = self._sample(steps)
         longest = max(int(batch.max()) for batch in extremes)
+        row_lengths = {min(length, self._longest_row) for length in _row_lengths(longest)}
         tightest = [
             {
                 length: tightest_shape(batch, length, self._multiple, self._order.batch_size)
-                for length in _row_lengths(longest)
+                for length in row_lengths
                 if length >= batch.max()
             }
             for batch in sample + extremes
