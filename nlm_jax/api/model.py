@@ -129,9 +129,7 @@ def checked(code: Overrides) -> Overrides:
     if not (code.tokenizer is None or isinstance(code.tokenizer, Tokenizer)):
         raise NlmError(f"The tokenizer is {code.tokenizer!r}.\nGive a tokenizers.Tokenizer.")
     if not (code.loss is None or callable(code.loss)):
-        raise NlmError(
-            f"The loss is {code.loss!r}.\nGive a function of module, batch and key."
-        )
+        raise NlmError(f"The loss is {code.loss!r}.\nGive a function of module, batch and key.")
     for part, kind in code.replacements.items():
         base, name = (
             (Attention, "layers.Attention") if part == "attention" else (nnx.Module, "nnx.Module")
@@ -284,13 +282,11 @@ class Model:
                 remedy = ", or pass overwrite=True to replace all of it" * is_ours
                 raise NlmError(f"{path} exists already.\nGive a new or empty folder{remedy}.")
         task = spec.details["task"] if self._config.code.task else spec.config.task
-        details = {k: v for k, v in spec.details.items() if task and k != "format_version"}
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        details = {**spec.details, "task": task} if task else {}
+        if task != "embed":  # An embedder's prompts are read by the format that it was trained in.
+            details.pop("format_version", None)
         labels = spec.config.labels if task else ()
-        details |= {"task": task} if task else {}
-        if task == "embed" and "format_version" in spec.details:
-            # Its prompts are read by the format that it was trained in.
-            details["format_version"] = spec.details["format_version"]
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
         hub.save(spec, self._module, path, details, labels, spec.config.multi_label, dtype=dtype)
 
     def save_adapter(self, path: str | Path, *, base: str | Path | None = None) -> None:
@@ -328,6 +324,8 @@ class Model:
             "precision": self._precision,
             "settings": settings,
         } | self._config.code.of_the_model()
+        if self._spec.module_class:  # Its class and shapes are not in the folder.
+            options["module"] = jax.device_get(self._module)
         return _unpickled, (files, self._spec.shared_name, options, self.results)
 
     def _detached(self) -> "Model":

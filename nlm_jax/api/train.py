@@ -22,6 +22,7 @@ from nlm_jax.errors import NlmError
 from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.export.card import CARD, model_card
 from nlm_jax.files import atomically, user_path, write_text
+from nlm_jax.hub.adapter_export import write_adapter
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.planning import plan as planning
@@ -125,10 +126,7 @@ def batches(
         config = apply(apply(config, {"data.train": source}), settings or {})
         if tokenizer and config.model.name is None:
             config = apply(config, {"model.name": task_of(config).usual_preset})
-        found = prepared(config)
-    mesh, devices = make_mesh(**vars(config.mesh)), hardware.present_devices()
-    config, _ = fitted(resolve_config(config, found, mesh, devices), found, mesh, devices)
-    planned = ResolvedRun(config, found, mesh).batches
+        planned = resolved(config).batches
     # The module and the mesh that they will be used with are not known here.
     if isinstance(planned, PackedBatches):
         return replace(planned, host_mesh=None, work=planned.work._replace(flops=None))
@@ -182,6 +180,14 @@ def prepared(config: RunConfig, resume: ResumeState = NEW_RUN) -> TrainingData:
     if "model.name" not in fingerprints:
         fingerprints["model.name"] = data.spec.fingerprint()
     return replace(data, fingerprints=fingerprints)
+
+
+def resolved(config: RunConfig) -> ResolvedRun:
+    """Prepare the data of a new run, and resolve its settings for this machine."""
+    data = prepared(config)
+    mesh, devices = make_mesh(**vars(config.mesh)), hardware.present_devices()
+    config, _ = fitted(resolve_config(config, data, mesh, devices), data, mesh, devices)
+    return ResolvedRun(config, data, mesh)
 
 
 def _recipe(task: Task) -> Any:
@@ -269,7 +275,7 @@ def _save_the_last(plan: ResolvedRun, module: nnx.Module, run: Run) -> None:
         with atomically(run.kept(run.kept_step)) as draft:
             shutil.copytree(run.model, draft)
     if plan.config.train.lora_rank and plan.data.spec.weights and hosts.is_first():
-        hub.save_adapter(plan.data.spec, module, run.adapter)
+        write_adapter(run.adapter, run.model, plan.data.spec, module, plan.config.train.lora_alpha)
     run.share()
 
 
@@ -279,6 +285,8 @@ def _loaded(path: Path, plan: ResolvedRun) -> Model:
     is_halved = matrix_dtype(plan.data.spec, config) == config.train.precision == "bfloat16"
     precision = "bfloat16" if is_halved and isinstance(plan.task, Writer) else "float32"
     options: Any = config.code.of_the_model() | {"settings": {"mesh": vars(config.mesh)}}
+    if plan.data.spec.module_class:
+        options["module"] = config.code.module
     with console.quietly():  # Whatever is odd about the folder was said of the base model.
         return load(path, precision=precision, **options)
 

@@ -257,7 +257,7 @@ class Overrides(NamedTuple):
 
     def of_the_model(self) -> dict[str, Any]:
         """Return the parts that `load` needs again."""
-        return {"task": self.task, "module": self.module} | self.replacements
+        return {"task": self.task} | self.replacements
 
     def names(self) -> dict[str, str | None]:
         return {

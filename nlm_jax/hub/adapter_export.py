@@ -46,12 +46,7 @@ def save_adapter(
     """
     details = details_for(spec, details)
     task = details.get("task", "")
-    prefix = stored_prefix(base.config, module)
-    updates = {
-        prefix + name: leaf
-        for name, leaf in split_parameters(module)[1].items()
-        if isinstance(leaf, LowRank) and not name.startswith("head.")
-    }
+    updates = _updates_in(module, base)
     config, parameters = stored_form(saved_config(base, spec, task, labels, multi_label), module)
     if problem := _obstacle(base, task, config.values) or _misfit(spec, base, task, updates):
         raise NlmError(f"PEFT cannot hold this adapter: {problem}.\nSave the whole model instead.")
@@ -64,7 +59,7 @@ def save_adapter(
 
 
 def write_adapter(
-    path: Path, saved: Path, base: ModelSpec, updates: dict[str, LowRank], alpha: float | None
+    path: Path, saved: Path, base: ModelSpec, module: nnx.Module, alpha: float | None
 ) -> None:
     """Write a run's adapter, if PEFT can hold it.
 
@@ -81,7 +76,16 @@ def write_adapter(
         # Beside a config.json, Transformers would look here for the base too.
         of_the_whole = {"config.json", *(file.name for file in saved.glob("model*.safetensors*"))}
         shutil.copytree(saved, draft, ignore=lambda at, _: of_the_whole if at == str(saved) else ())
-        _write_updates(draft, base, stated, details, stored, updates, alpha)
+        _write_updates(draft, base, stated, details, stored, _updates_in(module, base), alpha)
+
+
+def _updates_in(module: nnx.Module, base: ModelSpec) -> dict[str, LowRank]:
+    prefix = stored_prefix(base.config, module)
+    return {
+        prefix + name: leaf
+        for name, leaf in split_parameters(module)[1].items()
+        if isinstance(leaf, LowRank) and not name.startswith("head.")
+    }
 
 
 def _obstacle(base: ModelSpec, task: str, stated: Mapping[str, Any]) -> str | None:

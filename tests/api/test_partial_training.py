@@ -4,15 +4,17 @@ import itertools
 
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file
 
 import nlm_jax
 from nlm_jax import NlmError, hub
+from nlm_jax.config.run import TrainConfig
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.tokenizers import train_tokenizer
-from nlm_jax.training.adaptation import Adaptation
-from nlm_jax.training.trainer import _Trainer
+from nlm_jax.training.partition import Partition
+from nlm_jax.training.trainer import Trainer
 from tests import helpers
 
 
@@ -34,7 +36,7 @@ def test_under_a_frozen_encoder_only_the_head_changes(tiny_bert, reviews, tmp_pa
 def test_lora_changes_queries_and_values_by_its_rank_and_resumes_exactly(
     tiny_bert, reviews, tmp_path, monkeypatch
 ):
-    def stop(self, step, start=_Trainer._start_step):
+    def stop(self, step, start=Trainer._start_step):
         return start(self, step) if step < 70 else 1 / 0
 
     settings = {"train.lora_rank": 2}
@@ -44,7 +46,7 @@ def test_lora_changes_queries_and_values_by_its_rank_and_resumes_exactly(
     assert {np.linalg.matrix_rank(change, tol=1e-5) for change in changed.values()} == {2}
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(_Trainer, "_start_step", stop)
+        patch.setattr(Trainer, "_start_step", stop)
         helpers.train(tiny_bert, reviews, tmp_path / "cut", settings)
     helpers.train(tiny_bert, reviews, tmp_path / "cut", settings)
     helpers.assert_same_weights(tmp_path / "cut", tmp_path / "whole")
@@ -83,8 +85,9 @@ def test_lora_follows_a_side_branch_in_pytorch_step_for_step(trained, tmp_path):
     helpers.train(trained, data, tmp_path / "run", settings)
 
     theirs = their_model(trained / "model")[0]
-    names = {f"{part}.kernel": np.zeros((2, 16, 16)) for part in ("query", "value")}
-    start = Adaptation(trained=(), adapted=("kernel",), rank=2).split(names, seed=0)[0]
+    names = ["query.kernel", "value.kernel"]
+    lora = Partition.of(nlm_jax.load(trained).encoder, nnx.Param, False, TrainConfig(lora_rank=2))
+    start = {name.partition("attention.")[2]: factor for name, factor in lora.trained.items()}
     sides = {name: torch.tensor(np.array(x), requires_grad=True) for name, x in start.items()}
     *blocks, _pooling_layer = theirs.bert.encoder.layer
     for (at, layer), name in itertools.product(enumerate(blocks), names):
@@ -110,10 +113,12 @@ def test_lora_follows_a_side_branch_in_pytorch_step_for_step(trained, tmp_path):
 
 
 def test_lora_starts_as_the_model_it_adapts():
-    lora, parameters = Adaptation(trained=(), adapted=("w",), rank=2), {"w": np.ones((3, 4, 5))}
-    trained, frozen = lora.split(parameters, seed=0)
-    assert sum(array.size for array in trained.values()) == 3 * 2 * (4 + 5)
-    assert (lora.joined(trained, frozen)["w"][0] == 1).all()
+    module = helpers.random_model("gpt2")
+    lora = Partition.of(module, nnx.Param, False, TrainConfig(lora_rank=3))
+    layers, matrices, width = 2, 2, 16
+    assert sum(array.size for array in lora.trained.values()) == layers * matrices * 3 * 2 * width
+    ids = np.array([[1, 2, 3]])
+    np.testing.assert_allclose(helpers.run(lora.module(), ids), helpers.run(module, ids), atol=1e-6)
 
 
 def test_lora_is_refused_on_random_weights(reviews, tmp_path):

@@ -11,24 +11,18 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax import NlmError, ops
-from nlm_jax.api.resume import settle
-from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import apply
+from nlm_jax.api import train
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.planning import device_settings
-from nlm_jax.planning.preparation import prepare
 from nlm_jax.runtime import hardware
-from nlm_jax.runtime.sharding import make_mesh
-from nlm_jax.training.run_folder import RunFolder
 from tests import helpers
 
 pytestmark = pytest.mark.report
 
 
 def resolved(model, data, settings):
-    config = apply(RunConfig("classify"), {"data.train": data, "model.name": model} | settings)
-    prepared = prepare(config, model / "no-tokenizer")
-    return settle(config, prepared, make_mesh(config.mesh.data), None, None, None)[0], prepared
+    sources = {"data.train": data, "model.name": model}
+    return train.resolved(train.configured("classify", None, sources, settings))
 
 
 def test_a_run_learns_and_its_results_are_those_of_its_saved_model(trained, tmp_path):
@@ -52,20 +46,16 @@ def test_the_plain_recipe_saves_the_best_checkpoint_as_it_is(tiny_bert, reviews,
     assert json.loads((tmp_path / "model/config.json").read_text())["num_hidden_layers"] == 2
 
 
-@pytest.mark.parametrize(("recipe", "rtol"), [("plain", 1e-7), ("adaptive", 1e-5)])
-def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(
-    recipe, rtol, tiny_bert, reviews
-):
-    """A fitted head has gradients of 10 and more, whose last bits are beyond the `atol`."""
+@pytest.mark.parametrize("recipe", ["plain", "adaptive"])
+def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(recipe, tiny_bert, reviews):
     settings = helpers.QUICK | {"train.class_weights": {"positive": 3}, "train.recipe": recipe}
-    config, prepared = resolved(tiny_bert, reviews, settings)
-    model, job = prepared.set_up(config, make_mesh(1)), prepared
-    graph, parameters = split_parameters(model)
-    batch, count = job.batch(0)
-    assert len(batch["weights"]) < count == 16
+    plan = resolved(tiny_bert, reviews, settings)
+    graph, parameters = split_parameters(plan.module())
+    batch = plan.batches(0)
+    assert len(batch["weights"]) < plan.batches.examples(0) == 16
 
-    chosen = [prepared.train.examples[index] for index in prepared.order(config).batch(0)]
-    rows = [prepared.start.tokenizer.encode(example.texts[0]) for example in chosen]
+    chosen = [plan.data.train.examples[index] for index in plan.data.order(plan.config).batch(0)]
+    rows = [plan.data.spec.tokenizer.encode(example.texts[0]) for example in chosen]
     ids = np.array([row + [0] * (16 - len(row)) for row in rows])
     labels = np.array([example.label == "positive" for example in chosen], int)
 
@@ -74,10 +64,10 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_the_padded_batch(
         return (ops.cross_entropy(logits, labels) * (1 + 2 * labels)).sum()
 
     def packed(parameters):
-        return job.loss(join_parameters(graph, parameters), batch, None)[0]
+        return plan.loss(join_parameters(graph, parameters), batch, None)[0]
 
     both = [jax.jit(jax.value_and_grad(loss))(parameters) for loss in (packed, padded)]
-    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol, atol=1e-5), *both)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), *both)
 
 
 def test_devices_and_accumulation_do_not_change_the_run(tiny_bert, reviews, tmp_path):
@@ -192,14 +182,14 @@ def test_a_folder_with_other_things_in_it_is_not_used(tiny_bert, reviews, tmp_pa
 
 
 def test_two_runs_cannot_share_a_folder(tiny_bert, reviews, tmp_path):
-    with RunFolder(tmp_path), pytest.raises(NlmError, match="Another process"):
+    with nlm_jax.Run(tmp_path), pytest.raises(NlmError, match="Another process"):
         helpers.train(tiny_bert, reviews, tmp_path)
 
 
 def test_a_batch_too_large_for_memory_is_accumulated(tiny_bert, reviews, monkeypatch):
-    assert resolved(tiny_bert, reviews, {"mesh.data": 1})[0].train.accumulate == 1
+    assert resolved(tiny_bert, reviews, {"mesh.data": 1}).config.train.accumulate == 1
     monkeypatch.setattr(device_settings, "ACTIVATIONS_ON_A_CPU", 100_000)
-    assert 1 < resolved(tiny_bert, reviews, {"mesh.data": 1})[0].train.accumulate <= 16
+    assert 1 < resolved(tiny_bert, reviews, {"mesh.data": 1}).config.train.accumulate <= 16
 
 
 def test_evaluation_counts_each_row_once_on_any_mesh(trained, tmp_path):

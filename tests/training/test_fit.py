@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nlm_jax
 from nlm_jax import NlmError
 from nlm_jax.parameters import split_parameters
-from nlm_jax.training.functions import Functions
+from nlm_jax.training.feed import Feed
 from tests import helpers
 
 ONE = {"mesh.data": 1}
@@ -201,7 +201,7 @@ def test_the_average_of_16_bit_weights_does_not_stall():
 
 def test_a_loader_may_reuse_its_memory():
     reused = np.zeros(4, np.float32)
-    batch, _ = Functions(squared_error, lambda step: reused, None, 1).batch(0)
+    batch, _ = Feed(lambda step: reused, 1).batch(0)
     assert not np.shares_memory(batch, reused)
 
 
@@ -260,7 +260,7 @@ def test_anything_with_indices_and_a_length_is_an_iterable():
         def __getitem__(self, index):
             return np.array([index])
 
-    task = Functions(squared_error, Indexed(), None, 1)
+    task = Feed(Indexed(), 1)
     assert [task.batch(step)[0].item() for step in range(2, 7)] == [2, 0, 1, 2, 0]
 
 

@@ -99,9 +99,9 @@ def test_when_a_host_is_killed_the_other_fails_and_other_devices_resume(alone, t
 
 LATE = """
 import os, time
-from nlm_jax.api import run
-prepare = run.prepare
-run.prepare = lambda *given: time.sleep(35 * (os.environ["NLM_HOST"] == "0")) or prepare(*given)
+from nlm_jax.api import train
+prepare = train.prepared
+train.prepared = lambda *given: time.sleep(35 * (os.environ["NLM_HOST"] == "0")) or prepare(*given)
 """
 
 
