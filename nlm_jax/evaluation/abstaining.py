@@ -16,7 +16,7 @@ def at_threshold(decisions: Decisions, threshold: float) -> dict[str, float]:
 
 
 def advice(decisions: Decisions) -> dict[str, Any]:
-    """For the report: each threshold that changes something, and the lowest to halve the errors."""
+    """List each threshold that changes something, and the lowest to halve the errors."""
     rows, count, errors = list[dict[str, Any]](), len(decisions.right), 1 - decisions.right.mean()
     for threshold in THRESHOLDS:
         found = at_threshold(decisions, threshold)

@@ -1,12 +1,13 @@
 """Making probabilities mean what they say, from logits of rows that were not trained on."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import scipy.special
 from jaxtyping import Bool, Float, Int
 
+from nlm_jax.config.run import FOLDS
 from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
 
 BINS = 10
@@ -30,19 +31,19 @@ class Decisions(NamedTuple):
     right: Bool[np.ndarray, " decisions"]
 
     def binned(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The count, the mean confidence and the accuracy of each bin that is not empty."""
+        """Return the count, mean confidence and accuracy of each bin that is not empty."""
         bins = np.minimum(self.confidence * BINS, BINS - 1).astype(int)
         counts, sure, right = (np.bincount(bins, of) for of in (None, *self))
         some = counts > 0
         return counts[some], sure[some] / counts[some], right[some] / counts[some]
 
     def by_row(self, rows: int) -> "Decisions":
-        """With several labels, a row is as sure as its least sure class, and right if all are."""
+        """Join a row's decisions: it is as sure as the least sure, and right if all are."""
         confidence, right = (values.reshape(rows, -1) for values in self)
         return Decisions(confidence.min(1), np.asarray(right.all(1)))
 
     def calibration_error(self) -> float:
-        """The expected calibration error, ECE: the mean gap between confidence and accuracy."""
+        """Return the expected calibration error: the mean gap of confidence and accuracy."""
         counts, confidence, accuracy = self.binned()
         return float(np.average(np.abs(confidence - accuracy), weights=counts))
 
@@ -59,7 +60,7 @@ def temperature_scaling(
     lean: Float[np.ndarray, " classes"] | None = None,
     weights: Float[np.ndarray, " rows"] | None = None,
 ) -> Calibration:
-    """The scale with the least cross-entropy (Guo et al. 2017), which changes no prediction.
+    """Fit the scale with the least cross-entropy (Guo et al. 2017), which changes no prediction.
 
     With a `lean`, some multiple of it is added too. That does change predictions: it makes up for
     a model that favours or neglects the small classes.
@@ -91,7 +92,7 @@ def temperature_scaling(
 
 
 def toward_macro_f1(line: Calibration, logits: Float[np.ndarray, "rows classes"]) -> Calibration:
-    """The line, shifted toward the small classes as far as raises the macro-F1 that it expects.
+    """Shift the line toward the small classes, as far as raises the macro-F1 that it expects.
 
     A rare class that is hard to tell is seldom the likeliest, so it would hardly ever be predicted.
     """
@@ -113,7 +114,7 @@ def toward_macro_f1(line: Calibration, logits: Float[np.ndarray, "rows classes"]
 def platt_scaling(
     logits: Float[np.ndarray, "rows classes"], flags: Bool[np.ndarray, "rows classes"]
 ) -> Calibration:
-    """One line for all the classes (Platt 1999), moved so that the best threshold is a half."""
+    """Fit one line for all classes (Platt 1999), moved so that the best threshold is a half."""
     from scipy.optimize import minimize  # slow to import
 
     if flags.all() or not flags.any():
@@ -135,12 +136,23 @@ def platt_scaling(
     return Calibration(float(scale), float(shift - scipy.special.logit(threshold)))
 
 
+def cross_calibrated(
+    fit: Callable[[np.ndarray, np.ndarray], Calibration],
+    logits: Float[np.ndarray, "rows classes"],
+    targets: np.ndarray,
+) -> Float[np.ndarray, "rows classes"]:
+    """Calibrate each fifth of the rows by a line that is fitted to the others."""
+    calibrated, parts = logits.copy(), np.arange(len(logits)) % FOLDS
+    for in_part in (parts == part for part in range(FOLDS)):
+        calibrated[in_part] = fit(logits[~in_part], targets[~in_part])(logits[in_part])
+    return calibrated
+
+
 def rescaled(model: ModuleType, scale: float, shift: float | np.ndarray) -> ModuleType:
-    """The model whose outputs are scale * output + shift."""
+    """Return the model whose outputs are scale * output + shift."""
+    if scale == 1 and not np.any(shift):
+        return model
     graph, parameters = split_parameters(model)
-    is_same = scale == 1 and not np.any(shift)
-    if is_same or isinstance(parameters["head.output.kernel"], jax.ShapeDtypeStruct):
-        return model  # An abstract model has no values.
     parameters["head.output.kernel"] = parameters["head.output.kernel"] * scale
     if np.any(shift) or "head.output.bias" in parameters:
         parameters["head.output.bias"] = parameters["head.output.bias"] * scale + shift

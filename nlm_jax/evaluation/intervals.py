@@ -16,7 +16,7 @@ CORRELATIONS = ("matthews", "pearson", "spearman")
 
 
 def intervals(scorer: Scorer, rows: int, distinct: int) -> Intervals:
-    """Each metric's 95% interval. Copies of a text are no new evidence, and do not count."""
+    """Return each metric's 95% interval. Copies of a text are no new evidence, and do not count."""
     generator, size = np.random.RandomState(0), min(rows, MOST_RESAMPLED)
     resampled = [scorer(generator.randint(rows, size=size)) for _ in range(RESAMPLES)]
     return {
@@ -55,7 +55,7 @@ def _interval(
 
 
 def wilson(share: float, trials: float) -> tuple[float, float]:
-    """Wilson's interval, which keeps a width even where every row is right."""
+    """Return Wilson's interval, which keeps a width even where every row is right."""
     extra = Z**2 / trials
     centre = (share + extra / 2) / (1 + extra)
     half = math.sqrt(extra * share * (1 - share) + extra**2 / 4) / (1 + extra)

@@ -21,7 +21,7 @@ class ClassScores(NamedTuple):
 
 
 def selection_score(name: str, scores: dict[str, float], lower_too: Collection[str] = ()) -> float:
-    """One of the scores, with the sign that makes more of it better."""
+    """Return one of the scores, with the sign that makes more of it better."""
     return -scores[name] if name in LOWER_IS_BETTER or name in lower_too else scores[name]
 
 
@@ -49,7 +49,7 @@ def scores_of(right: Counts, true: Counts, predicted: Counts) -> ClassScores:
 
 
 def matthews(confusion: Confusion) -> float:
-    """The correlation between the one-hot rows of the true and the predicted classes."""
+    """Return the correlation between the one-hot rows of the true and the predicted classes."""
     counts = confusion.astype(np.float64)
     true, predicted, total = counts.sum(1), counts.sum(0), counts.sum()
     spread = (total**2 - true @ true) * (total**2 - predicted @ predicted)

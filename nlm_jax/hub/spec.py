@@ -56,6 +56,7 @@ class ModelSpec:
     sentence_files: SentenceFiles | None = None
     revision: str | None = None  # the commit of a model on the hub
     new_layers: tuple[str, ...] = ()  # of a head from `with_new_head`, which are built at random
+    head_options: Mapping[str, Any] = field(default_factory=dict)  # a run's, for `config.head`
     history: list[dict[str, Any]] = field(default_factory=list)  # of its runs on this task
     fixed_fingerprint: str | None = None  # where an older format took it in another way
     scratch: Scratch | None = None  # with copies of its files, once it is pinned or detached

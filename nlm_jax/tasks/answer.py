@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
@@ -25,27 +25,23 @@ from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import InputLayout, Texts, TextsOf
 from nlm_jax.data.reading import Reading
 from nlm_jax.errors import NlmError, excerpts
+from nlm_jax.evaluation.calibration import Calibration
 from nlm_jax.evaluation.intervals import Scorer
-from nlm_jax.evaluation.mistakes import (
-    Mistake,
-    most_confident,
-)
+from nlm_jax.evaluation.mistakes import Mistake, most_confident
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import token_outputs_for
-from nlm_jax.models import TokenClassifier
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.fine_tuning.split import Split
-from nlm_jax.tasks.fine_tuning.task import (
-    EncoderTask,
-    read_as_trained,
-)
+from nlm_jax.tasks import heads
+from nlm_jax.tasks.head_rows import CopyKey, Indices, picked, uncut_keys, windowed_subset
+from nlm_jax.tasks.heads import ABSENT, Sums, Traits
+from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, Summary, Task
+from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.windows import Windowed
+from nlm_jax.training.interface import Batch
 
 Logits = Float[np.ndarray, "tokens 2"]
-ELSEWHERE = -1e9  # the logit of a token of another example in the row
 
 
-class QuestionRows(InputLayout):
+class QuestionLayout(InputLayout):
     headings: ClassVar = questions.HEADINGS
     needs_columns: ClassVar = True
 
@@ -59,76 +55,25 @@ class QuestionRows(InputLayout):
         return tuple(table.columns[index] for index in questions.question_columns(table, config))
 
     def text(self, cell: str) -> str:
-        """Offsets count in the text as it was written."""
+        """Keep the text as it was written, since offsets count in it."""
         return verbatim(cell)
 
 
-@dataclass(frozen=True)
-class Answer(EncoderTask):
-    labels: tuple[str, ...] = ()
+class QuestionRows:
+    """Each question with each window of its context. An answer has at most `longest` tokens."""
 
-    name: ClassVar = "answer"
-    guess: ClassVar = "ignores the question, and answers with the context's first three words"
-    reads_in_windows: ClassVar = True
-    usual_length: ClassVar = 384
-    kept_together: ClassVar = slice(1, None)
-    what_is_cut: ClassVar = "question"
-    inference_settings: ClassVar = ("decode.max_answer_tokens",)
-    input_layout: ClassVar = QuestionRows()
-
-    def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Dataset:
-        return read_as_trained(questions.read_questions, source, config, usual)
-
-    def summary_row(self, example: Example) -> dict[str, Any]:
-        return super().summary_row(example) | {"label": example.label[0].text}
-
-    @classmethod
-    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
-        return cls()
-
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        return "f1", "exact_match", "loss"
-
-    @property
-    def outputs(self) -> int:
-        return 2
-
-    def split(
-        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
-    ) -> "Questions":
-        windowed = model.windows([example.texts for example in examples], max_length)
-        return Questions(examples, windowed, config.decode.max_answer_tokens)
-
-    def any_texts(self) -> tuple[str, ...]:
-        return "a", "b"
-
-    def check_texts(self, folder: ModelSpec, count: int) -> None:
-        if count < 2:
-            raise NlmError(f"{folder.name} finds the answer in a context.\nGive that with --pair.")
-
-    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
-        return f"{prediction['answer']!r}  {prediction['score']:.1%}  {excerpts(texts)}"
-
-
-class Questions(Split):
     def __init__(self, examples: Sequence[Example], windowed: Windowed, longest: int) -> None:
-        self.examples, self._windowed, self._longest = examples, windowed, longest
-        self.sizes, counts = (
-            windowed.encoded.lengths,
-            np.array(list(map(len, windowed.windows)), int),
-        )
-        self.truncated = windowed.encoded.truncated[counts.cumsum() - counts]
-
-    @property
-    def owners(self) -> Int[np.ndarray, " windows"]:
-        return self._windowed.owners
+        self.examples, self.windowed, self.longest = examples, windowed, longest
+        self.encoded, self.owners = windowed.encoded, windowed.owners
+        self.sizes = self.encoded.lengths
+        firsts = np.searchsorted(self.owners, np.arange(len(examples)))
+        self.truncated = self.encoded.truncated[firsts]
 
     @cached_property
-    def _answers(self) -> Int[np.ndarray, "examples 2"]:
+    def answers(self) -> Int[np.ndarray, "examples 2"]:
         """The first and last token, in the context, of each question's first answer."""
         found = np.zeros((len(self.examples), 2), int)
-        for example, tokens, ends in zip(self.examples, self._windowed.located, found, strict=True):
+        for example, tokens, ends in zip(self.examples, self.windowed.located, found, strict=True):
             (text, start), (starts, stops) = example.label[0], tokens.spans.T
             inside = np.flatnonzero(
                 (stops > start) & (starts < start + len(text)) & (stops > starts)
@@ -137,101 +82,180 @@ class Questions(Split):
         return found
 
     @cached_property
-    def _targets(self) -> Int[np.ndarray, "windows 2"]:
-        """Counted in each window. One that lacks some of the answer points at its first token."""
+    def targets(self) -> Int[np.ndarray, "windows 2"]:
+        """The answer's ends in each window. One that lacks either points at its first token."""
         return np.array(
             [
                 ends - window.covered.start + window.at - window.start
                 if all(end in window.covered for end in ends.tolist())
                 else (0, 0)
-                for ends, windows in zip(self._answers, self._windowed.windows, strict=True)
+                for ends, windows in zip(self.answers, self.windowed.windows, strict=True)
                 for window in windows
             ],
             np.int32,
         )
 
-    def describe(self) -> str:
-        tokens = np.diff(self._answers)[:, 0] + 1
-        long = (tokens > self._longest).sum()
-        too_long = f", and {long:,} over decode.max_answer_tokens, {self._longest}" if long else ""
-        return f"answers of {tokens.mean():.1f} tokens on average{too_long}"
-
-    def fill(self, placement: Placement, length: int) -> dict[str, Any]:
-        inputs, used = fill(self._windowed.encoded, placement, length), placement != EMPTY
-        targets = (inputs.pop("starts")[..., None] + self._targets[placement]) * used[..., None]
+    def fill(self, placement: Placement, length: int) -> Batch:
+        inputs = fill(self.encoded, placement, length)
+        used = placement != EMPTY
+        targets = (inputs.pop("starts")[..., None] + self.targets[placement]) * used[..., None]
         return {"inputs": inputs, "targets": targets, "weights": used.astype(np.float32)}
 
-    def losses(
-        self, outputs: Float[Array, "rows length 2"], batch: dict
-    ) -> Float[Array, "rows slots"]:
+    def subset(self, examples: Indices) -> Self:
+        windowed = windowed_subset(self.windowed, examples)
+        return type(self)(picked(self.examples, examples), windowed, self.longest)
+
+    def copy_keys(self, tokenizer: Tokenizer, max_length: int) -> list[CopyKey]:
+        return uncut_keys(self.windowed.located)
+
+    def outputs(self, module: Any, mesh: Mesh) -> Logits:
+        return token_outputs_for(module, self.encoded, mesh).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Answer(Task):
+    name: ClassVar = "answer"
+    settings: ClassVar = heads.SETTINGS
+    inference_settings: ClassVar = ("decode.max_answer_tokens",)
+    exported_output: ClassVar = None
+    input_layout: ClassVar = QuestionLayout()
+    labels: ClassVar = ()
+    units: ClassVar = Calibration()
+    metric_names: ClassVar = ("f1", "exact_match", "loss")
+    traits: ClassVar = Traits(
+        "ignores the question, and answers with the context's first three words",
+        outputs=2,
+        fewest_texts=2,
+        kept_together=slice(1, None),
+        usual_length=384,
+        what_is_cut="question",
+    )
+
+    check = heads.no_check
+    strata = heads.one_stratum
+    classes_in = heads.no_classes
+    calibration = heads.no_calibration
+    decisions = heads.no_decisions
+    defaults = heads.defaults
+    build = heads.build
+    evaluate = heads.evaluate
+    save = heads.save
+    evaluate_file = heads.evaluate_file
+    warm_up = heads.warm_up
+
+    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
+        return heads.read_as_trained(questions.read_questions, source, options, usual)
+
+    def summary(self, reading: Dataset) -> Summary:
+        return heads.summary(
+            self, reading, lambda e: heads.texts_by_name(e) | {"label": e.label[0].text}
+        )
+
+    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+        return self
+
+    def continuing(self, labels: Sequence[str]) -> Self:
+        return self
+
+    def encode(
+        self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
+    ) -> QuestionRows:
+        windowed = spec.windows([example.texts for example in examples], max_length)
+        return QuestionRows(examples, windowed, config.decode.max_answer_tokens)
+
+    def encode_adapting(
+        self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
+    ) -> tuple[QuestionRows, ModelSpec]:
+        """Leave the tokenizer as it is, since a symbol's name would blur the offsets of a span."""
+        return self.encode(examples, spec, max_length, config), spec
+
+    def describe(self, rows: QuestionRows) -> str:
+        tokens = np.diff(rows.answers)[:, 0] + 1
+        long = (tokens > rows.longest).sum()
+        too_long = f", and {long:,} over decode.max_answer_tokens, {rows.longest}" if long else ""
+        return f"answers of {tokens.mean():.1f} tokens on average{too_long}"
+
+    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
+        outputs = module(**batch["inputs"], key=key)
         slots = jnp.arange(batch["targets"].shape[1]) + 1
         in_slot = batch["inputs"]["segments"][:, None, None] == slots[:, None, None]
-        logits = jnp.where(in_slot, outputs.mT[:, None], ELSEWHERE)  # (rows, slots, 2, length)
-        return ops.cross_entropy(logits, batch["targets"]).mean(-1)
+        logits = jnp.where(in_slot, outputs.mT[:, None], ABSENT)  # (rows, slots, 2, length)
+        return heads.weighted(ops.cross_entropy(logits, batch["targets"]).mean(-1), batch)
 
-    def outputs(self, model: TokenClassifier, mesh: Mesh) -> Logits:
-        return token_outputs_for(model, self._windowed.encoded, mesh).astype(np.float64)
+    def metrics(self, outputs: Logits, rows: QuestionRows) -> Metrics:
+        targets = rows.encoded.offsets[:, None] + rows.targets
+        loss = -np.take_along_axis(_log_probabilities(outputs, rows), targets, 0).mean()
+        return self.scorer(outputs, rows)(np.arange(len(rows.examples))) | {"loss": float(loss)}
 
-    def _log_probabilities(self, outputs: Logits) -> Logits:
-        windows = np.split(outputs, self._windowed.encoded.offsets[1:])
-        return np.concatenate([scipy.special.log_softmax(logits, axis=0) for logits in windows])
+    def scorer(self, outputs: Logits, rows: QuestionRows) -> Scorer:
+        return _scorer_of([found["answer"] for found in _predictions(outputs, rows)], rows)
 
-    def metrics(self, outputs: Logits) -> dict[str, float]:
-        targets = self._windowed.encoded.offsets[:, None] + self._targets
-        loss = -np.take_along_axis(self._log_probabilities(outputs), targets, 0).mean()
-        return self.scorer(outputs)(np.arange(len(self.examples))) | {"loss": float(loss)}
+    def baseline(self, rows: QuestionRows, train: QuestionRows) -> Metrics:
+        guesses = [" ".join(e.texts[1].split(maxsplit=3)[:3]) for e in rows.examples]
+        return _scorer_of(guesses, rows)(np.arange(len(guesses)))
 
-    def scorer(self, outputs: Logits) -> Scorer:
-        return self._scorer_of([found["answer"] for found in self.predictions(outputs)])
-
-    def _scorer_of(self, answers: Sequence[str]) -> Scorer:
-        accepted = ([true.text for true in example.label] for example in self.examples)
-        f1, exact = np.array(list(map(answer_scores, answers, accepted))).T
-        return lambda rows: {"f1": float(f1[rows].mean()), "exact_match": float(exact[rows].mean())}
-
-    def predictions(self, outputs: Logits) -> list[dict[str, Any]]:
-        logs = self._log_probabilities(outputs)
-        return [self._best_span(number, outputs, logs) for number in range(len(self.examples))]
-
-    def _best_span(self, number: int, logits: Logits, logs: Logits) -> dict[str, Any]:
-        """The largest sum of a start's and an end's logit, in any window."""
-        best, start, end, score = -np.inf, 0, 0, 0.0
-        for window in self._windowed.windows[number]:
-            spans = self._windowed.located[number].spans[window.covered.start : window.covered.stop]
-            if not (real := spans[:, 1] > spans[:, 0]).any():
-                continue
-            starts, ends = np.where(real[:, None], logits[window.flat], -np.inf).T
-            longest = min(self._longest, len(ends))
-            padded = np.pad(ends, (0, longest - 1), constant_values=-np.inf)
-            sums = starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, longest)
-            first, more = np.unravel_index(sums.argmax(), sums.shape)
-            if sums[first, more] > best:
-                best, start, end = (
-                    sums[first, more],
-                    int(spans[first, 0]),
-                    int(spans[first + more, 1]),
-                )
-                score = float(
-                    np.exp(logs[window.at + first, 0] + logs[window.at + first + more, 1])
-                )
-        answer = self.examples[number].texts[1][start:end]
-        return {"answer": answer, "start": start, "end": end, "score": score}
-
-    def mistakes(self, outputs: Logits) -> dict[str, Any]:
-        """Only answers that share no word with a true one."""
+    def mistakes(self, outputs: Logits, rows: QuestionRows) -> dict[str, Any]:
+        """List only the answers that share no word with a true one."""
         return most_confident(
             Mistake(example, example.label[0].text, guess["answer"], guess["score"])
-            for example, guess in zip(self.examples, self.predictions(outputs), strict=True)
+            for example, guess in zip(rows.examples, _predictions(outputs, rows), strict=True)
             if not any(answer_scores(guess["answer"], [true.text for true in example.label]))
         )
 
-    def baseline(self, train: Self) -> dict[str, float]:
-        guesses = [" ".join(e.texts[1].split(maxsplit=3)[:3]) for e in self.examples]
-        return self._scorer_of(guesses)(np.arange(len(guesses)))
+    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
+        if not examples:
+            return []
+        if min(map(len, examples)) < self.traits.fewest_texts:
+            raise NlmError(
+                f"{model.spec.name} finds the answer in a context.\nGive that with --pair."
+            )
+        return _predictions(*heads.outputs_on(self, model, heads.unlabelled(examples)))
+
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterable[str]:
+        for texts, prediction in zip(examples, predictions, strict=True):
+            yield f"{prediction['answer']!r}  {prediction['score']:.1%}  {excerpts(texts)}"
+
+
+def _log_probabilities(outputs: Logits, rows: QuestionRows) -> Logits:
+    windows = np.split(outputs, rows.encoded.offsets[1:])
+    return np.concatenate([scipy.special.log_softmax(logits, axis=0) for logits in windows])
+
+
+def _predictions(outputs: Logits, rows: QuestionRows) -> list[Prediction]:
+    logs = _log_probabilities(outputs, rows)
+    return [_best_span(rows, number, outputs, logs) for number in range(len(rows.examples))]
+
+
+def _best_span(rows: QuestionRows, number: int, logits: Logits, logs: Logits) -> Prediction:
+    """Find the largest sum of a start's and an end's logit, in any window of an example."""
+    best, start, end, score = -np.inf, 0, 0, 0.0
+    for window in rows.windowed.windows[number]:
+        spans = rows.windowed.located[number].spans[window.covered.start : window.covered.stop]
+        if not (real := spans[:, 1] > spans[:, 0]).any():
+            continue
+        starts, ends = np.where(real[:, None], logits[window.flat], -np.inf).T
+        longest = min(rows.longest, len(ends))
+        padded = np.pad(ends, (0, longest - 1), constant_values=-np.inf)
+        sums = starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, longest)
+        first, more = np.unravel_index(sums.argmax(), sums.shape)
+        if sums[first, more] > best:
+            best = sums[first, more]
+            start, end = int(spans[first, 0]), int(spans[first + more, 1])
+            score = float(np.exp(logs[window.at + first, 0] + logs[window.at + first + more, 1]))
+    answer = rows.examples[number].texts[1][start:end]
+    return {"answer": answer, "start": start, "end": end, "score": score}
+
+
+def _scorer_of(answers: Sequence[str], rows: QuestionRows) -> Scorer:
+    accepted = ([true.text for true in example.label] for example in rows.examples)
+    f1, exact = np.array(list(map(answer_scores, answers, accepted))).T
+    return lambda some: {"f1": float(f1[some].mean()), "exact_match": float(exact[some].mean())}
 
 
 def answer_scores(answer: str, accepted: Sequence[str]) -> tuple[float, float]:
-    """SQuAD's F1 of shared words, and its exact match, each against the nearest accepted answer."""
+    """Return SQuAD's F1 and exact match, each against the nearest accepted answer."""
     ours, theirs = _plain_words(answer), list(map(_plain_words, accepted))
 
     def f1(true: list[str]) -> float:
@@ -241,7 +265,7 @@ def answer_scores(answer: str, accepted: Sequence[str]) -> tuple[float, float]:
 
 
 def _plain_words(text: str) -> list[str]:
-    """Without letter case, ASCII punctuation or English articles (Rajpurkar et al. 2016)."""
+    """Drop letter case, ASCII punctuation and English articles (Rajpurkar et al. 2016)."""
     bare = text.lower().translate(str.maketrans("", "", string.punctuation))
     return re.sub(r"\b(?:a|an|the)\b", " ", bare).split()
 

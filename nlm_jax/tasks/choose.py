@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.arguments import with_choices
@@ -22,33 +22,23 @@ from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import InputLayout, Texts, TextsOf
 from nlm_jax.data.reading import Reading
 from nlm_jax.errors import NlmError, excerpt, listing
-from nlm_jax.evaluation.calibration import (
-    Calibration,
-    Decisions,
-    temperature_scaling,
-    top_choices,
-)
+from nlm_jax.evaluation.calibration import Calibration, Decisions, temperature_scaling, top_choices
 from nlm_jax.evaluation.intervals import Scorer
-from nlm_jax.evaluation.mistakes import (
-    Mistake,
-    most_confident,
-)
+from nlm_jax.evaluation.mistakes import Mistake, most_confident
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import outputs_for
-from nlm_jax.models import SequenceClassifier
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.fine_tuning.split import Split
-from nlm_jax.tasks.fine_tuning.task import (
-    EncoderTask,
-    format_top_label,
-    read_as_trained,
-)
+from nlm_jax.tasks import heads
+from nlm_jax.tasks.head_rows import CopyKey, Indices, cut_keys, encoded_subset, picked
+from nlm_jax.tasks.heads import ABSENT, Sums, Traits
+from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, Summary, Task, refuse_options
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.training.interface import Batch
 
 Logits = Float[np.ndarray, "examples choices"]
-ABSENT = -1e9  # the logit of a choice that an example does not have
 
 
-class ChoiceRows(InputLayout):
+class ChoiceLayout(InputLayout):
     headings: ClassVar = choices.HEADINGS
     needs_columns: ClassVar = True
 
@@ -66,139 +56,131 @@ class ChoiceRows(InputLayout):
         return texts_of
 
 
-@dataclass(frozen=True)
-class Choose(EncoderTask):
-    labels: tuple[str, ...] = ()
+class ChoiceRows:
+    """All the pairs of an example are one item, so no device or micro-batch gets just some."""
 
-    can_abstain: ClassVar = True
-    name: ClassVar = "choose"
-    guess: ClassVar = "ignores the text, and picks the place that is most often right in training"
-    kept_together: ClassVar = slice(1)
-    input_layout: ClassVar = ChoiceRows()
-
-    def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Dataset:
-        return read_as_trained(choices.read_choices, source, config, usual)
-
-    def classes_in(self, example: Example) -> Sequence[str]:
-        return [str(example.label)]
-
-    def summary_row(self, example: Example) -> dict[str, Any]:
-        text, *options = example.texts
-        return {"text": text, "choices": options, "label": str(example.label)}
-
-    def format_label(self, row: dict[str, Any]) -> str:
-        return f"{row['label']}, {excerpt(row['choices'][int(row['label'])])}"
-
-    @classmethod
-    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
-        return cls()
-
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        return "accuracy", "loss"
-
-    @property
-    def outputs(self) -> int:
-        return 1
-
-    def split(
-        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
-    ) -> "Choices":
-        return Choices(examples, model, max_length)
-
-    def examples(self, texts: Iterable[str], pair: Any) -> list[Texts]:
-        return with_choices(texts, pair)
-
-    def typed(self, texts: Sequence[str], pairs: Sequence[str]) -> tuple[list[Texts], list[str]]:
-        return with_choices(texts, pairs), [f"choice{number}" for number in range(len(pairs))]
-
-    def any_texts(self) -> tuple[str, ...]:
-        return "a", "b", "c"
-
-    def check_texts(self, folder: ModelSpec, count: int) -> None:
-        if count < 3:
-            raise NlmError(
-                f"{folder.name} picks one of several choices.\nGive --pair for each of them."
-            )
-
-    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
-        return format_top_label((texts[0], prediction["choice"] or ""), prediction)
-
-
-class Choices(Split):
-    """All the pairs of an example share a row, so no device or micro-batch gets just some."""
-
-    def __init__(self, examples: Sequence[Example], model: ModelSpec, max_length: int) -> None:
-        self.examples = examples
-        pairs = [(e.texts[0], choice) for e in examples for choice in e.texts[1:]]
-        self._encoded = encoded = model.encode(pairs, max_length)
+    def __init__(self, examples: Sequence[Example], encoded: Encoded) -> None:
+        self.examples, self.encoded = examples, encoded
+        self.owners = np.arange(len(examples))
         counts = np.array([len(example.texts) - 1 for example in examples], int)
-        self._present = np.arange(counts.max(initial=1)) < counts[:, None]
-        self._pairs = np.full(self._present.shape, EMPTY)
-        self._pairs[self._present] = np.arange(len(pairs))
-        self.sizes = (encoded.lengths[self._pairs] * self._present).sum(1)
-        self.truncated = (encoded.truncated[self._pairs] & self._present).any(1)
+        self.present = np.arange(counts.max(initial=1)) < counts[:, None]
+        self._pairs = np.full(self.present.shape, EMPTY)
+        self._pairs[self.present] = np.arange(len(encoded))
+        self.sizes = (encoded.lengths[self._pairs] * self.present).sum(1)
+        self.truncated = (encoded.truncated[self._pairs] & self.present).any(1)
 
     @cached_property
     def targets(self) -> Int[np.ndarray, " examples"]:
         return np.array([example.label for example in self.examples], np.int32)
 
-    def describe(self) -> str:
-        shares = np.bincount(self.targets) / len(self.targets)
-        return "the right choice is " + listing(f"{n} in {s:.0%}" for n, s in enumerate(shares))
-
-    def fill(self, placement: Placement, length: int) -> dict[str, Any]:
+    def fill(self, placement: Placement, length: int) -> Batch:
         pairs = np.where(placement[..., None] == EMPTY, EMPTY, self._pairs[placement])
         return {
-            "inputs": fill(self._encoded, pairs.reshape(len(pairs), -1), length),
+            "inputs": fill(self.encoded, pairs.reshape(len(pairs), -1), length),
             "present": pairs != EMPTY,
             "targets": self.targets[placement],
             "weights": (placement != EMPTY).astype(np.float32),
         }
 
-    def losses(
-        self, outputs: Float[Array, "rows pairs 1"], batch: dict
-    ) -> Float[Array, "rows slots"]:
-        logits = jnp.where(batch["present"], outputs.reshape(batch["present"].shape), ABSENT)
-        return ops.cross_entropy(logits, batch["targets"])
+    def subset(self, examples: Indices) -> Self:
+        pairs = self._pairs[examples][self.present[examples]]
+        return type(self)(picked(self.examples, examples), encoded_subset(self.encoded, pairs))
 
-    def outputs(self, model: SequenceClassifier, mesh: Mesh) -> Logits:
-        scores = outputs_for(model, self._encoded, mesh)[:, 0].astype(np.float64)
-        return np.where(self._present, scores[self._pairs], ABSENT)
+    def copy_keys(self, tokenizer: Tokenizer, max_length: int) -> list[CopyKey]:
+        keys = cut_keys(_pairs_of(self.examples), self.encoded, tokenizer, max_length)
+        return [
+            (keys[pairs[0]][0], *(keys[pair][1] for pair in pairs if pair != EMPTY))
+            for pairs in self._pairs.tolist()
+        ]
 
-    def metrics(self, outputs: Logits) -> dict[str, float]:
-        right = scipy.special.log_softmax(outputs, axis=1)[np.arange(len(outputs)), self.targets]
-        accuracy = np.mean(outputs.argmax(1) == self.targets)
-        return {"accuracy": float(accuracy), "loss": float(-right.mean())}
+    def outputs(self, module: Any, mesh: Mesh) -> Logits:
+        scores = outputs_for(module, self.encoded, mesh)[:, 0].astype(np.float64)
+        return np.where(self.present, scores[self._pairs], ABSENT)
 
-    def scorer(self, outputs: Logits) -> Scorer:
-        right = outputs.argmax(1) == self.targets
-        return lambda rows: {"accuracy": float(right[rows].mean())}
 
-    def joined(self, parts: Sequence[Logits]) -> Logits:
-        most = self._present.shape[1]
-        return np.concatenate(
-            [np.pad(p, ((0, 0), (0, most - p.shape[1])), constant_values=ABSENT) for p in parts]
-        )
+@dataclass(frozen=True)
+class Choose(Task):
+    name: ClassVar = "choose"
+    settings: ClassVar = heads.SETTINGS
+    exported_output: ClassVar = None
+    input_layout: ClassVar = ChoiceLayout()
+    labels: ClassVar = ()
+    units: ClassVar = Calibration()
+    metric_names: ClassVar = ("accuracy", "loss")
+    traits: ClassVar = Traits(
+        "ignores the text, and picks the place that is most often right in training",
+        outputs=1,
+        fewest_texts=3,
+        kept_together=slice(1),
+    )
 
-    def calibration(self, outputs: Logits) -> Calibration:
-        return temperature_scaling(outputs, self.targets)
+    check = heads.no_check
+    strata = heads.one_stratum
+    encode_adapting = heads.encode_naming_symbols
+    defaults = heads.defaults
+    build = heads.build
+    evaluate = heads.evaluate
+    save = heads.save
+    evaluate_file = heads.evaluate_file
+    warm_up = heads.warm_up
 
-    def decisions(self, outputs: Logits) -> Decisions:
-        return top_choices(outputs, self.targets)
+    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
+        return heads.read_as_trained(choices.read_choices, source, options, usual)
 
-    def predictions(self, outputs: Logits) -> list[dict[str, Any]]:
-        def prediction(options: Sequence[str], logits: np.ndarray) -> dict[str, Any]:
-            scores = scipy.special.softmax(logits[: len(options)]).tolist()
-            return {
-                "label": str(logits.argmax()),
-                "choice": options[int(logits.argmax())],
-                "scores": {str(number): score for number, score in enumerate(scores)},
-            }
+    def classes_in(self, example: Example) -> Sequence[str]:
+        return [str(example.label)]
 
-        return [prediction(e.texts[1:], row) for e, row in zip(self.examples, outputs, strict=True)]
+    def summary(self, reading: Dataset) -> Summary:
+        def row(example: Example) -> dict[str, Any]:
+            text, *options = example.texts
+            return {"text": text, "choices": options, "label": str(example.label)}
 
-    def mistakes(self, outputs: Logits) -> dict[str, Any]:
+        return heads.summary(self, reading, row)
+
+    def format_label(self, row: dict[str, Any]) -> str:
+        return f"{row['label']}, {excerpt(row['choices'][int(row['label'])])}"
+
+    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+        return self
+
+    def continuing(self, labels: Sequence[str]) -> Self:
+        return self
+
+    def encode(
+        self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
+    ) -> ChoiceRows:
+        return ChoiceRows(examples, spec.encode(_pairs_of(examples), max_length))
+
+    def describe(self, rows: ChoiceRows) -> str:
+        shares = np.bincount(rows.targets) / len(rows.targets)
+        return "the right choice is " + listing(f"{n} in {s:.0%}" for n, s in enumerate(shares))
+
+    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
+        scores = module(**batch["inputs"], key=key).reshape(batch["present"].shape)
+        logits = jnp.where(batch["present"], scores, ABSENT)
+        return heads.weighted(ops.cross_entropy(logits, batch["targets"]), batch)
+
+    def metrics(self, outputs: Logits, rows: ChoiceRows) -> Metrics:
+        everyone = np.arange(len(outputs))
+        right = scipy.special.log_softmax(outputs, axis=1)[everyone, rows.targets]
+        return self.scorer(outputs, rows)(everyone) | {"loss": float(-right.mean())}
+
+    def scorer(self, outputs: Logits, rows: ChoiceRows) -> Scorer:
+        right = outputs.argmax(1) == rows.targets
+        return lambda some: {"accuracy": float(right[some].mean())}
+
+    def baseline(self, rows: ChoiceRows, train: ChoiceRows) -> Metrics:
+        most = rows.present.shape[1]
+        counts = np.bincount(train.targets, minlength=most)[:most] + 1
+        return self.metrics(np.where(rows.present, np.log(counts), ABSENT), rows)
+
+    def calibration(self, outputs: Logits, targets: Int[np.ndarray, " examples"]) -> Calibration:
+        return temperature_scaling(outputs, targets)
+
+    def decisions(self, outputs: Logits, targets: Int[np.ndarray, " examples"]) -> Decisions:
+        return top_choices(outputs, targets)
+
+    def mistakes(self, outputs: Logits, rows: ChoiceRows) -> dict[str, Any]:
         return most_confident(
             Mistake(
                 example._replace(texts=example.texts[:1]),
@@ -206,14 +188,52 @@ class Choices(Split):
                 guess["choice"],
                 guess["scores"][guess["label"]],
             )
-            for example, guess in zip(self.examples, self.predictions(outputs), strict=True)
+            for example, guess in zip(rows.examples, _predictions(outputs, rows), strict=True)
             if guess["label"] != str(example.label)
         )
 
-    def baseline(self, train: Self) -> dict[str, float]:
-        most = self._present.shape[1]
-        counts = np.bincount(train.targets, minlength=most)[:most] + 1
-        return self.metrics(np.where(self._present, np.log(counts), ABSENT))
+    def for_call(self, config: RunConfig) -> Self:
+        refuse_options(config, abstains=True)
+        return self
+
+    def examples(self, texts: Iterable[str], pair: Any) -> list[Texts]:
+        return with_choices(texts, pair)
+
+    def typed(self, texts: Sequence[str], pairs: Sequence[str]) -> tuple[list[Texts], list[str]]:
+        return with_choices(texts, pairs), [f"choice{number}" for number in range(len(pairs))]
+
+    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
+        if not examples:
+            return []
+        if min(map(len, examples)) < self.traits.fewest_texts:
+            raise NlmError(
+                f"{model.spec.name} picks one of several choices.\nGive --pair for each of them."
+            )
+        predictions = _predictions(*heads.outputs_on(self, model, heads.unlabelled(examples)))
+        return heads.with_abstentions(predictions, model.config)
+
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterable[str]:
+        for texts, prediction in zip(examples, predictions, strict=True):
+            yield heads.format_top_label((texts[0], prediction["choice"] or ""), prediction)
+
+
+def _pairs_of(examples: Sequence[Example]) -> list[Texts]:
+    return [(example.texts[0], choice) for example in examples for choice in example.texts[1:]]
+
+
+def _predictions(outputs: Logits, rows: ChoiceRows) -> list[Prediction]:
+    def prediction(example: Example, logits: Float[np.ndarray, " choices"]) -> Prediction:
+        options = example.texts[1:]
+        scores = scipy.special.softmax(logits[: len(options)]).tolist()
+        return {
+            "label": str(logits.argmax()),
+            "choice": options[int(logits.argmax())],
+            "scores": {str(number): score for number, score in enumerate(scores)},
+        }
+
+    return list(map(prediction, rows.examples, outputs))
 
 
 TASK = Choose()

@@ -1,27 +1,33 @@
 """A task that the user writes, and what makes it one of ours."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from nlm_jax.config.run import DataConfig, RunConfig, TrainConfig
+from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.settings import stated_settings
-from nlm_jax.data.layouts.examples import Example
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
 from nlm_jax.errors import NlmError, excerpt, first_line
-from nlm_jax.evaluation.mistakes import (
-    MISTAKES,
-    Mistake,
-    worst,
-)
+from nlm_jax.evaluation.calibration import Calibration
+from nlm_jax.evaluation.linear import LinearProblem
+from nlm_jax.evaluation.mistakes import MISTAKES, Mistake, worst
 from nlm_jax.hub import ModelSpec
-from nlm_jax.tasks.classify.labels import CLASS_SETTINGS, ClassTask
-from nlm_jax.tasks.fine_tuning.sequence import Outputs, Targets
-from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
+from nlm_jax.tasks import heads, per_text
+from nlm_jax.tasks.classify import labels as classes
+from nlm_jax.tasks.classify.labels import CLASS_SETTINGS
+from nlm_jax.tasks.head_rows import Outputs
+from nlm_jax.tasks.heads import Sums, Traits
+from nlm_jax.tasks.per_text import Targets, TextRows
+from nlm_jax.tasks.task import Metrics, Task, refuse_options
+from nlm_jax.training.interface import Batch
 
 
 class TextTask(ABC):
@@ -56,13 +62,38 @@ class TextTask(ABC):
 
 
 @dataclass(frozen=True)
-class CustomTask(SequenceTask):
+class CustomTask(Task):
+    """A `TextTask` in the form that the recipe and a loaded model use."""
+
     user_task: TextTask
     user_metrics: tuple[str, ...] = ()
 
     name: ClassVar = "classify"  # whose reader and head it has
-    settings: ClassVar = ClassTask.settings
-    guess: ClassVar = "ignores the text, and gives the output with the least loss in training"
+    settings: ClassVar = classes.SETTINGS
+    exported_output: ClassVar = "logits"
+    units: ClassVar = Calibration()
+    traits: ClassVar = Traits(
+        "ignores the text, and gives the output with the least loss in training",
+        probe_tokens=per_text.PROBE_TOKENS,
+    )
+
+    classes_in = heads.no_classes
+    calibration = heads.no_calibration
+    decisions = heads.no_decisions
+    summary = per_text.summary
+    check = per_text.check
+    encode = per_text.encode
+    encode_adapting = heads.encode_naming_symbols
+    defaults = heads.defaults
+    build = heads.build
+    evaluate = heads.evaluate
+    metrics = per_text.metrics
+    scorer = per_text.scorer
+    baseline = per_text.baseline
+    predict = per_text.predict
+    explain = per_text.explain
+    evaluate_file = heads.evaluate_file
+    warm_up = heads.warm_up
 
     def __post_init__(self) -> None:
         outputs = getattr(self.user_task, "outputs", None)
@@ -71,27 +102,36 @@ class CustomTask(SequenceTask):
                 f"{type(self.user_task).__name__}.outputs is {outputs!r}.\n"
                 "Set it to the number of the head's outputs."
             )
-        object.__setattr__(self, "labels", tuple(f"output {n}" for n in range(outputs)))
-        object.__setattr__(self, "lower_is_better", tuple(self.user_task.lower_is_better))
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(f"output {number}" for number in range(self.user_task.outputs))
+
+    @property
+    def lower_is_better(self) -> tuple[str, ...]:
+        return tuple(self.user_task.lower_is_better)
 
     def check_settings(self, config: RunConfig) -> None:
         if of_classes := [key for key in CLASS_SETTINGS if key in stated_settings(config)]:
             raise NlmError(f"{of_classes[0]} is not for a task of your own.\nLeave it out.")
 
-    def reading_config(self, asked: DataConfig) -> DataConfig:
-        """The user's code gets each label's text whole."""
-        return replace(asked, label_separator="none")
+    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
+        """Read a file, and leave each label's text whole for the user's code."""
+        return read_dataset(source, replace(options, label_separator="none"), "class", usual)
 
-    def for_model(self, folder: ModelSpec) -> Self:
+    def for_call(self, config: RunConfig) -> Self:
+        refuse_options(config, explains=True)
         return self
 
-    def details(self) -> dict[str, Any]:
-        return {"task": self.name, "own_task": type(self.user_task).__name__}
+    def save(
+        self, spec: ModelSpec, module: nnx.Module, path: Path, details: Mapping, dtype: str
+    ) -> None:
+        own = {"own_task": type(self.user_task).__name__, "label_separator": "none"}
+        heads.save(self, spec, module, path, {**details, **own}, dtype)
 
-    def from_examples(  # type: ignore[override]
-        self, source: str, train: Sequence[Example], config: TrainConfig
-    ) -> Self:
-        targets, outputs = self.targets(train), np.zeros((len(train), self.outputs), np.float32)
+    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+        targets = self.targets(train)
+        outputs = np.zeros((len(train), len(self.labels)), np.float32)
         if shape := jax.eval_shape(self.user_task.loss, outputs[0], targets[0]).shape:
             raise NlmError(
                 f"{type(self.user_task).__name__}.loss gives the shape {shape}.\n"
@@ -100,9 +140,8 @@ class CustomTask(SequenceTask):
         with np.errstate(all="ignore"):
             return replace(self, user_metrics=tuple(self.user_task.metrics(outputs, targets)))
 
-    @staticmethod
-    def strata(examples: Sequence[Example]) -> list[Hashable]:
-        """Labels that repeat are held out in proportion, as classes are."""
+    def strata(self, examples: Sequence[Example]) -> list[Hashable]:
+        """Hold out labels that repeat in proportion, as classes are."""
         labels = [example.label for example in examples]
         return labels if len(set(labels)) <= len(labels) / 10 else [None] * len(labels)
 
@@ -135,34 +174,39 @@ class CustomTask(SequenceTask):
             loss = jax.vmap(loss)
         return loss(outputs, targets)
 
-    def metrics(self, outputs: Outputs, targets: Targets) -> dict[str, float]:
+    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
+        outputs = module(**batch["inputs"], key=key)
+        return heads.weighted(self.losses(outputs, batch["targets"]), batch)
+
+    def linear_problem(self, rows: TextRows) -> LinearProblem:
+        return rows.linear_problem(self.losses, len(self.labels))
+
+    def scores(self, outputs: Outputs, targets: Targets) -> Metrics:
         theirs = {
             name: float(score) for name, score in self.user_task.metrics(outputs, targets).items()
         }
         return {"loss": float(self.losses(outputs, targets).mean())} | theirs
 
-    def baseline(self, train_targets: Targets) -> Float[np.ndarray, " outputs"]:
+    def constant_output(self, targets: Targets) -> Float[np.ndarray, " outputs"]:
         from scipy.optimize import minimize  # slow to import
 
         def loss(output: Array, targets: Array) -> Array:
             return jax.vmap(self.user_task.loss, (None, 0))(output, targets).mean()
 
         both = jax.jit(jax.value_and_grad(loss))
-        return minimize(both, np.zeros(self.outputs), (train_targets,), jac=True).x
+        return minimize(both, np.zeros(len(self.labels)), (targets,), jac=True).x
 
     def prediction(self, output: Float[np.ndarray, " outputs"]) -> dict[str, Any]:
         return self.user_task.prediction(output)
 
-    def mistakes(
-        self, examples: Sequence[Example], outputs: Outputs, targets: Targets
-    ) -> dict[str, Any]:
-        losses = np.asarray(self.losses(outputs, targets))
-        found = (
-            Mistake(example, example.label, str(self.prediction(outputs[index])), losses[index])
-            for index in np.argsort(-losses)[:MISTAKES].tolist()
-            for example in [examples[index]]
-        )
-        return worst("The largest losses", "loss", "{:.3g}", found)
+    def mistakes(self, outputs: Outputs, rows: TextRows) -> dict[str, Any]:
+        def mistake(index: int) -> Mistake:
+            example, guess = rows.examples[index], self.prediction(outputs[index])
+            return Mistake(example, example.label, str(guess), losses[index])
 
-    def describe(self, targets: Targets) -> str:
+        losses = np.asarray(self.losses(outputs, rows.targets))
+        largest = np.argsort(-losses)[:MISTAKES].tolist()
+        return worst("The largest losses", "loss", "{:.3g}", map(mistake, largest))
+
+    def describe(self, rows: TextRows) -> str:
         return f"targets for {type(self.user_task).__name__}"

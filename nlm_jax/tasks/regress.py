@@ -1,109 +1,156 @@
 """One number for each text or pair."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from nlm_jax.config.run import TrainConfig
-from nlm_jax.data.layouts.examples import Example
+from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, excerpts
-from nlm_jax.evaluation import metrics
+from nlm_jax.evaluation.calibration import Calibration
+from nlm_jax.evaluation.linear import LinearProblem
+from nlm_jax.evaluation.metrics import pearson, spearman
 from nlm_jax.evaluation.mistakes import Mistake, worst
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.fine_tuning.sequence import Outputs
-from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
+from nlm_jax.tasks import heads, per_text
+from nlm_jax.tasks.head_rows import Outputs
+from nlm_jax.tasks.heads import Sums, Traits
+from nlm_jax.tasks.per_text import TextRows
+from nlm_jax.tasks.task import Metrics, Prediction, Task, refuse_options
+from nlm_jax.training.interface import Batch
 
 Scores = Float[np.ndarray, " examples"]
+LARGEST_UNIT = 1e32  # of the logged loss, so that the sum over a batch still fits in float32
 
 
 @dataclass(frozen=True)
-class Regress(SequenceTask):
+class Regress(Task):
     """The head learns (score - shift) / scale, so one learning rate suits stars and prices."""
 
-    labels: tuple[str, ...] = ("score",)
-    shift: float = 0.0
-    scale: float = 1.0
+    units: Calibration = Calibration()  # noqa: RUF009
 
     name: ClassVar = "regress"
-    label_kind: ClassVar = "score"
-    guess: ClassVar = "ignores the text, and always gives the training data's mean score"
+    settings: ClassVar = per_text.SETTINGS
+    exported_output: ClassVar = "logits"
+    labels: ClassVar = heads.SCORE
+    metric_names: ClassVar = ("rmse", "mae", "pearson", "spearman", "loss")
+    traits: ClassVar = Traits(
+        "ignores the text, and always gives the training data's mean score",
+        probe_tokens=per_text.PROBE_TOKENS,
+    )
 
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        return "rmse", "mae", "pearson", "spearman", "loss"
+    classes_in = heads.no_classes
+    calibration = heads.no_calibration
+    decisions = heads.no_decisions
+    summary = per_text.summary
+    check_settings = per_text.check_settings
+    check = per_text.check
+    encode = per_text.encode
+    encode_adapting = heads.encode_naming_symbols
+    defaults = heads.defaults
+    build = heads.build
+    evaluate = heads.evaluate
+    metrics = per_text.metrics
+    scorer = per_text.scorer
+    baseline = per_text.baseline
+    save = heads.save
+    predict = per_text.predict
+    explain = per_text.explain
+    evaluate_file = heads.evaluate_file
+    warm_up = heads.warm_up
 
-    @staticmethod
-    def strata(examples: Sequence[Example]) -> list[Hashable]:
-        """Up to ten bands of scores, each of twenty examples or more."""
+    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
+        return read_dataset(source, options, "score", usual)
+
+    def for_call(self, config: RunConfig) -> Self:
+        refuse_options(config, explains=True)
+        return self
+
+    def strata(self, examples: Sequence[Example]) -> list[Hashable]:
+        """Divide the scores into up to ten bands, each of twenty examples or more."""
         ranks = np.argsort(np.argsort([example.label for example in examples], kind="stable"))
         bands = min(10, max(1, len(examples) // 20))
         return list(ranks * bands // len(examples))
 
-    @classmethod
-    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
         scores = np.array([example.label for example in train])
         if scores.min() == scores.max():
             raise NlmError(
                 f"{source}: every score is {scores[0]:g}, so there is nothing to learn.\n"
                 "Choose the score's column with --label."
             )
-        return cls(shift=float(scores.mean()), scale=float(scores.std()))
+        return replace(self, units=Calibration(float(scores.std()), float(scores.mean())))
+
+    def continuing(self, labels: Sequence[str]) -> Self:
+        return self
 
     def without_bias(self) -> Self:
-        return replace(self, shift=0.0, scale=float(np.hypot(self.shift, self.scale)))
+        """Return the task for a head that has no bias to fold the shift into."""
+        return replace(self, units=Calibration(float(np.hypot(*self.units))))
 
     def targets(self, examples: Sequence[Example]) -> Scores:
         return np.array([example.label for example in examples], np.float32)
 
-    def losses(
-        self, outputs: Float[Array, "*batch 1"], targets: Float[Array, "*batch"]
-    ) -> Float[Array, "*batch"]:
-        return (outputs[..., 0] - (targets - self.shift) / self.scale) ** 2
+    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
+        """Return the squared error in the labels' units, with the gradient of the scaled one."""
+        outputs = module(**batch["inputs"], key=key)
+        errors = outputs[..., 0] - self._scaled(batch["targets"])
+        total, weight = heads.weighted(errors**2, batch)
+        value = jax.lax.stop_gradient(total)
+        return value * min(self.units.scale**2, LARGEST_UNIT) + (total - value), weight
 
-    def summed_losses(
-        self, outputs: Float[Array, "*batch 1"], targets: Float[Array, "*batch"]
-    ) -> Float[Array, "*batch"]:
-        """An eighth of them curves as a logistic loss does at most, so one penalty suits both."""
-        return self.losses(outputs, targets) / 8
+    def linear_problem(self, rows: TextRows) -> LinearProblem:
+        return replace(rows, targets=self._scaled(rows.targets)).linear_problem(_linear_losses, 1)
 
-    def metrics(
-        self, outputs: Float[np.ndarray, "examples 1"], targets: Scores
-    ) -> dict[str, float]:
+    def _scaled(self, scores: Any) -> Any:
+        return (scores - self.units.shift) / self.units.scale
+
+    def scores(self, outputs: Float[np.ndarray, "examples 1"], targets: Scores) -> Metrics:
         values = outputs[:, 0].astype(np.float64)
         squared_error = float(np.mean((values - targets) ** 2))
         return {
             "rmse": squared_error**0.5,
             "mae": float(np.abs(values - targets).mean()),
-            "pearson": metrics.pearson(values, targets),
-            "spearman": metrics.spearman(values, targets),
+            "pearson": pearson(values, targets),
+            "spearman": spearman(values, targets),
             "loss": squared_error,
         }
 
-    def baseline(self, train_targets: Scores) -> Float[np.ndarray, " 1"]:
-        return train_targets.mean(keepdims=True)
+    def constant_output(self, targets: Scores) -> Float[np.ndarray, " 1"]:
+        return targets.mean(keepdims=True)
 
     def prediction(self, output: Float[np.ndarray, " 1"]) -> dict[str, Any]:
         return {"value": float(output[0])}
 
-    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
-        return f"{prediction['value']:.6g}  {excerpts(texts)}"
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterable[str]:
+        for texts, prediction in zip(examples, predictions, strict=True):
+            yield f"{prediction['value']:.6g}  {excerpts(texts)}"
 
-    def mistakes(
-        self, examples: Sequence[Example], outputs: Outputs, targets: Scores
-    ) -> dict[str, Any]:
+    def mistakes(self, outputs: Outputs, rows: TextRows) -> dict[str, Any]:
         errors = (
             Mistake(example, f"{true:g}", f"{value:.4g}", value - true)
-            for example, true, (value,) in zip(examples, targets, outputs, strict=True)
+            for example, true, (value,) in zip(rows.examples, rows.targets, outputs, strict=True)
         )
         found = worst("The largest errors", "error", "{:+.4g}", errors)
-        return found | {"scatter": (targets, outputs[:, 0])}
+        return found | {"scatter": (rows.targets, outputs[:, 0])}
 
-    def describe(self, targets: Scores) -> str:
+    def describe(self, rows: TextRows) -> str:
+        targets = rows.targets
         return f"scores from {targets.min():.4g} to {targets.max():.4g}, mean {targets.mean():.4g}"
+
+
+def _linear_losses(
+    outputs: Float[Array, "items 1"], targets: Float[Array, " items"]
+) -> Float[Array, " items"]:
+    """Divide the squared error by 8, to curve as a logistic loss does and suit its penalty."""
+    return (outputs[..., 0] - targets) ** 2 / 8
 
 
 TASK = Regress()

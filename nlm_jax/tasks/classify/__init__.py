@@ -1,22 +1,20 @@
 """One class for each text or pair."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.special
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from nlm_jax import console, ops
-from nlm_jax.config.run import RunConfig, TrainConfig
+from nlm_jax.config.run import RunConfig, Source, TrainConfig
 from nlm_jax.data.formats.values import is_number, label_key, sorted_labels
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, excerpt, listing, suggestion
-from nlm_jax.evaluation import metrics
 from nlm_jax.evaluation.calibration import (
     Calibration,
     Decisions,
@@ -24,19 +22,20 @@ from nlm_jax.evaluation.calibration import (
     top_choices,
     toward_macro_f1,
 )
-from nlm_jax.evaluation.mistakes import (
-    MISTAKES,
-    Mistake,
-    most_confident,
-    worst_classes_first,
-)
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.base.task import Task
-from nlm_jax.tasks.classify.labels import ClassTask, places_by_name, unknown_label
+from nlm_jax.evaluation.linear import LinearProblem
+from nlm_jax.evaluation.metrics import class_scores, confusion_matrix, matthews
+from nlm_jax.evaluation.mistakes import MISTAKES, Mistake, most_confident, worst_classes_first
+from nlm_jax.hub import ModelSpec
+from nlm_jax.tasks import heads, per_text
+from nlm_jax.tasks.classify import labels as classes
+from nlm_jax.tasks.classify.labels import places_by_name, unknown_label
 from nlm_jax.tasks.classify.multi_label import MultiLabel
-from nlm_jax.tasks.classify.zero_shot import Hypotheses, ZeroShot
-from nlm_jax.tasks.fine_tuning.sequence import Outputs
-from nlm_jax.tasks.fine_tuning.task import format_top_label
+from nlm_jax.tasks.classify.zero_shot import ZeroShot
+from nlm_jax.tasks.head_rows import Outputs
+from nlm_jax.tasks.heads import HeadData, Sums, Traits
+from nlm_jax.tasks.per_text import Targets, TextRows
+from nlm_jax.tasks.task import Defaults, LoadedModel, Metrics, Prediction, Task
+from nlm_jax.training.interface import Batch
 
 # Classes that everyone numbers in this order.
 ZERO_AND_ONE = {("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("false", "true")}
@@ -46,34 +45,54 @@ LOPSIDED = 0.75  # the share of one class above which accuracy says too little o
 
 
 @dataclass(frozen=True)
-class Classify(ClassTask):
+class Classify(Task):
     labels: tuple[str, ...] = ()
     class_weights: dict[str, float] | None = None
     favours_rare_classes: bool = False  # by the user's own choice of weights
     aims_at_macro_f1: bool = False
     lone: tuple[str, ...] = ()  # the labels that only one training row has
 
-    guess: ClassVar = "ignores the text, and always gives the training data's commonest class"
-    weighs_rare_classes: ClassVar = True
+    name: ClassVar = "classify"
+    settings: ClassVar = classes.SETTINGS
+    exported_output: ClassVar = "logits"
+    has_classes: ClassVar = True
+    units: ClassVar = Calibration()
+    traits: ClassVar = Traits(
+        "ignores the text, and always gives the training data's commonest class",
+        probe_tokens=per_text.PROBE_TOKENS,
+    )
 
-    def with_several_labels(self) -> MultiLabel:
-        return MultiLabel()
+    read = classes.read
+    classes_in = classes.classes_in
+    format_label = classes.format_label
+    summary = per_text.summary
+    check_settings = per_text.check_settings
+    check = per_text.check
+    encode_adapting = heads.encode_naming_symbols
+    build = heads.build
+    evaluate = heads.evaluate
+    metrics = per_text.metrics
+    scorer = per_text.scorer
+    baseline = per_text.baseline
+    save = heads.save
+    predict = per_text.predict
+    explain = per_text.explain
+    warm_up = heads.warm_up
+
+    def for_model(self, spec: ModelSpec) -> Task:
+        kind = MultiLabel if spec.config.multi_label else Classify
+        return kind(spec.config.labels)
 
     def for_call(self, config: RunConfig) -> Task:
         if not config.decode.labels:
-            return super().for_call(config)
-        kind = ZeroShotLabels if config.decode.multi_label else ZeroShotClass
-        return kind(config.decode.labels, hypotheses=Hypotheses.of(config.decode, self.labels))
+            return self
+        kind = MultiLabel if config.decode.multi_label else Classify
+        return ZeroShot.of(kind(config.decode.labels), config.decode, self.labels)
 
-    def unweighted(self) -> Self:
-        return dataclasses.replace(self, class_weights=None)
-
-    @staticmethod
-    def strata(examples: Sequence[Example]) -> list[Hashable]:
+    def strata(self, examples: Sequence[Example]) -> list[Hashable]:
         return [example.label for example in examples]
 
-    @classmethod
-    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
         counts = Counter(example.label for example in train)
         if len(counts) < 2:
             raise NlmError(
@@ -98,14 +117,14 @@ class Classify(ClassTask):
         is_lopsided = max(counts.values()) > LOPSIDED * len(train)
         aims_at_macro_f1 = config.metric == "macro_f1" if config.metric else is_lopsided
         weights = _class_weights(config, labels, counts)
-        return cls(tuple(labels), weights, is_chosen, aims_at_macro_f1, lone)
+        return type(self)(tuple(labels), weights, is_chosen, aims_at_macro_f1, lone)
 
     def continuing(self, labels: Sequence[str]) -> Self | None:
-        """This task with its classes in the order of a trained head's, if they are the same."""
+        """Put the classes in the order of a trained head's, if they are the same."""
         places = _places_among(self.labels, labels) if len(labels) == len(self.labels) else None
         if not places:
             return None
-        return dataclasses.replace(self, labels=tuple(sorted(places, key=places.__getitem__)))
+        return replace(self, labels=tuple(sorted(places, key=places.__getitem__)))
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -113,20 +132,23 @@ class Classify(ClassTask):
         first = ("macro_f1", "accuracy") if self.favours_rare_classes else ("accuracy", "macro_f1")
         return (*first, *(["f1"] if len(self.labels) == 2 else []), "matthews", "loss")
 
-    @property
-    def usual_metric(self) -> str:
-        return "macro_f1" if self.aims_at_macro_f1 else self.metric_names[0]
+    def defaults(self, data: HeadData, config: RunConfig) -> Defaults:
+        usual = heads.defaults(self, data, config)
+        if data.is_plain or not self.aims_at_macro_f1:
+            return usual
+        return usual._replace(settings=usual.settings | {"train.metric": "macro_f1"})
 
     def evidence(self, train: Sequence[Example]) -> int:
-        """A file with one large class says only as much as its other rows do."""
+        """Count what the rows are worth for scoring. One large class adds little to the others."""
         others = len(train) - max(Counter(example.label for example in train).values())
         return min(len(train), round(others / (1 - LOPSIDED)))
 
     def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
-        """A file's examples in our names, if the file numbers the classes that we name.
+        """Return a file's examples in our names, if the file numbers the classes that we name.
 
         Numbers mean something only if the classes' order was given, and is not just alphabetical.
         """
+        classes.refuse_lists(dataset)
         found = sorted_labels(example.label for example in dataset.examples)
         ordered = order_is_given or tuple(map(label_key, self.labels)) in ZERO_AND_ONE
         from_zero = found[0] == "0" or len(self.labels) == 2
@@ -150,29 +172,38 @@ class Classify(ClassTask):
         given = self.class_weights or {}
         return np.array([given.get(label, 1) for label in self.labels], np.float32)[targets]
 
-    def losses(
-        self, outputs: Float[Array, "*batch classes"], targets: Int[Array, "*batch"]
-    ) -> Float[Array, "*batch"]:
-        return ops.cross_entropy(outputs, targets)
+    def encode(
+        self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
+    ) -> TextRows:
+        return self.weighed(per_text.encode(self, examples, spec, max_length, config))
 
-    def metrics(
-        self, outputs: Float[np.ndarray, "examples classes"], targets: Int[np.ndarray, " examples"]
-    ) -> dict[str, float]:
-        confusion = metrics.confusion_matrix(targets, outputs.argmax(-1), len(self.labels))
-        f1 = metrics.class_scores(confusion).f1
+    def weighed(self, rows: TextRows) -> TextRows:
+        """Give each example the weight of its class."""
+        return replace(rows, weights=self.weights(rows.targets))
+
+    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
+        logits = module(**batch["inputs"], key=key)
+        return heads.weighted(ops.cross_entropy(logits, batch["targets"]), batch)
+
+    def linear_problem(self, rows: TextRows) -> LinearProblem:
+        return rows.linear_problem(ops.cross_entropy, len(self.labels))
+
+    def scores(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Metrics:
+        confusion = confusion_matrix(targets, outputs.argmax(-1), len(self.labels))
+        f1 = class_scores(confusion).f1
         occurs = confusion.sum(0) + confusion.sum(1) > 0
         log_probabilities = scipy.special.log_softmax(outputs.astype(np.float64), axis=-1)
         found = {
             "accuracy": confusion.trace() / confusion.sum(),
             "macro_f1": f1[occurs].mean(),
             "f1": f1[-1],
-            "matthews": metrics.matthews(confusion),
+            "matthews": matthews(confusion),
             "loss": -log_probabilities[np.arange(len(targets)), targets].mean(),
         }
         return {name: float(found[name]) for name in self.metric_names}
 
     def calibration(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Calibration:
-        """To the classes' true frequencies, unless the user has chosen weights for them."""
+        """Calibrate to the classes' true frequencies, unless the user has weighed them."""
         # A fold that holds a class's only row has never seen that class, but the saved model has.
         telling = ~np.isin(self.labels, self.lone)[targets]
         outputs, targets = outputs[telling], targets[telling]
@@ -186,9 +217,8 @@ class Classify(ClassTask):
     def decisions(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Decisions:
         return top_choices(outputs, targets)
 
-    def baseline(self, train_targets: np.ndarray) -> Float[np.ndarray, " classes"]:
-        """The training set's class frequencies."""
-        return np.log(np.bincount(train_targets) / len(train_targets))
+    def constant_output(self, targets: Targets) -> Float[np.ndarray, " classes"]:
+        return np.log(np.bincount(targets) / len(targets))
 
     def prediction(self, output: Float[np.ndarray, " classes"]) -> dict[str, Any]:
         scores = scipy.special.softmax(output.astype(np.float64)).tolist()
@@ -197,50 +227,43 @@ class Classify(ClassTask):
             "scores": dict(zip(self.labels, scores, strict=True)),
         }
 
-    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
-        return format_top_label(texts, prediction)
+    def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
+        dataset = heads.read_to_score(self, model, source)
+        examples = self.adopt_labels(dataset, order_is_given=not model.spec.details)
+        return heads.evaluate_examples(self, model, examples)
 
-    def mistakes(
-        self, examples: Sequence[Example], outputs: Outputs, targets: Int[np.ndarray, " examples"]
-    ) -> dict[str, Any]:
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterable[str]:
+        return map(heads.format_top_label, examples, predictions)
+
+    def mistakes(self, outputs: Outputs, rows: TextRows) -> dict[str, Any]:
+        def mistake(index: int) -> Mistake:
+            example, guess = rows.examples[index], self.prediction(outputs[index])
+            return Mistake(example, example.label, guess["label"], max(guess["scores"].values()))
+
         labels, predicted = self.labels, outputs.argmax(-1)
-        confusion = metrics.confusion_matrix(targets, predicted, len(labels))
-        wrong = [
-            Mistake(example, example.label, guess["label"], max(guess["scores"].values()))
-            for index in np.flatnonzero(predicted != targets).tolist()
-            for example, guess in [(examples[index], self.prediction(outputs[index]))]
-        ]
+        confusion = confusion_matrix(rows.targets, predicted, len(labels))
         mixed_up = [
             (labels[true], labels[guess], confusion[true, guess])
             for true, guess in np.argwhere(confusion)
             if true != guess
         ]
-        classes = zip(labels, *metrics.class_scores(confusion), strict=True)
         return {
             "labels": labels,
             "confusion": confusion.tolist() if len(labels) <= MOST_CLASSES_IN_A_MATRIX else None,
             "mixed_up": sorted(mixed_up, key=lambda pair: -pair[2])[:MISTAKES],
-            **worst_classes_first(classes),
-            **most_confident(wrong),
+            **worst_classes_first(zip(labels, *class_scores(confusion), strict=True)),
+            **most_confident(map(mistake, np.flatnonzero(predicted != rows.targets).tolist())),
         }
 
-    def describe(self, targets: Int[np.ndarray, " examples"]) -> str:
-        counts = zip(self.labels, np.bincount(targets, minlength=len(self.labels)), strict=True)
-        return listing((f"{name!r} {n:,} ({n / len(targets):.0%})" for name, n in counts), 30)
-
-
-@dataclass(frozen=True)
-class ZeroShotClass(ZeroShot, Classify):
-    pass
-
-
-@dataclass(frozen=True)
-class ZeroShotLabels(ZeroShot, MultiLabel):
-    pass
+    def describe(self, rows: TextRows) -> str:
+        counts = np.bincount(rows.targets, minlength=len(self.labels))
+        return classes.describe_counts(self.labels, counts, len(rows.targets))
 
 
 def _places_among(labels: Sequence[str], known: Sequence[str]) -> dict[str, int] | None:
-    """The index in `known` of every label: by name or, if the names are words, by number."""
+    """Find every label in `known`: by name or, if the names are words, by number."""
     numbers = [str(place) for place in range(len(known))]
     numbered = any(label_key(name).lstrip("-").isdigit() for name in known)
     for names in [known] if numbered else [known, numbers]:

@@ -1,30 +1,45 @@
 """What one label for a text and several have in common."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
+from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.formats.values import label_key
-from nlm_jax.data.layouts.examples import Example
+from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
 from nlm_jax.errors import NlmError, excerpt, listing
-from nlm_jax.tasks.fine_tuning.sequence_task import SequenceTask
+from nlm_jax.tasks import per_text
+from nlm_jax.tasks.task import Task
 
 CLASS_SETTINGS = ("data.label_columns", "data.label_separator", "train.class_weights")
+SETTINGS = (*per_text.SETTINGS, *CLASS_SETTINGS, "data.exact_labels")
 
 
-class ClassTask(SequenceTask):
-    can_abstain: ClassVar = True
-    can_audit: ClassVar = True
-    name: ClassVar = "classify"
-    settings: ClassVar = (*SequenceTask.settings, *CLASS_SETTINGS, "data.exact_labels")
-    has_classes: ClassVar = True
-    is_calibrated_on_rows: ClassVar = True
+def read(task: Task, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
+    return read_dataset(source, options, "class", usual)
 
-    def classes_in(self, example: Example) -> Sequence[str]:
-        return example.label if isinstance(example.label, tuple) else [example.label]
 
-    def format_label(self, row: dict[str, Any]) -> str:
-        label = row["label"]
-        return label if isinstance(label, str) else ", ".join(label) or "(none)"
+def classes_in(task: Task, example: Example) -> Sequence[str]:
+    return example.label if isinstance(example.label, tuple) else [example.label]
+
+
+def format_label(task: Task, row: dict[str, Any]) -> str:
+    label = row["label"]
+    return label if isinstance(label, str) else ", ".join(label) or "(none)"
+
+
+def describe_counts(labels: Sequence[str], counts: Iterable[int], rows: int) -> str:
+    each = zip(labels, counts, strict=True)
+    return listing((f"{name!r} {n:,} ({n / rows:.0%})" for name, n in each), 30)
+
+
+def refuse_lists(dataset: Dataset) -> None:
+    """Refuse a file with several labels in a row, for a model that gives one."""
+    if dataset.multi_label:
+        raise NlmError(
+            f"{dataset.source} has lists of labels, but the model is trained to give one class."
+            "\nGive each row one label."
+        )
 
 
 def unknown_label(example: Example, label: str, known: Sequence[str]) -> NlmError:
@@ -36,7 +51,7 @@ def unknown_label(example: Example, label: str, known: Sequence[str]) -> NlmErro
 
 
 def places_by_name(labels: Collection[str], known: Sequence[str]) -> dict[str, int]:
-    """The index in `known` of each label that is there, however it is spelled."""
+    """Return the index in `known` of each label that is there, however it is spelled."""
     by_key = {label_key(name): place for place, name in enumerate(known)}
     return {
         label: known.index(label) if label in known else by_key[label_key(label)]

@@ -1,40 +1,79 @@
 """Any number of classes for each text or pair: a yes or no for each class."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 import scipy.special
-from jaxtyping import Array, Bool, Float
+from flax import nnx
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from nlm_jax.config.run import TrainConfig
+from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.formats.values import sorted_labels
-from nlm_jax.data.layouts.examples import Example
+from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
-from nlm_jax.errors import NlmError, excerpts, listing
-from nlm_jax.evaluation import metrics
+from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation.calibration import Calibration, Decisions, platt_scaling
+from nlm_jax.evaluation.linear import LinearProblem
+from nlm_jax.evaluation.metrics import ClassScores, scores_of
 from nlm_jax.evaluation.mistakes import Mistake, worst, worst_classes_first
-from nlm_jax.tasks.base.predictor import Prediction
-from nlm_jax.tasks.classify.labels import ClassTask, places_by_name, unknown_label
-from nlm_jax.tasks.fine_tuning.sequence import Outputs
-from nlm_jax.tasks.fine_tuning.task import UNSURE
+from nlm_jax.hub import ModelSpec
+from nlm_jax.tasks import heads, per_text
+from nlm_jax.tasks.classify import labels as classes
+from nlm_jax.tasks.classify.labels import places_by_name, unknown_label
+from nlm_jax.tasks.head_rows import Outputs
+from nlm_jax.tasks.heads import UNSURE, Sums, Traits
+from nlm_jax.tasks.per_text import TextRows
+from nlm_jax.tasks.task import Metrics, Prediction, Task, refuse_options
+from nlm_jax.training.interface import Batch
 
 Flags = Bool[np.ndarray, "examples classes"]
 
 
 @dataclass(frozen=True)
-class MultiLabel(ClassTask):
+class MultiLabel(Task):
     labels: tuple[str, ...] = ()
 
-    guess: ClassVar = "ignores the text, and always gives the training data's commonest labels"
-    multi_label: ClassVar = True
+    name: ClassVar = "classify"
+    settings: ClassVar = classes.SETTINGS
+    exported_output: ClassVar = "logits"
+    has_classes: ClassVar = True
+    units: ClassVar = Calibration()
+    metric_names: ClassVar = ("f1", "macro_f1", "accuracy", "loss")
+    traits: ClassVar = Traits(
+        "ignores the text, and always gives the training data's commonest labels",
+        probe_tokens=per_text.PROBE_TOKENS,
+    )
 
-    @classmethod
-    def from_examples(cls, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+    read = classes.read
+    classes_in = classes.classes_in
+    format_label = classes.format_label
+    strata = heads.one_stratum
+    summary = per_text.summary
+    check_settings = per_text.check_settings
+    check = per_text.check
+    encode = per_text.encode
+    encode_adapting = heads.encode_naming_symbols
+    defaults = heads.defaults
+    build = heads.build
+    evaluate = heads.evaluate
+    metrics = per_text.metrics
+    scorer = per_text.scorer
+    baseline = per_text.baseline
+    predict = per_text.predict
+    explain = per_text.explain
+    evaluate_file = heads.evaluate_file
+    warm_up = heads.warm_up
+
+    def for_call(self, config: RunConfig) -> Self:
+        refuse_options(config, abstains=True, explains=True)
+        return self
+
+    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
         if config.class_weights not in (None, "none"):
             raise NlmError("train.class_weights is for texts with one label each.\nLeave it out.")
         labels = sorted_labels(label for example in train for label in example.label)
@@ -43,19 +82,19 @@ class MultiLabel(ClassTask):
                 f"{source}: the lists hold {len(labels)} class(es), and that is not enough.\n"
                 "Choose the labels' column with --label, or give each row one class, such as yes."
             )
-        return cls(tuple(labels))
-
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        return "f1", "macro_f1", "accuracy", "loss"
+        return type(self)(tuple(labels))
 
     def continuing(self, labels: Sequence[str]) -> Self | None:
         places = places_by_name(self.labels, labels)
         same = len(places) == len(labels) == len(self.labels)
         return type(self)(tuple(sorted(places, key=places.__getitem__))) if same else None
 
+    def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
+        """Return a file's examples as they are, since lists of labels are never renumbered."""
+        return dataset.examples
+
     def targets(self, examples: Sequence[Example]) -> Flags:
-        sets = [e.label if isinstance(e.label, tuple) else (e.label,) for e in examples]
+        sets = list(map(self.classes_in, examples))
         places = places_by_name(set().union(*sets), self.labels)
         flags = np.zeros((len(examples), len(self.labels)), bool)
         for example, labels, row in zip(examples, sets, flags, strict=True):
@@ -65,44 +104,39 @@ class MultiLabel(ClassTask):
                 row[places[label]] = True
         return flags
 
-    def losses(
-        self, outputs: Float[Array, "*batch classes"], targets: Bool[Array, "*batch classes"]
-    ) -> Float[Array, "*batch"]:
-        """-log sigmoid(z) where the class is there, and -log sigmoid(-z) where it is not."""
-        return (jax.nn.softplus(outputs) - targets * outputs).mean(-1)
+    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
+        logits = module(**batch["inputs"], key=key)
+        return heads.weighted(_mean_losses(logits, batch["targets"]), batch)
 
-    def summed_losses(
-        self, outputs: Float[Array, "*batch classes"], targets: Bool[Array, "*batch classes"]
-    ) -> Float[Array, "*batch"]:
-        return self.outputs * self.losses(outputs, targets)
+    def linear_problem(self, rows: TextRows) -> LinearProblem:
+        return rows.linear_problem(_summed_losses, len(self.labels))
+
+    def save(
+        self, spec: ModelSpec, module: nnx.Module, path: Path, details: Mapping, dtype: str
+    ) -> None:
+        heads.save(self, spec, module, path, details, dtype, multi_label=True)
 
     def calibration(self, outputs: Outputs, targets: Flags) -> Calibration:
         return platt_scaling(outputs, targets)
 
     def decisions(self, outputs: Outputs, targets: Flags) -> Decisions:
-        """A yes or no for each class of each example."""
+        """Return a yes or no for each class of each example."""
         right = (outputs > 0) == targets
         return Decisions(scipy.special.expit(np.abs(outputs)).ravel(), right.ravel())
 
-    def class_scores(self, outputs: Outputs, targets: Flags) -> metrics.ClassScores:
-        chosen = outputs > 0
-        return metrics.scores_of((chosen & targets).sum(0), targets.sum(0), chosen.sum(0))
-
-    def metrics(self, outputs: Outputs, targets: Flags) -> dict[str, float]:
+    def scores(self, outputs: Outputs, targets: Flags) -> Metrics:
         chosen = outputs > 0
         return {
-            "f1": float(
-                metrics.scores_of((chosen & targets).sum(), targets.sum(), chosen.sum()).f1
-            ),
-            "macro_f1": _mean(self.class_scores(outputs, targets).f1[(chosen | targets).any(0)]),
+            "f1": float(scores_of((chosen & targets).sum(), targets.sum(), chosen.sum()).f1),
+            "macro_f1": _mean(_class_scores(chosen, targets).f1[(chosen | targets).any(0)]),
             "accuracy": _mean((chosen == targets).all(1)),
             "loss": _mean(np.logaddexp(0, outputs.astype(np.float64)) - targets * outputs),
         }
 
-    def baseline(self, train_targets: Flags) -> Float[np.ndarray, " classes"]:
-        """Each class's frequency, but over a half for those of the commonest set with any."""
-        sets = Counter(tuple(row) for row in train_targets.tolist() if any(row))
-        logits = scipy.special.logit((train_targets.sum(0) + 1) / (len(train_targets) + 2))
+    def constant_output(self, targets: Flags) -> Float[np.ndarray, " classes"]:
+        """Give each class its frequency, but over a half to those of the commonest set."""
+        sets = Counter(tuple(row) for row in targets.tolist() if any(row))
+        logits = scipy.special.logit((targets.sum(0) + 1) / (len(targets) + 2))
         return np.where(sets.most_common(1)[0][0], np.maximum(logits, 1e-6), np.minimum(logits, 0))
 
     def prediction(self, output: Float[np.ndarray, " classes"]) -> dict[str, Any]:
@@ -112,30 +146,48 @@ class MultiLabel(ClassTask):
             "scores": dict(zip(self.labels, scores, strict=True)),
         }
 
-    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
-        if prediction["labels"] is None:
-            return f"{UNSURE}  {excerpts(texts)}"
-        labels = [f"{name} {prediction['scores'][name]:.0%}" for name in prediction["labels"]]
-        return f"{', '.join(labels) or '(none)'}  {excerpts(texts)}"
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterable[str]:
+        for texts, prediction in zip(examples, predictions, strict=True):
+            if (labels := prediction["labels"]) is None:
+                shown = UNSURE
+            else:
+                shown = ", ".join(f"{name} {prediction['scores'][name]:.0%}" for name in labels)
+            yield f"{shown or '(none)'}  {excerpts(texts)}"
 
-    def mistakes(
-        self, examples: Sequence[Example], outputs: Outputs, targets: Flags
-    ) -> dict[str, Any]:
+    def mistakes(self, outputs: Outputs, rows: TextRows) -> dict[str, Any]:
         def named(flags: np.ndarray) -> str:
             return ", ".join(np.compress(flags, self.labels))
 
         wrong = (
             Mistake(example, named(true), named(chosen), (true != chosen).sum())
-            for example, true, chosen in zip(examples, targets, outputs > 0, strict=True)
+            for example, true, chosen in zip(rows.examples, rows.targets, outputs > 0, strict=True)
             if (true != chosen).any()
         )
-        classes = zip(self.labels, *self.class_scores(outputs, targets), strict=True)
+        by_class = zip(self.labels, *_class_scores(outputs > 0, rows.targets), strict=True)
         found = worst("The worst mistakes", "wrong labels", "{}", wrong)
-        return found | worst_classes_first(classes)
+        return found | worst_classes_first(by_class)
 
-    def describe(self, targets: Flags) -> str:
-        counts = zip(self.labels, targets.sum(0), strict=True)
-        return listing((f"{name!r} {n:,} ({n / len(targets):.0%})" for name, n in counts), 30)
+    def describe(self, rows: TextRows) -> str:
+        return classes.describe_counts(self.labels, rows.targets.sum(0), len(rows.targets))
+
+
+def _mean_losses(
+    logits: Float[Array, "*batch classes"], targets: Bool[Array, "*batch classes"]
+) -> Float[Array, "*batch"]:
+    """Average -log sigmoid(z) where the class is there, and -log sigmoid(-z) where it is not."""
+    return (jax.nn.softplus(logits) - targets * logits).mean(-1)
+
+
+def _summed_losses(
+    logits: Float[Array, "*batch classes"], targets: Bool[Array, "*batch classes"]
+) -> Float[Array, "*batch"]:
+    return logits.shape[-1] * _mean_losses(logits, targets)
+
+
+def _class_scores(chosen: Flags, targets: Flags) -> ClassScores:
+    return scores_of((chosen & targets).sum(0), targets.sum(0), chosen.sum(0))
 
 
 def _mean(values: np.ndarray) -> float:

@@ -1,42 +1,56 @@
 """Zero-shot classification (Yin et al. 2019): which label's sentence does the text entail?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from jax.sharding import Mesh
 
-from nlm_jax.config.run import DecodeConfig, RunConfig
+from nlm_jax import console
+from nlm_jax.config.run import DecodeConfig, Source
+from nlm_jax.data.batching.covering import every_shape
 from nlm_jax.data.layouts.columns import Columns
-from nlm_jax.data.layouts.examples import Example
+from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub import ModelSpec
-from nlm_jax.tasks.fine_tuning.sequence import Outputs, Sequences
+from nlm_jax.inference.forward import outputs_for
+from nlm_jax.tasks import heads, per_text
+from nlm_jax.tasks.classify import labels as classes
+from nlm_jax.tasks.head_rows import Outputs
+from nlm_jax.tasks.task import LoadedModel, Prediction, Task
 
 HYPOTHESIS = "This example is {}."
 
 
-class Hypotheses(NamedTuple):
-    """One for each label, and where an NLI model's verdicts are among its outputs."""
+@dataclass(frozen=True)
+class ZeroShot(Task):
+    """An NLI model reads each text with each label's hypothesis, which gives that label's logit."""
 
-    sentences: tuple[str, ...]
-    entailment: int
+    classifier: Any  # the task for one label or for several, which takes those logits
+    hypotheses: tuple[str, ...]
+    entailment: int  # its place among the model's outputs
     contradiction: int | None  # Each label is weighed against this, or else against the others.
 
-    @staticmethod
-    def of(config: DecodeConfig, classes: Sequence[str]) -> "Hypotheses":
+    name: ClassVar = "classify"
+    has_classes: ClassVar = True
+
+    read = classes.read
+
+    @classmethod
+    def of(cls, classifier: Task, config: DecodeConfig, verdicts: Sequence[str]) -> Self:
+        """Check the options of a call, for a model whose own classes are the `verdicts`."""
         labels, template = config.labels, config.hypothesis or HYPOTHESIS
-        places = {
-            verdict: next((n for n, c in enumerate(classes) if c.lower().startswith(verdict)), None)
-            for verdict in ("entail", "contradict")
-        }
-        if (entailment := places["entail"]) is None:
+
+        def place(verdict: str) -> int | None:
+            return next((n for n, v in enumerate(verdicts) if v.lower().startswith(verdict)), None)
+
+        if (entailment := place("entail")) is None:
             raise NlmError(
                 f"Zero-shot labels need a model with a class named entailment, and this one has "
-                f"{listing(classes)}.\nChoose an NLI model, such as facebook/bart-large-mnli."
+                f"{listing(verdicts)}.\nChoose an NLI model, such as facebook/bart-large-mnli."
             )
-        if len({*labels}) < max(len(labels), 2 - config.multi_label) or not all(labels):
+        fewest = 1 if config.multi_label else 2
+        if len({*labels}) < max(len(labels), fewest) or not all(labels):
             raise NlmError(
                 f"The labels are {list(labels)}, but must be two or more, each once.\n"
                 "To judge each label by itself, set decode.multi_label=true."
@@ -46,43 +60,53 @@ class Hypotheses(NamedTuple):
                 f"decode.hypothesis is {template!r}.\n"
                 f"Put {{}} where the label goes, as in {HYPOTHESIS!r}."
             )
-        against = places["contradict"] if places["contradict"] is not None else -(entailment == 0)
-        sentences = tuple(template.replace("{}", label) for label in labels)
-        return Hypotheses(sentences, entailment, against if config.multi_label else None)
+        if (against := place("contradict")) is None:
+            against = -1 if entailment == 0 else 0
+        hypotheses = tuple(template.replace("{}", label) for label in labels)
+        return cls(classifier, hypotheses, entailment, against if config.multi_label else None)
 
-
-class Premises(Sequences):
-    """Each text is read once with each hypothesis."""
-
-    def __init__(
-        self, task: Any, examples: Sequence[Example], model: ModelSpec, length: int
-    ) -> None:
-        self.hypotheses: Hypotheses = task.hypotheses
-        pairs = [(e.texts[0], sentence) for e in examples for sentence in self.hypotheses.sentences]
-        super().__init__(task, examples, model.encode(pairs, length))
-        self.truncated = np.asarray(self.encoded.truncated.reshape(len(examples), -1).any(1))
-
-    def outputs(self, model: Any, mesh: Mesh) -> Outputs:
-        verdicts, (_, entailment, contradiction) = super().outputs(model, mesh), self.hypotheses
-        against = 0 if contradiction is None else verdicts[:, contradiction]
-        return np.reshape(verdicts[:, entailment] - against, (len(self.examples), -1))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ZeroShot:
-    """What turns a task for classes into its zero-shot form."""
-
-    hypotheses: Hypotheses
-
-    def columns_of(self, folder: ModelSpec) -> Columns:
+    def columns_of(self, spec: ModelSpec) -> Columns:
+        """Try no columns first, since the model was trained on pairs."""
         return Columns()
 
-    def check_texts(self, folder: ModelSpec, count: int) -> None:
-        """The pairs that the model was trained on are made here."""
+    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
+        if not examples:
+            return []
+        if model.config.decode.explain:
+            per_text.refuse_to_explain(model.spec)
+        predictions = list(map(self.classifier.prediction, self._logits(model, examples)))
+        return heads.with_abstentions(predictions, model.config)
 
-    def split(
-        self, examples: Sequence[Example], model: ModelSpec, max_length: int, config: RunConfig
-    ) -> Premises:
-        if any(len(example.texts) > 1 for example in examples):
+    def explain(self, model: LoadedModel, texts: Texts, label: str | None) -> Prediction:
+        per_text.refuse_to_explain(model.spec)
+
+    def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
+        dataset = heads.read_to_score(self, model, source)
+        examples = self.classifier.adopt_labels(dataset, order_is_given=not model.spec.details)
+        targets = self.classifier.targets(examples)
+        logits = self._logits(model, [example.texts for example in examples])
+        answered = heads.coverage(
+            self.classifier.decisions(logits, targets), len(examples), model.config
+        )
+        return self.classifier.scores(logits, targets) | answered
+
+    def warm_up(self, model: LoadedModel) -> None:
+        with every_shape(model.max_length()):
+            self._logits(model, [("a",)])
+
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterable[str]:
+        return self.classifier.format_predictions(examples, predictions)
+
+    def _logits(self, model: LoadedModel, examples: Sequence[Texts]) -> Outputs:
+        heads.check_truncation_side(model)
+        if any(len(texts) > 1 for texts in examples):
             raise NlmError("Zero-shot labels are for single texts.\nGive one text, or one --text.")
-        return Premises(self, examples, model, max_length)
+        pairs = [(text, hypothesis) for (text,) in examples for hypothesis in self.hypotheses]
+        encoded = model.spec.encode(pairs, model.max_length())
+        cut = encoded.truncated.reshape(len(examples), -1).any(1).sum()
+        console.warn_of(cut, f"text(s) were cut to fit {model.max_length()} tokens.")
+        verdicts = outputs_for(model.module, encoded, model.mesh)
+        against = 0 if self.contradiction is None else verdicts[:, self.contradiction]
+        return np.reshape(verdicts[:, self.entailment] - against, (len(examples), -1))

@@ -16,7 +16,7 @@ from nlm_jax.data.layouts.inputs import InputLayout, TextsOf
 from nlm_jax.data.reading import BadRow, Reading, refuse_bad_rows
 
 
-class SentenceRows(InputLayout):
+class SentenceLayout(InputLayout):
     headings: ClassVar = names.WORDS
 
     def tables(self, source: str, config: DataConfig, headings: set[str]) -> Iterable[Table]:
@@ -40,13 +40,13 @@ class SentenceRows(InputLayout):
         return () if found is None else (table.columns[found],)
 
     def text(self, cell: str) -> str:
-        """A list of words is joined by spaces. Offsets count in any other text as written."""
+        """Join a list of words by spaces. Keep any other text as written, for its offsets."""
         words = parse_list(cell) if cell[1:2] in "'\"" else None
         return " ".join(map(str, words)) if words else verbatim(cell)
 
 
 def _sentences(part: Table | TextFile, config: DataConfig, headings: set[str]) -> Table:
-    """A row for each sentence, where the file has one for each word."""
+    """Make a row for each sentence, where the file has one for each word."""
     if isinstance(part, Table):
         if not conll.has_a_word_in_each_row(part):
             return part

@@ -4,30 +4,56 @@ A random head sends noise into the encoder, and a small file has too few steps t
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
+from nlm_jax import console
+from nlm_jax.config.run import RunConfig
+from nlm_jax.evaluation.linear import LinearProblem, with_round_rows
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
 from nlm_jax.runtime.sharding import put
-from nlm_jax.tasks.fine_tuning.linear import LinearProblem, with_round_rows
+from nlm_jax.tasks.head_rows import Indices
+from nlm_jax.tasks.heads import SMALL_FILE, HeadData
 
+MOST_LINEAR_ROWS = 20_000  # that the probe and the baselines learn from
 # A probe with a weaker penalty fits the rows outright, and leaves the encoder nothing to learn.
 # The more classes there are, the larger the logits that it takes to tell them apart.
 C_FOR_EACH_CLASS = 0.1
 HIDDEN_DEVIATION = 0.5  # of the hidden layer's inputs, at which tanh is still nearly a line
 
 
+def sample_of(data: HeadData, config: RunConfig) -> tuple[Indices, Any]:
+    """Choose the examples that linear models learn from, with their rows. A brief run has fewer."""
+    count, train = len(data.train.examples), config.train
+    trained_on = max(SMALL_FILE, (train.steps or 0) * (train.batch_size or 0))
+    trained_on = count if config.is_open_ended else trained_on
+    affordable = data.task.traits.probe_tokens * count // int(data.train.sizes.sum())
+    shuffled = np.random.RandomState(0).permutation(count)
+    sample = np.sort(shuffled[: max(1, min(trained_on, affordable, MOST_LINEAR_ROWS))])
+    return sample, data.train if len(sample) == count else data.train.subset(sample)
+
+
 @dataclass(frozen=True)
 class Probe:
+    sample: Indices  # of the training examples
     features: Float[np.ndarray, "items width"]  # what the head reads from the frozen encoder
     problem: LinearProblem
 
-    def started(self, model: Any, examples: Bool[np.ndarray, " examples"]) -> Any:
-        """The model with a head that is fitted to those examples alone."""
-        used, features = examples[self.problem.owners], self.features
+    @classmethod
+    def of(cls, data: HeadData, frozen: Any, config: RunConfig, mesh: Mesh) -> Self:
+        """Read a sample of the training examples with the frozen encoder."""
+        task: Any = data.task
+        sample, rows = sample_of(data, config)
+        with console.spinner("Reading the texts with the frozen encoder"):
+            return cls(sample, rows.features(frozen, mesh), task.linear_problem(rows))
+
+    def started(self, model: Any, learns: Bool[np.ndarray, " examples"]) -> Any:
+        """Return the model with a head that is fitted to these training examples alone."""
+        used, features = learns[self.sample][self.problem.owners], self.features
         if not used.any():
             return model
         if isinstance(model.head, SequenceHead):
@@ -39,8 +65,9 @@ class Probe:
 
 
 def _centring(head: SequenceHead, features: Float[np.ndarray, "items width"]) -> Parameters:
-    """A hidden layer that only centres these features, and scales them."""
-    gain, mean = HIDDEN_DEVIATION / max(float(features.std(0).mean()), 1e-3), features.mean(0)
+    """Return a hidden layer that only centres these features, and scales them."""
+    gain = HIDDEN_DEVIATION / max(float(features.std(0).mean()), 1e-3)
+    mean = features.mean(0)
     layer = {"head.hidden.kernel": gain * np.eye(len(mean)), "head.hidden.bias": -gain * mean}
     if not head.config.hidden_bias:  # Then it takes out the mean's direction.
         along = np.outer(mean, mean) / max(mean @ mean, 1e-12)

@@ -1,7 +1,7 @@
 """Linear models under a task's own loss: the probe that starts a head, and the baselines."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -10,7 +10,6 @@ import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from nlm_jax.data.batching.packing import power_of_two
-from nlm_jax.training.programs import lowered
 
 Features: TypeAlias = Float[np.ndarray, "items features"] | scipy.sparse.csr_matrix
 Targets = Shaped[np.ndarray, "items *classes"]
@@ -20,7 +19,7 @@ BIAS_PENALTY = 0.01
 
 
 def with_round_rows(array: np.ndarray) -> np.ndarray:
-    """Rows of zeros make them a power of two, so that files of like size share a program."""
+    """Add rows of zeros up to a power of two, so that files of like size share a program."""
     more = power_of_two(len(array)) - len(array)
     return np.concatenate([array, np.zeros((more, *array.shape[1:]), array.dtype)])
 
@@ -47,18 +46,9 @@ class LinearProblem:
         self._losses, self.outputs = losses, outputs
         self._targets, self._weights, self.owners = targets, weights, owners
 
-    @cached_property
-    def _program(self) -> Any:
-        def total(outputs: Array, targets: Array, weights: Array) -> Array:
-            return (self._losses(outputs, targets) * weights).sum()
-
-        outputs = np.zeros((len(self._targets), self.outputs), np.float32)
-        like = map(with_round_rows, (outputs, self._targets, self._weights.astype(np.float32)))
-        return lowered(jax.jit(jax.value_and_grad(total)).trace(*like))()
-
     def _loss_and_slopes(self, outputs: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray]:
         arrays = map(with_round_rows, (outputs.astype(np.float32), self._targets, weights))
-        loss, slopes = jax.device_get(self._program(*arrays))
+        loss, slopes = jax.device_get(_total_and_slopes(self._losses, *arrays))
         return loss, slopes[: len(outputs)]
 
     def fit(self, features: Features, used: Bool[np.ndarray, " items"], c: float) -> Linear:
@@ -93,3 +83,10 @@ class LinearProblem:
         best = minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
         kernel, bias = unpacked(best.x)
         return Linear(kernel / length, bias - centre @ kernel / length)
+
+
+@partial(jax.jit, static_argnums=0)
+def _total_and_slopes(
+    losses: Callable[[Array, Array], Array], outputs: Array, targets: Array, weights: Array
+) -> tuple[Float[Array, ""], Float[Array, "items outputs"]]:
+    return jax.value_and_grad(lambda x: (losses(x, targets) * weights).sum())(outputs)

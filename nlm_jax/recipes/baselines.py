@@ -1,14 +1,15 @@
 """What a fine-tuned encoder must beat to be worth its cost: two linear models."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from nlm_jax.data.layouts.examples import Example
-from nlm_jax.tasks.fine_tuning.linear import Features
-from nlm_jax.tasks.fine_tuning.sequence import Sequences
+from nlm_jax.evaluation.calibration import cross_calibrated
+from nlm_jax.evaluation.linear import Features
+from nlm_jax.tasks.per_text import TextRows
 from nlm_jax.tokenizers.scripts import WORD
 
 BASELINE_C = 10.0
@@ -23,34 +24,38 @@ class Trial(NamedTuple):
 
 
 def linear_baselines(
-    train: Sequences,
-    scored: Sequences,
+    task: Any,
+    train: TextRows,
+    scored: TextRows,
     trials: Sequence[Trial],
     frozen: tuple[Float[np.ndarray, "train width"], Float[np.ndarray, "scored width"]] | None,
 ) -> dict[str, dict[str, float]]:
-    """Each one's metrics, with the model's own loss, class weights, rows and calibration."""
+    """Score each linear model, with the model's own loss, class weights, rows and calibration."""
 
     def metrics(features: Sequence[tuple[Features, Features]]) -> dict[str, float]:
-        outputs = np.zeros((len(scored.examples), task.outputs), np.float32)
+        outputs = np.zeros((len(scored.examples), problem.outputs), np.float32)
         for (learnt, asked), (learns, answers) in zip(features, trials, strict=True):
-            outputs[answers] = train.problem.fit(learnt, learns, BASELINE_C)(asked[answers])
-        return scored.metrics(scored.cross_calibrated(outputs * task.scale + task.shift))
+            outputs[answers] = problem.fit(learnt, learns, BASELINE_C)(asked[answers])
+        outputs = cross_calibrated(task.calibration, task.units(outputs), scored.targets)
+        return task.metrics(outputs, scored)
 
-    task = train.task
-    counts = [_word_counts(train, scored, trial) for trial in trials]
+    problem = task.linear_problem(train)
+    counts = [_word_counts(train, scored, trial, problem.outputs) for trial in trials]
     found = {"word_counts": metrics(counts)}
     return found | ({"frozen_encoder": metrics([frozen] * len(trials))} if frozen else {})
 
 
-def _word_counts(train: Sequences, scored: Sequences, trial: Trial) -> tuple[Features, Features]:
-    """The TF-IDF of words and pairs of words."""
+def _word_counts(
+    train: TextRows, scored: TextRows, trial: Trial, outputs: int
+) -> tuple[Features, Features]:
+    """Return the TF-IDF of words and pairs of words."""
     from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
 
     counter = TfidfVectorizer(
         token_pattern=WORD,
         ngram_range=(1, 2),
         sublinear_tf=True,
-        max_features=MOST_WEIGHTS // train.task.outputs,
+        max_features=MOST_WEIGHTS // outputs,
         dtype=np.float32,
     )
     learnt, asked = _whole_texts(train.examples), _whole_texts(scored.examples)

@@ -4,25 +4,26 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
 from nlm_jax import console
 from nlm_jax.config.run import FOLDS
-from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError
-from nlm_jax.tasks.fine_tuning.baselines import BASELINE_C
-from nlm_jax.tasks.fine_tuning.cross_validation import held_out_folds
-from nlm_jax.tasks.fine_tuning.sequence import Sequences
-
-if TYPE_CHECKING:
-    from nlm_jax.tasks.fine_tuning.job import FineTuningJob
+from nlm_jax.evaluation.calibration import cross_calibrated
+from nlm_jax.recipes.adaptive import held_out_folds
+from nlm_jax.recipes.adaptive_data import AdaptiveData, Chosen
+from nlm_jax.recipes.baselines import BASELINE_C
+from nlm_jax.tasks.classify import MultiLabel
+from nlm_jax.tasks.heads import texts_by_name
+from nlm_jax.tasks.task import Prediction
 
 Scores = Float[np.ndarray, "examples classes"]
-# From the rows to learn from and those to judge, to a fine-tuned model's predictions.
-FineTune = Callable[[Sequence[Example], Sequence[Example]], list[dict[str, Any]]]
+# A judge predicts for the examples of each fold, without having learned that fold.
+Judge = Callable[[Sequence[Chosen]], list[list[Prediction]]]
 SURE_MARGIN = 0.5  # by which a suggestion's score is over the label's, to be listed in any case
 
 
@@ -33,41 +34,41 @@ class Audit(NamedTuple):
     baseline: float  # the agreement of a judge that ignores the texts
 
 
-def audit(job: "FineTuningJob", fine_tune: FineTune | None) -> Audit:
-    """Near-copies of a text share a fold, so no judge has learned the row or a copy of it."""
-    data, task, split = job.data, job.task, job.train
-    assert isinstance(split, Sequences)
-    examples, keys = split.examples, data.keys(split.examples)
-    if (learned := data.memory.holds(examples).sum()) or not data.memory.is_complete:
+def audit(data: AdaptiveData, judge: Judge) -> Audit:
+    """Find the suspect rows. Near-copies share a fold, so no judge has learned a row's copy."""
+    task, rows, examples = data.task, data.train, data.train.examples
+    if (learned := data.seen.holds(examples).sum()) or not data.seen.is_complete:
         what = f"has learned {learned:,}" if learned else "may have learned some"
         raise NlmError(
-            f"{job.start.name} {what} of these rows, and would only agree with them.\n"
+            f"{data.spec.name} {what} of these rows, and would only agree with them.\n"
             "Give the encoder that it started from, or leave out --model."
         )
-    if len(folds := held_out_folds(data.train_groups.tolist(), task.strata(examples), FOLDS)) < 2:
+    if len(folds := held_out_folds(task, rows, data.groups, FOLDS)) < 2:
         raise NlmError("All the texts are alike, so none can judge another.\nGive more rows.")
-    scores = _fine_tuned(split, folds, fine_tune) if fine_tune else _probed(job, split, folds)
-    flags = split.targets if task.multi_label else np.eye(task.outputs, dtype=bool)[split.targets]
-    chosen = (
-        scores > 0.5 if task.multi_label else np.eye(task.outputs, dtype=bool)[scores.argmax(1)]
-    )
+    scores = np.zeros((len(examples), len(task.labels)))
+    for fold, predictions in zip(folds, judge(folds), strict=True):
+        scores[fold] = [[p["scores"].get(name, 0) for name in task.labels] for p in predictions]
+    multi_label, one_hot = isinstance(task, MultiLabel), np.eye(len(task.labels), dtype=bool)
+    flags = rows.targets if multi_label else one_hot[rows.targets]
+    chosen = scores > 0.5 if multi_label else one_hot[scores.argmax(1)]
     differs = (chosen != flags).any(1)
     # From 0 for a label that the judge is sure of, to 1 for one that it is sure is wrong.
-    if task.multi_label:
+    if multi_label:
         doubt = np.abs(flags - scores).max(1)
     else:
         doubt = (1 + np.where(flags, 0, scores).max(1) - scores[flags]) / 2
     is_suspect = differs & (
-        _confident_errors(flags, scores, task.multi_label) | (2 * doubt - 1 > SURE_MARGIN)
+        _confident_errors(flags, scores, multi_label) | (2 * doubt - 1 > SURE_MARGIN)
     )
 
-    copies, is_glob = defaultdict(list), len({example.path for example in examples}) > 1
+    is_glob = len({example.path for example in examples}) > 1
+    keys, copies = rows.copy_keys(data.spec.tokenizer, data.max_length), defaultdict(list)
     for number, key in enumerate(keys):
         copies[key].append(number)
 
     def named(row: Bool[np.ndarray, " classes"]) -> Any:
         names = list(compress(task.labels, row))
-        return names if task.multi_label else names[0]
+        return names if multi_label else names[0]
 
     suspects = []
     for number in np.argsort(-doubt, kind="stable").tolist():
@@ -77,7 +78,7 @@ def audit(job: "FineTuningJob", fine_tune: FineTune | None) -> Audit:
             suspects.append(
                 ({"file": example.path} if is_glob else {})
                 | {"line": example.line}
-                | dict(zip(("text", "pair"), example.texts, strict=False))
+                | texts_by_name(example)
                 | {"label": named(flags[number]), "suggested": named(chosen[number])}
                 | {"score": float(doubt[number])}
                 | {"copies": [e.place if is_glob else e.line for e in others[:20]]}
@@ -86,28 +87,21 @@ def audit(job: "FineTuningJob", fine_tune: FineTune | None) -> Audit:
     return Audit(suspects, len(examples), 1 - differs.mean(), commonest)
 
 
-def _probed(job: "FineTuningJob", split: Sequences, folds: Sequence[np.ndarray]) -> Scores:
-    """Linear models of the frozen encoder's vectors, which a few wrong labels hardly move."""
+def probed(
+    data: AdaptiveData, frozen: Any, mesh: Mesh, folds: Sequence[Chosen]
+) -> list[list[Prediction]]:
+    """Judge by linear models of the frozen encoder's vectors, which wrong labels hardly move."""
+    task: Any = data.task
+    rows: Any = data.train
     with console.spinner("Reading the texts with the frozen encoder"):
-        features = job.frozen_features()
-    outputs = np.zeros((len(features), split.task.outputs), np.float32)
+        features = rows.features(frozen, mesh)
+    problem = task.linear_problem(rows)
+    outputs = np.zeros((len(features), problem.outputs), np.float32)
     with console.spinner("Judging each fold by the others"):
         for fold in folds:
-            outputs[fold] = split.problem.fit(features, ~fold, BASELINE_C)(features[fold])
-    return _scores(split, split.predictions(split.cross_calibrated(outputs)))
-
-
-def _fine_tuned(split: Sequences, folds: Sequence[np.ndarray], fine_tune: FineTune) -> Scores:
-    scores = np.zeros((len(split.examples), split.task.outputs))
-    for number, fold in enumerate(folds, start=1):
-        console.say(f"Fine-tuning without fold {number} of {len(folds)}")
-        halves = (list(compress(split.examples, some)) for some in (~fold, fold))
-        scores[fold] = _scores(split, fine_tune(*halves))
-    return scores
-
-
-def _scores(split: Sequences, predictions: Sequence[dict[str, Any]]) -> Scores:
-    return np.array([[p["scores"].get(name, 0) for name in split.task.labels] for p in predictions])
+            outputs[fold] = problem.fit(features, ~fold, BASELINE_C)(features[fold])
+    outputs = cross_calibrated(task.calibration, outputs, rows.targets)
+    return [list(map(task.prediction, outputs[fold])) for fold in folds]
 
 
 def _confident_errors(

@@ -14,7 +14,7 @@ from nlm_jax.data.layouts.examples import Example
 from nlm_jax.files import atomically
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
-from nlm_jax.training.run_folder import RunFolder, run_of
+from nlm_jax.training.run_folder import RunFolder
 
 Digests = UInt64[np.ndarray, " rows"]
 
@@ -25,15 +25,16 @@ def digests(examples: Sequence[Example]) -> Digests:
     return np.frombuffer(b"".join(found), "<u8")
 
 
-class Memory:
+class SeenExamples:
     def __init__(
-        self, start: ModelSpec, fingerprint: str, kept_by_plain: Callable[[float], list[Example]]
+        self, spec: ModelSpec, fingerprint: str, kept_by_plain: Callable[[float], list[Example]]
     ) -> None:
-        """`kept_by_plain` gives the rows that train when the plain recipe holds out a share."""
-        self._digests, self.is_complete = digests([]), True
-        if start.path is None or start.details.get("task") not in ENCODER_HEADS:
+        """Read the record. `kept_by_plain` gives the rows that are left by holding out a share."""
+        self._digests = digests([])
+        self.is_complete = True
+        if spec.path is None or spec.details.get("task") not in ENCODER_HEADS:
             return
-        run, _ = run_of(start.path) or (None, None)
+        run, _ = RunFolder.around(spec.path) or (None, None)
         if run is None:
             self.is_complete = False
         elif run.trained_on.exists():
@@ -54,7 +55,7 @@ class Memory:
 
 
 def _share_held_out(run: RunFolder, fingerprint: str) -> float | None:
-    """A run from before the recipes kept no record. If it read this very file, its split tells."""
+    """Return the share that a run with no record held out, if it read this very file."""
     stored = run.stored_config()
     if not stored or "recipe" in stored.get("train", {"recipe"}):
         return None

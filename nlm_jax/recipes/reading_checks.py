@@ -1,13 +1,15 @@
 """Whether the encoder can read the user's texts: their script, and their length."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub import ModelSpec
-from nlm_jax.tasks.fine_tuning.sequence import Documents, Sequences
-from nlm_jax.tasks.fine_tuning.split import Split
+from nlm_jax.tasks import heads
+from nlm_jax.tasks.head_rows import HeadRows
+from nlm_jax.tasks.heads import HeadData
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 500, 2000
@@ -27,10 +29,15 @@ class Unknown(NamedTuple):
     worst: Example
 
 
-def unknown_characters(start: ModelSpec, examples: Sequence[Example]) -> Unknown:
-    sample = examples[:: 1 + len(examples) // SAMPLED_ROWS]
+def unknown_characters(spec: ModelSpec, rows: HeadRows) -> Unknown:
+    """Measure how much of a sample of the texts is not in the vocabulary."""
+    count, tokenizer = len(rows.examples), spec.tokenizer
+    sampled = rows.subset(np.arange(0, count, 1 + count // SAMPLED_ROWS))
+    sample, lost = sampled.examples, []
+    if not (sampled.truncated.any() or (sampled.encoded.ids == tokenizer.unknown_id).any()):
+        return Unknown(0.0, 0.0, sample[0])
+    # Only the tokens' places in the texts show how many characters each stands for.
     texts = [" ".join(example.texts)[:SAMPLED_CHARACTERS] for example in sample]
-    tokenizer, lost = start.tokenizer, []
     for text, tokens in zip(texts, tokenizer.locate_all((t,) for t in texts), strict=True):
         is_unknown = tokens.ids[tokens.first :][: len(tokens.spans)] == tokenizer.unknown_id
         lost.append("".join(text[begin:end] for begin, end in tokens.spans[is_unknown]))
@@ -40,38 +47,40 @@ def unknown_characters(start: ModelSpec, examples: Sequence[Example]) -> Unknown
     return Unknown(sum(map(len, lost)) / total, sum(foreign) / total, worst)
 
 
-def other_model(start: ModelSpec) -> str:
-    if start.name == MULTILINGUAL:
+def other_model(spec: ModelSpec) -> str:
+    if spec.name == MULTILINGUAL:
         return "Give a --model that was trained on this language"
     return f"Add --model {MULTILINGUAL}, which reads some hundred languages"
 
 
-def check_readable(start: ModelSpec, unknown: Unknown) -> None:
-    if start.is_trained and unknown.beyond_ascii > UNREADABLE:
+def check_readable(spec: ModelSpec, unknown: Unknown) -> None:
+    if spec.is_trained and unknown.beyond_ascii > UNREADABLE:
         raise NlmError(
-            f"{start.name} cannot read these texts: {unknown.share:.0%} of their characters are "
+            f"{spec.name} cannot read these texts: {unknown.share:.0%} of their characters are "
             f"not in its vocabulary, as in {unknown.worst.place}: "
-            f"{excerpt(unknown.worst.texts[-1], 40)}.\n{other_model(start)}."
+            f"{excerpt(unknown.worst.texts[-1], 40)}.\n{other_model(spec)}."
         )
 
 
-def warnings(start: ModelSpec, unknown: Unknown, train: Split, length: int) -> list[str]:
+def warnings(data: HeadData, unknown: Unknown) -> list[str]:
     found = []
     if unknown.share >= NOTABLE:
+        remedy = f" {other_model(data.spec)}." if data.spec.is_trained else ""
         found.append(
             f"About {unknown.share:.0%} of the texts' characters are not in the vocabulary, so "
-            "the model cannot see them." + f" {other_model(start)}." * start.is_trained
+            f"the model cannot see them.{remedy}"
         )
-    if (cut := train.truncated.mean()) >= NOTABLE:
-        remedy = f" {READ_THE_END}" if could_keep_the_end(start, train) else ""
+    if (cut := data.train.truncated.mean()) >= NOTABLE:
+        remedy = f" {READ_THE_END}" if could_keep_the_end(data) else ""
         found.append(
-            f"{cut:.0%} of the texts are cut at {length} tokens, and the model never sees the rest."
-            + remedy
+            f"{cut:.0%} of the texts are cut at {data.max_length} tokens, and the model never sees "
+            f"the rest.{remedy}"
         )
     return found
 
 
-def could_keep_the_end(start: ModelSpec, split: Split) -> bool:
-    could = isinstance(split, Sequences) and not isinstance(split, Documents)
-    could = could and start.tokenizer.truncation_side == "right"
-    return could and bool(split.truncated.mean() >= NOTABLE)
+def could_keep_the_end(data: HeadData) -> bool:
+    """Say whether many texts lose their ends, in a task that could cut their starts instead."""
+    could = heads.has_one_target(data.task) and not data.in_windows
+    could = could and data.spec.tokenizer.truncation_side == "right"
+    return could and bool(data.train.truncated.mean() >= NOTABLE)

@@ -4,16 +4,16 @@ import math
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from nlm_jax.config.run import FOLDS, RunConfig
 from nlm_jax.evaluation import abstaining
 from nlm_jax.evaluation.intervals import Intervals, for_more_rows, intervals
 from nlm_jax.evaluation.metrics import selection_score
-from nlm_jax.tasks.base.job import EvalResults
-from nlm_jax.tasks.fine_tuning import reading_checks
-from nlm_jax.tasks.fine_tuning.data import FineTuningData
-from nlm_jax.tasks.fine_tuning.split import Split
+from nlm_jax.recipes import reading_checks
+from nlm_jax.recipes.adaptive_data import AdaptiveData, class_sizes
+from nlm_jax.tasks import heads
+from nlm_jax.tasks.head_rows import HeadRows, Outputs
+from nlm_jax.tasks.task import EvalResults, Metrics
 
 SOME = 0.2  # of the scored rows
 TOO_FEW = (
@@ -27,37 +27,41 @@ RIVALS = {
 }
 
 
-def findings(
+def results(
     config: RunConfig,
-    data: FineTuningData,
-    scored: Split,
-    outputs: Float[np.ndarray, "some outputs"],
-    baselines: dict[str, dict[str, float]],
+    data: AdaptiveData,
+    scored: HeadRows,
+    outputs: Outputs,
+    baselines: dict[str, Metrics],
 ) -> EvalResults:
-    distinct = len(np.unique(data.groups(scored.examples, slice(None))))
-    ranges = intervals(scored.scorer(outputs), len(scored.examples), distinct)
-    if not data.held_out.examples:
+    """Gather the scores with their intervals and baselines, the mistakes, and any warnings."""
+    task: Any = data.task
+    scorer, rows = task.scorer(outputs, scored), len(scored.examples)
+    ranges = intervals(scorer, rows, data.distinct)
+    if not data.held_out:
         ranges = for_more_rows(ranges, 1 - 1 / FOLDS)
-    headline = _headline(config, data, scored, outputs, ranges)
+    headline = _headline(config, data, scorer(np.arange(rows)), rows, ranges)
     results: dict[str, Any] = {"headline": headline, "intervals": ranges}
-    if not data.held_out.examples and (data.class_sizes(scored.examples) <= FOLDS).mean() > SOME:
-        results = {"no_headline": TOO_FEW}
-    results |= scored.metrics(outputs)
-    if decisions := scored.decisions(outputs):
+    if not data.held_out:
+        sizes = class_sizes(task, data.train.examples, data.groups)[np.any(data.folds, axis=0)]
+        if (sizes <= FOLDS).mean() > SOME:
+            results = {"no_headline": TOO_FEW}
+    results |= task.metrics(outputs, scored)
+    if decisions := task.decisions(outputs, scored.targets):
         results["calibration_error"] = decisions.calibration_error()
-    if not data.held_out.examples and data.task.baseline_reads_texts:
+    if not data.held_out and task.traits.guess_reads_texts:
         results["baseline"] = _cross_validated_baseline(data)
     else:
-        results["baseline"] = scored.baseline(data.train)
+        results["baseline"] = task.baseline(scored, data.train)
     if baselines:
         results["baselines"] = baselines
-    metric, lower = headline["metric"], data.task.lower_is_better
+    metric, lower = headline["metric"], task.lower_is_better
     warnings = [
         _lost_to(name, theirs[metric], headline, _remedy(name, config, data))
         for name, theirs in baselines.items()
         if selection_score(metric, theirs, lower) > selection_score(metric, results, lower)
     ]
-    details = scored.mistakes(outputs) | {"baseline": data.task.guess}
+    details = task.mistakes(outputs, scored) | {"baseline": task.traits.guess}
     if decisions:
         by_row = decisions.by_row(len(outputs))
         details |= {"decisions": decisions, "decisions_by_row": by_row}
@@ -66,22 +70,20 @@ def findings(
 
 
 def _headline(
-    config: RunConfig, data: FineTuningData, scored: Split, outputs: np.ndarray, ranges: Intervals
+    config: RunConfig, data: AdaptiveData, scores: Metrics, rows: int, ranges: Intervals
 ) -> dict[str, Any]:
-    scorer, rows = scored.scorer(outputs), len(scored.examples)
-    scores = scorer(np.arange(rows))
     metric = str(config.train.metric) if config.train.metric in scores else next(iter(scores))
     low, high = ranges[metric]
     basis = _basis(config, data, rows)
-    if not data.memory.is_complete:
+    if not data.seen.is_complete:
         basis += " If the starting model was fine-tuned on those rows, the score is too high."
     found = {"metric": metric, "value": scores[metric], "low": low, "high": high}
     return found | {"rows": rows, "basis": basis}
 
 
-def _basis(config: RunConfig, data: FineTuningData, rows: int) -> str:
-    """What the headline rests on, and anything that flatters it."""
-    if not data.held_out.examples:
+def _basis(config: RunConfig, data: AdaptiveData, rows: int) -> str:
+    """Say what the headline rests on, and anything that flatters it."""
+    if not data.held_out:
         return (
             f"It is cross-validated on {rows:,} rows ({len(data.folds)} of {FOLDS} folds), each "
             "judged by a model that was trained without it. The saved model learned from every "
@@ -94,15 +96,20 @@ def _basis(config: RunConfig, data: FineTuningData, rows: int) -> str:
         basis += ". They also chose the checkpoint, so fresh rows may score lower."
     else:
         basis += ", which had no part in choosing the model."
-    if config.data.eval and data.task.is_calibrated_on_rows and not (data.is_plain or data.folds):
+    # Only the calibration of a text's classes can change a prediction.
+    can_change = data.task.has_classes and heads.has_one_target(data.task)
+    if config.data.eval and can_change and not (data.is_plain or data.folds):
         basis += " They did set the two numbers of its calibration."
     if copies := len(data.seen_in_both):
         basis += f" But {copies:,} of them repeat a training text, which flatters the score."
     return basis
 
 
-def _cross_validated_baseline(data: FineTuningData) -> dict[str, float]:
-    found = [data.fold(n).baseline(data.without_fold(n)) for n in range(len(data.folds))]
+def _cross_validated_baseline(data: AdaptiveData) -> dict[str, float]:
+    def rows(chosen: np.ndarray) -> HeadRows:
+        return data.train.subset(np.flatnonzero(chosen))
+
+    found = [data.task.baseline(rows(fold), rows(~fold)) for fold in data.folds]
     return {name: float(np.mean([one[name] for one in found])) for name in found[0]}
 
 
@@ -118,15 +125,15 @@ def _lost_to(name: str, theirs: float, headline: dict[str, Any], remedy: str) ->
     return f"{lost}. {remedy} Other settings need a new --out."
 
 
-def _remedy(baseline: str, config: RunConfig, data: FineTuningData) -> str:
+def _remedy(baseline: str, config: RunConfig, data: AdaptiveData) -> str:
     if baseline == "frozen_encoder" and config.train.freeze:
         return "To leave the head closer to that model, add --set optim.lr=1e-5."
     if baseline == "frozen_encoder":
         return "To train the head alone, add --set train.freeze=true; or label more rows."
-    if reading_checks.could_keep_the_end(data.start, data.train):
+    if reading_checks.could_keep_the_end(data):
         return f"That model reads the whole of each text. {reading_checks.READ_THE_END}"
     if data.unknown.beyond_ascii >= reading_checks.NOTABLE:
-        return f"{reading_checks.other_model(data.start)}."
+        return f"{reading_checks.other_model(data.spec)}."
     longer = f"train.epochs={math.ceil(2 * epochs)}" if (epochs := config.train.epochs) else None
     return (
         "Particular words may decide these labels, and the encoder needs longer to learn them. "

@@ -1,0 +1,540 @@
+"""The adaptive recipe: read and split, probe, fit, cross-validate, calibrate, and score.
+
+A small file gives up none of its rows. The model that is kept learns from all of them. The same
+recipe is then run without one fold, and that model's outputs on the fold give the score and the
+calibration. With `train.recipe=plain` there is no probe, calibration or linear baseline.
+"""
+
+import math
+import signal
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple, cast
+from zipfile import BadZipFile
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from nlm_jax import console
+from nlm_jax.config.run import EVAL_SHARE, FOLDS, RunConfig
+from nlm_jax.config.settings import apply, as_settings
+from nlm_jax.config.stored import ResumeState
+from nlm_jax.data.languages import foreign_language
+from nlm_jax.data.layouts.examples import Dataset, Example
+from nlm_jax.data.near_copies import grouped
+from nlm_jax.data.split import stratified_folds, stratified_split
+from nlm_jax.errors import Diverged, Interrupted, NlmError, listing
+from nlm_jax.evaluation.calibration import cross_calibrated, rescaled
+from nlm_jax.files import atomically
+from nlm_jax.hub import ModelSpec
+from nlm_jax.models.cost import training_flops
+from nlm_jax.planning.resolved import ResolvedRun
+from nlm_jax.recipes import plain, reading_checks, verdict
+from nlm_jax.recipes.adaptive_data import AdaptiveData, Chosen, Groups, class_sizes, notes
+from nlm_jax.recipes.baselines import Trial, linear_baselines
+from nlm_jax.recipes.fold_models import FoldModels, can_explain, explained_mistakes
+from nlm_jax.recipes.probing import Probe, sample_of
+from nlm_jax.recipes.seen_examples import SeenExamples
+from nlm_jax.runtime import hosts
+from nlm_jax.tasks import heads
+from nlm_jax.tasks.base_model import base_model
+from nlm_jax.tasks.batches import PackedBatches
+from nlm_jax.tasks.classify import Classify, MultiLabel
+from nlm_jax.tasks.classify.labels import refuse_lists
+from nlm_jax.tasks.head_rows import HeadRows, Indices, Outputs, picked
+from nlm_jax.tasks.heads import ABSENT, ENOUGH_ROWS, SMALL_FILE, HeadTask
+from nlm_jax.tasks.regress import Regress
+from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, announced
+from nlm_jax.training.fit import fit
+from nlm_jax.training.interface import Tracker, Work
+from nlm_jax.training.run import Run
+
+WINDOW_LENGTH = 128  # Short windows cost less, and give a small file more steps.
+MOST_RELATIONS = 3  # Entailment has three. A pair with more classes is two fields of one record.
+TOKENS_FOR_FOLDS = 60_000  # in an epoch of all the folds together, so long texts run fewer
+WHOLE = slice(None)  # of an example's texts
+OF_THE_MAIN_RUN = ("keep_best", "patience", "branch", "keep_every", "profile")  # train settings
+
+
+# Read and split.
+
+
+def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
+    """Read, tokenise and divide the rows. They are checked before a model is downloaded."""
+    options, near = config.data, resume.joins_near_copies
+    dataset: Dataset = announced(task.read(options.train or "", options))
+    other: Dataset | None = None
+    if options.eval is not None:
+        other = announced(task.read(options.eval, replace(options, group=None), dataset.columns))
+    if dataset.multi_label:
+        task = MultiLabel()
+    elif other:
+        refuse_lists(other)
+
+    asked = _with_encoder(config, dataset.examples, resume)
+    task, config, settings, is_held_out = _settled(task, asked, dataset, other, near)
+    texts = (text for e in compress(dataset.examples, ~is_held_out) for text in e.texts)
+    spec = base_model(task, config, texts, "both", resume)
+    if config.code.module is None and not spec.config.head(task.name, 1).output_bias:
+        asked = _without_bias(asked, spec)
+        task, config, settings, is_held_out = _settled(task, asked, dataset, other, near)
+        task = task.without_bias() if isinstance(task, Regress) else task
+        settings["train.recipe"] = "plain"
+    is_plain = config.train.recipe == "plain"
+    fingerprints = {
+        "data.train": dataset.fingerprint(),
+        "data.eval": other.fingerprint() if other else None,
+        "model.name": spec.fingerprint(),
+    }
+
+    # A trained head goes on if it is for the same task and the same labels.
+    trained_for = spec.own_task or spec.config.task, spec.config.multi_label
+    is_same = trained_for == (config.code.names()["task"] or task.name, dataset.multi_label)
+    continued = task.continuing(spec.config.labels) if is_same else None
+    task = continued or task
+    if continued and options.windows is None and spec.details.get("windows"):
+        settings["data.windows"] = True
+        config = apply(config, settings)
+
+    # Each file is tokenised here, and every later set of rows is a subset.
+    usual = WINDOW_LENGTH if config.data.windows else task.traits.usual_length
+    positions = spec.network.max_positions
+    max_length = options.max_length or min(positions, usual or positions)
+    if options.truncation_side:
+        spec = replace(spec, tokenizer=spec.tokenizer.truncating(options.truncation_side))
+    if spec.is_trained and resume.adapts_tokenizer and not config.code.tokenizer:
+        rows, spec = task.encode_adapting(dataset.examples, spec, max_length, config)
+    else:
+        rows = task.encode(dataset.examples, spec, max_length, config)
+    rows, held_out = _divided(rows, is_held_out)
+    if other:
+        held_out = task.encode(other.examples, spec, max_length, config)
+    unknown = reading_checks.unknown_characters(spec, rows)
+    if not is_plain:
+        reading_checks.check_readable(spec, unknown)
+    if config.code.module is not None:
+        _check_outputs(config.code.module, task, rows)
+
+    # Copies stay on one side of a split, and what the base model has learned is never scored on.
+    def kept_by_plain(share: float) -> list[Example]:
+        return list(compress(dataset.examples, ~_plain_split(task, dataset, share, near=False)))
+
+    seen = SeenExamples(spec, str(fingerprints["data.train"]), kept_by_plain)
+    is_learned, keys = seen.holds(rows.examples), rows.copy_keys(spec.tokenizer, max_length)
+    if held_out and config.train.folds == 0 and (is_plain or not is_learned.any()):
+        file_groups = np.arange(len(keys))  # Nothing is left to split.
+    else:
+        file_groups = _groups(rows.examples, keys, task.traits.kept_together, near)
+    is_fresh = ~(np.isin(file_groups, file_groups[is_learned]) if near else is_learned)
+    if not (is_plain or is_fresh.all()):  # The splits rest on it, so it must not change.
+        fingerprints["model.name"] = f"{fingerprints['model.name']}-{is_fresh.sum()}"
+
+    is_held_out = np.zeros(len(keys), bool)
+    if (share := config.data.held_out_share) and not is_plain:
+        strata = task.strata(rows.examples)
+        is_held_out = stratified_split(file_groups.tolist(), strata, share) & is_fresh
+        rows, held_out = _divided(rows, is_held_out)
+    groups, is_fresh = file_groups[~is_held_out], is_fresh[~is_held_out]
+
+    if (count := config.train.folds) is None:
+        count = settings["train.folds"] = _usual_folds(task, rows, is_fresh)
+    # No fold could learn a class that only its own rows have.
+    are_lone = bool((class_sizes(task, rows.examples, groups) == 1).all())
+    has_only_lone_classes = are_lone and not resume.scores_lone_classes
+    every_fold = [] if has_only_lone_classes else held_out_folds(task, rows, groups, count)
+    folds = [fold & is_fresh for fold in every_fold if (fold & is_fresh).any()]
+    # These weights distort the probabilities, unless there are rows to calibrate them on.
+    if settings.get("train.class_weights") == "rare" and not (folds or held_out):
+        settings["train.class_weights"] = "none"
+        task = replace(task, class_weights=None)
+        rows = task.weighed(rows)
+
+    if held_out and not is_held_out.any():
+        their_keys = held_out.copy_keys(spec.tokenizer, max_length)
+        is_copy, distinct = _compared(rows, held_out, keys + their_keys, config, near)
+    else:  # The rows to score on are whole groups of this file.
+        scored = np.flatnonzero(is_held_out if held_out else sum(folds, np.zeros(len(groups))))
+        is_copy = np.zeros(is_held_out.sum(), bool)
+        distinct = len(np.unique(file_groups[scored]))
+        if task.traits.kept_together != WHOLE:  # Two questions on one context are both evidence.
+            examples = held_out.examples if held_out else picked(rows.examples, scored)
+            distinct = len(np.unique(_groups(examples, picked(keys, scored), WHOLE, near)))
+    tested = held_out.examples if held_out else []
+
+    has_new_head = spec.is_trained and not continued
+    # Frozen vectors do not hold how two texts relate, so a probe of that would fit noise.
+    is_relation = len(dataset.columns.text) > 1 and heads.output_count(task) <= MOST_RELATIONS
+    probes = has_new_head and task.traits.probe_tokens > 0 and not (is_relation or is_plain)
+    if config.code.module is None:
+        spec = _with_head(spec, task, config, bool(continued), probes)
+    tokens = float(rows.sizes.mean())
+    data = AdaptiveData(
+        task=task,
+        spec=spec,
+        max_length=max_length,
+        train=rows,
+        held_out=held_out,
+        metric_names=task.metric_names,
+        work=Work(tokens, training_flops(spec.network, tokens, with_logits=0)),
+        fingerprints=fingerprints,
+        details=_details(dataset, max_length, config),
+        notes=(),
+        settings=settings,
+        without_folds=[np.flatnonzero(~fold[rows.owners]) for fold in folds],
+        rereads_weights=bool(folds) or not is_plain,
+        is_plain=is_plain,
+        probes=probes,
+        in_windows=bool(config.data.windows),
+        folds=folds,
+        groups=groups,
+        distinct=distinct,
+        seen_in_both=list(compress(tested, is_copy | seen.holds(tested))),
+        seen=seen,
+        continues=bool(continued),
+        has_only_lone_classes=has_only_lone_classes,
+        unknown=unknown,
+    )
+    warnings = reading_checks.warnings(data, unknown)
+    return replace(data, notes=notes(data, file_groups, config), warnings=warnings)
+
+
+def _with_encoder(config: RunConfig, examples: Sequence[Example], resume: ResumeState) -> RunConfig:
+    """Choose a multilingual encoder where the default cannot read. A resumed run keeps its own."""
+    if config.model.name or config.code.network or config.code.module is not None:
+        return config
+    if stored := resume.stored:
+        is_chosen = stored["model"]["name"] == reading_checks.MULTILINGUAL
+        is_chosen &= "model.name" in stored["automatic"]
+    elif is_chosen := bool(language := foreign_language([" ".join(e.texts) for e in examples])):
+        console.say(
+            f"Many texts are not in English, but in a language with the code {language!r}. So the "
+            f"encoder is {reading_checks.MULTILINGUAL}. To choose another, give --model."
+        )
+    return apply(config, {"model.name": reading_checks.MULTILINGUAL}) if is_chosen else config
+
+
+def _settled(
+    task: Any, asked: RunConfig, dataset: Dataset, other: Dataset | None, near: bool
+) -> tuple[Any, RunConfig, dict[str, Any], Chosen]:
+    """Settle what needs no model: the labels, the recipe's settings, and a plain run's split."""
+    settings = _usual_settings(task, asked, dataset.rows, other.rows if other else 0)
+    config = apply(asked, settings)
+    # The plain recipe holds rows out before a preset's tokenizer is trained on the rest.
+    share = config.data.held_out_share if config.train.recipe == "plain" else 0
+    is_held_out = _plain_split(task, dataset, share, near)
+    # A label of several is not held out by itself, so the head knows the whole file's.
+    known = list(compress(dataset.examples, ~is_held_out | dataset.multi_label))
+    task = task.from_examples(dataset.source, known, config.train)
+    task.check(other.examples if other else list(compress(dataset.examples, is_held_out)))
+    if config.code.module is not None and isinstance(task, Regress):
+        task = Regress()  # A scale could not be folded into a last layer that we do not know.
+    return task, config, settings, is_held_out
+
+
+def _usual_settings(task: HeadTask, config: RunConfig, rows: int, eval_rows: int) -> dict[str, Any]:
+    """Choose the automatic settings that say how the rows are used."""
+    data, train, has_module = config.data, config.train, config.code.module is not None
+    if has_module and (train.recipe == "adaptive" or train.folds):
+        setting = "train.folds" if train.folds else "train.recipe"
+        raise NlmError(
+            f"A module of your own is trained once, by the plain recipe.\nLeave out {setting}."
+        )
+    is_plain = has_module or train.recipe == "plain"
+    # These settings are about evaluating during training, which needs rows that are held out.
+    watches = train.eval_every or train.patience or train.keep_best
+    is_free = data.eval is not None or (data.eval_share is None and not watches)
+    is_small = rows < SMALL_FILE and eval_rows < ENOUGH_ROWS
+    folds = train.folds is None and not is_plain and is_free and is_small
+    usual = {
+        "train.recipe": "plain" if is_plain else "adaptive",
+        "data.eval_share": 0 if folds or train.folds else EVAL_SHARE,
+        "train.folds": None if folds else 0,
+        "train.keep_best": bool(is_plain or train.metric or train.patience),
+        "train.class_weights": "rare" if isinstance(task, Classify) and not is_plain else "none",
+    }
+    stated = as_settings(config)
+    return {key: value for key, value in usual.items() if stated[key] is None}
+
+
+def _without_bias(config: RunConfig, spec: ModelSpec) -> RunConfig:
+    """Take the plain recipe, since a probe and a calibration need the head's bias."""
+    if config.train.recipe == "adaptive":
+        raise NlmError(
+            f"The head of {spec.name} has no bias, which the adaptive recipe needs.\n"
+            "Leave out train.recipe."
+        )
+    return apply(config, {"train.recipe": "plain"})
+
+
+def _check_outputs(module: Any, task: HeadTask, rows: HeadRows) -> None:
+    """Refuse a user's module whose outputs do not fit the labels."""
+    inputs = rows.fill(np.zeros((1, 1), int), int(rows.sizes[0]))["inputs"]
+    outputs = jax.eval_shape(lambda: nnx.clone(module)(**inputs))
+    count, kind = heads.output_count(task), type(module).__name__
+    if outputs.shape[-1] != count:
+        reason = f"the task needs {count}"
+        if task.has_classes:
+            reason = f"the data has {count} labels: {listing(task.labels)}"
+        raise NlmError(
+            f"{kind} has {outputs.shape[-1]} output(s), but {reason}.\n"
+            f"Build it with {count} output(s)."
+        )
+
+
+def _plain_split(task: HeadTask, dataset: Dataset, share: float, near: bool) -> Chosen:
+    """Choose rows to hold out by their texts as they are written, which needs no tokenizer."""
+    examples = dataset.examples
+    if not share:
+        return np.zeros(len(examples), bool)
+    groups = _groups(examples, [e.texts for e in examples], task.traits.kept_together, near)
+    return stratified_split(groups.tolist(), task.strata(examples), share)
+
+
+def _divided(rows: HeadRows, is_held_out: Chosen) -> tuple[HeadRows, HeadRows | None]:
+    if not is_held_out.any():
+        return rows, None
+    return rows.subset(np.flatnonzero(~is_held_out)), rows.subset(np.flatnonzero(is_held_out))
+
+
+def _groups(
+    examples: Sequence[Example], keys: Sequence[tuple[Hashable, ...]], part: slice, near: bool
+) -> Groups:
+    """Group copies of a `part` of the texts. The file's own groups replace the near-copies."""
+    names = [example.group for example in examples]
+    texts = ["\n".join(e.texts[part]) for e in examples] if near and not any(names) else None
+    return np.array(grouped([key[part] for key in keys], texts, names), int)
+
+
+def _compared(
+    rows: HeadRows, held_out: HeadRows, keys: Sequence[Any], config: RunConfig, near: bool
+) -> tuple[Chosen, int]:
+    """Mark the held-out examples that repeat a training one, and count the distinct ones."""
+    first, is_file = len(rows.examples), config.data.eval is not None
+    groups = _groups([*rows.examples, *held_out.examples], keys, WHOLE, near and is_file)[first:]
+    is_copy = groups < first
+    if near and (config.data.group or not is_file):  # Those groups have no near-copies.
+        groups = _groups(held_out.examples, keys[first:], WHOLE, near)
+    return is_copy, len(np.unique(groups))
+
+
+def _usual_folds(task: HeadTask, rows: HeadRows, is_fresh: Chosen) -> int:
+    """Choose how many folds to run. Each costs most of a training run."""
+    evidence = task.evidence(rows.examples) if isinstance(task, Classify) else len(is_fresh)
+    needed = math.ceil(ENOUGH_ROWS * FOLDS / max(round(evidence * is_fresh.mean()), 1))
+    return max(1, min(FOLDS, needed, TOKENS_FOR_FOLDS // int(rows.sizes.sum())))
+
+
+def held_out_folds(task: HeadTask, rows: HeadRows, groups: Groups, count: int) -> list[Chosen]:
+    """Mark the examples of each fold. A file of very few distinct texts has fewer folds."""
+    if not count:
+        return []
+    fold_of = stratified_folds(groups.tolist(), task.strata(rows.examples), FOLDS)
+    folds = (fold_of == number for number in range(count))
+    return [fold for fold in folds if fold.any() and not fold.all()]
+
+
+def _with_head(
+    spec: ModelSpec, task: HeadTask, config: RunConfig, continues: bool, probes: bool
+) -> ModelSpec:
+    """Say which layers of the head are new, and how it pools and drops out."""
+    new_layers = spec.missing_hidden_layer(task.name)
+    if spec.is_trained and not continues:
+        new_layers.append("head.output")
+    # Pooling by the mean takes a further block, for which a LoRA adapter has no place.
+    can_pool = spec.config.can_pool_by_mean and not config.train.lora_rank
+    by_block = probes and can_pool and heads.has_one_target(task)
+    by_block = by_block or (continues and spec.config.has_pooling_layer)
+    options = {"dropout": config.model.dropout, "by_block": by_block}
+    return replace(spec, new_layers=tuple(new_layers), head_options=options)
+
+
+def _details(dataset: Dataset, max_length: int, config: RunConfig) -> dict[str, Any]:
+    """Return what the saved model remembers of how its file was read."""
+    text, label = dataset.columns.text, dataset.columns.label
+    remembered = (*(key for keys in heads.REMEMBERED for key in keys), "windows")
+    stated = {key: value for key in remembered if (value := getattr(config.data, key))}
+    return {"text": text, "label": label, "max_length": max_length} | stated
+
+
+# Probe, fit, cross-validate, and calibrate.
+
+
+class Scored(NamedTuple):
+    """Rows that a model was not trained on, with its outputs."""
+
+    rows: HeadRows
+    outputs: Outputs
+
+
+def train(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> plain.Trained:
+    """Train the model and its folds, and return it with its calibration folded in."""
+    data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
+    task = data.task
+
+    module = plan.module()
+    probe = Probe.of(data, module, plan.config, mesh) if data.probes else None
+    module = _started(data, module, probe, np.ones(len(data.train.examples), bool))
+
+    run.store_config()
+    if hosts.is_first():
+        data.seen.save_with(data.train.examples, run.trained_on)
+    run.publish()
+    compiled: dict[Any, Any] = {}  # The folds share the run's steps.
+    module = plain.fitted(plan, module, run, trackers, compiled)
+
+    folded, fold_models = None, FoldModels()
+    if data.folds:
+        outputs_of = partial(_fold_outputs, plan, probe, compiled, fold_models)
+        rows = data.train.subset(np.concatenate(list(map(np.flatnonzero, data.folds))))
+        folded = Scored(rows, _joined(_resumably(run, len(data.folds), outputs_of)))
+
+    if not data.is_plain and (folded or data.held_out):
+        rows, outputs = folded or _scored_on(data.held_out, rescaled(module, *task.units), mesh)
+        module = rescaled(module, *task.calibration(outputs, rows.targets))
+    if folded:
+        folded = folded if data.is_plain else _as_calibrated(task, folded)
+        run.log_evaluation(task.metrics(folded.outputs, folded.rows))
+    return plain.Trained(module, partial(_results, plan, probe, folded, fold_models))
+
+
+def _started(data: AdaptiveData, module: Any, probe: Probe | None, learns: Chosen) -> Any:
+    """Return the module that a run on these training examples starts from."""
+    if probe:
+        return probe.started(module, learns)
+    scale, shift = data.task.units
+    return rescaled(module, 1 / scale, -shift / scale) if data.continues else module
+
+
+def _scored_on(rows: HeadRows | None, module: Any, mesh: Mesh) -> Scored:
+    assert rows
+    return Scored(rows, rows.outputs(module, mesh))
+
+
+def _fold_outputs(
+    plan: ResolvedRun, probe: Probe | None, compiled: dict, kept: FoldModels, number: int
+) -> Outputs:
+    """Train without a fold, and return that model's outputs on the fold."""
+    data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
+    console.say(f"Cross-validating: fold {number + 1} of {len(data.folds)}")
+    module = _started(data, plan.module(), probe, ~data.folds[number])
+    batches, steps = cast(PackedBatches, plan.batches).without_fold(number)
+    options = plan.fit_options(module)
+    settings = options["settings"]
+    for name in OF_THE_MAIN_RUN:
+        settings.pop(f"train.{name}", None)
+    # A fold goes through the whole run's schedule of learning rates, a little faster.
+    settings.setdefault("optim.schedule_steps", plan.steps)
+    diverged = Diverged(
+        f"The loss is not finite in fold {number + 1}.\n"
+        "Start again in a new --out with a lower optim.lr."
+    )
+    try:
+        with console.spinner(f"Training for {steps:,} steps without it"), console.quietly():
+            module = fit(module, plan.loss, batches, steps=steps, cache=compiled, **options)
+    except Interrupted as stop:
+        cause = signal.Signals(stop.exit_code - 128)
+        raise Interrupted(
+            f"Stopped by {cause.name} while cross-validating. The model and the finished folds "
+            "are saved.\nRun the same command to resume.",
+            cause,
+        ) from None
+    except Diverged:
+        raise diverged from None
+    fold = data.train.subset(np.flatnonzero(data.folds[number]))
+    outputs = fold.outputs(rescaled(module, *data.task.units), mesh)
+    if not np.isfinite(outputs).all():
+        raise diverged
+    if can_explain(data.task, module) and not data.held_out:
+        kept[number] = module
+    return outputs
+
+
+def _resumably(run: Run, count: int, outputs_of: Callable[[int], Outputs]) -> list[Outputs]:
+    """Return each fold's outputs, which the folder keeps so that a resumed run repeats none."""
+    finished, path = [], run.folds
+    # If the file is missing or damaged, the folds run again.
+    with suppress(FileNotFoundError, EOFError, ValueError, BadZipFile), np.load(path) as stored:
+        finished = [stored[name] for name in stored.files]
+    for number in range(len(finished), count):
+        finished.append(outputs_of(number))
+        if hosts.is_first():
+            with atomically(path) as draft, draft.open("wb") as file:
+                np.savez(file, *finished)
+            run.publish()
+    return finished
+
+
+def _joined(parts: Sequence[Outputs]) -> Outputs:
+    """Join the folds' outputs, of which some may have fewer choices than others."""
+    most = max(part.shape[1] for part in parts)
+    return np.concatenate(
+        [np.pad(p, ((0, 0), (0, most - p.shape[1])), constant_values=ABSENT) for p in parts]
+    )
+
+
+def _as_calibrated(task: HeadTask, scored: Scored) -> Scored:
+    """Calibrate the outputs, such that no example's label has changed its own prediction."""
+    rows, outputs = scored
+    if heads.has_one_target(task):
+        return Scored(rows, cross_calibrated(task.calibration, outputs, rows.targets))
+    return Scored(rows, task.calibration(outputs, rows.targets)(outputs))  # It only scales them.
+
+
+# Score.
+
+
+def _results(
+    plan: ResolvedRun,
+    probe: Probe | None,
+    folded: Scored | None,
+    fold_models: FoldModels,
+    saved: LoadedModel,
+) -> EvalResults:
+    """Score the saved model on the held-out rows, or else report the folds' scores."""
+    data, config = cast(AdaptiveData, plan.data), plan.config
+    if data.held_out:
+        scored = _scored_on(data.held_out, saved.module, saved.mesh)
+        fold_of = None
+        # An evaluation file gets the very scores that `nlm eval` gives for it.
+        if not (data.is_plain or config.data.eval or data.folds):
+            scored = _as_calibrated(data.task, scored)
+    elif folded:
+        scored = folded
+        fold_of = np.repeat(range(len(data.folds)), [fold.sum() for fold in data.folds])
+    else:
+        return EvalResults({}, {})
+
+    baselines = {}
+    if heads.has_one_target(data.task) and not data.is_plain:
+        baselines = _baselines(plan, probe, scored.rows, fold_of)
+    found = verdict.results(config, data, *scored, baselines)
+    if can_explain(data.task, saved.module):
+        wrong = [example for example, *_ in found.for_report.get("mistakes", ())]
+        found.for_report["explained"] = partial(
+            explained_mistakes, data, *scored, wrong, saved, fold_of, fold_models
+        )
+    return found
+
+
+def _baselines(
+    plan: ResolvedRun, probe: Probe | None, scored: Any, fold_of: Indices | None
+) -> dict[str, Metrics]:
+    """Score linear models of word counts and of the frozen encoder, on the model's own splits."""
+    data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
+    sample, rows = sample_of(data, plan.config)
+    if fold_of is None:
+        trials = [Trial(np.ones(len(sample), bool), np.ones(len(scored.examples), bool))]
+    else:
+        trials = [Trial(~fold[sample], fold_of == n) for n, fold in enumerate(data.folds)]
+    features = None
+    if data.spec.is_trained:
+        frozen = plan.module()
+        probe = probe or Probe.of(data, frozen, plan.config, mesh)
+        features = probe.features, scored.features(frozen, mesh)
+    with console.spinner("Fitting the baselines"):
+        return linear_baselines(data.task, rows, scored, trials, features)

@@ -1,0 +1,92 @@
+"""The adaptive recipe's record of a run's rows, and the notes that describe it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from nlm_jax.config.run import FOLDS, RunConfig
+from nlm_jax.data.layouts.examples import Example
+from nlm_jax.errors import excerpt
+from nlm_jax.recipes.reading_checks import Unknown
+from nlm_jax.recipes.seen_examples import SeenExamples
+from nlm_jax.tasks.head_rows import HeadRows
+from nlm_jax.tasks.heads import HeadData, HeadTask
+from nlm_jax.tasks.task import NOTHING_HELD_OUT, describe_new
+
+Groups = Int[np.ndarray, " examples"]  # Each is numbered by its first example.
+Chosen = Bool[np.ndarray, " examples"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptiveData(HeadData):
+    held_out: HeadRows | None
+    folds: Sequence[Chosen]  # of the training examples
+    groups: Groups  # of the training examples
+    distinct: int  # the scored examples, with each group of copies counted once
+    seen_in_both: Sequence[Example]  # held-out examples that repeat one that is trained on
+    seen: SeenExamples  # by the base model
+    continues: bool  # with the base model's own head
+    has_only_lone_classes: bool
+    unknown: Unknown
+
+
+def class_sizes(
+    task: HeadTask, train: Sequence[Example], groups: Groups
+) -> Float[np.ndarray, " n"]:
+    """Count the groups that have each example's rarest class. Without a class, that is infinite."""
+    members = defaultdict(set)
+    for example, group in zip(train, groups, strict=True):
+        for name in task.classes_in(example):
+            members[name].add(group)
+    sizes = ((len(members[name]) for name in task.classes_in(example)) for example in train)
+    return np.array([min(some, default=np.inf) for some in sizes])
+
+
+def notes(data: AdaptiveData, file_groups: Groups, config: RunConfig) -> list[str]:
+    """Describe the head, each split's labels and truncation, and how the model is scored."""
+    if data.probes:
+        lines = ["The new head starts from a linear model of the frozen encoder's vectors."]
+    else:
+        lines = describe_new(data.spec.new_layers)
+    lines += _about_rows("Training", data.train, data)
+    if data.held_out:
+        lines += _about_rows("Evaluation", data.held_out, data)
+    if not data.is_plain and (known := data.seen.holds(data.train.examples).sum()):
+        lines.append(
+            f"The starting model has learned {known:,} of these rows, so they cannot score it. "
+            "Fresh rows can, in this file or as --eval-data."
+        )
+    is_split = data.folds or (data.held_out and not (data.is_plain or config.data.eval))
+    if is_split and (count := len(np.unique(file_groups))) < len(file_groups):
+        lines.append(
+            f"The {len(file_groups):,} rows form {count:,} groups, by --group or as copies and "
+            "near-copies. A group stays on one side of every split."
+        )
+    if data.folds:
+        purpose = "calibrate" if data.held_out else "score and calibrate"
+        lines.append(
+            f"Every row trains the model. Then {len(data.folds)} of {FOLDS} folds are "
+            f"cross-validated, to {purpose} it."
+        )
+    if data.held_out:
+        both = data.seen_in_both
+        effect = ", which flatter the score" if both else ""
+        lines.append(f"Texts in both splits, exactly or nearly: {len(both):,}{effect}")
+        lines += [f"  {e.place}: {excerpt(' | '.join(e.texts))}" for e in both[:5]]
+    elif data.has_only_lone_classes:
+        lines.append("Each class has one row or group, so there is nothing to score on.")
+    elif not data.folds:
+        lines.append(NOTHING_HELD_OUT)
+    return lines
+
+
+def _about_rows(name: str, rows: HeadRows, data: AdaptiveData) -> list[str]:
+    cut, windows = rows.truncated, len(rows.sizes)
+    covered = f"; long texts make {windows:,} windows in all" if windows > len(cut) else ""
+    return [
+        f"{name} on {len(cut):,} examples: {data.task.describe(rows)}",
+        f"  {cut.mean():.1%} truncated ({cut.sum():,}) at {data.max_length} tokens{covered}",
+    ]

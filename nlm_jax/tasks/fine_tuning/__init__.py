@@ -1,1 +1,0 @@
-"""What the tasks that put a head on an encoder share."""
