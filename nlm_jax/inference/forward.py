@@ -13,7 +13,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.batching.covering import Capacity, every_shape, inference_batches
+from nlm_jax.data.batching.covering import (
+    Capacity,
+    every_shape,
+    inference_batches,
+    unpacked_batches,
+)
 from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, fill, fill_tokens, token_places
 from nlm_jax.kernels.cudnn import MOST_TEXTS
 from nlm_jax.layers.kernel_choice import for_inference
@@ -39,10 +44,10 @@ About = TypeVar("About")
 
 
 def outputs_for(
-    model: nnx.Module, encoded: Encoded, mesh: Mesh, max_length: int | None = None
+    model: nnx.Module, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "examples outputs"]:
-    """Return the head's outputs for each example, in order. `max_length` is as in `batches`."""
-    return _by_example(model, _call, encoded, mesh, max_length)
+    """Return the head's outputs for each example, in order."""
+    return _by_example(model, _call, encoded, mesh)
 
 
 def features_for(
@@ -53,26 +58,22 @@ def features_for(
 
 
 def _by_example(
-    model: nnx.Module,
-    function: Function,
-    encoded: Encoded,
-    mesh: Mesh,
-    max_length: int | None = None,
+    model: nnx.Module, function: Function, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "examples width"]:
     work = (
         (placement, fill(encoded, placement, length))
-        for placement, length in batches(model, encoded.lengths, mesh, max_length)
+        for placement, length in batches(model, encoded.lengths, mesh)
     )
     return _in_order(results(model, mesh, function, work), len(encoded))
 
 
 def token_outputs_for(
-    model: nnx.Module, encoded: Encoded, mesh: Mesh, max_length: int | None = None
+    model: nnx.Module, encoded: Encoded, mesh: Mesh
 ) -> Float[np.ndarray, "tokens outputs"]:
-    """Return the outputs for each token of `encoded.ids`. `max_length` is as in `batches`."""
+    """Return the outputs for each token of `encoded.ids`."""
     work = (
         (token_places(encoded, *batch), fill_tokens(encoded, *batch))
-        for batch in batches(model, encoded.lengths, mesh, max_length)
+        for batch in batches(model, encoded.lengths, mesh)
     )
     return _in_order(results(model, mesh, _call, work), len(encoded.ids))
 
@@ -111,8 +112,9 @@ def warm_up(
 
     `fill` lays out a batch as the later calls will. The defaults are those of `outputs_for`.
     """
-    limit = None if _config_of(model) else max_length
-    shapes = every_shape(max_length, _capacity(model, mesh, limit))
+    if not _is_of_the_library(model):  # Its rows are as long as the texts of each call.
+        return
+    shapes = every_shape(max_length, _capacity(model, mesh))
     work = ((None, fill(Encoded.of([], [], []), *shape)) for shape in shapes)
     for _ in results(model, mesh, function, work):
         pass
@@ -123,32 +125,28 @@ def batches(
 ) -> Iterator[tuple[Placement, int]]:
     """Yield batches that hold each example once, each with the length of its rows.
 
-    `max_length` limits that length, for a module with a short table of positions. Without it, a
-    module whose positions are unknown gets no row that is longer than the longest example.
+    A user's module may count positions along a row, so it gets one example in each. Its rows are
+    padded to at most `max_length` tokens or, where that is not known, to the longest example.
     """
-    if max_length is None and _config_of(model) is None:
-        max_length = int(lengths.max())
-    return inference_batches(lengths, _capacity(model, mesh, max_length))
+    if max_length is None and _is_of_the_library(model):
+        return inference_batches(lengths, _capacity(model, mesh))
+    return unpacked_batches(lengths, max_length or int(lengths.max()), Capacity(row_devices(mesh)))
 
 
-def _config_of(model: nnx.Module) -> NetworkConfig | None:
-    """Return the config of a model or of its encoder. A user's module may have none."""
-    configs = (getattr(part, "config", None) for part in (model, getattr(model, "encoder", None)))
-    return next((config for config in configs if isinstance(config, NetworkConfig)), None)
+def _is_of_the_library(model: nnx.Module) -> bool:
+    return type(model).__module__.startswith("nlm_jax.")
 
 
-def _capacity(model: nnx.Module, mesh: Mesh, longest_row: int | None) -> Capacity:
+def _capacity(model: Any, mesh: Mesh) -> Capacity:
+    config = getattr(model, "config", None) or model.encoder.config
     devices = present_devices()
     held = bytes_on_a_device(nnx.state(model)) if devices.memory else 0
-    return capacity_for(_config_of(model), held, mesh, devices)._replace(longest_row=longest_row)
+    return capacity_for(config, held, mesh, devices)
 
 
-def capacity_for(
-    config: NetworkConfig | None, held: int, mesh: AnyMesh, devices: Devices
-) -> Capacity:
+def capacity_for(config: NetworkConfig, held: int, mesh: AnyMesh, devices: Devices) -> Capacity:
     """Size the batches for the devices, of which each holds so many bytes of weights."""
-    # A CPU's matmuls are at full speed in a small batch, and an unknown module may need one.
-    if devices.memory is None or config is None:
+    if devices.memory is None:  # A CPU's matmuls are at full speed in a small batch.
         return Capacity(row_devices(mesh), tokens=1024, calls=4)
     # This goes by the model's limit, so that every call gets the shapes that were warmed up.
     for_a_token = in_one_block(config, Rows(config.max_positions))

@@ -12,18 +12,16 @@ from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, lay_out, power_of_two
-from nlm_jax.decoding.generate import Tokens, padded_size
+from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, lay_out
+from nlm_jax.decoding.generate import Tokens
 from nlm_jax.decoding.uncached import LENGTH, TOLERANCE, is_generator
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import batches, results
 from nlm_jax.inference.text_generator import advice_on_length
 from nlm_jax.runtime.hosts import on_host
-from nlm_jax.runtime.sharding import row_devices
 
 TOKENS_AT_ONCE = 256  # of a row, whose logits are held together
-TOKENS_ON_A_DEVICE = 1024  # of a batch for a user's module, which gives all its logits at once
 
 
 class Scored(NamedTuple):
@@ -75,22 +73,9 @@ def log_probabilities(
 def scoring_batches(
     spec: ModelSpec, module: nnx.Module, sizes: Lengths, mesh: Mesh
 ) -> Iterator[tuple[Placement, int]]:
-    """Yield batches that hold each example once, and their row lengths.
-
-    A user's module may count positions along a row, so it gets one example in each, and no padding
-    beyond its last position.
-    """
-    if not spec.network.is_generic:
-        yield from batches(module, sizes, mesh)
-        return
-    waiting = np.argsort(sizes)[::-1]
-    while waiting.size:
-        longest = int(sizes[waiting[0]])
-        length = max(longest, min(padded_size(longest), spec.network.max_positions))
-        on_a_device = min(max(1, TOKENS_ON_A_DEVICE // length), power_of_two(len(sizes)))
-        rows = on_a_device * row_devices(mesh)
-        taken, waiting = np.split(waiting, [rows])
-        yield np.pad(taken, (0, rows - len(taken)), constant_values=EMPTY)[:, None], length
+    """Yield batches that hold each example once, and that a user's module has positions for."""
+    network = spec.network
+    return batches(module, sizes, mesh, network.max_positions if network.is_generic else None)
 
 
 def check_reads_no_future(module: nnx.Module, network: NetworkConfig) -> None:

@@ -100,15 +100,15 @@ def test_inference_on_hopper_has_few_texts_in_a_row_and_only_shapes_that_are_war
 
 
 @pytest.mark.parametrize("lengths", [[1], [3, 20, 7], [24] * 50, [5] * 9000])
-def test_a_module_with_few_positions_gets_each_example_once_in_rows_that_it_can_read(lengths):
-    module, mesh = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), make_mesh(data=1)
-    warm = {(*p.shape, length) for p, length in every_shape(24, Capacity(longest_row=24))}
-    for max_length, longest in [(24, 24), (None, max(*lengths, 4))]:
-        found = list(inference.batches(module, np.array(lengths), mesh, max_length))
-        placed = np.concatenate([placement[placement >= 0] for placement, _ in found])
-        assert sorted(placed) == list(range(len(lengths)))
-        assert max(length for _, length in found) <= longest
-        assert not max_length or {(*p.shape, length) for p, length in found} <= warm
+@pytest.mark.parametrize("max_length", [24, None])
+def test_a_users_module_gets_each_example_in_a_row_that_it_has_positions_for(lengths, max_length):
+    module, mesh = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), make_mesh(data=2)
+    lengths, placed = np.array(lengths), []
+    for placement, length in inference.batches(module, lengths, mesh, max_length):
+        assert (len(placement) % 2, placement.shape[1]) == (0, 1)
+        placed += (examples := placement[placement >= 0].tolist())
+        assert lengths[examples].max() <= length <= (max_length or lengths.max())
+    assert sorted(placed) == list(range(len(lengths)))
 
 
 class Sharper(layers.Attention):

@@ -30,15 +30,10 @@ class Capacity(NamedTuple):
     tokens: int = 1024  # of a full batch on each
     calls: int = 1  # So many small batches are run, rather than a larger one that is part empty.
     texts: int | None = None  # the most in a row, where a kernel has a limit
-    longest_row: int | None = None  # where a module has no more positions than that
 
     def slot(self, length: int) -> int:
         """Return the fewest tokens that a text takes in a row of this length."""
         return max(SLOT, math.ceil(length / (self.texts or length)))
-
-    def row(self, length: int) -> int:
-        """Shorten a row to what the module can read."""
-        return min(length, self.longest_row or length)
 
 
 ONE_SMALL_DEVICE = Capacity()
@@ -67,11 +62,25 @@ def inference_batches(
         yield from _in_rows(sizes, left, next(fitting, longest), capacity)
 
 
+def unpacked_batches(
+    lengths: Lengths, max_length: int, capacity: Capacity
+) -> Iterator[tuple[Placement, int]]:
+    """Yield batches with one example in each row, and no padding beyond `max_length` tokens."""
+    waiting = np.argsort(lengths)[::-1]
+    while waiting.size:
+        longest = int(lengths[waiting[0]])
+        length = max(longest, min(power_of_two(max(longest, SHORTEST_ROW)), max_length))
+        on_a_device = min(max(1, capacity.tokens // length), power_of_two(len(lengths)))
+        rows = on_a_device * capacity.devices
+        taken, waiting = np.split(waiting, [rows])
+        yield np.pad(taken, (0, rows - len(taken)), constant_values=EMPTY)[:, None], length
+
+
 def every_shape(longest: int, capacity: Capacity) -> Iterator[tuple[Placement, int]]:
     """Yield an empty batch of each shape that texts of up to so many tokens can get."""
     longest = power_of_two(max(longest, USUAL_ROW))
-    shapes = {(capacity.devices, length) for length in map(capacity.row, _single_rows(longest))}
-    for length in map(capacity.row, _doubling(SHORTEST_IN_BULK, longest)):
+    shapes = {(capacity.devices, length) for length in _single_rows(longest)}
+    for length in _doubling(SHORTEST_IN_BULK, longest):
         shapes |= {(rows, length) for rows in _row_counts(length, capacity)}
     for rows, length in sorted(shapes):
         yield np.full((rows, length // capacity.slot(length)), EMPTY), length
@@ -81,7 +90,6 @@ def _in_rows(
     sizes: Lengths, examples: Int[np.ndarray, " some"], length: int, capacity: Capacity
 ) -> Iterator[tuple[Placement, int]]:
     """Pack these examples into rows of one length, and yield those in batches of one shape."""
-    length = max(capacity.row(length), int(sizes[examples].max()))
     sizes = np.maximum(sizes[examples], capacity.slot(length))
     slots = length // capacity.slot(length)
     shape = tightest_shape(sizes, length, 1, len(examples))
