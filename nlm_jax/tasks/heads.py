@@ -18,7 +18,7 @@ from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.settings import apply
-from nlm_jax.data.batching.covering import every_shape
+from nlm_jax.data.batching.packing import fill, fill_tokens
 from nlm_jax.data.layouts.columns import Columns, as_trained
 from nlm_jax.data.layouts.examples import OF_LABELS, Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
@@ -28,6 +28,8 @@ from nlm_jax.evaluation.calibration import Calibration, Decisions, rescaled
 from nlm_jax.evaluation.intervals import Scorer
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
+from nlm_jax.inference import forward
+from nlm_jax.models import TokenClassifier
 from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.head_rows import HeadRows, Outputs
 from nlm_jax.tasks.task import (
@@ -306,8 +308,9 @@ def outputs_on(
 
 def warm_up(task: HeadTask, model: LoadedModel) -> None:
     """Compile every shape that `predict` can need."""
-    with every_shape(model.max_length(task.traits.usual_length)):
-        outputs_on(task, model, unlabelled([("a",) * task.traits.fewest_texts]))
+    outputs_on(task, model, unlabelled([("a",) * task.traits.fewest_texts]))  # It checks the call.
+    lay_out = fill_tokens if isinstance(model.module, TokenClassifier) else fill
+    forward.warm_up(model.module, model.mesh, model.max_length(task.traits.usual_length), lay_out)
 
 
 def with_abstentions(predictions: list[Prediction], config: RunConfig) -> list[Prediction]:

@@ -8,12 +8,11 @@ import numpy as np
 
 from nlm_jax import console
 from nlm_jax.config.run import DecodeConfig, Source
-from nlm_jax.data.batching.covering import every_shape
 from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub import ModelSpec
-from nlm_jax.inference.forward import outputs_for
+from nlm_jax.inference.forward import outputs_for, warm_up
 from nlm_jax.tasks import heads, per_text
 from nlm_jax.tasks.classify import labels as classes
 from nlm_jax.tasks.head_rows import Outputs
@@ -91,8 +90,8 @@ class ZeroShot(Task):
         return self.classifier.scores(logits, targets) | answered
 
     def warm_up(self, model: LoadedModel) -> None:
-        with every_shape(model.max_length()):
-            self._logits(model, [("a",)])
+        self._logits(model, [("a",)])  # It checks the call.
+        warm_up(model.module, model.mesh, model.max_length())
 
     def format_predictions(
         self, examples: Sequence[Texts], predictions: Sequence[Prediction]
