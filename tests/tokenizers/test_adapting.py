@@ -1,8 +1,8 @@
 """A tokenizer that is changed to cut words at a file's affixes."""
 
 import pytest
-from nlm_jax.tasks.tag.texts import word_spans
 
+from nlm_jax.tasks.tag.rows import word_spans
 from nlm_jax.tokenizers import adapting, train_tokenizer
 
 
