@@ -81,6 +81,18 @@ class LowRank:
         return np.stack([np.asarray(self[layer]) for layer in range(self.shape[0])])
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LayerViews:
+    """A stacked parameter, with each of its layers as an array that shares its memory."""
+
+    stack: Float[Array, "layers ..."]
+    layers: tuple[Float[Array, "..."], ...]
+
+    def __getitem__(self, index: Any) -> Array:
+        return self.layers[index] if isinstance(index, int) else self.stack[index]
+
+
 def dotted(path: AttributePath) -> str:
     """Return a path as a name, such as "head.output.kernel"."""
     return ".".join(map(str, path))
@@ -130,7 +142,7 @@ def check_all_are_parameters(module: nnx.Module) -> None:
 
 
 def of_layer(layers: Any, index: Any) -> Any:
-    """Take one layer of parameters that are each a stack of all the layers, or a tuple of them."""
+    """Take one layer of parameters that are each a stack of all the layers, or views of one."""
     return jax.tree.map(lambda p: p[index], layers, is_leaf=is_unstacked)
 
 
@@ -140,8 +152,8 @@ def is_matrix(name: str) -> bool:
 
 
 def is_unstacked(parameter: Any) -> bool:
-    """Say whether a parameter is a tuple with an array for each layer."""
-    return isinstance(parameter, tuple)
+    """Say whether a parameter has an array for each layer."""
+    return isinstance(parameter, LayerViews)
 
 
 def parameter_axes(module: nnx.Module) -> dict[str, Axes]:

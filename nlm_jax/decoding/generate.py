@@ -29,10 +29,10 @@ from nlm_jax.errors import NlmError
 from nlm_jax.layers.kernel_choice import for_inference
 from nlm_jax.models.activation_memory import Rows, in_one_block
 from nlm_jax.parameters import Graph, Parameters, is_matrix, join_parameters, split_parameters
-from nlm_jax.runtime import unstacking
 from nlm_jax.runtime.hardware import present_devices
 from nlm_jax.runtime.hosts import of_the_first, on_host
 from nlm_jax.runtime.sharding import bytes_on_a_device, mesh_of, row_devices, split_rows, tracing_on
+from nlm_jax.runtime.unstacking import stacked, unstacked
 
 Tokens = list[int]
 # Rows, with beams included, and the cache's slots over all the rows: on a CPU, and at most.
@@ -115,8 +115,10 @@ def generate(
     """
     served = for_inference(model, most_texts=1)
     has_cache = can_use_cache(model)
-    graph, parameters = split_parameters(served if has_cache else Uncached(served, positions))
-    weights = for_steps(parameters, model.config.precision) if is_generator(model) else parameters
+    graph, weights = split_parameters(served if has_cache else Uncached(served, positions))
+    parameters = stacked(weights)  # The prefill scans over the layers, and so compiles only one.
+    if is_generator(model):
+        weights = for_steps(weights, model.config.precision)
     mesh = mesh_of(parameters)
     step_mesh = None if has_cache else mesh  # Only a step over whole rows has any to shard.
     limits = _limits(model, strategy.vocab_size, bytes_on_a_device(parameters), mesh)
@@ -156,12 +158,14 @@ def for_steps(parameters: Parameters, precision: Precision) -> Parameters:
 
     A step does few FLOPs for each weight, so its time is that of reading them.
     """
-    stacks = parameters
-    if precision == "bfloat16":  # In float32, a matrix that is held in bfloat16 stays so.
-        matrices = {name: array for name, array in parameters.items() if is_matrix(name)}
-        stacks = parameters | optax.tree.cast(matrices, precision)
-    _kept_meanwhile = unstacking.views_of(stacks)
-    return unstacking.arranged(stacks)
+    if precision == "float32":  # A matrix that is held in bfloat16 stays so.
+        return unstacked(parameters)
+    wide = {
+        name: array
+        for name, array in stacked(parameters).items()
+        if is_matrix(name) and any(leaf.dtype != precision for leaf in jax.tree.leaves(array))
+    }
+    return unstacked(parameters | optax.tree.cast(wide, precision))
 
 
 def _read_before(

@@ -39,7 +39,7 @@ def over_layers(run: Run, x: Array, stacked: Any, count: int, unroll: bool) -> t
     if unroll and count:
         x, kept = _unrolled(run, x, _unstacked(stacked)[:count])
         return x, jax.tree.map(lambda *each: jnp.stack(each), *kept)
-    first = jax.tree.map(lambda a: jnp.asarray(a)[:count], stacked, is_leaf=is_unstacked)
+    first = jax.tree.map(lambda a: a[:count], stacked, is_leaf=is_unstacked)
     return jax.lax.scan(run, x, first)
 
 
@@ -73,5 +73,5 @@ def _unrolled(run: Run, x: Array, layers: list[Any]) -> tuple[Array, list[Any]]:
 
 def _unstacked(stacked: Any) -> list[Any]:
     leaves, tree = jax.tree.flatten(stacked, is_unstacked)
-    layers = (leaf if is_unstacked(leaf) else jnp.unstack(leaf) for leaf in leaves)
+    layers = (leaf.layers if is_unstacked(leaf) else jnp.unstack(leaf) for leaf in leaves)
     return [jax.tree.unflatten(tree, layer) for layer in zip(*layers, strict=True)]

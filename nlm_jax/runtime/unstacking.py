@@ -1,38 +1,68 @@
-"""Stacks of layers as tuples of views, since a CPU would copy a layer's slice for every call."""
+"""Views of the layers of each stack, since a CPU would copy a slice for every call."""
 
-from weakref import WeakValueDictionary
+import operator
+import re
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Array
 
-from nlm_jax.parameters import LowRank, Parameters
+from nlm_jax.parameters import LayerViews, Parameters, join_parameters, split_parameters
+
+IN_A_STACK = re.compile(r"(^|\.)(stack|encoder|decoder)\.blocks\.\D")
 
 
-class Views:
-    def __init__(self, stack: Array) -> None:
-        (device,) = stack.devices()
-        self.stack = stack  # so that no other array can take its id
-        # Through NumPy, whose views share the stack's memory.
-        self.layers = tuple(jax.device_put(x, device, may_alias=True) for x in np.asarray(stack))
+class Prepared(NamedTuple):
+    """A copy of one of the library's models for inference, and what it was made from."""
+
+    module: Any
+    arrays: list[Array]
+    structure: Any
 
 
-_by_stack: WeakValueDictionary[int, Views] = WeakValueDictionary()
+def prepare(module: nnx.Module, earlier: Prepared | None = None) -> Prepared:
+    """Return a copy of a module with its stacks as views, to predict, score or generate with.
+
+    Making the views takes a while, so `earlier` is returned if the module has not changed since.
+    """
+    arrays, structure = jax.tree.flatten(module)
+    if (
+        earlier
+        and structure == earlier.structure
+        and all(map(operator.is_, arrays, earlier.arrays))
+    ):
+        return earlier
+    graph, parameters = split_parameters(module)
+    return Prepared(join_parameters(graph, unstacked(parameters)), arrays, structure)
 
 
-def views_of(parameters: Parameters) -> list[Views]:
-    """`arranged` uses them for as long as they are kept. Only one CPU needs any."""
-
-    def needs_views(name: str, array: Array) -> bool:
-        if ".blocks." not in name or isinstance(array, LowRank):
-            return False
-        device, *others = array.devices()
-        return device.platform == "cpu" and not others
-
-    stacks = (array for name, array in parameters.items() if needs_views(name, array))
-    return [_by_stack.get(id(s)) or _by_stack.setdefault(id(s), Views(s)) for s in stacks]
+def unstacked(parameters: Parameters) -> Parameters:
+    """Replace each stack that is on one CPU by the views of its layers."""
+    return {
+        name: _views(array) if IN_A_STACK.search(name) and _is_on_one_cpu(array) else array
+        for name, array in parameters.items()
+    }
 
 
-def arranged(parameters: Parameters) -> Parameters:
-    found = {name: _by_stack.get(id(array)) for name, array in parameters.items()}
-    return parameters | {name: views.layers for name, views in found.items() if views}
+def stacked(parameters: Parameters) -> Parameters:
+    """Replace any views by the stacks that they look into."""
+    return {
+        name: array.stack if isinstance(array, LayerViews) else array
+        for name, array in parameters.items()
+    }
+
+
+def _is_on_one_cpu(parameter: Any) -> bool:
+    if not isinstance(parameter, jax.Array):  # It is views already, or a `LowRank`.
+        return False
+    device, *others = parameter.devices()
+    return device.platform == "cpu" and not others
+
+
+def _views(stack: Array) -> LayerViews:
+    (device,) = stack.devices()
+    # NumPy's views share the stack's memory, where JAX's slices would be copies.
+    layers = tuple(jax.device_put(x, device, may_alias=True) for x in np.asarray(stack))
+    return LayerViews(stack, layers)

@@ -13,6 +13,7 @@ from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding import beams
 from nlm_jax.decoding.generate import Strategy, generate, seeds_for
 from nlm_jax.decoding.sampling import Sampler
+from nlm_jax.runtime.unstacking import prepare
 from tests.helpers import SHAPES, random_model, randomised, run
 
 PROMPTS = [[3], [5, 1, 4, 9, 2, 6, 5], [7, 7, 8], list(range(1, 12)) * 2]
@@ -114,6 +115,20 @@ def test_bfloat16_writes_what_float32_does_where_the_choice_is_clear(shape, widt
     for prompts in (PROMPTS[:1], PROMPTS):
         expected = decoded(random_model(shape), prompts, 3, beams=width)
         assert decoded(rounded, prompts, 3, beams=width) == expected
+
+
+@pytest.mark.parametrize(("shape", "precision"), [("t5", "float32"), ("llama", "bfloat16")])
+def test_a_prepared_model_writes_the_same_and_is_kept_until_its_weights_change(shape, precision):
+    kind, config = type(random_model(shape)), replace(SHAPES[shape], precision=precision)
+    model = randomised(lambda rngs: kind(config, rngs=rngs))
+    prepared = prepare(model)
+    blocks = (prepared.module.decoder if shape == "t5" else prepared.module.stack).blocks
+    views = blocks.attention.query.kernel.get_value()
+    assert views.layers[0].unsafe_buffer_pointer() == views.stack.unsafe_buffer_pointer()
+    assert decoded(prepared.module, PROMPTS, 4) == decoded(model, PROMPTS, 4)
+    assert prepare(model, prepared) is prepared
+    model.embeddings.tokens[...] *= 2
+    assert prepare(model, prepared) is not prepared
 
 
 def test_beams_do_not_sample():
