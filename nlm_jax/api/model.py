@@ -165,7 +165,7 @@ class Model:
         self._module: Any = module
         self._is_narrowed = is_narrowed  # Its matrices are in bfloat16 only to save memory.
         self._task = _task_of(spec, config)
-        self._views: list[unstacking.Views] | None = None
+        self._prepared: unstacking.Prepared | None = None
         self.task: str | None = spec.own_task if config.code.task else spec.config.task
         self.tokenizer: Tokenizer = spec.tokenizer
         self.labels: tuple[str, ...] = spec.config.labels if self._task.has_classes else ()
@@ -207,6 +207,13 @@ class Model:
     def _loaded(self, config: RunConfig | None = None) -> LoadedModel:
         return LoadedModel(self._spec, self._module, self._mesh, config or self._config)
 
+    def _for_inference(self, config: RunConfig) -> LoadedModel:
+        """Return the model with its layers as views, which a CPU need not copy in each call."""
+        if self._spec.module_class:
+            return self._loaded(config)
+        self._prepared = unstacking.prepare(self._module, self._prepared)
+        return self._loaded(config)._replace(module=self._prepared.module)
+
     @property
     def module(self) -> Any:
         """The whole NNX module, including its head.
@@ -216,20 +223,22 @@ class Model:
         """
         if self._is_narrowed:
             self._module = in_float32(self._module)
-            self._is_narrowed, self._views = False, None
+            self._is_narrowed, self._prepared = False, None
         return self._module
 
     @property
     def _body(self) -> Any:
-        """The encoder without its head, or the whole of a model that generates text."""
+        return self._body_of(self._module)
+
+    def _body_of(self, module: nnx.Module) -> Any:
+        """Return the encoder without its head, or the whole of a model that generates text."""
         is_encoder = self._spec.config.family == "encoder"
-        return getattr(self._module, "encoder", self._module) if is_encoder else self._module
+        return getattr(module, "encoder", module) if is_encoder else module
 
     @property
     def encoder(self) -> Any:
         """The encoder's NNX module without its head, or `None` if the model generates text."""
-        is_encoder = self._spec.config.family == "encoder"
-        return getattr(self.module, "encoder", self.module) if is_encoder else None
+        return self._body_of(self.module) if self._spec.config.family == "encoder" else None
 
     def with_module(self, module: nnx.Module) -> "Model":
         """Return a model with this one's tokenizer and labels, and the weights of `module`.
@@ -248,7 +257,7 @@ class Model:
             )
         other = copy.copy(self)
         other._module = _placed(self._module, module, self._mesh)
-        other.results = other._views = None
+        other.results = other._prepared = None
         for stack, theirs in zip(
             *(stacks_of(m).values() for m in (other._module, module)), strict=True
         ):
@@ -383,8 +392,7 @@ class Model:
             examples = _rows_of(text, task.input_layout, config, task.columns_of(self._spec))
         else:
             examples = task.examples(text, pair)
-        self._keep_views()
-        return task.predict(self._loaded(config), examples)
+        return task.predict(self._for_inference(config), examples)
 
     def warm_up(self, *, settings: Settings | None = None) -> None:
         """Compile for texts of every length, so that later predictions and `embed` do not wait.
@@ -392,15 +400,10 @@ class Model:
         Pass the same `settings` that the later calls will use.
         """
         config = _applied(self._config, settings)
-        self._keep_views()
-        self._task.for_call(config).warm_up(self._loaded(config))
+        self._task.for_call(config).warm_up(self._for_inference(config))
         if self._spec.config.family == "encoder":
             with every_shape(sentence_settings(self._spec, config).max_length or 1):
                 self._embed(self.tokenizer.tokens([self.tokenizer.vocab_size - 1]), config)
-
-    def _keep_views(self) -> None:
-        if self._views is None:
-            self._views = unstacking.views_of(split_parameters(self._module)[1])
 
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
         """Yield the text that a language model or a translator generates, piece by piece.
@@ -409,7 +412,7 @@ class Model:
         """
         if not isinstance(self._task, Writer):
             raise NlmError(f"{self._spec.name} does not write text.\nCall the model instead.")
-        model = self._loaded(_applied(self._config, settings))
+        model = self._for_inference(_applied(self._config, settings))
         return self._task.stream(model, checked_texts([text])[0])
 
     def explain(
@@ -449,8 +452,7 @@ class Model:
                 "Use a language model or a translator."
             )
         pairs, is_one = prompted(prompts, continuations)
-        self._keep_views()
-        scores = self._task.score(self._loaded(_applied(self._config, settings)), pairs)
+        scores = self._task.score(self._for_inference(_applied(self._config, settings)), pairs)
         return float(scores[0]) if is_one else scores
 
     def embed(self, text: str | Iterable[str], *, settings: Settings | None = None) -> Any:
@@ -476,8 +478,9 @@ class Model:
         return np.array(vectors, np.float32).reshape(-1, min(width, own.dimensions or width))
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
-        self._keep_views()
-        return embed(self._spec, self._body, self._mesh, texts, config)
+        return embed(
+            self._spec, self._body_of(self._for_inference(config).module), self._mesh, texts, config
+        )
 
     def attention(self, text: str, pair: str | None = None) -> AttentionView:
         """Return the attention weights for `text`, as a view that a notebook displays.

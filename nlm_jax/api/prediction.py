@@ -82,7 +82,7 @@ def predict(model: Model, request: Request, output: Output | None, show: Show | 
         config = model._config
         if config.decode.seed is not None:  # A prompt that recurs in a later part gets new text.
             config = apply(config, {"decode.seed": (config.decode.seed + number) % 2**31})
-        return model._task.for_call(config).predict(model._loaded(config), examples)
+        return model._task.for_call(config).predict(model._for_inference(config), examples)
 
     suffixes = [*SUFFIXES, ".txt"] if isinstance(model._task, Writer) else SUFFIXES
     _answer(run, request, output, suffixes, show)

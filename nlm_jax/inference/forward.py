@@ -35,7 +35,6 @@ from nlm_jax.runtime.sharding import (
     row_devices,
     tracing_on,
 )
-from nlm_jax.runtime.unstacking import arranged
 from nlm_jax.tokenizers.encoded import Encoded
 
 Function = Callable[[Any, Any], Any]  # of a model and a batch
@@ -166,8 +165,7 @@ def results(
 
     @cache
     def prepared(most_texts: int | None) -> tuple[Graph, Parameters]:
-        graph, parameters = split_parameters(for_inference(model, most_texts))
-        return graph, arranged(parameters)
+        return split_parameters(for_inference(model, most_texts))
 
     running = deque[tuple[About, Any]]()
     for about, batch in work:
