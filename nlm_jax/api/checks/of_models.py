@@ -19,9 +19,8 @@ from nlm_jax.api.checks.of_kernels import relative_error
 from nlm_jax.config.presets import PRESETS
 from nlm_jax.layers.kernel_choice import for_inference
 from nlm_jax.layers.stack import configured
-from nlm_jax.models import Decoder, EncoderDecoder
+from nlm_jax.models import Decoder, EncoderDecoder, next_token_loss
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.tasks.generative.next_token import summed_loss
 from nlm_jax.training.fit import fit
 
 SIZES: dict[str, Any] = {"vocab_size": 250, "layers": 2, "width": 64, "heads": 2, "dropout": 0.0}
@@ -44,7 +43,9 @@ def step_error(name: str, precision: str, mesh: dict[str, int]) -> float:
     settings = {"train.precision": precision, "mesh": mesh}
     model = _random(name)
     batch = _batch(name, rows=_rows(mesh))
-    trained = fit(model, summed_loss, [batch], steps=1, optimizer=optax.sgd(1.0), settings=settings)
+    trained = fit(
+        model, next_token_loss, [batch], steps=1, optimizer=optax.sgd(1.0), settings=settings
+    )
     graph, parameters = split_parameters(model)
 
     def plain_loss(parameters: Parameters) -> Array:
@@ -83,7 +84,7 @@ def resume_error() -> float:
     settings = {"train.checkpoint_every": 2, "train.deterministic": True, "mesh.data": 1}
     model = configured(_random("decoder"), dropout=0.1)
     with TemporaryDirectory() as out:
-        run = partial(fit, model, summed_loss, [_batch("decoder", rows=4)], steps=4, out=out)
+        run = partial(fit, model, next_token_loss, [_batch("decoder", rows=4)], steps=4, out=out)
         whole = run(settings=settings)
         Path(out, "results.json").unlink()
         shutil.rmtree(Path(out, "checkpoints", "4"))
@@ -96,7 +97,7 @@ def sharded_muon_error(mesh: dict[str, int]) -> float:
     batch = _batch("decoder", rows=_rows(mesh))
     # Float32 and a large epsilon keep the optimizer from magnifying what is only rounding.
     settings = {"optim.name": "muon", "optim.eps": 1.0, "train.precision": "float32"}
-    run = partial(fit, model, summed_loss, [batch], steps=1)
+    run = partial(fit, model, next_token_loss, [batch], steps=1)
     found, expected = (
         _change(run(settings=settings | {"mesh": each}), model) for each in (mesh, ONE_DEVICE)
     )
