@@ -187,7 +187,7 @@ def test_inference_fills_a_gpu_and_takes_its_fused_kernel_despite_dropout(monkey
 
     def sizes():
         placement, length = next(inference.batches(model, lengths, mesh))
-        return len(placement) * length, *generate._limits(config, 0, None)
+        return len(placement) * length, *generate._limits(model, config.vocab_size, 0, None)
 
     assert sizes() == (1024, 64, 8192)
     for module in (inference, generate, kernel_choice):

@@ -54,7 +54,7 @@ def test_a_packed_batch_holds_exactly_its_examples_in_one_of_a_few_shapes(kind, 
     order = Order(len(lengths), 32, seed=0)
     plan, shapes = BatchPlan(lengths, order, 300, multiple, flops), set()
     for step in range(300):
-        placement, shape = plan.placement(step)
+        placement, shape = plan.placement(order.batch(step))
         assert sorted(placement[placement != EMPTY]) == sorted(order.batch(step))
         assert row_totals(lengths, placement).max() <= shape.length
         assert shape.rows % multiple == 0
@@ -67,7 +67,7 @@ def test_packed_batches_are_mostly_real_tokens(kind):
     lengths = LENGTHS[kind]
     order = Order(len(lengths), 32, seed=0)
     plan = BatchPlan(lengths, order, 1000, 1, flops)
-    shapes = [plan.placement(step)[1] for step in range(order.steps_per_epoch)]
+    shapes = [plan.placement(order.batch(step))[1] for step in range(order.steps_per_epoch)]
     assert lengths.sum() > 0.85 * sum(shape.rows * shape.length for shape in shapes)
 
 
@@ -75,7 +75,7 @@ def test_a_batch_that_fits_no_planned_shape_gets_a_larger_one():
     lengths = np.full(64, 10)
     plan = BatchPlan(lengths, Order(64, 32, seed=0), 2, 1, flops)
     lengths[:] = 100
-    placement, shape = plan.placement(0)
+    placement, shape = plan.placement(np.arange(32))
     assert (placement != EMPTY).sum() == 32
     assert row_totals(lengths, placement).max() <= shape.length
 
