@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, UInt64
 
+from nlm_jax.config.stored import resume_state
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.files import atomically
 from nlm_jax.hub import ModelSpec
@@ -57,7 +58,9 @@ class SeenExamples:
 def _share_held_out(run: RunFolder, fingerprint: str) -> float | None:
     """Return the share that a run with no record held out, if it read this very file."""
     stored = run.stored_config()
-    if not stored or "recipe" in stored.get("train", {"recipe"}):
+    if not stored or stored.get("train", {}).get("recipe") != "plain":
+        return None
+    if resume_state(stored, run.tokenizer).joins_near_copies:  # Such a run has lost its record.
         return None
     if stored["fingerprints"]["data.train"] != fingerprint:
         return None

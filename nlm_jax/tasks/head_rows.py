@@ -97,8 +97,10 @@ def cut_keys(
     separators = tokenizer.separators
 
     def halves(ids: Int[np.ndarray, " length"], is_cut: bool) -> CopyKey:
-        found = np.flatnonzero(ids == separators[0]) if separators else ()
-        if is_cut or not separators or len(found) != separators.count(separators[0]):
+        if is_cut or not separators:
+            return ()
+        found = np.flatnonzero(ids == separators[0])
+        if len(found) != separators.count(separators[0]):
             return ()
         return ids[: found[0]].tobytes(), ids[found[0] + len(separators) :].tobytes()
 

@@ -10,10 +10,9 @@ import pytest
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.train import configured
+from nlm_jax.api.train import configured, prepared
 from nlm_jax.data.batching.batches import BatchPlan
 from nlm_jax.files import read_json
-from nlm_jax.planning.preparation import prepare
 from tests import helpers, stand_in_hub
 
 SETTINGS = helpers.SMALL | {"tokenizer.name": "word", "data.max_length": 8, "train.steps": 5}
@@ -24,8 +23,8 @@ def test_each_further_run_begins_with_what_none_has_seen(tmp_path, monkeypatch):
     (data := tmp_path / "story.txt").write_text(helpers.story(110))
     seen, placement = [], BatchPlan.placement
 
-    def recording(plan, step):
-        found = placement(plan, step)
+    def recording(plan, examples):
+        found = placement(plan, examples)
         seen.extend(found[0][found[0] >= 0].tolist())
         return found
 
@@ -37,10 +36,10 @@ def test_each_further_run_begins_with_what_none_has_seen(tmp_path, monkeypatch):
 
     sources = {"model.name": tmp_path / "b", "data.train": data, "train.batch_size": 3}
     config = configured("lm", None, further, sources)
-    order = (job := prepare(config, tmp_path / "no-tokenizer")).order(config)
-    left = len(job.train.sizes) - 80
+    order = (third := prepared(config)).order(config)
+    left = len(third.train.sizes) - 80
     seen += np.concatenate([order.batch(step) for step in range(-(-left // 3))]).tolist()
-    assert sorted(seen) == list(range(len(job.train.sizes)))
+    assert sorted(seen) == list(range(len(third.train.sizes)))
 
 
 def stop(line):
@@ -92,8 +91,8 @@ def test_conversations_too_long_are_counted_and_the_advice_keeps_them_whole(tmp_
     template = "{% for m in messages %}{{ m.content }} {% endfor %}"
     helpers.edit_json(tmp_path / "words/tokenizer_config.json", chat_template=template)
     settings = SETTINGS | {"tokenizer.name": tmp_path / "words", "model.name": "llama-tiny"}
-    prepare(configured("lm", None, settings, {"data.train": data}), tmp_path / "none")
+    prepared(configured("lm", None, settings, {"data.train": data}))
     said = capsys.readouterr().err
     assert "1 of 2 conversation(s)" in said and "lack the start. data.max_length=18" in said
     whole = {"data.train": data, "data.max_length": 18}
-    assert len(prepare(configured("lm", None, settings, whole), tmp_path / "none").train.sizes) == 2
+    assert len(prepared(configured("lm", None, settings, whole)).train.sizes) == 2

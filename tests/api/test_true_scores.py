@@ -121,7 +121,7 @@ def test_the_report_explains_the_model_that_made_each_mistake(tiny_bert, tmp_pat
     explain, agreeing = explanation.Explainer.explain, []
 
     def spy(self, texts, output, *rest):
-        logits = helpers.run(self.model, *self.blueprint.tokenizer.batch(texts).values())
+        logits = helpers.run(self.model, *self.spec.tokenizer.batch(texts).values())
         agreeing.append(int(logits.argmax()) == output)
         return explain(self, texts, output, *rest)
 

@@ -126,17 +126,16 @@ def test_a_table_that_we_wrote_reads_back(trained, tmp_path):
 
 
 def test_near_copies_stay_on_one_side(tiny_bert, tmp_path):
-    from nlm_jax.api.train import configured
-    from nlm_jax.planning.preparation import prepare
+    from nlm_jax.api.train import configured, prepared
     from nlm_jax.tokenizers import Tokenizer
 
     words = sorted({*(INPUTS / "near-copies.csv").read_text().lower().replace(",", " ").split()})
     helpers.write_tiny_bert(tmp_path)
     (tmp_path / "vocab.txt").write_text("\n".join(helpers.VOCABULARY[:5] + words))
     settings = {"model.name": tmp_path, "data.train": INPUTS / "near-copies.csv"}
-    job = prepare(configured("classify", None, settings, {"data.eval_share": 0.5}), tmp_path / "no")
+    divided = prepared(configured("classify", None, settings, {"data.eval_share": 0.5}))
     encode = Tokenizer.load(tmp_path).encode
-    splits = job.data.train, job.data.held_out
+    splits = divided.train, divided.held_out
     train, held_out = ({tuple(encode(*e.texts)) for e in split.examples} for split in splits)
     assert (len(train), len(held_out), train & held_out) == (2, 2, set())
 

@@ -22,8 +22,8 @@ from nlm_jax.evaluation.calibration import (
     toward_macro_f1,
 )
 from nlm_jax.evaluation.intervals import intervals, wilson
+from nlm_jax.evaluation.linear import LinearProblem
 from nlm_jax.tasks.classify import Classify
-from nlm_jax.tasks.fine_tuning.linear import LinearProblem
 from nlm_jax.tasks.regress import Regress
 from nlm_jax.tokenizers.scripts import WORD
 
@@ -103,11 +103,11 @@ def test_a_bootstrapped_interval_holds_the_true_score_about_nineteen_times_in_tw
     else:
         task, outputs = Classify(("a", "b", "c")), generator.normal(0, 2, (50_000, 3))
         targets = drawn_from(outputs, generator)
-    truth, held, widths, values = task.metrics(outputs, targets)[metric], 0, [], []
+    truth, held, widths, values = task.scores(outputs, targets)[metric], 0, [], []
     for sample in np.arange(40 * 150).reshape(40, 150):
 
         def scorer(rows, sample=sample):
-            return task.metrics(outputs[sample[rows]], targets[sample[rows]])
+            return task.scores(outputs[sample[rows]], targets[sample[rows]])
 
         values.append(scorer(np.arange(150))[metric])
         low, high = intervals(scorer, 150, 150)[metric]
@@ -120,9 +120,9 @@ def test_a_bootstrapped_interval_holds_the_true_score_about_nineteen_times_in_tw
 @pytest.mark.parametrize(("counts", "ratio"), [((2, 38), 19), ((5000, 95_000), 1)])
 def test_a_class_is_weighed_up_only_where_it_has_few_rows(counts, ratio):
     examples = [Example((), label, "", 0) for label in np.repeat(["a", "b"], counts).tolist()]
-    task = Classify.from_examples("", examples, TrainConfig(class_weights="rare"))
+    task = Classify().from_examples("", examples, TrainConfig(class_weights="rare"))
     assert task.class_weights["a"] / task.class_weights["b"] == pytest.approx(ratio, rel=0.03)
-    assert task.usual_metric == "macro_f1"
+    assert task.aims_at_macro_f1
 
 
 @pytest.mark.parametrize(("gap", "gain"), [(1.5, 0.05), (8, -0.002)])
@@ -139,7 +139,7 @@ def test_the_shift_toward_rare_classes_nearly_reaches_the_best_macro_f1(gap, gai
 
 def test_the_only_row_of_a_class_does_not_set_the_temperature():
     examples = [Example((), label, "", 0) for label in "ab" * 20 + "c"]
-    task = Classify.from_examples("", examples, TrainConfig())
+    task = Classify().from_examples("", examples, TrainConfig())
     targets = task.targets(examples)
     logits = np.eye(3)[targets] + np.random.default_rng(0).normal(0, 0.5, (41, 3)) - [0, 0, 9]
     assert (

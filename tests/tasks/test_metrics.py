@@ -31,7 +31,7 @@ def test_class_metrics_match_scikit_learn(classes):
         "matthews": reference.matthews_corrcoef(true, guess),
         "loss": reference.log_loss(true, scipy.special.softmax(logits, -1)),
     } | ({"f1": reference.f1_score(true, guess)} if classes == 2 else {})
-    assert Classify(tuple("abcde"[:classes])).metrics(logits, true) == pytest.approx(expected)
+    assert Classify(tuple("abcde"[:classes])).scores(logits, true) == pytest.approx(expected)
     np.testing.assert_allclose(
         metrics.class_scores(metrics.confusion_matrix(true, guess, classes)),
         reference.precision_recall_fscore_support(true, guess),
@@ -41,7 +41,7 @@ def test_class_metrics_match_scikit_learn(classes):
 def test_score_metrics_match_scipy_with_ties():
     true = GENERATOR.integers(0, 5, 100).astype(np.float32)
     guess = true + GENERATOR.normal(size=100)
-    assert Regress().metrics(guess[:, None], true) == pytest.approx(
+    assert Regress().scores(guess[:, None], true) == pytest.approx(
         {
             "rmse": reference.root_mean_squared_error(true, guess),
             "mae": reference.mean_absolute_error(true, guess),
@@ -61,7 +61,7 @@ def test_class_weights_match_scikit_learn_or_the_users_table():
     labels = ["ham"] * 8 + ["spam"] * 2
 
     def weights(setting):
-        task = Classify.from_examples("", examples(labels), TrainConfig(class_weights=setting))
+        task = Classify().from_examples("", examples(labels), TrainConfig(class_weights=setting))
         return task.weights(np.arange(2)).tolist()
 
     assert (
@@ -116,7 +116,7 @@ def test_scores_of_several_labels_match_scikit_learn():
         reference.log_loss(t, 1 / (1 + np.exp(-o)))
         for t, o in zip(targets.T, outputs.T, strict=True)
     ]
-    assert MultiLabel(tuple("abcd")).metrics(outputs, targets) == pytest.approx(
+    assert MultiLabel(tuple("abcd")).scores(outputs, targets) == pytest.approx(
         {
             "f1": reference.f1_score(targets, outputs > 0, average="micro"),
             "macro_f1": reference.f1_score(targets, outputs > 0, average="macro"),
