@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
-from nlm_jax import __version__, console, heap
+from nlm_jax import console, heap
 from nlm_jax.cli import options, printing, research, startup, teaching, tokenizer
 from nlm_jax.config.settings import Settings
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.files import to_json
 from nlm_jax.tasks import task_named
+from nlm_jax.version import __version__
 
 SUSPECTS_SHOWN = 10
 

@@ -177,7 +177,7 @@ def check(as_json: options.Json = False) -> None:
         os.environ["JAX_PLATFORMS"] += ",cpu"  # The references are computed there.
     import jax
 
-    from nlm_jax.api.checks import run_checks
+    from nlm_jax.checks import run_checks
     from nlm_jax.runtime.hardware import present_devices
 
     devices = present_devices()

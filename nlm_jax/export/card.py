@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from nlm_jax import __version__
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import KEYS, as_settings, stated_settings
 from nlm_jax.console import inert
 from nlm_jax.hub import ModelSpec
 from nlm_jax.tokenizers.training import KINDS
+from nlm_jax.version import __version__
 
 CARD = "README.md"
 # What stands for each setting that may hold a path.

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import nlm_jax
-from nlm_jax.api import checks
+from nlm_jax import checks
 from nlm_jax.files import read_json
 from nlm_jax.kernels import cudnn
 from nlm_jax.layers import kernel_trials

@@ -129,7 +129,7 @@ def test_train_is_batches_then_fit_then_a_model(story, tokenizer, batches, mesh,
     ids = np.array([tokenizer.encode("the film")])
     logs = jax.nn.log_softmax(by_hand(ids, np.ones_like(ids))[0])
     expected = sum(logs[at - 1, ids[0, at]] for at in range(3, ids.shape[1]))
-    assert ours.score("the", " film") == pytest.approx(expected, abs=1e-3)
+    assert ours.score("the", " film") == pytest.approx(float(expected), abs=1e-3)
     with pytest.raises(nlm_jax.NlmError, match="module="):
         nlm_jax.load(tmp_path)
 

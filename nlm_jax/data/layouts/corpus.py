@@ -9,7 +9,6 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nlm_jax import __version__
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.batching.token_cache import VERSION
 from nlm_jax.data.formats.locations import find_files, only
@@ -26,6 +25,7 @@ from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import remembered
 from nlm_jax.tokenizers.parts import PART, parts
+from nlm_jax.version import __version__
 
 MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nlm_jax import __version__, console
+from nlm_jax import console
 from nlm_jax.api.model import Model, load
 from nlm_jax.api.train import train
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.lectures.subjects import QUESTION, name_of, opened
 from nlm_jax.files import cache_folder, write_text
+from nlm_jax.version import __version__
 
 FEMININE = {"library": "biblioteca", "school": "escuela", "station": "estación", "house": "casa"}
 FEMININE |= {"church": "iglesia", "shop": "tienda", "kitchen": "cocina", "street": "calle"}

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nlm_jax import console
-from nlm_jax.api.checks import of_kernels, of_models
+from nlm_jax.checks import of_kernels, of_models
 from nlm_jax.errors import first_line
 from nlm_jax.kernels.fused import way_of
 from nlm_jax.layers import kernel_trials

@@ -15,7 +15,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
-from nlm_jax.api.checks.of_kernels import relative_error
+from nlm_jax.checks.of_kernels import relative_error
 from nlm_jax.config.presets import PRESETS
 from nlm_jax.layers.kernel_choice import for_inference
 from nlm_jax.layers.stack import configured
