@@ -12,7 +12,7 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data.batching import token_cache
 from nlm_jax.data.layouts import corpus
 from nlm_jax.data.layouts.corpus import read_any_corpus
-from nlm_jax.tasks.base.job import PackedJob
+from nlm_jax.tasks.batches import PackedBatches
 from tests import helpers
 
 LM = helpers.SMALL | {
@@ -51,14 +51,14 @@ def sources(tmp_path):
 def test_a_mixtures_tokens_have_its_weights_on_any_mesh_and_after_a_resume(
     sources, tmp_path, monkeypatch
 ):
-    targets, batch = [], PackedJob.batch
+    targets, batch = [], PackedBatches.__call__
 
-    def recording(job, step):
-        found = batch(job, step)
-        targets.append(np.sort(found[0]["targets"][found[0]["inputs"]["segments"] > 0]))
+    def recording(batches, step):
+        found = batch(batches, step)
+        targets.append(np.sort(found["targets"][found["inputs"]["segments"] > 0]))
         return found
 
-    monkeypatch.setattr(PackedJob, "batch", recording)
+    monkeypatch.setattr(PackedBatches, "__call__", recording)
     settings = CHARACTERS | {"data.weights": [1, 3], "train.steps": 40}
     model = train(sources, tmp_path / "whole", settings)
     whole, targets[:] = np.concatenate(targets), []

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import sacrebleu
@@ -10,15 +11,10 @@ import scipy.special
 from flax import nnx
 
 import nlm_jax
-from nlm_jax import NlmError
-from nlm_jax.config.run import RunConfig
-from nlm_jax.config.settings import apply
+from nlm_jax import NlmError, ops, tokenizers
+from nlm_jax.api import train
 from nlm_jax.data.layouts import corpus
-from nlm_jax.planning.defaults import resolve
-from nlm_jax.planning.preparation import prepare
-from nlm_jax.runtime.hardware import present_devices
-from nlm_jax.runtime.sharding import make_mesh
-from nlm_jax.training.trainer import _Trainer
+from nlm_jax.training.trainer import Trainer
 from tests import helpers
 from tests.helpers import SMALL, run
 
@@ -58,10 +54,8 @@ def translator(tmp_path_factory):
     return folder / "run"
 
 
-def job_for(task, data, settings):
-    config = apply(RunConfig(task), SMALL | {"data.train": data} | settings)
-    job = prepare(config, data / "no-tokenizer")
-    return resolve(config, job, make_mesh(config.mesh.data), present_devices()), job
+def resolved(task, data, settings):
+    return train.resolved(train.configured(task, None, {"data.train": data}, SMALL | settings))
 
 
 def test_a_language_model_learns_and_writes_on_past_its_positions(author):
@@ -107,17 +101,17 @@ def test_an_unfit_prompt_is_refused(author, arguments, message):
 
 @pytest.mark.slow
 def test_a_stopped_run_resumes_with_its_own_tokenizer(author, book, tmp_path, monkeypatch):
-    def stop(self, step, start=_Trainer._start_step):
+    def stop(self, step, start=Trainer._start_step):
         return start(self, step) if step < 230 else 1 / 0
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(_Trainer, "_start_step", stop)
+        patch.setattr(Trainer, "_start_step", stop)
         nlm_jax.train("lm", data=book, out=tmp_path / "run", settings=LM)
     shutil.move(tmp_path / "run/tokenizer", tmp_path / "aside")
     with pytest.raises(NlmError, match="tokenizer is gone"):
         nlm_jax.train("lm", data=book, out=tmp_path / "run", settings=LM)
     shutil.move(tmp_path / "aside", tmp_path / "run/tokenizer")
-    monkeypatch.setattr("nlm_jax.tasks.base.start.train_tokenizer", None)
+    monkeypatch.setattr("nlm_jax.tasks.base_model.train_tokenizer", None)
     nlm_jax.train("lm", data=book, out=tmp_path / "run", settings=LM)
     helpers.assert_same_weights(tmp_path / "run", book.with_name("run"))
 
@@ -126,8 +120,8 @@ def test_a_stopped_run_resumes_with_its_own_tokenizer(author, book, tmp_path, mo
 def test_a_stream_tokenised_in_parts_has_the_ids_of_the_whole(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "PART", 50)
     (tmp_path / "book.txt").write_text(story := helpers.story(100))
-    _, job = job_for("lm", tmp_path / "book.txt", {"tokenizer.name": kind, "data.eval_share": 0})
-    assert job.train.cuts[0].file.ids.tolist() == job.start.tokenizer.encode(story)
+    plan = resolved("lm", tmp_path / "book.txt", {"tokenizer.name": kind, "data.eval_share": 0})
+    assert plan.data.train.cuts[0].file.ids.tolist() == plan.data.spec.tokenizer.encode(story)
 
 
 @pytest.mark.parametrize("task", ["lm", "translate"])
@@ -136,12 +130,15 @@ def test_a_packed_batch_has_the_loss_of_its_examples_alone_with_their_end_tokens
     path = tmp_path / "data.jsonl"
     path.write_text("".join(json.dumps({"text": a, "target": b}) + "\n" for a, b in pairs))
     settings = {"tokenizer.name": "word", "data.eval_share": 0, "train.batch_size": 12}
-    config, job = job_for(task, path, settings | {"train.label_smoothing": 0.2})
-    model = job.set_up(config, make_mesh(1))
-    batch, count = job.batch(0)
-    assert len(batch["targets"]) < count == 12
+    plan = resolved(task, path, settings | {"train.label_smoothing": 0.2})
+    model = plan.module()
+    batch = plan.batches(0)
+    assert len(batch["targets"]) < plan.batches.examples(0) == 12
+    assert set(batch) == {"inputs", "targets", "weights"}
+    assert batch["weights"].dtype == np.float32
+    assert (batch["weights"] == (batch["inputs"]["segments"] > 0)).all()
 
-    tokenizer, losses = job.start.tokenizer, []
+    tokenizer, losses = plan.data.spec.tokenizer, []
     for source, target in pairs:
         (text,) = tokenizer.encode_bare([source if task == "lm" else target])
         ids = np.array([[tokenizer.start_id, *text, *[0] * (12 - len(text))]])
@@ -151,7 +148,7 @@ def test_a_packed_batch_has_the_loss_of_its_examples_alone_with_their_end_tokens
             scipy.special.log_softmax(logits[0], -1), [*text, tokenizer.end_id], strict=False
         ):
             losses.append(-0.8 * row[token] - 0.2 * row.mean())
-    total, weight = nnx.jit(lambda model: job.loss(model, batch, None))(model)
+    total, weight = nnx.jit(lambda model: plan.loss(model, batch, None))(model)
     assert (total, weight) == (pytest.approx(sum(losses), rel=1e-5), len(losses))
 
 
@@ -199,15 +196,15 @@ def test_each_line_of_a_file_gets_its_translation(contents, ending, translator, 
 def test_one_lopsided_pair_does_not_stretch_the_rows(tmp_path):
     rows = [(f"{n} " + "word " * 50, "title") for n in range(200)] + [("word", "title " * 50)]
     data = helpers.write_csv(tmp_path / "titles.csv", [("source", "target"), *rows])
-    _, job = job_for("translate", data, {"tokenizer.name": "word", "data.eval_share": 0})
-    assert job.train.sizes.max() <= 2 * 53
+    plan = resolved("translate", data, {"tokenizer.name": "word", "data.eval_share": 0})
+    assert plan.data.train.sizes.max() <= 2 * 53
 
 
 def test_a_long_document_is_tokenised_in_parts_with_one_start_and_one_end(tmp_path):
     text = "没有空格的文字" * 3000
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
-    _, job = job_for("lm", tmp_path / "a.jsonl", {"tokenizer.name": "unigram"})
-    ids, tokenizer = job.train.cuts[0].file.ids.tolist(), job.start.tokenizer
+    plan = resolved("lm", tmp_path / "a.jsonl", {"tokenizer.name": "unigram"})
+    ids, tokenizer = plan.data.train.cuts[0].file.ids.tolist(), plan.data.spec.tokenizer
     assert tokenizer.decode(ids) == text
     assert [at for at, token in enumerate(ids) if token < 4] == [0, len(ids) - 1]
 
@@ -244,7 +241,7 @@ def test_settings_that_do_not_fit_are_refused_before_training(
 
 def test_text_outside_the_vocabulary_is_reported(book, capsys):
     settings = {"tokenizer.name": "word", "tokenizer.vocab_size": 10, "data.eval_share": 0}
-    job_for("lm", book, settings)
+    resolved("lm", book, settings)
     assert "200 tokens (25.00%) are not in the vocabulary" in capsys.readouterr().err
 
 
@@ -262,3 +259,87 @@ def test_four_devices_and_accumulation_give_a_translator_one_devices_losses(tmp_
             [line.get("loss") or line["eval_loss"] for line in helpers.logged(tmp_path / name)]
         )
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
+class Mixer(nnx.Module):
+    """A module with no config or cache, which fails on a row of more than 12 tokens."""
+
+    def __init__(self, vocab_size, causal=True):
+        rngs = nnx.Rngs(0)
+        self.causal = causal
+        self.embed = nnx.Embed(vocab_size, 16, rngs=rngs)
+        self.positions = nnx.Param(0.1 * rngs.normal((12, 16)))
+        self.gate = nnx.Param(jnp.zeros(16))  # At first, this hides what attention reads.
+        self.output = nnx.Linear(16, vocab_size, rngs=rngs)
+
+    def __call__(self, ids, segments, *, key):
+        x = self.embed(ids) + self.positions[: ids.shape[1]]
+        visible = ops.segment_mask(segments, segments)
+        if self.causal:
+            visible &= ops.causal_mask(ids.shape[1])
+        return self.output(x + self.gate * ops.multi_head_attention(x, x, x, visible, heads=2))
+
+
+def train_mixer(folder, causal):
+    """Train on documents of unequal length, which would pack best into longer rows."""
+    texts = [text for text, _ in helpers.reviews(40)]
+    tokenizer = tokenizers.train_tokenizer("character", texts, 100)
+    data = folder / "reviews.jsonl"
+    data.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    module = Mixer(tokenizer.vocab_size, causal)
+    settings = {"train.steps": 4, "train.batch_size": 16, "decode.max_new_tokens": 20}
+    return nlm_jax.train(
+        "lm", model=module, tokenizer=tokenizer, data=data, out=folder / "run", settings=settings
+    )
+
+
+def test_your_own_module_trains_scores_and_writes_within_its_positions(tmp_path):
+    model = train_mixer(tmp_path, causal=True)
+    assert "flops" not in model.results
+    assert "the model goes on" in (tmp_path / "run/report.html").read_text()
+    settings = {"decode.max_new_tokens": 20}
+    text = model("the", settings=settings)["text"]
+    assert "".join(model.stream("the", settings=settings)) == text
+
+    def log_probability(text, first):
+        ids = np.array([model.tokenizer.encode(text)])
+        logits = model.module(ids[:, :-1], np.ones_like(ids[:, :-1]), key=None)[0]
+        return -ops.cross_entropy(logits, ids[0, 1:])[first:].sum()
+
+    prompt = len(model.tokenizer.encode("the"))
+    endings = [" film was", " a", " book"]
+    expected = [log_probability("the" + ending, prompt - 1) for ending in endings]
+    assert model.score("the", endings) == pytest.approx(np.array(expected), abs=1e-3)
+    (tmp_path / "test.txt").write_text("the film was")
+    scores = model.evaluate(tmp_path / "test.txt")
+    assert -scores["loss"] * scores["tokens"] == pytest.approx(
+        log_probability("the film was", 0), abs=1e-3
+    )
+    with pytest.raises(NlmError, match="has 12 positions"):
+        model("the", settings={"data.max_length": 13})
+
+
+def test_your_own_module_is_refused_if_it_reads_the_future(tmp_path):
+    with pytest.raises(NlmError, match="In Mixer, a token's logits depend on the tokens after it"):
+        train_mixer(tmp_path, causal=False)
+    assert not (tmp_path / "run").exists()
+
+
+def test_completions_are_tokenised_once_and_have_the_weights_that_are_asked_for(
+    tmp_path, monkeypatch
+):
+    rows = [{"prompt": f"{word}:", "completion": word[::-1]} for word in ("one", "two", "three")]
+    data = tmp_path / "completions.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    calls = []
+
+    def counted(self, *arguments, encode=tokenizers.Tokenizer.encode_marking):
+        calls.append(arguments)
+        return encode(self, *arguments)
+
+    monkeypatch.setattr(tokenizers.Tokenizer, "encode_marking", counted)
+    settings = {"tokenizer.name": "character", "data.eval_share": 0, "train.batch_size": 3}
+    assert resolved("lm", data, settings).batches(0)["weights"].sum() == 11 + 3  # with end tokens
+    assert len(calls) == len(rows)
+    everything = resolved("lm", data, settings | {"train.loss_on": "all"}).batches(0)
+    assert everything["weights"].sum() == 14 + 11 + 3
