@@ -4,23 +4,23 @@ Each first text must pick out its own second text from those of the whole batch 
 2017). The model is saved as a sentence-transformers folder.
 """
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nlm_jax import console, hub, ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source
-from nlm_jax.data.batching.packing import EMPTY, Placement, fill
+from nlm_jax.config.stored import ResumeState
+from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, fill
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.locations import only
 from nlm_jax.data.formats.sources import open_tables
@@ -32,29 +32,32 @@ from nlm_jax.data.layouts.matches import HEADINGS, read_matches
 from nlm_jax.data.near_copies import grouped
 from nlm_jax.data.split import stratified_split
 from nlm_jax.errors import NlmError, excerpts
-from nlm_jax.evaluation import metrics
+from nlm_jax.evaluation.metrics import pearson, spearman
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.sentence_dense import through
 from nlm_jax.hub.sentence_settings import SentenceSettings
-from nlm_jax.inference import embedding as embedder
-from nlm_jax.inference.vectors import normalized, vectors_for
+from nlm_jax.inference.embedding import encode, sentence_settings, unit_vectors
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.models import Encoder
-from nlm_jax.ops.linear import matmul
+from nlm_jax.models import pool
+from nlm_jax.models.cost import training_flops
 from nlm_jax.parameters import AuxiliaryLoss
-from nlm_jax.tasks.base.job import (
+from nlm_jax.tasks.base_model import base_model
+from nlm_jax.tasks.task import (
+    COMMON_SETTINGS,
     NOTHING_HELD_OUT,
     Defaults,
     EvalResults,
-    PackedJob,
+    LoadedModel,
+    Metrics,
+    Prediction,
+    Summary,
+    Task,
+    TrainingData,
     announced,
     fine_tuning_rate,
-    for_the_layout,
 )
-from nlm_jax.tasks.base.predictor import Examples, Prediction, Predictor
-from nlm_jax.tasks.base.start import Begun, open_start
-from nlm_jax.tasks.base.task import COMMON_SETTINGS, Summary, Task
-from nlm_jax.training.config import TrainerConfig
+from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.training.interface import Batch, Work
 
 SCALE = 20.0  # Cosines are multiplied by this before the softmax, so its temperature is 0.05.
 ABSENT = -1e9  # the logit of a text that is no candidate
@@ -63,231 +66,35 @@ NO = {"0", "0.0", "-1", "no", "n", "false"}
 GRADES = NO | {"yes", "y", "true", *"12345", "1.0"}
 
 
-def contrastive_loss(
-    vectors: Float[Array, "pairs texts width"], texts: Int[Array, "pairs texts"]
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The sum over i of -log softmax_j(20 cos(query_i, passage_j))_i, and the number of pairs.
-
-    Each pair has a query, its passage and any hard negatives, and j runs over all but the queries.
-    `texts` numbers the distinct texts, with EMPTY where a slot holds none.
-    """
-    pairs, present = texts[:, :2], texts[:, 0] != EMPTY
-    # A pair that shares a text with this one is a match too, and so is no negative.
-    is_related = (pairs[:, None, :, None] == pairs[None, :, None, :]).any((-1, -2))
-    hard = texts[:, 2:].T.ravel()
-    is_a_match = is_related.astype(jnp.float32) @ (pairs[:, 1, None] == hard) > 0
-    is_rival = [jnp.eye(len(texts), dtype=bool) | (present & ~is_related)]
-    is_rival.append((hard != EMPTY) & ~is_a_match & (hard != texts[:, :1]))
-    passages = vectors[:, 1:].swapaxes(0, 1).reshape(-1, vectors.shape[-1])
-    logits = SCALE * ops.cosine_scores(vectors[:, 0], passages)
-    losses = ops.cross_entropy(
-        jnp.where(jnp.hstack(is_rival), logits, ABSENT), jnp.arange(len(texts))
-    )
-    return (losses * present).sum(), present.sum(dtype=jnp.float32)
-
-
-def pooled(
-    model: Encoder, inputs: dict[str, Array], pooling: str, key: PRNGKeyArray | None
-) -> Float[Array, "rows slots width"]:
-    """One vector for each text of some packed rows."""
-    segments, starts = inputs["segments"], inputs["starts"]
-    x = model(inputs["ids"], segments, inputs["types"], key=key)
-    in_slot = segments[:, None, :] == 1 + jnp.arange(starts.shape[1])[:, None]
-    lengths = jnp.maximum(in_slot.sum(-1), 1)
-    if pooling == "mean":
-        return matmul(in_slot / lengths[..., None], x, "float32")
-    if pooling == "max":
-        return jnp.where(in_slot[..., None], x[:, None], ABSENT).max(2)
-    at = starts if pooling == "first" else starts + lengths - 1
-    return jnp.take_along_axis(x, at[..., None], axis=1)
-
-
+@dataclass(frozen=True)
 class Pairs:
-    """Examples in tokens. Each distinct text is encoded once."""
+    """Pairs and their hard negatives, in tokens. Each distinct text is encoded once."""
 
-    def __init__(
-        self, examples: Sequence[Example], model: ModelSpec, settings: SentenceSettings
-    ) -> None:
-        numbers: dict[str, int] = {}
-        prompts = settings.pair_prompts or (settings.prompt, settings.prompt)
-        self.examples, self.settings = examples, settings
-        most = max((len(example.texts) for example in examples), default=2)
-        self.texts = np.full((len(examples), most), EMPTY, np.int32)
-        for row, example in zip(self.texts, examples, strict=True):
-            for at, text in enumerate(example.texts):
-                row[at] = numbers.setdefault(prompts[at > 0] + text, len(numbers))
-        self.encoded = embedder.encode(model, list(numbers), settings._replace(prompt=""))
-        self.is_graded = bool(examples) and examples[0].label is not None
+    texts: Int[np.ndarray, "pairs texts"]  # indices into `encoded`, or EMPTY
+    encoded: Encoded
+    grades: Float[np.ndarray, " pairs"] | None
+    settings: SentenceSettings
 
-    def fill(self, placement: Placement, length: int) -> dict[str, Any]:
-        texts = np.where(placement[..., None] == EMPTY, EMPTY, self.texts[placement])
-        return {"inputs": fill(self.encoded, texts.reshape(len(texts), -1), length), "texts": texts}
+    @property
+    def sizes(self) -> Lengths:
+        return np.where(self.texts == EMPTY, 0, self.encoded.lengths[self.texts]).sum(1)
 
-    def _vectors(self, model: Encoder, mesh: Mesh) -> Float[np.ndarray, "texts width"]:
-        pooling, dense = self.settings.pooling, self.settings.dense
-        vectors = vectors_for(model, self.encoded, model.config.layers, pooling, mesh, dense)
-        return normalized(np.array(vectors)[:, : self.settings.dimensions])
+    def fill(self, placement: Placement, length: int) -> Batch:
+        """Lay out these pairs. The targets number the texts, each of which begins at its start."""
+        used = placement != EMPTY
+        texts = np.where(used[..., None], self.texts[placement], EMPTY)
+        inputs = fill(self.encoded, texts.reshape(len(texts), -1), length)
+        starts = inputs.pop("starts")
+        return {"inputs": inputs, "starts": starts, "targets": texts, "weights": np.float32(used)}
 
-    def cosines(self, model: Encoder, mesh: Mesh) -> Float[np.ndarray, " pairs"]:
-        return self._vectors(model, mesh)[self.texts[:, :2]].prod(1).sum(-1)
+    def vectors(self, model: LoadedModel) -> Float[np.ndarray, "texts width"]:
+        return unit_vectors(model.spec, model.module, model.mesh, self.encoded, self.settings)
 
-    def metrics(self, model: Encoder, mesh: Mesh) -> dict[str, float]:
-        """How well cosines follow the pairs' scores or, without scores, find each one's match."""
-        if self.is_graded:
-            both = self.cosines(model, mesh), np.array([e.label for e in self.examples])
-            return {"spearman": metrics.spearman(*both), "pearson": metrics.pearson(*both)}
-        vectors, (firsts, seconds) = self._vectors(model, mesh), self.texts.T[:2]
-        candidates = np.setdiff1d(self.texts[:, 1:], [EMPTY])
-        of_candidates, found = vectors[candidates], []
-        for first, second in self.texts[:, :2]:
-            is_rival = ~np.isin(candidates, [first, *seconds[firsts == first]])
-            rivals = (of_candidates @ vectors[first])[is_rival] - vectors[second] @ vectors[first]
-            # A tie counts against the model, or one that gave every text one vector would win.
-            found.append((1 + (rivals >= -1e-6).sum(), np.log1p(np.exp(SCALE * rivals).sum())))
-        ranks, losses = np.array(found).T
-        scores = {"mrr": 1 / ranks, "accuracy": ranks == 1, "loss": losses}
-        return {name: float(values.mean()) for name, values in scores.items()}
+    def cosines(self, model: LoadedModel) -> Float[np.ndarray, " pairs"]:
+        return self.vectors(model)[self.texts[:, :2]].prod(1).sum(-1)
 
 
-class ContrastiveJob(PackedJob):
-    def __init__(self, task: "Embed", config: RunConfig, begun: Begun) -> None:
-        self.task, data = task, config.data
-        dataset, self.rereads_weights = announced(task.read_matches(data)), True
-        if begun.stored and begun.format < 3:
-            dataset = _as_format_2_read(dataset, begun.stored["fingerprints"]["data.train"])
-        train, held_out, self.columns = dataset.examples, list[Example](), dataset.columns
-        self.fingerprints = {"data.train": dataset.fingerprint(), "data.eval": None}
-        if data.eval is not None:
-            other = announced(task.read(data.eval, data, dataset.columns))
-            held_out, self.fingerprints["data.eval"] = other.examples, other.fingerprint()
-        elif (share := min(data.held_out_share, MOST_HELD_OUT / len(train))) * len(train) >= 2:
-            queries = [example.texts[0] for example in train]
-            groups = grouped(queries, queries if begun.format > 2 else None)
-            chosen = stratified_split(groups, [None] * len(train), share)
-            if _can_be_ranked(some := list(compress(train, chosen))):
-                train, held_out = list(compress(train, ~chosen)), some
-        if not _can_be_ranked(train):
-            raise NlmError(
-                f"{dataset.source}: one column has only one text, so no pair has a negative.\n"
-                "Give pairs of different texts, or choose their columns with --text."
-            )
-        every_text = (text for example in train for text in example.texts)
-        self.start = start = open_start(task, config, every_text, "both", begun)
-        self.fingerprints["model.name"] = start.fingerprint()
-        self.settings = embedder.sentence_settings(start, config)._replace(normalize=True)
-        self.max_length = self.settings.max_length or 0
-        self.train, self.held_out = (Pairs(e, start, self.settings) for e in (train, held_out))
-        texts = self.train.texts
-        self.sizes = np.where(texts == EMPTY, 0, self.train.encoded.lengths[texts]).sum(1)
-        is_graded = self.held_out.is_graded
-        self.metric_names = ("spearman", "pearson") if is_graded else ("mrr", "accuracy", "loss")
-
-    def describe(self) -> list[str]:
-        cut, held_out = self.train.encoded.truncated, len(self.held_out.examples)
-        return [
-            f"Training on {len(self.sizes):,} pairs, with {self.settings.pooling} pooling",
-            f"  {cut.mean():.1%} of texts truncated ({cut.sum():,}) at {self.max_length} tokens",
-            f"Evaluation on {held_out:,} pairs" if held_out else NOTHING_HELD_OUT,
-        ]
-
-    def advice(self, config: RunConfig) -> Defaults:
-        settings = {
-            "train.batch_size": min(64, len(self.sizes)),
-            "train.keep_best": bool(config.train.metric or config.train.patience),
-            "optim.lr": fine_tuning_rate(self.start.config.network.width),
-            "optim.beta2": 0.999,
-        }
-        return Defaults(settings, fewest_steps=100, epochs=(1, 5 if self.start.is_trained else 50))
-
-    def schedule(self) -> TrainerConfig:
-        """Micro-batches of the trainer's would hide negatives, so `loss` makes its own."""
-        return dataclasses.replace(super().schedule(), accumulate=1)
-
-    def initial_model(self) -> Any:
-        return hub.build_encoder(self.start, self.network, self.mesh, self.config.train.seed)
-
-    def fill(self, placement: Placement, length: int) -> dict[str, Any]:
-        return self.train.fill(placement, length)
-
-    def loss(self, model: Encoder, batch: dict, key: PRNGKeyArray | None) -> tuple[Array, Array]:
-        inputs, texts, parts = batch["inputs"], batch["texts"], self.config.train.accumulate or 1
-        model = for_the_layout(model, batch)
-        if parts == 1:
-            vectors = pooled(model, inputs, self.settings.pooling, key)
-        else:
-            vectors = self._pooled_in_parts(model, inputs, parts, key)
-        vectors = through(self.settings.dense, vectors)  # which stay as they are
-        vectors, texts = (
-            vectors[..., : self.settings.dimensions],
-            texts.reshape(-1, texts.shape[-1]),
-        )
-        return contrastive_loss(vectors.reshape(*texts.shape, -1), texts)
-
-    def _pooled_in_parts(
-        self, model: Encoder, inputs: dict[str, Array], parts: int, key: PRNGKeyArray | None
-    ) -> Float[Array, "rows slots width"]:
-        """Only vectors are kept, and each part runs again for its gradient (Gao et al. 2021)."""
-
-        @jax.checkpoint
-        def run(part: Any) -> tuple[Array, list[Array]]:
-            copy = nnx.clone(model)
-            vectors = pooled(copy, part[0], self.settings.pooling, part[1])
-            return vectors, jax.tree.leaves(nnx.state(copy, AuxiliaryLoss))
-
-        # Rows are dealt out in turn, so each part has rows on every device.
-        dealt = jax.tree.map(lambda a: a.reshape(-1, parts, a.shape[1]).swapaxes(0, 1), inputs)
-        vectors, sown = jax.lax.map(run, (dealt, None if key is None else split_key(key, parts)))
-        for losses in sown:
-            model.sow(AuxiliaryLoss, "of_parts", losses.mean(0))
-        return vectors.swapaxes(0, 1).reshape(-1, *vectors.shape[2:])
-
-    def evaluate(self, model: Any) -> dict[str, float]:
-        return self.held_out.metrics(model, self.mesh) if self.held_out.examples else {}
-
-    def selection_score(self, scores: dict[str, float]) -> list[float]:
-        return [metrics.selection_score(str(self.config.train.metric), scores)]
-
-    def save(self, path: Path, model: Encoder) -> None:
-        details = {"task": self.task.name, "text": self.columns.text, "max_length": self.max_length}
-        self.export(path, model, details, sentence_settings=self.settings)
-
-    def score(self, saved: Encoder, examples: int) -> EvalResults:
-        if not (results := self.evaluate(saved)):
-            return EvalResults({}, {})
-        network = self.start.network_config(precision="float32")
-        before = self.evaluate(
-            hub.build_encoder(self.start, network, self.mesh, self.config.train.seed)
-        )
-        guess = "uses the model as it was before this training"
-        return EvalResults({**results, "baseline": before}, {"baseline": guess})
-
-
-class SimilarityPredictor(Predictor):
-    def _pairs(self, examples: Sequence[Example], config: RunConfig) -> Pairs:
-        TASK.check_settings(config)
-        settings = embedder.sentence_settings(self._folder, config)
-        pairs = Pairs(examples, self._folder, settings)
-        cut = pairs.encoded.truncated.sum()
-        console.warn_of(cut, f"text(s) were cut to {settings.max_length} tokens.")
-        return pairs
-
-    def predict(self, examples: Examples, config: RunConfig) -> list[Prediction]:
-        if not examples:
-            return []
-        if len(examples[0]) != 2:
-            raise NlmError(
-                f"{self._folder.name} tells how alike two texts are.\n"
-                "Give the second with --pair, or use nlm embed for a text's vector."
-            )
-        pairs = self._pairs([Example(texts, None, "", 0) for texts in examples], config)
-        return [{"similarity": value} for value in pairs.cosines(self.module, self._mesh).tolist()]
-
-    def evaluate(self, source: Source, config: RunConfig) -> dict[str, Any]:
-        dataset = announced(TASK.read(source, config.data, self._folder.columns))
-        scores = self._pairs(dataset.examples, config).metrics(self.module, self._mesh)
-        return scores | {"rows": dataset.rows}
-
-
+@dataclass(frozen=True)
 class Embed(Task):
     name: ClassVar = "embed"
     purpose: ClassVar = "embed texts"
@@ -295,38 +102,25 @@ class Embed(Task):
     settings: ClassVar = (*COMMON_SETTINGS, "data.label", "data.prefix")
     inference_settings: ClassVar = ("embed.pooling",)
 
-    def read(self, source: Source, config: DataConfig, usual: Columns | None = None) -> Dataset:
-        """Pairs that match or, where a column grades them, pairs with their scores."""
-        tables = _tables(source, config)
-        if not (grades := _grades(tables[0], config)):
-            dataset = read_matches(only(source), tables, config, usual)
+    sentence: SentenceSettings | None = None  # how a run makes its vectors
+    micro_batches: int = 1  # The trainer's own would hide negatives from one another.
+
+    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
+        """Read pairs that match or, where a column grades them, pairs with their scores."""
+        tables = _tables(source, options)
+        if not (grades := _grades(tables[0], options)):
+            dataset = read_matches(only(source), tables, options, usual)
             if not _can_be_ranked(dataset.examples):
                 raise NlmError(
                     f"{dataset.source}: one column has only one text, so nothing can be ranked.\n"
                     "Give pairs of different texts."
                 )
             return dataset
-        config = dataclasses.replace(config, label=grades)
-        dataset = dataset_of(only(source), tables, config, "score", usual and Columns(usual.text))
+        options = replace(options, label=grades)
+        dataset = dataset_of(only(source), tables, options, "score", usual and Columns(usual.text))
         if len(dataset.columns.text) != 2:
             raise NlmError(f"{dataset.source} gives one text in each row.\nGive --text twice.")
         return dataset
-
-    def read_matches(self, config: DataConfig) -> Dataset:
-        source = only(config.train or "")
-        tables = _tables(source, config)
-        if grades := _grades(tables[0], config):
-            problem = (
-                f"{source} seems to grade its pairs in {grades!r}, but each is learned as a match."
-            )
-            if len(config.text) != 2:
-                raise NlmError(
-                    f"{problem}\nKeep only rows that match, and name their two columns with "
-                    "--text. To learn the grades themselves, use regress or classify."
-                )
-            console.warn(f"{problem} Leave out any row whose texts do not belong together.")
-            config = dataclasses.replace(config, label=None)
-        return read_matches(source, tables, config, None)
 
     def summary(self, reading: Dataset) -> Summary:
         return Summary(
@@ -343,31 +137,271 @@ class Embed(Task):
         if config.train.batch_size == 1:
             raise NlmError("A batch of one pair has no negatives.\nRaise train.batch_size.")
 
-    def job(self, config: RunConfig, begun: Begun) -> ContrastiveJob:
-        return ContrastiveJob(self, config, begun)
+    def prepare(self, config: RunConfig, resume: ResumeState) -> TrainingData:
+        dataset = announced(_training_pairs(config.data))
+        if resume.stored and not resume.reads_hard_negatives:
+            dataset = _without_negatives(dataset, resume.stored["fingerprints"]["data.train"])
+        fingerprints = {"data.train": dataset.fingerprint(), "data.eval": None}
+        if config.data.eval is None:
+            train, held_out = _divided(dataset.examples, config.data.held_out_share, resume)
+        else:
+            other = announced(self.read(config.data.eval, config.data, dataset.columns))
+            train, held_out = dataset.examples, other.examples
+            fingerprints["data.eval"] = other.fingerprint()
+        if not _can_be_ranked(train):
+            raise NlmError(
+                f"{dataset.source}: one column has only one text, so no pair has a negative.\n"
+                "Give pairs of different texts, or choose their columns with --text."
+            )
+        every_text = (text for example in train for text in example.texts)
+        spec = base_model(self, config, every_text, "both", resume)
+        sentence = sentence_settings(spec, config)._replace(normalize=True)
+        max_length = sentence.max_length or 0
+        pairs = self.encode(train, spec, sentence)
+        scored = self.encode(held_out, spec, sentence) if held_out else None
+        is_graded = scored is not None and scored.grades is not None
+        tokens = float(pairs.sizes.mean())
+        cut = pairs.encoded.truncated
+        return TrainingData(
+            task=replace(self, sentence=sentence),
+            spec=spec,
+            max_length=max_length,
+            train=pairs,
+            held_out=scored,
+            metric_names=("spearman", "pearson") if is_graded else ("mrr", "accuracy", "loss"),
+            work=Work(tokens, training_flops(spec.network, tokens, with_logits=0)),
+            fingerprints=fingerprints,
+            details={"task": self.name, "text": dataset.columns.text, "max_length": max_length},
+            notes=[
+                f"Training on {len(train):,} pairs, with {sentence.pooling} pooling",
+                f"  {cut.mean():.1%} of texts truncated ({cut.sum():,}) at {max_length} tokens",
+                f"Evaluation on {len(held_out):,} pairs" if held_out else NOTHING_HELD_OUT,
+            ],
+            rereads_weights=True,
+        )
 
-    def predictor(self, folder: ModelSpec, precision: str, mesh: Mesh) -> SimilarityPredictor:
-        return SimilarityPredictor(folder, precision, mesh)
+    def encode(
+        self, examples: Sequence[Example], spec: ModelSpec, sentence: SentenceSettings
+    ) -> Pairs:
+        """Tokenise one or more examples, with the prompts for queries and for passages."""
+        prompts = sentence.pair_prompts or (sentence.prompt, sentence.prompt)
+        numbers: dict[str, int] = {}
+        texts = np.full((len(examples), max(len(e.texts) for e in examples)), EMPTY, np.int32)
+        for row, example in zip(texts, examples, strict=True):
+            for at, text in enumerate(example.texts):
+                row[at] = numbers.setdefault(prompts[min(at, 1)] + text, len(numbers))
+        encoded = encode(spec, list(numbers), sentence._replace(prompt=""))
+        grades = None if examples[0].label is None else np.array([e.label for e in examples])
+        return Pairs(texts, encoded, grades, sentence)
 
-    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
-        return f"{prediction['similarity']:6.3f}  {excerpts(texts)}"
+    def defaults(self, data: TrainingData, config: RunConfig) -> Defaults:
+        settings = {
+            "train.batch_size": min(64, len(data.train.sizes)),
+            "train.keep_best": bool(config.train.metric or config.train.patience),
+            "optim.lr": fine_tuning_rate(data.spec.network.width),
+            "optim.beta2": 0.999,
+        }
+        return Defaults(settings, fewest_steps=100, epochs=(1, 5 if data.spec.is_trained else 50))
+
+    def for_run(self, config: RunConfig) -> Self:
+        return replace(self, micro_batches=config.train.accumulate or 1)
+
+    def loss(
+        self, module: Any, batch: Batch, key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        sentence = self.sentence or SentenceSettings()
+        rows = batch["inputs"], batch["starts"]
+        if self.micro_batches == 1:
+            vectors = _pooled(module, *rows, sentence.pooling, key)
+        else:
+            vectors = _pooled_in_parts(module, *rows, sentence.pooling, key, self.micro_batches)
+        vectors = through(sentence.dense, vectors)[..., : sentence.dimensions]
+        texts = batch["targets"].reshape(-1, batch["targets"].shape[-1])
+        return contrastive_loss(vectors.reshape(*texts.shape, -1), texts, batch["weights"].ravel())
+
+    def evaluate(self, model: LoadedModel, rows: Pairs) -> Metrics:
+        """Score how well cosines follow the pairs' grades or, without grades, find each match."""
+        if rows.grades is None:
+            return _retrieval_scores(rows.vectors(model), rows.texts)
+        both = rows.cosines(model), rows.grades
+        return {"spearman": spearman(*both), "pearson": pearson(*both)}
+
+    def results(self, model: LoadedModel, data: TrainingData, examples: int) -> EvalResults:
+        if data.held_out is None:
+            return EvalResults({}, {})
+        scores = self.evaluate(model, data.held_out)
+        if (untrained := model.config.code.module) is None:
+            network = data.spec.network_config(precision="float32")
+            untrained = self.build(data.spec, network, model.mesh, model.config.train.seed)
+        before = self.evaluate(model._replace(module=untrained), data.held_out)
+        guess = "uses the model as it was before this training"
+        return EvalResults({**scores, "baseline": before}, {"baseline": guess})
+
+    def save(
+        self, spec: ModelSpec, module: nnx.Module, path: Path, details: Mapping, dtype: str
+    ) -> None:
+        hub.save(spec, module, path, details, sentence_settings=self.sentence, dtype=dtype)
+
+    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
+        if not examples:
+            return []
+        if len(examples[0]) != 2:
+            raise NlmError(
+                f"{model.spec.name} tells how alike two texts are.\n"
+                "Give the second with --pair, or use nlm embed for a text's vector."
+            )
+        pairs = self._encode_for(model, [Example(texts, None, "", 0) for texts in examples])
+        return [{"similarity": value} for value in pairs.cosines(model).tolist()]
+
+    def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
+        dataset = announced(self.read(source, model.config.data, model.spec.columns))
+        pairs = self._encode_for(model, dataset.examples)
+        return self.evaluate(model, pairs) | {"rows": dataset.rows}
+
+    def _encode_for(self, model: LoadedModel, examples: Sequence[Example]) -> Pairs:
+        """Encode examples with the settings of a call, and warn of texts that were cut."""
+        self.check_settings(model.config)
+        pairs = self.encode(examples, model.spec, sentence_settings(model.spec, model.config))
+        cut = pairs.encoded.truncated.sum()
+        console.warn_of(cut, f"text(s) were cut to {pairs.settings.max_length} tokens.")
+        return pairs
+
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterable[str]:
+        for texts, prediction in zip(examples, predictions, strict=True):
+            yield f"{prediction['similarity']:6.3f}  {excerpts(texts)}"
+
+
+def contrastive_loss(
+    vectors: Float[Array, "pairs texts width"],
+    texts: Int[Array, "pairs texts"],
+    weights: Float[Array, " pairs"] | float = 1.0,
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Return the weighted sum of -log softmax_j(20 cos(query_i, passage_j))_i, and its weight.
+
+    Each pair has a query, its passage and any hard negatives, and j runs over all but the queries.
+    `texts` numbers the distinct texts, with EMPTY where a slot holds none.
+    """
+    pairs = texts[:, :2]
+    present = texts[:, 0] != EMPTY
+    # A pair that shares a text with this one is a match too, and so is no negative.
+    is_related = (pairs[:, None, :, None] == pairs[None, :, None, :]).any((-1, -2))
+    hard = texts[:, 2:].T.ravel()
+    is_a_match = is_related.astype(jnp.float32) @ (pairs[:, 1, None] == hard) > 0
+    is_rival = [jnp.eye(len(texts), dtype=bool) | (present & ~is_related)]
+    is_rival.append((hard != EMPTY) & ~is_a_match & (hard != texts[:, :1]))
+    passages = vectors[:, 1:].swapaxes(0, 1).reshape(-1, vectors.shape[-1])
+    logits = SCALE * ops.cosine_scores(vectors[:, 0], passages)
+    losses = ops.cross_entropy(
+        jnp.where(jnp.hstack(is_rival), logits, ABSENT), jnp.arange(len(texts))
+    )
+    counted = present.astype(jnp.float32) * weights
+    return (losses * counted).sum(), counted.sum()
+
+
+def _pooled(
+    module: Any,
+    inputs: dict[str, Array],
+    starts: Int[Array, "rows slots"],
+    pooling: str,
+    key: PRNGKeyArray | None,
+) -> Float[Array, "rows slots width"]:
+    return pool(module(**inputs, key=key), inputs["segments"], starts, pooling)
+
+
+def _pooled_in_parts(
+    module: Any,
+    inputs: dict[str, Array],
+    starts: Int[Array, "rows slots"],
+    pooling: str,
+    key: PRNGKeyArray | None,
+    parts: int,
+) -> Float[Array, "rows slots width"]:
+    """Keep only the vectors, and run each part again for its gradient (Gao et al. 2021)."""
+
+    @jax.checkpoint
+    def run(part: Any) -> tuple[Array, list[Array]]:
+        (its_inputs, its_starts), its_key = part
+        copy = nnx.clone(module)
+        vectors = _pooled(copy, its_inputs, its_starts, pooling, its_key)
+        return vectors, jax.tree.leaves(nnx.state(copy, AuxiliaryLoss))
+
+    # Rows are dealt out in turn, so each part has rows on every device.
+    rows = inputs, starts
+    dealt = jax.tree.map(lambda a: a.reshape(-1, parts, a.shape[1]).swapaxes(0, 1), rows)
+    vectors, sown = jax.lax.map(run, (dealt, None if key is None else split_key(key, parts)))
+    for losses in sown:
+        module.sow(AuxiliaryLoss, "of_parts", losses.mean(0))
+    return vectors.swapaxes(0, 1).reshape(-1, *vectors.shape[2:])
+
+
+def _retrieval_scores(
+    vectors: Float[np.ndarray, "texts width"], texts: Int[np.ndarray, "pairs texts"]
+) -> Metrics:
+    """Rank each query's passage among all the passages and hard negatives."""
+    firsts, seconds = texts.T[:2]
+    candidates = np.setdiff1d(texts[:, 1:], [EMPTY])
+    of_candidates = vectors[candidates]
+    found = []
+    for first, second in texts[:, :2]:
+        is_rival = ~np.isin(candidates, [first, *seconds[firsts == first]])
+        rivals = (of_candidates @ vectors[first])[is_rival] - vectors[second] @ vectors[first]
+        # A tie counts against the model, or one that gave every text one vector would win.
+        found.append((1 + (rivals >= -1e-6).sum(), np.log1p(np.exp(SCALE * rivals).sum())))
+    ranks, losses = np.array(found).T
+    scores = {"mrr": 1 / ranks, "accuracy": ranks == 1, "loss": losses}
+    return {name: float(values.mean()) for name, values in scores.items()}
+
+
+def _training_pairs(options: DataConfig) -> Dataset:
+    """Read the training file, in which every pair is taken for a match."""
+    source = only(options.train or "")
+    tables = _tables(source, options)
+    if grades := _grades(tables[0], options):
+        problem = (
+            f"{source} seems to grade its pairs in {grades!r}, but each is learned as a match."
+        )
+        if len(options.text) != 2:
+            raise NlmError(
+                f"{problem}\nKeep only rows that match, and name their two columns with "
+                "--text. To learn the grades themselves, use regress or classify."
+            )
+        console.warn(f"{problem} Leave out any row whose texts do not belong together.")
+        options = replace(options, label=None)
+    return read_matches(source, tables, options, None)
+
+
+def _divided(
+    pairs: list[Example], share: float, resume: ResumeState
+) -> tuple[list[Example], list[Example]]:
+    """Hold out a share of the queries with their pairs, unless too few can be ranked."""
+    share = min(share, MOST_HELD_OUT / len(pairs))
+    if share * len(pairs) < 2:
+        return pairs, []
+    queries = [pair.texts[0] for pair in pairs]
+    groups = grouped(queries, queries if resume.joins_near_copies else None)
+    chosen = stratified_split(groups, [None] * len(pairs), share)
+    if not _can_be_ranked(held_out := list(compress(pairs, chosen))):
+        return pairs, []
+    return list(compress(pairs, ~chosen)), held_out
 
 
 def _can_be_ranked(pairs: Sequence[Example]) -> bool:
     return all(len({pair.texts[side] for pair in pairs}) > 1 for side in (0, 1))
 
 
-def _tables(source: Source, config: DataConfig) -> list[Table]:
-    opened = open_tables(only(source), config, labelled=False, headings=HEADINGS)
+def _tables(source: Source, options: DataConfig) -> list[Table]:
+    opened = open_tables(only(source), options, labelled=False, headings=HEADINGS)
     return [table.whole() for table in opened]
 
 
-def _grades(table: Table, config: DataConfig) -> str | None:
-    """The name of a column that says how well each pair matches, unless it says that all do."""
+def _grades(table: Table, options: DataConfig) -> str | None:
+    """Name the column that says how well each pair matches, unless it says that all do."""
     if len(table.columns) < 3:
         return None
-    if config.label:
-        return config.label if len(config.text) != 1 else None
+    if options.label:
+        return options.label if len(options.text) != 1 else None
     groups = [group - {"target"} for group in (*names.CLASS[:2], *names.SCORE)]
     found = find_column(table, [*groups, {"isduplicate", "quality"}], "--label")
     for index, name in enumerate(table.columns):
@@ -379,15 +413,13 @@ def _grades(table: Table, config: DataConfig) -> str | None:
     return None
 
 
-def _as_format_2_read(dataset: Dataset, fingerprint: str) -> Dataset:
-    """That format had no hard negatives, and kept a file's order of columns."""
-    readings = (
-        dataclasses.replace(
-            dataset, examples=[e._replace(texts=e.texts[:2][::step]) for e in dataset.examples]
-        )
-        for step in (1, -1)
-    )
-    return next((one for one in readings if one.fingerprint() == fingerprint), dataset)
+def _without_negatives(dataset: Dataset, fingerprint: str) -> Dataset:
+    """Return the pairs as an older run read them: bare, and in the file's order of columns."""
+    for step in (1, -1):
+        pairs = [pair._replace(texts=pair.texts[:2][::step]) for pair in dataset.examples]
+        if (bare := replace(dataset, examples=pairs)).fingerprint() == fingerprint:
+            return bare
+    return dataset
 
 
 TASK = Embed()

@@ -10,11 +10,8 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import nlm_jax
-from nlm_jax.api.resume import settle
-from nlm_jax.api.train import configured
+from nlm_jax.api.train import configured, resolved
 from nlm_jax.parameters import join_parameters, split_parameters
-from nlm_jax.planning.preparation import prepare
-from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.tasks.embed import contrastive_loss
 from tests import helpers
 
@@ -49,16 +46,20 @@ def first_step(model, data, settings, devices=1):
     """The first batch's texts, its mean loss, and the gradients."""
     sources = {"model.name": model, "data.train": data}
     config = configured("embed", None, sources, helpers.QUICK | {"mesh.data": devices} | settings)
-    job, mesh = prepare(config, data.with_name("tokenizer")), make_mesh(devices)
-    config, _ = settle(config, job, mesh, None, None, None)
-    graph, parameters = split_parameters(job.set_up(config, mesh))
-    assert job.schedule().accumulate == 1
+    plan = resolved(config)
+    graph, parameters = split_parameters(plan.module())
+    assert plan.accumulate == 1
+    assert plan.task.micro_batches == settings.get("train.accumulate", 1)
 
     def loss(parameters):
-        total, weight = job.loss(join_parameters(graph, parameters), job.batch(0)[0], None)
+        total, weight = plan.loss(join_parameters(graph, parameters), plan.batches(0), None)
         return total / weight
 
-    texts = [job.train.examples[index].texts for index in job.order(config).batch(0)]
+    rows, decode = plan.data.train, plan.data.spec.tokenizer.decode
+    tokens = np.split(rows.encoded.ids, rows.encoded.lengths.cumsum())
+    chosen = rows.texts[plan.data.order(plan.config).batch(0)]
+    texts = [tuple(decode(tokens[text].tolist()) for text in pair) for pair in chosen]
+    assert set(texts) <= set(pairs(300))
     return texts, *jax.jit(jax.value_and_grad(loss))(parameters)
 
 
@@ -96,6 +97,14 @@ def test_negatives_are_of_the_whole_batch_however_it_is_divided(tiny_bert, data)
     assert divided == pytest.approx(float(loss), abs=1e-5)
     for name in gradients:
         assert_allclose(theirs[name], gradients[name], atol=1e-5, err_msg=name)
+
+
+def test_a_batch_has_the_modules_inputs_and_a_weight_for_each_pair(tiny_bert, data):
+    model, settings = nlm_jax.load(tiny_bert), {"model.name": tiny_bert, "train.batch_size": 8}
+    batch = nlm_jax.batches("embed", data, settings=settings)(0)
+    assert model.module(**batch["inputs"], key=None).shape[:2] == batch["inputs"]["ids"].shape
+    assert batch["weights"].sum() == 8
+    assert ((batch["targets"] >= 0).all(-1) == batch["weights"]).all()
 
 
 def test_training_brings_matching_texts_together(run):

@@ -10,15 +10,17 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.api.train import configured
 from nlm_jax.config.run import OptimConfig
 from nlm_jax.data.batching.token_cache import cached_tokens
 from nlm_jax.models import Word2VecConfig
 from nlm_jax.parameters import split_parameters
-from nlm_jax.planning import plan as planning
 from nlm_jax.runtime.sharding import make_mesh, replicated
+from nlm_jax.tasks import word2vec
 from nlm_jax.tasks.word2vec.objective import Lines, Objective, Sampling
+from nlm_jax.tasks.word2vec.word_space import WordSpace
 from nlm_jax.training.config import TrainerConfig
+from nlm_jax.training.interface import SparseLoss
+from nlm_jax.training.partition import Partition
 from nlm_jax.training.sparse_step import SparseStep
 from tests import helpers
 
@@ -66,8 +68,8 @@ def test_words_that_share_lines_become_neighbours(vectors, topics, tmp_path):
 def test_a_batch_holds_each_pair_in_reach_once_whatever_row_it_is_in(objective):
     draws, window = np.random.RandomState(0), 3
     documents = [draws.randint(1, 9, size).tolist() for size in (40, 2, 30, 1)]
-    lines = Lines(cached_tokens(["pairs"], ((ids, True) for ids in documents), 9))
-    batch = Sampling(np.ones(9), 0, window).batch(lines, np.arange(3), draws, 1)
+    tokens = cached_tokens(["pairs"], ((ids, True) for ids in documents), 9)
+    batch = Lines(tokens, Sampling(np.ones(9), 0, window)).batch(np.arange(3), draws, 1)
     words, predicted = draws.normal(size=(2, 9, 4))
     task = Objective(Word2VecConfig(objective=objective, window=window), negatives=2)
     ids = task.rows_read(batch)
@@ -87,9 +89,10 @@ def test_a_batch_holds_each_pair_in_reach_once_whatever_row_it_is_in(objective):
 
 def test_subsampling_and_noise_follow_mikolovs_formulas():
     counts = np.array([0, 9000, 900, 100])
-    lines = Lines(cached_tokens(["shares"], [(np.arange(4).repeat(counts).tolist(), True)], 4))
+    tokens = cached_tokens(["shares"], [(np.arange(4).repeat(counts).tolist(), True)], 4)
+    lines = Lines(tokens, Sampling(counts, 0.01, 1))
     chosen, draws = np.arange(len(lines.sizes)), np.random.RandomState(0)
-    batch = Sampling(counts, 0.01, 1).batch(lines, chosen, draws, 400)
+    batch = lines.batch(chosen, draws, 400)
     kept = np.bincount(batch["ids"][:, 1:-1].ravel())[1:] / counts[1:]
     assert_allclose(kept, [(1 / 90) ** 0.5 + 1 / 90, 1 / 3 + 1 / 9, 1], rtol=0.1)
     drawn = np.bincount(batch["noise"].ravel()) / batch["noise"].size
@@ -97,32 +100,26 @@ def test_subsampling_and_noise_follow_mikolovs_formulas():
 
 
 def test_a_step_holds_no_array_of_the_vocabularys_size(topics):
-    arguments = {"data.train": topics}
-    plan = planning.plan(configured("word2vec", None, arguments, SETTINGS))
+    plan = helpers.planned("word2vec", SETTINGS | {"data.train": topics})
     assert plan.summary()["parameters"] == 2 * 16 * 16
     plan = plan.on(jax.devices())
-    graph, outlines = split_parameters(plan.model)
+    graph, outlines = split_parameters(plan.module)
     tables = {name: outline.update(shape=(10**6, 16)) for name, outline in outlines.items()}
-    step = SparseStep(graph, plan.task, ONE_STEP, plan.mesh, tables)
+    step = SparseStep(Partition(graph, tables, {}, {}), plan.loss, ONE_STEP, plan.mesh)
     memory = step.trace(plan.batch).lower().compile().memory_analysis()
     assert memory.temp_size_in_bytes < 10**6 < 128 * 10**6 < memory.alias_size_in_bytes
 
 
 def test_a_row_gets_the_sum_of_its_gradients_but_moves_no_farther_than_the_clip():
-    class Pull:
-        def rows_read(self, batch):
-            return {"table": batch["ids"]}
-
-        def loss_of_rows(self, rows, batch):
-            return -(rows["table"] * batch["pull"]).sum(), 1.0
-
+    loss = SparseLoss(
+        rows_read=lambda batch: {"table": batch["ids"]},
+        of_rows=lambda rows, batch: (-(rows["table"] * batch["pull"]).sum(), 1.0),
+    )
     mesh = make_mesh(1)
     tables = {"table": jax.device_put(np.zeros((3, 2), np.float32), replicated(mesh))}
     pull = np.array([[0.1, 0], [0, 0.2], [3, 0], [1, 0]], np.float32)
-    batch, step = (
-        {"ids": np.array([0, 0, 2, 2]), "pull": pull},
-        SparseStep(None, Pull(), ONE_STEP, mesh, tables),
-    )
+    batch = {"ids": np.array([0, 0, 2, 2]), "pull": pull}
+    step = SparseStep(Partition(None, tables, {}, {}), loss, ONE_STEP, mesh)
     step.compile(batch)
     state = step.initial_state(tables)
     for steps in (1, 2):
@@ -153,6 +150,17 @@ def test_a_file_of_vectors_answers_analogies_and_embeds_its_known_words(royals):
     assert_allclose(model.embed("the King and queen"), [1, 0, 0])
     with pytest.raises(NlmError, match="Text 2, 'a pawn', has no word"):
         model.embed(["king", "a pawn"])
+
+
+def test_a_model_indexes_its_words_once_and_a_copy_with_other_vectors_anew(royals, monkeypatch):
+    made = []
+    monkeypatch.setattr(word2vec, "WordSpace", lambda *some: made.append(1) or WordSpace(*some))
+    model = nlm_jax.load(royals)
+    before = model("king")
+    other = model.with_module(jax.tree.map(abs, model.module))
+    assert other("king")["neighbours"][0] == {"word": "queen", "score": pytest.approx(1)}
+    assert model("king") == before != other("king")
+    assert len(made) == 2
 
 
 def test_sets_are_scored_on_the_rows_that_have_vectors(royals, tmp_path):

@@ -10,10 +10,8 @@ from nlm_jax import hub
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.batching.packing import EMPTY
 from nlm_jax.data.layouts.corpus import Passage, read_corpus
-from nlm_jax.tasks.mlm.masked_text import MaskedText
-from nlm_jax.tasks.mlm.masking import Masking
-from nlm_jax.tasks.mlm.sentences import sentences
-from nlm_jax.tasks.mlm.spans import ALONE, FOLLOWS, Spans, tokenised
+from nlm_jax.tasks.mlm.masked_text import MaskedText, Masking
+from nlm_jax.tasks.mlm.spans import ALONE, FOLLOWS, Spans, sentences, tokenised
 from nlm_jax.tokenizers import train_tokenizer
 from tests import helpers
 

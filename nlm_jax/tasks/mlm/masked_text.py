@@ -1,6 +1,8 @@
 """BERT's two objectives: the masked language model, and next-sentence prediction."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,29 +18,78 @@ from nlm_jax.data.batching.packing import EMPTY, Placement, fill, token_places
 from nlm_jax.evaluation.metrics import perplexity
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import summed
-from nlm_jax.models import MaskedLanguageModel
 from nlm_jax.runtime.sharding import row_devices
-from nlm_jax.tasks.mlm.masking import Masking
 from nlm_jax.tasks.mlm.spans import ALONE, JoinedSpans, Spans
 from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.training.interface import Batch
 
-METRICS = ("loss", "perplexity", "accuracy")
 NEXT_SENTENCE = "next_sentence_accuracy"
-USUAL_LENGTH = 128  # as for nine tenths of BERT's own pre-training
 SCORING_SEED = 0  # not the run's, so that every model is scored on the same masks
+MASKED, REPLACED = 0.8, 0.1  # of the chosen tokens. The rest are shown as they are.
+
+Ids = Int[np.ndarray, " tokens"]
+
+
+@dataclass(frozen=True)
+class Masking:
+    """Which tokens BERT must guess, and what it is shown in their place."""
+
+    share: float
+    mask_id: int
+    special_ids: tuple[int, ...]  # never chosen, and never put in
+    vocab_size: int
+
+    @cached_property
+    def _is_ordinary(self) -> Bool[np.ndarray, " vocabulary"]:
+        return ~np.isin(np.arange(self.vocab_size), (*self.special_ids, self.mask_id))
+
+    @cached_property
+    def _ordinary(self) -> Int[np.ndarray, " some"]:
+        return np.flatnonzero(self._is_ordinary)
+
+    def most(self, tokens: int, examples: int) -> int:
+        """Return how many can be chosen at most, among so many tokens of so many examples."""
+        return min(tokens, math.floor(self.share * tokens) + examples)
+
+    def draw(
+        self, ids: Ids, begins_word: Bool[np.ndarray, " tokens"], generator: np.random.RandomState
+    ) -> tuple[Ids, Bool[np.ndarray, " tokens"]]:
+        """Return the ids as they are shown, and which are chosen. A word is chosen whole."""
+        ordinary = self._is_ordinary[ids]
+        words = begins_word.cumsum()
+        sizes = np.bincount(words, ordinary).astype(int).tolist()
+        # Chance rounds it up or down, so that a short text has its share too, on average.
+        left = math.floor(self.share * ordinary.sum() + generator.rand())
+        picked = np.zeros(len(sizes), bool)
+        for word in generator.permutation(len(sizes)).tolist():
+            if not left:
+                break
+            if sizes[word] <= left:
+                picked[word] = True
+                left -= sizes[word]
+        chosen = picked[words] & ordinary
+        fate = generator.rand(len(ids))
+        others = self._ordinary[generator.randint(len(self._ordinary), size=len(ids))]
+        shown = np.where(chosen & (fate < MASKED + REPLACED), others, ids)
+        return np.where(chosen & (fate < MASKED), self.mask_id, shown).astype(np.int32), chosen
 
 
 class MaskedText:
-    def __init__(self, spans: Spans | JoinedSpans, model: ModelSpec, share: float) -> None:
-        tokenizer = model.tokenizer
+    """Spans whose masks, and whose second texts, are drawn anew for each batch."""
+
+    def __init__(self, spans: Spans | JoinedSpans, spec: ModelSpec, share: float) -> None:
+        tokenizer = spec.tokenizer
         assert tokenizer.mask_id is not None
-        self.spans, self._model = spans, model
+        self.spans = spans
+        self.sizes = spans.sizes
+        self._spec = spec
         specials = tuple(tokenizer.special_ids)
         self.masking = Masking(share, tokenizer.mask_id, specials, tokenizer.vocab_size)
 
-    def fill(self, placement: Placement, length: int, seed: list[int]) -> dict[str, Any]:
-        """A batch. Its draws depend on the seed and its examples, but not on where they lie."""
-        generator, used = np.random.RandomState(seed), placement != EMPTY
+    def fill(self, placement: Placement, length: int, seed: Sequence[int] = (0,)) -> Batch:
+        """Lay out a batch. Its draws depend on the seed and its examples, wherever they lie."""
+        generator = np.random.RandomState(seed)
+        used = placement != EMPTY
         examples = np.sort(placement[used])
         drawn = list(self.spans.draw(examples.tolist(), generator))
         masked = [self.masking.draw(one.ids, one.begins_word, generator) for one in drawn]
@@ -55,7 +106,7 @@ class MaskedText:
         at, real = indices_of(chosen[places], self.masking.most(length, placement.shape[1]))
         is_pair = orders[local] != ALONE
         return {
-            "inputs": fill(self._model.checked(shown), local, length) | {"masked": at},
+            "inputs": fill(self._spec.checked(shown), local, length) | {"masked": at},
             "targets": np.take_along_axis(true[places], at, 1),
             "weights": real.astype(np.float32),
             "orders": np.maximum(orders[local], 0),
@@ -63,47 +114,40 @@ class MaskedText:
             "order_weights": (is_pair * real.sum() / max(is_pair.sum(), 1)).astype(np.float32),
         }
 
-    def _scored(self) -> Iterator[dict[str, Any]]:
-        """Batches that hold each example once. Only positions that show [MASK] have weight."""
-        for number, (placement, length) in enumerate(inference_batches(self.spans.sizes)):
+    def _scored(self) -> Iterator[Batch]:
+        """Yield each example once, in batches where only positions that show [MASK] count."""
+        for number, (placement, length) in enumerate(inference_batches(self.sizes)):
             batch = self.fill(placement, length, [SCORING_SEED, number])
             shown = np.take_along_axis(batch["inputs"]["ids"], batch["inputs"]["masked"], 1)
             yield batch | {"weights": batch["weights"] * (shown == self.masking.mask_id)}
 
     @cached_property
     def can_be_scored(self) -> bool:
-        """A text of a few words may draw no mask."""
-        return bool(self.spans.sizes.size) and any(b["weights"].any() for b in self._scored())
+        """Whether any token is masked, which in a text of a few words may not happen."""
+        return bool(self.sizes.size) and any(b["weights"].any() for b in self._scored())
 
-    def metrics(self, model: MaskedLanguageModel, mesh: Mesh) -> dict[str, float]:
+    def metrics(self, module: Any, mesh: Mesh) -> dict[str, float]:
         work = (_with_rows(batch, row_devices(mesh)) for batch in self._scored())
-        return self._means(summed(model, mesh, _sums, work))
+        return _means(summed(module, mesh, _sums, work))
 
     def baseline(self, counts: Int[np.ndarray, " vocabulary"]) -> dict[str, float]:
-        """The same for the tokens' frequencies in training, with one added, and a fixed order."""
-        logs, sums = np.log((counts + 1) / (counts + 1).sum()), np.zeros(5)
+        """Score the tokens' counts in training, with one added to each, and one fixed order."""
+        logs = np.log((counts + 1) / (counts + 1).sum())
+        sums = np.zeros(5)
         for batch in self._scored():
             targets = batch["targets"][batch["weights"] > 0]
             orders = batch["orders"][batch["order_weights"] > 0]
             hits = (targets == counts.argmax()).sum()
             sums += -logs[targets].sum(), hits, len(targets), orders.sum(), len(orders)
         sums[3] = max(sums[3], sums[4] - sums[3])
-        return self._means(sums)
-
-    def _means(self, sums: Any) -> dict[str, float]:
-        loss, hits, masks, right_orders, pairs = map(float, sums)
-        found = (
-            {"loss": loss / masks}
-            | {"perplexity": perplexity(loss / masks)}
-            | {"accuracy": hits / masks}
-        )
-        return found | ({NEXT_SENTENCE: right_orders / pairs} if pairs else {})
+        return _means(sums)
 
 
 def pre_training_loss(
-    model: MaskedLanguageModel, batch: dict, key: PRNGKeyArray | None
+    module: Any, batch: Batch, key: PRNGKeyArray | None
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    words, orders = model(**batch["inputs"], key=key)
+    """Return the summed loss of both objectives, and the number of tokens to guess."""
+    words, orders = module(**batch["inputs"], key=key)
     loss = (ops.cross_entropy(words, batch["targets"]) * batch["weights"]).sum()
     if orders is not None:
         loss += (ops.cross_entropy(orders, batch["orders"]) * batch["order_weights"]).sum()
@@ -113,19 +157,21 @@ def pre_training_loss(
 def indices_of(
     chosen: Bool[np.ndarray, "rows length"], most: int
 ) -> tuple[Int[np.ndarray, "rows most"], Bool[np.ndarray, "rows most"]]:
-    """Where each row's chosen tokens are, and which of those indices are not just filling."""
+    """Return where each row's chosen tokens are, and which of those indices are not padding."""
     at = np.argsort(~chosen, axis=1, kind="stable")[:, :most].astype(np.int32)
     return at, np.take_along_axis(chosen, at, 1)
 
 
-def _with_rows(batch: dict, multiple: int) -> dict:
-    """Empty rows are added after the draws, so that those are the same on any mesh."""
+def _with_rows(batch: Batch, multiple: int) -> Batch:
+    """Add empty rows after the draws, so that those are the same on any mesh."""
     return jax.tree.map(lambda a: np.pad(a, ((0, -len(a) % multiple), (0, 0))), batch)
 
 
-def _sums(model: MaskedLanguageModel, batch: dict) -> Float[Array, "5"]:
-    words, orders = model(**batch["inputs"])
-    weights, is_pair = batch["weights"], batch["order_weights"] > 0
+def _sums(module: Any, batch: Batch) -> Float[Array, "5"]:
+    """Add up the losses, the right tokens, the masks, the right orders and the pairs."""
+    words, orders = module(**batch["inputs"], key=None)
+    weights = batch["weights"]
+    is_pair = batch["order_weights"] > 0
     return jnp.stack(
         [
             (ops.cross_entropy(words, batch["targets"]) * weights).sum(),
@@ -135,3 +181,11 @@ def _sums(model: MaskedLanguageModel, batch: dict) -> Float[Array, "5"]:
             is_pair.sum(),
         ]
     )
+
+
+def _means(sums: Float[np.ndarray, "5"]) -> dict[str, float]:
+    loss, hits, masks, right_orders, pairs = map(float, sums)
+    means = {"loss": loss / masks, "perplexity": perplexity(loss / masks), "accuracy": hits / masks}
+    if pairs:
+        means[NEXT_SENTENCE] = right_orders / pairs
+    return means

@@ -1,6 +1,7 @@
 """What BERT is pre-trained on: spans of whole sentences, alone or each with one that may follow."""
 
 import itertools
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,15 +10,18 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
-from nlm_jax.data.layouts.corpus import Corpus
-from nlm_jax.tasks.mlm.sentences import END_OF_DOCUMENT, sentences
+from nlm_jax.data.layouts.corpus import Corpus, Passage
 from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.parts import PART, parts
 from nlm_jax.tokenizers.windows import no_room
 
 FOLLOWS, IS_RANDOM, ALONE = 0, 1, -1  # the first two as BERT's head numbers them
 SENTENCES_AT_ONCE = 512
 FEWEST_STAND_INS = 16  # that a random second span is drawn from
 TRIES = 4  # to find one in another document
+END_OF_DOCUMENT = ""
+# A full stop may end an abbreviation, so the words on both sides of it are looked at too.
+STOP = re.compile(r"""(?<!\w)\w*+(?<![.!?])[.!?]++["'”’)]*(?= +["'“‘(]*(\w\w|[IA] ))|[。！？]+""")  # noqa: RUF001
 
 
 class Text(NamedTuple):
@@ -35,6 +39,8 @@ class Drawn(NamedTuple):
 
 
 def tokenised(corpus: Corpus, span: range, tokenizer: Tokenizer, whole_words: bool) -> Text:
+    """Tokenise a part of a corpus by sentences, or find its tokens in the cache."""
+
     def runs(flags: bool) -> Iterator[Run]:
         rest = sentences(corpus.passages(span), corpus.has_records)
         while some := list(itertools.islice(rest, SENTENCES_AT_ONCE)):
@@ -50,6 +56,51 @@ def tokenised(corpus: Corpus, span: range, tokenizer: Tokenizer, whole_words: bo
     return Text(tokens, cached_tokens((*key, "words"), runs(True), 2) if whole_words else None)
 
 
+def sentences(passages: Iterable[Passage], has_records: bool) -> Iterator[str]:
+    """Yield each sentence with the space before it, and END_OF_DOCUMENT after each document.
+
+    A document ends with a record, a file or a blank line. A line's end also ends a sentence, as in
+    BERT's own format.
+    """
+    space = ""
+    for line in _lines(passages):
+        if line is None or not (has_records or line.strip()):
+            if space:
+                yield END_OF_DOCUMENT
+            space = ""
+        elif line.strip():
+            for sentence in _split(space + line.strip()):
+                yield from parts(sentence, PART)
+            space = " "
+
+
+def _lines(passages: Iterable[Passage]) -> Iterator[str | None]:
+    """Yield each line, and None after each record or file."""
+    rest = ""
+    for text, first in passages:
+        if first:
+            yield from (rest, None)
+            rest = ""
+        elif len(rest) > 100 * PART:  # A corpus may be one line.
+            yield rest
+            rest = ""
+        *lines, rest = (rest + text).split("\n")
+        yield from lines
+    yield from (rest, None)
+
+
+def _split(line: str) -> Iterator[str]:
+    start = 0
+    for stop in STOP.finditer(line):
+        after = stop[1]
+        is_title = re.fullmatch(r"[A-Z][a-z]{0,2}\.", stop[0])  # as "Mr." is
+        if after is None or (after.istitle() and not is_title):
+            yield line[start : stop.end()]
+            start = stop.end()
+    if start < len(line):
+        yield line[start:]
+
+
 class Spans:
     """Example i begins with span i. With `pairs`, a span that has a next one gets a second.
 
@@ -59,7 +110,8 @@ class Spans:
 
     def __init__(self, text: Text, tokenizer: Tokenizer, max_length: int, pairs: bool) -> None:
         self.text = text
-        (self._before, self._after), self._between = tokenizer.frame, tokenizer.separators
+        self._before, self._after = tokenizer.frame
+        self._between = tokenizer.separators
         frame = len(self._before) + len(self._after)
         capacity = (max_length - frame - len(self._between)) // 2 if pairs else max_length - frame
         if capacity < 2:
@@ -78,16 +130,18 @@ class Spans:
         return int(self._lengths.sum())
 
     def draw(self, examples: Iterable[int], generator: np.random.RandomState) -> Iterator[Drawn]:
-        ids, starts = self.text.tokens.ids, self.text.word_starts
-        flags = None if starts is None else starts.ids
+        ids = self.text.tokens.ids
+        flags = None if self.text.word_starts is None else self.text.word_starts.ids
         for example in examples:
-            pieces, order = [self._tokens_of(example, example)], ALONE
+            pieces = [self._tokens_of(example, example)]
+            order = ALONE
             if self.is_pair[example]:
                 second = example + 1 if generator.rand() < 0.5 else self._other(example, generator)
                 pieces.append(self._tokens_of(second, example + 1))
                 order = FOLLOWS if second == example + 1 else IS_RANDOM
             framed = self._framed([ids[piece] for piece in pieces])
-            types, begins = np.zeros(len(framed), np.int8), np.ones(len(framed), bool)
+            types = np.zeros(len(framed), np.int8)
+            begins = np.ones(len(framed), bool)
             at = len(self._before)
             for number, piece in enumerate(pieces):
                 types[at:] = number
@@ -105,7 +159,7 @@ class Spans:
         return np.concatenate([self._before, pieces[0], *second, self._after]).astype(np.int32)
 
     def _other(self, example: int, generator: np.random.RandomState) -> int:
-        """A span of the next one's length, or near it: from another document, if one is found."""
+        """Draw a span of about the next one's length, from another document if one is found."""
         length = self._lengths[example + 1]
         low, high = np.searchsorted(self._sorted_lengths, [length, length + 1])
         more = max(0, FEWEST_STAND_INS - (high - low) + 1) // 2
@@ -116,13 +170,14 @@ class Spans:
 
 
 class JoinedSpans:
-    """Those of several sources, numbered on. A pair's spans are of one source."""
+    """The spans of several sources, numbered in one series. A pair's spans are of one source."""
 
     def __init__(self, sources: Sequence[Spans]) -> None:
-        self._sources, self.sizes = sources, np.concatenate([spans.sizes for spans in sources])
+        self._sources = sources
+        self.sizes = np.concatenate([spans.sizes for spans in sources])
 
     def draw(self, examples: Sequence[int], generator: np.random.RandomState) -> Iterator[Drawn]:
-        """The examples must be in order."""
+        """Draw these examples, which must be in ascending order."""
         for spans in self._sources:
             count = len(spans.sizes)
             yield from spans.draw([e for e in examples if 0 <= e < count], generator)
@@ -132,10 +187,13 @@ class JoinedSpans:
 def _cut(
     lengths: Int[np.ndarray, " sentences"], capacity: int, pairs: bool
 ) -> tuple[Int[np.ndarray, " spans"], Int[np.ndarray, " spans"]]:
-    """The length and the document of each span. A sentence over `capacity` gives several."""
-    spans, documents, start = array("i"), array("i"), 0
+    """Return the length and the document of each span. A sentence over `capacity` gives several."""
+    spans, documents = array("i"), array("i")
+    start = 0
     for document, end in enumerate(np.flatnonzero(lengths == 0).tolist()):
-        of_document, start, used = lengths[start:end].tolist(), end + 1, 0
+        of_document = lengths[start:end].tolist()
+        start = end + 1
+        used = 0
         # A short document is halved, or it would have no pair.
         most = min(capacity, -(-sum(of_document) // 2)) if pairs else capacity
         for length in of_document:
@@ -145,6 +203,7 @@ def _cut(
             count = -(-length // capacity)
             spans.extend(length * (n + 1) // count - length * n // count for n in range(count - 1))
             used += length - length * (count - 1) // count
-        spans.extend([used] * bool(used))
+        if used:
+            spans.append(used)
         documents.extend([document] * (len(spans) - len(documents)))
     return np.array(spans, np.int64), np.array(documents, np.int64)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from nlm_jax.data.layouts.word_sets import WordSet
 from nlm_jax.errors import NlmError, did_you_mean, excerpt
 from nlm_jax.evaluation.metrics import spearman
-from nlm_jax.inference.vectors import normalized
+from nlm_jax.inference.embedding import normalized
 
 NEIGHBOURS = 10
 COSINES_AT_ONCE = 2**25
@@ -21,7 +21,8 @@ class WordSpace:
     """Words are compared by the cosine of their vectors."""
 
     def __init__(self, words: Sequence[str], vectors: Float[np.ndarray, "words width"]) -> None:
-        self.words, self.units = words, normalized(vectors)
+        self.words = words
+        self.units = normalized(vectors)
         # A word that is not there as typed is taken in its commonest letter case.
         self._places = {word.lower(): place for place, word in reversed(list(enumerate(words)))}
         self._exact = {word: place for place, word in enumerate(words)}
@@ -30,7 +31,7 @@ class WordSpace:
         return self._exact.get(word, self._places.get(word.lower()))
 
     def neighbours(self, query: str) -> list[dict[str, Any]]:
-        """Of a word, or of a sum such as king - man + woman, without the words in it."""
+        """List the other words nearest to a word, or to a sum such as king - man + woman."""
         places, signs = np.array(list(self._terms(query)), int).reshape(-1, 2).T
         if not places.size:
             raise NlmError(f"{excerpt(query)} has no word.\nGive one, or: king - man + woman")
@@ -52,7 +53,8 @@ class WordSpace:
                     continue
                 if (place := self.find(term)) is None:
                     near = did_you_mean(term.lower(), self.words[:SUGGESTED_FROM])
-                    near += " To subtract, put spaces around the minus." * ("-" in term)
+                    if "-" in term:
+                        near += " To subtract, put spaces around the minus."
                     raise NlmError(
                         f"{excerpt(term)} is not among the {len(self.words):,} words that have a "
                         f"vector. {near}\nTry another, or train on text that has it more often."
@@ -61,7 +63,7 @@ class WordSpace:
                 sign = 1
 
     def scores(self, questions: WordSet) -> dict[str, Any]:
-        """Over the rows whose words all have a vector. `unknown` counts the rest."""
+        """Score the rows whose words all have a vector. `unknown` counts the rest."""
         pairs: list[Any] = [(*map(self.find, pair), score) for *pair, score in questions.pairs]
         pairs = [pair for pair in pairs if None not in pair]
         analogies = [tuple(map(self.find, words)) for words in questions.analogies]
@@ -80,12 +82,13 @@ class WordSpace:
         return results | {"rows": rows, "unknown": questions.rows - rows}
 
     def _solved(self, analogies: np.ndarray) -> float:
-        """The share in which d is the word nearest to b - a + c, apart from those three.
+        """Return the share in which d is the word nearest to b - a + c, apart from those three.
 
         As in gensim, words that differ only in letter case count as one.
         """
         same = np.array([self._places[word.lower()] for word in self.words])
-        right, at_once = 0, max(1, COSINES_AT_ONCE // len(self.units))
+        right = 0
+        at_once = max(1, COSINES_AT_ONCE // len(self.units))
         for some in np.split(analogies, range(at_once, len(analogies), at_once)):
             a, b, c, d = some.T
             cosines = (self.units[b] - self.units[a] + self.units[c]) @ self.units.T
