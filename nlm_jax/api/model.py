@@ -20,14 +20,13 @@ from nlm_jax.arguments import checked_texts, paired, prompted
 from nlm_jax.config.architecture import OF_A_RUN, Precision
 from nlm_jax.config.run import Overrides, RunConfig
 from nlm_jax.config.settings import Settings, apply, as_settings, flatten, given
-from nlm_jax.data.batching.covering import every_shape
 from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import InputLayout, Inputs
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json, user_path
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.fetch import DETAILS
-from nlm_jax.inference.embedding import embed, sentence_settings
+from nlm_jax.inference.embedding import embed, sentence_settings, warm_up_embedding
 from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of
 from nlm_jax.parameters import LowRank, in_float32, join_parameters, split_parameters
@@ -402,8 +401,8 @@ class Model:
         config = _applied(self._config, settings)
         self._task.for_call(config).warm_up(self._for_inference(config))
         if self._spec.config.family == "encoder":
-            with every_shape(sentence_settings(self._spec, config).max_length or 1):
-                self._embed(self.tokenizer.tokens([self.tokenizer.vocab_size - 1]), config)
+            body = self._body_of(self._for_inference(config).module)
+            warm_up_embedding(self._spec, body, self._mesh, config)
 
     def stream(self, text: str, *, settings: Settings | None = None) -> Iterator[str]:
         """Yield the text that a language model or a translator generates, piece by piece.
