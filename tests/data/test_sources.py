@@ -246,3 +246,9 @@ def test_folders_of_tables_are_not_taken_for_classes(tmp_path):
         (tmp_path / split / "data.tsv").write_text(TSV, encoding="utf-8")
     with pytest.raises(NlmError, match="is a table"):
         rows(tmp_path)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_corpus_may_be_a_json_list_that_is_named_as_lines(tmp_path, indent):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps([{"text": "one"}] * 2, indent=indent))
+    assert [p.text for p in read_corpus(str(path), DataConfig()).passages()] == ["one", "one"]

@@ -104,9 +104,9 @@ def stream_tables(source: str, config: DataConfig) -> Iterator[Table]:
         return
     for path in find_files(source):
         file = TextFile.to_stream(path, config.encoding)
-        if _is_parquet(path):
+        if (reader := _reader_of(file, config)) is _open_parquet:
             yield from _in_batches(str(path), enumerate(_parquet_records(path), 1), PARQUET)
-        elif not is_workbook(path) and (_is_named(file, _open_lines) or _has_object_lines(file)):
+        elif reader is _open_lines:
             yield from _in_batches(str(path), json_lines(file), f"{file.encoding}, JSON Lines")
         else:
             yield text_table(file, config, False, OF_CONVERSATIONS)
@@ -120,6 +120,8 @@ def _in_batches(name: str, records: Iterator[Record], layout: str) -> Iterator[T
 
 def text_table(file: TextFile, config: DataConfig, labelled: bool, headings: Set[str]) -> Table:
     """Open a file with the reader that its contents call for, or else its suffix."""
+    if not (_is_binary(file.path) or file.head):
+        raise NlmError(f"{file.path} is empty.\nGive a file with one example in each row.")
     return _reader_of(file, config)(file, config, labelled, headings)
 
 
@@ -148,8 +150,6 @@ READERS: dict[str, Reader] = {
 def _reader_of(file: TextFile, config: DataConfig) -> Reader:
     if _is_binary(file.path):
         return read_workbook if is_workbook(file.path) else _open_parquet
-    if not file.head:
-        raise NlmError(f"{file.path} is empty.\nGive a file with one example in each row.")
     is_document = re.match(r"\s*(\[|\{\s*\n)", file.head)
     if _has_object_lines(file) or (_is_named(file, _open_lines) and not is_document):
         return _open_lines
