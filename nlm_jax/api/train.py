@@ -298,7 +298,8 @@ def _report(
     from nlm_jax.report.runs import render_report  # Matplotlib is slow to import.
 
     config, task, metric = plan.config, plan.task, plan.metric
-    results, warnings = found.results | run.summary(), list(found.warnings)
+    results: dict[str, Any] = found.results | run.summary()
+    warnings = list(found.warnings)
     if metric in (baseline := results.get("baseline", {})):
         ours, theirs = (
             selection_score(metric, s, task.lower_is_better) for s in (results, baseline)

@@ -28,7 +28,9 @@ class Batches(Protocol):
     allocates the optimizer's state, and counts examples and tokens instead of rows.
     """
 
-    work: Work
+    @property
+    def work(self) -> Work:
+        """What an example costs."""
 
     def __call__(self, step: int) -> Batch:
         """Return the batch of a step, counted from 0."""
