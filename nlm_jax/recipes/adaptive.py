@@ -76,6 +76,7 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
     elif other:
         refuse_lists(other)
 
+    # The data settles the labels and the recipe, and then the base model is opened.
     asked = _with_encoder(config, dataset.examples, resume)
     task, config, settings, is_held_out = _settled(task, asked, dataset, other, near)
     texts = (text for e in compress(dataset.examples, ~is_held_out) for text in e.texts)
@@ -100,17 +101,15 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
     if continued and options.windows is None and spec.details.get("windows"):
         settings["data.windows"] = True
         config = apply(config, settings)
+    # Frozen vectors do not hold how two texts relate, so a probe of that would fit noise.
+    is_relation = len(dataset.columns.text) > 1 and heads.output_count(task) <= MOST_RELATIONS
+    can_probe = task.traits.probe_tokens > 0 and not (is_relation or is_plain)
+    probes = spec.is_trained and can_probe and not continued
+    if config.code.module is None:
+        spec = _with_head(spec, task, config, bool(continued), probes)
 
     # Each file is tokenised here, and every later set of rows is a subset.
-    usual = WINDOW_LENGTH if config.data.windows else task.traits.usual_length
-    positions = spec.network.max_positions
-    max_length = options.max_length or min(positions, usual or positions)
-    if options.truncation_side:
-        spec = replace(spec, tokenizer=spec.tokenizer.truncating(options.truncation_side))
-    if spec.is_trained and resume.adapts_tokenizer and not config.code.tokenizer:
-        rows, spec = task.encode_adapting(dataset.examples, spec, max_length, config)
-    else:
-        rows = task.encode(dataset.examples, spec, max_length, config)
+    rows, spec, max_length = _tokenised(task, dataset.examples, spec, config, resume)
     rows, held_out = _divided(rows, is_held_out)
     if other:
         held_out = task.encode(other.examples, spec, max_length, config)
@@ -120,22 +119,55 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
     if config.code.module is not None:
         _check_outputs(config.code.module, task, rows)
 
-    # Copies stay on one side of a split, and what the base model has learned is never scored on.
     def kept_by_plain(share: float) -> list[Example]:
         return list(compress(dataset.examples, ~_plain_split(task, dataset, share, near=False)))
 
-    seen = SeenExamples(spec, str(fingerprints["data.train"]), kept_by_plain)
-    is_learned, keys = seen.holds(rows.examples), rows.copy_keys(spec.tokenizer, max_length)
-    if held_out and config.train.folds == 0 and (is_plain or not is_learned.any()):
+    data = AdaptiveData(
+        task=task,
+        spec=spec,
+        max_length=max_length,
+        train=rows,
+        held_out=held_out,
+        metric_names=task.metric_names,
+        work=Work(0),  # This and the notes describe the rows as they are split.
+        notes=(),
+        fingerprints=fingerprints,
+        details=_details(dataset, max_length, config),
+        settings=settings,
+        is_plain=is_plain,
+        probes=probes,
+        in_windows=bool(config.data.windows),
+        seen=SeenExamples(spec, str(fingerprints["data.train"]), kept_by_plain),
+        continues=bool(continued),
+        unknown=unknown,
+    )
+    data = _split(data, config, resume)
+    tokens = float(data.train.sizes.mean())
+    return replace(
+        data,
+        work=Work(tokens, training_flops(spec.network, tokens, with_logits=0)),
+        notes=notes(data, config),
+        warnings=reading_checks.warnings(data, unknown),
+    )
+
+
+def _split(data: AdaptiveData, config: RunConfig, resume: ResumeState) -> AdaptiveData:
+    """Hold out rows or folds. Copies stay together, and what the model has learned only trains."""
+    task: Any = data.task
+    rows, held_out, near = data.train, data.held_out, resume.joins_near_copies
+    settings, fingerprints = dict(data.settings), dict(data.fingerprints)
+    keys = rows.copy_keys(data.spec.tokenizer, data.max_length)
+    is_learned = data.seen.holds(rows.examples)
+    if held_out and config.train.folds == 0 and (data.is_plain or not is_learned.any()):
         file_groups = np.arange(len(keys))  # Nothing is left to split.
     else:
         file_groups = _groups(rows.examples, keys, task.traits.kept_together, near)
     is_fresh = ~(np.isin(file_groups, file_groups[is_learned]) if near else is_learned)
-    if not (is_plain or is_fresh.all()):  # The splits rest on it, so it must not change.
+    if not (data.is_plain or is_fresh.all()):  # The splits rest on it, so it must not change.
         fingerprints["model.name"] = f"{fingerprints['model.name']}-{is_fresh.sum()}"
 
     is_held_out = np.zeros(len(keys), bool)
-    if (share := config.data.held_out_share) and not is_plain:
+    if (share := config.data.held_out_share) and not data.is_plain:
         strata = task.strata(rows.examples)
         is_held_out = stratified_split(file_groups.tolist(), strata, share) & is_fresh
         rows, held_out = _divided(rows, is_held_out)
@@ -154,53 +186,33 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
         task = replace(task, class_weights=None)
         rows = task.weighed(rows)
 
+    tested = held_out.examples if held_out else []
+    is_seen = data.seen.holds(tested)
     if held_out and not is_held_out.any():
-        their_keys = held_out.copy_keys(spec.tokenizer, max_length)
+        their_keys = held_out.copy_keys(data.spec.tokenizer, data.max_length)
         is_copy, distinct = _compared(rows, held_out, keys + their_keys, config, near)
+        is_seen |= is_copy
     else:  # The rows to score on are whole groups of this file.
-        scored = np.flatnonzero(is_held_out if held_out else sum(folds, np.zeros(len(groups))))
-        is_copy = np.zeros(is_held_out.sum(), bool)
+        scored = np.flatnonzero(is_held_out if held_out else np.any(folds, axis=0))
         distinct = len(np.unique(file_groups[scored]))
         if task.traits.kept_together != WHOLE:  # Two questions on one context are both evidence.
-            examples = held_out.examples if held_out else picked(rows.examples, scored)
+            examples = picked(data.train.examples, scored)
             distinct = len(np.unique(_groups(examples, picked(keys, scored), WHOLE, near)))
-    tested = held_out.examples if held_out else []
-
-    has_new_head = spec.is_trained and not continued
-    # Frozen vectors do not hold how two texts relate, so a probe of that would fit noise.
-    is_relation = len(dataset.columns.text) > 1 and heads.output_count(task) <= MOST_RELATIONS
-    probes = has_new_head and task.traits.probe_tokens > 0 and not (is_relation or is_plain)
-    if config.code.module is None:
-        spec = _with_head(spec, task, config, bool(continued), probes)
-    tokens = float(rows.sizes.mean())
-    data = AdaptiveData(
+    return replace(
+        data,
         task=task,
-        spec=spec,
-        max_length=max_length,
         train=rows,
         held_out=held_out,
-        metric_names=task.metric_names,
-        work=Work(tokens, training_flops(spec.network, tokens, with_logits=0)),
         fingerprints=fingerprints,
-        details=_details(dataset, max_length, config),
-        notes=(),
         settings=settings,
-        without_folds=[np.flatnonzero(~fold[rows.owners]) for fold in folds],
-        rereads_weights=bool(folds) or not is_plain,
-        is_plain=is_plain,
-        probes=probes,
-        in_windows=bool(config.data.windows),
         folds=folds,
-        groups=groups,
+        without_folds=[np.flatnonzero(~fold[rows.owners]) for fold in folds],
+        rereads_weights=bool(folds) or not data.is_plain,
+        groups=file_groups,
         distinct=distinct,
-        seen_in_both=list(compress(tested, is_copy | seen.holds(tested))),
-        seen=seen,
-        continues=bool(continued),
+        seen_in_both=list(compress(tested, is_seen)),
         has_only_lone_classes=has_only_lone_classes,
-        unknown=unknown,
     )
-    warnings = reading_checks.warnings(data, unknown)
-    return replace(data, notes=notes(data, file_groups, config), warnings=warnings)
 
 
 def _with_encoder(config: RunConfig, examples: Sequence[Example], resume: ResumeState) -> RunConfig:
@@ -269,6 +281,24 @@ def _without_bias(config: RunConfig, spec: ModelSpec) -> RunConfig:
             "Leave out train.recipe."
         )
     return apply(config, {"train.recipe": "plain"})
+
+
+def _tokenised(
+    task: HeadTask,
+    examples: Sequence[Example],
+    spec: ModelSpec,
+    config: RunConfig,
+    resume: ResumeState,
+) -> tuple[HeadRows, ModelSpec, int]:
+    """Return a training file's rows, the spec with its tokenizer for them, and their length."""
+    options, positions = config.data, spec.network.max_positions
+    usual = WINDOW_LENGTH if options.windows else task.traits.usual_length
+    max_length = options.max_length or min(positions, usual or positions)
+    if options.truncation_side:
+        spec = replace(spec, tokenizer=spec.tokenizer.truncating(options.truncation_side))
+    if spec.is_trained and resume.adapts_tokenizer and not config.code.tokenizer:
+        return *task.encode_adapting(examples, spec, max_length, config), max_length
+    return task.encode(examples, spec, max_length, config), spec, max_length
 
 
 def _check_outputs(module: Any, task: HeadTask, rows: HeadRows) -> None:

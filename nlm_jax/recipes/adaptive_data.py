@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -23,14 +23,15 @@ Chosen = Bool[np.ndarray, " examples"]
 @dataclass(frozen=True, kw_only=True)
 class AdaptiveData(HeadData):
     held_out: HeadRows | None
-    folds: Sequence[Chosen]  # of the training examples
-    groups: Groups  # of the training examples
-    distinct: int  # the scored examples, with each group of copies counted once
-    seen_in_both: Sequence[Example]  # held-out examples that repeat one that is trained on
     seen: SeenExamples  # by the base model
     continues: bool  # with the base model's own head
-    has_only_lone_classes: bool
     unknown: Unknown
+    # Splitting the rows gives the rest.
+    folds: Sequence[Chosen] = ()  # of the training examples
+    groups: Groups = field(default_factory=lambda: np.arange(0))  # before that split held any out
+    distinct: int = 0  # the scored examples, with each group of copies counted once
+    seen_in_both: Sequence[Example] = ()  # held-out examples that repeat one that is trained on
+    has_only_lone_classes: bool = False
 
 
 def class_sizes(
@@ -45,7 +46,7 @@ def class_sizes(
     return np.array([min(some, default=np.inf) for some in sizes])
 
 
-def notes(data: AdaptiveData, file_groups: Groups, config: RunConfig) -> list[str]:
+def notes(data: AdaptiveData, config: RunConfig) -> list[str]:
     """Describe the head, each split's labels and truncation, and how the model is scored."""
     if data.probes:
         lines = ["The new head starts from a linear model of the frozen encoder's vectors."]
@@ -60,9 +61,9 @@ def notes(data: AdaptiveData, file_groups: Groups, config: RunConfig) -> list[st
             "Fresh rows can, in this file or as --eval-data."
         )
     is_split = data.folds or (data.held_out and not (data.is_plain or config.data.eval))
-    if is_split and (count := len(np.unique(file_groups))) < len(file_groups):
+    if is_split and (count := len(np.unique(data.groups))) < len(data.groups):
         lines.append(
-            f"The {len(file_groups):,} rows form {count:,} groups, by --group or as copies and "
+            f"The {len(data.groups):,} rows form {count:,} groups, by --group or as copies and "
             "near-copies. A group stays on one side of every split."
         )
     if data.folds:
