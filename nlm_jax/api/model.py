@@ -289,11 +289,8 @@ class Model:
             if not (overwrite and is_ours):
                 remedy = ", or pass overwrite=True to replace all of it" * is_ours
                 raise NlmError(f"{path} exists already.\nGive a new or empty folder{remedy}.")
-        task = spec.details["task"] if self._config.code.task else spec.config.task
-        details = {**spec.details, "task": task} if task else {}
-        if task != "embed":  # An embedder's prompts are read by the format that it was trained in.
-            details.pop("format_version", None)
-        labels = spec.config.labels if task else ()
+        details = self._details()
+        labels = spec.config.labels if details else ()
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         hub.save(spec, self._module, path, details, labels, spec.config.multi_label, dtype=dtype)
 
@@ -310,7 +307,16 @@ class Model:
             raise NlmError("An adapter names the model that it adapts.\nGive that as base.")
         of_base = self._spec if base is None else hub.open_model(str(base))
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        hub.save_adapter(self._spec, self._module, path, of_base)
+        hub.save_adapter(self._spec, self._module, path, of_base, self._details())
+
+    def _details(self) -> dict[str, Any]:
+        """Return the contents of a saved copy's nlm.json."""
+        spec = self._spec
+        task = spec.details["task"] if self._config.code.task else spec.config.task
+        details = {**spec.details, "task": task} if task else {}
+        if task != "embed":  # An embedder's prompts are read by the format that it was trained in.
+            details.pop("format_version", None)
+        return details
 
     def __copy__(self) -> "Model":
         other = object.__new__(Model)
