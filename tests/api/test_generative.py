@@ -304,7 +304,7 @@ def test_your_own_module_trains_scores_and_writes_within_its_positions(tmp_path)
     def log_probability(text, first):
         ids = np.array([model.tokenizer.encode(text)])
         logits = model.module(ids[:, :-1], np.ones_like(ids[:, :-1]), key=None)[0]
-        return -ops.cross_entropy(logits, ids[0, 1:])[first:].sum()
+        return -float(ops.cross_entropy(logits, ids[0, 1:])[first:].sum())
 
     prompt = len(model.tokenizer.encode("the"))
     endings = [" film was", " a", " book"]
