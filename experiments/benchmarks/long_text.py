@@ -3,12 +3,12 @@
 python -m experiments.benchmarks.long_text
 """
 
+import multiprocessing
 import resource
 import time
 from typing import Any
 
 import nlm_jax
-from experiments.benchmarks.accelerator import apart
 from experiments.results import record
 
 MODEL, LENGTHS = "answerdotai/ModernBERT-base", (1024, 2048, 4096, 8192)
@@ -24,4 +24,7 @@ def measure(length: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    record("benchmark-long-text", {"model": MODEL, "texts": [apart(measure, n) for n in LENGTHS]})
+    # Each length gets a new process, since a peak of memory is that of the whole process.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        texts = pool.map(measure, LENGTHS, chunksize=1)
+    record("benchmark-long-text", {"model": MODEL, "texts": texts})
