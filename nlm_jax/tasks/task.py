@@ -115,9 +115,9 @@ class TrainingData:
         """Pack the training examples into batches of a few shapes."""
         flops: Callable[[Shape], float] = partial(self.step_flops, network)
         longest_row = None
-        if network.is_generic:
+        if config.code.tokenizer:  # A user's module is to read them.
             flops = cells  # Its cost is not known.
-            longest_row = network.max_positions  # It may count positions along a row.
+            longest_row = self.max_length  # It may count positions along a row.
         order = self.order(config)
         return packed_batches(
             self.train, order, self.without_folds, config, mesh, flops, self.work, longest_row

@@ -80,6 +80,12 @@ def test_a_batch_is_a_function_of_the_step_and_holds_the_text(batches, story, to
     assert batches(10**6)["weights"].any()
 
 
+def test_no_row_is_longer_than_the_stated_length(tokenizer):
+    documents = [{"text": "the film was"[: 3 + n % 10]} for n in range(80)]
+    batches = nlm_jax.batches("lm", documents, tokenizer, settings=DATA)
+    assert max(batches(step)["targets"].shape[1] for step in range(20)) <= 16
+
+
 @pytest.mark.parametrize("task", ["classify", "regress", "embed", "mlm", "translate"])
 def test_other_tasks_have_batches_that_their_models_take(task, story, tiny_bert):
     rows = helpers.reviews(40)

@@ -11,9 +11,10 @@ import numpy as np
 from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.data.layouts.conversations import Message, parsed
 from nlm_jax.data.layouts.corpus import Corpus, Passage
-from nlm_jax.data.layouts.token_ids import COLUMN, NO_LOSS, TokenArrays
+from nlm_jax.data.layouts.token_ids import COLUMN, TokenArrays
 from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
+from nlm_jax.ops.losses import IGNORED
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.parts import PART, parts
 
@@ -53,7 +54,7 @@ def _of_ids(corpus: Corpus, span: range) -> TokenFile:
     tokens = cached_tokens(key, ((r[COLUMN], True) for r in records()), corpus.largest_id + 1)
     if not corpus.has_labels:
         return tokens
-    flags = (([i != NO_LOSS for i in r.get("labels", r[COLUMN])], True) for r in records())
+    flags = (([i != IGNORED for i in r.get("labels", r[COLUMN])], True) for r in records())
     return replace(tokens, scored=cached_tokens((*key, "scored"), flags, 2))
 
 
