@@ -1,6 +1,6 @@
 """Any model as a feature extractor: the vectors of any layer, for each token or pooled."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.batching.packing import EMPTY, fill
+from nlm_jax.data.batching.packing import EMPTY, Placement, fill, token_places
 from nlm_jax.errors import BadText, NlmError, listing
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.sentence_dense import DenseStep, through
@@ -42,8 +42,11 @@ def embed(
         return [], encoded
     vectors = _vectors(module, mesh, encoded, settings, layer)
     if settings.normalize:
-        vectors = list(map(normalized, vectors))
-    return [vector[..., : settings.dimensions] for vector in vectors], encoded
+        vectors = normalized(vectors)
+    vectors = vectors[:, : settings.dimensions]
+    if settings.pooling == "none":
+        return np.split(vectors, encoded.lengths.cumsum()[:-1]), encoded
+    return list(vectors), encoded
 
 
 def warm_up_embedding(spec: ModelSpec, module: Any, mesh: Mesh, config: RunConfig) -> None:
@@ -60,7 +63,7 @@ def unit_vectors(
 ) -> Float[np.ndarray, "texts width"]:
     """Return each text's vector from the last layer, at length 1, so that products are cosines."""
     vectors = _vectors(module, mesh, encoded, settings, _chosen_layer(spec, module, -1))
-    return normalized(np.array(vectors)[:, : settings.dimensions])
+    return normalized(vectors[:, : settings.dimensions])
 
 
 def normalized(vectors: Vectors) -> Vectors:
@@ -148,22 +151,24 @@ def _chosen_layer(spec: ModelSpec, module: Any, layer: int) -> int | None:
 
 def _vectors(
     module: Any, mesh: Mesh, encoded: Encoded, settings: SentenceSettings, layer: int | None
-) -> list[Vectors]:
-    """Run the module over the texts, and return their vectors in order."""
-    laid_out = (
-        (placement, fill(encoded, placement, length))
-        for placement, length in batches(module, encoded.lengths, mesh)
-    )
-    work = (((placement, inputs["starts"]), inputs) for placement, inputs in laid_out)
-    found = {}
-    for (placement, starts), rows in results(module, mesh, _Pooled(layer, settings.pooling), work):
-        for row, slot in np.argwhere(placement != EMPTY):
-            text, at = placement[row, slot], slot
-            if settings.pooling == "none":
-                at = slice(starts[row, slot], starts[row, slot] + encoded.lengths[text])
-            found[text] = rows[row, at].copy()  # A view would keep the whole batch.
-    vectors = [found[text] for text in range(len(encoded))]
-    return _through_dense(settings.dense, np.array(vectors)) if settings.dense else vectors
+) -> Float[np.ndarray, "count width"]:
+    """Return a vector for each text or, with no pooling, for each token of `encoded.ids`."""
+    is_pooled = settings.pooling != "none"
+
+    def work() -> Iterator[tuple[Placement, dict]]:
+        for placement, length in batches(module, encoded.lengths, mesh):
+            places = placement if is_pooled else token_places(encoded, placement, length)
+            yield places, fill(encoded, placement, length)
+
+    vectors = None  # The width of a user's module shows only in its first output.
+    for places, found in results(module, mesh, _Pooled(layer, settings.pooling), work()):
+        if vectors is None:
+            count = len(encoded) if is_pooled else len(encoded.ids)
+            vectors = np.empty((count, found.shape[-1]), np.float32)
+        used = places != EMPTY
+        vectors[places[used]] = found[used]
+    assert vectors is not None
+    return _through_dense(settings.dense, vectors) if settings.dense else vectors
 
 
 @dataclass(frozen=True)
@@ -186,8 +191,8 @@ class _Pooled:
 
 def _through_dense(
     dense: Sequence[DenseStep], vectors: Float[np.ndarray, "texts width"]
-) -> list[Vectors]:
+) -> Float[np.ndarray, "texts dimensions"]:
     """Apply the dense layers in parts of one size, so that no number of texts compiles anew."""
     whole = np.pad(vectors, ((0, -len(vectors) % AT_ONCE), (0, 0)))
     parts = [through(dense, part) for part in whole.reshape(-1, AT_ONCE, whole.shape[1])]
-    return list(np.concatenate(parts)[: len(vectors)])
+    return np.concatenate(parts)[: len(vectors)]
