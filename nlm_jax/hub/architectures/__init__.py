@@ -1,7 +1,7 @@
 """The architectures that load, by the model_type of config.json. A new one is a new table."""
 
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
-from nlm_jax.hub.architectures import bart, deberta, decoders, encoders, gemma, modernbert, qwen, t5
+from nlm_jax.hub.architectures import decoders, encoder_decoders, encoders
 from nlm_jax.hub.architectures.native import native, native_transformer, own_module
 
 PUBLISHED = {
@@ -12,18 +12,18 @@ PUBLISHED = {
     "camembert": encoders.CAMEMBERT,
     "electra": encoders.ELECTRA,
     "mpnet": encoders.MPNET,
-    "deberta-v2": deberta.DEBERTA,
-    "modernbert": modernbert.MODERNBERT,
+    "deberta-v2": encoders.DEBERTA,
+    "modernbert": encoders.MODERNBERT,
     "gpt2": decoders.GPT2,
     "llama": decoders.LLAMA,
     "mistral": decoders.MISTRAL,
-    "qwen2": qwen.QWEN2,
-    "qwen3": qwen.QWEN3,
-    "qwen3_moe": qwen.QWEN3_MOE,
-    "gemma3_text": gemma.GEMMA3,
-    "marian": bart.MARIAN,
-    "bart": bart.BART,
-    "t5": t5.T5,
+    "qwen2": decoders.QWEN2,
+    "qwen3": decoders.QWEN3,
+    "qwen3_moe": decoders.QWEN3_MOE,
+    "gemma3_text": decoders.GEMMA3,
+    "marian": encoder_decoders.MARIAN,
+    "bart": encoder_decoders.BART,
+    "t5": encoder_decoders.T5,
 }
 ARCHITECTURES = PUBLISHED | {
     "nlm-encoder": native_transformer("encoder", "Nlm"),

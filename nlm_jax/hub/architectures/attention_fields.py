@@ -61,7 +61,8 @@ def write_rotary(config: TransformerConfig) -> dict[str, Any]:
     elif scaling.kind == "yarn":
         rope |= {"beta_slow": scaling.few_turns, "beta_fast": scaling.many_turns}
         rope |= {"attention_factor": scaling.amplitude, "truncate": scaling.whole_pairs}
-    rope |= {} if scaling.kind == "linear" else {_FIRST: scaling.first_positions}
+    if scaling.kind != "linear":
+        rope[_FIRST] = scaling.first_positions
     return {"rope_theta": config.rotary_base, "rope_scaling": rope}
 
 
@@ -94,10 +95,8 @@ def read_local_and_global(
 ) -> dict[str, Any]:
     """Read a rotary base for each kind of layer. Older folders state them as `bases`."""
     tables = values.get("rope_parameters") or {}
-    local, wide = (
-        tables.get(LOCAL) or {},
-        (tables.get(GLOBAL) or {}) | (values.get("rope_scaling") or {}),
-    )
+    local = tables.get(LOCAL) or {}
+    wide = (tables.get(GLOBAL) or {}) | (values.get("rope_scaling") or {})
     if _scaling(local, values) or not tables.keys() <= {LOCAL, GLOBAL}:
         raise NlmError(f"rope_parameters is {tables}, which is not supported.")
     return read_windows(kinds, window) | {

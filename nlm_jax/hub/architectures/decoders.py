@@ -1,12 +1,15 @@
-"""GPT-2, Llama, and Mistral, which is Llama with a window."""
+"""GPT-2, Llama, and the decoders that are Llama with a few changes."""
 
 import dataclasses
 from typing import Any
 
+from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.presets import PRESETS
 from nlm_jax.errors import NlmError
-from nlm_jax.hub.architectures.attention_fields import ROTARY_KEYS, read_rotary, write_rotary
-from nlm_jax.hub.architectures.table import Architecture, Classifier, Head, Values, blocks
+from nlm_jax.hub.architectures import attention_fields as attention
+from nlm_jax.hub.architectures import table
+from nlm_jax.hub.architectures.attention_fields import GLOBAL, LOCAL, read_rotary, write_rotary
+from nlm_jax.hub.architectures.table import Architecture, Classifier, Head, Names, Values
 
 SUPPORTED = {"is_causal": True, "is_encoder_decoder": False, "attention_chunk_size": None}
 
@@ -19,26 +22,24 @@ def _read_score(values: Values, _network: Any) -> dict[str, Any]:
 SCORE = Head({"head.output": "score"}, None, read=_read_score)
 
 
-def _read_layer_types(values: Values, supported: set[str]) -> dict[str, Any]:
+def _read_layer_types(values: Values, *supported: str) -> dict[str, Any]:
     kinds = set(values.get("layer_types") or ())
-    if len(kinds) > 1 or not kinds <= supported:
+    if len(kinds) > 1 or not kinds <= {*supported}:
         raise NlmError(f"layer_types has {' and '.join(sorted(kinds))}, which is not supported.")
-    return {"window": None} if kinds == {"full_attention"} else {}
+    return {"window": None} if kinds == {GLOBAL} else {}
 
 
 def _read_gpt2(values: Values) -> dict[str, Any]:
     wide = values.get("n_inner") or 4 * values.get("n_embd", 768)
-    return {"feed_forward_width": wide} | _read_layer_types(values, {"full_attention"})
+    return {"feed_forward_width": wide} | _read_layer_types(values, GLOBAL)
 
 
-def _read_llama(values: Values) -> dict[str, Any]:
-    return read_rotary(values) | _read_layer_types(values, {"full_attention"})
-
-
-def _read_mistral(values: Values) -> dict[str, Any]:
-    return read_rotary(values) | _read_layer_types(values, {"full_attention", "sliding_attention"})
-
-
+_GPT2_BLOCK = table.projections("attn.{}", "c_attn", "c_attn", "c_attn", "c_proj") | {
+    "attention_norm": "ln_1",
+    "feed_forward.up": "mlp.c_fc",
+    "feed_forward.down": "mlp.c_proj",
+    "feed_forward_norm": "ln_2",
+}
 GPT2 = Architecture(
     family="decoder",
     paper="Radford et al. 2019",
@@ -65,36 +66,30 @@ GPT2 = Architecture(
     output_table="lm_head.weight",
     read=_read_gpt2,
     write=lambda config: {"embd_pdrop": config.dropout},
-    supported={
-        **SUPPORTED,
-        "sliding_window": None,
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-        "add_cross_attention": False,
-    },
+    supported={**SUPPORTED, "sliding_window": None, "add_cross_attention": False}
+    | {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
     modules={
         "embeddings.tokens": "{base}wte",
         "embeddings.positions": "{base}wpe",
         "stack.final_norm": "{base}ln_f",
         "logits.tokens": "lm_head",
-    }
-    | blocks(
-        "stack",
-        "{base}h.{layer}",
-        {
-            "attention.query": "attn.c_attn",
-            "attention.key": "attn.c_attn",
-            "attention.value": "attn.c_attn",
-            "attention.output": "attn.c_proj",
-            "attention_norm": "ln_1",
-            "feed_forward.up": "mlp.c_fc",
-            "feed_forward.down": "mlp.c_proj",
-            "feed_forward_norm": "ln_2",
-        },
-    ),
+        **table.blocks("stack", "{base}h.{layer}", _GPT2_BLOCK),
+    },
     kernels_transposed=False,
 )
 
+
+def _llama_blocks(modules: Names) -> Names:
+    return table.blocks("stack", "{base}layers.{layer}", modules)
+
+
+_LLAMA_BLOCK = table.projections("self_attn.{}_proj", "q", "k", "v", "o") | {
+    "attention_norm": "input_layernorm",
+    "feed_forward.gate": "mlp.gate_proj",
+    "feed_forward.up": "mlp.up_proj",
+    "feed_forward.down": "mlp.down_proj",
+    "feed_forward_norm": "post_attention_layernorm",
+}
 LLAMA = Architecture(
     family="decoder",
     paper="Touvron et al. 2023",
@@ -102,59 +97,159 @@ LLAMA = Architecture(
     classifier=Classifier("Llama", SCORE),
     prefix="model.",
     keys={
-        "vocab_size": "vocab_size",
-        "layers": "num_hidden_layers",
-        "width": "hidden_size",
+        **table.USUAL_KEYS,
         "biases": "attention_bias",
-        "heads": "num_attention_heads",
         "key_value_heads": "num_key_value_heads",
         "head_width": "head_dim",
-        "feed_forward_width": "intermediate_size",
-        "activation": "hidden_act",
         "norm_epsilon": "rms_norm_eps",
-        "max_positions": "max_position_embeddings",
         "tied_output": "tie_word_embeddings",
         "attention_dropout": "attention_dropout",
     },
     defaults=vars(PRESETS["llama-3.1-8b"])
     | {"vocab_size": 32_000, "key_value_heads": None, "feed_forward_width": 11_008}
     | {"norm_epsilon": 1e-6, "max_positions": 2048},
-    also_read=(*ROTARY_KEYS, "layer_types"),
+    also_read=(*attention.ROTARY_KEYS, "layer_types"),
     output_table="lm_head.weight",
-    read=_read_llama,
+    read=lambda values: read_rotary(values) | _read_layer_types(values, GLOBAL),
     write=write_rotary,
     supported=SUPPORTED | {"mlp_bias": False, "sliding_window": None},
     modules={
         "embeddings.tokens": "{base}embed_tokens",
         "stack.final_norm": "{base}norm",
         "logits.tokens": "lm_head",
-    }
-    | blocks(
-        "stack",
-        "{base}layers.{layer}",
-        {
-            "attention.query": "self_attn.q_proj",
-            "attention.key": "self_attn.k_proj",
-            "attention.value": "self_attn.v_proj",
-            "attention.output": "self_attn.o_proj",
-            "attention_norm": "input_layernorm",
-            "feed_forward.gate": "mlp.gate_proj",
-            "feed_forward.up": "mlp.up_proj",
-            "feed_forward.down": "mlp.down_proj",
-            "feed_forward_norm": "post_attention_layernorm",
-        },
-    ),
+        **_llama_blocks(_LLAMA_BLOCK),
+    },
 )
 
+# Mistral is Llama with a window.
 MISTRAL = dataclasses.replace(
     LLAMA,
     paper="Jiang et al. 2023",
     class_name="MistralForCausalLM",
     classifier=Classifier("Mistral", SCORE),
-    read=_read_mistral,
+    read=lambda values: read_rotary(values) | _read_layer_types(values, GLOBAL, LOCAL),
     supported=SUPPORTED | {"mlp_bias": False, "attention_bias": False},
-    keys={field: key for field, key in LLAMA.keys.items() if field != "biases"}
-    | {"window": "sliding_window"},
+    keys=table.without(LLAMA.keys, "biases") | {"window": "sliding_window"},
     defaults={**LLAMA.defaults, "key_value_heads": 8, "feed_forward_width": 14_336}
     | {"window": 4096, "max_positions": 131_072},
+)
+
+
+def _qwen_window(values: Values) -> int | None:
+    return values.get("sliding_window", 4096) if values.get("use_sliding_window") else None
+
+
+def _read_qwen(values: Values) -> dict[str, Any]:
+    window = _qwen_window(values)
+    first = values.get("max_window_layers", 28)
+    layers = range(values.get("num_hidden_layers", 32))
+    usual = [LOCAL if window and n >= first else GLOBAL for n in layers]
+    return read_rotary(values) | attention.read_windows(values.get("layer_types") or usual, window)
+
+
+def _write_qwen(config: TransformerConfig) -> dict[str, Any]:
+    values = write_rotary(config)
+    if config.window:
+        values.update(use_sliding_window=True, sliding_window=config.window, max_window_layers=0)
+        if config.layer_types:
+            values["layer_types"] = attention.layer_kinds(config)
+    return values
+
+
+# Qwen2 is Llama with biases.
+QWEN2 = dataclasses.replace(
+    LLAMA,
+    paper="Yang et al. 2024",
+    class_name="Qwen2ForCausalLM",
+    classifier=Classifier("Qwen2", SCORE),
+    keys=table.without(LLAMA.keys, "biases"),
+    defaults={**LLAMA.defaults, "vocab_size": 151_936, "feed_forward_width": 22_016}
+    | {"key_value_heads": 32, "max_positions": 32_768}
+    | {"biases": True, "attention_output_bias": False},
+    supported=SUPPORTED | {"use_mrope": False},
+    also_read=(*LLAMA.also_read, "use_sliding_window", "sliding_window", "max_window_layers"),
+    read=_read_qwen,
+    write=_write_qwen,
+)
+
+# Qwen3 has QK-norm instead, and comes with experts too.
+_QK_NORMS = {"attention.query_norm": "self_attn.q_norm", "attention.key_norm": "self_attn.k_norm"}
+QWEN3 = dataclasses.replace(
+    QWEN2,
+    paper="Yang et al. 2025",
+    class_name="Qwen3ForCausalLM",
+    classifier=Classifier("Qwen3", SCORE),
+    keys=LLAMA.keys,
+    defaults={**QWEN2.defaults, "head_width": 128, "qk_norm": True}
+    | {"biases": False, "attention_output_bias": True},
+    modules=LLAMA.modules | _llama_blocks(_QK_NORMS),
+)
+
+_EXPERTS = {
+    f"feed_forward.{name}": f"mlp.experts.{{expert}}.{name}_proj" for name in ("gate", "up", "down")
+}
+QWEN3_MOE = dataclasses.replace(
+    QWEN3,
+    class_name="Qwen3MoeForCausalLM",
+    classifier=Classifier("Qwen3Moe", SCORE),
+    keys={
+        **LLAMA.keys,
+        "feed_forward_width": "moe_intermediate_size",
+        "experts": "num_experts",
+        "experts_per_token": "num_experts_per_tok",
+        "normalize_routing": "norm_topk_prob",
+        "balancing_weight": "router_aux_loss_coef",
+    },
+    defaults={**QWEN3.defaults, "layers": 24, "width": 2048, "key_value_heads": 4}
+    | {"head_width": None, "feed_forward_width": 768, "experts": 128, "experts_per_token": 8}
+    | {"normalize_routing": False},
+    aliases={"num_local_experts": "num_experts"},
+    # The layers are one stack, so each must have experts.
+    supported=SUPPORTED | {"decoder_sparse_step": 1, "mlp_only_layers": [], "layer_types": None},
+    also_read=(*QWEN3.also_read, "intermediate_size"),
+    read=lambda values: read_rotary(values) | {"window": _qwen_window(values)},
+    modules=QWEN3.modules | _llama_blocks(_EXPERTS | {"feed_forward.router": "mlp.gate"}),
+)
+
+
+def _read_gemma(values: Values) -> dict[str, Any]:
+    every = values.get("sliding_window_pattern", 6)
+    layers = values.get("num_hidden_layers", 26)
+    usual = [LOCAL if number % every else GLOBAL for number in range(1, layers + 1)]
+    bases = values.get("rope_local_base_freq", 10_000), values.get("rope_theta", 1_000_000)
+    kinds = values.get("layer_types") or usual
+    return attention.read_local_and_global(values, kinds, values.get("sliding_window", 4096), bases)
+
+
+def _write_gemma(config: TransformerConfig) -> dict[str, Any]:
+    return attention.write_local_and_global(config) | {"sliding_window": config.window or 4096}
+
+
+# Gemma 3 is Qwen3 with a norm after each sublayer too, and five local layers in six.
+_GEMMA_NORMS = {
+    "attention_output_norm": "post_attention_layernorm",
+    "feed_forward_norm": "pre_feedforward_layernorm",
+    "feed_forward_output_norm": "post_feedforward_layernorm",
+}
+GEMMA3 = dataclasses.replace(
+    QWEN3,
+    paper="Gemma Team 2025",
+    class_name="Gemma3ForCausalLM",
+    classifier=Classifier("Gemma3Text", SCORE),
+    keys={**LLAMA.keys, "activation": "hidden_activation", "score_width": "query_pre_attn_scalar"},
+    defaults={**QWEN3.defaults, "vocab_size": 262_208, "layers": 26, "width": 2304}
+    | {"heads": 8, "key_value_heads": 4, "head_width": 256, "score_width": 256}
+    | {"feed_forward_width": 9216, "activation": "gelu_tanh", "max_positions": 131_072}
+    | {"output_norms": True, "scale_embeddings": True, "tied_output": True},
+    supported={**SUPPORTED, "use_bidirectional_attention": False}
+    | dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping")),
+    also_read=(
+        *LLAMA.also_read,
+        *("sliding_window", "sliding_window_pattern"),
+        *("rope_local_base_freq", "cache_implementation"),
+    ),
+    read=_read_gemma,
+    write=_write_gemma,
+    norm_offset=1.0,
+    modules=QWEN3.modules | _llama_blocks(_GEMMA_NORMS),
 )

@@ -1,23 +1,17 @@
 """Models that Transformers does not have. Their settings and weights keep our own names."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
-from nlm_jax.config.architecture import (
-    OF_A_RUN,
-    REPLACEABLE,
-    Family,
-    HeadConfig,
-    NetworkConfig,
-    RotaryScaling,
-    TransformerConfig,
-)
+from nlm_jax.config import architecture
+from nlm_jax.config.architecture import Family, HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.hub.architectures.heads import HEADS
-from nlm_jax.hub.architectures.table import Architecture, Head
+from nlm_jax.hub.architectures.table import Architecture, Head, Values
 
-# The first is a table of its own, and the classes are code.
-NO_KEY = ("rotary_scaling", *OF_A_RUN, *(f"{part}_class" for part in REPLACEABLE))
+# These fields are no part of what a model computes, or are code.
+NOT_STORED = (*architecture.OF_A_RUN, *(f"{part}_class" for part in architecture.REPLACEABLE))
+NO_KEY = ("rotary_scaling", *NOT_STORED)  # The first is a table of its own.
+OF_A_NORM = ("norm", "norm_epsilon", "norm_bias")
 MODULE_CLASS = "module_class"  # the key that names a user's class
 HEAD = "nlm_head"  # the key that describes a head which is not BERT's
 OF_A_HEAD = ("activation", "pooling", "padding_id", "hidden", "output_bias", "hidden_bias")
@@ -31,13 +25,11 @@ def head_values(head: HeadConfig) -> dict[str, Any]:
     if not head.hidden:
         del stated["activation"], stated["hidden_bias"]
     if like := head.norm_like:
-        stated["norm"] = {
-            name: getattr(like, name) for name in ("norm", "norm_epsilon", "norm_bias")
-        }
+        stated["norm"] = {name: getattr(like, name) for name in OF_A_NORM}
     return {HEAD: stated}
 
 
-def _read_head(values: Mapping[str, Any], network: Any) -> dict[str, Any]:
+def _read_head(values: Values, network: Any) -> dict[str, Any]:
     """Read what `head_values` wrote."""
     stated = values.get(HEAD) or {}
     fields = {name: stated[name] for name in OF_A_HEAD if name in stated}
@@ -48,10 +40,10 @@ def _read_head(values: Mapping[str, Any], network: Any) -> dict[str, Any]:
     return fields
 
 
-def _read(values: Mapping[str, Any]) -> dict[str, Any]:
+def _read(values: Values) -> dict[str, Any]:
     scaling = values.get("rotary_scaling")
     return {
-        "rotary_scaling": RotaryScaling(**scaling) if scaling else None,
+        "rotary_scaling": architecture.RotaryScaling(**scaling) if scaling else None,
         "layer_types": tuple(values.get("layer_types") or ()),
     }
 
