@@ -1,6 +1,5 @@
 """Transformers folders in and out: open a `ModelSpec`, build a module from it, and save one."""
 
-from nlm_jax.hub.adapter_export import save_adapter
 from nlm_jax.hub.building import (
     build,
     build_classifier,
@@ -12,7 +11,7 @@ from nlm_jax.hub.building import (
 )
 from nlm_jax.hub.describing import spec_of
 from nlm_jax.hub.opening import detached, open_model, pinned
-from nlm_jax.hub.saving import save
+from nlm_jax.hub.saving import save, save_adapter
 from nlm_jax.hub.spec import ModelSpec
 
 __all__ = [

@@ -11,37 +11,22 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxtyping import PRNGKeyArray
 
-from nlm_jax import heap
+from nlm_jax import heap, models, parameters
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.describing import network_of
-from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.model_config import FolderConfig, has_alternating_sines
 from nlm_jax.hub.spec import ModelSpec
 from nlm_jax.hub.stored_forms import with_sines_alternating
-from nlm_jax.models import (
-    Decoder,
-    EncoderDecoder,
-    MaskedLanguageModel,
-    Seq2Seq,
-    SequenceClassifier,
-    TokenClassifier,
-)
+from nlm_jax.models import MaskedLanguageModel, SequenceClassifier, TokenClassifier
 from nlm_jax.models.bilm import BiLM
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.models.encoder import AnyEncoder, encoder_for
 from nlm_jax.models.masked import NEXT_SENTENCE, WordHead
 from nlm_jax.models.tagger import token_head
-from nlm_jax.parameters import (
-    LowRank,
-    ModuleType,
-    Parameters,
-    check_all_are_parameters,
-    is_matrix,
-    join_parameters,
-    split_parameters,
-)
+from nlm_jax.parameters import LowRank, ModuleType, Parameters, join_parameters, split_parameters
 from nlm_jax.runtime.hosts import on_host
 from nlm_jax.runtime.sharding import AnyMesh, put, shardings_of, shardings_of_any
 
@@ -55,8 +40,8 @@ def build_encoder(
 
 def build_generator(spec: ModelSpec, network: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
     """Build the model that predicts each next token."""
-    transformer = Decoder if spec.config.family == "decoder" else EncoderDecoder
-    kind: Any = {Seq2SeqConfig: Seq2Seq, BiLMConfig: BiLM}.get(type(network), transformer)
+    transformer = models.Decoder if spec.config.family == "decoder" else models.EncoderDecoder
+    kind: Any = {Seq2SeqConfig: models.Seq2Seq, BiLMConfig: BiLM}.get(type(network), transformer)
     return build(spec, network, mesh, kind, seed)
 
 
@@ -74,12 +59,8 @@ def build_classifier(
     reads_tokens = HEADS[task].reads_tokens
     kind: Any = TokenClassifier if reads_tokens else SequenceClassifier
     its_head = token_head if reads_tokens else SequenceHead
-
-    def make(network: NetworkConfig, rngs: nnx.Rngs) -> SequenceClassifier | TokenClassifier:
-        return kind(network, head, rngs=rngs)
-
     drawn = _new_layers("head", (its_head, network.width, head), new, seed)
-    return build(spec, network, mesh, make, seed, task=task, new=drawn)
+    return build(spec, network, mesh, partial(kind, head=head), seed, task=task, new=drawn)
 
 
 def build_masked_model(
@@ -105,7 +86,6 @@ def build(
     mesh: AnyMesh,
     make: Callable[..., ModuleType],
     seed: int = 0,
-    *,
     task: str | None = None,
     new: Parameters | None = None,
 ) -> ModuleType:
@@ -116,19 +96,18 @@ def build(
     """
     _check_buildable(spec)
     abstract = nnx.eval_shape(lambda: make(network, rngs=nnx.Rngs(0)))
-    check_all_are_parameters(abstract)
+    parameters.check_all_are_parameters(abstract)
     graph, shapes = split_parameters(abstract)
     shardings = shardings_of(abstract, mesh)
     # A head is always trained, and so is always in float32.
-    held = {n: network.matrix_dtype for n in shapes if is_matrix(n) and "head." not in n}
+    held = {n: network.matrix_dtype for n in shapes if parameters.is_matrix(n) and "head." not in n}
     like = {
         name: jax.ShapeDtypeStruct(a.shape, held.get(name, a.dtype), sharding=shardings[name])
         for name, a in shapes.items()
     }
     if isinstance(mesh, AbstractMesh):
         return join_parameters(graph, like)
-    kept = _trained_values(spec, abstract, like, task, new or {})
-    heap.return_freed_memory()
+    kept = _trained_values(spec, abstract, like, task, new or {}) if spec.weights else {}
     if drawn := {name: shardings[name] for name in like if name not in kept}:
 
         def draw(key: PRNGKeyArray) -> Parameters:
@@ -145,7 +124,7 @@ def load_into(spec: ModelSpec, module: ModuleType, mesh: Mesh) -> ModuleType:
     The module may be abstract. It must have the names and shapes that the folder has, though it
     may leave out the head of a library's model.
     """
-    if (weights := spec.weights) is None:
+    if spec.weights is None:
         raise NlmError(f"{spec.name} has no stored weights.\nGive a model folder or a run folder.")
     graph, arrays = split_parameters(module)
     shardings = shardings_of_any(module, mesh)
@@ -153,16 +132,15 @@ def load_into(spec: ModelSpec, module: ModuleType, mesh: Mesh) -> ModuleType:
     prefix = stored_prefix(spec.config, module)
     task = spec.config.task or spec.details.get("task")
     _check_fit(spec, {prefix + name: array.shape for name, array in like.items()}, task)
-    values = {name: weights.read(prefix + name, like[name], task) for name in _largest_first(like)}
-    positions = [getattr(each, "positions", None) for each in (network_of(module), spec.network)]
-    if positions == ["sinusoidal", "sinusoidal_halves"]:
+    values = _read(spec, prefix, like, task)
+    is_in_halves = getattr(spec.network, "positions", None) == "sinusoidal_halves"
+    if is_in_halves and has_alternating_sines(network_of(module)):
         stored = {name: on_host(array) for name, array in values.items()}
         reordered = with_sines_alternating(stored, spec.network.width)
         values = {name: put(array, shardings[name]) for name, array in reordered.items()}
     for name, array in arrays.items():
         if is_random_key(array):
             values[name] = jax.random.wrap_key_data(values[name], dtype=array.dtype)
-    heap.return_freed_memory()
     return join_parameters(graph, values)
 
 
@@ -225,32 +203,30 @@ def _check_fit(spec: ModelSpec, shapes: dict[str, tuple[int, ...]], task: str | 
         raise NlmError(f"{spec.name} has {listing(unused, 4)}, but the module does not.\n{remedy}")
 
 
-def _largest_first(like: Parameters) -> list[str]:
-    """Order parameters for reading, since each takes its size again for a moment."""
-    return sorted(like, key=lambda name: -like[name].size)
+def _read(spec: ModelSpec, prefix: str, like: Parameters, task: str | None) -> Parameters:
+    """Read parameters from the largest down, since each takes its size again for a moment."""
+    assert spec.weights
+    names = sorted(like, key=lambda name: -like[name].size)
+    values = {name: spec.weights.read(prefix + name, like[name], task) for name in names}
+    heap.return_freed_memory()
+    return values
 
 
 def _trained_values(
     spec: ModelSpec, module: nnx.Module, like: Parameters, task: str | None, new: Parameters
 ) -> Parameters:
     """Read the parameters that are not drawn with the rest of the model."""
-    if (weights := spec.weights) is None:
-        return {}
+    assert spec.weights
     prefix = stored_prefix(spec.config, module)
-    ours = (n for n in weights.names if ".blocks." in n and _is_of(spec.config.replaced, n))
+    ours = (n for n in spec.weights.names if ".blocks." in n and _is_of(spec.config.replaced, n))
     if unused := [name for name in ours if name.removeprefix(prefix) not in like]:
         raise NlmError(
             f"{spec.name} has weights for {listing(unused)}, which your class now lacks.\n"
             "Pass the code that it was trained with."
         )
-    untrained = new_parameters(spec, module, task)
-    values = {}
-    for name in _largest_first(like):
-        if name in new:
-            values[name] = put(np.asarray(new[name]), like[name].sharding)
-        elif name not in untrained:
-            values[name] = weights.read(prefix + name, like[name], task)
-    return values
+    untrained = new_parameters(spec, module, task) | new.keys()
+    values = _read(spec, prefix, {n: like[n] for n in like if n not in untrained}, task)
+    return values | {n: put(np.asarray(new[n]), like[n].sharding) for n in like if n in new}
 
 
 def _is_of(parts: Iterable[str], parameter: str) -> bool:

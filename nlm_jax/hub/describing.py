@@ -1,42 +1,25 @@
 """The spec of a module that is already built, by which it can be saved."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
-from nlm_jax.config.architecture import (
-    OF_A_RUN,
-    REPLACEABLE,
-    Family,
-    HeadConfig,
-    NetworkConfig,
-    TransformerConfig,
-)
+from nlm_jax import models
+from nlm_jax.config.architecture import Family, HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.files import FORMAT_VERSION
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
 from nlm_jax.hub.architectures.heads import FAMILY_HEADS, HEADS
-from nlm_jax.hub.architectures.native import MODULE_CLASS, head_values
+from nlm_jax.hub.architectures.native import MODULE_CLASS, NOT_STORED, head_values
 from nlm_jax.hub.architectures.table import THEIR_ACTIVATIONS
-from nlm_jax.hub.model_config import FolderConfig, spelled_out, values_for
+from nlm_jax.hub.model_config import FolderConfig, spelled_out, stated_as
 from nlm_jax.hub.spec import ModelSpec
-from nlm_jax.models import (
-    Decoder,
-    Elmo,
-    Encoder,
-    EncoderDecoder,
-    MaskedLanguageModel,
-    Seq2Seq,
-    SequenceClassifier,
-    TokenClassifier,
-    WordVectors,
-)
+from nlm_jax.models import MaskedLanguageModel, SequenceClassifier, TokenClassifier
 from nlm_jax.models.bilm import BiLM
 from nlm_jax.models.encoder import DecoderBody, EncoderThenDecoder
 from nlm_jax.models.word2vec import Word2Vec
@@ -44,20 +27,18 @@ from nlm_jax.parameters import split_parameters
 from nlm_jax.tokenizers import Tokenizer
 
 TASKS_OF: dict[type, tuple[str, ...]] = {
-    Decoder: ("lm",),
-    EncoderDecoder: ("translate",),
-    Seq2Seq: ("translate",),
+    models.Decoder: ("lm",),
+    models.EncoderDecoder: ("translate",),
+    models.Seq2Seq: ("translate",),
     SequenceClassifier: ("classify", "regress", "choose"),
     TokenClassifier: ("tag", "answer"),
     MaskedLanguageModel: ("mlm",),
     BiLM: ("bilm",),
     Word2Vec: ("word2vec",),
-    WordVectors: ("embed", "word2vec"),
-    **dict.fromkeys((Encoder, DecoderBody, EncoderThenDecoder, Elmo), ("embed",)),
+    models.WordVectors: ("embed", "word2vec"),
+    **dict.fromkeys((models.Encoder, DecoderBody, EncoderThenDecoder, models.Elmo), ("embed",)),
 }
 OUTPUTS = {"regress": 1, "choose": 1, "answer": 2}  # of the heads that have no classes
-USUAL_POSITIONS = 1024  # of a user's module, if its tokenizer states none either
-DROPOUTS = ("dropout", "attention_dropout")
 
 
 def spec_of(
@@ -65,8 +46,7 @@ def spec_of(
     tokenizer: Tokenizer,
     task: str,
     labels: Sequence[str] = (),
-    *,
-    max_positions: int | None = None,
+    max_positions: int = 1024,
 ) -> ModelSpec:
     """Describe a module, so that it can be run for a task and saved.
 
@@ -84,14 +64,14 @@ def spec_of(
             raise NlmError(f"{name} is for {listing(own)}, and not for {task}.\nGive that task.")
         head = _head_of(module)
         names = _checked_labels(task, labels, head.outputs if head else None)
-        config = next(_configs_for(module, tokenizer, family, task))
+        config = _config_for(module, tokenizer, family, task)
     else:
         names = _checked_labels(task, labels, None)
         network = NetworkConfig(
             vocab_size=tokenizer.vocab_size,
             layers=0,
             width=0,
-            max_positions=max_positions or tokenizer.max_length or USUAL_POSITIONS,
+            max_positions=max_positions,
             start_id=(tokenizer.start_id or 0) if family == "encoder-decoder" else 0,
         )
         config = FolderConfig.describing(network, family).with_values(**{MODULE_CLASS: name})
@@ -109,7 +89,6 @@ def network_of(module: Any) -> NetworkConfig | None:
 
 
 def _head_of(module: nnx.Module) -> HeadConfig | None:
-    """Return the config of a classifier's head."""
     return module.head.config if isinstance(module, SequenceClassifier | TokenClassifier) else None
 
 
@@ -156,57 +135,50 @@ def _checked_labels(task: str, labels: Sequence[str], outputs: int | None) -> tu
     return names
 
 
-def _configs_for(
+def _config_for(
     module: nnx.Module, tokenizer: Tokenizer, family: Family, task: str
-) -> Iterator[FolderConfig]:
-    """Yield each config that describes a module of the library. The last one is our own."""
+) -> FolderConfig:
+    """Return the first config that describes a module of the library: at worst, our own."""
     built = network_of(module)
     assert built
-    network = _with_defaults(built, *OF_A_RUN, *(f"{part}_class" for part in REPLACEABLE))
+    network = _with_defaults(built, *NOT_STORED)
     head = _head_of(module)
     tells_next_sentences = isinstance(module, MaskedLanguageModel) and module.head is not None
+    complete = partial(_completed, network=network, head=head, tokenizer=tokenizer, task=task)
     for model_type in ARCHITECTURES:
-        if not _may_describe(model_type, network, tokenizer):
+        found = stated_as(model_type, network, family, not built.replacements, complete, bool(head))
+        if not (found and _may_describe(found, network, tokenizer)):
             continue
-        with suppress(NlmError):
-            values = _values_for(model_type, network, head, tokenizer, task)
-            found = FolderConfig.read(Path("config.json"), values, under_a_head=head is not None)
-            found = found.stretched_to(network, may_reorder=not built.replacements)
-            if "logits.bias" in found.architecture.rows:  # Its weights show whether it has one.
-                found = replace(found, network=_copied(found.network, network, "output_bias"))
-            if found.family != family or not _computes_alike(found.network, network, task):
-                continue
-            if head and not _has_head(found, task, head):
-                continue
-            if tells_next_sentences and not found.can_tell_next_sentences:
-                continue
+        if "logits.bias" in found.architecture.rows:  # Its weights show whether it has one.
+            bias: Any = {"output_bias": getattr(network, "output_bias", False)}
+            found = replace(found, network=replace(found.network, **bias))
+        if _in_effect(found.network, task) != _in_effect(network, task):
+            continue
+        if head and not _has_head(found, task, head):
+            continue
+        if found.can_tell_next_sentences or not tells_next_sentences:
             has_pooling_layer = head is not None and head.pooling == "mean_block"
             found = replace(found, has_pooling_layer=has_pooling_layer)
-            yield found.with_classes(built.replacements)
+            return found.with_classes(built.replacements)
+    raise AssertionError(f"our own architectures should describe {network}")
 
 
-def _may_describe(model_type: str, network: NetworkConfig, tokenizer: Tokenizer) -> bool:
+def _may_describe(config: FolderConfig, network: NetworkConfig, tokenizer: Tokenizer) -> bool:
     """Rule out the architectures whose folder we could read, but Transformers would not run."""
-    architecture = ARCHITECTURES[model_type]
-    if type(network) is not architecture.network:
-        return False
+    model_type = config.values["model_type"]
     if model_type == "qwen2":  # Transformers opens its tokenizer as Qwen's, whatever it is.
         return str(tokenizer._config.get("tokenizer_class")).startswith("Qwen2")
     # Of those that state a number of token types, only DeBERTa may have none.
-    needs_types = "token_types" in architecture.keys and model_type != "deberta-v2"
-    return not (model_type in PUBLISHED and needs_types and not getattr(network, "token_types", 0))
+    needs_types = "token_types" in config.architecture.keys and model_type != "deberta-v2"
+    return not (config.is_published and needs_types and not getattr(network, "token_types", 0))
 
 
-def _values_for(
-    model_type: str,
-    network: NetworkConfig,
-    head: HeadConfig | None,
-    tokenizer: Tokenizer,
-    task: str,
+def _completed(
+    values: dict, network: NetworkConfig, head: HeadConfig | None, tokenizer: Tokenizer, task: str
 ) -> dict[str, Any]:
-    """State a network, its padding token and its head in the keys of one architecture."""
+    """Add the padding token and the head to a network's values, in their architecture's keys."""
+    model_type = values["model_type"]
     architecture = ARCHITECTURES[model_type]
-    values = values_for(model_type, network)
     padding = tokenizer.padding_id
     if values.get("pad_token_id") is None and padding is not None and padding < network.vocab_size:
         values["pad_token_id"] = padding
@@ -229,29 +201,23 @@ def _values_for(
 def _has_head(config: FolderConfig, task: str, head: HeadConfig) -> bool:
     """Say whether an architecture's head for a task computes the same as this one."""
     by_block = head.pooling == "mean_block"
-    is_published = config.values["model_type"] in PUBLISHED
     if task not in config.architecture.heads:
         return False
-    if by_block and is_published and not config.can_pool_by_mean:
+    if by_block and config.is_published and not config.can_pool_by_mean:
         return False
     theirs = config.head(task, head.outputs, by_block=by_block)
-    if HEADS[task].reads_tokens and not (head.norm_like or theirs.norm_like):
-        return True  # Each is then one plain layer.
     if HEADS[task].reads_tokens:
+        if not (head.norm_like or theirs.norm_like):
+            return True  # Each is then one plain layer.
         theirs = replace(theirs, pooling=head.pooling)
     return head_values(theirs) == head_values(head)
 
 
-def _computes_alike(one: NetworkConfig, other: NetworkConfig, task: str) -> bool:
-    """Compare two networks, but for the fields that have no effect on a task's outputs."""
-    return spelled_out(_in_effect(one, task)) == spelled_out(_in_effect(other, task))
-
-
-def _in_effect(network: NetworkConfig, task: str) -> NetworkConfig:
-    """Reset the fields that have no effect, and state those that follow from others."""
+def _in_effect(network: NetworkConfig, task: str) -> Any:
+    """Return what is equal for two networks that differ only in fields with no effect on a task."""
     if not isinstance(network, TransformerConfig):
         return network
-    idle = [*DROPOUTS, "balancing_weight"]
+    idle = ["dropout", "attention_dropout", "balancing_weight"]
     if task != "mlm":
         idle += ["word_head_activation", "word_head_bias"]
     if task not in FAMILY_HEADS.values():
@@ -268,15 +234,10 @@ def _in_effect(network: NetworkConfig, task: str) -> NetworkConfig:
         idle.append("attention_output_bias")
     head_width = network.query_width // network.heads
     stated = replace(network, key_value_heads=network.key_heads, head_width=head_width)
-    return _with_defaults(stated, *idle)
+    return spelled_out(_with_defaults(stated, *idle))
 
 
 def _with_defaults(network: NetworkConfig, *names: str) -> NetworkConfig:
     """Reset those of these fields that a network has."""
     usual: Any = {f.name: f.default for f in dataclasses.fields(network) if f.name in names}
     return replace(network, **usual)
-
-
-def _copied(network: NetworkConfig, source: NetworkConfig, name: str) -> NetworkConfig:
-    """Give a network one field of another."""
-    return replace(network, **{name: getattr(source, name)})

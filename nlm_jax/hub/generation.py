@@ -25,19 +25,13 @@ UNSUPPORTED |= dict.fromkeys(("sequence_bias", "stop_strings", "force_words_ids"
 UNSUPPORTED |= dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"))
 UNSUPPORTED |= {"dola_layers": None, "max_time": None, "num_return_sequences": 1}
 TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-# These change how fast a text is written, or what is returned beside it.
-NO_EFFECT: tuple[str, ...] = (
-    "_",
-    "output_",
-    "return_",
-    "cache_",
-    "assistant_",
-    "num_assistant_",
-    "use_cache",
-)
-NO_EFFECT += ("transformers_version", "remove_invalid_values", "disable_compile", "low_memory")
-NO_EFFECT += ("use_mtp", "max_cache_len", "is_assistant", "prompt_lookup_", "max_matching_ngram_")
-NO_EFFECT += ("target_lookbehind", "speculation_", "compile_", "continuous_batching_", "prefill_")
+# Fields that begin so change how fast a text is written, or what is returned beside it.
+NO_EFFECT = """
+    _ assistant_ cache_ compile_ continuous_batching_ disable_compile is_assistant low_memory
+    max_cache_len max_matching_ngram_ num_assistant_ output_ prefill_ prompt_lookup_
+    remove_invalid_values return_ speculation_ target_lookbehind transformers_version use_cache
+    use_mtp
+"""
 FIELDS = {*CONSTRAINTS, *SEARCH, *OF_SAMPLING, *OF_BEAMS, *UNSUPPORTED, *TOKENS}
 
 
@@ -63,7 +57,8 @@ def report_unused(name: str, values: Mapping[str, Any]) -> None:
             f"{name} suggests {listing(unused)} in {GENERATION}, which is not used. "
             "The decode settings choose how to search, and it is greedy by default."
         )
-    if unknown := [key for key in values if key not in FIELDS and not key.startswith(NO_EFFECT)]:
+    harmless = tuple(NO_EFFECT.split())
+    if unknown := [key for key in values if key not in FIELDS and not key.startswith(harmless)]:
         console.warn(f"{name}: {GENERATION} has unknown fields, not used: {listing(unknown)}.")
 
 

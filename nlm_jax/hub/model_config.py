@@ -1,8 +1,7 @@
 """A Transformers config.json, read as our configs and written back for a fine-tuned model."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, get_args, get_origin, get_type_hints
@@ -16,7 +15,6 @@ from nlm_jax.config.architecture import (
 )
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import read_json
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS, FAMILY_HEADS, HEADS, HeadKind
 from nlm_jax.hub.architectures.native import MODULE_CLASS
@@ -44,9 +42,10 @@ NO_EFFECT_PREFIXES = ("_", "output_", "pooler_", "summary_")
 # No architecture supports these at any other value.
 UNSUPPORTED: dict[str, object] = {"pruned_heads": {}, "tie_encoder_decoder": False}
 UNSUPPORTED |= dict.fromkeys(("quantization_config", "per_layer_config", "kv_sharing_modes"))
+OF_THE_HEAD = ("id2label", "label2id", "problem_type")
 # What described the original model's head or storage, and not the fine-tuned one's.
-OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "problem_type"}
-OUTDATED |= {"_num_labels", "num_labels", "id2label", "label2id", "nlm_pooling", POOLING_LAYER}
+OUTDATED = {"_name_or_path", "finetuning_task", "torch_dtype", "_num_labels", "num_labels"}
+OUTDATED |= {"nlm_pooling", POOLING_LAYER}
 KINDS = {"architectures": list, "id2label": dict, "label2id": dict, "pad_token_id": int}
 TIED = "tie_word_embeddings"
 MULTI_LABEL = "multi_label_classification"
@@ -67,15 +66,6 @@ def spelled_out(config: NetworkConfig) -> Any:
     return [config.of_layer(n) for n in range(max(config.layers, config.decoder_layers or 0))]
 
 
-def values_for(model_type: str, network: NetworkConfig) -> dict[str, Any]:
-    """State as much of a network as the keys of one architecture can."""
-    architecture = ARCHITECTURES[model_type]
-    values = {key: getattr(network, field) for field, key in architecture.keys.items()}
-    if key := architecture.keys.get("activation"):
-        values[key] = THEIR_ACTIVATIONS[values[key]]
-    return values | architecture.write(network) | {"model_type": model_type}
-
-
 @dataclass(frozen=True, eq=False)
 class FolderConfig:
     """The contents of config.json, and what they mean here."""
@@ -88,44 +78,24 @@ class FolderConfig:
     has_pooling_layer: bool
 
     @staticmethod
-    def read(
-        path: Path, values: Mapping[str, Any] | None = None, under_a_head: bool = False
-    ) -> "FolderConfig":
-        """Read a config.json, or take its `values`, and check that we can run the model.
+    def read(path: Path, values: Values, under_a_head: bool = False) -> "FolderConfig":
+        """Read the values of the config.json at `path`, and check that we can run the model.
 
         With `under_a_head`, a model that writes is described as the body of its classifier.
         """
-        return _Reader(path, read_json(path) if values is None else dict(values)).read(under_a_head)
+        return _Reader(path, dict(values)).read(under_a_head)
 
     @staticmethod
     def describing(
         config: NetworkConfig, family: Family, may_reorder: bool = True, without: Sequence[str] = ()
     ) -> "FolderConfig":
-        """Describe a preset by the first architecture that can say all of it: at worst, our own.
-
-        With `may_reorder`, that can be one which stores its dimensions in another order.
-        """
-        for model_type, architecture in ARCHITECTURES.items():
-            if type(config) is not architecture.network or model_type in (
-                *NOT_FOR_PRESETS,
-                *without,
-            ):
-                continue
-            with suppress(NlmError):
-                found = FolderConfig.read(Path("config.json"), values_for(model_type, config))
-                found = found.stretched_to(config, may_reorder)
-                if (found.family, spelled_out(found.network)) == (family, spelled_out(config)):
+        """Describe a preset by the first architecture that can say all of it: at worst, our own."""
+        for model_type in ARCHITECTURES:
+            if model_type not in (*NOT_FOR_PRESETS, *without):
+                found = stated_as(model_type, config, family, may_reorder)
+                if found and spelled_out(found.network) == spelled_out(config):
                     return found
         raise AssertionError(f"our own architectures should describe {config}")
-
-    def stretched_to(self, network: NetworkConfig, may_reorder: bool) -> Self:
-        """Take from a network what this architecture has no key for, but can store all the same."""
-        # Dropout is no part of what a model computes, and Llama has no key for it.
-        changes: dict[str, Any] = {"dropout": network.dropout}
-        can_reorder = self.values["model_type"] == "marian" and may_reorder
-        if can_reorder and getattr(network, "positions", None) == "sinusoidal":
-            changes["positions"] = "sinusoidal"
-        return replace(self, network=replace(self.network, **changes))
 
     def with_values(self, **values: Any) -> Self:
         """Set keys of config.json that are no field of the network."""
@@ -147,6 +117,11 @@ class FolderConfig:
         return self.architecture.family
 
     @property
+    def is_published(self) -> bool:
+        """Whether Transformers has the architecture."""
+        return self.values["model_type"] in PUBLISHED
+
+    @property
     def module_class(self) -> str | None:
         """The name of the user's class, for a module that the library cannot build."""
         return self.values.get(MODULE_CLASS) if self.architecture.network is NetworkConfig else None
@@ -157,10 +132,8 @@ class FolderConfig:
         table = self.architecture
         known = {*table.keys.values(), *table.supported, *table.also_read, *UNSUPPORTED}
         known |= {*COMMON.split(), *NO_EFFECT.split(), *OF_GENERATION}
-        others = (
-            key for key, value in self.values.items() if key not in known and value is not None
-        )
-        return [key for key in others if not key.startswith(NO_EFFECT_PREFIXES)]
+        stated = (key for key, value in self.values.items() if value is not None)
+        return [key for key in stated if not (key in known or key.startswith(NO_EFFECT_PREFIXES))]
 
     @property
     def says_tied(self) -> bool:
@@ -169,23 +142,9 @@ class FolderConfig:
         return bool(usual if self.family != "encoder" else self.values.get(TIED, True))
 
     @property
-    def is_stored_in_halves(self) -> bool:
-        """Whether saving must reorder its dimensions: see stored_forms.py."""
-        is_marian = self.values["model_type"] == "marian"
-        return is_marian and getattr(self.network, "positions", None) == "sinusoidal"
-
-    @property
     def can_pool_by_mean(self) -> bool:
         """Whether mean pooling can be stored as one more block."""
         return self.architecture.can_store_pooling
-
-    def with_head(self, task: str, labels: tuple[str, ...]) -> Self:
-        """Describe the same body under a task's head."""
-        saved = self.as_saved(task, labels, multi_label=False).values
-        of_head = ("architectures", "id2label", "label2id", "problem_type")
-        values = {key: value for key, value in self.values.items() if key not in of_head}
-        values |= {key: saved[key] for key in of_head if key in saved}
-        return replace(self, values=values, task=task)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -223,48 +182,83 @@ class FolderConfig:
             fields |= {"pooling": "mean_block", "input_dropout": 0.0}
         return HeadConfig(outputs=outputs, **fields)
 
-    def as_saved(self, task: str, labels: tuple[str, ...], multi_label: bool) -> Self:
-        """Return the config whose values are written once the model is trained for a task."""
-        values = {key: value for key, value in self.values.items() if key not in OUTDATED}
+    def with_head(self, task: str, labels: tuple[str, ...], multi_label: bool = False) -> Self:
+        """Describe the same body under a task's head."""
+        values = {key: value for key, value in self.values.items() if key not in OF_THE_HEAD}
         bare = "Model" if self.architecture.heads and self.architecture.prefix else ""
         head = HEADS.get(task, HeadKind(bare))
-        class_name = self.architecture.class_name + head.class_suffix
-        values |= {"architectures": [class_name], "dtype": "float32"} | self._implied_sizes()
-        if replacements := self.network.replacements:
-            values |= {f"{part}_class": kind.__name__ for part, kind in replacements.items()}
-            values |= {"variant_of": values["model_type"], "model_type": VARIANT}
+        values["architectures"] = [self.architecture.class_name + head.class_suffix]
         if labels:
             values["id2label"] = {str(index): label for index, label in enumerate(labels)}
             values["label2id"] = {label: index for index, label in enumerate(labels)}
         if head.problem_type:
             values["problem_type"] = MULTI_LABEL if multi_label else head.problem_type
+        return replace(self, values=values, task=task)
+
+    def as_saved(self) -> Self:
+        """Return the config whose values are written once the model is trained."""
+        values = {key: value for key, value in self.values.items() if key not in OUTDATED}
+        values |= {"dtype": "float32"} | self._implied_sizes()
+        if replacements := self.network.replacements:
+            values |= {f"{part}_class": kind.__name__ for part, kind in replacements.items()}
+            values |= {"variant_of": values["model_type"], "model_type": VARIANT}
         return replace(self, values=values)
 
     def _implied_sizes(self) -> dict[str, int]:
         """State the sizes that are null, which of Transformers' classes only Llama's works out."""
         network = self.network
-        model_type = self.values["model_type"]
-        if model_type == "llama" or model_type not in PUBLISHED:
+        if self.values["model_type"] == "llama" or not self.is_published:
             return {}
         assert isinstance(network, TransformerConfig)
-        head_width = network.query_width // network.heads
-        sizes = {
-            "key_value_heads": network.key_heads,
-            "head_width": head_width,
-            "score_width": head_width,
-            "embedding_width": network.width,
-        }
+        sizes = {"key_value_heads": network.key_heads, "embedding_width": network.width}
+        sizes |= dict.fromkeys(("head_width", "score_width"), network.query_width // network.heads)
         null = {key for key, value in self.values.items() if value is None}
         keys = self.architecture.keys
         return {keys[name]: size for name, size in sizes.items() if keys.get(name) in null}
 
 
+def stated_as(
+    model_type: str,
+    network: NetworkConfig,
+    family: Family,
+    may_reorder: bool,
+    complete: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+    under_a_head: bool = False,
+) -> FolderConfig | None:
+    """State as much of a network as one architecture can, and read that back, if it can be read.
+
+    With `may_reorder`, its dimensions may be stored in another order. `complete` adds other keys.
+    """
+    table = ARCHITECTURES[model_type]
+    if type(network) is not table.network:
+        return None
+    values = {key: getattr(network, field) for field, key in table.keys.items()}
+    if key := table.keys.get("activation"):
+        values[key] = THEIR_ACTIVATIONS[values[key]]
+    try:
+        values = complete(values | table.write(network) | {"model_type": model_type})
+        found = FolderConfig.read(Path("config.json"), values, under_a_head)
+        # Dropout is no part of what a model computes, and Llama has no key for it.
+        changes: dict[str, Any] = {"dropout": network.dropout}
+        if model_type == "marian" and may_reorder and has_alternating_sines(network):
+            changes["positions"] = "sinusoidal"
+        found = replace(found, network=replace(found.network, **changes))
+    except NlmError:
+        return None
+    return found if found.family == family else None
+
+
+def has_alternating_sines(network: NetworkConfig | None) -> bool:
+    """Say whether positions are as in the paper, which Marian stores in another order."""
+    return getattr(network, "positions", None) == "sinusoidal"
+
+
+@dataclass
 class _Reader:
     """The checks of one config.json. It rewrites its own copy of the values in today's keys."""
 
-    def __init__(self, path: Path, values: dict[str, Any]) -> None:
-        self.path = path
-        self.values = values
+    path: Path
+    values: dict[str, Any]
 
     def read(self, under_a_head: bool) -> FolderConfig:
         """Check the values, and say what they mean."""
@@ -274,21 +268,17 @@ class _Reader:
             values["model_type"] = values.pop("variant_of", None)
             names = {part: values.pop(f"{part}_class", None) for part in REPLACEABLE}
             replaced = {part: str(name) for part, name in names.items() if name}
-        self._check_kinds()
+        for key, kind in KINDS.items():
+            if not isinstance(values.get(key) or kind(), kind):
+                self._refuse(key, f"of the type {kind.__name__}")
+        labels = values.get("num_labels", 2)
+        if not (isinstance(labels, int) and 0 < labels <= MOST_LABELS):
+            self._refuse("num_labels", f"a whole number from 1 to {MOST_LABELS:,}")
         architecture = self._find_architecture(under_a_head)
         network = self._network_config(architecture)
         task = _task_in(values, architecture)
         has_pooling_layer = values.get("nlm_pooling") == "mean"
         return FolderConfig(values, architecture, network, task, replaced, has_pooling_layer)
-
-    def _check_kinds(self) -> None:
-        """Check the keys that are no field of a network."""
-        for key, kind in KINDS.items():
-            if not isinstance(self.values.get(key) or kind(), kind):
-                self._refuse(key, f"of the type {kind.__name__}")
-        labels = self.values.get("num_labels", 2)
-        if not (isinstance(labels, int) and 0 < labels <= MOST_LABELS):
-            self._refuse("num_labels", f"a whole number from 1 to {MOST_LABELS:,}")
 
     def _find_architecture(self, under_a_head: bool) -> Architecture:
         model_type = self.values.get("model_type")
@@ -301,20 +291,16 @@ class _Reader:
             )
         architecture = ARCHITECTURES[str(model_type)]
         architecture = architecture.variant(self.values) or architecture
-        if architecture.classifier and (
-            under_a_head or _has_class_of(self.values, HEADS["classify"])
-        ):
+        has_head = under_a_head or _has_class_of(self.values, HEADS["classify"])
+        if architecture.classifier and has_head:
             architecture = architecture.under_a_head()
         for alias in architecture.aliases.keys() & self.values.keys():
             self.values[architecture.aliases[alias]] = self.values.pop(alias)
         for key, supported in {**UNSUPPORTED, **architecture.supported}.items():
             if self.values.get(key) not in (None, {}, supported):
                 self._refuse(key, "absent" if supported is None else repr(supported))
-        if any(
-            _has_class_of(self.values, h)
-            for task, h in HEADS.items()
-            if task not in architecture.heads
-        ):
+        lacking = (head for task, head in HEADS.items() if task not in architecture.heads)
+        if any(_has_class_of(self.values, head) for head in lacking):
             self._refuse("architectures", ARCHITECTURES[str(model_type)].class_name)
         return architecture
 
@@ -355,11 +341,10 @@ class _Reader:
             self._refuse(key, "true or false")
         if kind in (int, int | None) and not (isinstance(value, int) and value >= least):
             self._refuse(key, "a whole number above 0" if least else "a whole number")
-        if field == "balancing_weight" and not (isinstance(value, int | float) and value >= 0):
+        is_number = isinstance(value, int | float) and value >= 0
+        if field == "balancing_weight" and not is_number:
             self._refuse(key, "a number from 0 up")
-        if field.endswith(("dropout", "epsilon")) and not (
-            isinstance(value, int | float) and 0 <= value < 1
-        ):
+        if field.endswith(("dropout", "epsilon")) and not (is_number and value < 1):
             self._refuse(key, "a number from 0 to under 1")
         return value
 

@@ -3,15 +3,22 @@
 import re
 import reprlib
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from jaxtyping import Array, Float
+
+from nlm_jax import ops
+from nlm_jax.config.architecture import Activation
 from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json, write_json
 from nlm_jax.hub.downloads import may_lack
-from nlm_jax.hub.sentence_dense import DenseStep, read_dense
+from nlm_jax.hub.tensors import tensors_in
+from nlm_jax.ops.feed_forward import ACTIVATIONS
 
 OF_TEXTS, GENERAL = "sentence_bert_config.json", "config_sentence_transformers.json"
 FILES = ["modules.json", OF_TEXTS, GENERAL, "*_Pooling/config.json", "sentence_*_config.json"]
@@ -26,6 +33,30 @@ USUAL |= {"module_output_name": "token_embeddings"}
 STEPS = ("Transformer", "Pooling", "Dense", "Normalize")
 POOLINGS = {"mean": "mean", "max": "max", "cls": "first", "lasttoken": "last"}
 SWITCHES = {"mean": "mean_tokens", "max": "max_tokens", "first": "cls_token", "last": "lasttoken"}
+THEIR_ACTIVATIONS: dict[str, Activation | None] = {"Identity": None, "Tanh": "tanh"}
+THEIR_ACTIVATIONS |= {"ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
+# Any other value of these makes a Dense step more than a layer on the pooled vector.
+USUAL_DENSE = {"use_residual": False, "module_input_name": "sentence_embedding"}
+USUAL_DENSE |= {"module_output_name": "sentence_embedding"}
+
+
+@dataclass(frozen=True, eq=False)
+class DenseStep:
+    """A layer that some folders put after the pooling."""
+
+    name: str  # of its folder
+    kernel: Float[np.ndarray, "inputs outputs"]
+    bias: Float[np.ndarray, " outputs"] | None
+    activation: Activation | None
+
+
+def through(
+    steps: Sequence[DenseStep], x: Float[Array, "*rows width"]
+) -> Float[Array, "*rows out"]:
+    for step in steps:
+        x = ops.linear(x, step.kernel, step.bias)  # type: ignore[arg-type]
+        x = ACTIVATIONS[step.activation](x) if step.activation else x
+    return x
 
 
 class SentenceSettings(NamedTuple):
@@ -53,21 +84,21 @@ class SentenceFiles:
 
     @cached_property
     def settings(self) -> SentenceSettings:
-        """What the files say."""
-        found = read_sentence_settings(self.folder, self.tokenizer_length)
+        found = _settings_in(self.folder, self.tokenizer_length)
         return found if self.has_pair_prompts else found._replace(pair_prompts=None)
 
 
-def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> SentenceSettings:
+def _read(path: Path, kind: type = dict) -> Any:
+    return read_json(path, kind) if path.exists() else kind()
+
+
+def _settings_in(folder: Path, tokenizer_length: int | None) -> SentenceSettings:
     """Read a folder's settings. Since version 6, it leaves its length to the tokenizer."""
-
-    def read(name: str, kind: type = dict) -> Any:
-        return read_json(folder / name, kind) if (folder / name).exists() else kind()
-
     try:
-        listed = [(m["type"].rpartition(".")[2], m["path"]) for m in read("modules.json", list)]
+        modules = _read(folder / "modules.json", list)
+        listed = [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
         steps = dict(listed)
-        dense = [read_dense(folder / Path(path).name) for step, path in listed if step == "Dense"]
+        dense = [_dense_in(folder / Path(path).name) for step, path in listed if step == "Dense"]
         place = folder / Path(steps.get("Pooling", "")).name / "config.json"
         pooling = read_json(place) if "Pooling" in steps else {}
     except (KeyError, TypeError, FileNotFoundError) as error:
@@ -76,9 +107,9 @@ def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> Senten
             "Copy or download the model again."
         ) from error
     modes = _pooling_modes(pooling) or ["mean"]
-    texts = (read(path.name) for path in sorted(folder.glob("sentence_*_config.json")))
-    text: dict[str, Any] = read(OF_TEXTS) or next(texts, {})
-    general = read(GENERAL)
+    texts = (_read(path) for path in sorted(folder.glob("sentence_*_config.json")))
+    text: dict[str, Any] = _read(folder / OF_TEXTS) or next(texts, {})
+    general = _read(folder / GENERAL)
     prompts = general.get("prompts") or {}
     prompt = prompts.get(general.get("default_prompt_name"), "")
     document = next((prompts[n] for n in ("document", "passage", "corpus") if prompts.get(n)), "")
@@ -105,6 +136,21 @@ def read_sentence_settings(folder: Path, tokenizer_length: int | None) -> Senten
     )
 
 
+def _dense_in(folder: Path) -> DenseStep | str:
+    """Read a Dense step, or say what about it is not supported."""
+    config = _read(folder / "config.json")
+    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
+    if not (weights := folder / "model.safetensors").exists():
+        return f"a Dense layer that has no {folder.name}/model.safetensors"
+    if odd := [key for key, usual in USUAL_DENSE.items() if config.get(key) not in (None, usual)]:
+        return f"a Dense layer with {odd[0]}"
+    if activation not in THEIR_ACTIVATIONS:
+        return f"a Dense layer with the activation {activation}"
+    tensors = {t.name: t.read().astype(np.float32) for t in tensors_in(weights)}
+    kernel = tensors["linear.weight"].T
+    return DenseStep(folder.name, kernel, tensors.get("linear.bias"), THEIR_ACTIVATIONS[activation])
+
+
 def _not_followed(values: dict[str, Any]) -> list[str]:
     """Name each key that could change the vectors, and that we do not follow."""
     modalities = values.get("modality_config") or {}
@@ -123,8 +169,9 @@ def copy_sentence_settings(source: Path, folder: Path, settings: SentenceSetting
         (copy := folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
     if settings.max_length:
-        stated = read_json(path) if (path := folder / OF_TEXTS).exists() else {}
-        write_json(path, stated | {"max_seq_length": settings.max_length})
+        write_json(
+            folder / OF_TEXTS, _read(folder / OF_TEXTS) | {"max_seq_length": settings.max_length}
+        )
 
 
 def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int) -> None:
@@ -143,14 +190,14 @@ def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width} | switches)
     text = {"max_seq_length": settings.max_length, "do_lower_case": settings.lower_case}
     write_json(folder / OF_TEXTS, text)
-    general = read_json(path) if (path := folder / GENERAL).exists() else {}
+    general = _read(folder / GENERAL)
     general |= {"similarity_fn_name": "cosine", "truncate_dim": settings.dimensions}
     if settings.pair_prompts is None:
         # Every text was trained with this prompt, and `encode_query` would take another.
         names = [*(general.get("prompts") or {}), "default", "query", "document"]
         general["prompts"] = dict.fromkeys(names, settings.prompt)
         general["default_prompt_name"] = "default" if settings.prompt else None
-    write_json(path, general)
+    write_json(folder / GENERAL, general)
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:

@@ -44,7 +44,7 @@ def without_pooling_layer(config: FolderConfig, weights: Weights) -> FolderConfi
     for module in filter(lambda name: ".blocks." in name, config.modules(None)):
         for leaf in ("bias", "scale" if module.endswith("norm") else "kernel"):
             name = f"{module}.{leaf}"
-            stored = weights.of_layer(name, last)
+            stored = weights.slice_of(name, last)
             if stored is None or not np.array_equal(stored, _pooling_weights(name, stored.shape)):
                 return config
     return replace(_with_layers(config, last), has_pooling_layer=True)
@@ -61,7 +61,6 @@ def with_sines_alternating(parameters: Parameters, width: int) -> Parameters:
 
 
 def _with_layers(config: FolderConfig, layers: int) -> FolderConfig:
-    """Describe the same model with another number of blocks."""
     stated = config.with_values(**{config.architecture.keys["layers"]: layers})
     return replace(stated, network=replace(config.network, layers=layers))
 

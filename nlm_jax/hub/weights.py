@@ -1,4 +1,4 @@
-"""Safetensors files read as our parameters."""
+"""A folder's tensors read as our parameters, whose places its architecture's table gives."""
 
 import copy
 import hashlib
@@ -6,6 +6,7 @@ import shutil
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,11 +16,78 @@ from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
 from nlm_jax.hub.adapters import Adapter
 from nlm_jax.hub.model_config import FolderConfig
-from nlm_jax.hub.parts import Part, parts_of
 from nlm_jax.hub.tensors import Stored, tensors_in
 from nlm_jax.runtime.sharding import from_layers, put
 
-OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+Shape = tuple[int, ...]
+
+
+class Part(NamedTuple):
+    """A parameter, or its slice for one layer or expert. It is a tensor, or a share of one."""
+
+    name: str
+    shape: Shape  # as we have it
+    at: tuple[int, ...] = ()  # its index in the parameter
+    transposed: bool = False
+    share: int = 0
+    shares: int = 1
+    is_row: bool = False  # a vector that is stored as a matrix of one row
+    offset: float = 0.0  # by which ours is larger
+    is_absent: bool = False
+
+    @property
+    def stored_shape(self) -> Shape:
+        """The shape of the whole tensor. Shares lie side by side along what is our last axis."""
+        joined = (*self.shape[:-1], *(size * self.shares for size in self.shape[-1:]))
+        stored = joined[::-1] if self.transposed else joined
+        return (1, *stored) if self.is_row else stored
+
+    def taken_from(self, tensor: np.ndarray) -> np.ndarray:
+        whole = tensor.T if self.transposed else tensor[0] if self.is_row else tensor
+        share = np.split(whole, self.shares, axis=-1)[self.share] if self.shares > 1 else whole
+        return share.astype(np.float32) + self.offset if self.offset else share
+
+    def tensor_of(self, shares: list[np.ndarray]) -> np.ndarray:
+        whole = np.concatenate(shares, axis=-1) if len(shares) > 1 else shares[0]
+        whole = whole - self.offset if self.offset else whole
+        return whole.T if self.transposed else whole[None] if self.is_row else whole
+
+
+def parts_of(
+    config: FolderConfig, task: str | None, parameter: str, shape: Shape, base: str
+) -> list[Part]:
+    """Return one part, or one for each layer, or for each expert of each layer."""
+    table = config.architecture
+    modules = config.modules(task)
+    if parameter in table.rows:
+        return [Part(table.rows[parameter], shape, is_row=True)]
+    module, _, leaf = parameter.rpartition(".")
+    if parameter in modules:  # an embedding table is a module of theirs
+        module = parameter
+    # What Transformers does not have keeps our name.
+    if module not in modules or (module != parameter and leaf not in ("kernel", "scale", "bias")):
+        return [Part(parameter, shape)]
+    pattern = f"{modules[module]}.{'bias' if leaf == 'bias' else 'weight'}"
+    sharing = [ours for ours, theirs in modules.items() if theirs == modules[module]]
+    # T5 numbers two matrices, but not one.
+    gated = "_1" if getattr(config.network, "gated", False) else ""
+    absent = [name.format(base=base) for name in table.absent]
+    axes = ["layer"] if ".blocks." in parameter else []
+    if "{expert}" in pattern:
+        axes.append("expert")
+    return [
+        Part(
+            name := pattern.format(base=base, gated=gated, **dict(zip(axes, index, strict=True))),
+            shape[len(axes) :],
+            index,
+            transposed=leaf == "kernel" and (table.kernels_transposed or not axes),
+            share=sharing.index(module),
+            shares=len(sharing),
+            offset=table.norm_offset if leaf == "scale" else 0.0,
+            is_absent=name in absent,
+        )
+        for index in np.ndindex(shape[: len(axes)])
+    ]
 
 
 class Weights:
@@ -39,7 +107,7 @@ class Weights:
             if found := [self._places[other] for other in names if other in self._places]:
                 self._places[name.format(base=base)] = found[0]
         within = "encoder." if config.family == "encoder" else ""
-        self._tokens = self._name_of(f"{within}embeddings.tokens")
+        self._tokens = self._parts(f"{within}embeddings.tokens")[0].name
         self._output = self._places.get(table.output_table)
         if self._output and config.says_tied:
             self._places.setdefault(self._tokens, self._output)
@@ -47,21 +115,18 @@ class Weights:
 
     def _adapted(self, adapter: Adapter) -> dict[str, str]:
         """Take its whole tensors, and give its name for each tensor that it updates."""
-        prefix = self._config.architecture.prefix
+        table = self._config.architecture
 
         def here(name: str) -> str:
-            bare = self._base + name.removeprefix(prefix)
-            return bare if name.startswith(prefix) or bare in self._places else name
+            bare = self._base + name.removeprefix(table.prefix)
+            return bare if name.startswith(table.prefix) or bare in self._places else name
 
-        table = self._config.architecture
         whole = {here(n): t for n, t in adapter.whole.items()}
-        for name in whole.keys() & self._places.keys() & {self._tokens, table.output_table}:
-            if whole[name].shape != self._places[name].shape:
-                adapter.refuse(
-                    f"it has a vocabulary of {whole[name].shape[0]:,}, with added tokens"
-                )
-        if self._config.says_tied and whole.keys() & {self._tokens, table.output_table}:
-            # PEFT trains a copy of each, and so unties them.
+        tables = whole.keys() & {self._tokens, table.output_table}
+        for name in tables & self._places.keys():
+            if (shape := whole[name].shape) != self._places[name].shape:
+                adapter.refuse(f"it has a vocabulary of {shape[0]:,}, with added tokens")
+        if self._config.says_tied and tables:  # PEFT trains a copy of each, and so unties them.
             self._places.setdefault(table.output_table, self._places[self._tokens])
         self._places |= whole
         self._output = self._places.get(table.output_table)
@@ -106,16 +171,16 @@ class Weights:
     def stored_bytes(self) -> int:
         return sum(path.stat().st_size for path in self._paths)
 
-    def _name_of(self, parameter: str, task: str | None = None) -> str:
-        return parts_of(self._config, task, parameter, (), self._base)[0].name
+    def _parts(self, parameter: str, shape: Shape = (), task: str | None = None) -> list[Part]:
+        return parts_of(self._config, task, parameter, shape, self._base)
 
     def holds(self, parameter: str, task: str | None = None) -> bool:
         """Say whether a parameter outside the blocks is there, under a task's names."""
-        return self._name_of(parameter, task) in self._places
+        return self._parts(parameter, (), task)[0].name in self._places
 
     def read(self, parameter: str, like: jax.ShapeDtypeStruct, task: str | None) -> Array:
         """Read one of our parameters, such as `encoder.stack.blocks.attention.query.kernel`."""
-        parts = parts_of(self._config, task, parameter, like.shape, self._base)
+        parts = self._parts(parameter, like.shape, task)
         for part in parts:  # before a config's sizes are trusted with any memory
             self._check(part)
         if not parts[0].at:
@@ -127,41 +192,33 @@ class Weights:
         )
         return from_layers(layers, like)
 
-    def fits(self, parameter: str, shape: tuple[int, ...], task: str | None) -> bool:
+    def fits(self, parameter: str, shape: Shape, task: str | None) -> bool:
         """Say whether a parameter is there, in this shape."""
         try:
-            for part in parts_of(self._config, task, parameter, shape, self._base):
+            for part in self._parts(parameter, shape, task):
                 self._check(part)
         except NlmError:
             return False
         return True
 
-    def of_layer(self, parameter: str, layer: int) -> np.ndarray | None:
-        """Read one block's slice of a parameter, in whatever shape it is stored, if it is there."""
-        part = parts_of(self._config, None, parameter, (layer + 1,), self._base)[-1]
+    def slice_of(self, parameter: str, *at: int) -> np.ndarray | None:
+        """Read a parameter of one layer or expert, in whatever shape it has, if it is there."""
+        part = self._parts(parameter, tuple(index + 1 for index in at))[-1]
         return self._value(part) if part.name in self._places else None
 
-    def unused(
-        self, shapes: dict[str, tuple[int, ...]], task: str | None, layers: int
-    ) -> list[str]:
+    def unused(self, shapes: dict[str, Shape], task: str | None, layers: int) -> list[str]:
         """Name the tensors of the first `layers` blocks that none of these parameters reads.
 
         A head may be left behind, but in the folder of a user's module every tensor counts.
         """
-
-        def names(parameter: str, shape: tuple[int, ...]) -> list[str]:
-            return [
-                part.name for part in parts_of(self._config, task, parameter, shape, self._base)
-            ]
-
         if self._config.module_class:
             needed = set(self._places)
         else:
             needed = {name for name in self._places if ".blocks." in name}
             for module in filter(lambda name: ".blocks." in name, self._config.modules(task)):
                 for leaf in ("kernel", "bias"):
-                    needed.update(names(f"{module}.{leaf}", (layers, 1)))
-        used = {name for parameter, shape in shapes.items() for name in names(parameter, shape)}
+                    needed |= {p.name for p in self._parts(f"{module}.{leaf}", (layers, 1), task)}
+        used = {p.name for name, shape in shapes.items() for p in self._parts(name, shape, task)}
         return sorted((needed & self._places.keys()) - used)
 
     def _check(self, part: Part) -> None:
@@ -190,9 +247,7 @@ class Weights:
         """Copy the files into a folder, and return weights that are read from there."""
         factors = self.adapter.factors if self.adapter else {}
         paths = {tensor.path for tensor in (*self._places.values(), *factors.values())}
-        copies = {
-            path: shutil.copyfile(path, folder / f"weights-{n}") for n, path in enumerate(paths)
-        }
+        copies = {old: shutil.copyfile(old, folder / f"weights-{n}") for n, old in enumerate(paths)}
 
         def moved(tensors: dict[str, Stored]) -> dict[str, Stored]:
             return {name: t._replace(path=copies[t.path]) for name, t in tensors.items()}
@@ -222,9 +277,8 @@ class Weights:
 
 
 def _modern(name: str) -> str:
-    for old, new in OLD_NAMES.items():
-        name = name.replace(old, new)
-    return name
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+    return name.replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,9 +1,7 @@
-"""The word2vec text format, in and out: a word and its numbers on each line."""
+"""A file in the word2vec text format, with a word and its numbers on each line, as a model."""
 
 import hashlib
 import re
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,22 +12,11 @@ from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.data.formats.text import TextFile, composed
 from nlm_jax.errors import NlmError, excerpt
-from nlm_jax.files import cached_folder, write_json
-from nlm_jax.hub.export import write_weights
+from nlm_jax.files import cached_folder
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.saving import write_model
 from nlm_jax.tokenizers.training import SPECIALS
 from nlm_jax.tokenizers.words import FIRST_WORD, tokenizer_of
-
-VECTORS = "vectors.txt"
-Vectors = Float[np.ndarray, "words width"]
-
-
-def write_vectors(path: Path, words: Sequence[str], vectors: Vectors) -> None:
-    numbers = " %.9g" * vectors.shape[1]  # which are enough digits for any float32
-    with path.open("w", encoding="utf-8", newline="") as file:
-        file.write(f"{len(words)} {vectors.shape[1]}\n")
-        for word, vector in zip(words, vectors, strict=True):
-            file.write(f"{word}{numbers % tuple(vector.tolist())}\n")
 
 
 def read_vectors(path: Path) -> dict[str, Float[np.ndarray, " width"]]:
@@ -80,8 +67,7 @@ def _convert(path: Path, folder: Path) -> None:
     with console.spinner("Reading the word vectors"):
         vectors = read_vectors(path)
     table = np.pad(np.array([*vectors.values()]), ((FIRST_WORD, 0), (0, 0)))
-    shape = replace(Word2VecConfig(), vocab_size=len(table), width=table.shape[1])
-    config = FolderConfig.describing(shape, "encoder")
+    shape = Word2VecConfig(vocab_size=len(table), width=table.shape[1])
+    config = FolderConfig.describing(shape, "encoder").with_head("word2vec", ()).as_saved()
     tokenizer_of(vectors).save(folder)
-    write_json(folder / "config.json", dict(config.as_saved("word2vec", (), False).values))
-    write_weights(folder, config, "word2vec", {"encoder.words": table})
+    write_model(folder, config, {"encoder.words": table}, "float32")

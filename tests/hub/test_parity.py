@@ -11,7 +11,7 @@ import nlm_jax
 from nlm_jax import hub
 from nlm_jax.data.batching.covering import inference_batches
 from nlm_jax.data.batching.packing import EMPTY, fill
-from nlm_jax.hub.fetch import find_model
+from nlm_jax.hub.opening import find_model
 from nlm_jax.inference.forward import outputs_for
 from nlm_jax.ops import segment_positions
 from nlm_jax.runtime.sharding import make_mesh

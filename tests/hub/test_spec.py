@@ -304,9 +304,7 @@ def test_peft_and_we_open_an_adapter_that_no_run_made(kind, head, tmp_path):
     model = nlm_jax.load(base, head=head, labels=labels, settings=ONE_DEVICE)
     module = with_low_rank(model.module, "query.kernel", "down.kernel")
     spec = hub.spec_of(module, model.tokenizer, model.task, model.labels)
-    hub.save_adapter(
-        spec, module, adapter := tmp_path / "adapter", hub.open_model(str(base)), alpha=6
-    )
+    hub.save_adapter(spec, module, adapter := tmp_path / "adapter", hub.open_model(str(base)))
     assert {path.name for path in tmp_path.iterdir()} == {"base", "adapter"}
 
     expected = ours(module, model.task)
@@ -329,3 +327,35 @@ def test_an_adapter_needs_updates_that_fit_its_base(tmp_path):
     ):
         with pytest.raises(NlmError, match=message):
             hub.save_adapter(hub.spec_of(other, TOKENIZER, "lm"), other, tmp_path / "a", base)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_an_adapter_is_refused_over_a_base_with_other_weights(precision, tmp_path):
+    module = helpers.random_model("gpt2")
+    saved(module, base := tmp_path / "base", "lm")
+    saved(jax.tree.map(lambda array: 1.05 * array, module), other := tmp_path / "other", "lm")
+    model = nlm_jax.load(base, precision=precision, settings=ONE_DEVICE)
+    tuned = model.with_module(with_low_rank(model.module, "value.kernel"))
+    with pytest.raises(NlmError, match=r"frozen .*value.kernel is not that of .*other"):
+        tuned.save_adapter(tmp_path / "adapter", base=other)
+    assert not (tmp_path / "adapter").exists()
+    tuned.save_adapter(tmp_path / "adapter", base=base)
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("kind", ["gemma3_text", "modernbert", "qwen3_moe", "t5"])
+def test_a_base_is_recognised_however_its_matrices_are_stored(kind, tmp_path):
+    base = hub.open_model(str(peers.write_folder(kind, tmp_path / "base")))
+    build = hub.build_encoder if base.config.family == "encoder" else hub.build_generator
+    module = with_low_rank(build(base, base.network, make_mesh(data=1)), "up.kernel")
+    hub.save_adapter(base, module, tmp_path / "adapter", base)
+    assert hub.open_model(str(tmp_path / "adapter")).weights.adapter
+
+
+def test_an_adapter_keeps_a_head_that_load_put_on(tiny_bert, tmp_path):
+    model = nlm_jax.load(tiny_bert, head="classify", labels=("a", "b"), settings=ONE_DEVICE)
+    tuned = model.with_module(with_low_rank(model.module, "query.kernel"))
+    tuned.save_adapter(tmp_path / "adapter")
+    again = nlm_jax.load(tmp_path / "adapter", settings=ONE_DEVICE)
+    assert (again.task, again.labels) == ("classify", ("a", "b"))
+    assert_allclose(ours(again.module, "classify"), ours(tuned.module, "classify"), atol=2e-4)
