@@ -2,13 +2,14 @@
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import cache_folder, read_json
+from nlm_jax.files import cache_folder, private_cache, read_json, write_text
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
 from nlm_jax.hub.model_config import DETAILS
 from nlm_jax.hub.tensors import tensors_in
@@ -33,8 +34,10 @@ UNSUPPORTED = """
 KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of the ways to start an adapter
 
 
-def note_of_base(fingerprint: str) -> Path:
-    return cache_folder() / "bases" / Path(fingerprint).name
+def note_base(digest: str, folder: Path) -> None:
+    """Note in the cache where a local base is, which serves an adapter that is in no run folder."""
+    with suppress(OSError):
+        write_text(private_cache("bases") / digest, str(folder.resolve()))
 
 
 class Adapter:
@@ -80,7 +83,7 @@ class Adapter:
         details = self.folder / DETAILS
         digest = read_json(details).get("base") if details.exists() else None
         runs = (folder / BASE for folder in self.folder.resolve().parents[:2])
-        notes = [*runs, note_of_base(digest)] if digest else []
+        notes = [*runs, cache_folder() / "bases" / Path(digest).name] if digest else []
         paths = (note.read_text(encoding="utf-8") for note in notes if note.is_file())
         is_stated = Path(self._values["base_model_name_or_path"]).parent != Path()
         return None if is_stated else next((path for path in paths if Path(path).is_dir()), None)

@@ -261,7 +261,6 @@ class _Reader:
     values: dict[str, Any]
 
     def read(self, under_a_head: bool) -> FolderConfig:
-        """Check the values, and say what they mean."""
         values = self.values
         replaced = {}
         if values.get("model_type") == VARIANT:
@@ -314,10 +313,6 @@ class _Reader:
                 fields[field] = self._checked(architecture, field, kinds[field])
             elif key in self.values and kinds[field] == int | None:
                 fields[field] = None
-        if architecture.positions_follow_padding_id:
-            fields["position_offset"] = offset = (self.values.get("pad_token_id", 1) or 0) + 1
-            fields["padding_id"] = offset - 1
-            fields["max_positions"] = fields.get("max_positions", 512) - offset
         try:
             return architecture.network(**fields | architecture.read(self.values))
         except (NlmError, KeyError, TypeError, AttributeError, ValueError) as error:
@@ -362,8 +357,14 @@ def _has_class_of(values: Values, head: HeadKind) -> bool:
 
 def _task_in(values: Values, architecture: Architecture) -> str | None:
     """Name the task of the model's head. Only its weights show that it has the head for mlm."""
-    stated = len(_labels_in(values)), values.get("problem_type")
-    found = (n for n, h in ENCODER_HEADS.items() if _has_class_of(values, h) and h.fits(*stated))
+    tasks = dict(ENCODER_HEADS)
+    # These two share a class, so the number of labels and the problem_type tell them apart.
+    has_one_output = len(_labels_in(values)) == 1
+    if has_one_output or values.get("problem_type") == "regression":
+        del tasks["classify"]
+    if not has_one_output:
+        del tasks["regress"]
+    found = (task for task, head in tasks.items() if _has_class_of(values, head))
     return FAMILY_HEADS.get(architecture.family) or next(found, architecture.task)
 
 

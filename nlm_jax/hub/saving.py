@@ -4,7 +4,6 @@ import math
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,14 +18,7 @@ from jaxtyping import Float
 
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.files import (
-    FORMAT_VERSION,
-    atomically,
-    private_cache,
-    read_json,
-    write_json,
-    write_text,
-)
+from nlm_jax.files import FORMAT_VERSION, atomically, read_json, write_json, write_text
 from nlm_jax.hub import adapters
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS, HEADS
 from nlm_jax.hub.building import is_random_key, stored_prefix
@@ -221,9 +213,9 @@ def write_adapter(
 
 def copy_without(source: Path, folder: Path, *patterns: str) -> Path:
     """Copy a model's folder but for some of its own files. Its subfolders are copied whole."""
-    left_out = {source: {file.name for pattern in patterns for file in source.glob(pattern)}}
+    names = {file.name for pattern in patterns for file in source.glob(pattern)}
     return shutil.copytree(
-        source, folder, ignore=lambda at, _: left_out.get(Path(at), ()), dirs_exist_ok=True
+        source, folder, ignore=lambda at, _: names if Path(at) == source else (), dirs_exist_ok=True
     )
 
 
@@ -260,7 +252,7 @@ def _misfit(spec: ModelSpec, base: ModelSpec, updates: dict[str, LowRank]) -> st
         return f"the module is not of the architecture of {base.name}"
     if len({update.a.shape[-1] for update in updates.values()}) > 1:
         return "its ranks differ"
-    fits = partial(base.weights.fits, task=None)
+    fits = base.weights.fits
     if foreign := [n for n in updates if ".blocks." not in n or not fits(n, updates[n].shape)]:
         return f"{listing(foreign, 3)} is not a matrix in the blocks of {base.name}"
     if spec.network.layers != base.network.layers:
@@ -332,9 +324,7 @@ def _write_updates(
     }
     digest = base.weights.fingerprint()
     if not base.revision:
-        with suppress(OSError):  # The note only serves an adapter that is in no run folder.
-            private_cache("bases")
-            write_text(adapters.note_of_base(digest), str(base.path.resolve()))
+        adapters.note_base(digest, base.path)
     details = read_json(folder / DETAILS)
     write_json(folder / DETAILS, details | {"config": dict(config.values), "base": digest})
     write_json(folder / adapters.CONFIG, values)
@@ -346,7 +336,6 @@ def _factors(sources: Sources, updates: dict[str, LowRank]) -> tuple[np.ndarray,
     """Return one update for the matrices that share a tensor. Its rank is the sum of theirs."""
     (_, first), *_ = sources
     a = np.hstack([np.asarray(updates[name].a)[part.at] for name, part in sources])
-    bs = [np.zeros((0, first.shape[-1]), np.float32)] * first.shares  # for those not adapted
-    for name, part in sources:
-        bs[part.share] = np.asarray(updates[name].b)[part.at]
-    return a, scipy.linalg.block_diag(*bs)
+    untouched = np.zeros((0, first.shape[-1]), np.float32)
+    bs = {part.share: np.asarray(updates[name].b)[part.at] for name, part in sources}
+    return a, scipy.linalg.block_diag(*(bs.get(share, untouched) for share in range(first.shares)))

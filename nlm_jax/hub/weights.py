@@ -192,7 +192,7 @@ class Weights:
         )
         return from_layers(layers, like)
 
-    def fits(self, parameter: str, shape: Shape, task: str | None) -> bool:
+    def fits(self, parameter: str, shape: Shape, task: str | None = None) -> bool:
         """Say whether a parameter is there, in this shape."""
         try:
             for part in self._parts(parameter, shape, task):

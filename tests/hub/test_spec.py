@@ -251,7 +251,9 @@ def test_a_module_of_ones_own_comes_back_with_its_buffers_and_in_shards(tmp_path
     spec = hub.open_model(str(folder))
     assert (spec.config.family, spec.config.task, spec.config.unknown_keys) == ("decoder", "lm", [])
     assert (spec.network.vocab_size, spec.network.max_positions) == (TOKENIZER.vocab_size, 48)
-    spec.check_length(1000)
+    spec.check_length(48)
+    with pytest.raises(NlmError, match="has 48 positions"):
+        spec.check_length(1000)
     for other in (Own(rngs=nnx.Rngs(1)), nnx.eval_shape(lambda: Own(rngs=nnx.Rngs(1)))):
         again = hub.load_into(spec, other, make_mesh(data=2, fsdp=2))
         assert again is not other

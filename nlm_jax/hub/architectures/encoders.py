@@ -104,8 +104,14 @@ DISTILBERT = Architecture(
 )
 
 
+def _read_positions(values: Values, padding_id: int) -> dict[str, Any]:
+    """Read positions that count from after the padding token, as RoBERTa's and MPNet's do."""
+    offset = padding_id + 1
+    rows = values.get("max_position_embeddings") or 512
+    return {"padding_id": padding_id, "position_offset": offset, "max_positions": rows - offset}
+
+
 def _write_positions(config: Any) -> dict[str, Any]:
-    """State positions that count from after the padding token, as RoBERTa's and MPNet's do."""
     rows = config.max_positions + config.position_offset
     return {"pad_token_id": config.padding_id, "max_position_embeddings": rows}
 
@@ -126,7 +132,7 @@ ROBERTA = dataclasses.replace(
         **dict.fromkeys(("classify", "regress"), _ROBERTA_HEAD),
         "mlm": Head(_word_head("lm_head.dense", "lm_head.layer_norm", "lm_head")),
     },
-    positions_follow_padding_id=True,
+    read=lambda values: _read_positions(values, values.get("pad_token_id", 1) or 0),
     write=_write_positions,
 )
 
@@ -166,13 +172,6 @@ ELECTRA = dataclasses.replace(
     },
 )
 
-
-def _read_mpnet(values: Values) -> dict[str, Any]:
-    """Count positions as RoBERTa does, but from the token 1, whatever pad_token_id says."""
-    positions = values.get("max_position_embeddings", 512)
-    return {"padding_id": 1, "position_offset": 2, "max_positions": positions - 2}
-
-
 _MPNET_BLOCK = _BERT_BLOCK | table.projections("attention.attn.{}", "q", "k", "v", "o")
 MPNET = dataclasses.replace(
     ROBERTA,
@@ -180,12 +179,11 @@ MPNET = dataclasses.replace(
     class_name="MPNet",
     prefix="mpnet.",
     can_store_pooling=False,  # Its bias by distance would be in that block too.
-    positions_follow_padding_id=False,
     keys=table.without(BERT.keys, "token_types"),
     defaults={"vocab_size": 30_527, "token_types": 0, "word_head_activation": "gelu"}
     | {"positions": "relative", "absolute_positions": True},
     supported={"relative_attention_num_buckets": 32, "is_causal": False, "is_decoder": False},
-    read=_read_mpnet,
+    read=lambda values: _read_positions(values, 1),  # whatever pad_token_id says
     modules={"encoder.stack.distances": "{base}encoder.relative_attention_bias"}
     | _modules(_MPNET_BLOCK | {"attention_norm": "attention.LayerNorm"}),
 )

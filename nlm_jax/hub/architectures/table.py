@@ -97,7 +97,6 @@ class Architecture:
     read: Callable[[Values], dict[str, Any]] = lambda values: {}
     write: Callable[[Any], dict[str, Any]] = lambda config: {}
     heads: dict[str, Head] = field(default_factory=dict)  # an encoder's, by task
-    positions_follow_padding_id: bool = False
     can_store_pooling: bool = False  # whether its block can store mean pooling
     classifier: Classifier | None = None
     # The table for a folder that has other names, by its config.json.
