@@ -116,7 +116,7 @@ def test_an_adapter_that_is_more_than_lora_is_refused_by_name(options, named, tm
 def test_a_base_in_bfloat16_stays_so_and_its_adapter_knows_it(trained, reviews, tmp_path):
     nlm_jax.load(trained).save(base := tmp_path / "base", dtype="bfloat16")
     settings = LORA | {"model.name": str(base), "data.train": str(reviews)} | ONE_DEVICE
-    held = split_parameters(helpers.planned("classify", settings).model)[1]
+    held = split_parameters(helpers.planned("classify", settings).module)[1]
     assert {name for name, array in held.items() if array.dtype == jnp.bfloat16} == {
         name for name in held if name.startswith("encoder.") and name.endswith(("kernel", "tokens"))
     }
