@@ -19,7 +19,7 @@ from experiments.benchmarks.accelerator import apart
 from experiments.results import record, recorded
 from nlm_jax import heap
 from nlm_jax.config.run import DataConfig
-from nlm_jax.hub.fetch import find_model
+from nlm_jax.hub.opening import find_model
 from nlm_jax.tasks import task_named
 
 ENCODERS = (

@@ -25,7 +25,7 @@ from nlm_jax.data.layouts.inputs import InputLayout, Inputs
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json, user_path
 from nlm_jax.hub import ModelSpec
-from nlm_jax.hub.fetch import DETAILS
+from nlm_jax.hub.opening import DETAILS
 from nlm_jax.inference.embedding import embed, sentence_settings, warm_up_embedding
 from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of

@@ -13,7 +13,7 @@ from nlm_jax.config.settings import apply
 from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, to_json
-from nlm_jax.hub.fetch import find_tokenizer
+from nlm_jax.hub.opening import find_tokenizer
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 from nlm_jax.tokenizers.bpe import Merge
 

@@ -22,7 +22,7 @@ from nlm_jax.errors import NlmError
 from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.export.card import CARD, model_card
 from nlm_jax.files import atomically, user_path, write_text
-from nlm_jax.hub.adapter_export import write_adapter
+from nlm_jax.hub.saving import write_adapter
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.planning import plan as planning

@@ -17,8 +17,7 @@ from jax2onnx import to_onnx
 from jaxtyping import Array, Float, Int
 from onnxruntime.quantization import quantize_dynamic
 
-from nlm_jax.hub.sentence_dense import through
-from nlm_jax.hub.sentence_settings import SentenceSettings
+from nlm_jax.hub.sentence_settings import SentenceSettings, through
 from nlm_jax.layers import Norm, Stack
 from nlm_jax.layers.positions import Bias, Distances, tokens_at
 from nlm_jax.layers.stack import configured

@@ -15,8 +15,7 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill, token_places
 from nlm_jax.errors import BadText, NlmError, listing
 from nlm_jax.hub import ModelSpec
-from nlm_jax.hub.sentence_dense import DenseStep, through
-from nlm_jax.hub.sentence_settings import SentenceSettings
+from nlm_jax.hub.sentence_settings import DenseStep, SentenceSettings, through
 from nlm_jax.inference.forward import batches, results, warm_up
 from nlm_jax.models import EncoderDecoder, pool
 from nlm_jax.models.protocols import has_shortcut

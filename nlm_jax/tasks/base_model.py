@@ -21,8 +21,8 @@ from nlm_jax.config.stored import ResumeState
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import HEADS
-from nlm_jax.hub.fetch import find_config, find_tokenizer
 from nlm_jax.hub.model_config import FolderConfig
+from nlm_jax.hub.opening import find_config, find_tokenizer
 from nlm_jax.parameters import checksum, split_parameters
 from nlm_jax.tasks.history import history_of
 from nlm_jax.tasks.task import Task

@@ -34,8 +34,7 @@ from nlm_jax.data.split import stratified_split
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation.metrics import pearson, spearman
 from nlm_jax.hub import ModelSpec
-from nlm_jax.hub.sentence_dense import through
-from nlm_jax.hub.sentence_settings import SentenceSettings
+from nlm_jax.hub.sentence_settings import SentenceSettings, through
 from nlm_jax.inference.embedding import encode, sentence_settings, unit_vectors
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.models import pool

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
 import nlm_jax
-from nlm_jax.hub import export
+from nlm_jax.hub import saving
 from tests import helpers
 
 RELEASED = Path(__file__).parents[1] / "released/format-1"
@@ -60,7 +60,7 @@ def test_a_module_that_is_trained_in_place_after_a_call_predicts_with_its_new_we
 
 @pytest.fixture
 def in_shards(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "LARGEST_FILE", 4000)
+    monkeypatch.setattr(saving, "LARGEST_FILE", 4000)
     nlm_jax.load(trained, settings={"mesh.fsdp": 2}).save(tmp_path / "m", dtype="bfloat16")
     return tmp_path / "m"
 

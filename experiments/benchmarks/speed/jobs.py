@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 from experiments.benchmarks.speed.rows import ROWS
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.layouts.examples import read_dataset
-from nlm_jax.hub.fetch import find_model, find_tokenizer
+from nlm_jax.hub.opening import find_model, find_tokenizer
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 
 Job = dict[str, Any]

@@ -19,7 +19,7 @@ from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.data.formats.text import composed
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing
 from nlm_jax.files import read_json
-from nlm_jax.hub.fetch import find_config
+from nlm_jax.hub.opening import find_config
 
 QUESTION = "Where is the library"
 TIRED = "The animal didn't cross the street because it was too tired."

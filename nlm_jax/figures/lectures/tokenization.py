@@ -18,7 +18,7 @@ from nlm_jax.figures.roles import OUTPUT, TOKEN
 from nlm_jax.figures.shapes import Line, bar, chip, chips, table
 from nlm_jax.figures.text import aside, label, paragraph
 from nlm_jax.figures.wires import Wire, wired
-from nlm_jax.hub.fetch import find_tokenizer
+from nlm_jax.hub.opening import find_tokenizer
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.bpe import Merge, learn_merges, merged
 from nlm_jax.tokenizers.tokenizer import BYTE_OF
