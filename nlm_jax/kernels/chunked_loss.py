@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from nlm_jax.kernels.padding import TILE
+from nlm_jax.kernels.blockwise import TILE, padded
 from nlm_jax.runtime.sharding import RULES, on_each_share, platform, row_axes
 
 LOGITS_AT_ONCE = 2**23  # on a CPU, whose caches they should fit
@@ -39,7 +39,6 @@ def in_whole_tiles(table: Float[Array, "vocabulary width"]) -> Float[Array, "pad
 
 
 def logits_at_once(platform: str) -> int:
-    """Return how many logits a chunk should have."""
     return LOGITS_AT_ONCE if platform == "cpu" else LOGITS_ON_AN_ACCELERATOR
 
 
@@ -60,8 +59,7 @@ def _of_a_share(loss: Callable[..., Array], layer: OutputLayer, rows: tuple[Arra
         return loss(x, layer, labels, weights)
 
     def cut(a: Array) -> Array:
-        padding = [(0, 0), (0, -a.shape[1] % chunks), *[(0, 0)] * (a.ndim - 2)]
-        return jnp.pad(a, padding).reshape(len(a), chunks, -1, *a.shape[2:]).swapaxes(0, 1)
+        return padded(a, chunks).reshape(len(a), chunks, -1, *a.shape[2:]).swapaxes(0, 1)
 
     return _summed(loss, cut(x), layer, cut(labels), cut(weights))
 

@@ -10,23 +10,23 @@ from jaxtyping import Array, Float
 
 from nlm_jax.config.architecture import Kernel
 from nlm_jax.kernels import cudnn
+from nlm_jax.kernels.blockwise import TILE, Keys, Queries, padded
 from nlm_jax.kernels.masks import MaskSpec
-from nlm_jax.kernels.padding import TILE, padded
 from nlm_jax.runtime.sharding import for_each_shard
 
 
 def fused_attention(
     kernel: Kernel,
-    queries: Float[Array, "batch query width"],
-    keys: Float[Array, "batch key key_width"],
-    values: Float[Array, "batch key key_width"],
+    queries: Queries,
+    keys: Keys,
+    values: Keys,
     mask: MaskSpec,
     *,
     heads: int,
     packed: bool = True,
     most_texts: int | None = None,
     interpret: bool = False,
-) -> Float[Array, "batch query width"]:
+) -> Queries:
     """Attend in bfloat16, without dropout. The results for padding are arbitrary.
 
     `packed` and `most_texts` are the promises about the rows that `TransformerConfig` describes.

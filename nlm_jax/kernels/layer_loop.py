@@ -15,17 +15,10 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.parameters import is_unstacked, of_layer
 from nlm_jax.runtime.sharding import platform
 
-# From a layer's input and its part of what is stacked, to its output and anything else to keep.
-Run = Callable[[Array, Any], tuple[Array, Any]]
+Output = tuple[Array, Any]  # a layer's output, and anything else to keep
+Run = Callable[[Array, Any], Output]  # from a layer's input and its part of what is stacked
 # On a GPU, the copies are a third of a narrow model's memory traffic. Wider matmuls hide them.
 MOST_UNROLLED = {"layers": 32, "width": 2048}
-
-
-def unrolls(config: TransformerConfig, stacked: Any) -> bool:
-    """Say whether to unroll the loop that is being traced over these layers."""
-    if any(map(is_unstacked, jax.tree.leaves(stacked, is_unstacked))):
-        return True
-    return is_unrolled(config, platform())
 
 
 def is_unrolled(config: TransformerConfig, platform: str) -> bool:
@@ -34,9 +27,9 @@ def is_unrolled(config: TransformerConfig, platform: str) -> bool:
     return platform == "gpu" and is_small and config.rematerialize is not True
 
 
-def over_layers(run: Run, x: Array, stacked: Any, count: int, unroll: bool) -> tuple[Array, Any]:
+def over_layers(run: Run, x: Array, stacked: Any, config: TransformerConfig, count: int) -> Output:
     """Run the first `count` layers, and return what `jax.lax.scan` would."""
-    if unroll and count:
+    if count and _unrolls(config, stacked):
         x, kept = _unrolled(run, x, _unstacked(stacked)[:count])
         return x, jax.tree.map(lambda *each: jnp.stack(each), *kept)
     first = jax.tree.map(lambda a: a[:count], stacked, is_leaf=is_unstacked)
@@ -44,10 +37,10 @@ def over_layers(run: Run, x: Array, stacked: Any, count: int, unroll: bool) -> t
 
 
 def before_last(
-    run: Run, x: Array, stacked: Any, unroll: bool, is_training: bool
-) -> tuple[Array, Any]:
+    run: Run, x: Array, stacked: Any, config: TransformerConfig, is_training: bool
+) -> Output:
     """Run all but the last layer, and return that one's input and its part of what is stacked."""
-    if unroll:
+    if _unrolls(config, stacked):
         *early, last = _unstacked(stacked)
         return _unrolled(run, x, early)[0], last
     leaves, tree = jax.tree.flatten(stacked)
@@ -59,6 +52,11 @@ def before_last(
     parts = [jax.lax.split(leaf, [count, 1]) for leaf in leaves]
     x, _ = jax.lax.scan(run, x, jax.tree.unflatten(tree, [part[0] for part in parts]))
     return x, jax.tree.unflatten(tree, [part[1][0] for part in parts])
+
+
+def _unrolls(config: TransformerConfig, stacked: Any) -> bool:
+    has_views = any(map(is_unstacked, jax.tree.leaves(stacked, is_unstacked)))
+    return has_views or is_unrolled(config, platform())
 
 
 def _unrolled(run: Run, x: Array, layers: list[Any]) -> tuple[Array, list[Any]]:

@@ -3,15 +3,11 @@
 `nlm_jax.ops` exports the functions. A kernel follows a `MaskSpec` without building the whole mask.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
-
-# The plain op: it takes queries, keys, values, a dense mask and dropout's `key`.
-Attend = Callable[..., Array]
 
 
 def segment_mask(
@@ -74,12 +70,9 @@ class MaskSpec(NamedTuple):
             return visible
         queries = _indices(self.query_indices, self.query_segments)
         keys = _indices(self.key_indices, self.key_segments)
-        return visible & distance_mask(
-            queries, keys, causal=self.causal, window=self.window or None
-        )
+        near = distance_mask(queries, keys, causal=self.causal, window=self.window or None)
+        return visible & near
 
 
-def _indices(
-    given: Int[Array, "*#batch length"] | None, segments: Int[Array, "*batch length"]
-) -> Int[Array, "*#batch length"]:
+def _indices(given: Array | None, segments: Array) -> Int[Array, "*#batch length"]:
     return jax.lax.iota(jnp.int32, segments.shape[-1]) if given is None else given

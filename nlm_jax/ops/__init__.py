@@ -3,19 +3,31 @@
 from nlm_jax.config.architecture import RotaryScaling
 from nlm_jax.kernels.masks import causal_mask, distance_mask, segment_mask
 from nlm_jax.ops.attention import (
+    additive_scores,
     attention_weights,
+    cosine_scores,
     disentangled_scores,
+    dot_scores,
+    general_scores,
     join_heads,
+    location_scores,
     multi_head_attention,
     scaled_dot_scores,
     split_heads,
 )
-from nlm_jax.ops.convolution import convolution
-from nlm_jax.ops.experts import Routing, balancing_loss, mixture_of_experts, route
-from nlm_jax.ops.feed_forward import feed_forward, gated_feed_forward, gelu, gelu_tanh
-from nlm_jax.ops.linear import embed, linear
+from nlm_jax.ops.feed_forward import (
+    Routing,
+    balancing_loss,
+    feed_forward,
+    gated_feed_forward,
+    gelu,
+    gelu_tanh,
+    mixture_of_experts,
+    route,
+)
+from nlm_jax.ops.linear import convolution, embed, linear
 from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss, vocabulary_loss
-from nlm_jax.ops.norms import layer_norm, qk_norm, rms_norm
+from nlm_jax.ops.norms import dropout, layer_norm, qk_norm, rms_norm
 from nlm_jax.ops.positions import (
     distance_buckets,
     learned_positions,
@@ -25,14 +37,6 @@ from nlm_jax.ops.positions import (
     sinusoidal_positions,
 )
 from nlm_jax.ops.recurrent import gru_cell, lstm_cell, recur, rnn_cell
-from nlm_jax.ops.regularisation import dropout
-from nlm_jax.ops.scores import (
-    additive_scores,
-    cosine_scores,
-    dot_scores,
-    general_scores,
-    location_scores,
-)
 from nlm_jax.parameters import LowRank
 
 __all__ = [

@@ -1,8 +1,10 @@
-"""Normalisation of each token's vector, in float32 whatever the input."""
+"""What steadies training: dropout, and norms of each token's vector, which are in float32."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from nlm_jax.kernels.random_bits import random_bits
 
 
 def layer_norm(
@@ -32,3 +34,16 @@ def qk_norm(
     """Apply RMS norm to each head's queries or keys, to bound the scores (Henry et al. 2020)."""
     heads = x.reshape(*x.shape[:-1], -1, len(scale))
     return rms_norm(heads, scale, epsilon=epsilon).reshape(x.shape).astype(x.dtype)
+
+
+def dropout(
+    x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray | None
+) -> Float[Array, "*shape"]:
+    """Zero each element with probability `rate`, and scale the others by `1 / (1 - rate)`.
+
+    This is the dropout of Srivastava et al. (2014). If `key` is `None`, return `x` unchanged.
+    """
+    if key is None or rate == 0:
+        return x
+    keep = random_bits(key, x.shape) >= jnp.uint32(rate * 2**32)
+    return jnp.where(keep, x / (1 - rate), 0)
