@@ -2,15 +2,13 @@
 
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.layers.attention import Attention, KeysValues
-from nlm_jax.layers.basic import Dense, FeedForward, Norm
+from nlm_jax.layers.basic import Dense, FeedForward, MixtureOfExperts, Norm
 from nlm_jax.layers.block import Block, Past, Source
 from nlm_jax.layers.cache import KVCache, LayerCache, Sources
-from nlm_jax.layers.convolution import Convolution
 from nlm_jax.layers.embeddings import Embeddings
-from nlm_jax.layers.experts import MixtureOfExperts
 from nlm_jax.layers.hooks import Edit, Hook, Hooks
 from nlm_jax.layers.positions import Distances, Positions
-from nlm_jax.layers.recurrent import Recurrent
+from nlm_jax.layers.recurrent import Convolution, Recurrent
 from nlm_jax.layers.stack import Stack
 from nlm_jax.parameters import AuxiliaryLoss
 

@@ -7,29 +7,36 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
-from nlm_jax.kernels.blockwise import LONGEST_PLAIN, blockwise_attention
+from nlm_jax.kernels import blockwise
+from nlm_jax.kernels.blockwise import LONGEST_PLAIN
 from nlm_jax.kernels.fused import fused_attention, way_of
 from nlm_jax.kernels.masks import MaskSpec
-from nlm_jax.kernels.windowed import is_narrow, windowed_attention
 from nlm_jax.layers.basic import Dense, initial_deviation
 from nlm_jax.layers.hooks import NO_HOOK, Hook
 from nlm_jax.layers.kernel_trials import mask_name, trusted_kernel
 from nlm_jax.layers.positions import Bias, Distances
+from nlm_jax.layers.shapes import DropoutKey, Hidden
 from nlm_jax.parameters import with_sown
 
+Queries = Float[Array, "*batch query width"]  # or any other vector for each query
+Keys = Float[Array, "*batch key key_width"]  # or values
+Scores = Float[Array, "*#batch heads query key"]
+Visible = Bool[Array, "*#batch #query key"]
+Mask = Visible | MaskSpec | None
+TokenPositions = Int[Array, "*batch tokens"]
 HIDDEN = -1e9  # Added to a score, it gives no weight, and no NaN where all are hidden.
 
 
 class KeysValues(NamedTuple):
     """All that attention needs of the tokens that it attends to, and so what a KV cache keeps."""
 
-    keys: Float[Array, "*batch key key_width"]
-    values: Float[Array, "*batch key key_width"]
+    keys: Keys
+    values: Keys
 
 
 class HeadNorm(nnx.Module):
@@ -52,12 +59,10 @@ class Attention(nnx.Module):
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         dense = partial(Dense, bias=config.biases, precision=config.precision, rngs=rngs)
-        self.query, self.key, self.value = (
-            dense(
-                config.width, outputs, deviation=initial_deviation(config), axes=("width", "heads")
-            )
-            for outputs in (config.query_width, config.key_width, config.key_width)
-        )
+        project = partial(dense, deviation=initial_deviation(config), axes=("width", "heads"))
+        self.query = project(config.width, config.query_width)
+        self.key = project(config.width, config.key_width)
+        self.value = project(config.width, config.key_width)
         deviation = initial_deviation(config, residual=True)
         dense = partial(dense, bias=config.biases and config.attention_output_bias)
         self.output = dense(
@@ -68,16 +73,16 @@ class Attention(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "*batch query width"],
+        x: Queries,
         context: Float[Array, "*batch key width"] | KeysValues,
-        mask: Bool[Array, "*#batch #query key"] | MaskSpec | None = None,
+        mask: Mask = None,
         *,
-        positions: Int[Array, "*batch query"] | None = None,
-        key_positions: Int[Array, "*batch key"] | None = None,
+        positions: TokenPositions | None = None,
+        key_positions: TokenPositions | None = None,
         bias: Bias | None = None,
         hook: Hook = NO_HOOK,
-        key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "*batch query width"]:
+        key: DropoutKey = None,
+    ) -> Queries:
         """Attend from `x` to `context`, and return a new vector for each token of `x`.
 
         In self-attention, `context` is `x` itself and `positions` are given. They are also the
@@ -87,26 +92,26 @@ class Attention(nnx.Module):
         """
         if not isinstance(mask, MaskSpec) and self._is_to_itself(x, context, positions):
             mask, positions = self._as_configured(x, mask, positions, bias)
-        heads, key_heads = self.config.heads, self.config.key_heads
+        config = self.config
         key_positions = positions if key_positions is None else key_positions
         if not isinstance(context, KeysValues):
             context = self.keys_values(context, key_positions)
         queries = self.query(x) if self.query_norm is None else self.query_norm(self.query(x))
         queries = self._scaled(self.transform_queries(queries, positions))
-        queries = hook.by_head("queries", queries, heads)
-        keys = hook.by_head("keys", context.keys, key_heads)
-        values = hook.by_head("values", context.values, key_heads)
+        queries = hook.by_head("queries", queries, config.heads)
+        keys = hook.by_head("keys", context.keys, config.key_heads)
+        values = hook.by_head("values", context.values, config.key_heads)
         if isinstance(bias, Distances):
             bias = self._disentangled(queries, keys, bias)
-        where = positions, key_positions
-        mixed = self._by_best_kernel(queries, keys, values, mask, bias, key, *where)
+        terms: Any = {"bias": bias, "positions": positions, "key_positions": key_positions}
+        mixed = self._by_best_kernel((queries, keys, values), mask, key, terms)
         if hook.wants("attention_scores"):
-            hook("attention_scores", self._scores(queries, keys, self._whole_bias(bias, *where)))
+            hook("attention_scores", self._scores(queries, keys, self._whole_bias(**terms)))
         if hook.wants("attention_weights"):
-            weights = self._weights(queries, keys, mask, self._whole_bias(bias, *where), key)
+            weights = self._weights(queries, keys, mask, self._whole_bias(**terms), key)
             weights = hook("attention_weights", weights)
             mixed = self._mixed(weights, values, mask) if hook.edits("attention_weights") else mixed
-        return self.output(hook.by_head("heads", mixed, heads))
+        return self.output(hook.by_head("heads", mixed, config.heads))
 
     def _is_to_itself(self, x: Array, context: Array | KeysValues, positions: Array | None) -> bool:
         """Say whether this is self-attention. Under `jit`, an array that is passed twice is two."""
@@ -123,7 +128,7 @@ class Attention(nnx.Module):
 
     def _as_configured(
         self, x: Array, mask: Array | None, positions: Array | None, bias: Bias | None
-    ) -> tuple[Bool[Array, "*#batch #query key"] | None, Int[Array, "*batch query"]]:
+    ) -> tuple[Visible | None, TokenPositions]:
         """Return the mask and the positions of a layer that is called outside a block."""
         config = self.config
         check_stands_alone(config, bias)
@@ -136,9 +141,7 @@ class Attention(nnx.Module):
         return mask, jnp.broadcast_to(indices, x.shape[:-1]) if positions is None else positions
 
     def keys_values(
-        self,
-        context: Float[Array, "*batch key width"],
-        positions: Int[Array, "*batch key"] | None = None,
+        self, context: Float[Array, "*batch key width"], positions: TokenPositions | None = None
     ) -> KeysValues:
         """Project `context` to keys and values, and return them as a KV cache stores them."""
         keys = self.key(context) if self.key_norm is None else self.key_norm(self.key(context))
@@ -146,34 +149,28 @@ class Attention(nnx.Module):
         values = self.value(context)
         return KeysValues(keys.astype(values.dtype), values)
 
-    def transform_queries(
-        self, queries: Float[Array, "*batch width"], positions: Int[Array, "*batch"] | None
-    ) -> Float[Array, "*batch width"]:
+    def transform_queries(self, queries: Queries, positions: TokenPositions | None) -> Queries:
         """Return the projected queries, transformed. The default applies any rotary embedding."""
         return self.apply_rope(queries, positions)
 
-    def transform_keys(
-        self, keys: Float[Array, "*batch key_width"], positions: Int[Array, "*batch"] | None
-    ) -> Float[Array, "*batch key_width"]:
+    def transform_keys(self, keys: Keys, positions: TokenPositions | None) -> Keys:
         """Return the projected keys, transformed. The default applies any rotary embedding."""
         return self.apply_rope(keys, positions)
 
-    def score_bias(
-        self, positions: Int[Array, "*batch query"], key_positions: Int[Array, "*batch key"]
-    ) -> Float[Array, "*batch heads query key"] | None:
+    def score_bias(self, positions: TokenPositions, key_positions: TokenPositions) -> Scores | None:
         """Return a bias to add to self-attention's scores. The default is `None`, for no bias."""
         return None
 
     def attend(
         self,
-        queries: Float[Array, "*batch query width"],
-        keys: Float[Array, "*batch key key_width"],
-        values: Float[Array, "*batch key key_width"],
-        visible: Bool[Array, "*#batch #query key"] | None,
+        queries: Queries,
+        keys: Keys,
+        values: Keys,
+        visible: Visible | None,
         *,
-        bias: Float[Array, "*#batch heads query key"] | None = None,
-        key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "*batch query width"]:
+        bias: Scores | None = None,
+        key: DropoutKey = None,
+    ) -> Queries:
         """Compute `softmax(Q K^T / sqrt(d_k) + bias) V` in each head, and concatenate the heads."""
         config = self.config
         options: Any = {"dropout_rate": config.attention_dropout, "precision": config.precision}
@@ -181,9 +178,7 @@ class Attention(nnx.Module):
             queries, keys, values, visible, heads=config.heads, bias=bias, key=key, **options
         )
 
-    def apply_rope(
-        self, x: Float[Array, "*batch heads_wide"], positions: Int[Array, "*batch"] | None
-    ) -> Float[Array, "*batch heads_wide"]:
+    def apply_rope(self, x: Hidden, positions: TokenPositions | None) -> Hidden:
         """Return `x` with rotary embeddings applied, or unchanged if the model has none."""
         config = self.config
         if config.positions != "rotary" or positions is None:
@@ -194,18 +189,13 @@ class Attention(nnx.Module):
         )
         return turned.reshape(x.shape).astype(x.dtype)
 
-    def _scaled(self, queries: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    def _scaled(self, queries: Queries) -> Queries:
         """Rescale the queries of a model that does not divide by the root of a head's width."""
         width = queries.shape[-1] // self.config.heads
         wanted = (self.config.score_width or width) if self.config.scale_scores else 1
         return queries if wanted == width else queries * math.sqrt(width / wanted)
 
-    def _disentangled(
-        self,
-        queries: Float[Array, "*batch query width"],
-        keys: Float[Array, "*batch key width"],
-        distances: Distances,
-    ) -> Float[Array, "*batch heads query key"]:
+    def _disentangled(self, queries: Queries, keys: Keys, distances: Distances) -> Scores:
         """Return the position scores, for which distances are projected as the tokens are."""
         of_distances = self._scaled(self.query(distances.vectors)), self.key(distances.vectors)
         q, k, q_d, k_d = (
@@ -214,12 +204,7 @@ class Attention(nnx.Module):
         precision = self.config.precision
         return ops.disentangled_scores(q, k, q_d, k_d, distances.buckets, precision=precision)
 
-    def _whole_bias(
-        self,
-        bias: Float[Array, "*#batch heads query key"] | None,
-        positions: Int[Array, "*batch query"] | None,
-        key_positions: Int[Array, "*batch key"] | None,
-    ) -> Float[Array, "*#batch heads query key"] | None:
+    def _whole_bias(self, bias: Scores | None, positions: Any, key_positions: Any) -> Scores | None:
         """Add a variant's `score_bias` to that of any relative positions."""
         if positions is None or key_positions is None:
             return bias
@@ -229,29 +214,20 @@ class Attention(nnx.Module):
         return added if bias is None else bias + added
 
     def _by_best_kernel(
-        self,
-        queries: Float[Array, "*batch query width"],
-        keys: Float[Array, "*batch key key_width"],
-        values: Float[Array, "*batch key key_width"],
-        mask: Bool[Array, "*#batch #query key"] | MaskSpec | None,
-        bias: Float[Array, "*#batch heads query key"] | None,
-        key: PRNGKeyArray | None,
-        positions: Int[Array, "*batch query"] | None,
-        key_positions: Int[Array, "*batch key"] | None,
-    ) -> Float[Array, "*batch query width"]:
-        """Attend by the fastest kernel that can follow this mask, bias and variant."""
+        self, arrays: tuple[Queries, Keys, Keys], mask: Mask, key: DropoutKey, terms: dict[str, Any]
+    ) -> Queries:
+        """Attend by the fastest kernel that can follow this mask, variant and bias's `terms`."""
         config = self.config
-        arrays = queries, keys, values
+        length = arrays[0].shape[1]
+        bias = terms["bias"]
+        attend = partial(self._attend_with_bias, **terms)
         if config.attention_kernel == "plain":
             # ONNX's softmax takes no mask, so the mask goes into the bias.
             visible = _dense(mask)
             if visible is not None:
                 hiding = jnp.where(visible[..., None, :, :], 0.0, HIDDEN)
                 bias = hiding if bias is None else bias + hiding
-            bias = self._whole_bias(bias, positions, key_positions)
-            return self.attend(*arrays, None, bias=bias, key=key)
-        options: Any = {"bias": bias, "positions": positions, "key_positions": key_positions}
-        attend = partial(self._attend_with_bias, **options)
+            return attend(*arrays, None, bias=bias, key=key)
         if bias is not None or not isinstance(mask, MaskSpec):
             return attend(*arrays, _dense(mask), key=key)
         has_score_bias = type(self).score_bias is not Attention.score_bias
@@ -259,24 +235,21 @@ class Attention(nnx.Module):
             kernel = config.attention_kernel if can_be_fused(type(self)) else "blockwise"
             layout: Any = {"packed": config.packed, "most_texts": config.most_texts}
             needs_mask = way_of(kernel, mask.causal, mask.window, **layout) == "mask"
-            if needs_mask and is_narrow(mask.window, queries.shape[1]):
-                return windowed_attention(attend, *arrays, mask, key=key)
+            if needs_mask and blockwise.is_narrow(mask.window, length):
+                return blockwise.windowed_attention(attend, *arrays, mask, key=key)
             if kernel != "blockwise":
-                is_cross = queries.shape[1] != keys.shape[1]
+                is_cross = length != arrays[1].shape[1]
                 kernel = trusted_kernel(config, mask_name(mask.causal, mask.window, is_cross))
             if kernel != "blockwise":
                 return fused_attention(kernel, *arrays, mask, heads=config.heads, **layout)
-        if queries.shape[1] > LONGEST_PLAIN and self._sows(arrays, mask, key=key, **options):
+        if length > LONGEST_PLAIN and self._sows(arrays, mask, key=key, **terms):
             return attend(*arrays, mask.dense(), key=key)
         # Only a variant's bias needs the positions, and with them each block gets all the keys.
-        by_query: Any = {"positions": positions} if has_score_bias else {}
-        return blockwise_attention(attend, *arrays, mask, key=key, **by_query)
+        by_query: Any = {"positions": terms["positions"]} if has_score_bias else {}
+        return blockwise.blockwise_attention(attend, *arrays, mask, key=key, **by_query)
 
-    def _attend_with_bias(
-        self, *operands: Any, bias: Any, positions: Any, key_positions: Any, key: Any
-    ) -> Float[Array, "*batch query width"]:
-        whole_bias = self._whole_bias(bias, positions, key_positions)
-        return self.attend(*operands, bias=whole_bias, key=key)
+    def _attend_with_bias(self, *operands: Any, key: DropoutKey, **terms: Any) -> Queries:
+        return self.attend(*operands, bias=self._whole_bias(**terms), key=key)
 
     def _sows(self, arrays: tuple[Array, ...], mask: MaskSpec, **options: Any) -> bool:
         """Say whether a variant sows a value as it attends, which no loop could pass out."""
@@ -286,43 +259,28 @@ class Attention(nnx.Module):
 
         return not can_be_fused(type(self)) and bool(jax.eval_shape(sown))
 
-    def _scores(
-        self,
-        queries: Float[Array, "*batch query width"],
-        keys: Float[Array, "*batch key key_width"],
-        bias: Float[Array, "*#batch heads query key"] | None,
-    ) -> Float[Array, "*batch heads query key"]:
-        heads, key_heads = self.config.heads, self.config.key_heads
-        by_head = ops.split_heads(keys, key_heads).repeat(heads // key_heads, axis=-3)
-        scores = ops.scaled_dot_scores(ops.split_heads(queries, heads), by_head)
+    def _scores(self, queries: Queries, keys: Keys, bias: Scores | None) -> Scores:
+        by_head = ops.split_heads(queries, self.config.heads)
+        scores = ops.scaled_dot_scores(by_head, self._for_each_head(keys))
         return scores if bias is None else scores + bias
 
     def _weights(
-        self,
-        queries: Float[Array, "*batch query width"],
-        keys: Float[Array, "*batch key key_width"],
-        mask: Bool[Array, "*#batch #query key"] | MaskSpec | None,
-        bias: Float[Array, "*#batch heads query key"] | None,
-        key: PRNGKeyArray | None,
-    ) -> Float[Array, "*batch heads query key"]:
+        self, queries: Queries, keys: Keys, mask: Mask, bias: Scores | None, key: DropoutKey
+    ) -> Scores:
         """Return the attention weights, as a mix of one-hot values, which suits any variant."""
         one_hot = jnp.tile(jnp.eye(keys.shape[-2]), (*keys.shape[:-2], 1, self.config.key_heads))
         weights = self.attend(queries, keys, one_hot, _dense(mask), bias=bias, key=key)
         return ops.split_heads(weights, self.config.heads)
 
-    def _mixed(
-        self,
-        weights: Float[Array, "*batch heads query key"],
-        values: Float[Array, "*batch key key_width"],
-        mask: Bool[Array, "*#batch #query key"] | MaskSpec | None,
-    ) -> Float[Array, "*batch query width"]:
+    def _mixed(self, weights: Scores, values: Keys, mask: Mask) -> Queries:
         """Mix the values by edited weights, which still reach no key that the mask hides."""
-        heads = self.config.heads
-        key_heads = self.config.key_heads
         visible = _dense(mask)
         weights = weights if visible is None else weights * visible[..., None, :, :]
-        by_head = ops.split_heads(values, key_heads).repeat(heads // key_heads, axis=-3)
-        return ops.join_heads(weights @ by_head).astype(values.dtype)
+        return ops.join_heads(weights @ self._for_each_head(values)).astype(values.dtype)
+
+    def _for_each_head(self, x: Keys) -> Float[Array, "*batch heads key head_width"]:
+        group = self.config.heads // self.config.key_heads
+        return ops.split_heads(x, self.config.key_heads).repeat(group, axis=-3)
 
 
 def check_stands_alone(config: TransformerConfig, bias: Bias | None) -> None:
@@ -344,5 +302,5 @@ def can_be_fused(kind: Any) -> bool:
     return kind.attend is Attention.attend and kind.score_bias is Attention.score_bias
 
 
-def _dense(mask: Array | MaskSpec | None) -> Bool[Array, "*#batch #query key"] | None:
+def _dense(mask: Mask) -> Visible | None:
     return mask.dense() if isinstance(mask, MaskSpec) else mask

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 from nlm_jax import ops
 from nlm_jax.config.architecture import Precision, TransformerConfig
 from nlm_jax.layers.positions import Positions
+from nlm_jax.layers.shapes import Hidden, Vectors
 from nlm_jax.ops.feed_forward import ACTIVATIONS, gated_hidden_layer, hidden_layer
-from nlm_jax.parameters import Axes
+from nlm_jax.parameters import AuxiliaryLoss, Axes
 
 
 def initial_deviation(config: TransformerConfig, *, residual: bool = False) -> float:
@@ -74,7 +75,7 @@ class Norm(nnx.Module):
         has_bias = self.centres and config.norm_bias
         self.bias = nnx.Param(jnp.zeros(width or config.width)) if has_bias else None
 
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    def __call__(self, x: Hidden) -> Hidden:
         """Return each token's vector normalised, in float32."""
         if not self.centres:
             return ops.rms_norm(x, self.scale[...], epsilon=self.epsilon)
@@ -103,16 +104,14 @@ class FeedForward(nnx.Module):
         deviation = initial_deviation(config, residual=True)
         self.down = dense(hidden, width, deviation=deviation, axes=("hidden", "width"))
 
-    def __call__(
-        self, x: Float[Array, "*batch width"], positions: Positions | None = None
-    ) -> Float[Array, "*batch width"]:
+    def __call__(self, x: Hidden, positions: Positions | None = None) -> Hidden:
         """Apply the network to each token's vector, and return the result.
 
         `positions` is unused here. A variant may need it to tell tokens from padding.
         """
         return self.from_hidden(self.hidden(x))
 
-    def hidden(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch hidden"]:
+    def hidden(self, x: Hidden) -> Float[Array, "*batch hidden"]:
         """Return the hidden layer's activations, after the activation function and any gate."""
         f = ACTIVATIONS[self.config.activation]
         w1, b1 = self.up.arrays()
@@ -120,6 +119,55 @@ class FeedForward(nnx.Module):
             return hidden_layer(x, w1, b1, f, self.config.precision)
         return gated_hidden_layer(x, self.gate.kernel[...], w1, f, self.config.precision)
 
-    def from_hidden(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch width"]:
+    def from_hidden(self, hidden: Float[Array, "*batch hidden"]) -> Hidden:
         """Project the hidden layer's activations back to the model's width."""
         return ops.linear(hidden, *self.down.arrays(), precision=self.config.precision)
+
+
+class ExpertMatrices(nnx.Module):
+    """One matrix for each expert."""
+
+    def __init__(
+        self, experts: int, shape: tuple[int, int], deviation: float, axes: Axes, rngs: nnx.Rngs
+    ) -> None:
+        values = deviation * jax.random.normal(rngs.params(), (experts, *shape))
+        self.kernel = nnx.Param(values, axes=("experts", *axes))
+
+
+class MixtureOfExperts(nnx.Module):
+    """A feed-forward layer that routes each token to a few of many gated experts.
+
+    It sows its share of the load-balancing loss as an `AuxiliaryLoss`. The shares add up to the
+    mean over the layers.
+    """
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        assert config.experts
+        self.config = config
+        width = config.width
+        hidden = config.feed_forward_width
+        deviation = initial_deviation(config)
+        matrices = partial(ExpertMatrices, config.experts)
+        # It is in float32, where rounding would change the choice of experts.
+        self.router = Dense(width, config.experts, bias=False, deviation=deviation, rngs=rngs)
+        self.gate = matrices((width, hidden), deviation, ("width", None), rngs)
+        self.up = matrices((width, hidden), deviation, ("width", None), rngs)
+        deviation = initial_deviation(config, residual=True)
+        self.down = matrices((hidden, width), deviation, (None, "width"), rngs)
+
+    def __call__(self, x: Vectors, positions: Positions | None = None) -> Vectors:
+        """Return the weighted sum of the outputs of each token's chosen experts.
+
+        With `positions`, padding is left out of the load-balancing loss.
+        """
+        config = self.config
+        k = self.config.experts_per_token
+        routing = ops.route(self.router(x), k, normalize=config.normalize_routing)
+        is_token = jnp.ones(x.shape[:-1], bool) if positions is None else positions.segments != 0
+        loss = ops.balancing_loss(routing, is_token)
+        self.sow(AuxiliaryLoss, "balancing", config.balancing_weight * loss / config.layers)
+        matrices = (part.kernel[...] for part in (self.gate, self.up, self.down))
+        activation = ACTIVATIONS[config.activation]
+        return ops.mixture_of_experts(
+            x, routing, *matrices, activation=activation, precision=config.precision
+        )

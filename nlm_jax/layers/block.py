@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers.attention import Attention, KeysValues, check_stands_alone
-from nlm_jax.layers.basic import FeedForward, norm_for
-from nlm_jax.layers.experts import MixtureOfExperts
+from nlm_jax.layers.basic import FeedForward, MixtureOfExperts, norm_for
 from nlm_jax.layers.hooks import NO_HOOK, Hook
 from nlm_jax.layers.positions import Bias, Positions, bias_at, tokens_at
+from nlm_jax.layers.shapes import DropoutKey, Hidden, Ids, Indices, SourceIds, Vectors
+
+ReadVectors = Float[Array, "batch out width"]  # the vectors of the tokens at the indices `read`
 
 
 class Source(NamedTuple):
@@ -25,7 +27,7 @@ class Source(NamedTuple):
     """
 
     context: Float[Array, "batch source width"] | KeysValues
-    segments: Int[Array, "batch source"]
+    segments: SourceIds
 
 
 class Past(NamedTuple):
@@ -38,11 +40,11 @@ class Past(NamedTuple):
 class _DropoutKeys(NamedTuple):
     """A key for each dropout in a block. Stored runs resume only with this order."""
 
-    attention_weights: PRNGKeyArray | None
-    attention_output: PRNGKeyArray | None
-    feed_forward_output: PRNGKeyArray | None
-    cross_attention_weights: PRNGKeyArray | None
-    cross_attention_output: PRNGKeyArray | None
+    attention_weights: DropoutKey
+    attention_output: DropoutKey
+    feed_forward_output: DropoutKey
+    cross_attention_weights: DropoutKey
+    cross_attention_output: DropoutKey
 
 
 class _Call(NamedTuple):
@@ -52,7 +54,7 @@ class _Call(NamedTuple):
     source: Source | None
     past: Past | None
     bias: Bias | None
-    read: Int[Array, "batch out"] | None
+    read: Indices | None
     hook: Hook
     dropout: _DropoutKeys
 
@@ -84,17 +86,17 @@ class Block(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "batch length width"],
-        segments: Int[Array, "batch length"],
+        x: Vectors,
+        segments: Ids,
         *,
         positions: Int[Array, "#batch length"] | None = None,
         source: Source | None = None,
         past: Past | None = None,
         bias: Bias | None = None,
-        read: Int[Array, "batch out"] | None = None,
+        read: Indices | None = None,
         hook: Hook = NO_HOOK,
-        key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "batch out width"]:
+        key: DropoutKey = None,
+    ) -> ReadVectors:
         """Return the new vector of each token, or only of the tokens at the indices `read`.
 
         `source` is what cross-attention attends to. `past` is the KV cache in a decoding step.
@@ -111,30 +113,26 @@ class Block(nnx.Module):
 
     def residual(
         self,
-        x: Float[Array, "batch length width"],
+        x: Vectors,
         norm: Callable[[Array], Array],
         sublayer: Callable[[Array], Array],
-        read: Int[Array, "batch out"] | None = None,
-    ) -> Float[Array, "batch out width"]:
+        read: Indices | None = None,
+    ) -> ReadVectors:
         """Return `x + Sublayer(Norm(x))` if pre-norm, or `Norm(x + Sublayer(x))` if post-norm."""
         stream = tokens_at(x, read).astype(jnp.float32)
         if self.config.norm_first:
             return stream + sublayer(norm(x).astype(self.config.precision))
         return norm(stream + sublayer(x)).astype(self.config.precision)
 
-    def keys_values(
-        self, x: Float[Array, "batch length width"], positions: Int[Array, "batch length"]
-    ) -> KeysValues:
+    def keys_values(self, x: Vectors, positions: Ids) -> KeysValues:
         """Return self-attention's keys and values for these tokens, to store in a KV cache."""
         context = self._attention_norm(x) if self.config.norm_first else x
         return self.attention.keys_values(context, positions)
 
-    def _attention_norm(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    def _attention_norm(self, x: Hidden) -> Hidden:
         return self.attention_norm(x) if self.config.first_attention_norm else x
 
-    def _self_attend(
-        self, x: Float[Array, "batch length width"], call: _Call
-    ) -> Float[Array, "batch out width"]:
+    def _self_attend(self, x: Vectors, call: _Call) -> ReadVectors:
         """Return what self-attention adds to the residual stream."""
         queries = call.queries
         context, keys = call.past or (x, call.tokens)
@@ -157,9 +155,7 @@ class Block(nnx.Module):
         y = call.hook("attention_output", y if norm is None else norm(y))
         return ops.dropout(y, self.config.dropout, call.dropout.attention_output)
 
-    def _cross_attend(
-        self, x: Float[Array, "batch out width"], call: _Call
-    ) -> Float[Array, "batch out width"]:
+    def _cross_attend(self, x: ReadVectors, call: _Call) -> ReadVectors:
         """Return what cross-attention adds to the residual stream."""
         source = call.source
         assert source is not None
@@ -178,9 +174,7 @@ class Block(nnx.Module):
         y = hook("attention_output", y).reshape(x.shape)
         return ops.dropout(y, self.config.dropout, call.dropout.cross_attention_output)
 
-    def _feed_forward(
-        self, x: Float[Array, "batch out width"], call: _Call
-    ) -> Float[Array, "batch out width"]:
+    def _feed_forward(self, x: ReadVectors, call: _Call) -> ReadVectors:
         """Return what the feed-forward network adds to the residual stream."""
         layer = self.feed_forward
         if call.hook.wants("feed_forward"):

@@ -1,4 +1,4 @@
-"""From token ids to the vectors that the first block reads."""
+"""From token ids to the vectors that the first block reads, and from the last block's to logits."""
 
 import math
 import operator
@@ -6,11 +6,13 @@ from functools import partial, reduce
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.layers.basic import Dense, initial_deviation, norm_for, random_matrix
+from nlm_jax.layers.shapes import DropoutKey, Hidden, Ids, Vectors
+from nlm_jax.ops.linear import unembed
 from nlm_jax.ops.positions import in_halves, without_padding
 from nlm_jax.runtime.sharding import for_look_ups
 
@@ -24,31 +26,28 @@ class Embeddings(nnx.Module):
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         width = config.embedding_width or config.width
-        matrix = partial(
-            random_matrix, columns=width, deviation=initial_deviation(config), rngs=rngs
-        )
-        positions = config.max_positions + config.position_offset
+        deviation = initial_deviation(config)
+        matrix = partial(random_matrix, columns=width, deviation=deviation, rngs=rngs)
+        rows = config.max_positions + config.position_offset
         self.tokens = matrix(config.vocab_size, axes=("vocabulary", "width"))
-        self.positions = (
-            matrix(positions, axes=(None, "width")) if config.has_last_position else None
-        )
+        self.positions = matrix(rows, axes=(None, "width")) if config.has_last_position else None
         self.types = matrix(config.token_types) if config.token_types else None
         self.norm = norm_for(config, width) if config.embedding_norm else None
         self.projection = None if width == config.width else Dense(width, config.width, rngs=rngs)
         has_two_sides = config.decoder_embeddings and config.has_last_position
-        self.target_positions = matrix(positions, axes=(None, "width")) if has_two_sides else None
+        self.target_positions = matrix(rows, axes=(None, "width")) if has_two_sides else None
         has_two_norms = config.decoder_embeddings and config.embedding_norm
         self.target_norm = norm_for(config, width) if has_two_norms else None
 
     def __call__(
         self,
-        ids: Int[Array, "batch length"],
+        ids: Ids,
         positions: Int[Array, "#batch length"],
-        types: Int[Array, "batch length"] | None = None,
+        types: Ids | None = None,
         *,
         is_target: bool = False,
-        key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "batch length width"]:
+        key: DropoutKey = None,
+    ) -> Vectors:
         """Return the input vector of each token, after any norm, dropout and projection.
 
         Set `is_target` for the decoder of an encoder-decoder, which may have its own position
@@ -61,11 +60,7 @@ class Embeddings(nnx.Module):
         return x if self.projection is None else self.projection(x)
 
     def terms(
-        self,
-        ids: Int[Array, "batch length"],
-        positions: Int[Array, "#batch length"],
-        types: Int[Array, "batch length"] | None,
-        is_target: bool,
+        self, ids: Ids, positions: Int[Array, "#batch length"], types: Ids | None, is_target: bool
     ) -> dict[str, Float[Array, "#batch length width"]]:
         """Return the embeddings that are summed: "token", and any "type" and "position"."""
         config = self.config
@@ -87,3 +82,23 @@ class Embeddings(nnx.Module):
                 for_look_ups(table[...]), positions, offset=config.position_offset
             )
         return terms
+
+
+class Logits(nnx.Module):
+    """The logits `x E^T`, where `E` is the token embeddings if tied, or a table of their shape."""
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        table = partial(random_matrix, config.vocab_size, config.width, initial_deviation(config))
+        self.tokens = None if config.tied_output else table(rngs, ("vocabulary", "width"))
+        zeros = jnp.zeros(config.vocab_size)
+        self.bias = nnx.Param(zeros, axes=("vocabulary",)) if config.output_bias else None
+
+    def __call__(self, x: Hidden, embeddings: Embeddings) -> Float[Array, "*batch vocabulary"]:
+        logits = unembed(*self.factors(x, embeddings), self.config.precision)
+        return logits if self.bias is None else logits + self.bias[...]
+
+    def factors(self, x: Hidden, embeddings: Embeddings) -> tuple[Hidden, Array]:
+        """Return the scaled vectors and the table `E`, whose product gives the logits."""
+        table = embeddings.tokens if self.tokens is None else self.tokens
+        return x / math.sqrt(self.config.width) if self.config.scale_output else x, table[...]

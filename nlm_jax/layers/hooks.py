@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from nlm_jax.errors import NlmError
+from nlm_jax.layers.shapes import Ids
 
 _OF_THE_STREAM = ("residual_in", "residual_mid", "feed_forward_output", "residual")
 _OF_ATTENTION: dict[str, tuple[str, ...]] = {
@@ -23,7 +24,6 @@ SITES: dict[str, tuple[str, ...]] = {
     **_OF_ATTENTION,
     **{f"cross_{site}": axes for site, axes in _OF_ATTENTION.items()},
 }
-Indices = Int[Array, "batch length"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,12 +56,12 @@ class Hook:
 
     hooks: Hooks = field(default_factory=Hooks)
     layer: Any = None
-    positions: Indices | None = None  # of the tokens in their texts
-    key_positions: Indices | None = None
+    positions: Ids | None = None  # of the tokens in their texts
+    key_positions: Ids | None = None
     prefix: str = ""
     seen: dict[str, Array] = field(default_factory=dict)
 
-    def over(self, positions: Indices, key_positions: Indices, prefix: str = "") -> Self:
+    def over(self, positions: Ids, key_positions: Ids, prefix: str = "") -> Self:
         """Return the hook for an attention layer whose queries and keys have these positions."""
         return replace(self, positions=positions, key_positions=key_positions, prefix=prefix)
 

@@ -25,7 +25,6 @@ class Choice(NamedTuple):
     is_used: bool = True
 
     def describe(self) -> str:
-        """Return the line that tells the user of the choice."""
         name = self.kernel if self.is_used else "no kernel"
         return f"Attention: {name}" + (f", since {self.reason}." if self.reason else ".")
 

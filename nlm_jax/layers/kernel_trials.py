@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from nlm_jax import console, ops
 from nlm_jax.config.architecture import Kernel, TransformerConfig
 from nlm_jax.errors import first_line
-from nlm_jax.kernels import blockwise, fused, windowed
+from nlm_jax.kernels import blockwise, fused
 from nlm_jax.kernels.masks import MaskSpec
 from nlm_jax.runtime import hardware
 
@@ -133,7 +133,7 @@ def _kernel(trial: Trial, plain: Callable[..., Array], heads: int) -> Callable[.
     if trial.kernel == "blockwise":
         return partial(blockwise.blockwise_attention, plain)
     if trial.kernel == "windowed":
-        return partial(windowed.windowed_attention, plain)
+        return partial(blockwise.windowed_attention, plain)
     options: Any = LAYOUTS[trial.layout] | {"interpret": jax.default_backend() == "cpu"}
     return partial(fused.fused_attention, trial.kernel, heads=heads, **options)  # type: ignore[arg-type]
 

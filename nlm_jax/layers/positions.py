@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from nlm_jax import ops
+from nlm_jax.layers.shapes import Ids, Indices
 
 
 class Positions(NamedTuple):
@@ -15,18 +16,16 @@ class Positions(NamedTuple):
     in its own text.
     """
 
-    segments: Int[Array, "batch length"]  # which text of its row a token is in; 0 is padding
-    ids: Int[Array, "batch length"]  # its position in that text
+    segments: Ids
+    ids: Ids
 
     @staticmethod
-    def of(
-        segments: Int[Array, "batch length"], ids: Int[Array, "#batch length"] | None = None
-    ) -> "Positions":
+    def of(segments: Ids, ids: Int[Array, "#batch length"] | None = None) -> "Positions":
         """Return the positions of some rows. Without `ids`, each text counts from 0."""
         ids = ops.segment_positions(segments) if ids is None else ids
         return Positions(segments, jnp.broadcast_to(ids, segments.shape))
 
-    def at(self, indices: Int[Array, "batch out"] | None) -> "Positions":
+    def at(self, indices: Indices | None) -> "Positions":
         """Return the positions of some tokens of each row or, with no indices, of them all."""
         return Positions(tokens_at(self.segments, indices), tokens_at(self.ids, indices))
 
@@ -42,7 +41,7 @@ class Distances(NamedTuple):
 Bias = Float[Array, "*batch heads query key"] | Distances
 
 
-def bias_at(bias: Bias | None, queries: Int[Array, "batch out"] | None) -> Bias | None:
+def bias_at(bias: Bias | None, queries: Indices | None) -> Bias | None:
     """Return the bias for some queries of each row or, with no indices, for them all."""
     if bias is None or queries is None:
         return bias
@@ -52,7 +51,7 @@ def bias_at(bias: Bias | None, queries: Int[Array, "batch out"] | None) -> Bias 
 
 
 def tokens_at(
-    x: Shaped[Array, "batch length *width"], indices: Int[Array, "batch out"] | None
+    x: Shaped[Array, "batch length *width"], indices: Indices | None
 ) -> Shaped[Array, "batch out *width"]:
     """Take some tokens of each row, or with no indices all of them."""
     if indices is None:

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.kernels.bfloat16 import projections_saveable
 from nlm_jax.kernels.blockwise import LONGEST_PLAIN
-from nlm_jax.kernels.layer_loop import before_last, over_layers, unrolls
+from nlm_jax.kernels.layer_loop import Output, Run, before_last, over_layers
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers.attention import Attention, KeysValues
 from nlm_jax.layers.basic import initial_deviation, norm_for, random_matrix
@@ -24,11 +24,12 @@ from nlm_jax.layers.block import Block, Past, Source
 from nlm_jax.layers.cache import KVCache, Sources, by_layer
 from nlm_jax.layers.hooks import Hook, Hooks
 from nlm_jax.layers.positions import Bias, Distances, Positions, tokens_at
+from nlm_jax.layers.shapes import DropoutKey, Hidden, Ids, Indices, Vectors
 from nlm_jax.parameters import ModuleType, of_layer, with_sown
 from nlm_jax.runtime.sharding import rows_stay_split
 
 # From a block, its input, its dropout key and its hook, to its output and anything else to keep.
-Layer = Callable[[Block, Array, Any, Hook], tuple[Array, Any]]
+Layer = Callable[[Block, Array, Any, Hook], Output]
 # Taking the last block out of the loop copies its weights, and in training those of them all. On a
 # CPU, one block's copy costs about as much as running this many tokens through it.
 TOKENS_WORTH_A_COPY = 128
@@ -60,13 +61,13 @@ class Stack(nnx.Module):
 
     def __call__(
         self,
-        x: Float[Array, "batch length width"],
-        segments: Int[Array, "batch length"] | None = None,
+        x: Vectors,
+        segments: Ids | None = None,
         *,
         positions: Int[Array, "#batch length"] | None = None,
         source: Source | None = None,
-        read: Int[Array, "batch out"] | None = None,
-        key: PRNGKeyArray | None = None,
+        read: Indices | None = None,
+        key: DropoutKey = None,
     ) -> Float[Array, "batch out width"]:
         """Return the last layer's vector for each token, or only for those at the indices `read`.
 
@@ -80,9 +81,7 @@ class Stack(nnx.Module):
         if positions is not None and bias is not None:
             raise NlmError("Relative positions come from the tokens' order.\nLeave out positions.")
 
-        def layer(
-            block: Block, x: Array, key: Any, hook: Hook, read: Any = None
-        ) -> tuple[Array, Any]:
+        def layer(block: Block, x: Array, key: Any, hook: Hook, read: Any = None) -> Output:
             block = configured(block, packed=False) if is_whole else block
             inputs = {"positions": positions, "source": source, "bias": bias, "read": read}
             x, sown = with_sown(block, rows_stay_split(x), segments, hook=hook, key=key, **inputs)
@@ -95,15 +94,11 @@ class Stack(nnx.Module):
         is_training = key is not None
         copies = config.layers if is_training else 1
         tokens = Positions.of(segments, positions)
-        if (
-            read is not None
-            and segments.size > TOKENS_WORTH_A_COPY * copies
-            and not needs_all_tokens
-        ):
+        is_worth_it = segments.size > TOKENS_WORTH_A_COPY * copies
+        if read is not None and is_worth_it and not needs_all_tokens:
             stacked = self._stacked(keys)
-            unroll = unrolls(config, stacked)
             x = x.astype(config.stream_dtype)
-            x, last = before_last(self._pure(layer, tokens), x, stacked, unroll, is_training)
+            x, last = before_last(self._pure(layer, tokens), x, stacked, config, is_training)
             x, _ = self._pure(partial(layer, read=read), tokens)(x, last)
         else:
             x, sown = self._scan(layer, x, tokens, keys)
@@ -117,20 +112,16 @@ class Stack(nnx.Module):
                     self.sow(type(variable), name, value)
         return self._output(x)
 
-    def _output(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    def _output(self, x: Hidden) -> Hidden:
         return (x if self.final_norm is None else self.final_norm(x)).astype(jnp.float32)
 
     def _scan(
         self, layer: Layer, x: Array, tokens: Positions, keys: Any = None, layers: int | None = None
-    ) -> tuple[Array, Any]:
-        """Run the blocks in order, or only the first so many."""
-        config = self.config
+    ) -> Output:
         stacked = self._stacked(keys)
-        x = x.astype(config.stream_dtype)
-        count = config.layers if layers is None else layers
-        run = self._pure(layer, tokens)
-        unroll = unrolls(config, stacked)
-        x, (kept, seen) = over_layers(run, x, stacked, count, unroll)
+        x = x.astype(self.config.stream_dtype)
+        count = self.config.layers if layers is None else layers
+        x, (kept, seen) = over_layers(self._pure(layer, tokens), x, stacked, self.config, count)
         self.hooks.found.update(seen)
         return x, kept
 
@@ -139,56 +130,38 @@ class Stack(nnx.Module):
         configs = self._configs()
         numbers = [configs.index(self.config.of_layer(n)) for n in range(self.config.layers)]
         indices = jnp.arange(self.config.layers) if self.hooks else None
-        return [
-            nnx.state(self.blocks),
-            keys,
-            indices,
-            jnp.array(numbers) if len(configs) > 1 else None,
-        ]
+        kinds = jnp.array(numbers) if len(configs) > 1 else None
+        return [nnx.state(self.blocks), keys, indices, kinds]
 
     def _configs(self) -> list[TransformerConfig]:
         """List each distinct config of a layer, such as a local and a global one."""
         return list(dict.fromkeys(map(self.config.of_layer, range(self.config.layers))))
 
-    def _pure(self, layer: Layer, tokens: Positions) -> Callable[[Array, Any], tuple[Array, Any]]:
+    def _pure(self, layer: Layer, tokens: Positions) -> Run:
         """Make a layer a function of arrays, and choose what its backward pass keeps."""
         graph = nnx.graphdef(self.blocks)
 
-        def run_as(
-            config: TransformerConfig, x: Array, parameters: Any, key: Any, index: Any
-        ) -> Any:
-            block = self._following(config, nnx.merge(graph, parameters))
+        def run_as(config: TransformerConfig, x: Array, state: Any, key: Any, index: Any) -> Output:
+            block = self._following(config, nnx.merge(graph, state))
             hook = Hook(self.hooks, index, tokens.ids)
             x, kept = layer(block, hook("residual_in", x), key, hook)
             return hook("residual", x), (kept, hook.seen)
 
-        def run(x: Array, of_this_layer: Any) -> tuple[Array, Any]:
+        def run(x: Array, of_this_layer: Any) -> Output:
             *inputs, number = of_this_layer
             kinds = [partial(run_as, config) for config in self._configs()]
-            return (
-                kinds[0](x, *inputs)
-                if number is None
-                else jax.lax.switch(number, kinds, x, *inputs)
-            )
+            if number is None:
+                return kinds[0](x, *inputs)
+            return jax.lax.switch(number, kinds, x, *inputs)
 
-        def checkpointed(x: Array, of_this_layer: Any) -> tuple[Array, Any]:
-            config = self.config
-            if config.rematerialize is True:
-                return jax.checkpoint(run)(x, of_this_layer)
-            if not keeps_only_projections(config, x.shape[1]):
-                return run(x, of_this_layer)
+        if self.config.rematerialize is True:
+            return jax.checkpoint(run)
+        if keeps_only_projections(self.config, tokens.ids.shape[1]):
             # All but the projections is cheaper to compute again than to store and fetch.
-            policy = projections_saveable
-            return jax.checkpoint(run, prevent_cse=False, policy=policy)(x, of_this_layer)
+            return jax.checkpoint(run, prevent_cse=False, policy=projections_saveable)
+        return run
 
-        return checkpointed
-
-    def up_to(
-        self,
-        layers: int,
-        x: Float[Array, "batch length width"],
-        segments: Int[Array, "batch length"],
-    ) -> Float[Array, "batch length width"]:
+    def up_to(self, layers: int, x: Vectors, segments: Ids) -> Vectors:
         """Return each token's vector after the first `layers` blocks.
 
         The final norm is applied only if those are all the blocks.
@@ -202,9 +175,7 @@ class Stack(nnx.Module):
 
         return self._scan(layer, x, Positions.of(segments), None, layers)[0].astype(jnp.float32)
 
-    def prefill(
-        self, x: Float[Array, "batch length width"], positions: Positions, cache: KVCache
-    ) -> KVCache:
+    def prefill(self, x: Vectors, positions: Positions, cache: KVCache) -> KVCache:
         """Run all the tokens of a prompt at once, and return the empty `cache` filled with them."""
         bias = self.position_bias(x.shape[1])
 
@@ -269,12 +240,10 @@ class Stack(nnx.Module):
         if config.positions != "relative":
             return None
         keys = jnp.arange(length)
+        queries = keys if queries is None else queries
+        table = self.distances[...]
         return ops.relative_position_bias(
-            self.distances[...],
-            keys if queries is None else queries,
-            keys,
-            causal=config.causal,
-            max_distance=config.relative_distance,
+            table, queries, keys, causal=config.causal, max_distance=config.relative_distance
         )
 
     def _distances(self, length: int) -> Distances:
