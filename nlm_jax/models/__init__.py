@@ -3,17 +3,11 @@
 from nlm_jax.config.architecture import HeadConfig, NetworkConfig, RotaryScaling, TransformerConfig
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.config.presets import PRESETS
-from nlm_jax.models.bilm import Elmo
-from nlm_jax.models.classifier import SequenceClassifier
-from nlm_jax.models.decoder import Decoder
-from nlm_jax.models.encoder import Encoder
-from nlm_jax.models.encoder_decoder import EncoderDecoder
-from nlm_jax.models.masked import MaskedLanguageModel
-from nlm_jax.models.pooling import pool
-from nlm_jax.models.protocols import Backbone, Generator, next_token_loss
+from nlm_jax.models.classifier import MaskedLanguageModel, SequenceClassifier, TokenClassifier
+from nlm_jax.models.protocols import Backbone, Generator, next_token_loss, pool
 from nlm_jax.models.seq2seq import RecurrentSource, RecurrentState, Seq2Seq
-from nlm_jax.models.tagger import TokenClassifier
-from nlm_jax.models.word2vec import WordVectors
+from nlm_jax.models.transformer import Decoder, Encoder, EncoderDecoder
+from nlm_jax.models.word_vectors import Elmo, WordVectors
 
 __all__ = [
     "PRESETS",

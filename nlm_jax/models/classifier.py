@@ -1,28 +1,27 @@
-"""A model with a head on one vector for each example, for classification and regression."""
+"""A backbone under a head: for each example, for each token, or for BERT's pre-training."""
 
 from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.config.architecture import HeadConfig, NetworkConfig
+from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers import Dense, Norm
-from nlm_jax.models.encoder import Encoder, encoder_for
-from nlm_jax.models.pooling import last_tokens, pool
+from nlm_jax.layers.basic import Dense, Norm, norm_for
+from nlm_jax.layers.embeddings import Embeddings
+from nlm_jax.layers.shapes import DropoutKey, Hidden, Ids, Pooled, Starts, Vectors
+from nlm_jax.models.protocols import last_tokens, pool
+from nlm_jax.models.transformer import Encoder, encoder_for
 from nlm_jax.ops.feed_forward import ACTIVATIONS
+from nlm_jax.ops.linear import unembed
 
 MEAN_WEIGHT = 32.0  # enough to drown the first token, and too little to overflow float16
+NEXT_SENTENCE = HeadConfig(outputs=2, dropout=0.0)  # class 0: the second text does follow
 
 
-def mean_pooled(
-    x: Float[Array, "batch length width"],
-    segments: Int[Array, "batch length"],
-    starts: Int[Array, "batch slots"],
-    epsilon: float,
-) -> Float[Array, "batch slots width"]:
+def mean_pooled(x: Vectors, segments: Ids, starts: Starts, epsilon: float) -> Pooled:
     """Return `LayerNorm(x_first + 32 mean(x))`, which is all but a text's normalised mean.
 
     It has this form because a BERT block can compute it, and so Transformers can run the model.
@@ -42,14 +41,12 @@ class SequenceHead(nnx.Module):
         self.norm = Norm(config.norm_like) if config.norm_like else None
         self.output = Dense(width, config.outputs, bias=config.output_bias, rngs=rngs)
 
-    def __call__(
-        self, x: Float[Array, "*batch width"], *, key: PRNGKeyArray | None = None
-    ) -> Float[Array, "*batch outputs"]:
+    def __call__(self, x: Hidden, *, key: DropoutKey = None) -> Float[Array, "*batch outputs"]:
         input_key, hidden_key = split_key(key, 2)
         x = self.transform(ops.dropout(x, self.config.input_dropout, input_key))
         return self.output(ops.dropout(x, self.config.dropout, hidden_key))
 
-    def transform(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    def transform(self, x: Hidden) -> Hidden:
         """Return what the output layer reads."""
         x = x if self.hidden is None else ACTIVATIONS[self.config.activation](self.hidden(x))
         return x if self.norm is None else self.norm(x)
@@ -64,13 +61,13 @@ class SequenceClassifier(nnx.Module):
 
     def __call__(
         self,
-        ids: Int[Array, "batch length"],
-        segments: Int[Array, "batch length"] | None = None,
-        types: Int[Array, "batch length"] | None = None,
+        ids: Ids,
+        segments: Ids | None = None,
+        types: Ids | None = None,
         *,
         positions: Int[Array, "#batch length"] | None = None,
-        starts: Int[Array, "batch slots"] | None = None,
-        key: PRNGKeyArray | None = None,
+        starts: Starts | None = None,
+        key: DropoutKey = None,
     ) -> Float[Array, "batch *slots outputs"]:
         """Return logits for each row or, in packed rows, for the examples that begin at `starts`.
 
@@ -86,14 +83,14 @@ class SequenceClassifier(nnx.Module):
 
     def features(
         self,
-        ids: Int[Array, "batch length"],
-        segments: Int[Array, "batch length"] | None,
-        types: Int[Array, "batch length"] | None,
-        starts: Int[Array, "batch slots"],
+        ids: Ids,
+        segments: Ids | None,
+        types: Ids | None,
+        starts: Starts,
         *,
         positions: Int[Array, "#batch length"] | None = None,
-        key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "batch slots width"]:
+        key: DropoutKey = None,
+    ) -> Pooled:
         """Return the pooled vector of each example, which is the input of the head."""
         head = self.head.config
         segments = jnp.ones_like(ids) if segments is None else segments
@@ -107,3 +104,99 @@ class SequenceClassifier(nnx.Module):
             return pool(encode(), segments, starts, "mean")
         assert isinstance(self.encoder, Encoder)
         return mean_pooled(encode(), segments, starts, self.encoder.config.norm_epsilon)
+
+
+class TokenHead(nnx.Module):
+    """A head of one layer, `x W + b`."""
+
+    def __init__(self, width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.output = Dense(width, config.outputs, rngs=rngs)
+
+    def __call__(self, x: Hidden, *, key: DropoutKey = None) -> Float[Array, "*batch outputs"]:
+        return self.output(ops.dropout(x, self.config.dropout, key))
+
+
+def token_head(width: int, config: HeadConfig, *, rngs: nnx.Rngs) -> TokenHead | SequenceHead:
+    """Build a head for tokens. It is one layer, except that ModernBERT's is a sequence's head."""
+    return (SequenceHead if config.norm_like else TokenHead)(width, config, rngs=rngs)
+
+
+class TokenClassifier(nnx.Module):
+    """An encoder with a head on every token, for tagging or extractive question answering."""
+
+    def __init__(self, config: NetworkConfig, head: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.encoder = encoder_for(config, rngs=rngs)
+        self.head = token_head(config.width, head, rngs=rngs)
+
+    def __call__(
+        self,
+        ids: Ids,
+        segments: Ids | None = None,
+        types: Ids | None = None,
+        *,
+        positions: Int[Array, "#batch length"] | None = None,
+        key: DropoutKey = None,
+    ) -> Float[Array, "batch length outputs"]:
+        """Return logits for each token. The arguments are as in `Encoder`."""
+        encoder_key, head_key = split_key(key, 2)
+        x = self.encoder(ids, segments, types, positions=positions, key=encoder_key)
+        return self.head(x, key=head_key)
+
+
+class WordHead(nnx.Module):
+    """The head that guesses tokens, `norm(f(x W + b)) E^T + c`. `E` is the token embeddings."""
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        width = config.embedding_width or config.width
+        self.transform = Dense(
+            config.width, width, bias=config.word_head_bias, precision=config.precision, rngs=rngs
+        )
+        self.norm = norm_for(config, width)
+        self.bias = nnx.Param(jnp.zeros(config.vocab_size), axes=("vocabulary",))
+
+    def __call__(self, x: Hidden, embeddings: Embeddings) -> Float[Array, "*batch vocabulary"]:
+        activation = ACTIVATIONS[self.config.word_head_activation or self.config.activation]
+        x = self.norm(activation(self.transform(x)))
+        return unembed(x, embeddings.tokens[...], self.config.precision) + self.bias[...]
+
+
+class MaskedLanguageModel(nnx.Module):
+    """An encoder with BERT's pre-training heads, for masked tokens and the next sentence.
+
+    The next-sentence head is an ordinary classifier head, so fine-tuning can reuse its hidden
+    layer.
+    """
+
+    def __init__(
+        self, config: TransformerConfig, *, next_sentence: bool = True, rngs: nnx.Rngs
+    ) -> None:
+        self.encoder = Encoder(config, rngs=rngs)
+        self.word_head = WordHead(config, rngs=rngs)
+        self.head = SequenceHead(config.width, NEXT_SENTENCE, rngs=rngs) if next_sentence else None
+
+    def __call__(
+        self,
+        ids: Ids,
+        segments: Ids | None = None,
+        types: Ids | None = None,
+        *,
+        masked: Int[Array, "batch masks"],
+        positions: Int[Array, "#batch length"] | None = None,
+        starts: Starts | None = None,
+        key: DropoutKey = None,
+    ) -> tuple[Float[Array, "batch masks vocabulary"], Float[Array, "batch *slots 2"] | None]:
+        """Return vocabulary logits at the indices `masked`, and next-sentence logits.
+
+        The next-sentence logits are for each row or, in packed rows, for the examples that begin at
+        `starts`. They are `None` if the model has no such head.
+        """
+        first = jnp.zeros((len(ids), 1), jnp.int32) if starts is None else starts
+        read = jnp.concatenate([masked, first], axis=1)
+        x = self.encoder(ids, segments, types, positions=positions, read=read, key=key)
+        x_masked, x_first = jnp.split(x, [masked.shape[1]], axis=1)
+        words = self.word_head(x_masked, self.encoder.embeddings)
+        if self.head is None:
+            return words, None
+        return words, self.head(x_first[:, 0] if starts is None else x_first)

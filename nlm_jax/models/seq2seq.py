@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax import ops
 from nlm_jax.config.networks import Seq2SeqConfig
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers import Dense, Recurrent
-from nlm_jax.layers.basic import random_matrix
-from nlm_jax.layers.recurrent import GATES, CellState
-from nlm_jax.layers.vocabulary import Vocabulary
-from nlm_jax.ops.linear import matmul
+from nlm_jax.layers.basic import Dense, random_matrix
+from nlm_jax.layers.recurrent import GATES, CellState, Recurrent, Vocabulary
+from nlm_jax.layers.shapes import DropoutKey, Hidden, Ids, SourceIds, Vectors, Weights
+from nlm_jax.models.protocols import Inputs, SummedLoss
+from nlm_jax.ops.linear import matmul, unembed
 from nlm_jax.ops.positions import segment_edges
 
-Ids = Int[Array, "batch length"]
-SourceIds = Int[Array, "batch source"]
+States = Float[Array, "batch source width"]
+Visible = Bool[Array, "batch source"]
 WITHOUT_PARAMETERS = {
     "cosine": ops.cosine_scores,
     "dot": ops.dot_scores,
@@ -29,8 +29,8 @@ WITHOUT_PARAMETERS = {
 class RecurrentSource(NamedTuple):
     """An encoded source, as the attention of a `Seq2Seq` reads it."""
 
-    states: Float[Array, "batch source width"]
-    keys: Float[Array, "batch source width"]
+    states: States
+    keys: States
     segments: SourceIds
     positions: SourceIds
 
@@ -39,7 +39,7 @@ class RecurrentState(NamedTuple):
     """All that the decoder of a `Seq2Seq` knows of the target so far."""
 
     cells: tuple[CellState, ...]  # of each layer
-    output: Float[Array, "*batch width"]  # the last one, which Luong's decoder is fed
+    output: Hidden  # the last one, which Luong's decoder is fed
 
 
 class Scorer(nnx.Module):
@@ -55,18 +55,15 @@ class Scorer(nnx.Module):
             self.key_kernel = matrix(width)
             self.vector = matrix(1)
 
-    def keys(self, states: Float[Array, "batch key width"]) -> Float[Array, "batch key width"]:
+    def keys(self, states: States) -> States:
         """Do the part of the scoring that is the same for every query."""
         if self.config.score != "additive":
             return states
         return ops.linear(states, self.key_kernel[...], precision=self.config.precision)
 
     def __call__(
-        self,
-        queries: Float[Array, "batch query width"],
-        keys: Float[Array, "batch key width"],
-        positions: Int[Array, "batch key"],
-    ) -> Float[Array, "batch query key"]:
+        self, queries: Float[Array, "batch query width"], keys: States, positions: SourceIds
+    ) -> Float[Array, "batch query source"]:
         score = self.config.score
         precision = self.config.precision
         if score in WITHOUT_PARAMETERS:
@@ -91,13 +88,7 @@ class RecurrentEncoder(nnx.Module):
         names = [(way, layer) for layer in range(config.layers) for way in self.ways]
         self.cells = nnx.Dict({f"{way}{n}": make(backward=way == "backward") for way, n in names})
 
-    def up_to(
-        self,
-        layers: int,
-        x: Float[Array, "batch source width"],
-        segments: SourceIds,
-        key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "batch source width"]:
+    def up_to(self, layers: int, x: States, segments: SourceIds, key: DropoutKey = None) -> States:
         """Return each token's state after the first `layers` layers."""
         for layer, subkey in zip(range(layers), split_key(key, self.config.layers), strict=False):
             states = [self.cells[f"{way}{layer}"](x, segments) for way in self.ways]
@@ -134,7 +125,7 @@ class Seq2Seq(nnx.Module):
         source_segments: SourceIds | None = None,
         segments: Ids | None = None,
         *,
-        key: PRNGKeyArray | None = None,
+        key: DropoutKey = None,
     ) -> Float[Array, "batch length vocabulary"]:
         """Return next-token logits, where `ids` is the start token followed by the true target."""
         return self.to_logits(self.vectors(source_ids, ids, source_segments, segments, key=key))
@@ -146,38 +137,27 @@ class Seq2Seq(nnx.Module):
         source_segments: SourceIds | None = None,
         segments: Ids | None = None,
         *,
-        key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "batch length width"]:
+        key: DropoutKey = None,
+    ) -> Vectors:
         """Return the decoder's outputs, from which the logits are computed."""
         run_key, output_key = split_key(key, 2)
         outputs, _ = self._run(source_ids, ids, source_segments, segments, run_key)
         return ops.dropout(outputs, self.config.dropout, output_key)
 
-    def to_logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocabulary"]:
+    def to_logits(self, x: Hidden) -> Float[Array, "*batch vocabulary"]:
         """Return the next-token logits for some of the final hidden states."""
-        return self.embeddings.logits(x)
+        return unembed(x, self.embeddings.tokens[...], self.config.precision)
 
     def summed_loss(
-        self,
-        inputs: dict[str, Array],
-        targets: Int[Array, "batch length"],
-        weights: Float[Array, "batch length"],
-        *,
-        smoothing: float = 0.0,
-        key: PRNGKeyArray | None = None,
-    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        self, inputs: Inputs, targets: Ids, weights: Weights, smoothing: float, key: DropoutKey
+    ) -> SummedLoss:
         """Return the weighted sum of the cross-entropies, computed in chunks, and its weight."""
         x = self.vectors(**inputs, key=key)
         return self.embeddings.loss(x, targets, weights, smoothing), weights.sum()
 
     def hidden_states(
-        self,
-        ids: Int[Array, "batch length"],
-        segments: Int[Array, "batch length"],
-        types: Int[Array, "batch length"] | None = None,
-        *,
-        layer: int,
-    ) -> Float[Array, "batch length width"]:
+        self, ids: Ids, segments: Ids, types: Ids | None = None, *, layer: int
+    ) -> Vectors:
         """Return each source token's vector after `layer` of the encoder's layers."""
         return self.encoder.up_to(layer, self.embeddings(ids), segments)
 
@@ -206,19 +186,14 @@ class Seq2Seq(nnx.Module):
         self, tokens: Int[Array, " batch"], state: RecurrentState, source: RecurrentSource
     ) -> tuple[Float[Array, "batch vocabulary"], RecurrentState]:
         """Read one more token of each target, and return next-token logits and the new state."""
-        source = RecurrentSource(
-            *(part.repeat(len(tokens) // len(part), axis=0) for part in source)
-        )
+        beams = len(tokens) // len(source.states)
+        source = RecurrentSource(*(part.repeat(beams, axis=0) for part in source))
         drive = self._cell(0).drive(self.embeddings(tokens))
         _, state = self._advance(drive, source.segments != 0, state, source)
         return self.to_logits(state.output), state
 
     def _advance(
-        self,
-        drive: Float[Array, "batch gates"],
-        visible: Bool[Array, "batch source"],
-        state: RecurrentState,
-        source: RecurrentSource,
+        self, drive: Hidden, visible: Visible, state: RecurrentState, source: RecurrentSource
     ) -> tuple[Float[Array, "batch source"] | None, RecurrentState]:
         """Return the attention weights at one token, and the state after it."""
         attention = self.config.attention
@@ -239,11 +214,8 @@ class Seq2Seq(nnx.Module):
         return weights, RecurrentState(tuple(cells), jnp.tanh(output.astype(jnp.float32)))
 
     def _attend(
-        self,
-        h: Float[Array, "batch width"],
-        source: RecurrentSource,
-        visible: Bool[Array, "batch source"],
-    ) -> tuple[Float[Array, "batch source"], Float[Array, "batch width"]]:
+        self, h: Hidden, source: RecurrentSource, visible: Visible
+    ) -> tuple[Float[Array, "batch source"], Hidden]:
         """Return `alpha = softmax(score(h, s))`, and the context `c = sum_i alpha_i s_i`."""
         scores = self.scorer(h[:, None], source.keys, source.positions)
         weights = ops.attention_weights(scores[:, 0], visible)
@@ -255,18 +227,17 @@ class Seq2Seq(nnx.Module):
         ids: Ids,
         source_segments: SourceIds | None,
         segments: Ids | None,
-        key: PRNGKeyArray | None,
-    ) -> tuple[Float[Array, "batch length width"], Float[Array, "batch length source"] | None]:
+        key: DropoutKey,
+    ) -> tuple[Vectors, Float[Array, "batch length source"] | None]:
         segments = jnp.ones_like(ids) if segments is None else segments
         source_key, embedding_key = split_key(key, 2)
         source = self._encode(source_ids, source_segments, source_key)
         visible = ops.segment_mask(segments, source.segments)
         own_last = matmul(visible.astype(jnp.float32), self._last_states(source), "float32")
 
-        def step(
-            inputs: tuple[Array, Array], state: RecurrentState
-        ) -> tuple[tuple, RecurrentState]:
-            weights, state = self._advance(*inputs, state, source)
+        def step(inputs: tuple, state: RecurrentState) -> tuple[tuple, RecurrentState]:
+            drive, sees = inputs
+            weights, state = self._advance(drive, sees, state, source)
             return (state.output, weights), state
 
         drives = self._cell(0).drive(self.embeddings(ids, key=embedding_key))
@@ -274,7 +245,7 @@ class Seq2Seq(nnx.Module):
         return ops.recur(step, (drives, visible), self._first_state(own_last), begins)
 
     def _encode(
-        self, ids: SourceIds, segments: SourceIds | None, key: PRNGKeyArray | None
+        self, ids: SourceIds, segments: SourceIds | None, key: DropoutKey
     ) -> RecurrentSource:
         segments = jnp.ones_like(ids) if segments is None else segments
         embedding_key, encoder_key = split_key(key, 2)
@@ -283,17 +254,16 @@ class Seq2Seq(nnx.Module):
         keys = states if self.config.attention == "none" else self.scorer.keys(states)
         return RecurrentSource(states, keys, segments, ops.segment_positions(segments))
 
-    def _last_states(self, source: RecurrentSource) -> Float[Array, "batch source width"]:
+    def _last_states(self, source: RecurrentSource) -> States:
         """Return each direction's state where it has read a whole text, and zeros elsewhere."""
         begins, ends = segment_edges(source.segments)
         is_forward = jnp.arange(self.config.width) < self.config.width // len(self.encoder.ways)
         is_last = jnp.where(is_forward, ends[..., None], begins[..., None])
         return jnp.where(is_last & (source.segments[..., None] != 0), source.states, 0)
 
-    def _first_state(self, last: Float[Array, "*batch width"]) -> RecurrentState:
-        layers = jnp.split(
-            jnp.tanh(self.bridge(last).astype(jnp.float32)), self.config.layers, axis=-1
-        )
+    def _first_state(self, last: Hidden) -> RecurrentState:
+        bridged = jnp.tanh(self.bridge(last).astype(jnp.float32))
+        layers = jnp.split(bridged, self.config.layers, axis=-1)
         cells = (tuple(jnp.split(joined, self._cell(0).parts, axis=-1)) for joined in layers)
         return RecurrentState(tuple(cells), jnp.zeros_like(last))
 

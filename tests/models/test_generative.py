@@ -192,8 +192,8 @@ def test_jvp_agrees_with_the_gradient_and_vmap_with_a_batch(precision, monkeypat
 
     def loss(parameters, ids):
         model = join_parameters(graph, parameters)
-        x, weights = model.vectors(ids[:, :-1]), np.ones((len(ids), 8), np.float32)
-        return model.logits.loss(x, model.embeddings, ids[:, 1:], weights)
+        weights = np.ones((len(ids), 8), np.float32)
+        return model.summed_loss({"ids": ids[:, :-1]}, ids[:, 1:], weights, 0.0, None)[0]
 
     @jax.jit
     def each_way(parameters):

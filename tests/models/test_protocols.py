@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from nlm_jax import models
 from nlm_jax.errors import NlmError
+from nlm_jax.models.protocols import has_shortcut
 
 TRANSFORMER = models.TransformerConfig(
     vocab_size=20, layers=2, width=8, heads=2, feed_forward_width=16
@@ -56,6 +57,23 @@ def test_loss_of_a_subclass_goes_through_its_own_call():
     total, weight = models.next_token_loss(Uniform(TRANSFORMER, rngs=nnx.Rngs(0)), batch)
     assert weight == 10
     assert_allclose(total / weight, np.log(20), rtol=1e-6)
+
+
+def test_only_an_override_takes_away_an_inherited_shortcut():
+    class Renamed(models.Decoder):
+        pass
+
+    class Shifted(models.Decoder):
+        def to_logits(self, x):
+            return super().to_logits(x) + 1
+
+    def has(kind, method):
+        return has_shortcut(nnx.eval_shape(lambda: kind(TRANSFORMER, rngs=nnx.Rngs(0))), method)
+
+    assert has(models.Encoder, "hidden_states")
+    assert all(has(k, "summed_loss") for k in (models.Decoder, models.EncoderDecoder, Renamed))
+    assert not has(Shifted, "summed_loss")
+    assert not has(Shifted, "step")
 
 
 @pytest.mark.parametrize(

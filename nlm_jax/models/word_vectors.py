@@ -1,21 +1,74 @@
-"""ELMo (Peters et al. 2018): two language models, one each way, whose layers are mixed."""
+"""Word vectors before Transformers: word2vec's are static, and ELMo's depend on the context.
+
+word2vec is from Mikolov et al. (2013), and ELMo from Peters et al. (2018).
+"""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from nlm_jax import ops
-from nlm_jax.config.networks import BiLMConfig
+from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers import Dense, Recurrent
-from nlm_jax.layers.vocabulary import Vocabulary
-from nlm_jax.models.pooling import pool
+from nlm_jax.layers import Dense
+from nlm_jax.layers.basic import random_matrix
+from nlm_jax.layers.recurrent import Recurrent, Vocabulary
+from nlm_jax.layers.shapes import DropoutKey, Ids, Indices, Vectors, Weights
+from nlm_jax.models.protocols import Inputs, SummedLoss, pool
+from nlm_jax.tokenizers.words import FIRST_WORD
 
-Ids = Int[Array, "batch length"]
+AXES = ("vocabulary", None)
+Half = Float[Array, "batch length half"]  # what one direction gives
 WAYS = ("forward", "backward")
+
+
+class WordVectors(nnx.Module):
+    """A table of static word vectors, such as word2vec learns.
+
+    It is called like an `Encoder`, but represents a whole text by the mean of its known words.
+    """
+
+    def __init__(self, config: Word2VecConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.words = random_matrix(config.vocab_size, config.width, 0.5 / config.width, rngs, AXES)
+
+    def __call__(
+        self,
+        ids: Ids,
+        segments: Ids | None = None,
+        types: Ids | None = None,
+        *,
+        positions: Ids | None = None,
+        read: Indices | None = None,
+        key: DropoutKey = None,
+    ) -> Float[Array, "batch out width"]:
+        """Return a vector for each word or, with `read`, the mean of the text at each index."""
+        assert positions is None, "Only a Transformer takes positions."
+        segments = jnp.ones_like(ids) if segments is None else segments
+        x = ops.dropout(ops.embed(self.words[...], ids), self.config.dropout, key)
+        if read is None:
+            return x
+        known = (ids >= FIRST_WORD)[..., None].astype(x.dtype)
+        share = pool(known, segments, read)
+        return pool(x * known, segments, read) / jnp.where(share > 0, share, 1)
+
+    def hidden_states(
+        self, ids: Ids, segments: Ids, types: Ids | None = None, *, layer: int
+    ) -> Vectors:
+        """Return each word's vector. The table is the only layer."""
+        return self(ids)
+
+
+class Word2Vec(nnx.Module):
+    """The vectors, and a second table in which each word is the one that is predicted."""
+
+    def __init__(self, config: Word2VecConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.encoder = WordVectors(config, rngs=rngs)
+        self.predicted = nnx.Param(jnp.zeros((config.vocab_size, config.width)), axes=AXES)
 
 
 class LayerMix(nnx.Module):
@@ -26,7 +79,6 @@ class LayerMix(nnx.Module):
         self.scale = nnx.Param(jnp.ones(1))  # gamma
 
     def weights(self) -> Float[Array, " layers"]:
-        """Return each layer's share of the mix."""
         return jax.nn.softmax(self.bias[...])
 
     def __call__(self, layers: Float[Array, "*batch layers"]) -> Float[Array, "*batch"]:
@@ -55,8 +107,8 @@ class Elmo(nnx.Module):
         types: Ids | None = None,
         *,
         positions: Ids | None = None,
-        read: Int[Array, "batch out"] | None = None,
-        key: PRNGKeyArray | None = None,
+        read: Indices | None = None,
+        key: DropoutKey = None,
     ) -> Float[Array, "batch out width"]:
         """Return a vector for each token or, with `read`, the mean of the text at each index."""
         assert positions is None, "Only a Transformer takes positions."
@@ -65,36 +117,25 @@ class Elmo(nnx.Module):
         return x if read is None else pool(x, segments, read)
 
     def hidden_states(
-        self,
-        ids: Int[Array, "batch length"],
-        segments: Int[Array, "batch length"],
-        types: Int[Array, "batch length"] | None = None,
-        *,
-        layer: int,
-    ) -> Float[Array, "batch length width"]:
+        self, ids: Ids, segments: Ids, types: Ids | None = None, *, layer: int
+    ) -> Vectors:
         """Return each token's vector after `layer` layers. Layer 0 is the embeddings."""
         return self.layers(ids, segments)[layer]
 
-    def layers(
-        self, ids: Ids, segments: Ids, key: PRNGKeyArray | None = None
-    ) -> list[Float[Array, "batch length width"]]:
+    def layers(self, ids: Ids, segments: Ids, key: DropoutKey = None) -> list[Vectors]:
         """Return the embeddings and each layer's states, with the two directions concatenated."""
-        keys = split_key(key, 2)
-        both = (
-            self.one_way(way, ids, segments, subkey) for way, subkey in zip(WAYS, keys, strict=True)
-        )
-        return [jnp.concatenate(halves, axis=-1) for halves in zip(*both, strict=True)]
+        forward_key, backward_key = split_key(key, 2)
+        ahead = self.one_way("forward", ids, segments, forward_key)
+        behind = self.one_way("backward", ids, segments, backward_key)
+        return [jnp.concatenate(halves, axis=-1) for halves in zip(ahead, behind, strict=True)]
 
-    def one_way(
-        self, way: str, ids: Ids, segments: Ids, key: PRNGKeyArray | None
-    ) -> list[Float[Array, "batch length half"]]:
+    def one_way(self, way: str, ids: Ids, segments: Ids, key: DropoutKey) -> list[Half]:
         """Return the embeddings and each layer's states in one direction, as `way` names it."""
         embedding_key, *keys = split_key(key, self.config.layers + 1)
         layers = [self.embeddings(ids, key=embedding_key)]
         for layer, subkey in enumerate(keys):
-            x = ops.dropout(
-                self.cells[f"{way}{layer}"](layers[-1], segments), self.config.dropout, subkey
-            )
+            x = self.cells[f"{way}{layer}"](layers[-1], segments)
+            x = ops.dropout(x, self.config.dropout, subkey)
             layers.append(x + layers[-1] if layer else x)
         return layers
 
@@ -108,21 +149,13 @@ class BiLM(nnx.Module):
         self.encoder = Elmo(config, rngs=rngs)
         self.output = Dense(half, half, deviation=half**-0.5, precision=config.precision, rngs=rngs)
 
-    def vectors(
-        self, way: str, ids: Ids, segments: Ids, *, key: PRNGKeyArray | None = None
-    ) -> Float[Array, "batch length half"]:
+    def vectors(self, way: str, ids: Ids, segments: Ids, *, key: DropoutKey = None) -> Half:
         """Return the vectors that predict each next token or, backward, each previous one."""
         return self.output(self.encoder.one_way(way, ids, segments, key)[-1])
 
     def summed_loss(
-        self,
-        inputs: dict[str, Array],
-        targets: Int[Array, "batch length"],
-        weights: Float[Array, "batch length"],
-        *,
-        smoothing: float = 0.0,
-        key: PRNGKeyArray | None = None,
-    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        self, inputs: Inputs, targets: Ids, weights: Weights, smoothing: float, key: DropoutKey
+    ) -> SummedLoss:
         """Return the weighted sum of both directions' cross-entropies, and its weight."""
         ids = inputs["ids"]
         segments = inputs["segments"]
