@@ -31,7 +31,7 @@ def tune_for_training() -> None:
 
 @contextmanager
 def keeping_freed_memory(platform_name: str) -> Iterator[None]:
-    """A step on a CPU would otherwise fetch and zero its activations' pages afresh every time."""
+    """Keep freed pages, which a step on a CPU would otherwise fetch and zero afresh every time."""
     tunes = _may_tune and platform_name == "cpu"
     _set(KEEPING if tunes else {})
     try:
@@ -47,6 +47,6 @@ def _set(options: dict[int, int]) -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what XLA's compiler has freed, some 200 MB a compilation, until it is asked."""
+    """Ask glibc to give back what XLA's compiler has freed, some 200 MB a compilation."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)

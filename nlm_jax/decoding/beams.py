@@ -82,12 +82,11 @@ def advance(
         order = _seated(parents[row, kept])
         going, kept = going[row, order], kept[row, order]
         origins = row * width + jnp.where(done[:, None], jnp.arange(width), parents[row, kept])
+        cache = jax.lax.platform_dependent(cache, origins.ravel(), cpu=_copied, default=_gathered)
         return Searched(
             steps=length,
             last=tokens[row, kept],
-            cache=jax.lax.platform_dependent(
-                cache, origins.ravel(), cpu=_copied, default=_gathered
-            ),
+            cache=cache,
             beams=texts[row, kept],
             log_probabilities=going,
             tokens=jnp.where(better[:, None], texts[row[:, 0], finished.argmax(-1)], state.tokens),

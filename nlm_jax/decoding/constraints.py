@@ -51,9 +51,8 @@ class Constraints:
             sequences = jnp.atleast_2d(jnp.asarray(tokens, jnp.int32))
             flags = jnp.zeros((rows, vocabulary), bool)
             row = jnp.arange(rows)[:, None]
-            return flags.at[row, jnp.where(sequences < 0, vocabulary, sequences)].set(
-                True, mode="drop"
-            )
+            columns = jnp.where(sequences < 0, vocabulary, sequences)
+            return flags.at[row, columns].set(True, mode="drop")
 
         def completing(phrases: Int[Array, "#rows many size"]) -> Bool[Array, "rows vocabulary"]:
             before = latest[:, None, longest + 1 - phrases.shape[-1] :]

@@ -4,7 +4,6 @@ import secrets
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from typing import Any
@@ -27,7 +26,7 @@ from nlm_jax.decoding.sampling import Sampler
 from nlm_jax.decoding.uncached import Uncached, can_use_cache, is_generator, reads_source
 from nlm_jax.errors import NlmError
 from nlm_jax.layers.kernel_choice import for_inference
-from nlm_jax.models.activation_memory import Rows, in_one_block
+from nlm_jax.models.cost import Rows, in_one_block
 from nlm_jax.parameters import Graph, Parameters, is_matrix, join_parameters, split_parameters
 from nlm_jax.runtime.hardware import present_devices
 from nlm_jax.runtime.hosts import of_the_first, on_host
@@ -35,6 +34,7 @@ from nlm_jax.runtime.sharding import bytes_on_a_device, mesh_of, row_devices, sp
 from nlm_jax.runtime.unstacking import stacked, unstacked
 
 Tokens = list[int]
+Prompts = Int[np.ndarray | Array, "rows length"]  # ids or segments, padded on the left
 # Rows, with beams included, and the cache's slots over all the rows: on a CPU, and at most.
 ROWS, MOST_ROWS = 64, 256
 SLOTS, MOST_SLOTS = 2**13, 2**20
@@ -76,14 +76,8 @@ class Strategy:
                 "decode.top_k and decode.top_p."
             )
         sampler = Sampler.of(temperature, config.top_k, config.top_p)
-        return Strategy(
-            sampler,
-            config.beams,
-            float(config.length_penalty),
-            tuple(ends),
-            vocab_size,
-            constraints,
-        )
+        penalty = float(config.length_penalty)
+        return Strategy(sampler, config.beams, penalty, tuple(ends), vocab_size, constraints)
 
 
 def seeds_for(prompts: Sequence[Tokens], seed: int | None) -> list[int]:
@@ -123,9 +117,7 @@ def generate(
     step_mesh = None if has_cache else mesh  # Only a step over whole rows has any to shard.
     limits = _limits(model, strategy.vocab_size, bytes_on_a_device(parameters), mesh)
     stream = stream and strategy.beams == 1  # The best beam is known only at the end.
-    for indices, rows, length, max_new_tokens in _batches(
-        prompts, budgets, strategy.beams, *limits
-    ):
+    for indices, rows, length, room in _batches(prompts, budgets, strategy.beams, *limits):
         ids, segments = np.zeros((2, rows, length), np.int32)
         row_budgets = np.ones(rows, np.int32)
         row_seeds = np.zeros(rows, np.uint32)
@@ -136,7 +128,7 @@ def generate(
             row_budgets[row] = budgets[index]
             row_seeds[row] = seeds[index]
         inputs = split_rows((ids, segments), mesh)
-        state, source = _begin(graph, mesh, strategy.beams, max_new_tokens, parameters, *inputs)
+        state, source = _begin(graph, mesh, strategy.beams, room, parameters, *inputs)
         by_row = _read_before(model, ids, segments), row_budgets, row_seeds
         steps = 0
         finished = False
@@ -168,9 +160,7 @@ def for_steps(parameters: Parameters, precision: Precision) -> Parameters:
     return unstacked(parameters | optax.tree.cast(wide, precision))
 
 
-def _read_before(
-    model: nnx.Module, ids: Int[np.ndarray, "rows length"], segments: Int[np.ndarray, "rows length"]
-) -> Int[np.ndarray, "rows before"]:
+def _read_before(model: nnx.Module, ids: Prompts, segments: Prompts) -> Prompts:
     """Return what the new tokens follow: the prompts, or a translator's start token."""
     if reads_source(model):
         return np.full((len(ids), 1), model.config.start_id)
@@ -209,10 +199,10 @@ def _batches(
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     while waiting:
         length = padded_size(len(prompts[waiting[0]]))
-        max_new_tokens = padded_size(max(budgets[index] for index in waiting[:most_rows]))
-        fitting = min(most_rows, most_slots // (length + max_new_tokens)) // width
+        room = padded_size(max(budgets[index] for index in waiting[:most_rows]))
+        fitting = min(most_rows, most_slots // (length + room)) // width
         rows = min(power_of_two(fitting + 1) // 2 or 1, power_of_two(len(prompts)))
-        yield waiting[:rows], rows, length, max_new_tokens
+        yield waiting[:rows], rows, length, room
         del waiting[:rows]
 
 
@@ -229,22 +219,14 @@ def _compiled(function: Callable, **options: Any) -> Callable:
 
 @partial(_compiled, static_argnums=(0, 1, 2, 3))
 def _begin(
-    graph: Graph,
-    mesh: Mesh | None,
-    width: int,
-    max_new_tokens: int,
-    parameters: Parameters,
-    ids: Int[Array, "rows length"],
-    segments: Int[Array, "rows length"],
+    graph: Graph, mesh: Mesh | None, width: int, room: int, parameters: Parameters, *inputs: Prompts
 ) -> tuple[Any, Any]:
-    """Read the prompts, and return the first state of the loop and any source."""
-    with tracing_on(mesh) if mesh else nullcontext():  # A fused kernel must know its shards.
-        first, cache, source = join_parameters(graph, parameters).start(
-            ids, segments, max_new_tokens
-        )
+    """Read the prompts' ids and segments, and return the first state of the loop and any source."""
+    with tracing_on(mesh):  # A fused kernel must know its shards.
+        first, cache, source = join_parameters(graph, parameters).start(*inputs, room)
     if width == 1:
-        return sampling.begin(first, cache, max_new_tokens), source
-    return beams.begin(first, cache, max_new_tokens, width), source
+        return sampling.begin(first, cache, room), source
+    return beams.begin(first, cache, room, width), source
 
 
 @partial(_compiled, static_argnums=(0, 1), donate_argnums=4)
@@ -263,7 +245,7 @@ def _advance(
     """Go on decoding a batch, up to step `until`."""
 
     def step(tokens: Array, cache: Any) -> tuple[Array, Any]:
-        with tracing_on(mesh) if mesh else nullcontext():
+        with tracing_on(mesh):
             logits, cache = join_parameters(graph, parameters).step(tokens, cache, source)
         return logits[:, : strategy.vocab_size], cache
 

@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from nlm_jax.data.batching.packing import power_of_two
 
 FEWEST_CANDIDATES = 128
+Scores = Float[Array, "rows vocabulary"]
 # A step takes each row's last token and a cache, and returns next-token logits and a new cache. In
 # a cache, every array but a scalar has the rows as its first axis.
-Step = Callable[[Int[Array, " rows"], Any], tuple[Float[Array, "rows vocabulary"], Any]]
+Step = Callable[[Int[Array, " rows"], Any], tuple[Scores, Any]]
 # An adjustment takes the scores, each row's new tokens and their number, and returns new scores.
 Adjust = Callable[[Array, Int[Array, "rows new"], Int[Array, ""]], Array]
 
@@ -36,7 +37,7 @@ class Sampler:
         candidates = top_k and power_of_two(max(FEWEST_CANDIDATES, top_k))
         return Sampler(float(temperature), top_k, top_p and float(top_p), candidates)
 
-    def narrowed(self, logits: Float[Array, "rows vocabulary"]) -> Float[Array, "rows vocabulary"]:
+    def narrowed(self, logits: Scores) -> Scores:
         """Return `logits / temperature` for the fewest of the top k tokens that add up to p."""
         assert self.temperature is not None
         logits = logits / self.temperature
@@ -52,10 +53,7 @@ class Sampler:
         least = best.min(-1, keepdims=True, where=kept, initial=jnp.inf)
         return jnp.where(logits >= least, logits, -jnp.inf)
 
-    def choose(
-        self, logits: Float[Array, "rows vocabulary"], keys: Key[Array, " rows"]
-    ) -> Int[Array, " rows"]:
-        """Return each row's next token."""
+    def choose(self, logits: Scores, keys: Key[Array, " rows"]) -> Int[Array, " rows"]:
         if self.temperature is None:
             return logits.argmax(-1)
         return jax.vmap(jax.random.categorical)(keys, self.narrowed(logits))
@@ -73,7 +71,6 @@ class Sampled(NamedTuple):
 
 
 def begin(first: Int[Array, " rows"], cache: Any, max_new_tokens: int) -> Sampled:
-    """Return the state before the first step."""
     tokens = jnp.zeros((len(first), max_new_tokens), jnp.int32)
     return Sampled(jnp.int32(0), first, cache, tokens, tokens[:, 0], jnp.zeros(len(first), bool))
 

@@ -150,8 +150,6 @@ def _trial(config: TransformerConfig) -> tuple[Array, Array, Array]:
     model = join_parameters(graph, noisy)
     ids = jnp.arange(LENGTH)
     whole, changed = model(jnp.stack([ids, ids.at[PROMPT:].add(LENGTH)]))
-    prompt = jnp.pad(
-        jnp.stack([ids[: PROMPT + 1], jnp.ones(PROMPT + 1, int)]), ((0, 0), (PADDING, 0))
-    )
-    cached, _ = model.step(*model.start(prompt[:1], prompt[1:], room=1))
+    prompt, segments = (jnp.pad(x[: PROMPT + 1], (PADDING, 0)) for x in (ids, jnp.ones_like(ids)))
+    cached, _ = model.step(*model.start(prompt[None], segments[None], room=1))
     return whole, changed, cached[0]

@@ -26,7 +26,9 @@ class Tagger:
 
     def __call__(self, text: str) -> list[dict[str, Any]]:
         """Return each entity's text, label and offsets. These count in the text's NFC form."""
-        text, found, open_label = unicodedata.normalize("NFC", text), list[dict[str, Any]](), None
+        text = unicodedata.normalize("NFC", text)
+        found: list[dict[str, Any]] = []
+        open_label = None
         for start, end, tag in _words(text, self._tokens(text)):
             letter, _, label = tag.partition("-")
             if letter in "IE" and label == open_label:
@@ -37,8 +39,10 @@ class Tagger:
         return [{"text": text[entity["start"] : entity["end"]]} | entity for entity in found]
 
     def _tokens(self, text: str) -> list[Token]:
-        """A long text is read in windows, and a token is tagged where it has the most context."""
-        first, best, start = self.tokenizer.encode(text), dict[int, tuple[int, Token]](), 0
+        """Read a long text in windows, and tag each token where it has the most context."""
+        first = self.tokenizer.encode(text)
+        best: dict[int, tuple[int, Token]] = {}
+        start = 0
         for row in (first, *first.overflowing):
             names = "input_ids", "attention_mask", "token_type_ids"
             arrays = np.array([[row.ids], [row.attention_mask], [row.type_ids]], np.int64)
@@ -54,8 +58,9 @@ class Tagger:
 
 
 def _words(text: str, tokens: list[Token]) -> Iterator[tuple[int, int, str]]:
-    """A word has its first token's tag. Chinese, Japanese, Korean and Thai go token by token."""
-    word, last, numbers = None, None, [*(number for _, number, *_ in tokens), None, None]
+    """Give a word its first token's tag. Chinese, Japanese, Korean and Thai go token by token."""
+    word = last = None
+    numbers = [*(number for _, number, *_ in tokens), None, None]
     for at, (token, number, (start, end), tag) in enumerate(tokens):
         piece = text[start:end]
         if token == "\u2581" and numbers[at + 2] == number and UNSPACED.match(piece):
@@ -68,10 +73,12 @@ def _words(text: str, tokens: list[Token]) -> Iterator[tuple[int, int, str]]:
         if word and number == last and (start < word[1] or _is_inside_word(text, start)):
             word = word[0], max(end, word[1]), word[2]
         else:
-            yield from [word] if word else []
+            if word:
+                yield word
             word = start, end, tag
         last = number
-    yield from [word] if word else []
+    if word:
+        yield word
 
 
 def _is_inside_word(text: str, at: int) -> bool:

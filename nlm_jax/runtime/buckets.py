@@ -15,17 +15,9 @@ import filelock
 from etils import epath
 from etils.epath.backend import fsspec_backend
 
+from nlm_jax import files
 from nlm_jax.errors import NlmError, first_line
-from nlm_jax.files import (
-    KEPT,
-    LOCK,
-    WEIGHTS,
-    atomically,
-    cache_folder,
-    private_cache,
-    remove,
-    write_text,
-)
+from nlm_jax.files import KEPT, LOCK, WEIGHTS
 
 NEVER_READ = ("checkpoints", "tensorboard", KEPT, WEIGHTS)  # from the copy
 RENEWAL = 20  # seconds between the writes of a lock
@@ -59,7 +51,7 @@ def write_anywhere(path: Path, text: str) -> None:
         with _reaching(url) as file:
             file.write_text(text)
     else:
-        write_text(path, text)
+        files.write_text(path, text)
 
 
 class Mirror:
@@ -71,11 +63,11 @@ class Mirror:
     def __init__(self, url: str, host: int = 0) -> None:
         self.url = url
         digest = hashlib.sha256(url.encode()).hexdigest()[:16]
-        self.path = cache_folder() / "buckets" / f"{Path(url).name}-{digest}-{host}"
+        self.path = files.cache_folder() / "buckets" / f"{Path(url).name}-{digest}-{host}"
 
     def fetch(self, skip: tuple[str, ...] = ()) -> None:
         """Download what has changed, unless a run is training in the copy, which is then newer."""
-        private_cache("buckets")
+        files.private_cache("buckets")
         self.path.mkdir(exist_ok=True)
         lock = filelock.FileLock(self.path / LOCK, timeout=0)
         turn = filelock.FileLock(f"{self.path}.lock")  # Readers wait for each other.
@@ -90,7 +82,7 @@ class Mirror:
     def lock(self) -> None:
         """Take the bucket's folder for this copy. A trainer that is killed lets its lease lapse."""
         if not (name := self.path.with_name(f"{self.path.name}.name")).exists():
-            write_text(name, secrets.token_hex(16))
+            files.write_text(name, secrets.token_hex(16))
         self._name = name.read_text(encoding="utf-8")
         self._done = threading.Event()
         with _reaching(self.url) as folder:
@@ -124,8 +116,8 @@ class Mirror:
 
     def publish(self, first: str, last: str) -> None:
         """Upload what has changed, with the files of these names first and last."""
-        files = (file for file in self.path.rglob("[!.]*") if file.is_file())
-        names = [file.relative_to(self.path).as_posix() for file in files]
+        paths = (path for path in self.path.rglob("[!.]*") if path.is_file())
+        names = [path.relative_to(self.path).as_posix() for path in paths]
         with _reaching(self.url) as folder:
             self._check_lock(folder)  # Of two that took it at once, the later one has it.
             for name in sorted(names, key=lambda name: (name != first, name == last)):
@@ -147,12 +139,12 @@ def _download(there: epath.Path, here: Path, skip: tuple[str, ...] = ()) -> None
     names = _names_in(there)
     here.mkdir(exist_ok=True)
     for gone in (path for path in here.glob("[!.]*") if path.name not in names):
-        remove(gone)
+        files.remove(gone)
     for name in names.difference(skip):
         if (there / name).is_dir():
             _download(there / name, here / name)
         elif not _are_alike(here / name, there / name):
-            with atomically(here / name) as draft:
+            with files.atomically(here / name) as draft:
                 _copy(there / name, draft)
                 os.utime(draft, ((there / name).stat().mtime,) * 2)
 

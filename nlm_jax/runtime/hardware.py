@@ -85,19 +85,13 @@ class Devices:
 def present_devices() -> Devices:
     """Describe the devices that JAX sees."""
     device = jax.local_devices()[0]
-    known = (a.teraflops for a in ACCELERATORS.values() if re.search(a.name, device.device_kind))
+    kind = device.device_kind
+    known = (a.teraflops * 1e12 for a in ACCELERATORS.values() if re.search(a.name, kind))
     peak = next(known, None)
     limit = (device.memory_stats() or {}).get("bytes_limit")
     maker = "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
-    return Devices(
-        jax.device_count(),
-        maker,
-        device.device_kind,
-        limit,
-        peak and peak * 1e12,
-        fastest_precision(),
-        _capability(device),
-    )
+    precision = fastest_precision()
+    return Devices(jax.device_count(), maker, kind, limit, peak, precision, _capability(device))
 
 
 def _capability(device: Any) -> tuple[int, ...] | None:

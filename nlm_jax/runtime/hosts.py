@@ -37,9 +37,8 @@ def join() -> None:
 def _stated(count: str) -> dict[str, Any]:
     number = os.environ.get("NLM_HOST", "")
     address = os.environ.get("NLM_COORDINATOR", "")
-    if not (
-        count.isdecimal() and number.isdecimal() and int(number) < int(count) and ":" in address
-    ):
+    is_counted = count.isdecimal() and number.isdecimal() and int(number) < int(count)
+    if not is_counted or ":" not in address:
         raise NlmError(
             f"NLM_HOSTS is {count!r}, NLM_HOST {number!r} and NLM_COORDINATOR {address!r}.\n"
             "Give the number of hosts, this one's from 0, and host 0's ADDRESS:PORT. "
@@ -60,7 +59,6 @@ def is_first() -> bool:
 
 
 def are_several() -> bool:
-    """Say whether the run has more than one host."""
     return jax.process_count() > 1
 
 

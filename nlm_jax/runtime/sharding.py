@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import jax
@@ -59,9 +59,8 @@ def abstract_mesh_for(devices: Devices, data: int | None, fsdp: int, tensor: int
     remedy = " Or plan for others, as in --devices 64xh100."
     shape = mesh_shape(data, fsdp, tensor, devices.count, "the plan is for", remedy)
     maker = devices.platform if devices.platform in ("cpu", "tpu") else "gpu"
-    return AbstractMesh(
-        shape, AXES, AUTO, abstract_device=AbstractDevice(devices.kind, None, maker)
-    )
+    device = AbstractDevice(devices.kind, None, maker)
+    return AbstractMesh(shape, AXES, AUTO, abstract_device=device)
 
 
 def mesh_shape(
@@ -89,7 +88,6 @@ def row_devices(mesh: AnyMesh) -> int:
 
 
 def replicated(mesh: AnyMesh) -> NamedSharding:
-    """Return the sharding that puts a whole copy on every device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
@@ -203,9 +201,9 @@ def split_rows(arrays: tuple[np.ndarray, ...], mesh: Mesh | None) -> Any:
     return put(arrays, by_rows(mesh))
 
 
-def tracing_on(mesh: AnyMesh) -> AbstractContextManager[Any]:
+def tracing_on(mesh: AnyMesh | None) -> AbstractContextManager[Any]:
     """Make a mesh known within a function that is being compiled, as for `rows_stay_split`."""
-    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else nullcontext()
 
 
 def platform(mesh: AnyMesh | None = None) -> str:
@@ -280,12 +278,10 @@ def on_whole_matrices(
     def on_a_device(shard: jax.Array) -> jax.Array:
         *_, rows, columns = shard.shape
         count = shard.size // (rows * columns)
-        x = jnp.pad(
-            shard.reshape(count, rows, columns), ((0, -count % (down * across)), (0, 0), (0, 0))
-        )
-        parts = jax.lax.all_to_all(x, over, 0, 0, tiled=True).reshape(
-            down, across, -1, rows, columns
-        )
+        spare = -count % (down * across)
+        x = jnp.pad(shard.reshape(count, rows, columns), ((0, spare), (0, 0), (0, 0)))
+        parts = jax.lax.all_to_all(x, over, 0, 0, tiled=True)
+        parts = parts.reshape(down, across, -1, rows, columns)
         whole = f(parts.transpose(2, 0, 3, 1, 4).reshape(-1, down * rows, across * columns))
         parts = whole.reshape(-1, down, rows, across, columns).transpose(1, 3, 0, 2, 4)
         x = jax.lax.all_to_all(parts.reshape(x.shape), over, 0, 0, tiled=True)

@@ -28,11 +28,8 @@ def prepare(module: nnx.Module, earlier: Prepared | None = None) -> Prepared:
     Making the views takes a while, so `earlier` is returned if the module has not changed since.
     """
     arrays, structure = jax.tree.flatten(module)
-    if (
-        earlier
-        and structure == earlier.structure
-        and all(map(operator.is_, arrays, earlier.arrays))
-    ):
+    has_same_arrays = earlier and all(map(operator.is_, arrays, earlier.arrays))
+    if earlier and has_same_arrays and structure == earlier.structure:
         return earlier
     graph, parameters = split_parameters(module)
     return Prepared(join_parameters(graph, unstacked(parameters)), arrays, structure)
