@@ -17,7 +17,7 @@ from flax import nnx
 
 from experiments.results import record
 from nlm_jax import layers, ops
-from nlm_jax.kernels.windowed import chunks, neighbourhoods
+from nlm_jax.kernels.blockwise import chunks, neighbourhoods
 
 WIDTH, KERNEL, WINDOW = 512, 3, 16
 LENGTHS, PATH_LENGTHS = (32, 128, 512, 2048, 8192), (32, 64, 128, 256)

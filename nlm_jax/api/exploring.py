@@ -14,7 +14,7 @@ from nlm_jax.layers import Stack
 from nlm_jax.layers.activations import sites_of, stacks_of
 from nlm_jax.layers.hooks import SITES
 from nlm_jax.models import MaskedLanguageModel
-from nlm_jax.models.encoder import EncoderThenDecoder
+from nlm_jax.models.transformer import EncoderThenDecoder
 from nlm_jax.report.explorer import Explorer
 
 MOST_TOKENS = 32  # whose scores can still be read on one screen

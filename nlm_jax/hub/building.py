@@ -21,11 +21,9 @@ from nlm_jax.hub.model_config import FolderConfig, has_alternating_sines
 from nlm_jax.hub.spec import ModelSpec
 from nlm_jax.hub.stored_forms import with_sines_alternating
 from nlm_jax.models import MaskedLanguageModel, SequenceClassifier, TokenClassifier
-from nlm_jax.models.bilm import BiLM
-from nlm_jax.models.classifier import SequenceHead
-from nlm_jax.models.encoder import AnyEncoder, encoder_for
-from nlm_jax.models.masked import NEXT_SENTENCE, WordHead
-from nlm_jax.models.tagger import token_head
+from nlm_jax.models.classifier import NEXT_SENTENCE, SequenceHead, WordHead, token_head
+from nlm_jax.models.transformer import AnyEncoder, encoder_for
+from nlm_jax.models.word_vectors import BiLM
 from nlm_jax.parameters import LowRank, ModuleType, Parameters, join_parameters, split_parameters
 from nlm_jax.runtime.hosts import on_host
 from nlm_jax.runtime.sharding import AnyMesh, put, shardings_of, shardings_of_any

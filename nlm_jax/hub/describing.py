@@ -20,9 +20,8 @@ from nlm_jax.hub.architectures.table import THEIR_ACTIVATIONS
 from nlm_jax.hub.model_config import FolderConfig, spelled_out, stated_as
 from nlm_jax.hub.spec import ModelSpec
 from nlm_jax.models import MaskedLanguageModel, SequenceClassifier, TokenClassifier
-from nlm_jax.models.bilm import BiLM
-from nlm_jax.models.encoder import DecoderBody, EncoderThenDecoder
-from nlm_jax.models.word2vec import Word2Vec
+from nlm_jax.models.transformer import DecoderBody, EncoderThenDecoder
+from nlm_jax.models.word_vectors import BiLM, Word2Vec
 from nlm_jax.parameters import split_parameters
 from nlm_jax.tokenizers import Tokenizer
 

@@ -23,7 +23,7 @@ from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, fill, fill_
 from nlm_jax.kernels.cudnn import MOST_TEXTS
 from nlm_jax.layers.kernel_choice import for_inference
 from nlm_jax.models import SequenceClassifier, TokenClassifier
-from nlm_jax.models.activation_memory import Rows, in_one_block
+from nlm_jax.models.cost import Rows, in_one_block
 from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
 from nlm_jax.runtime.hardware import Devices, present_devices
 from nlm_jax.runtime.sharding import (

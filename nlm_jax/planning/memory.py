@@ -9,7 +9,7 @@ from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.inference.forward import capacity_for
 from nlm_jax.kernels.chunked_loss import chunk_count
-from nlm_jax.models.activation_memory import FLOAT32, Rows, in_one_block, item_size, kept_by_block
+from nlm_jax.models.cost import FLOAT32, Rows, in_one_block, item_size, kept_by_block
 from nlm_jax.parameters import Parameters
 from nlm_jax.runtime.hardware import Devices
 from nlm_jax.runtime.sharding import AnyMesh, bytes_on_a_device, platform, row_devices

@@ -15,8 +15,8 @@ from jax.sharding import Mesh
 from nlm_jax.config.run import TrainConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.layers import Attention, Block, Embeddings, Stack
+from nlm_jax.layers.embeddings import Logits
 from nlm_jax.layers.kernel_choice import stacks_of_any
-from nlm_jax.layers.logits import Logits
 from nlm_jax.parameters import (
     Graph,
     LowRank,

@@ -20,7 +20,7 @@ from nlm_jax.data.layouts.lines import tokenised_lines
 from nlm_jax.data.layouts.word_sets import read_word_set
 from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub import ModelSpec
-from nlm_jax.models.word2vec import Word2Vec
+from nlm_jax.models.word_vectors import Word2Vec
 from nlm_jax.runtime.sharding import AnyMesh, row_devices
 from nlm_jax.tasks.base_model import base_model
 from nlm_jax.tasks.corpora import corpus_summary, read_corpora
