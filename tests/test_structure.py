@@ -47,7 +47,13 @@ def test_only_fit_makes_a_trainer():
     assert users == ["nlm_jax.training.fit"]
 
 
-def test_a_task_is_one_class_on_the_one_base():
-    assert {type(task) for task in all_tasks()} <= set(Task.__subclasses__())
-    for kind in Task.__subclasses__():
-        assert (kind.__bases__, kind.__subclasses__()) == ((Task,), [])
+def test_a_task_is_one_class_with_at_most_one_shared_base():
+    def below(kind):
+        return [each for child in kind.__subclasses__() for each in (child, *below(child))]
+
+    tasks = {type(task) for task in all_tasks()}
+    assert tasks <= set(below(Task))
+    for kind in below(Task):
+        assert len(kind.__bases__) == 1
+        assert kind.__mro__.index(Task) <= 2
+        assert not (kind in tasks and kind.__subclasses__())

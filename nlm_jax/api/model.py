@@ -40,7 +40,7 @@ from nlm_jax.tasks import task_named
 from nlm_jax.tasks.base_model import module_spec
 from nlm_jax.tasks.custom import CustomTask, TextTask
 from nlm_jax.tasks.heads import put_head
-from nlm_jax.tasks.task import Explains, LoadedModel, Prediction, Task, Writer
+from nlm_jax.tasks.task import NO_HEAD, Explains, LoadedModel, Prediction, Task, Writer
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
@@ -110,7 +110,7 @@ def load(
 def _task_of(spec: ModelSpec, config: RunConfig) -> Task:
     if config.code.task:
         return CustomTask(config.code.task).for_model(spec)
-    return task_named(spec.config.task).for_model(spec) if spec.config.task else Task()
+    return task_named(spec.config.task).for_model(spec) if spec.config.task else NO_HEAD
 
 
 def _stays_in_bfloat16(spec: ModelSpec, precision: str) -> bool:
@@ -289,7 +289,10 @@ class Model:
             if not (overwrite and is_ours):
                 remedy = ", or pass overwrite=True to replace all of it" * is_ours
                 raise NlmError(f"{path} exists already.\nGive a new or empty folder{remedy}.")
-        details = self._details()
+        task = spec.details["task"] if self._config.code.task else spec.config.task
+        details = {**spec.details, "task": task} if task else {}
+        if task != "embed":  # An embedder's prompts are read by the format that it was trained in.
+            details.pop("format_version", None)
         labels = spec.config.labels if details else ()
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
         hub.save(spec, self._module, path, details, labels, spec.config.multi_label, dtype=dtype)
@@ -307,16 +310,7 @@ class Model:
             raise NlmError("An adapter names the model that it adapts.\nGive that as base.")
         of_base = self._spec if base is None else hub.open_model(str(base))
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        hub.save_adapter(self._spec, self._module, path, of_base, self._details())
-
-    def _details(self) -> dict[str, Any]:
-        """Return the contents of a saved copy's nlm.json."""
-        spec = self._spec
-        task = spec.details["task"] if self._config.code.task else spec.config.task
-        details = {**spec.details, "task": task} if task else {}
-        if task != "embed":  # An embedder's prompts are read by the format that it was trained in.
-            details.pop("format_version", None)
-        return details
+        hub.save_adapter(self._spec, self._module, path, of_base)
 
     def __copy__(self) -> "Model":
         other = object.__new__(Model)

@@ -22,7 +22,7 @@ from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.inference.embedding import sentence_settings
 from nlm_jax.outputs.predictions import SUFFIXES, Result, write_predictions
 from nlm_jax.outputs.replacing import output_file
-from nlm_jax.tasks.task import Prediction, Task, Writer
+from nlm_jax.tasks.task import NO_HEAD, Prediction, Task, Writer
 
 Show = Callable[[Sequence[Texts], Sequence[Prediction]], None]
 
@@ -50,7 +50,7 @@ def warn_of_file_names(texts: Sequence[str]) -> None:
 
 def typed(texts: Sequence[str], pairs: Sequence[str] = (), task: Task | None = None) -> Request:
     warn_of_file_names(texts)
-    examples, names = (task or Task()).typed(texts, pairs)
+    examples, names = (task or NO_HEAD).typed(texts, pairs)
     table = Table("", ("text", *names), [])
     part = [Input(row, table, Row(line, row)) for line, row in enumerate(examples, start=1)]
     return Request([part], len(part))

@@ -20,7 +20,7 @@ from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import FORMAT_VERSION, atomically, read_json, write_json, write_text
 from nlm_jax.hub import adapters
-from nlm_jax.hub.architectures.heads import ENCODER_HEADS, HEADS
+from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.building import is_random_key, stored_prefix
 from nlm_jax.hub.generation import GENERATION
 from nlm_jax.hub.model_config import DETAILS, POOLING_LAYER, FolderConfig, has_alternating_sines
@@ -174,7 +174,7 @@ def save_adapter(spec: ModelSpec, module: nnx.Module, path: Path, base: ModelSpe
     Every other weight must be that of `base`, the opened model that was adapted.
     """
     details = {"format_version": FORMAT_VERSION, **spec.details}
-    if spec.config.task in ENCODER_HEADS:  # A new head, or another library's, has no details.
+    if spec.config.task:  # A new head, or another library's model, has no details.
         details["task"] = spec.config.task
     task = details.get("task", "")
     labels = spec.config.labels if task == spec.config.task else ()

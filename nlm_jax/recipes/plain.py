@@ -13,7 +13,7 @@ from nlm_jax.errors import listing
 from nlm_jax.parameters import count_parameters
 from nlm_jax.planning.resolved import ResolvedRun
 from nlm_jax.runtime import hardware
-from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, Task, TrainingData
+from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, PlainTask, TrainingData
 from nlm_jax.training.fit import fit
 from nlm_jax.training.interface import Tracker
 from nlm_jax.training.run import Run
@@ -26,13 +26,14 @@ class Trained(NamedTuple):
     results: Callable[[LoadedModel], EvalResults]
 
 
-def prepare(task: Task, config: RunConfig, resume: ResumeState) -> TrainingData:
+def prepare(task: PlainTask, config: RunConfig, resume: ResumeState) -> TrainingData:
     return task.prepare(config, resume)
 
 
 def train(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> Trained:
     module = fitted(plan, plan.module(), run, trackers)
-    return Trained(module, lambda saved: plan.task.results(saved, plan.data, run.progress.examples))
+    task = cast(PlainTask, plan.task)
+    return Trained(module, lambda saved: task.results(saved, plan.data, run.progress.examples))
 
 
 def fitted(

@@ -124,11 +124,10 @@ class TrainingData:
         )
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(Protocol):
     """How a task reads, trains, predicts and prints. An instance holds what its data has taught it.
 
-    This base is the task of an encoder with no head, which gives only vectors.
+    A task names this protocol as its base for the defaults, or one base that it shares with others.
     """
 
     name: ClassVar[str] = ""
@@ -150,25 +149,16 @@ class Task:
 
     def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Any:
         """Read a file to train or score on, as a `Reading`. The `usual` columns are tried first."""
-        raise NotImplementedError
 
     def summary(self, reading: Any) -> Summary:
         """Summarise what `read` gave, for `nlm data`."""
-        raise NotImplementedError
 
     def check_settings(self, config: RunConfig) -> None:
         """Refuse what cannot work for this task, whatever the data."""
-
-    def prepare(self, config: RunConfig, resume: ResumeState) -> TrainingData:
-        """Read, divide and encode a run's data, and open its base model.
-
-        A task for a head on an encoder leaves this to the adaptive recipe.
-        """
-        raise NotImplementedError
+        return
 
     def defaults(self, data: Any, config: RunConfig) -> Defaults:
         """Choose the batch, the learning rate and the length of a run on this data."""
-        raise NotImplementedError
 
     def for_run(self, config: RunConfig) -> "Task":
         """Return the task with those resolved settings that its loss depends on."""
@@ -188,7 +178,6 @@ class Task:
         self, module: Any, batch: Batch, key: PRNGKeyArray | None
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """Return the weighted sum of a batch's losses and the sum of the weights, for `fit`."""
-        raise NotImplementedError
 
     def logit_share(self, config: TrainConfig) -> float:
         """Return the share of the tokens that get logits over the vocabulary."""
@@ -196,16 +185,11 @@ class Task:
 
     def evaluate(self, model: LoadedModel, rows: Any) -> Metrics:
         """Score a model on encoded rows, such as the held-out ones."""
-        raise NotImplementedError
 
     @property
     def lower_is_better(self) -> tuple[str, ...]:
         """The task's own metrics that are to be minimised, besides the usual ones."""
         return ()
-
-    def results(self, model: LoadedModel, data: Any, examples: int) -> EvalResults:
-        """Score the saved model, which was trained on so many examples, beside a baseline."""
-        raise NotImplementedError
 
     def save(
         self, spec: ModelSpec, module: nnx.Module, path: Path, details: Mapping, dtype: str
@@ -249,6 +233,7 @@ class Task:
 
     def warm_up(self, model: LoadedModel) -> None:
         """Compile every shape that `predict` can need."""
+        return
 
     def format_label(self, row: dict[str, Any]) -> str | None:
         """Show the label of one of the summary's rows in a terminal."""
@@ -259,6 +244,23 @@ class Task:
     ) -> Iterable[str]:
         """Show each prediction in a terminal."""
         return (f"{p}  {excerpts(texts)}" for texts, p in zip(examples, predictions, strict=True))
+
+
+class NoHead(Task):
+    """The task of an encoder with no head, which gives only vectors."""
+
+
+NO_HEAD: Task = NoHead()  # type: ignore[abstract]
+
+
+class PlainTask(Protocol):
+    """What the plain recipe asks of a task. For a head, the adaptive recipe does these itself."""
+
+    def prepare(self, config: RunConfig, resume: ResumeState) -> TrainingData:
+        """Read, divide and encode a run's data, and open its base model."""
+
+    def results(self, model: LoadedModel, data: Any, examples: int) -> EvalResults:
+        """Score the saved model, which was trained on so many examples, beside a baseline."""
 
 
 @runtime_checkable
