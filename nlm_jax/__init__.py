@@ -3,6 +3,7 @@
 Its names are imported on first use, so importing the package does not import JAX.
 """
 
+# ruff: noqa: F401
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -30,67 +31,30 @@ if TYPE_CHECKING:
     from nlm_jax.training.run import Run
     from nlm_jax.training.run_folder import RunFolder
 
-__all__ = [
-    "Batch",
-    "Batches",
-    "Evaluate",
-    "Loss",
-    "Model",
-    "NlmError",
-    "Optimizer",
-    "Run",
-    "RunFolder",
-    "SparseLoss",
-    "TextTask",
-    "Tracker",
-    "Work",
-    "__version__",
-    "batches",
-    "capture",
-    "edit",
-    "figure",
-    "fit",
-    "heap",
-    "layers",
-    "load",
-    "models",
-    "ops",
-    "sklearn",
-    "tokenizers",
-    "train",
-]
-
-_HOMES = {
-    "Model": "api.model",
-    "load": "api.model",
-    "train": "api.train",
-    "batches": "api.train",
-    "Run": "training.run",
-    "RunFolder": "training.run_folder",
-    "Batch": "training.interface",
-    "Batches": "training.interface",
-    "Evaluate": "training.interface",
-    "Loss": "training.interface",
-    "Optimizer": "training.interface",
-    "SparseLoss": "training.interface",
-    "Tracker": "training.interface",
-    "Work": "training.interface",
-    "fit": "training.fit",
-    "figure": "figures.gallery",
-    "capture": "layers.activations",
-    "edit": "layers.activations",
-    "NlmError": "errors",
-    "TextTask": "tasks.custom",
+_PACKAGES = ["heap", "layers", "models", "ops", "sklearn", "tokenizers"]
+_NAMES = {
+    "api.model": "Model load",
+    "api.train": "batches train",
+    "errors": "NlmError",
+    "figures.gallery": "figure",
+    "layers.activations": "capture edit",
+    "tasks.custom": "TextTask",
+    "training.fit": "fit",
+    "training.interface": "Batch Batches Evaluate Loss Optimizer SparseLoss Tracker Work",
+    "training.run": "Run",
+    "training.run_folder": "RunFolder",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted([*_HOMES, *_PACKAGES])
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "__version__"]

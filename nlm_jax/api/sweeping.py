@@ -17,7 +17,7 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.errors import Diverged, NlmError
 from nlm_jax.files import to_json, user_path
-from nlm_jax.planning.preparation import check_settings
+from nlm_jax.planning.defaults import check_settings
 from nlm_jax.runtime import hosts
 from nlm_jax.runtime.buckets import write_anywhere
 from nlm_jax.training.run_folder import RunFolder

@@ -26,9 +26,8 @@ from nlm_jax.hub.saving import write_adapter
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import join_parameters, split_parameters
 from nlm_jax.planning import plan as planning
-from nlm_jax.planning.defaults import resolve_config
+from nlm_jax.planning.defaults import applicable_settings, check_settings, resolve_config
 from nlm_jax.planning.device_settings import fitted, matrix_dtype
-from nlm_jax.planning.preparation import applicable_settings, check_settings
 from nlm_jax.planning.resolved import ResolvedRun
 from nlm_jax.recipes import adaptive, plain
 from nlm_jax.runtime import hardware, hosts

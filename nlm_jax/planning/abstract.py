@@ -1,6 +1,5 @@
 """A training step of arrays that have only shapes and shardings, and a batch to trace it with."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ from flax.nnx.filterlib import Filter
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nlm_jax.config.run import RunConfig, TrainConfig
+from nlm_jax.config.settings import apply
 from nlm_jax.layers.kernel_choice import stacks_of_any
 from nlm_jax.models import MaskedLanguageModel, next_token_loss
 from nlm_jax.parameters import dotted
@@ -49,16 +49,9 @@ def abstract_step(
     train = config.train
     parts = Partition.of(module, config=train, **trainable_filters(train, frozenset()))
     # A step passes a batch's layout on to the layers only along with a change of its own.
-    changes = (("attention_kernel", train.attention_kernel),) if stacks_of_any(module) else ()
-    trainer = TrainerConfig(
-        steps=1,
-        optim=dataclasses.replace(config.optim, beta2=config.optim.beta2 or 0.999),
-        custom_optimizer=config.code.optimizer,
-        precision=train.precision or "float32",
-        deterministic=train.deterministic,
-        accumulate=accumulate,
-        layer_changes=changes,
-    )
+    changes = {"attention_kernel": train.attention_kernel} if stacks_of_any(module) else {}
+    known = {"train.steps": 1, "train.accumulate": accumulate, "optim.beta2": 0.999}
+    trainer = TrainerConfig.of(apply(config, known), changes)
     return TrainStep(parts, loss, trainer, mesh, devices)
 
 

@@ -1,4 +1,4 @@
-"""Values for the settings that were left automatic, from the model, the data and the machine."""
+"""A run's settings: the refusal of those that cannot work, and values for the automatic ones."""
 
 import math
 from typing import Any
@@ -6,22 +6,76 @@ from typing import Any
 from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, PATIENCE, RunConfig
-from nlm_jax.config.settings import OPTIMIZER, apply, automatic_settings, flatten
+from nlm_jax.config.settings import (
+    OPTIMIZER,
+    apply,
+    as_settings,
+    automatic_settings,
+    flatten,
+    stated_settings,
+)
 from nlm_jax.config.stored import Stored
 from nlm_jax.errors import NlmError, listing, suggestion
 from nlm_jax.hub import ModelSpec
 from nlm_jax.planning.device_settings import kernel_for
 from nlm_jax.runtime.hardware import Devices
 from nlm_jax.runtime.sharding import AnyMesh, row_devices
+from nlm_jax.tasks import all_tasks, task_of
+from nlm_jax.tasks.base_model import chosen_model
 from nlm_jax.tasks.task import Defaults, Task, TrainingData
 from nlm_jax.training.config import usual_log_interval
-from nlm_jax.training.optimizers import usual_settings
+from nlm_jax.training.optimizers import check_optimizer, unused_settings, usual_settings
+from nlm_jax.training.partition import check_lora
 
 BATCH = ("train.batch_size", "train.batch_tokens")
 PARTIAL_LR = 1e-3  # A head alone, or LoRA, has few parameters, and all of them are new.
 ON_AN_ACCELERATOR = 8192  # tokens in a step, which keep its matmul units busy
 PLENTY = 1000  # steps
 LONGEST_EVAL_INTERVAL = 5000  # An epoch of a large corpus can take days.
+
+
+def applicable_settings(config: RunConfig) -> dict[str, Any]:
+    """Return the settings that had a bearing on a run."""
+    task = task_of(config)
+    idle = ["embed.", "decode.", *_for_other_tasks(task)]
+    idle += unused_settings(config.optim, config.code.optimizer)
+    if not config.train.keep_best:
+        idle.append("train.patience")
+    if config.data.eval is not None:
+        idle.append("data.eval_share")
+    elif not config.data.eval_share:
+        idle += ["train.eval_every", "train.keep_best"]
+    return {
+        key: value
+        for key, value in as_settings(config).items()
+        if value not in (None, ())
+        and (key.startswith(task.inference_settings) or not key.startswith(tuple(idle)))
+    }
+
+
+def check_settings(config: RunConfig) -> None:
+    """Refuse what cannot work, whatever the data."""
+    task = task_of(config)
+    for key in sorted(stated_settings(config) & _for_other_tasks(task)):
+        takers = (other.name for other in all_tasks() if key in other.settings)
+        raise NlmError(f"{key} is for {listing(takers, 20)}, not {task.name}.\nLeave it out.")
+    task.check_settings(config)
+    check_optimizer(config.optim, config.code.optimizer)
+    if config.train.batch_size and config.train.batch_tokens:
+        raise NlmError(
+            "Both train.batch_size and train.batch_tokens are set.\nSet one of them to auto."
+        )
+    if config.train.freeze and config.train.lora_rank:
+        raise NlmError("train.freeze trains the head alone, and LoRA more.\nSet only one of them.")
+    check_lora(config.train)
+    if config.data.train is None:
+        raise NlmError("There is nothing to train on.\nName a file with --data.")
+    if config.code.module is None:
+        chosen_model(task, config)
+
+
+def _for_other_tasks(task: Task) -> set[str]:
+    return {key for other in all_tasks() for key in other.settings} - set(task.settings)
 
 
 def resolve_config(

@@ -119,7 +119,7 @@ def extended(config: RunConfig, stored: dict[str, Any], run: RunFolder) -> RunCo
             f"--from {run.name}@{steps[-1]} --set train.patience=0 and a new --out."
         )
     config = _with_warmup_of(earlier, config)
-    rates = {s.learning_rate(steps[-1] - 1) for s in (earlier, _schedule(config))}
+    rates = {s.learning_rate(steps[-1] - 1) for s in (earlier, TrainerConfig.of(config))}
     if len(rates) > 1:
         raise NlmError(
             f"{refusal} its {config.optim.schedule} schedule has already lowered the learning rate."
@@ -143,9 +143,9 @@ def branched(config: RunConfig, asked: RunConfig, parent: Parent) -> RunConfig:
         return config
     if config.optim.schedule == "wsd" and not asked.optim.cooldown_steps:
         is_falling = earlier.optim.schedule == "wsd" and earlier.steps == steps
-        if not is_falling and _schedule(config).learning_rate(step) < (config.optim.lr or 0):
+        if not is_falling and TrainerConfig.of(config).learning_rate(step) < (config.optim.lr or 0):
             config = apply(config, {"optim.cooldown_steps": steps - step})
-    if (now := _schedule(config).learning_rate(step)) != was and step < earlier.steps:
+    if (now := TrainerConfig.of(config).learning_rate(step)) != was and step < earlier.steps:
         console.say(f"At step {step:,} the learning rate changes from {was:.3g} to {now:.3g}.")
     return config
 
@@ -156,10 +156,6 @@ def _with_warmup_of(earlier: TrainerConfig, config: RunConfig) -> RunConfig:
     if config.code.optimizer or not is_same:
         return config
     return apply(config, {"optim.warmup_steps": earlier.warmup_steps})
-
-
-def _schedule(config: RunConfig) -> TrainerConfig:
-    return TrainerConfig(steps=config.train.steps or 0, optim=config.optim)
 
 
 def _stored_schedule(stored: dict[str, Any]) -> TrainerConfig:

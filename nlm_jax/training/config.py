@@ -1,8 +1,8 @@
-"""The numbers that govern a run, once every automatic setting has its value."""
+"""The settings of the trainer, once each automatic one has its value."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import optax
@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike
 
 from nlm_jax.config.architecture import Precision
 from nlm_jax.config.run import OptimConfig, RunConfig
-from nlm_jax.config.settings import KEYS
+from nlm_jax.config.settings import KEYS, given
 from nlm_jax.runtime.sharding import Shardings
 from nlm_jax.training import optimizers
 from nlm_jax.training.interface import Optimizer
@@ -49,25 +49,11 @@ class TrainerConfig:
 
     @classmethod
     def of(cls, config: RunConfig, layer_changes: Mapping[str, Any] | None = None) -> Self:
-        train = config.train
-        assert train.steps and train.accumulate and train.eval_every and train.log_every
-        return cls(
-            steps=train.steps,
-            optim=config.optim,
-            custom_optimizer=config.code.optimizer,
-            seed=train.seed,
-            precision=train.precision or "float32",
-            deterministic=train.deterministic,
-            accumulate=train.accumulate,
-            patience=train.patience or 0,
-            eval_every=train.eval_every,
-            log_every=train.log_every,
-            checkpoint_every=train.checkpoint_every,
-            keep_every=train.keep_every,
-            keep_best=bool(train.keep_best),
-            profile=train.profile,
-            layer_changes=tuple((layer_changes or {}).items()),
-        )
+        """Take each field from the `train` setting of its name, unless that is left open."""
+        stated = given({each.name: getattr(config.train, each.name, None) for each in fields(cls)})
+        changes = tuple((layer_changes or {}).items())
+        optimizer = config.code.optimizer
+        return cls(**stated, optim=config.optim, custom_optimizer=optimizer, layer_changes=changes)
 
     @property
     def schedule_steps(self) -> int:

@@ -1,10 +1,13 @@
 """The one lifecycle of a run: claim its folder, check it, begin, log, and finish."""
 
 import json
+import os
 import platform
 import subprocess
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -19,7 +22,6 @@ from nlm_jax.errors import NlmError
 from nlm_jax.files import user_path, write_json
 from nlm_jax.runtime import hardware, hosts
 from nlm_jax.training.changes import Parent, check_resume, inherited
-from nlm_jax.training.event_files import tensorboard
 from nlm_jax.training.interface import Tracker
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.version import __version__
@@ -218,3 +220,36 @@ def _commit() -> str | None:
         ).strip()
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+@contextmanager
+def tensorboard(folder: Path, first_step: int) -> Iterator[Tracker]:
+    """Open an event file, which hides what an earlier attempt wrote from `first_step` on."""
+    with _without_pytorch():
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event
+
+    def write(line: dict[str, float]) -> None:
+        values = [{"tag": name, "simple_value": v} for name, v in line.items() if name != "step"]
+        add(int(line["step"]), summary={"value": values})
+
+    def add(step: int, **what: object) -> None:
+        writer.write_event(Event(wall_time=time.time(), step=step, **what))
+        writer.flush()
+
+    folder.mkdir(exist_ok=True)
+    # SummaryWriter writes in a thread, where a full disk would hang the run.
+    with closing(EventsWriter(str(folder / "events"), f".{os.getpid()}")) as writer:
+        add(first_step, session_log={"status": "START"})
+        yield write
+
+
+@contextmanager
+def _without_pytorch() -> Iterator[None]:
+    """Keep tensorboardX from importing PyTorch, which takes seconds and 200 MB."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
