@@ -113,13 +113,3 @@ def framed(inner: Box, colour: str, width: float = 0, pad: float = 8, fill: floa
         inner.place(page, x + (width - inner.width) / 2, y + pad / 2)
 
     return Box(width, height, paint)
-
-
-def from_frame(first: int, box: Box, last: float = float("inf")) -> Box:
-    """Show a box from frame `first` to `last`. It keeps its room in the rest, so nothing moves."""
-
-    def paint(page: Page, x: float, y: float) -> None:
-        if first <= page.frame <= last:
-            box.place(page, x, y)
-
-    return Box(box.width, box.height, paint)

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogFormatterMathtext, NullLocator
+from matplotlib.ticker import LogFormatterMathtext
 
 from nlm_jax.figures.boxes import Box, Page
 from nlm_jax.figures.roles import PLAIN
@@ -33,36 +33,28 @@ def chart(plot: Callable[[Axes], object], width: float = 720, height: float = 33
     return Box(used.width, used.height, paint)
 
 
-def lines(axes: Axes, curves: Curves, x: str, y: str) -> None:
+def lines(
+    axes: Axes, curves: Curves, x: str, y: str, log_x: Sequence[float] = (), log_y: bool = False
+) -> None:
+    """Plot named curves. The x axis is logarithmic if `log_x` gives its ticks."""
     for number, (name, (xs, ys)) in enumerate(curves.items()):
         colour, style = SERIES[number % len(SERIES)]
         every = len(xs) // 8 if len(xs) > 16 else 1
-        axes.plot(
-            xs, ys, style, color=colour, label=_wrapped(name), markevery=(number % every, every)
-        )
+        wrapped = "\n".join(map(legible, textwrap.wrap(name, 18)))
+        axes.plot(xs, ys, style, color=colour, label=wrapped, markevery=(number % every, every))
     axes.set(xlabel=x, ylabel=y)
     axes.grid(axis="y", color="#EBEBEB")
-
-
-def _wrapped(name: str) -> str:
-    return "\n".join(map(legible, textwrap.wrap(name, 18)))
-
-
-def logarithmic_x(axes: Axes, ticks: Sequence[float]) -> None:
-    axes.set_xscale("log")
-    axes.set_xticks(ticks)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    axes.xaxis.set_minor_locator(NullLocator())
-
-
-def logarithmic_y(axes: Axes) -> None:
-    """Make the y axis logarithmic, with ticks at powers of ten."""
-    axes.set_yscale("log")
-    axes.yaxis.set_major_formatter(LogFormatterMathtext())
-    axes.yaxis.set_minor_locator(NullLocator())
-    axes.locator_params(axis="y", numticks=6)
-    for tick in axes.get_yticklabels():
-        tick.set_parse_math(True)
+    if log_x:
+        axes.set_xscale("log")
+        axes.set_xticks(log_x)
+        axes.xaxis.set_major_formatter("{x:,g}")
+    if log_y:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(LogFormatterMathtext())
+        axes.locator_params(axis="y", numticks=6)
+        for tick in axes.get_yticklabels():
+            tick.set_parse_math(True)
+    axes.minorticks_off()
 
 
 def legend(axes: Axes) -> None:

@@ -12,40 +12,41 @@ from nlm_jax import console
 from nlm_jax.arguments import checked_texts
 from nlm_jax.config.settings import given
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing, suggestion
-from nlm_jax.figures.drawing import Drawing, styled
+from nlm_jax.figures.drawing import STYLES, Drawing, Sheet, styled
 from nlm_jax.figures.lectures import (
     attention,
-    bert_diagrams,
-    decoding,
+    bert,
     measured,
     positions,
-    pretrained,
     published,
     recurrent_diagrams,
+    running_example,
     self_attention,
     tokenization,
     transformer_diagrams,
-    translation,
     worked,
 )
-from nlm_jax.figures.pages import STYLES, Sheet
 from nlm_jax.files import write_text
 from nlm_jax.report.pages import render
 
-TOPICS: dict[str, tuple[Callable[..., Sheet], ...]] = {
-    "Worked examples": worked.FIGURES,
-    "Tokenization": tokenization.FIGURES,
-    "Before the Transformer": recurrent_diagrams.FIGURES,
-    "Attention": attention.FIGURES + self_attention.FIGURES,
-    "Positions": positions.FIGURES,
-    "The Transformer": transformer_diagrams.FIGURES,
-    "The running example": translation.FIGURES + decoding.FIGURES,
-    "BERT": bert_diagrams.FIGURES + pretrained.FIGURES,
-    "Published tables": published.FIGURES,
-    "Measured comparisons": measured.FIGURES,
+TOPICS = {
+    "Worked examples": [worked],
+    "Tokenization": [tokenization],
+    "Before the Transformer": [recurrent_diagrams],
+    "Attention": [attention, self_attention],
+    "Positions": [positions],
+    "The Transformer": [transformer_diagrams],
+    "The running example": [running_example],
+    "BERT": [bert],
+    "Published tables": [published],
+    "Measured comparisons": [measured],
 }
 FIGURES: dict[str, Callable[..., Sheet]] = {
-    draw.__name__.replace("_", "-"): draw for topic in TOPICS.values() for draw in topic
+    name.replace("_", "-"): draw
+    for modules in TOPICS.values()
+    for module in modules
+    for name, draw in vars(module).items()
+    if inspect.isfunction(draw) and draw.__annotations__.get("return") is Sheet
 }
 LONGEST_TEXT = 400
 MOST_TEXTS = 24
@@ -94,9 +95,9 @@ def inputs_of(name: str) -> dict[str, Any]:
 def catalogue() -> list[dict[str, Any]]:
     return [
         {"name": name, "topic": topic, "about": draw.__doc__, "inputs": list(inputs_of(name))}
-        for topic, figures in TOPICS.items()
+        for topic, modules in TOPICS.items()
         for name, draw in FIGURES.items()
-        if draw in figures
+        if inspect.getmodule(draw) in modules
     ]
 
 

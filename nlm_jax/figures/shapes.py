@@ -34,7 +34,7 @@ def matrix(
     Numbers with no `span` all get one pale shade.
     """
     values = np.atleast_2d(np.asarray(values, float))
-    numbers = {} if digits is None else {at: _entry(v, digits) for at, v in np.ndenumerate(values)}
+    numbers = {} if digits is None else {at: shown(v, digits) for at, v in np.ndenumerate(values)}
     depths = np.full(values.shape, 0.2) if numbers and not span else _depths(values, span)
     across, down = max([cell[0], *(width_of(n) + 10 for n in numbers.values())]), cell[1]
     longest = max(map(width_of, columns), default=0)
@@ -70,10 +70,6 @@ def matrix(
     heading = label(title) if isinstance(title, str) else title
     indent = left if heading.width <= width else 0
     return column(row(Box(indent), heading, gap=0), body, gap=5)
-
-
-def _entry(value: float, digits: int) -> str:
-    return "\N{MINUS SIGN}∞" if value == -np.inf else shown(value, digits)
 
 
 def _depths(values: np.ndarray, span: tuple[float, float] | None) -> np.ndarray:
@@ -117,11 +113,10 @@ def chip(token: str, colour: str = TOKEN, width: float = 0) -> Box:
 
 def chips(tokens: Sequence[str], width: float = 700, new: str | None = None) -> Box:
     """Draw tokens in lines, with the `new` one standing out."""
-    looks = ((OUTPUT, 0.4) if token == new else (TOKEN, 0.2) for token in tokens)
-    boxes = (
-        framed(label(token), colour, pad=3, fill=fill)
-        for token, (colour, fill) in zip(tokens, looks, strict=True)
-    )
+    boxes = []
+    for token in tokens:
+        colour, fill = (OUTPUT, 0.4) if token == new else (TOKEN, 0.2)
+        boxes.append(framed(label(token), colour, pad=3, fill=fill))
     return flow(boxes, width, gap=2)
 
 
@@ -139,16 +134,6 @@ def bar(share: float, colour: str = ATTENTION, length: float = 120, height: floa
         page.add_artist(Rectangle((x, y), share * length, height, fc=colour, lw=0))
 
     return Box(length, height, paint)
-
-
-def bars(
-    names: Sequence[str], shares: Any, colour: str = ATTENTION, length: float = 120, digits: int = 2
-) -> Box:
-    lines = [
-        [label(name), bar(share, colour, length), label(shown(share, digits))]
-        for name, share in zip(names, np.asarray(shares), strict=True)
-    ]
-    return grid(lines, (8, 3), across=END)
 
 
 def table(

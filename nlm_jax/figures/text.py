@@ -73,4 +73,5 @@ def titled(title: str | Box, box: Box, align: float = CENTRE) -> Box:
 
 
 def shown(number: float, digits: int = 2) -> str:
-    return f"{round(float(number), digits) + 0.0:.{digits}f}".replace("-", "\N{MINUS SIGN}")
+    written = f"{round(float(number), digits) + 0.0:.{digits}f}"
+    return written.replace("-inf", "-∞").replace("-", "\N{MINUS SIGN}")

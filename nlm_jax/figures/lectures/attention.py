@@ -5,11 +5,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from nlm_jax import ops
-from nlm_jax.figures.boxes import END, START, Box, column, from_frame, grid, overlay, row
-from nlm_jax.figures.charts import chart, lines, logarithmic_x
+from nlm_jax.figures.boxes import END, START, Box, column, grid, overlay, row
+from nlm_jax.figures.charts import chart, lines
+from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.heads import BY_HAND, by_hand
 from nlm_jax.figures.lectures.subjects import QUESTION, UNTRAINED, drawn, embedded, words_of
-from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, VALUE
 from nlm_jax.figures.shapes import LINE, Line, arrow, matrix, table, vector
 from nlm_jax.figures.text import aside, formula, label, named, shown
@@ -30,9 +30,8 @@ def attention_step(text: str = QUESTION) -> Sheet:
     context = ops.linear(weights, states)
     down = float(np.clip(250 / len(words), LINE, 40))
     s = matrix(query, QUERY, named("decoder state", "s", QUERY), digits=1, cell=(54, down))
-    h = matrix(
-        states, VALUE, named("encoder states", "h_i", VALUE), words, digits=1, cell=(54, down)
-    )
+    encoder = named("encoder states", "h_i", VALUE)
+    h = matrix(states, VALUE, encoder, words, digits=1, cell=(54, down))
     e = vector(scores[0], ATTENTION, formula(r"s \cdot h_i"), cell=(70, down))
     alpha = vector(weights[0], ATTENTION, formula(r"\alpha_i"), span=(0, 1), cell=(70, down))
     c = matrix(context, OUTPUT, formula(r"c = \Sigma_i\, \alpha_i\, h_i", OUTPUT), cell=(54, down))
@@ -107,18 +106,14 @@ def score_scaling() -> Sheet:
 
     def plot(axes: Axes) -> None:
         curves = {name: (widths, own) for name, own in largest.items()}
-        lines(axes, curves, "width d of a head", "largest of 16 weights")
-        logarithmic_x(axes, widths)
+        lines(axes, curves, "width d of a head", "largest of 16 weights", log_x=widths)
         axes.set_ylim(0, 1.03)
 
-    formulas = (
-        formula(r"q \cdot k", BLUE, 26),
-        Box(0, 190),
-        formula(r"q \cdot k\ /\ \sqrt{d}", ORANGE, 26),
-    )
+    plain = formula(r"q \cdot k", BLUE, 26)
+    scaled = formula(r"q \cdot k\ /\ \sqrt{d}", ORANGE, 26)
     return Sheet(
         "Unscaled, a wide head puts nearly all weight on one key",
-        row(chart(plot, 660), column(*formulas, align=START), gap=4, align=START),
+        row(chart(plot, 660), column(plain, Box(0, 190), scaled, align=START), gap=4, align=START),
         {"widths": widths, "largest_weight": largest},
         "Each point is the mean over 500 queries. Queries and keys are standard normal, so q · k "
         "has the standard deviation √d. A softmax that is nearly one-hot passes almost no "
@@ -141,13 +136,10 @@ def masks(text: str = SPANISH, window: int = 2) -> Sheet:
         matrix(mask, ATTENTION, label(name, bold=True), names, names, digits=None, span=(0, 1.2))
         for name, (mask, names) in found.items()
     )
+    key = aside("A row sees the columns that are blue.")
     return Sheet(
         "A mask says which tokens each token may see",
-        column(
-            row(*panels, gap=30, align=START),
-            aside("A row sees the columns that are blue."),
-            gap=20,
-        ),
+        column(row(*panels, gap=30, align=START), key, gap=20),
         {name.split()[0]: mask for name, (mask, _) in found.items()},
         "The tokens that a row cannot see get a weight of zero. A decoder is causal, so that it "
         "cannot read the word that it is to predict.",
@@ -156,7 +148,7 @@ def masks(text: str = SPANISH, window: int = 2) -> Sheet:
 
 def masked_scores(text: str = SPANISH) -> Sheet:
     """The causal mask, applied to the scores."""
-    found = by_hand(text, None, 1)
+    found = by_hand(text)
     words = found.tokens
     scores = found.scores[0]
     mask = ops.causal_mask(len(found.tokens))
@@ -168,14 +160,10 @@ def masked_scores(text: str = SPANISH) -> Sheet:
     )
     mixed = matrix(weights, ATTENTION, "weights", (), words, span=(0, 1), cell=cell)
     softmax = column(arrow("softmax"), Box(0, len(words) * cell[1] / 2 - 46))
+    masked = overlay(from_frame(1, before, 1), from_frame(2, after))
     return Sheet(
         "After the softmax, no token looks at a later one",
-        row(
-            overlay(from_frame(1, before, 1), from_frame(2, after)),
-            from_frame(3, softmax),
-            from_frame(3, mixed),
-            align=END,
-        ),
+        row(masked, from_frame(3, softmax), from_frame(3, mixed), align=END),
         {"scores": scores, "weights": weights},
         "A row is a query, and a column is a key. exp(−∞) is 0, so each row still sums to 1. "
         f"{BY_HAND}",
@@ -184,6 +172,3 @@ def masked_scores(text: str = SPANISH) -> Sheet:
             "The mask sets the scores of later tokens to −∞",
         ],
     )
-
-
-FIGURES = attention_step, score_functions, score_scaling, masks, masked_scores

@@ -12,34 +12,15 @@ from jaxtyping import Float
 from nlm_jax.api.model import Model
 from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding import beams
-from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.errors import NlmError
 from nlm_jax.figures.lectures.small_translator import translator
-from nlm_jax.figures.lectures.subjects import traced
-
-
-class Reading(NamedTuple):
-    """A reading is a text with its targets, as in training."""
-
-    model: Model
-    about: str
-    source: list[int]  # which a language model has none of
-    read: list[int]
-    target: list[int]
+from nlm_jax.figures.lectures.subjects import MOST_TOKENS, traced
 
 
 class Beam(NamedTuple):
     ids: tuple[int, ...]
     log_p: float
     is_kept: bool
-
-
-def reading(model: Any, text: str, pair: str | None = None) -> Reading:
-    loaded, about = translator(model, or_decoder=True)
-    if (trace := traced(loaded, text, pair)).read:
-        return Reading(loaded, about, trace.ids, trace.read, trace.target)
-    if len(trace.ids) < 2:
-        raise NlmError(f"{excerpt(text)} is one token, so nothing follows.\nGive a longer text.")
-    return Reading(loaded, about, [], trace.ids[:-1], trace.ids[1:])
 
 
 class Greedy(NamedTuple):
@@ -59,6 +40,8 @@ class Greedy(NamedTuple):
 
 def greedy(model: Any, text: str, steps: int) -> Greedy:
     """Decode greedily for so many steps, or up to an end token."""
+    if steps > MOST_TOKENS:
+        raise NlmError(f"{steps} steps are too many.\nThe figure has room for {MOST_TOKENS}.")
     loaded, about = translator(model, or_decoder=True)
     trace = traced(loaded, text)
     source, first = (trace.ids, trace.read[:1]) if trace.read else ([], trace.ids)

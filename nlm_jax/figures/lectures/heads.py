@@ -16,8 +16,8 @@ from nlm_jax.figures.lectures.subjects import (
     index_of,
     name_of,
     opened,
+    own_attention,
     place_of,
-    traced_transformer,
     words_of,
 )
 from nlm_jax.report.viewer import AttentionMap
@@ -59,7 +59,7 @@ def kernels(head: int) -> dict[str, Float[np.ndarray, "width head_width"]]:
     }
 
 
-def by_hand(text: str, word: str | None, heads: int) -> Heads:
+def by_hand(text: str, word: str | None = None, heads: int = 1) -> Heads:
     words = words_of(text)
     x = jnp.array(embeddings(words))
     q, k, v = (
@@ -80,8 +80,12 @@ def output_kernel(heads: int) -> Float[np.ndarray, "joined width"]:
     return drawn("O", heads * VALUE_WIDTH, WIDTH).round()
 
 
-def of_a_model(model: Any, text: str, word: str | None, layer: int) -> Heads:
-    """Return the numbers of a model's self-attention, which in a translator is the encoder's."""
+def heads_of(text: str, word: str | None, model: Any, layer: int, heads: int) -> Heads:
+    """Return a model's self-attention, which in a translator is the encoder's, or a made-up one."""
+    if model is None:
+        if layer != 1:
+            raise NlmError("The worked example has one layer.\nGive --model too, to pick another.")
+        return by_hand(text, word, heads)
     loaded = opened(model)
     sites = "queries", "keys", "values", "attention_scores", "attention_weights", "attention_output"
     attention, found = captured(loaded, text, layer, *sites)
@@ -101,11 +105,12 @@ def captured(
     model: Model, text: str, layer: int, *sites: str
 ) -> tuple[AttentionMap, list[np.ndarray]]:
     """Return the text's self-attention, with its tokens, and their activations in one layer."""
-    trace = traced_transformer(model, text)
-    names = [f"encoder.{site}" if trace.read else site for site in sites]
+    attention = own_attention(model, text)
+    is_translator = model._spec.config.family == "encoder-decoder"
+    names = [f"encoder.{site}" if is_translator else site for site in sites]
     found = model.activations(text, *names)
     at = index_of("layer", layer, len(found[names[0]]))
-    return next(iter(trace.maps.values())), [found[name][at, 0] for name in names]
+    return attention, [found[name][at, 0] for name in names]
 
 
 def followed(model: Model, text: str, word: str | None) -> int:

@@ -1,4 +1,7 @@
-"""The lectures' claims, as the experiments measured them."""
+"""The lectures' claims, as the experiments measured them.
+
+A title states our finding. For a user's results, of which that may be false, it names the subject.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +13,10 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data.layouts.pairs import read_pairs
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import END, START, Box, column, grid, row
-from nlm_jax.figures.charts import SERIES, chart, legend, lines, logarithmic_x, logarithmic_y
+from nlm_jax.figures.charts import SERIES, chart, legend, lines
+from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.small_translator import translator
 from nlm_jax.figures.lectures.subjects import name_of, recorded
-from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import PLAIN
 from nlm_jax.figures.shapes import bar
 from nlm_jax.figures.text import aside, label, shown, titled
@@ -59,12 +62,9 @@ def bleu_by_length(results: Any = None, model: tuple = (), data: Any = None) -> 
         axes.set_ylim(0, 1.1 * max(max(own) for _, own in curves.values()) or 1)
         legend(axes)
 
+    finding = "Without attention, BLEU collapses on long sources"
     return Sheet(
-        _title(
-            model or results,
-            "Without attention, BLEU collapses on long sources",
-            "BLEU by the length of the source",
-        ),
+        "BLEU by the length of the source" if model or results else finding,
         chart(plot, 580),
         groups,
         f"BLEU is lower-cased, for greedy translations. {about}",
@@ -92,25 +92,19 @@ def complexity(results: Any = None) -> Sheet:
     found, about = recorded("complexity", results)
     kinds = "self-attention", "recurrent", "convolutional", "restricted self-attention"
     fits = {kind: found["layers"][kind]["flops"] for kind in kinds}
+    lengths = fits["recurrent"]["lengths"]
+    d = found["width"]
 
     def plot(axes: Axes) -> None:
         curves = {name: (own["lengths"], own["values"]) for name, own in fits.items()}
-        lines(axes, curves, "length n", "FLOPs of one layer")
-        logarithmic_x(axes, fits["recurrent"]["lengths"])
-        logarithmic_y(axes)
-        axes.axvline(found["width"], color=PLAIN, lw=1.5, ls=":")
-        words = f"n = d = {found['width']}"
-        axes.text(
-            found["width"] / 1.08, 0.92, words, ha="right", transform=axes.get_xaxis_transform()
-        )
+        lines(axes, curves, "length n", "FLOPs of one layer", log_x=lengths, log_y=True)
+        axes.axvline(d, color=PLAIN, lw=1.5, ls=":")
+        axes.text(d / 1.08, 0.92, f"n = d = {d}", ha="right", transform=axes.get_xaxis_transform())
         legend(axes)
 
+    finding = "Self-attention is cheaper than an RNN only while n < d"
     return Sheet(
-        _title(
-            results,
-            "Self-attention is cheaper than an RNN only while n < d",
-            "The cost of each kind of layer",
-        ),
+        "The cost of each kind of layer" if results else finding,
         chart(plot, 580),
         found["layers"],
         "The FLOPs of the matrix products are counted in the traced program. As in the table of "
@@ -127,16 +121,12 @@ def gradients(results: Any = None) -> Sheet:
     }
 
     def plot(axes: Axes) -> None:
-        lines(axes, curves, "tokens back from the output", "size of the gradient")
-        logarithmic_y(axes)
+        lines(axes, curves, "tokens back from the output", "size of the gradient", log_y=True)
         legend(axes)
 
+    finding = "Gradients fade with distance in RNNs, but not in attention"
     return Sheet(
-        _title(
-            results,
-            "Gradients fade with distance in RNNs, but not in attention",
-            "The size of a gradient, by distance",
-        ),
+        "The size of a gradient, by distance" if results else finding,
         chart(plot, 600),
         {"distance": found["distance"]},
         "This is the gradient of the last output with respect to each input, with random weights, "
@@ -150,13 +140,10 @@ def residuals_compared(results: Any = None) -> Sheet:
 
     def panel(name: str, is_last: bool) -> Box:
         def plot(axes: Axes) -> None:
-            means = {
-                "1 block" if depth == "1" else f"{depth} blocks": (
-                    found["steps"],
-                    np.mean(runs, axis=0).tolist(),
-                )
-                for depth, runs in found["losses"][name].items()
-            }
+            means = {}
+            for depth, runs in found["losses"][name].items():
+                blocks = "1 block" if depth == "1" else f"{depth} blocks"
+                means[blocks] = found["steps"], np.mean(runs, axis=0).tolist()
             lines(axes, means, "step", "" if is_last else "training loss")
             axes.axhline(found["unigram"], color=PLAIN, lw=1.5, ls=":", label="no context")
             axes.set(title=name, ylim=None if results else (1.8, 3.8))
@@ -166,12 +153,9 @@ def residuals_compared(results: Any = None) -> Sheet:
         return chart(plot, 280, 300)
 
     first, second = found["losses"]
+    finding = "Without residuals, a deep Transformer does not learn"
     return Sheet(
-        _title(
-            results,
-            "Without residuals, a deep Transformer does not learn",
-            "Training with residual connections and without",
-        ),
+        "Training with residual connections and without" if results else finding,
         row(panel(first, False), panel(second, True)),
         {key: found[key] for key in ("steps", "unigram", "losses")},
         f"Each curve is the mean of {len(found['seeds'])} seeds, for a post-norm language model "
@@ -183,29 +167,21 @@ def residuals_compared(results: Any = None) -> Sheet:
 def positions_compared(results: Any = None) -> Sheet:
     """Kinds of position, on a task that needs word order."""
     found, about = recorded("word-order", results)
+    lengths = found["lengths"]
     runs = {name: 100 * np.array(own) for name, own in reversed(found["accuracy"].items())}
 
     def plot(axes: Axes) -> None:
-        curves = {name: (found["lengths"], own.mean(0)) for name, own in runs.items()}
-        lines(
-            axes,
-            curves,
-            f"tokens in the text (trained on {found['trained_length']})",
-            "accuracy, %",
-        )
+        curves = {name: (lengths, own.mean(0)) for name, own in runs.items()}
+        across = f"tokens in the text (trained on {found['trained_length']})"
+        lines(axes, curves, across, "accuracy, %")
         for own, (colour, _) in zip(runs.values(), SERIES, strict=False):
-            axes.fill_between(
-                found["lengths"], own.min(0), own.max(0), color=colour, alpha=0.12, lw=0
-            )
-        axes.set(xticks=found["lengths"], ylim=(min(40, axes.get_ylim()[0]), 103))
+            axes.fill_between(lengths, own.min(0), own.max(0), color=colour, alpha=0.12, lw=0)
+        axes.set(xticks=lengths, ylim=(min(40, axes.get_ylim()[0]), 103))
         legend(axes)
 
+    finding = "Without positions, a model can only guess who bites whom"
     return Sheet(
-        _title(
-            results,
-            "Without positions, a model can only guess who bites whom",
-            "Kinds of position, on a task of word order",
-        ),
+        "Kinds of position, on a task of word order" if results else finding,
         chart(plot, 620),
         {key: found[key] for key in ("lengths", "accuracy")},
         'A text has a clause like "dog bites man" at a random place, and comes in both orders, '
@@ -226,17 +202,11 @@ def bank(results: Any = None) -> Sheet:
             length = bar(own[key] / most, colour, 420, 28)
             cells.append([label(heading, bold=True), label(kind), length, label(shown(own[key]))])
         cells.append([Box(0, 14)])
+    measure = aside('cosine distance between two vectors of "bank"')
+    finding = 'word2vec has one "bank", and BERT tells its senses apart'
     return Sheet(
-        _title(
-            results,
-            'word2vec has one "bank", and BERT tells its senses apart',
-            "The senses of one word, in each model",
-        ),
-        titled(
-            aside('cosine distance between two vectors of "bank"'),
-            grid(cells[:-1], (16, 8), [START, END, START, END]),
-            END,
-        ),
+        "The senses of one word, in each model" if results else finding,
+        titled(measure, grid(cells[:-1], (16, 8), [START, END, START, END]), END),
         found["models"],
         f"The bars are mean distances in the top layer, over {len(found['money'])} model-labelled "
         f"sentences about money and {len(found['river'])} about rivers. {about}",
@@ -253,13 +223,12 @@ def labels_saved(results: Any = None) -> Sheet:
         accuracies.append(100 * own["mean"])
 
     def plot(axes: Axes) -> None:
-        lines(axes, curves, "labelled examples", "accuracy on SST-2 dev, %")
-        logarithmic_x(axes, examples)
+        lines(axes, curves, "labelled examples", "accuracy on SST-2 dev, %", log_x=examples)
         axes.set_ylim(bottom=min(50, axes.get_ylim()[0]))
         legend(axes)
 
     return Sheet(
-        _title(results, "Pre-training saves labelled data", "Accuracy by the number of labels"),
+        "Accuracy by the number of labels" if results else "Pre-training saves labelled data",
         chart(plot, 620),
         {"results": found["results"]},
         f"BERT-tiny starts from its pretrained weights or from random ones. Each point is the mean "
@@ -271,24 +240,16 @@ def ladder(results: Any = None) -> Sheet:
     """SST-2 with word vectors, a biLM and BERT."""
     found, about = recorded("ladder", results)
     rungs = {own["name"]: own for own in found["rungs"]}
-    once = [RUNGS.get(name, name) for name, own in rungs.items() if len(own["runs"]) == 1]
+    named = {RUNGS.get(name, name): own for name, own in rungs.items()}
+    once = [name for name, own in named.items() if len(own["runs"]) == 1]
     but = f", but for one seed of {' and '.join(once)}" if once else ""
     return Sheet(
         "From word vectors to BERT, on one task",
-        _ranked(
-            {RUNGS.get(n, n): own for n, own in rungs.items()},
-            100,
-            f"accuracy on SST-2 dev, %, from {found['examples']:,} examples",
-        ),
+        _ranked(named, 100, f"accuracy on SST-2 dev, %, from {found['examples']:,} examples"),
         rungs,
         f"Each is the mean of {len(found['seeds'])} seeds{but}. The word vectors and the biLM were "
         f"pretrained on far less text. {about}",
     )
-
-
-def _title(is_yours: Any, finding: str, subject: str) -> str:
-    """Return our finding, or only the subject for a user's results, of which it may be false."""
-    return subject if is_yours else finding
 
 
 def _span(words: str) -> str:
@@ -302,16 +263,3 @@ def _ranked(results: Mapping[str, Mapping[str, Any]], scale: float, measure: str
         for name, own in results.items()
     ]
     return column(grid(cells, (14, 14), END), aside(measure), gap=18)
-
-
-FIGURES = (
-    bleu_by_length,
-    scores_compared,
-    complexity,
-    gradients,
-    residuals_compared,
-    positions_compared,
-    bank,
-    labels_saved,
-    ladder,
-)

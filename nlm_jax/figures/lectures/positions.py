@@ -1,6 +1,7 @@
 """Telling a Transformer where each token stands."""
 
 import math
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +13,8 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import Box, column, grid, row
 from nlm_jax.figures.charts import chart
+from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.subjects import UNTRAINED, embedded, words_of
-from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import OUTPUT, POSITION, TOKEN
 from nlm_jax.figures.shapes import LINE, matrix, sign
 from nlm_jax.figures.text import formula, label, paragraph
@@ -29,17 +30,14 @@ def sinusoids(length: int = 100, width: int = 128) -> Sheet:
     encodings = ops.sinusoidal_positions(jnp.arange(length), width)
 
     def plot(axes: Axes) -> None:
-        image = axes.imshow(
-            encodings, cmap=SHADES, vmin=-1, vmax=1, aspect="auto", interpolation="none"
-        )
+        image = axes.imshow(encodings, SHADES, clim=(-1, 1), aspect="auto", interpolation="none")
         axes.set(xlabel="dimension", ylabel="position p")
         axes.figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.025, 1)), ticks=[-1, 0, 1])
 
+    formulas = row(formula(SINE, size=22), formula(COSINE, size=22), gap=50)
     return Sheet(
         "Each position gets its own pattern of sines and cosines",
-        column(
-            row(formula(SINE, size=22), formula(COSINE, size=22), gap=50), chart(plot, 720, 300)
-        ),
+        column(formulas, chart(plot, 720, 300)),
         {"encodings": encodings},
         f"The width d is {width}. Position 0 is [0, 1, 0, 1, …], though a slide draws it as all "
         "zeros.",
@@ -112,15 +110,13 @@ def embedding_plus_position(text: str = "Where is the library ?") -> Sheet:
     words = words_of(text)
     x = embedded(words, SMALL)
     places = ops.sinusoidal_positions(jnp.arange(len(words)), SMALL)
-    cell = 50, float(np.clip(300 / len(words), LINE, 44))
+    cells = partial(matrix, digits=1, cell=(50, float(np.clip(300 / len(words), LINE, 44))))
     parts = (
-        matrix(x, TOKEN, "embeddings", words, digits=1, cell=cell),
+        cells(x, TOKEN, "embeddings", words),
         sign("+"),
-        matrix(
-            places, POSITION, "positions", [str(n) for n in range(len(words))], digits=1, cell=cell
-        ),
+        cells(places, POSITION, "positions", [str(n) for n in range(len(words))]),
         sign("="),
-        matrix(x + places, OUTPUT, "inputs", digits=1, cell=cell),
+        cells(x + places, OUTPUT, "inputs"),
     )
     return Sheet(
         "The input is a token's vector plus its position's",
@@ -145,10 +141,8 @@ def word_order(text: str = "dog bites man") -> Sheet:
     cells = []
     numbers = {}
     for (name, both), colour in zip(outputs.items(), (TOKEN, POSITION), strict=True):
-        numbers[name] = {
-            "outputs": both,
-            "largest_change": float(abs(both[0] - both[1, ::-1]).max()),
-        }
+        change = float(abs(both[0] - both[1, ::-1]).max())
+        numbers[name] = {"outputs": both, "largest_change": change}
         pair = (
             matrix(own, colour, "", order, cell=(62, 34), marked=[(at, n) for n in range(SMALL)])
             for own, order, at in zip(both, orders, (0, len(words) - 1), strict=True)
@@ -167,6 +161,3 @@ def word_order(text: str = "dog bites man") -> Sheet:
 def _check_even(width: int) -> None:
     if width % 2:
         raise NlmError(f"width is {width}.\nGive an even one: the dimensions come in pairs.")
-
-
-FIGURES = sinusoids, waves, position_similarity, embedding_plus_position, word_order

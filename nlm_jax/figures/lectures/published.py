@@ -4,8 +4,8 @@ from typing import Any
 
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import CENTRE, Box, column, framed, row
+from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.subjects import name_of, opened, recorded
-from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, PLAIN
 from nlm_jax.figures.shapes import Line, table
 from nlm_jax.figures.text import aside, formula, label, titled
@@ -25,14 +25,7 @@ WMT = {
     "Transformer, big": (28.4, 2.3e19, 41.8, 2.3e19),
 }
 # Devlin et al. (2019), on the test sets.
-GLUE_METRICS = {"MNLI-m": "accuracy", "MNLI-mm": "accuracy", "QQP": "f1", "QNLI": "accuracy"}
-GLUE_METRICS |= {
-    "SST-2": "accuracy",
-    "CoLA": "matthews",
-    "STS-B": "spearman",
-    "MRPC": "f1",
-    "RTE": "accuracy",
-}
+GLUE_TASKS = "MNLI-m", "MNLI-mm", "QQP", "QNLI", "SST-2", "CoLA", "STS-B", "MRPC", "RTE"
 GLUE = {
     "Pre-OpenAI SOTA": (80.6, 80.1, 66.1, 82.3, 93.2, 35.0, 81.0, 86.0, 61.7),
     "BiLSTM + ELMo": (76.4, 76.1, 64.8, 79.8, 90.4, 36.0, 73.3, 84.9, 56.8),
@@ -40,7 +33,9 @@ GLUE = {
     "BERT-base": (84.6, 83.4, 71.2, 90.5, 93.5, 52.1, 85.8, 88.9, 66.4),
     "BERT-large": (86.7, 85.9, 72.1, 92.7, 94.9, 60.5, 86.5, 89.3, 70.1),
 }
-RECORDED_AS = {"SST-2": "sst2", "CoLA": "cola", "STS-B": "stsb", "MRPC": "mrpc", "RTE": "rte"}
+# The project has recorded these tasks.
+METRICS = {"SST-2": "accuracy", "CoLA": "matthews", "STS-B": "spearman", "MRPC": "f1"}
+METRICS["RTE"] = "accuracy"
 # Vaswani et al. (2017): the cost of a layer, its sequential steps, and its longest path.
 COMPLEXITY = {
     "self-attention": (r"n^2 \cdot d", "1", "1"),
@@ -57,16 +52,11 @@ def three_architectures() -> Sheet:
         "within the decoder": ("RNN or CNN", "RNN or CNN", "attention"),
         "between the two": ("one fixed vector", "attention", "attention"),
     }
-    cells: list[Line] = [
-        [
-            where,
-            *(
-                framed(label(own), ATTENTION if own == "attention" else PLAIN, 180, 16)
-                for own in kinds
-            ),
-        ]
-        for where, kinds in uses.items()
-    ]
+
+    def cell(kind: str) -> Box:
+        return framed(label(kind), ATTENTION if kind == "attention" else PLAIN, 180, 16)
+
+    cells: list[Line] = [[where, *map(cell, kinds)] for where, kinds in uses.items()]
     return Sheet(
         "The Transformer uses attention everywhere",
         table(["", "seq2seq", "seq2seq with\nattention", "Transformer"], cells, CENTRE, (22, 26)),
@@ -81,13 +71,10 @@ def complexity_table() -> Sheet:
         [name, *(formula(f"O({own})", size=24) for own in row)] for name, row in COMPLEXITY.items()
     ]
     header = ["layer", "cost", "sequential\nsteps", "longest\npath"]
+    key = aside("n is the length, d the width, k the kernel's size, and r the window's.")
     return Sheet(
         "Self-attention pays n² for short paths and no waiting",
-        column(
-            table(header, cells, CENTRE, (50, 22)),
-            aside("n is the length, d the width, k the kernel's size, and r the window's."),
-            gap=30,
-        ),
+        column(table(header, cells, CENTRE, (50, 22)), key, gap=30),
         COMPLEXITY,
         "The table is that of Vaswani et al. (2017). The convolution's path needs dilation, and is "
         "O(n / k) without it. The figure complexity shows the costs as counted.",
@@ -118,15 +105,12 @@ def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
         [label(name, BLUE if "Transformer" in name else INK), *cells(*own)]
         for name, own in WMT.items()
     ]
-    published = table(
-        ["", "German\nBLEU", "\nFLOPs", "French\nBLEU", "\nFLOPs"], rows, gaps=(34, 10)
-    )
-    apart = table(
-        ["on other data", "BLEU", "FLOPs"], [[name, *cells(*own)] for name, own in ours.items()]
-    )
-    tables = [published]
+    header = ["", "German\nBLEU", "\nFLOPs", "French\nBLEU", "\nFLOPs"]
+    tables = [table(header, rows, gaps=(34, 10))]
     note = "The table is that of Vaswani et al. (2017), for translation from English on WMT 2014. "
     if ours:
+        others = [[name, *cells(*own)] for name, own in ours.items()]
+        apart = table(["on other data", "BLEU", "FLOPs"], others)
         tables.append(framed(apart, PLAIN, pad=14, fill=0.08))
         note += "The framed runs are on other data, so they compare only with each other. "
     return Sheet(
@@ -139,27 +123,20 @@ def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
 
 def glue_table(results: Any = None) -> Sheet:
     """The GLUE table of BERT's paper, and BERT-base as fine-tuned here."""
-    runs = {task: recorded(name, results) for task, name in RECORDED_AS.items()}
-    ours = {task: 100 * found["mean"][GLUE_METRICS[task]] for task, (found, _) in runs.items()}
+    runs = {task: recorded(task.lower().replace("-", ""), results) for task in METRICS}
+    ours = {task: 100 * found["mean"][METRICS[task]] for task, (found, _) in runs.items()}
     averages = {name: sum(scores) / len(scores) for name, scores in GLUE.items()}
-    rows = [
-        [
-            label(text, BLUE if "BERT" in name else INK)
-            for text in (name, *(f"{s:.1f}" for s in (*own, averages[name])))
-        ]
-        for name, own in GLUE.items()
-    ]
-    header = [
-        "published, test",
-        *(task.replace("MNLI-", "MNLI\n") for task in GLUE_METRICS),
-        "mean",
-    ]
+    rows = []
+    for name, scores in GLUE.items():
+        texts = name, *(f"{score:.1f}" for score in (*scores, averages[name]))
+        rows.append([label(text, BLUE if "BERT" in name else INK) for text in texts])
+    header = ["published, test", *(task.replace("MNLI-", "MNLI\n") for task in GLUE_TASKS), "mean"]
     here = row(*(label(f"{task} {score:.1f}") for task, score in ours.items()), gap=28)
     apart = titled("BERT-base fine-tuned by nlm_jax, on the dev sets", here)
     return Sheet(
         "BERT raised the score on every GLUE task",
         column(table(header, rows, gaps=(14, 14)), framed(apart, PLAIN, pad=18, fill=0.08), gap=44),
-        {"tasks": list(GLUE_METRICS), "published": GLUE, "averages": averages, "ours": ours},
+        {"tasks": GLUE_TASKS, "published": GLUE, "averages": averages, "ours": ours},
         "The table is that of Devlin et al. (2019). F1 is given for QQP and MRPC, Matthews for "
         "CoLA, Spearman for STS-B, and otherwise accuracy. The means are recomputed, which makes "
         "the slide's 71.0 for ELMo 70.9. The project's runs have one seed and three epochs, "
@@ -170,6 +147,3 @@ def glue_table(results: Any = None) -> Sheet:
 def _power(number: float) -> Box:
     digits, exponent = f"{number:.1e}".split("e")
     return formula(rf"{digits} \cdot 10^{{{int(exponent)}}}")
-
-
-FIGURES = three_architectures, complexity_table, vaswani_table, glue_table

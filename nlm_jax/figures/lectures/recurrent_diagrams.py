@@ -7,8 +7,8 @@ from typing import Any
 from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import END, Box, column, grid, row
+from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.subjects import QUESTION, config_of, name_of, words_of
-from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, TOKEN, VALUE
 from nlm_jax.figures.shapes import chip, part
 from nlm_jax.figures.text import aside, formula, label, named, titled
@@ -30,9 +30,7 @@ def seq2seq(text: str = QUESTION, pair: str | None = None, model: Any = "rnn") -
     blank = [Box() for _ in range(len(source) + 1)]
     cells = [[*blank, *outputs], [*encoder, bridge, *decoder], [*read, Box(), *fed]]
     wires = [Wire(*ends, "rl") for ends in pairwise(cells[1])]
-    wires += [
-        Wire(*ends) for ends in zip(read + fed + decoder, encoder + decoder + outputs, strict=True)
-    ]
+    wires += map(Wire, read + fed + decoder, encoder + decoder + outputs)
     names = label("encoder", VALUE, bold=True), Box(340), label("decoder", QUERY, bold=True)
     return Sheet(
         "Without attention, one vector carries the whole source",
@@ -57,14 +55,12 @@ def seq2seq_attention(
     read = [*map(chip, source)]
     decoder = _states("s", QUERY, 2)
     fed = [*map(chip, ["<s>", target[0]])]
-    weights = [
-        part(formula(rf"\alpha_{{{n + 1}}}"), ATTENTION, width=54) for n in range(len(source))
-    ]
+    weights = _states(r"\alpha", ATTENTION, len(source))
     output = chip(target[1], OUTPUT)
     context = part(formula(r"c = \Sigma_i\, \alpha_i\, h_i"), VALUE)
     left = column(context, grid([weights, encoder, read], (34, 62)), gap=62)
     right = grid([[Box(), output], [Box(0, 30)], decoder, fed], (80, 62))
-    wires = [Wire(*ends) for ends in zip(read + fed, encoder + decoder, strict=True)]
+    wires = [*map(Wire, read + fed, encoder + decoder)]
     wires += [Wire(*ends, "rl") for ends in pairwise(encoder + decoder)]
     wires += [Wire(b, a, "lr") for a, b in pairwise(encoder) if config.bidirectional]
     wires += [Wire(*ends, "tb", VALUE, 2) for ends in zip(encoder, weights, strict=True)]
@@ -76,15 +72,12 @@ def seq2seq_attention(
     wires.append(Wire(context, fed_to, sides, VALUE, 2.5))
     query = "s_2" if is_luong else "s_1"
     rule = formula(rf"\alpha_i = \mathrm{{softmax}}_i\ \mathrm{{score}}({query}, h_i)", ATTENTION)
+    key = row(named("the query is", query, QUERY), rule, gap=50)
     return Sheet(
         "Luong's decoder attends with its new state, then predicts"
         if is_luong
         else "Bahdanau's decoder attends with its previous state",
-        column(
-            wired(row(left, right, gap=110, align=END), wires),
-            row(named("the query is", query, QUERY), rule, gap=50),
-            gap=22,
-        ),
+        column(wired(row(left, right, gap=110, align=END), wires), key, gap=22),
         dataclasses.asdict(config),
         f"From the config of {name_of(model)}, whose score is {config.score.replace('_', ' ')}. "
         "The decoder's second step is drawn. Purple is the query, and green is what the sum is "
@@ -131,27 +124,21 @@ def word2vec(text: str = "She keeps money in banks", model: Any = "skip-gram") -
     context = [w for at, w in enumerate(words) if 0 < abs(at - middle) <= config.window]
 
     def panel(title: str, does: str, given: list[str], hidden: str, predicted: list[str]) -> Box:
-        inputs, outputs = (
-            [chip(w, TOKEN, 84) for w in given],
-            [chip(w, OUTPUT, 84) for w in predicted],
-        )
+        inputs = [chip(word, TOKEN, 84) for word in given]
+        outputs = [chip(word, OUTPUT, 84) for word in predicted]
         middle = part(hidden, TOKEN)
         wires = [Wire(box, middle, "rl") for box in inputs]
         wires += [Wire(middle, box, "rl") for box in outputs]
         body = row(column(*inputs, gap=22), middle, column(*outputs, gap=22), gap=50)
         return titled(title, column(aside(does), wired(body, wires), gap=20))
 
-    cbow = panel("CBOW", "the context predicts the word", context, "mean\nvector", [words[middle]])
-    skip_gram = panel(
-        "skip-gram", "the word predicts its context", [words[middle]], "its\nvector", context
-    )
+    word = [words[middle]]
+    cbow = panel("CBOW", "the context predicts the word", context, "mean\nvector", word)
+    skip_gram = panel("skip-gram", "the word predicts its context", word, "its\nvector", context)
+    sentence = row(*(chip(w, OUTPUT if n == middle else TOKEN) for n, w in enumerate(words)), gap=3)
     return Sheet(
         "word2vec learns a word's vector from the words around it",
-        column(
-            row(*(chip(w, OUTPUT if n == middle else TOKEN) for n, w in enumerate(words)), gap=3),
-            row(cbow, skip_gram, gap=80),
-            gap=30,
-        ),
+        column(sentence, row(cbow, skip_gram, gap=80), gap=30),
         dataclasses.asdict(config),
         f"In {name_of(model)}, a vector has {config.width} numbers, and the context is up to "
         f"{config.window} words each way.",
@@ -202,6 +189,3 @@ def _target(text: str, pair: str | None) -> list[str]:
 
 def _states(letter: str, colour: str, count: int) -> list[Box]:
     return [part(formula(f"{letter}_{{{n + 1}}}"), colour, width=54) for n in range(count)]
-
-
-FIGURES = seq2seq, seq2seq_attention, luong_attention, sequential_parallel, word2vec, elmo

@@ -1,15 +1,15 @@
 """Self-attention, step by step."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import CENTRE, END, Box, column, framed, from_frame, grid, row, spaced
-from nlm_jax.figures.lectures import heads as numbers
-from nlm_jax.figures.lectures.heads import BY_HAND, KEY_WIDTH, VALUE_WIDTH, Heads
-from nlm_jax.figures.lectures.subjects import QUESTION, index_of, words_of
-from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.boxes import CENTRE, END, Box, column, framed, grid, row, spaced
+from nlm_jax.figures.drawing import Sheet, from_frame
+from nlm_jax.figures.lectures.heads import BY_HAND, Heads, by_hand, embeddings, heads_of, kernels
+from nlm_jax.figures.lectures.subjects import QUESTION, index_of
 from nlm_jax.figures.roles import ATTENTION, KEY, OUTPUT, QUERY, TOKEN, VALUE
 from nlm_jax.figures.shapes import LINE, arrow, bar, block, matrix, sign, span_of, strip, vector
 from nlm_jax.figures.text import aside, formula, label, named, shown
@@ -26,29 +26,24 @@ ROLES = {
 
 def query_key_value(text: str = THINKING) -> Sheet:
     """Each word's three roles."""
-    words = words_of(text)
-    found = numbers.by_hand(text, None, 1)
-    x = numbers.embeddings(words)
-    kernels = numbers.kernels(0)
+    found = by_hand(text)
+    x = embeddings(found.tokens)
+    w = kernels(0)
     made = {"Q": found.q[0], "K": found.k[0], "V": found.v[0]}
-    cell = (32, LINE + 2)
+    whole_numbers = partial(matrix, digits=0, cell=(32, LINE + 2))
     cells = []
     for frame, (name, (colour, role, meaning)) in enumerate(ROLES.items(), start=1):
-        steps = (
-            column(label(role, colour, bold=True), aside(meaning), gap=2),
-            matrix(kernels[name], colour, formula(f"W^{name}", colour), digits=0, cell=cell),
-            matrix(
-                made[name], colour, formula(f"{name} = X W^{name}", colour), digits=0, cell=cell
-            ),
-        )
-        cells.append([from_frame(frame, box) for box in steps])
+        about = column(label(role, colour, bold=True), aside(meaning), gap=2)
+        kernel = whole_numbers(w[name], colour, formula(f"W^{name}", colour))
+        result = whole_numbers(made[name], colour, formula(f"{name} = X W^{name}", colour))
+        cells.append([from_frame(frame, box) for box in (about, kernel, result)])
     roles, matrices, results = zip(*cells, strict=True)
-    source = matrix(x, TOKEN, named("embeddings", "X"), words, digits=0, cell=cell)
+    source = whole_numbers(x, TOKEN, named("embeddings", "X"), found.tokens)
     body = grid([[Box(), *roles], [Box(), *matrices], [source, *results]], (44, 22), down=END)
     return Sheet(
         "Three matrices give each word a query, a key and a value",
         body,
-        {"x": x, "kernels": kernels, "q": made["Q"], "k": made["K"], "v": made["V"]},
+        {"x": x, "kernels": w, "q": made["Q"], "k": made["K"], "v": made["V"]},
         f"Each row of X is one word, and so is each row of Q, K and V. {BY_HAND}",
         ["A word's query is its embedding times a matrix", "A second matrix gives its key"],
     )
@@ -58,13 +53,12 @@ def self_attention(
     text: str = QUESTION, word: str | None = None, model: Any = None, layer: int = 1, head: int = 1
 ) -> Sheet:
     """One word's output: scores, softmax, and the weighted sum of the values."""
-    found = _heads(text, word, model, layer, MOST_HEADS)
+    found = heads_of(text, word, model, layer, MOST_HEADS)
     at = found.word
     tokens = found.tokens
     h = index_of("head", head, len(found.q))
-    q, k, v, scores, weights = (
-        own[h] for own in (found.q, found.k, found.v, found.scores, found.weights)
-    )
+    head_numbers = {name: getattr(found, name)[h] for name in ("q", "k", "v", "scores", "weights")}
+    q, k, v, scores, weights = head_numbers.values()
     products = k @ q[at]
     weighted = weights[at, :, None] * v
     down = float(np.clip(310 / len(tokens), LINE - 1, 44))
@@ -86,19 +80,13 @@ def self_attention(
     if model is not None:  # A value's shades fade with its weight.
         low = span_of(v)[0]
         weighted = low + weights[at, :, None] / weights[at].max() * (v - low)
+    scaling = formula(rf"\div\, \sqrt{{{k.shape[1]}}}") if is_plain else label("score")
+    scored = partial(vector, colour=ATTENTION, cell=(50, down))
     columns = (
         (1, Box(), _words(found, down)),
         (1, named("keys", "k_i", KEY), vectors(k, KEY, 0, k)),
-        (
-            2,
-            formula(r"q \cdot k_i"),
-            vector(products, ATTENTION, digits=0 if model is None else 1, cell=(50, down)),
-        ),
-        (
-            3,
-            formula(rf"\div\, \sqrt{{{k.shape[1]}}}") if is_plain else label("score"),
-            vector(masked, ATTENTION, digits=1, cell=(50, down)),
-        ),
+        (2, formula(r"q \cdot k_i"), scored(products, digits=0 if model is None else 1)),
+        (3, scaling, scored(masked, digits=1)),
         (4, named("softmax", r"\alpha_i", ATTENTION), spaced(shares, down)),
         (5, named("values", "v_i", VALUE), vectors(v, VALUE, 0, v)),
         (5, formula(r"\alpha_i\, v_i", VALUE), vectors(weighted, VALUE, 2, v)),
@@ -117,16 +105,7 @@ def self_attention(
     return Sheet(
         f'The output for "{tokens[at]}" is a weighted sum of the values',
         grid(cells, (16, 8), [END] + [CENTRE] * 6),
-        {
-            "tokens": tokens,
-            "word": at,
-            "q": q,
-            "k": k,
-            "v": v,
-            "scores": scores,
-            "weights": weights,
-            "z": z,
-        },
+        {"tokens": tokens, "word": at, **head_numbers, "z": z},
         note,
         [
             f'"{tokens[at]}" has a query, and every word has a key',
@@ -142,33 +121,30 @@ def self_attention(
 
 def attention_formula(text: str = QUESTION) -> Sheet:
     """The same for all the words at once, as matrices."""
-    found = numbers.by_hand(text, None, 1)
-    length = len(found.tokens)
+    found = by_hand(text)
+    _, length, key_width = found.k.shape
+    value_width = found.v.shape[-1]
     weights = found.weights[0]
     side = min(26, 150 / length)
     shades = matrix(weights, ATTENTION, "weights", digits=None, span=(0, 1), cell=(side, side))
     steps = row(
-        block(length, KEY_WIDTH, QUERY, formula("Q", QUERY), side),
+        block(length, key_width, QUERY, formula("Q", QUERY), side),
         sign(r"\cdot"),
-        block(KEY_WIDTH, length, KEY, formula(r"K^\top", KEY), side),
+        block(key_width, length, KEY, formula(r"K^\top", KEY), side),
         arrow("scale,\nsoftmax"),
         shades,
         sign(r"\cdot"),
-        block(length, VALUE_WIDTH, VALUE, formula("V", VALUE), side),
+        block(length, value_width, VALUE, formula("V", VALUE), side),
         sign("="),
-        block(length, VALUE_WIDTH, OUTPUT, formula("Z", OUTPUT), side),
+        block(length, value_width, OUTPUT, formula("Z", OUTPUT), side),
     )
     whole = (
         r"\mathrm{Attention}(Q, K, V) = \mathrm{softmax}\left(\dfrac{Q K^\top}{\sqrt{d_k}}\right) V"
     )
+    key = aside("Each row of Q, V, Z and the weights is one word.")
     return Sheet(
         "Two matrix products give every word's output at once",
-        column(
-            formula(whole, size=28),
-            steps,
-            aside("Each row of Q, V, Z and the weights is one word."),
-            gap=34,
-        ),
+        column(formula(whole, size=28), steps, key, gap=34),
         {"weights": weights, "z": weights @ found.v[0]},
         f"Each row of the weights sums to 1. {BY_HAND}",
     )
@@ -184,7 +160,7 @@ def multi_head(
     """Several heads, concatenated and projected."""
     if heads and (model is not None or heads > MOST_HEADS):
         raise NlmError(f"heads is {heads}.\nGive up to {MOST_HEADS}, and only without a model.")
-    found = _heads(text, word, model, layer, heads or 8)
+    found = heads_of(text, word, model, layer, heads or 8)
     at = found.word
     tokens = found.tokens
     count = len(found.q)
@@ -211,16 +187,12 @@ def multi_head(
         (3, label("concatenated", VALUE), whole),
         (4, named("times", "W^O", OUTPUT), output),
     )
-    body = grid(
-        [[from_frame(n, box) for box in own] for n, *own in cells],
-        (12, 22 if len(tokens) > 6 else 40),
-        [END, CENTRE],
-        END,
-    )
+    rows = [[from_frame(n, box) for box in own] for n, *own in cells]
+    body = grid(rows, (12, 22 if len(tokens) > 6 else 40), [END, CENTRE], END)
     wires = [Wire(*ends, "bt", VALUE) for ends in zip(apart, pieces, strict=True)]
     return Sheet(
         "One matrix mixes the outputs of all the heads",
-        wired(body, [*wires, Wire(cells[2][2], output, "bt")]),
+        wired(body, [*wires, Wire(whole, output, "bt")]),
         {
             "tokens": tokens,
             "word": at,
@@ -242,14 +214,3 @@ def _words(found: Heads, pitch: float) -> Box:
     words = [label(token) for token in found.tokens]
     words[found.word] = label(found.tokens[found.word], QUERY, bold=True)
     return spaced(words, pitch)
-
-
-def _heads(text: str, word: str | None, model: Any, layer: int, heads: int) -> Heads:
-    if model is not None:
-        return numbers.of_a_model(model, text, word, layer)
-    if layer != 1:
-        raise NlmError("The worked example has one layer.\nGive --model too, to pick another.")
-    return numbers.by_hand(text, word, heads)
-
-
-FIGURES = query_key_value, self_attention, attention_formula, multi_head

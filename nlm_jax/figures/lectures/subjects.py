@@ -20,6 +20,7 @@ from nlm_jax.data.formats.text import composed
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing
 from nlm_jax.files import read_json
 from nlm_jax.hub.fetch import find_config
+from nlm_jax.report.viewer import AttentionMap
 
 QUESTION = "Where is the library"
 TIRED = "The animal didn't cross the street because it was too tired."
@@ -88,10 +89,10 @@ def traced(model: Model, text: str, pair: str | None = None) -> Trace:
     return trace
 
 
-def traced_transformer(model: Model, text: str) -> Trace:
+def own_attention(model: Model, text: str) -> AttentionMap:
     if "rnn" in (trace := traced(model, text)).maps:
         raise NlmError(f"{name_of(model)} has no self-attention.\nGive a Transformer.")
-    return trace
+    return next(iter(trace.maps.values()))
 
 
 def check_known(model: Model, text: str, pair: str | None = None) -> None:

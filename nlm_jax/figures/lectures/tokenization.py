@@ -11,9 +11,9 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.console import visible
 from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import CENTRE, END, START, Box, column, from_frame, grid, overlay, row
+from nlm_jax.figures.boxes import CENTRE, END, START, Box, column, grid, overlay, row
+from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.subjects import BERT, name_of
-from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import OUTPUT, TOKEN
 from nlm_jax.figures.shapes import Line, bar, chip, chips, table
 from nlm_jax.figures.text import aside, label, paragraph
@@ -48,7 +48,6 @@ LEGEND = "_ is a space, ## goes on with a word, and \\xe5 is one byte of a chara
 def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
     """The slide's strings as words, subwords and characters."""
     tokenizer = _tokenizer(model)
-    levels = []
     numbers = {}
 
     def whole(word: str) -> str:
@@ -56,23 +55,18 @@ def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
         return word.strip() if len(ids) == 1 and ids != [tokenizer.unknown_id] else "<unk>"
 
     for string in text:
-        numbers[string] = splits = {
+        numbers[string] = {
             "words": [*map(whole, re.findall(r" ?(?:[.,;:!?]|[^\s.,;:!?]+)", string))],
             "subwords": _split(tokenizer, string),
             "characters": [*map(visible, string)],
         }
-        levels.append([Box(), Box(), paragraph(string, 720, bold=True)])
-        levels += [
-            [aside(level), label(str(len(own))), chips(own, 740, "<unk>")]
-            for level, own in splits.items()
-        ]
-        levels.append([Box(0, 10)])
+    cells = [own for string in text for own in _listed(string, numbers[string], 720, 740, "<unk>")]
     counts = [[*map(len, splits.values())] for splits in numbers.values()]
     return Sheet(
         "Subwords lie between whole words and characters"
         if all(own == sorted(own) for own in counts)
         else "A text can be split into words, subwords or characters",
-        grid(levels[:-1], (14, 9), [START, END, START]),
+        grid(cells[:-1], (14, 9), [START, END, START]),
         numbers,
         f"The subwords are those of {name_of(model)}, and a word is known if it is one of them. "
         f"Chinese or emoji can take more subwords than characters. {LEGEND}",
@@ -137,10 +131,8 @@ def bpe_merges(
 
 def byte_mapping(text: str = "a café 🤗") -> Sheet:
     """Why GPT-2's tokens begin with Ġ."""
-    if len(text.encode()) > MOST_BYTES:
-        raise NlmError(
-            f"The text has {len(text.encode())} bytes.\nThe figure has room for {MOST_BYTES}."
-        )
+    if len(encoded := text.encode()) > MOST_BYTES:
+        raise NlmError(f"The text has {len(encoded)} bytes.\nThe figure has room for {MOST_BYTES}.")
     symbols = {byte: symbol for symbol, byte in BYTE_OF.items()}
     side = 40
     columns = [[aside(name) for name in ("character", "UTF-8 bytes", "stored as")]]
@@ -151,16 +143,12 @@ def byte_mapping(text: str = "a café 🤗") -> Sheet:
         stored = row(*(chip(symbols[byte], colour, side) for byte in own), gap=2)
         columns.append([chip(visible(character), colour, codes.width), codes, stored])
     wires = [Wire(*ends, "bt") for own in columns[1:] for ends in pairwise(own)]
+    cells = grid([*zip(*columns, strict=True)], (10, 36), [END] + [CENTRE] * len(text))
+    key = label("A space is byte 20 in hexadecimal, which becomes U+0120: Ġ", OUTPUT)
     return Sheet(
         "Byte-level BPE writes each byte as a visible character",
-        column(
-            wired(
-                grid([*zip(*columns, strict=True)], (10, 36), [END] + [CENTRE] * len(text)), wires
-            ),
-            label("A space is byte 20 in hexadecimal, which becomes U+0120: Ġ", OUTPUT),
-            gap=36,
-        ),
-        {"bytes": [*text.encode()], "symbols": [symbols[byte] for byte in text.encode()]},
+        column(wired(cells, wires), key, gap=36),
+        {"bytes": [*encoded], "symbols": [symbols[byte] for byte in encoded]},
         "_ is a space. In GPT-2's tokenizer, a byte that is a visible Latin-1 character stands for "
         "itself, and the other 68 take the characters from U+0100 on, in order. Merges then work "
         "on these 256 symbols, so no text is unknown.",
@@ -172,12 +160,7 @@ def playground(text: tuple[str, ...] = QUESTIONS[:4:3], model: tuple = TOKENIZER
     splits = _splits(text, model)
     cells = []
     for string in text:
-        cells.append([Box(), Box(), paragraph(string, 560, bold=True)])
-        cells += [
-            [aside(name), label(str(len(own[string]))), chips(own[string], 560)]
-            for name, own in splits.items()
-        ]
-        cells.append([Box(0, 10)])
+        cells += _listed(string, {name: own[string] for name, own in splits.items()}, 560, 560)
     return Sheet(
         "Each tokenizer has its own way to split a text",
         grid(cells[:-1], (14, 8), [END, END, START]),
@@ -191,20 +174,11 @@ def token_counts(text: tuple[str, ...] = QUESTIONS, model: tuple = TOKENIZERS) -
     splits = _splits(text, model)
     counts = {name: {string: len(own[string]) for string in text} for name, own in splits.items()}
     most = max(max(own.values()) for own in counts.values())
-    cells: list[Line] = [
-        [
-            string,
-            *(
-                row(
-                    bar(own[string] / most, TOKEN, 96),
-                    overlay(label(str(own[string])), Box(24)),
-                    gap=6,
-                )
-                for own in counts.values()
-            ),
-        ]
-        for string in text
-    ]
+
+    def cell(count: int) -> Box:
+        return row(bar(count / most, TOKEN, 96), overlay(label(str(count)), Box(24)), gap=6)
+
+    cells: list[Line] = [[one, *(cell(own[one]) for own in counts.values())] for one in text]
     return Sheet(
         "One meaning can cost very different numbers of tokens"
         if text == QUESTIONS
@@ -214,6 +188,14 @@ def token_counts(text: tuple[str, ...] = QUESTIONS, model: tuple = TOKENIZERS) -
         "A low count is not always good: one unknown token can stand for what is lost. The default "
         "questions are a model's translations of the first.",
     )
+
+
+def _listed(
+    text: str, splits: dict[str, list[str]], text_width: int, width: int, new: str | None = None
+) -> list[list[Box]]:
+    """Return rows for a grid: the text, each named split with its length, and a gap."""
+    rows = [[aside(n), label(str(len(own))), chips(own, width, new)] for n, own in splits.items()]
+    return [[Box(), Box(), paragraph(text, text_width, bold=True)], *rows, [Box(0, 10)]]
 
 
 def _tokenizer(model: Any) -> Tokenizer:
@@ -227,11 +209,9 @@ def _split(tokenizer: Tokenizer, text: str) -> list[str]:
 def _splits(texts: tuple[str, ...], models: tuple) -> dict[str, dict[str, list[str]]]:
     names = [name_of(model) for model in models]
     short = [name.rpartition("/")[2] for name in names]
-    tokenizers = zip(short if len({*short}) == len(short) else names, models, strict=True)
-    return {
-        name: {text: _split(tokenizer, text) for text in texts}
-        for name, tokenizer in ((name, _tokenizer(model)) for name, model in tokenizers)
-    }
+    distinct = short if len({*short}) == len(short) else names
+    tokenizers = zip(distinct, map(_tokenizer, models), strict=True)
+    return {name: {text: _split(own, text) for text in texts} for name, own in tokenizers}
 
 
 def _beginning_of(source: str) -> list[str]:
@@ -242,6 +222,3 @@ def _beginning_of(source: str) -> list[str]:
         if (room := room - len(passage.text)) <= 0:
             break
     return texts
-
-
-FIGURES = token_splits, bpe_merges, byte_mapping, playground, token_counts

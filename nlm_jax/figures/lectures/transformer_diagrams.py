@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.figures.boxes import END, Box, column, framed, from_frame, grid, row, spaced
+from nlm_jax.figures.boxes import END, Box, column, framed, grid, row, spaced
+from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.subjects import (
     QUESTION,
     config_of,
@@ -16,7 +17,6 @@ from nlm_jax.figures.lectures.subjects import (
     name_of,
     words_of,
 )
-from nlm_jax.figures.pages import Sheet
 from nlm_jax.figures.roles import ATTENTION, FEED_FORWARD, OUTPUT, PLAIN, POSITION, TOKEN
 from nlm_jax.figures.shapes import LINE, arrow, block, chip, part, span_of, strip, table
 from nlm_jax.figures.text import aside, formula, label, named
@@ -35,46 +35,16 @@ def encoder_decoder(model: Any = "transformer-base") -> Sheet:
     decoder, (_, cross, _) = _stack(config, "masked self-attention", "cross-attention")
     memory = part("encoder output", TOKEN, width=WIDE)
     left = upwards(_embeddings(config, "source"), *encoder, memory, gap=15)
-    right = upwards(
-        _embeddings(config, "target"), *decoder, part("linear, softmax", OUTPUT, width=WIDE), gap=15
-    )
-    counts = (label(f"{name}\n× {n}", bold=True) for name, n in _depths(config).items())
-    stacks = row(left, right, gap=70, align=END)
+    output = part("linear, softmax", OUTPUT, width=WIDE)
+    right = upwards(_embeddings(config, "target"), *decoder, output, gap=15)
+    before, after = (label(f"{name}\n× {n}", bold=True) for name, n in _depths(config).items())
+    stacks = row(before, row(left, right, gap=70, align=END), after)
     return Sheet(
         "Every decoder block attends to the encoder's output",
-        wired(
-            row(next(counts), stacks, next(counts)),
-            [Wire(memory, cross, "rl", ATTENTION, 3, turn=64)],
-        ),
+        wired(stacks, [Wire(memory, cross, "rl", ATTENTION, 3, turn=64)]),
         dataclasses.asdict(config),
         f"From the config of {name_of(model)}. Cross-attention makes its keys and values from the "
         f"encoder's output, and its queries from the target. {LEGEND}",
-    )
-
-
-def decoder_only(model: Any = "llama-3.3-70b") -> Sheet:
-    """GPT's and Llama's stack."""
-    config = config_of(model, TransformerConfig, "decoder")
-    stack, _ = _stack(config, "masked self-attention")
-    output = part("linear, softmax", OUTPUT, width=WIDE)
-    activation = ACTIVATIONS[config.activation]
-    facts = {
-        "blocks": f"{config.layers}",
-        "width": f"{config.width:,}",
-        "heads": f"{config.heads}",
-        "key and value heads": f"{config.key_heads}",
-        "feed-forward width": f"{config.feed_forward_width:,}",
-        "activation": f"gated {activation}" if config.gated else activation,
-        "positions": config.positions,
-        "vocabulary": f"{config.vocab_size:,}",
-    }
-    diagram = upwards(_embeddings(config, "text"), *stack, output, gap=22)
-    sizes = table([name_of(model).rpartition("/")[2], ""], [*facts.items()])
-    return Sheet(
-        "A language model is the decoder alone",
-        row(label(f"× {config.layers}", bold=True), diagram, Box(20), sizes),
-        dataclasses.asdict(config),
-        f"From the config of {name_of(model)}. {LEGEND}",
     )
 
 
@@ -103,11 +73,8 @@ def all_together(text: str = QUESTION, pair: str = TARGET) -> Sheet:
     plain, masked, cross = (part(name, ATTENTION) for name in names[:3])
 
     def chain(words: str, *steps: Box) -> list[Box]:
-        return [
-            column(*map(chip, words_of(words)), gap=2),
-            part("embed,\nadd\npositions", POSITION),
-            *steps,
-        ]
+        tokens = column(*map(chip, words_of(words)), gap=2)
+        return [tokens, part("embed,\nadd\npositions", POSITION), *steps]
 
     memory = block(len(words_of(text)), 4, TOKEN, "output")
     top = chain(text, plain, part(names[3], FEED_FORWARD), memory)
@@ -160,14 +127,10 @@ def block_feed_forward(text: str = "Thinking Machines", model: Any = "transforme
     cells.append([Box(), outer, Box(), inner, Box(70), outer])
     wires = (Wire(*ends, "rl") for own in strips for ends in pairwise(own))
     rule = formula(r"\mathrm{FFN}(x) = W_2\ \mathrm{ReLU}(W_1 x + b_1) + b_2", size=28)
+    key = aside("Every token has the same weights, and sees no other token.")
     return Sheet(
         "The feed-forward layer transforms each token on its own",
-        column(
-            rule,
-            wired(grid(cells, (12, 18)), wires),
-            aside("Every token has the same weights, and sees no other token."),
-            gap=36,
-        ),
+        column(rule, wired(grid(cells, (12, 18)), wires), key, gap=36),
         {"x": x, "hidden": hidden, "output": hidden @ down},
         f"The sizes are those of {name_of(model)}. The formula is the original Transformer's. The "
         "shades are of a small layer with random weights, in which the white cells are the zeros "
@@ -204,6 +167,32 @@ def output_shapes(
     )
 
 
+def decoder_only(model: Any = "llama-3.3-70b") -> Sheet:
+    """GPT's and Llama's stack."""
+    config = config_of(model, TransformerConfig, "decoder")
+    stack, _ = _stack(config, "masked self-attention")
+    output = part("linear, softmax", OUTPUT, width=WIDE)
+    activation = ACTIVATIONS[config.activation]
+    facts = {
+        "blocks": f"{config.layers}",
+        "width": f"{config.width:,}",
+        "heads": f"{config.heads}",
+        "key and value heads": f"{config.key_heads}",
+        "feed-forward width": f"{config.feed_forward_width:,}",
+        "activation": f"gated {activation}" if config.gated else activation,
+        "positions": config.positions,
+        "vocabulary": f"{config.vocab_size:,}",
+    }
+    diagram = upwards(_embeddings(config, "text"), *stack, output, gap=22)
+    sizes = table([name_of(model).rpartition("/")[2], ""], [*facts.items()])
+    return Sheet(
+        "A language model is the decoder alone",
+        row(label(f"× {config.layers}", bold=True), diagram, Box(20), sizes),
+        dataclasses.asdict(config),
+        f"From the config of {name_of(model)}. {LEGEND}",
+    )
+
+
 def _depths(config: TransformerConfig) -> dict[str, int]:
     return {"encoder": config.layers, "decoder": config.decoder_layers or config.layers}
 
@@ -234,13 +223,3 @@ def _embeddings(config: TransformerConfig, of: str) -> Box:
     if config.positions in ("learned", "sinusoidal"):
         return part(f"{of} embeddings + positions", POSITION, width=WIDE)
     return part(f"{of} embeddings", TOKEN, width=WIDE)
-
-
-FIGURES = (
-    encoder_decoder,
-    unrolled_stack,
-    all_together,
-    block_feed_forward,
-    output_shapes,
-    decoder_only,
-)

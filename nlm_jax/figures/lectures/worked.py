@@ -11,9 +11,9 @@ from nlm_jax import ops
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import END, START, Box, column, grid, row
 from nlm_jax.figures.charts import chart
-from nlm_jax.figures.pages import Sheet
+from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.roles import FEED_FORWARD, OUTPUT, PLAIN, TOKEN
-from nlm_jax.figures.shapes import CELL, LINE, arrow, bars, matrix, sign, vector
+from nlm_jax.figures.shapes import CELL, LINE, arrow, bar, matrix, sign, vector
 from nlm_jax.figures.text import aside, formula, label, shown, titled
 from nlm_jax.report.style import BLUE, ORANGE
 
@@ -35,30 +35,20 @@ def matrix_product(a: np.ndarray = A, b: np.ndarray = B) -> Sheet:
     c = np.asarray(ops.linear(jnp.array(a, float), jnp.array(b, float)))
     inner = range(len(b))
     digits = next((n for n in (0, 2, 3) if all((m.round(n) == m).all() for m in (a, b))), 4)
-    marks = {
-        "A": (a, TOKEN, [(0, k) for k in inner]),
-        "B": (b, TOKEN, [(k, 0) for k in inner]),
-        "C": (c, OUTPUT, [(0, 0)]),
-    }
-    left, right, product = (
-        matrix(
-            m,
-            colour,
-            formula(rf"{name}\ \ ({len(m)} \times {m.shape[1]})"),
-            digits=digits,
-            cell=ROOMY,
-            marked=marked,
-        )
-        for name, (m, colour, marked) in marks.items()
-    )
+
+    def titled_matrix(name: str, m: np.ndarray, colour: str, marked: list[tuple[int, int]]) -> Box:
+        title = formula(rf"{name}\ \ ({len(m)} \times {m.shape[1]})")
+        return matrix(m, colour, title, digits=digits, cell=ROOMY, marked=marked)
+
+    left = titled_matrix("A", a, TOKEN, [(0, k) for k in inner])
+    right = titled_matrix("B", b, TOKEN, [(k, 0) for k in inner])
+    product = titled_matrix("C", c, OUTPUT, [(0, 0)])
     terms = " + ".join(f"{shown(a[0, k], digits)} · {shown(b[k, 0], digits)}" for k in inner)
-    entry = (
-        formula(r"C_{1,1} = \Sigma_k\, A_{1,k}\, B_{k,1} ="),
-        label(f"{terms} = {shown(c[0, 0], digits)}"),
-    )
+    rule = formula(r"C_{1,1} = \Sigma_k\, A_{1,k}\, B_{k,1} =")
+    entry = row(rule, label(f"{terms} = {shown(c[0, 0], digits)}"), gap=8)
     return Sheet(
         "Each entry of a product is a row times a column",
-        column(row(left, sign(r"\cdot"), right, sign("="), product), row(*entry, gap=8), gap=28),
+        column(row(left, sign(r"\cdot"), right, sign("="), product), entry, gap=28),
         {"a": a, "b": b, "c": c},
         "The black frames show the row and the column that give the first entry.",
     )
@@ -120,11 +110,14 @@ def softmax(z: np.ndarray = Z) -> Sheet:
         shares = {name: own / own.sum() if own.any() else None for name, own in parts.items()}
         return {"softmax": ops.attention_weights(jnp.array(z))} | shares
 
+    def bars(shares: Any) -> Box:
+        cells = [[Box(), bar(share), label(shown(share, 3))] for share in np.asarray(shares)]
+        return grid(cells, (8, 3), END)
+
     def example(z: np.ndarray) -> list[Box]:
-        blank = [""] * len(z)
         digits = 1 if (z.round(1) == z).all() else 2
         shares = normalised(z).values()
-        panels = (label("0 / 0") if p is None else bars(blank, p, digits=3) for p in shares)
+        panels = (label("0 / 0") if p is None else bars(p) for p in shares)
         return [vector(z, digits=digits, cell=(56, LINE + 3)), *panels]
 
     formulas = (
@@ -152,25 +145,17 @@ def layer_norm(x: np.ndarray = TOKENS) -> Sheet:
     y = np.asarray(ops.layer_norm(jnp.array(x), jnp.ones(x.shape[1]), jnp.zeros(x.shape[1])))
     names = [f"token {number}" for number in range(1, len(x) + 1)]
     cell = (68, CELL)
-    before, after = (
-        row(
-            matrix(values, colour, formula(title), names, cell=cell),
-            vector(values.mean(1), PLAIN, formula(r"\mu"), cell=cell),
-            vector(values.std(1), PLAIN, formula(r"\sigma"), cell=cell),
-            align=END,
-        )
-        for title, values, colour in (
-            ("x", x, TOKEN),
-            (r"\mathrm{LayerNorm}(x) = (x - \mu)\, /\, \sigma", y, OUTPUT),
-        )
-    )
+
+    def with_moments(title: str, values: np.ndarray, colour: str) -> Box:
+        mean = vector(values.mean(1), PLAIN, formula(r"\mu"), cell=cell)
+        std = vector(values.std(1), PLAIN, formula(r"\sigma"), cell=cell)
+        return row(matrix(values, colour, formula(title), names, cell=cell), mean, std, align=END)
+
+    after = with_moments(r"\mathrm{LayerNorm}(x) = (x - \mu)\, /\, \sigma", y, OUTPUT)
     return Sheet(
         "Layer norm brings each token's vector to one scale",
-        column(before, after, gap=34, align=END),
+        column(with_moments("x", x, TOKEN), after, gap=34, align=END),
         {"x": x, "y": y},
         "Each row loses its own mean μ, and is divided by its own standard deviation σ. A learned "
         "scale and bias follow, which here are 1 and 0.",
     )
-
-
-FIGURES = matrix_product, feed_forward, activations, softmax, layer_norm

@@ -1,42 +1,129 @@
-"""The running example at inference: token by token, in beams, and with a cache."""
+"""Pohland's running example: what a translator reads, predicts and looks at, and its decoding."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.special import log_softmax, softmax
 
+from nlm_jax.api.model import Model
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    END,
-    START,
-    Box,
-    column,
-    framed,
-    from_frame,
-    grid,
-    overlay,
-    row,
-    spaced,
-)
+from nlm_jax.errors import NlmError, excerpt
+from nlm_jax.figures.boxes import END, START, Box, column, framed, grid, overlay, row, spaced
+from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.generation import Greedy, forward, greedy, search
-from nlm_jax.figures.lectures.subjects import MOST_TOKENS, QUESTION, name_of
-from nlm_jax.figures.pages import Sheet
-from nlm_jax.figures.roles import ATTENTION, FAINT, KEY, OUTPUT, PLAIN, TOKEN, VALUE
-from nlm_jax.figures.shapes import arrow, chip, chips, matrix, part, vector
-from nlm_jax.figures.text import aside, formula, label, shown
+from nlm_jax.figures.lectures.small_translator import translator
+from nlm_jax.figures.lectures.subjects import QUESTION, index_of, name_of, traced
+from nlm_jax.figures.roles import ATTENTION, FAINT, KEY, OUTPUT, PLAIN, QUERY, TOKEN, VALUE
+from nlm_jax.figures.shapes import LINE, arrow, chip, chips, matrix, part, vector
+from nlm_jax.figures.text import aside, formula, label, named, shown
 from nlm_jax.figures.wires import Wire, upwards, wired
 from nlm_jax.report.style import INK, tint
 
+REORDERED = "I want to see the old library today"
 STEPS = 5
 WIDEST_BEAM = 8
 PRUNED = 2
 SPECIALS = "A translator's first token and </s> are the slides' <SOS> and <EOS>."
 
 
+def teacher_forcing(text: str = QUESTION, pair: str | None = None, model: Any = None) -> Sheet:
+    """The decoder's inputs, and its targets one step ahead."""
+    loaded, about, ids = _teacher_forced(model, text, pair)
+    source, read, targets = map(loaded.tokenizer.labels, ids)
+    widths = [max(chip(a).width, chip(b).width) for a, b in zip(read, targets, strict=True)]
+    inputs = [chip(token, TOKEN, width) for token, width in zip(read, widths, strict=True)]
+    outputs = [chip(token, OUTPUT, width) for token, width in zip(targets, widths, strict=True)]
+    above, below = ([Box(width) for width in widths] for _ in range(2))
+    decoder = framed(label("decoder"), ATTENTION, row(*inputs).width, 22)
+    middle = column(row(*above), decoder, row(*below), gap=0)
+    wires = [Wire(*ends) for ends in zip(inputs + above, below + outputs, strict=True)]
+    cells = [[aside("targets"), row(*outputs)], [Box(), middle], [aside("inputs"), row(*inputs)]]
+    if source:
+        cells.append([aside("source"), chips(source)])
+    return Sheet(
+        "In training, the targets are the inputs shifted by one",
+        wired(grid(cells, (20, 40), [END, START]), wires),
+        {"source": source, "inputs": read, "targets": targets},
+        f"The decoder is given the true tokens, so all positions are trained at once. {about}",
+    )
+
+
+def cross_entropy(text: str = QUESTION, pair: str | None = None, model: Any = None) -> Sheet:
+    """Output probabilities against one-hot targets."""
+    loaded, about, (source, read, target) = _teacher_forced(model, text, pair)
+    labels = loaded.tokenizer.labels
+    logs = log_softmax(forward(loaded, source, read)[1], axis=-1)
+    losses = -logs[np.arange(len(read)), target]
+    rivals = [index for index in np.argsort(-logs.max(0)).tolist() if index not in target]
+    ids = [*dict.fromkeys(target), *rivals[:1]]
+    y, t = np.exp(logs[:, ids]), np.equal.outer(target, ids)
+    cell = (34, 34)
+    true = [(at, ids.index(token)) for at, token in enumerate(target)]
+    tokens = labels(ids)
+    loss = losses.mean()
+    cells = partial(matrix, columns=tokens, cell=cell)
+    body = row(
+        cells(y, OUTPUT, named("probabilities", "Y"), labels(read), span=(0, 1.2), marked=true),
+        cells(t, TOKEN, named("targets", "T"), digits=0, span=(0, 1)),
+        vector(losses, PLAIN, formula(r"-\log\ p"), cell=cell),
+        gap=34,
+        align=END,
+    )
+    mean = label(f"The cross-entropy is their mean: {shown(loss, 3)}")
+    return Sheet(
+        "The loss is the surprise at each true next token",
+        column(body, mean, gap=20, align=END),
+        {"tokens": tokens, "y": y, "t": t.astype(int), "losses": losses, "loss": loss},
+        f"A row is the prediction after that token. The columns are {len(ids)} of the "
+        f"{logs.shape[1]:,} tokens in the vocabulary. {about}",
+    )
+
+
+def cross_attention(
+    text: str = REORDERED,
+    pair: str | None = None,
+    model: Any = None,
+    layer: int | None = None,
+    head: int | None = None,
+) -> Sheet:
+    """Where the Transformer's decoder looks in the source."""
+    loaded, about = translator(model)
+    if (own := traced(loaded, text, pair).maps.get("cross")) is None:
+        raise NlmError(f"{name_of(model)} is an RNN.\nDraw rnn-alignment, or give a Transformer.")
+    weights = own.weights
+    which = []
+    for name, number in {"layer": layer, "head": head}.items():
+        weights = weights[index_of(name, number, len(weights))] if number else weights.mean(0)
+        which.append(f"{name} {number}" if number else f"mean of the {name}s")
+    return Sheet(
+        "In cross-attention, the target asks and the source answers",
+        _alignment(weights, own.query_tokens, own.key_tokens, ", ".join(which)),
+        {"source": own.key_tokens, "target": own.query_tokens, "weights": weights},
+        "A row is where the decoder looks while it predicts that token. With no layer or no head "
+        f"given, it is the mean of them all. {about}",
+    )
+
+
+def rnn_alignment(
+    text: str = "I like the red house", pair: str | None = None, model: Any = None
+) -> Sheet:
+    """The alignment map of an RNN with attention."""
+    loaded, about = translator(model, "rnn-bahdanau")
+    if (own := traced(loaded, text, pair).maps.get("rnn")) is None:
+        raise NlmError(f"{name_of(model)} is a Transformer.\nDraw cross-attention, or give an RNN.")
+    return Sheet(
+        "The weights show where the decoder looks for each word",
+        _alignment(own.weights[0, 0], own.query_tokens, own.key_tokens),
+        {"source": own.key_tokens, "target": own.query_tokens, "weights": own.weights[0, 0]},
+        "A row holds the weights behind that token, as in Bahdanau et al. (2015). Each state of "
+        f"the encoder knows the whole source, so the weight may fall on a neighbour. {about}",
+    )
+
+
 def output_layer(text: str = QUESTION, model: Any = None, step: int = 2) -> Sheet:
     """From the last vector to logits, to probabilities, to one token."""
-    found = _decoded(model, text, step)
+    found = greedy(model, text, step)
     if step > len(found.written):
         raise NlmError(f"step is {step}.\nThe text ends after {len(found.written)} steps.")
     read = found.first + found.written[: step - 1]
@@ -69,7 +156,7 @@ def output_layer(text: str = QUESTION, model: Any = None, step: int = 2) -> Shee
 
 def inference_steps(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> Sheet:
     """Greedy decoding, one step for each token."""
-    found = _decoded(model, text, steps)
+    found = greedy(model, text, steps)
     labels = found.model.tokenizer.labels
     columns = []
     numbers = []
@@ -87,9 +174,8 @@ def inference_steps(text: str = QUESTION, model: Any = None, steps: int = STEPS)
             for name, own in zip(labels(best), p[best], strict=True)
         ]
         likeliest = framed(grid(rivals, (8, 2), [START, END]), OUTPUT, pad=5, fill=0.04)
-        own = upwards(
-            inputs[step], part("decoder", ATTENTION, width=110), likeliest, outputs[step], gap=32
-        )
+        decoder = part("decoder", ATTENTION, width=110)
+        own = upwards(inputs[step], decoder, likeliest, outputs[step], gap=32)
         columns.append(from_frame(step + 1, own))
         if step:
             turn = (columns[step - 1].width - outputs[step - 1].width) / 2 + 11
@@ -110,7 +196,7 @@ def beam_search(
     """The tree of a beam search."""
     if width > WIDEST_BEAM:
         raise NlmError(f"width is {width}.\nThe figure has room for {WIDEST_BEAM} beams.")
-    found = _decoded(model, text, steps)
+    found = greedy(model, text, steps)
     levels, best = search(found, width, steps, width + PRUNED)
     labels = found.model.tokenizer.labels
     root = chip(labels(found.first)[-1])
@@ -122,9 +208,8 @@ def beam_search(
         for ids, log_p, is_kept in level:
             ink = INK if is_kept else PLAIN
             inside = column(label(labels(ids)[-1], ink), label(shown(log_p), ink), gap=0)
-            plain = framed(
-                inside, TOKEN if is_kept else tint(PLAIN, 0.4), 100, 6, 0.2 if is_kept else 0
-            )
+            edge, fill = (TOKEN, 0.2) if is_kept else (tint(PLAIN, 0.4), 0)
+            plain = framed(inside, edge, 100, 6, fill)
             wins = ids == best[: len(ids)]
             winner = from_frame(last, framed(inside, OUTPUT, 100, 6, 0.3))
             nodes[ids] = overlay(from_frame(1, plain, last - 1), winner) if wins else plain
@@ -142,13 +227,12 @@ def beam_search(
         )
     ]
     tree = wired(row(*columns, gap=40), wires)
+    compared = from_frame(last, grid(results, (24, 4), [END, START, END]))
     return Sheet(
         "Beam search finds a likelier text than greedy decoding"
         if log_p > greedy_log_p + 1e-3
         else f"Beam search with a width of {width}",
-        column(
-            _given(found), tree, from_frame(last, grid(results, (24, 4), [END, START, END])), gap=22
-        ),
+        column(_given(found), tree, compared, gap=22),
         {
             "steps": [
                 [{"tokens": labels(b.ids), "log_p": b.log_p, "kept": b.is_kept} for b in own]
@@ -166,7 +250,7 @@ def beam_search(
 
 def kv_cache(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> Sheet:
     """The keys and values that each step computes, with a cache and without."""
-    found = _decoded(model, text, steps)
+    found = greedy(model, text, steps)
     if not isinstance(config := found.model._spec.network, TransformerConfig):
         raise NlmError(f"{name_of(model)} is an RNN, and has no cache.\nGive a Transformer.")
     tokens = found.model.tokenizer.labels(found.first + found.written[:-1])
@@ -177,19 +261,15 @@ def kv_cache(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> She
 
     def pair(is_computed: bool) -> Box:
         shade = 0.85 if is_computed else 0.1
-        halves = (
-            matrix([shade], colour, digits=None, span=(0, 1), cell=(side - 3, 28))
-            for colour in (KEY, VALUE)
-        )
-        return row(*halves, gap=0)
+        half = partial(matrix, [shade], digits=None, span=(0, 1), cell=(side - 3, 28))
+        return row(half(KEY), half(VALUE), gap=0)
 
+    blank = np.zeros(len(tokens))
+    heading = matrix(blank, "white", columns=tokens, digits=None, cell=(2 * side, 0))
     panels = []
     counts = {}
     in_the_cache = {"without a cache": [0] * len(lengths), "with a cache": [0, *lengths[:-1]]}
     for name, known in in_the_cache.items():
-        heading = matrix(
-            np.zeros(len(tokens)), "white", columns=tokens, digits=None, cell=(2 * side, 0)
-        )
         rows = [
             from_frame(step, row(*(pair(at >= cached) for at in range(length)), gap=6))
             for step, (length, cached) in enumerate(zip(lengths, known, strict=True), start=1)
@@ -199,37 +279,18 @@ def kv_cache(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> She
         triangle = column(heading, *rows, gap=5, align=START)
         panels.append([label(name, bold=True), triangle, from_frame(len(lengths), total)])
     numbered = (from_frame(n, aside(f"step {n}")) for n in range(1, len(lengths) + 1))
-    key = (
-        label("key", KEY),
-        label("and"),
-        label("value:", VALUE),
-        pair(True),
-        label("computed"),
-        Box(10),
-        pair(False),
-        label("read from the cache"),
-    )
-    body = grid(
-        [*zip([Box(), spaced(numbered, 33), Box()], *panels, strict=True)], (40, 10), down=END
-    )
+    roles = label("key", KEY), label("and"), label("value:", VALUE)
+    key = pair(True), label("computed"), Box(10), pair(False), label("read from the cache")
+    cells = [*zip([Box(), spaced(numbered, 33), Box()], *panels, strict=True)]
+    flops = {name: count * for_a_token for name, count in counts.items()}
     return Sheet(
         "With a cache, each key and value is computed once",
-        column(body, row(*key, gap=7), gap=22),
-        {
-            "tokens": tokens,
-            "computed": counts,
-            "flops": {n: c * for_a_token for n, c in counts.items()},
-        },
+        column(grid(cells, (40, 10), down=END), row(*roles, *key, gap=7), gap=22),
+        {"tokens": tokens, "computed": counts, "flops": flops},
         "The FLOPs are counted for the keys and values of self-attention alone, in all the layers. "
         f"Without a cache, the rest of each block is computed again too. {found.about}",
         [f"Step {n} needs the key and value of every token so far" for n in range(1, len(lengths))],
     )
-
-
-def _decoded(model: Any, text: str, steps: int) -> Greedy:
-    if steps > MOST_TOKENS:
-        raise NlmError(f"{steps} steps are too many.\nThe figure has room for {MOST_TOKENS}.")
-    return greedy(model, text, steps)
 
 
 def _given(found: Greedy) -> Box:
@@ -237,4 +298,25 @@ def _given(found: Greedy) -> Box:
     return row(aside(name), chips(found.model.tokenizer.labels(found.prompt)))
 
 
-FIGURES = output_layer, inference_steps, beam_search, kv_cache
+def _alignment(weights: np.ndarray, target: list[str], source: list[str], which: str = "") -> Box:
+    across = float(np.clip(630 / len(source), LINE, 76))
+    down = float(np.clip(300 / len(target), LINE, 40))
+    digits = 2 if across >= 50 else None
+    heading = label("source: keys and values", KEY, bold=True)
+    shades = matrix(
+        weights, ATTENTION, heading, target, source, digits=digits, span=(0, 1), cell=(across, down)
+    )
+    return column(row(label("token being\npredicted", QUERY, bold=True), shades), aside(which))
+
+
+def _teacher_forced(model: Any, text: str, pair: str | None) -> tuple[Model, str, list[list[int]]]:
+    """Return the model, a sentence about it, and the ids of the source, inputs and targets."""
+    loaded, about = translator(model, or_decoder=True)
+    trace = traced(loaded, text, pair)
+    if not trace.read and len(trace.ids) < 2:
+        raise NlmError(f"{excerpt(text)} is one token, so nothing follows.\nGive a longer text.")
+    if not trace.read:  # A language model has no source.
+        return loaded, about, [[], trace.ids[:-1], trace.ids[1:]]
+    if not pair and text != QUESTION:
+        about = f"With no --pair, the model's own translation stands for the true one. {about}"
+    return loaded, about, [trace.ids, trace.read, trace.target]
