@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nlm_jax import console
-from nlm_jax.checks import of_kernels, of_models
+from nlm_jax.checks import measures
 from nlm_jax.errors import first_line
 from nlm_jax.kernels.fused import way_of
 from nlm_jax.layers import kernel_trials
@@ -55,20 +55,20 @@ def checks_for(devices: Devices) -> Iterator[Check]:
         error = partial(kernel_trials.largest_error, trial)
         yield Check(f"{trial.kernel} attention", case, limit, error)
     for precision, limit in LIMITS.items():
-        for name, measure in of_kernels.CHECKS.items():
+        for name, measure in measures.KERNELS.items():
             yield Check(name, precision, limit, partial(measure, precision))
-    for model, precision in of_models.STEPS:
-        error = partial(of_models.step_error, model, precision, of_models.ONE_DEVICE)
+    for model, precision in measures.STEPS:
+        error = partial(measures.step_error, model, precision, measures.ONE_DEVICE)
         yield Check("training step", f"{model}, {precision}", LIMITS[precision], error)
     for precision, limit in LIMITS.items():
-        yield Check("cached decoding", precision, limit, partial(of_models.cache_error, precision))
-    yield Check("resume", "bit for bit, with train.deterministic", 0, of_models.resume_error)
+        yield Check("cached decoding", precision, limit, partial(measures.cache_error, precision))
+    yield Check("resume", "bit for bit, with train.deterministic", 0, measures.resume_error)
     for mesh in _meshes(devices.count):
         case = ", ".join(f"{axis} {size}" for axis, size in mesh.items())
-        error = partial(of_models.step_error, "decoder", "bfloat16", mesh)
+        error = partial(measures.step_error, "decoder", "bfloat16", mesh)
         yield Check("step on a mesh", case, LIMITS["bfloat16"], error)
         if "tensor" in mesh:
-            error = partial(of_models.sharded_muon_error, mesh)
+            error = partial(measures.sharded_muon_error, mesh)
             yield Check("Muon on a mesh", case, LIMITS["float32"], error)
 
 
