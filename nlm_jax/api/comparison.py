@@ -14,8 +14,9 @@ from nlm_jax.config.settings import CODE, KEYS, flatten
 from nlm_jax.errors import NlmError, suggestion
 from nlm_jax.files import atomically, read_json, user_path, write_text
 from nlm_jax.outputs.replacing import output_file
-from nlm_jax.report import curves, plots, scaling_law
-from nlm_jax.report.runs import render_comparison
+from nlm_jax.report import curves
+from nlm_jax.report.pages import render
+from nlm_jax.report.style import literal, svg
 from nlm_jax.training.run_folder import RunFolder
 
 COSTS = {"steps": "step", "tokens": "tokens", "flops": "flops", "time": "seconds"}
@@ -62,21 +63,21 @@ def compare(
     ]
     metrics = list(dict.fromkeys(["loss", *(str(run.config["train.metric"]) for run in runs)]))
     if warn_of_unlike_losses("data.weights" in differing, [r.config["data.eval"] for r in runs]):
-        metrics = list(
-            dict.fromkeys(m for run in runs for m in run.results if m.startswith("loss/"))
-        )
+        names = dict.fromkeys(name for run in runs for name in run.results)
+        metrics = [name for name in names if name.startswith("loss/")]
     groups = _groups(runs, [key for key in chosen if key != SEED])
-    law = scaling_law.fitted(_best_losses(runs, groups, fit), fit) if fit else None
+    law = curves.fitted_law(_best_losses(runs, groups, fit), fit) if fit else None
     if out:
-        figures = [curves.scaling_law(law)] if law else []
+        figures = [curves.law_figure(law)] if law else []
         figures += _figures(runs, groups, metrics, against)
         with output_file(out, [".html", ".png", ".svg", ".pdf"], overwrite):
             if out.suffix.lower() == ".html":
-                finding = scaling_law.in_words(law) if law else None
-                write_text(out, render_comparison(rows, figures, finding))
+                finding = curves.law_in_words(law) if law else None
+                page = render("comparison", rows=rows, figures=map(svg, figures), finding=finding)
+                write_text(out, page)
             elif figures:
                 with atomically(out) as draft:
-                    plots.literal(figures[0]).savefig(draft, format=out.suffix[1:], dpi=110)
+                    literal(figures[0]).savefig(draft, format=out.suffix[1:], dpi=110)
             else:
                 raise NlmError("No run has logged a step, so there is nothing to draw yet.")
     return Comparison(rows, chosen, metrics, law)
@@ -105,9 +106,8 @@ def _opened(paths: Sequence[Path]) -> list[Run]:
         name = str(place.relative_to(common))
         results = {}
         if folder.results.exists():
-            results = {
-                k: v for k, v in read_json(folder.results).items() if isinstance(v, int | float)
-            }
+            found = read_json(folder.results)
+            results = {key: value for key, value in found.items() if isinstance(value, int | float)}
         else:
             step = max((line["step"] for line in folder.metrics.lines()), default=0)
             console.warn(f"{name} is unfinished, with no results yet. It logged step {step:,}.")
@@ -153,9 +153,8 @@ def _figures(
     runs: Sequence[Run], groups: Sequence[tuple[str, ...]], metrics: Sequence[str], against: str
 ) -> list[Any]:
     logs = [run.folder.metrics.lines() for run in runs]
-    of_sources = (
-        key for log in logs for line in log for key in line if key.startswith("eval_loss/")
-    )
+    logged = (key for log in logs for line in log for key in line)
+    of_sources = (key for key in logged if key.startswith("eval_loss/"))
     # Perplexity is the loss again, on another scale.
     keys = [f"eval_{name}" for name in metrics if name != "perplexity"]
     costs = [_costs(run, against) if log else None for run, log in zip(runs, logs, strict=True)]
@@ -185,9 +184,8 @@ def _costs(run: Run, against: str) -> np.ndarray | None:
     """Return the steps that were logged, and what had been spent by each."""
     if against == "steps":
         return None
-    points = [
-        (c["step"], c[COSTS[against]]) for c in run.folder.costs.lines() if COSTS[against] in c
-    ]
+    key = COSTS[against]
+    points = [(line["step"], line[key]) for line in run.folder.costs.lines() if key in line]
     if not points:
         raise NlmError(
             f"{run.name} has no record of its {against}, since it is a run of fit or of an earlier "

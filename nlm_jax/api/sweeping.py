@@ -22,6 +22,7 @@ from nlm_jax.runtime import hosts
 from nlm_jax.runtime.buckets import write_anywhere
 from nlm_jax.training.run_folder import RunFolder
 
+Outcome = tuple[RunConfig, dict[str, Any] | None]  # A run that diverged has no results.
 LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
 
 
@@ -49,11 +50,13 @@ def sweep(
         raise NlmError(f"{experiment}: two runs would share a folder.\nGive each value once.")
     for name, (_, config) in runs.items():  # No run should be refused hours later.
         try:
-            check_settings(_whole(config, out / name))
+            if config.train.branch:
+                config = as_inherited(config, RunFolder(out / name))[0]
+            check_settings(config)
         except NlmError as error:
             raise NlmError(f"{experiment}, with {name}: {error}") from None
 
-    groups: dict[str, list[tuple[RunConfig, dict[str, Any] | None]]] = defaultdict(list)
+    groups: dict[str, list[Outcome]] = defaultdict(list)
     for number, (name, (point, config)) in enumerate(runs.items(), start=1):
         console.say(f"Run {number} of {len(runs)}: {name}")
         try:
@@ -68,10 +71,6 @@ def sweep(
     if hosts.is_first():
         write_anywhere(out / "sweep.json", to_json(rows, indent=2) + "\n")
     return rows
-
-
-def _whole(config: RunConfig, out: Path) -> RunConfig:
-    return as_inherited(config, RunFolder(out))[0] if config.train.branch else config
 
 
 def _folder_name(point: Mapping[str, Any]) -> str:
@@ -89,9 +88,7 @@ def _folder_name(point: Mapping[str, Any]) -> str:
     return f"{name[: LONGEST_NAME // 2]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def _row(
-    keys: Sequence[str], runs: Sequence[tuple[RunConfig, dict[str, Any] | None]]
-) -> dict[str, Any]:
+def _row(keys: Sequence[str], runs: Sequence[Outcome]) -> dict[str, Any]:
     finished = [results for _, results in runs if results is not None]
     first = finished[0] if finished else {}
     names = [name for name in ("loss", *first.get("baseline", ())) if name in first]

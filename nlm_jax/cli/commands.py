@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from nlm_jax import console, heap
-from nlm_jax.cli import options, printing, research, startup, teaching, tokenizer
+from nlm_jax.cli import options, printing, research, startup, teaching
+from nlm_jax.cli.options import argument, option
 from nlm_jax.config.settings import Settings
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.files import to_json
@@ -27,7 +28,7 @@ app = typer.Typer(
 )
 app.add_typer(research.app)
 app.add_typer(teaching.app)
-app.add_typer(tokenizer.app, name="tokenizer")
+app.add_typer(teaching.tokenizer_app, name="tokenizer")
 
 
 def main() -> None:
@@ -55,9 +56,9 @@ def _root(
 
 @options.command(app, "nlm demo --out runs/demo")
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")] = Path("runs/demo"),
+    out: Annotated[Path, option("DIR", "The run folder.")] = Path("runs/demo"),
     model: Annotated[
-        str | None, typer.Option("--model", metavar="MODEL", help="Another encoder, or its folder.")
+        str | None, option("MODEL", "Another encoder, or its folder.", "--model")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -82,12 +83,9 @@ def train(
     model: options.Start = None,
     data: options.Data = None,
     eval_data: options.EvalData = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run folder. The same one resumes.")
-    ] = None,
+    out: Annotated[Path | None, option("DIR", "The run folder. The same one resumes.")] = None,
     branch: Annotated[
-        str | None,
-        typer.Option("--from", metavar="RUN@STEP", help="Go on from that run's checkpoint."),
+        str | None, option("RUN@STEP", "Go on from that run's checkpoint.", "--from")
     ] = None,
     data_root: options.DataRoot = None,
     *,
@@ -113,8 +111,8 @@ def train(
 
 @options.command(app, "nlm data classify reviews.csv", options.FOR_TRAINING)
 def data(
-    task: Annotated[str, typer.Argument(metavar="TASK", help=f"{options.TASKS}.")],
-    source: Annotated[list[str], typer.Argument(metavar="SOURCE", help=options.SOURCE)],
+    task: Annotated[str, argument("TASK", f"{options.TASKS}.")],
+    source: Annotated[list[str], argument("SOURCE", options.SOURCE)],
     *,
     settings: Settings,
     as_json: options.Json = False,
@@ -130,7 +128,7 @@ def data(
 @options.command(app, "nlm eval runs/reviews --data test.csv", options.FOR_SCORING, name="eval")
 def evaluate(
     model: options.ModelArgument,
-    data: Annotated[list[str], typer.Option(metavar="SOURCE", help=options.SOURCE)],
+    data: Annotated[list[str], option("SOURCE", options.SOURCE)],
     labels: options.Labels = None,
     min_confidence: options.MinConfidence = None,
     precision: options.Precision = "float32",
@@ -151,18 +149,14 @@ def predict(
     texts: options.Texts = None,
     pair: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="TEXT",
-            help="A second text or a context, for all texts or for each; or each choice.",
-        ),
+        option("TEXT", "A second text or a context, for all texts or for each; or each choice."),
     ] = None,
     labels: options.Labels = None,
     explain: Annotated[bool, typer.Option("--explain", help="Show which words decided.")] = False,
     min_confidence: options.MinConfidence = None,
     source: options.Input = None,
     output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write .csv, .tsv, .xlsx, .jsonl, .json or .txt."),
+        Path | None, option("FILE", "Write .csv, .tsv, .xlsx, .jsonl, .json or .txt.")
     ] = None,
     overwrite: options.Overwrite = False,
     precision: options.Precision = "float32",
@@ -181,7 +175,9 @@ def predict(
     streams = prediction.can_stream(loaded) and not (as_json or output or pair)
     if streams and texts and len(texts) == 1:
         prediction.warn_of_file_names(texts)
-        printing.print_stream(loaded.stream(texts[0]))
+        for piece in loaded.stream(texts[0]):
+            printing.show(piece, end="")
+        printing.show()
         return
     if source:
         request = prediction.to_predict_for(loaded, tuple(source))
@@ -201,9 +197,7 @@ def embed(
     model: options.ModelArgument,
     texts: options.Texts = None,
     source: options.Input = None,
-    output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write .npy, .jsonl or .json.")
-    ] = None,
+    output: Annotated[Path | None, option("FILE", "Write .npy, .jsonl or .json.")] = None,
     overwrite: options.Overwrite = False,
     precision: options.Precision = "float32",
     *,
@@ -229,14 +223,12 @@ def embed(
 
 @options.command(app, "nlm audit classify --data reviews.csv --out audit.xlsx", options.FOR_CLASSES)
 def audit(
-    task: Annotated[str, typer.Argument(metavar="TASK", help="classify.")],
-    data: Annotated[list[str], typer.Option(metavar="SOURCE", help="The file to audit.")],
+    task: Annotated[str, argument("TASK", "classify.")],
+    data: Annotated[list[str], option("SOURCE", "The file to audit.")],
     model: options.Start = None,
     out: Annotated[
         Path | None,
-        typer.Option(
-            "--out", "--output", metavar="FILE", help="A .csv, .tsv or .xlsx; by default audit.csv."
-        ),
+        option("FILE", "A .csv, .tsv or .xlsx; by default audit.csv.", "--out", "--output"),
     ] = None,
     fine_tune: Annotated[
         bool, typer.Option("--fine-tune", help="Judge by five fine-tuned models, which is slower.")
@@ -270,7 +262,7 @@ def audit(
 @options.command(app, "nlm export runs/reviews --out shipped --int8")
 def export(
     model: options.ModelArgument,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[Path, option("DIR", "A new or empty folder.")],
     int8: Annotated[
         bool, typer.Option("--int8", help="Quantise the weights, to be smaller and faster.")
     ] = False,

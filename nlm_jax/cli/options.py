@@ -20,49 +20,42 @@ SOURCE = (
 
 TASKS = f"{', '.join(TASK_NAMES[:-1])} or {TASK_NAMES[-1]}"
 
-Task = Annotated[str, typer.Argument(metavar="TASK|FILE.toml", help=f"{TASKS}, or an experiment.")]
-Start = Annotated[
-    str | None, typer.Option("--model", metavar="MODEL", help="The model or preset to start from.")
-]
-Data = Annotated[list[str] | None, typer.Option(metavar="SOURCE", help=SOURCE)]
-EvalData = Annotated[
-    list[str] | None, typer.Option(metavar="SOURCE", help="Without it, a tenth is held out.")
-]
-DataRoot = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Where a TOML file's paths start.")
-]
+
+def argument(metavar: str, about: str) -> Any:
+    return typer.Argument(metavar=metavar, help=about)
+
+
+def option(metavar: str, about: str, *flags: str) -> Any:
+    """Describe a flag that takes a value. Without `flags`, it is named after its parameter."""
+    return typer.Option(*flags, metavar=metavar, help=about)
+
+
+def _reading(kind: Any, flag: str, metavar: str | None, about: str) -> Any:
+    info = typer.Option(flag, metavar=metavar, help=about, rich_help_panel="Reading a file")
+    return Annotated[kind | None, info]
+
+
+Task = Annotated[str, argument("TASK|FILE.toml", f"{TASKS}, or an experiment.")]
+Start = Annotated[str | None, option("MODEL", "The model or preset to start from.", "--model")]
+Data = Annotated[list[str] | None, option("SOURCE", SOURCE)]
+EvalData = Annotated[list[str] | None, option("SOURCE", "Without it, a tenth is held out.")]
+DataRoot = Annotated[Path | None, option("DIR", "Where a TOML file's paths start.")]
 ModelArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL", help="A Hugging Face name, a model or run folder, or RUN@STEP."
-    ),
+    str, argument("MODEL", "A Hugging Face name, a model or run folder, or RUN@STEP.")
 ]
-Texts = Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="Texts.")]
-Input = Annotated[
-    list[str] | None, typer.Option("--input", metavar="SOURCE", help="Take the texts from a file.")
-]
+Texts = Annotated[list[str] | None, argument("TEXT", "Texts.")]
+Input = Annotated[list[str] | None, option("SOURCE", "Take the texts from a file.", "--input")]
 Set = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=2."),
+    list[str] | None, option("KEY=VALUE", "Change a setting, such as train.epochs=2.", "--set")
 ]
-Labels = Annotated[
-    list[str] | None,
-    typer.Option(metavar="A,B,C", help="Classes for an NLI model to choose among."),
-]
-MinConfidence = Annotated[
-    float | None, typer.Option(metavar="P", help="Give no label where the score is under this.")
-]
-Precision = Annotated[str, typer.Option(metavar="KIND", help="float32, bfloat16 or auto.")]
+Labels = Annotated[list[str] | None, option("A,B,C", "Classes for an NLI model to choose among.")]
+MinConfidence = Annotated[float | None, option("P", "Give no label where the score is under this.")]
+Precision = Annotated[str, option("KIND", "float32, bfloat16 or auto.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a file that is not an earlier output.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON, one object a line.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
-
-
-def _reading(kind: Any, flag: str, metavar: str | None, about: str) -> Any:
-    option = typer.Option(flag, metavar=metavar, help=about, rich_help_panel="Reading a file")
-    return Annotated[kind | None, option]
 
 
 # Each flag sets the `data` key of its name.

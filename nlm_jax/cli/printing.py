@@ -115,12 +115,6 @@ def _shade(share: float) -> str:
     return f"black on rgb({red},{green},{blue})"
 
 
-def print_stream(pieces: Iterable[str]) -> None:
-    for piece in pieces:
-        show(piece, end="")
-    show()
-
-
 def print_summary(
     description: str,
     summary: dict[str, Any],

@@ -9,12 +9,14 @@ import typer
 
 from nlm_jax import console, heap
 from nlm_jax.cli import options, printing
+from nlm_jax.cli.options import argument, option
 from nlm_jax.config.settings import Settings
 from nlm_jax.errors import LESS_MEMORY, TrainingError
 from nlm_jax.files import to_json, write_text
 from nlm_jax.outputs.replacing import output_file
 
 app = typer.Typer()
+PAGE = Path("compare.html")
 MOST_COLUMNS = 3  # of runs, in a terminal
 CHECK_ROW = "{result:<7} {check:<23} {case:<48} {error:>8} {limit:>6}"
 
@@ -29,20 +31,15 @@ def plan(
     model: options.Start = None,
     data: options.Data = None,
     eval_data: options.EvalData = None,
-    devices: Annotated[
-        str | None, typer.Option(metavar="NxKIND", help="Plan for others, such as 64xh100.")
-    ] = None,
+    devices: Annotated[str | None, option("NxKIND", "Plan for others, such as 64xh100.")] = None,
     compiles: Annotated[
         bool, typer.Option("--compile", help="Compile the step, and report XLA's own figures.")
     ] = False,
     hlo: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="Compile, and write the HLO of the gradients and update."
-        ),
+        Path | None, option("FILE", "Compile, and write the HLO of the gradients and update.")
     ] = None,
     overwrite: options.Overwrite = False,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="As in train; not used.")] = None,
+    out: Annotated[Path | None, option("DIR", "As in train; not used.")] = None,
     data_root: options.DataRoot = None,
     *,
     settings: Settings,
@@ -73,10 +70,8 @@ def plan(
 
 @options.command(app, "nlm sweep rates.toml --out runs/rates")
 def sweep(
-    experiment: Annotated[Path, typer.Argument(metavar="FILE.toml", help="With a sweep table.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where the runs go. The same one resumes.")
-    ] = None,
+    experiment: Annotated[Path, argument("FILE.toml", "With a sweep table.")],
+    out: Annotated[Path | None, option("DIR", "Where the runs go. The same one resumes.")] = None,
     data_root: options.DataRoot = None,
     *,
     settings: Settings,
@@ -107,23 +102,18 @@ def _sweep_row(row: dict[str, Any]) -> dict[str, Any]:
 
 @options.command(app, "nlm compare runs/a runs/b --x tokens --out compare.html")
 def compare(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run folders, or a sweep's.")],
-    out: Annotated[
-        Path, typer.Option(metavar="FILE", help="A page of curves; or one as .png, .svg or .pdf.")
-    ] = Path("compare.html"),
-    against: Annotated[
-        str, typer.Option("--x", metavar="AXIS", help="steps, tokens, flops or time.")
-    ] = "steps",
+    runs: Annotated[list[Path], argument("RUN", "Run folders, or a sweep's.")],
+    out: Annotated[Path, option("FILE", "A page of curves; or one as .png, .svg or .pdf.")] = PAGE,
+    against: Annotated[str, option("AXIS", "steps, tokens, flops or time.", "--x")] = "steps",
     fit: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="A scaling law in parameters, tokens or flops."),
+        str | None, option("SIZE", "A scaling law in parameters, tokens or flops.")
     ] = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Show how runs differ in their settings and results, and draw their curves together."""
     from nlm_jax.api import comparison
-    from nlm_jax.report.scaling_law import in_words
+    from nlm_jax.report.curves import law_in_words
 
     rows, chosen, metrics, law = comparison.compare(runs, out, overwrite, against, fit)
     if as_json:
@@ -133,7 +123,7 @@ def compare(
     else:
         print(_table(_one_a_line(rows, chosen, metrics)))
     if law:
-        print(to_json({"scaling_law": law}) if as_json else f"\n{in_words(law)}")
+        print(to_json({"scaling_law": law}) if as_json else f"\n{law_in_words(law)}")
     console.say(f"The curves are in {out}")
 
 

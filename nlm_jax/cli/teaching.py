@@ -1,51 +1,53 @@
-"""`nlm figure`, `nlm attention` and `nlm explore`."""
+"""`nlm figure`, `nlm attention`, `nlm explore` and `nlm tokenizer`."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.text import Text
 
 from nlm_jax import console
 from nlm_jax.cli import options
+from nlm_jax.cli.options import argument, option
 from nlm_jax.config.settings import Settings, given, parse_assignments
 from nlm_jax.errors import NlmError
 from nlm_jax.files import to_json
 from nlm_jax.outputs.replacing import output_file
 
-Pair = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="A second text, or a translator's target.")
-]
-PageFile = Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")]
+Pair = Annotated[str | None, option("TEXT", "A second text, or a translator's target.")]
+PageFile = Annotated[Path, option("FILE.html", "The page.")]
+
+KINDS = "word, character, bpe, unigram, sentencepiece-bpe, byte-bpe or wordpiece."
+COLOURS = ("#56B4E9", "#E69F00", "#8FD9C4", "#F0E442", "#CC79A7")  # after Okabe and Ito
+MERGES_SHOWN = 20
 
 app = typer.Typer()
+tokenizer_app = typer.Typer(
+    help="Train a tokenizer, or see how one splits a text.",
+    epilog='Example: nlm tokenizer show google-bert/bert-base-uncased "unhappiness"',
+    no_args_is_help=True,
+)
 
 
 @options.command(app, 'nlm figure self-attention --text "time flies fast" --out figures')
 def figure(
-    name: Annotated[
-        str | None, typer.Argument(metavar="NAME|all", help="Without it, they are listed.")
-    ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For the files.")] = Path("figures"),
-    text: Annotated[
-        list[str] | None, typer.Option("--text", metavar="TEXT", help="Your own sentence.")
-    ] = None,
+    name: Annotated[str | None, argument("NAME|all", "Without it, they are listed.")] = None,
+    out: Annotated[Path, option("DIR", "For the files.")] = Path("figures"),
+    text: Annotated[list[str] | None, option("TEXT", "Your own sentence.", "--text")] = None,
     pair: Pair = None,
-    model: Annotated[
-        list[str] | None, typer.Option("--model", metavar="MODEL", help="Your own model or run.")
-    ] = None,
-    data: Annotated[str | None, typer.Option(metavar="SOURCE", help="Your own corpus.")] = None,
-    results: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Your own results of the experiments.")
-    ] = None,
+    model: Annotated[list[str] | None, option("MODEL", "Your own model or run.", "--model")] = None,
+    data: Annotated[str | None, option("SOURCE", "Your own corpus.")] = None,
+    results: Annotated[str | None, option("DIR", "Your own results of the experiments.")] = None,
     style: Annotated[
-        str, typer.Option(metavar="slide|handout", help="A handout also has the figure's note.")
+        str, option("slide|handout", "A handout also has the figure's note.")
     ] = "slide",
-    title: Annotated[str | None, typer.Option(metavar="TEXT", help="Your own title.")] = None,
+    title: Annotated[str | None, option("TEXT", "Your own title.")] = None,
     no_title: Annotated[bool, typer.Option("--no-title", help="Leave the title off.")] = False,
     assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Another input, such as layer=3."),
+        list[str] | None, option("KEY=VALUE", "Another input, such as layer=3.", "--set")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -80,7 +82,7 @@ def figure(
 @options.command(app, 'nlm attention google-bert/bert-base-uncased "It was too tired"')
 def attention(
     model: options.ModelArgument,
-    text: Annotated[str, typer.Argument(metavar="TEXT", help="Of up to 256 tokens.")],
+    text: Annotated[str, argument("TEXT", "Of up to 256 tokens.")],
     pair: Pair = None,
     out: PageFile = Path("attention.html"),
     overwrite: options.Overwrite = False,
@@ -94,7 +96,7 @@ def attention(
 @options.command(app, 'nlm explore openai-community/gpt2 "The Transformer is"')
 def explore(
     model: options.ModelArgument,
-    text: Annotated[str, typer.Argument(metavar="TEXT", help="Of up to 32 tokens.")],
+    text: Annotated[str, argument("TEXT", "Of up to 32 tokens.")],
     pair: Pair = None,
     out: PageFile = Path("explore.html"),
     overwrite: options.Overwrite = False,
@@ -125,3 +127,58 @@ def _print_catalogue(entries: list[dict[str, Any]], as_json: bool) -> None:
             print(topic := entry["topic"])
         takes = f" [{', '.join(entry['inputs'])}]" if entry["inputs"] else ""
         print(f"  {entry['name']:<24} {entry['about']}{takes}")
+
+
+@options.command(
+    tokenizer_app,
+    "nlm tokenizer train bpe --data book.txt --vocab-size 1000 --out tok",
+    options.FOR_A_CORPUS,
+)
+def train(
+    kind: Annotated[str, argument("KIND", KINDS)],
+    data: Annotated[list[str], option("SOURCE", "A file or a glob; repeatable.")],
+    vocab_size: Annotated[int, option("N", "With the special tokens.")],
+    out: Annotated[Path, option("DIR", "A new folder.")],
+    cross_spaces: Annotated[
+        bool, typer.Option("--cross-spaces", help="Let bpe merge across words.")
+    ] = False,
+    *,
+    settings: Settings,
+    as_json: options.Json = False,
+) -> None:
+    """Train a tokenizer. For bpe, print the first merges with their counts."""
+    from nlm_jax.api.tokenizing import TRACE, train_on_files
+
+    tokenizer, merges = train_on_files(kind, data, vocab_size, out, cross_spaces, settings)
+    if as_json:
+        print(to_json({"vocab_size": tokenizer.vocab_size, "merges": merges}))
+    else:
+        for number, merge in enumerate(merges[:MERGES_SHOWN], start=1):
+            left, right, token = map(console.visible, (*merge["pair"], merge["token"]))
+            print(f"{number:>3}  {f'({left}, {right})':<20} {merge['count']:>9,} times  {token}")
+    trace = f", and every merge in {out / TRACE}" if merges else ""
+    console.say(f"A vocabulary of {tokenizer.vocab_size:,} tokens is in {out}{trace}")
+
+
+@options.command(tokenizer_app, 'nlm tokenizer show openai-community/gpt2 "unhappiness"')
+def show(
+    tokenizer: Annotated[str, argument("TOKENIZER", "A tokenizer's folder, or any MODEL.")],
+    texts: Annotated[list[str], argument("TEXT", "Texts.")],
+    as_json: options.Json = False,
+) -> None:
+    """Show the tokens of texts in colour, and their ids."""
+    from nlm_jax.api.tokenizing import split_texts
+
+    for split in split_texts(tokenizer, texts):
+        if as_json:
+            print(to_json(split))
+        else:
+            _print_tokens(split["tokens"])
+            print(f"{len(split['ids'])} token(s):", *split["ids"])
+
+
+def _print_tokens(tokens: Sequence[str]) -> None:
+    """Print the tokens in colour, with spaces between them for where there is no colour."""
+    coloured = zip(map(console.visible, tokens), itertools.cycle(COLOURS))
+    line = Text(" ").join(Text(token, f"black on {colour}") for token, colour in coloured)
+    Console().print(line, soft_wrap=True)

@@ -1,20 +1,21 @@
-"""Many runs' curves in one figure, and a scaling law."""
+"""Many runs' curves in one figure, and a scaling law through their losses."""
 
 import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy.optimize
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from nlm_jax.console import inert
-from nlm_jax.report.scaling_law import ScalingLaw
-from nlm_jax.report.style import BLUE, COLOURS, GREY, ORANGE, tint
+from nlm_jax.errors import NlmError
+from nlm_jax.report.style import BLUE, COLOURS, GREY, ORANGE, tint, titled_axes
 
 AXES = {
     "steps": "steps",
@@ -24,6 +25,9 @@ AXES = {
     "parameters": "parameters",
 }
 MOST_IN_A_PANEL = len(COLOURS)
+Points = Float[np.ndarray, " sizes"]
+EXPONENTS = np.geomspace(0.005, 2, 4000)
+FEWEST_SIZES = 4  # since three numbers go through any three points
 
 
 class Curve(NamedTuple):
@@ -116,24 +120,70 @@ def _logarithmic(axes: Axes) -> None:
     axes.xaxis.set_minor_formatter("")
 
 
-def scaling_law(fit: dict[str, Any]) -> Figure:
-    x, losses = np.array(fit["sizes"]), np.array(fit["losses"])
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
-    reach = np.geomspace(x[0] / 1.5, x[-1] * 3)
-    axes = figure.subplots()
-    styles = (
-        (fit, BLUE, "-", "all the runs"),
-        (fit["without_largest"], ORANGE, "--", "all but the largest"),
+class ScalingLaw(NamedTuple):
+    """This is a power law with a floor, L(x) = E + A x^-alpha (Henighan et al. 2020)."""
+
+    floor: float  # E
+    coefficient: float  # A
+    exponent: float  # alpha
+
+    def __call__(self, x: Any) -> Any:
+        return self.floor + self.coefficient * np.asarray(x, float) ** -self.exponent
+
+    @classmethod
+    def through(cls, x: Points, loss: Points) -> Self:
+        """Fit by least squares of the relative errors, which is linear for each exponent."""
+
+        def solved(exponent: float) -> tuple[Points, float]:
+            terms = np.stack([np.ones(len(x)), (x / x[0]) ** -exponent], axis=1)
+            return scipy.optimize.nnls(terms / loss[:, None], np.ones(len(x)))
+
+        exponent = float(min(EXPONENTS, key=lambda exponent: solved(exponent)[1]))
+        floor, scale = solved(exponent)[0].tolist()
+        return cls(floor, scale * float(x[0]) ** exponent, exponent)
+
+
+def fitted_law(losses: dict[float, float], against: str) -> dict[str, Any]:
+    """Fit a law to all the sizes, and predict the largest from a law of the others."""
+    if len(losses) < FEWEST_SIZES:
+        raise NlmError(
+            f"The finished runs have a held-out loss for {len(losses)} different numbers of "
+            f"{against}.\nA scaling law needs at least {FEWEST_SIZES}."
+        )
+    x, loss = np.array(sorted(losses.items()), float).T
+    if not (law := ScalingLaw.through(x, loss)).coefficient:
+        raise NlmError(f"The loss does not fall with the {against}, so it has no scaling law.")
+    smaller = ScalingLaw.through(x[:-1], loss[:-1])
+    return law._asdict() | {
+        "against": against,
+        "sizes": x.tolist(),
+        "losses": loss.tolist(),
+        "without_largest": smaller._asdict() | {"predicted": float(smaller(x[-1]))},
+    }
+
+
+def law_in_words(fit: dict[str, Any]) -> str:
+    predicted, measured = fit["without_largest"]["predicted"], fit["losses"][-1]
+    return (
+        "loss = {floor:.4g} + {coefficient:.4g} * {against}^-{exponent:.3g}. ".format_map(fit)
+        + f"Fitted without the largest, it predicts {predicted:.4g} there. "
+        + f"That run has {measured:.4g}, so the error is {predicted / measured - 1:+.1%}."
     )
+
+
+def law_figure(fit: dict[str, Any]) -> Figure:
+    x, losses = np.array(fit["sizes"]), np.array(fit["losses"])
+    smaller = fit["without_largest"]
+    error = smaller["predicted"] / losses[-1] - 1
+    title = f"The smaller runs predict the largest one's loss with an error of {error:+.1%}"
+    axes = titled_axes(title, AXES[fit["against"]], "held-out loss", (10, 4.6))
+    reach = np.geomspace(x[0] / 1.5, x[-1] * 3)
+    styles = (fit, BLUE, "-", "all the runs"), (smaller, ORANGE, "--", "all but the largest")
     for numbers, colour, style, name in styles:
         law = ScalingLaw(*(numbers[field] for field in ScalingLaw._fields))
         label = f"{law.floor:.3g} + {law.coefficient:.4g} x^−{law.exponent:.3g}, fitted to {name}"
         axes.plot(reach, law(reach), style, color=colour, label=label)
     axes.plot(x, losses, "o", color="black", label="measured")
-    error = fit["without_largest"]["predicted"] / losses[-1] - 1
-    title = f"The smaller runs predict the largest one's loss with an error of {error:+.1%}"
-    axes.set(title=title, xlabel=AXES[fit["against"]], ylabel="held-out loss")
-    axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     _logarithmic(axes)
-    return figure
+    return axes.figure.figure

@@ -1,11 +1,15 @@
-"""Colours and fonts that look the same on every machine."""
+"""Colours, fonts and axes that look the same on every machine."""
 
 import functools
+import io
 import unicodedata
 from pathlib import Path
 
-from matplotlib import font_manager
+from matplotlib import font_manager, rc_context
+from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, to_hex, to_rgb
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 # From Okabe and Ito's colour-blind palette.
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
@@ -55,3 +59,26 @@ def legible(text: str) -> str:
     text = unicodedata.normalize("NFC", text)
     shown = "".join(c for c in text if c not in VARIATION_SELECTORS) or text
     return "".join(c if ord(c) in _drawable() else f"<U+{ord(c):04X}>" for c in shown)
+
+
+def titled_axes(title: str, x: str, y: str, size: tuple[float, float] = (5.2, 3.4)) -> Axes:
+    # A bare Figure needs no display, and leaves pyplot's state to the user.
+    axes = Figure(figsize=size, layout="constrained").subplots()
+    axes.set(title=title, xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def literal(figure: Figure) -> Figure:
+    """Turn off math in the figure's texts, so that a $ in a name stays a $."""
+    for text in figure.findobj(Text):
+        text.set_parse_math(False)
+    return figure
+
+
+def svg(figure: Figure) -> str:
+    buffer = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with rc_context({"svg.fonttype": "none", "font.family": "sans-serif"}):
+        literal(figure).savefig(buffer, format="svg", metadata=no_metadata)
+    return "<svg" + buffer.getvalue().partition("<svg")[2]

@@ -1,8 +1,9 @@
-"""A model's attention on one text, as arrays and as a page that needs nothing else."""
+"""What a model does with one text, as pages: its attention, its forward pass, and its reasons."""
 
 import base64
 import html
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from nlm_jax.files import write_text
+from nlm_jax.inference.explanation import pieces_of
 from nlm_jax.report.pages import render
 
 
@@ -57,11 +59,37 @@ class AttentionView(Page):
     def _page(self) -> str:
         maps = [{"kind": kind} | attention._asdict() for kind, attention in self.maps.items()]
         first = _most_telling(next(iter(self.maps.values())))
-        return render("attention", model=self.model, data=packed({"maps": maps, "first": first}))
+        return render("attention", model=self.model, data=_packed({"maps": maps, "first": first}))
 
     def _height(self) -> int:
         rows = max(max(attention.weights.shape[2:]) for attention in self.maps.values())
         return min(max(280 + 22 * rows, 520), 900)
+
+
+@dataclass(frozen=True)
+class Explorer(Page):
+    """This page shows `stacks`, each with its tokens and its activations by their sites' names."""
+
+    model: str
+    stacks: list[dict[str, Any]] = field(repr=False)
+    output: dict[str, Any] | None = field(repr=False)  # the logits, of a model that has any
+
+    def _page(self) -> str:
+        data = _packed({"stacks": self.stacks, "output": self.output})
+        return render("explorer", model=self.model, data=data)
+
+    def _height(self) -> int:
+        return 760
+
+
+class Explanation(dict[str, Any]):
+    """This is a prediction's explanation, which a notebook shows in colour."""
+
+    texts: Sequence[str] = ()
+
+    def _repr_html_(self) -> str:
+        answer = f"{self['value']:.4g}" if self["label"] is None else self["label"]
+        return render("words", answer=answer, texts=pieces_of(self.texts, self))
 
 
 def _most_telling(attention: AttentionMap) -> dict[str, int]:
@@ -77,12 +105,12 @@ def _most_telling(attention: AttentionMap) -> dict[str, int]:
     return {"layer": int(layer), "head": int(head)}
 
 
-def packed(part: Any) -> Any:
+def _packed(part: Any) -> Any:
     """Encode arrays in float16, which holds the three digits shown in a third of JSON's size."""
     if isinstance(part, dict):
-        return {name: packed(item) for name, item in part.items()}
+        return {name: _packed(item) for name, item in part.items()}
     if isinstance(part, list):
-        return list(map(packed, part))
+        return list(map(_packed, part))
     if not isinstance(part, np.ndarray):
         return part
     scale = max(1.0, float(np.abs(part).max(initial=0)) / 2**15)  # T5's stream outgrows float16.
