@@ -93,10 +93,10 @@ def train(
     as_json: options.Json = False,
 ) -> None:
     """Fine-tune a model, or train one from nothing but text."""
-    from nlm_jax.api import run
+    from nlm_jax.api import train as training
 
     heap.tune_for_training()
-    trained = run.train(
+    trained = training.train(
         task,
         model=model,
         data=options.source_from(data),
