@@ -15,7 +15,7 @@ from nlm_jax.layers.activations import sites_of, stacks_of
 from nlm_jax.layers.hooks import SITES
 from nlm_jax.models import MaskedLanguageModel
 from nlm_jax.models.transformer import EncoderThenDecoder
-from nlm_jax.report.explorer import Explorer
+from nlm_jax.report.viewer import Explorer
 
 MOST_TOKENS = 32  # whose scores can still be read on one screen
 MOST_NUMBERS = 40_000_000  # which make a page of about 100 MB

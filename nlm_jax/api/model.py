@@ -30,9 +30,7 @@ from nlm_jax.inference.embedding import embed, sentence_settings, warm_up_embedd
 from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of
 from nlm_jax.parameters import LowRank, in_float32, join_parameters, split_parameters
-from nlm_jax.report.explanation import Explanation
-from nlm_jax.report.explorer import Explorer
-from nlm_jax.report.viewer import AttentionView
+from nlm_jax.report.viewer import AttentionView, Explanation, Explorer
 from nlm_jax.runtime import hardware, unstacking
 from nlm_jax.runtime.buckets import as_url
 from nlm_jax.runtime.sharding import make_mesh, mesh_of, replicated, shardings_of_any

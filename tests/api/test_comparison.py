@@ -12,7 +12,7 @@ from nlm_jax.api import comparison
 from nlm_jax.config.experiment_files import read_sweep
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_tables, automatic_settings
-from nlm_jax.report.scaling_law import ScalingLaw
+from nlm_jax.report.curves import ScalingLaw
 from tests import helpers
 
 
