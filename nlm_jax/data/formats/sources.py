@@ -5,40 +5,32 @@ import json
 import re
 from collections.abc import Callable, Iterator, Set
 from pathlib import Path
-from typing import Any
 
 from nlm_jax import in_memory
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.formats import tfds
+from nlm_jax.data.formats import typed
 from nlm_jax.data.formats.delimited import TABLE_SUFFIXES, open_delimited
 from nlm_jax.data.formats.json_tables import Record, document_records, json_lines, open_records
 from nlm_jax.data.formats.locations import find_files
 from nlm_jax.data.formats.names import name_key
 from nlm_jax.data.formats.table import Row, Table
-from nlm_jax.data.formats.text import (
-    TextFile,
-    begins_with,
-    check_unpacked,
-    composed,
-    is_pipe,
-    suffix_of,
-    tidy,
-)
-from nlm_jax.data.formats.values import as_written, class_name
+from nlm_jax.data.formats.text import TextFile, composed, is_pipe, suffix_of, tidy
+from nlm_jax.data.formats.values import as_written
 from nlm_jax.data.formats.workbook import is_workbook, read_workbook
 from nlm_jax.data.reading import BadRow, refuse_bad_rows
 from nlm_jax.errors import NlmError, first_line, listing
 from nlm_jax.files import user_path
 
-Reader = Callable[[TextFile, DataConfig, bool, Set[str]], Table]
+LINES_SUFFIXES = (".jsonl", ".ndjson")
+JSON_SUFFIXES = (".json", *LINES_SUFFIXES)
+RECORD_SUFFIXES = (*TABLE_SUFFIXES, *JSON_SUFFIXES, ".parquet", ".xlsx")
 OF_CONVERSATIONS = {"prompt", "completion", "instruction", "output", "response"}
 OF_CONVERSATIONS |= {"messages", "conversations"}
 RECORDS_AT_ONCE = 200
 JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-NOT_FILES = (tfds.SCHEME, in_memory.SCHEME)
+NOT_FILES = (typed.TFDS, in_memory.SCHEME)
 NOT_EXAMPLES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*(?:, )?")
-PARQUET = "Parquet"
 
 
 def open_tables(
@@ -57,8 +49,8 @@ def open_tables(
 
 
 def _records(source: str) -> tuple[Iterator[Record], str]:
-    if source.startswith(tfds.SCHEME):
-        return enumerate(tfds.records(source), 1), tfds.NAME
+    if source.startswith(typed.TFDS):
+        return enumerate(typed.tfds_records(source), 1), typed.TFDS_NAME
     return enumerate(map(as_written, in_memory.records(source)), 1), in_memory.NAME
 
 
@@ -92,7 +84,7 @@ def open_tables_or_texts(
 
 def holds_records(path: Path, config: DataConfig) -> bool:
     """Tell whether a file of a corpus is a table, rather than one stream of text."""
-    if suffix_of(path) in READERS or config.text or _is_binary(path):
+    if suffix_of(path) in RECORD_SUFFIXES or config.text or _is_binary(path):
         return True
     return not is_pipe(path) and _has_object_lines(TextFile(path, config.encoding))
 
@@ -104,10 +96,9 @@ def stream_tables(source: str, config: DataConfig) -> Iterator[Table]:
         return
     for path in find_files(source):
         file = TextFile.to_stream(path, config.encoding)
-        if (reader := _reader_of(file, config)) is _open_parquet:
-            yield from _in_batches(str(path), enumerate(_parquet_records(path), 1), PARQUET)
-        elif reader is _open_lines:
-            yield from _in_batches(str(path), json_lines(file), f"{file.encoding}, JSON Lines")
+        if streamed := _record_stream(file):
+            records, layout = streamed
+            yield from _in_batches(str(path), records(), layout)
         else:
             yield text_table(file, config, False, OF_CONVERSATIONS)
 
@@ -122,98 +113,39 @@ def text_table(file: TextFile, config: DataConfig, labelled: bool, headings: Set
     """Open a file with the reader that its contents call for, or else its suffix."""
     if not (_is_binary(file.path) or file.head):
         raise NlmError(f"{file.path} is empty.\nGive a file with one example in each row.")
-    return _reader_of(file, config)(file, config, labelled, headings)
-
-
-def _open_lines(file: TextFile, *_: Any) -> Table:
-    return open_records(str(file.path), lambda: json_lines(file), f"{file.encoding}, JSON Lines")
-
-
-def _open_json(file: TextFile, *_: Any) -> Table:
-    return open_records(str(file.path), document_records(file).copy, f"{file.encoding}, JSON")
-
-
-def _open_parquet(file: TextFile, *_: Any) -> Table:
-    return open_records(str(file.path), lambda: enumerate(_parquet_records(file.path), 1), PARQUET)
-
-
-READERS: dict[str, Reader] = {
-    **dict.fromkeys(TABLE_SUFFIXES, open_delimited),
-    ".json": _open_json,
-    ".jsonl": _open_lines,
-    ".ndjson": _open_lines,
-    ".parquet": _open_parquet,
-    ".xlsx": read_workbook,
-}
-
-
-def _reader_of(file: TextFile, config: DataConfig) -> Reader:
-    if _is_binary(file.path):
-        return read_workbook if is_workbook(file.path) else _open_parquet
-    is_document = re.match(r"\s*(\[|\{\s*\n)", file.head)
-    if _has_object_lines(file) or (_is_named(file, _open_lines) and not is_document):
-        return _open_lines
+    if streamed := _record_stream(file):
+        return open_records(str(file.path), *streamed)
+    if is_workbook(file.path):
+        return read_workbook(file.path, config, headings)
     if _is_json(file):
-        return _open_json
-    return _read_fasttext if _is_fasttext(file) and not config.delimiter else open_delimited
+        return open_records(str(file.path), document_records(file).copy, f"{file.encoding}, JSON")
+    if _is_fasttext(file) and not config.delimiter:
+        return _read_fasttext(file)
+    return open_delimited(file, config, labelled, headings)
 
 
-def _is_named(file: TextFile, *readers: Reader) -> bool:
-    return READERS.get(suffix_of(file.path)) in readers
+def _record_stream(file: TextFile) -> tuple[Callable[[], Iterator[Record]], str] | None:
+    """Return a reader and the format's name, if records can be read one at a time."""
+    if typed.is_parquet(file.path):
+        return lambda: enumerate(typed.parquet_records(file.path), 1), "Parquet"
+    if is_workbook(file.path):
+        return None
+    is_document = re.match(r"\s*(\[|\{\s*\n)", file.head)
+    if _has_object_lines(file) or (suffix_of(file.path) in LINES_SUFFIXES and not is_document):
+        return lambda: json_lines(file), f"{file.encoding}, JSON Lines"
+    return None
 
 
 def _is_binary(path: Path) -> bool:
-    return _is_parquet(path) or is_workbook(path)
+    return typed.is_parquet(path) or is_workbook(path)
 
 
 def _is_json(file: TextFile) -> bool:
-    return _is_named(file, _open_json, _open_lines) or bool(JSON_START.match(file.head))
+    return suffix_of(file.path) in JSON_SUFFIXES or bool(JSON_START.match(file.head))
 
 
 def _has_object_lines(file: TextFile) -> bool:
     return bool(re.match(r'\s*\{ *".*\}\s*\n\{ *"', file.head))
-
-
-def _is_parquet(path: Path) -> bool:
-    """Look for Parquet's signature, and the first byte of a page's header, which no text has."""
-    return begins_with(path, b"PAR1\x15")
-
-
-def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet  # slow to import
-    from pyarrow.types import is_temporal
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            names = _label_names(file.schema_arrow.metadata or {})
-            # pandas stores an index as a column of its own.
-            columns = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
-            packed = path.stat().st_size
-            unpacked = 0
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_unpacked(path, packed, sum(g.total_byte_size + 8 * g.num_rows for g in groups))
-            for batch in file.iter_batches(64, columns=columns):
-                # A repeated value is stored once, so the sizes that the file states leave it out.
-                check_unpacked(path, packed, unpacked := unpacked + batch.nbytes)
-                # Python's own types cannot hold nanoseconds, or distant years.
-                cells = [c.cast("string") if is_temporal(c.type) else c for c in batch.columns]
-                for record in pyarrow.record_batch(cells, names=batch.schema.names).to_pylist():
-                    named = {k: class_name(record[k], names[k]) for k in names.keys() & record}
-                    yield as_written(record | named)
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise NlmError(
-            f"{path} is cut off or unreadable ({first_line(error)}).\nCopy or download it again."
-        ) from error
-
-
-def _label_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
-    """Return the names that `datasets` stores for each column of class numbers or of lists."""
-    try:
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        inner = {key: f.get("feature", f) for key, f in features.items() if isinstance(f, dict)}
-        return {key: f["names"] for key, f in inner.items() if isinstance(f.get("names"), list)}
-    except (KeyError, ValueError, TypeError, AttributeError):
-        return {}
 
 
 def _is_fasttext(file: TextFile) -> bool:
@@ -223,7 +155,7 @@ def _is_fasttext(file: TextFile) -> bool:
     return found > len(lines) / 2 or any(re.match(r"__label__\S+ __label__", s) for s in lines)
 
 
-def _read_fasttext(file: TextFile, *_: Any) -> Table:
+def _read_fasttext(file: TextFile) -> Table:
     lines = [(n, line, FASTTEXT_LABEL.findall(line)) for n, line in enumerate(file, 1)]
     cell = json.dumps if any(labels[1:] for *_, labels in lines) else "".join
     rows = [
@@ -248,7 +180,7 @@ def _read_class_folders(folder: Path, encoding: str | None) -> Table:
                 f"{path} is a folder, where the texts of {path.parent.name!r} should be.\n"
                 f"Give the folder that holds the classes, such as {path.parent}."
             )
-        if suffix_of(path) in READERS:
+        if suffix_of(path) in RECORD_SUFFIXES:
             raise NlmError(
                 f"{path} is a table, where one text of {path.parent.name!r} should be.\n"
                 f"Name that file, or a glob such as '{path.parent}/*{path.suffix}'."

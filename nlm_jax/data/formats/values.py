@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
@@ -145,12 +145,3 @@ def as_written(value: Any) -> Any:
         return Literal(str(value).lower())
     is_number = isinstance(value, int | float) and abs(value) != math.inf
     return Literal(value) if is_number and not isinstance(value, Enum) else str(value)
-
-
-def class_name(number: Any, names: Sequence[str]) -> Any:
-    """Return the name of a class, or of each in a list. -1 marks an example with no label."""
-    if isinstance(number, list) or getattr(number, "ndim", 0) > 0:
-        return [class_name(item, names) for item in number]
-    if number is None or isinstance(number, str) or number == -1:
-        return None if number == -1 else number
-    return names[int(number)] if float(number).is_integer() and 0 <= number < len(names) else number

@@ -14,7 +14,7 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats.delimited import fit_to_columns
 from nlm_jax.data.formats.header import expected_names
 from nlm_jax.data.formats.table import Row, Table
-from nlm_jax.data.formats.text import TextFile, begins_with, check_unpacked, tidy
+from nlm_jax.data.formats.text import begins_with, check_unpacked, tidy
 from nlm_jax.data.formats.values import as_written
 from nlm_jax.data.reading import STRAY_CELL
 from nlm_jax.errors import NlmError, first_line, listing, suggestion
@@ -38,8 +38,7 @@ def is_workbook(path: Path) -> bool:
     return begins_with(path, b"PK\x03\x04")
 
 
-def read_workbook(file: TextFile, config: DataConfig, labelled: bool, headings: Set[str]) -> Table:
-    path = file.path
+def read_workbook(path: Path, config: DataConfig, headings: Set[str]) -> Table:
     results = _sheets(path, data_only=True)
     name = _chosen_sheet(path, typed := _sheets(path, data_only=False), config.sheet)
     cells = [list(zip(*both, strict=True)) for both in zip(results[name], typed[name], strict=True)]

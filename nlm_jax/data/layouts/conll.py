@@ -53,14 +53,14 @@ def looks_like_conll(text: str) -> bool:
 def read_conll(file: TextFile, config: DataConfig, *, labelled: bool) -> Sentences:
     blocks, width = _blocks(file)
     if not blocks:
-        return Sentences([], [])
+        return Sentences([], [file.encoding])
     if (named := config.header) is None:
         keys = set(map(name_key, blocks[0][0].cells))
         named = bool(keys & (names.WORD | names.WORDS) and keys & names.TAGS)
     columns = blocks[0][0].cells if named else tuple(str(number + 1) for number in range(width))
     if named:
         blocks = [block for block in (blocks[0][1:], *blocks[1:]) if block]
-    table = Table(str(file.path), columns, [], named)
+    table = Table(str(file.path), columns, [], named, [file.encoding, CONLL])
     return read_word_rows(table, config, labelled=labelled, blocks=blocks)
 
 
@@ -99,7 +99,7 @@ def read_word_rows(
 
     has_spaces = " " in table.values(word)
     chosen = f"words: column {table.columns[word]!r}; tags: {table.columns[tag]!r}"
-    return Sentences(list(map(sentence, blocks)), [CONLL, chosen])
+    return Sentences(list(map(sentence, blocks)), [", ".join(table.notes), chosen])
 
 
 def _by_number(rows: list[Row], column: int) -> list[list[Row]]:

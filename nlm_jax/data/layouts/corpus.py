@@ -37,14 +37,6 @@ class Passage(NamedTuple):
     first: bool = True  # of its document
 
 
-class _Surveyed(NamedTuple):
-    """A passage comes with what reading it has shown, so the survey need not parse it again."""
-
-    passage: Passage
-    has_labels: bool = False
-    largest_id: int = 0
-
-
 @dataclass
 class Corpus(Reading):
     """A text file is one stream. A record, of JSON or a table, is one document."""
@@ -98,7 +90,7 @@ class Corpus(Reading):
         """Yield the text in a span of characters. A record goes to the span in which it ends."""
         span = self.whole if span is None else span
         end = 0
-        for passage in (one.passage for one in self._read() if not isinstance(one, BadRow)):
+        for passage in (one for one in self._read() if not isinstance(one, BadRow)):
             start, end = end, end + len(passage.text)
             if start >= span.stop:
                 return
@@ -109,12 +101,12 @@ class Corpus(Reading):
                 text = passage.text[max(0, span.start - start) : span.stop - start]
                 yield Passage(text, passage.first or start <= span.start)
 
-    def _read(self) -> Iterator[_Surveyed | BadRow]:
+    def _read(self) -> Iterator[Passage | BadRow]:
         if self.has_records:
             return self._records()
-        return (_Surveyed(passage) for file in self.streams for passage in _stream(file))
+        return (passage for file in self.streams for passage in _stream(file))
 
-    def _records(self) -> Iterator[_Surveyed | BadRow]:
+    def _records(self) -> Iterator[Passage | BadRow]:
         chosen: dict[str, tuple[str, ...]] = {}  # the columns of each file
         for table in stream_tables(self.source, self.config):
             if table.path not in chosen and not all(row.problem for row in table.rows):
@@ -124,22 +116,25 @@ class Corpus(Reading):
                 found = row.problem or self._passage_of(table.record(row), names)
                 yield BadRow(table.path, row.line, found) if isinstance(found, str) else found
 
-    def _passage_of(self, record: dict[str, str], names: tuple[str, ...]) -> _Surveyed | str:
-        """Return the record as a passage, or what is wrong with it."""
+    def _passage_of(self, record: dict[str, str], names: tuple[str, ...]) -> Passage | str:
+        """Return the record as a passage, noting its labels and ids, or what is wrong with it."""
         if self.has_ids:
             if not (ids := token_ids.ids_of(record)):
                 return token_ids.NOT_IDS
-            return _Surveyed(Passage(json.dumps(ids)), "labels" in ids, max(ids[token_ids.COLUMN]))
+            self.has_labels |= "labels" in ids
+            self.largest_id = max(self.largest_id, max(ids[token_ids.COLUMN]))
+            return Passage(json.dumps(ids))
         if not self.has_chats:
             text = record.get(names[0], "")
-            return _Surveyed(Passage(text)) if text.strip() else EMPTY_TEXT
+            return Passage(text) if text.strip() else EMPTY_TEXT
         if record.get("answer") in UNUSED:
             return "the answer is not accept"
         try:
             text, has_labels = conversation(record, names)
         except BadConversation as error:
             return str(error)
-        return _Surveyed(Passage(text), has_labels)
+        self.has_labels |= has_labels
+        return Passage(text)
 
     def _choose_columns(self, table: Table) -> tuple[str, ...]:
         keys = set(map(name_key, table.columns))
@@ -216,7 +211,7 @@ def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
         if isinstance(found, BadRow):
             corpus.skipped.append(found)
             continue
-        text, first = found.passage
+        text, first = found
         if first:
             corpus.rows += 1
             digest.update(b"\xff")  # No UTF-8 has that byte.
@@ -224,8 +219,6 @@ def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
         blank &= text.isspace()
         corpus.first_passage = corpus.first_passage or len(text)
         corpus.characters += len(text)
-        corpus.largest_id = max(corpus.largest_id, found.largest_id)
-        corpus.has_labels |= found.has_labels
     corpus.check_rows(config.skip_bad_rows)
     if blank:
         raise NlmError(f"{source} is empty.\nGive a file with text in it.")

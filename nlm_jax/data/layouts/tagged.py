@@ -56,11 +56,9 @@ def read_tagged(source: Source, config: DataConfig) -> Dataset:
 
 def _sentences_in(part: Table | TextFile, config: DataConfig) -> Sentences:
     if isinstance(part, TextFile):
-        found, notes = conll.read_conll(part, config, labelled=True)
-        return Sentences(found, [", ".join([part.encoding, *notes[:1]]), *notes[1:]])
+        return conll.read_conll(part, config, labelled=True)
     if conll.has_a_word_in_each_row(part := as_annotated(part.whole(), config)):
-        found, notes = conll.read_word_rows(part, config, labelled=True)
-        return Sentences(found, [", ".join(part.notes), *notes[1:]])
+        return conll.read_word_rows(part, config, labelled=True)
     every = range(len(part.columns))
     asked = [stated_column(part, config.label, "--label")] if config.label else every
     if (spans := next((i for i in asked if holds_spans(part.values(i))), None)) is not None:
