@@ -4,8 +4,9 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -16,102 +17,98 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nlm_jax.errors import NlmError
-from nlm_jax.tokenizers.classes import named_tokens, token_named
+from nlm_jax.tokenizers.classes import Config, named_tokens, token_named
 
 Messages = Sequence[Mapping[str, Any]]
-OPTIONS = "template inputs"  # under which a config holds a conversation's tools and the like
+NO_TEMPLATE = "The model has no chat template.\nGive it plain text, or use a chat model."
 OPENS, CLOSES = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's own use.
 
 
-def render_chat(
-    config: dict[str, Any], messages: Messages, reply: bool, marks: tuple[str, str] = ("", "")
-) -> str:
-    """Lay out a conversation. The `marks` go around what the template tags as the assistant's."""
-    template = config.get("chat_template")
-    if isinstance(template, list):  # several, by name
-        template = next((t["template"] for t in template if t["name"] == "default"), None)
-    if not template:
-        raise NlmError("The model has no chat template.\nGive it plain text, or use a chat model.")
-    specials = {name: token_named(config, name) for name in named_tokens(config)}
-    options = {"tools": None, "documents": None} | config.get(OPTIONS, {})
-    options |= {"messages": messages, "add_generation_prompt": reply}
-    try:
-        return _compiled(template).render(specials | options, _opens=marks[0], _closes=marks[1])
-    except (jinja2.TemplateError, TypeError) as error:
-        raise NlmError(
-            f"The model's chat template failed: {error}.\n"
-            "Check the messages' roles, or give plain text with --set decode.chat=false."
-        ) from error
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, with the tokenizer's config whose template lays it out."""
 
+    config: Config
+    messages: Messages
+    options: dict[str, Any]  # the template's other inputs, such as tools
 
-def check_nothing_is_dropped(config: dict[str, Any], messages: Messages) -> None:
-    """Refuse a template that leaves out a call or the tools, whose results would then be facts."""
-    options = config.get(OPTIONS, {})
-    calls = [number for number, message in enumerate(messages) if message.get("tool_calls")]
-    whole = render_chat(config, messages, False) if calls or options else ""
-    dropped = []
-    for number in calls:
-        if render_chat(config, _without_calls(messages, number), False) == whole:
-            dropped.append("tool_calls")
-    for name in sorted(options.keys() & {"tools", "documents"}):
-        if render_chat(config | {OPTIONS: options | {name: None}}, messages, False) == whole:
-            dropped.append(name)
-    if dropped:
-        raise NlmError(
-            f"The model's chat template leaves out a conversation's {dropped[0]}.\n"
-            "Choose a model whose template writes them, or remove such conversations."
-        )
+    def render(self, reply: bool = False, opens: str = "", closes: str = "") -> str:
+        """Lay it out, with these marks around what the template tags as the assistant's."""
+        template = self.config.get("chat_template")
+        if isinstance(template, list):  # several, by name
+            template = next((t["template"] for t in template if t["name"] == "default"), None)
+        if not template:
+            raise NlmError(NO_TEMPLATE)
+        inputs = {name: token_named(self.config, name) for name in named_tokens(self.config)}
+        inputs |= {"tools": None, "documents": None} | self.options
+        turns = {"messages": self.messages, "add_generation_prompt": reply}
+        try:
+            return _compiled(template).render(inputs | turns, _opens=opens, _closes=closes)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise NlmError(
+                f"The model's chat template failed: {error}.\n"
+                "Check the messages' roles, or give plain text with --set decode.chat=false."
+            ) from error
 
+    @cached_property
+    def whole(self) -> str:
+        return self.render()
 
-def _without_calls(messages: Messages, number: int, **changes: str) -> Messages:
-    plain = {key: value for key, value in messages[number].items() if key != "tool_calls"}
-    return [*messages[:number], plain | changes, *messages[number + 1 :]]
+    def check_nothing_is_dropped(self) -> None:
+        """Refuse a template that leaves out a call or tools, whose results would then be facts."""
+        calls = [n for n, message in enumerate(self.messages) if message.get("tool_calls")]
+        whole = self.whole if calls or self.options else ""
+        dropped = ["tool_calls" for n in calls if self._without_calls(n).whole == whole]
+        for name in sorted(self.options.keys() & {"tools", "documents"}):
+            if replace(self, options=self.options | {name: None}).whole == whole:
+                dropped.append(name)
+        if dropped:
+            raise NlmError(
+                f"The model's chat template leaves out a conversation's {dropped[0]}.\n"
+                "Choose a model whose template writes them, or remove such conversations."
+            )
 
+    def _without_calls(self, number: int, **changes: str) -> "Chat":
+        messages = list(self.messages)
+        plain = {key: value for key, value in messages[number].items() if key != "tool_calls"}
+        messages[number] = plain | changes
+        return replace(self, messages=messages)
 
-def unlearned_spans(config: dict[str, Any], messages: Messages, reply_end: str) -> list[range]:
-    """Return the characters of the replies that have a `weight` of 0."""
-    numbers = [number for number, message in enumerate(messages) if message.get("weight") == 0]
-    whole = render_chat(config, messages, False) if numbers else ""
-    return [_reply(config, messages, number, whole, reply_end) for number in numbers]
+    def unlearned_spans(self, reply_end: str) -> list[range]:
+        """Return the characters of the replies that have a `weight` of 0."""
+        numbers = (n for n, message in enumerate(self.messages) if message.get("weight") == 0)
+        return [self._reply(number, reply_end) for number in numbers]
 
+    def assistant_spans(self, reply_end: str) -> list[range]:
+        """Return the characters of the laid-out conversation that are the assistant's, to learn.
 
-def assistant_spans(config: dict[str, Any], messages: Messages, reply_end: str) -> list[range]:
-    """Return the characters of the laid-out conversation that are the assistant's, to learn.
+        Without {% generation %} tags, a reply is all that it adds to the prompt that asks for it.
+        """
+        pieces = re.split(f"[{OPENS}{CLOSES}]", self.render(opens=OPENS, closes=CLOSES))
+        if len(pieces) > 1 and "".join(pieces) == self.whole:
+            ends = list(accumulate(map(len, pieces)))
+            left = self.unlearned_spans(reply_end)
+            spans = map(range, ends[:-1:2], ends[1::2])
+            return [s for s in spans if all(s.stop <= u.start or u.stop <= s.start for u in left)]
+        replies = (n for n, message in enumerate(self.messages) if message["role"] == "assistant")
+        return [self._reply(n, reply_end) for n in replies if self.messages[n].get("weight") != 0]
 
-    Without {% generation %} tags, a reply is all that it adds to the prompt that asks for it.
-    """
-    whole = render_chat(config, messages, False)
-    pieces = re.split(f"[{OPENS}{CLOSES}]", render_chat(config, messages, False, (OPENS, CLOSES)))
-    if len(pieces) > 1 and "".join(pieces) == whole:
-        ends = list(accumulate(map(len, pieces)))
-        unlearned = unlearned_spans(config, messages, reply_end)
-        spans = map(range, ends[:-1:2], ends[1::2])
-        return [s for s in spans if all(s.stop <= u.start or u.stop <= s.start for u in unlearned)]
-    replies = (
-        n for n, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0
-    )
-    return [_reply(config, messages, number, whole, reply_end) for number in replies]
-
-
-def _reply(
-    config: dict[str, Any], messages: Messages, number: int, whole: str, reply_end: str
-) -> range:
-    if number:
-        prompt = render_chat(config, messages[:number], True)
-        so_far = render_chat(config, messages[: number + 1], False)
-        if whole.startswith(so_far) and so_far.startswith(prompt):
-            return range(len(prompt), len(so_far))
-    # Qwen3, Mistral and others lay out a turn differently once more turns follow it.
-    stand_in = _without_calls(messages, number, content=OPENS)
-    head, found, tail = render_chat(config, stand_in, False).partition(OPENS)
-    if not (found and whole.endswith(tail)):
-        raise NlmError(
-            "The model's chat template does not show where the assistant's words are.\n"
-            "Put {% generation %} tags around them in it, or set train.loss_on=all."
-        )
-    closing = re.match(rf"\s*{re.escape(reply_end)}\n?", tail)
-    end = len(whole) - len(tail) + (closing.end() if closing else 0)
-    return range(len(os.path.commonprefix([head, whole])), end)  # noqa: RUF071
+    def _reply(self, number: int, reply_end: str) -> range:
+        if number:
+            prompt = replace(self, messages=self.messages[:number]).render(reply=True)
+            so_far = replace(self, messages=self.messages[: number + 1]).whole
+            if self.whole.startswith(so_far) and so_far.startswith(prompt):
+                return range(len(prompt), len(so_far))
+        # Qwen3, Mistral and others lay out a turn differently once more turns follow it.
+        head, found, tail = self._without_calls(number, content=OPENS).whole.partition(OPENS)
+        if not (found and self.whole.endswith(tail)):
+            raise NlmError(
+                "The model's chat template does not show where the assistant's words are.\n"
+                "Put {% generation %} tags around them in it, or set train.loss_on=all."
+            )
+        closing = re.match(rf"\s*{re.escape(reply_end)}\n?", tail)
+        end = len(self.whole) - len(tail) + (closing.end() if closing else 0)
+        return range(len(os.path.commonprefix([head, self.whole])), end)  # noqa: RUF071
 
 
 class _Generation(Extension):

@@ -103,26 +103,15 @@ def load_backend(
     folder: Path, config: Config, *, as_stored: bool = False, for_targets: bool = False
 ) -> tokenizers.Tokenizer:
     """Load a folder's tokenizer. With `as_stored`, the config leaves tokenizer.json as it is."""
-    load: Callable[[Path], tokenizers.Tokenizer]
-    if for_targets:
-        name, load = "target.spm", _from_marian
-    elif (folder / "tokenizer.json").exists():
-        name, load = "tokenizer.json", lambda path: tokenizers.Tokenizer.from_file(str(path))
-    elif (folder / "source.spm").exists():
-        name, load = "source.spm", _from_marian
-    elif (folder / "spm.model").exists():
-        name, load = "spm.model", _from_spm
-    elif (folder / "vocab.txt").exists():
-        name, load = "vocab.txt", _from_wordpiece_vocabulary
-    elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-        name, load = "vocab.json", _from_bpe_merges
-    else:
+    present = [name for name in LOADERS if (folder / name).exists()]
+    if not present or (present[0] == "vocab.json" and not (folder / "merges.txt").exists()):
         raise NlmError(
             f"{folder} has no tokenizer.json, vocab.txt, or vocab.json with merges.txt.\n"
             "Save the model's tokenizer there: Transformers' save_pretrained writes tokenizer.json."
         )
+    name = "target.spm" if for_targets else present[0]
     try:
-        backend = load(folder / name)
+        backend = _from_marian(folder / name) if for_targets else LOADERS[name](folder / name)
         # A file may carry the padding and truncation of its last use.
         config.setdefault("truncation_side", (backend.truncation or {}).get("direction", "right"))
         backend.no_padding()
@@ -136,10 +125,6 @@ def load_backend(
         message = f"{folder / name} cannot be read: {error}.\nCopy or download it again."
         raise NlmError(message) from error
     return backend
-
-
-def _from_wordpiece_vocabulary(path: Path) -> tokenizers.Tokenizer:
-    return wordpiece_backend(models.WordPiece.from_file(str(path)))
 
 
 def wordpiece_backend(model: models.WordPiece) -> tokenizers.Tokenizer:
@@ -242,3 +227,13 @@ def _unigram_backend(
     backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.Metaspace()
     return backend
+
+
+# The first of these files that a folder has is the one that is read.
+LOADERS: dict[str, Callable[[Path], tokenizers.Tokenizer]] = {
+    "tokenizer.json": lambda path: tokenizers.Tokenizer.from_file(str(path)),
+    "source.spm": _from_marian,
+    "spm.model": _from_spm,
+    "vocab.txt": lambda path: wordpiece_backend(models.WordPiece.from_file(str(path))),
+    "vocab.json": _from_bpe_merges,
+}

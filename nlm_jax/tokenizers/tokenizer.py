@@ -20,22 +20,8 @@ from nlm_jax import console
 from nlm_jax.arguments import checked_texts
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
-from nlm_jax.tokenizers.chat import (
-    OPTIONS,
-    Messages,
-    assistant_spans,
-    check_nothing_is_dropped,
-    render_chat,
-    unlearned_spans,
-)
-from nlm_jax.tokenizers.classes import (
-    GENERIC,
-    WITH_TYPES,
-    WITHOUT_TYPES,
-    steps_of,
-    template,
-    token_named,
-)
+from nlm_jax.tokenizers.chat import Chat, Messages
+from nlm_jax.tokenizers.classes import GENERIC, input_names, steps_of, template, token_named
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
 from nlm_jax.tokenizers.located import Located, as_written, compose, locate
@@ -199,8 +185,9 @@ class Tokenizer:
         `messages` is a list of dicts with a `role` and a `content`. With `reply`, the text ends
         where the assistant's next reply begins. `options`, such as `tools`, go to the template.
         """
-        check_nothing_is_dropped(config := self._config | {OPTIONS: options}, messages)
-        return render_chat(config, messages, reply)
+        chat = Chat(self._config, messages, options)
+        chat.check_nothing_is_dropped()
+        return chat.render(reply)
 
     def loss_mask(
         self, messages: Messages, loss_on: str = "assistant", **options: Any
@@ -209,12 +196,11 @@ class Tokenizer:
 
         A reply with a `weight` of 0 is left out.
         """
-        config = self._config | {OPTIONS: options}
+        chat = Chat(self._config, messages, options)
         reply_end = "" if self.reply_end_id is None else self.tokens([self.reply_end_id])[0]
-        find = unlearned_spans if loss_on == "all" else assistant_spans
-        text = render_chat(config, messages, False)
-        mask = self.encode_marking(text, find(config, messages, reply_end))[1]
-        return ~mask if loss_on == "all" else mask
+        if loss_on == "all":
+            return ~self.encode_marking(chat.whole, chat.unlearned_spans(reply_end))[1]
+        return self.encode_marking(chat.whole, chat.assistant_spans(reply_end))[1]
 
     def encode_marking(
         self, text: str, spans: Iterable[range]
@@ -329,8 +315,7 @@ class Tokenizer:
             steps = [*splitting, *steps_of(backend.pre_tokenizer)]
             backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         # Transformers' class for a particular model would put that model's own steps back.
-        inputs = WITH_TYPES if self.gives_token_types else WITHOUT_TYPES
-        changes = {"tokenizer_class": GENERIC, "model_input_names": inputs}
+        changes = {"tokenizer_class": GENERIC} | input_names(self.gives_token_types)
         return Tokenizer(backend, self._config | changes)
 
     def with_files_copied_to(self, folder: Path) -> "Tokenizer":
@@ -361,8 +346,7 @@ class Tokenizer:
         # Transformers' class for a particular model would put that model's own frame back.
         config = {key: value for key, value in self._config.items() if not key.startswith("add_")}
         config |= {"tokenizer_class": GENERIC, "bos_token": start, "eos_token": end}
-        inputs = WITH_TYPES if framing == "both" else WITHOUT_TYPES
-        return Tokenizer(backend, config | {"model_input_names": inputs})
+        return Tokenizer(backend, config | input_names(with_types=framing == "both"))
 
     def encode_bare(self, texts: Iterable[str]) -> list[list[int]]:
         """Return the ids of each text, without adding special tokens."""
