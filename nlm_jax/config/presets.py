@@ -2,8 +2,15 @@
 
 from dataclasses import replace
 
-from nlm_jax.config.architecture import Family, NetworkConfig, RotaryScaling, TransformerConfig
-from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
+from nlm_jax.config.architecture import (
+    BiLMConfig,
+    Family,
+    NetworkConfig,
+    RotaryScaling,
+    Seq2SeqConfig,
+    TransformerConfig,
+    Word2VecConfig,
+)
 
 
 def _sized(config: TransformerConfig, layers: int, width: int, heads: int) -> TransformerConfig:

@@ -1,12 +1,14 @@
-"""What every reader reports: how many rows it read, how, and which it could not."""
+"""What every reader returns: rows of cells, how it read them, and which it could not."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nlm_jax.errors import NlmError, listing
 
+HEAD = 10_000  # rows, from which a table's layout is worked out
 LONGEST_RECORD = 2**24  # characters: five times War and Peace
 TOO_LONG = f"the record is over the limit of {LONGEST_RECORD:,} characters"
 TOO_MANY_CELLS = "the row has more cells than the table has columns"
@@ -41,6 +43,45 @@ REMEDIES = {
     OPEN_QUOTE: "Pass --quoted if those lines are one text. If not, mend the quote",
     ENDLESS_QUOTE: "Pass --no-quoted if quotes are part of the texts. If not, split the record",
 }
+
+
+class Row(NamedTuple):
+    line: int
+    cells: tuple[str, ...]  # one for each column, unless the row has a problem
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    path: str
+    columns: tuple[str, ...]
+    rows: list[Row]
+    named: bool = True  # False without a header, where the columns are "1", "2", ...
+    notes: list[str] = field(default_factory=list)  # how the file was read
+    rest: Iterable[Row] = ()  # of a table that is only opened; the notes are whole after its end
+
+    def every_row(self) -> Iterator[Row]:
+        """Yield all the rows, which uses up the `rest`."""
+        return itertools.chain(self.rows, self.rest)
+
+    def whole(self) -> "Table":
+        return replace(self, rows=list(self.every_row()), rest=())
+
+    def values(self, column: int) -> list[str]:
+        """Return a column's cells in the sound rows."""
+        return [row.cells[column] for row in self.rows if not row.problem]
+
+    def mapped(self, change: Callable[[Row], Row], columns: Iterable[str] = ()) -> "Table":
+        """Return a copy with each sound row changed, perhaps to fit other columns."""
+
+        def changed(rows: Iterable[Row]) -> Iterator[Row]:
+            return (row if row.problem else change(row) for row in rows)
+
+        rows, rest = list(changed(self.rows)), changed(self.rest)
+        return replace(self, columns=tuple(columns) or self.columns, rows=rows, rest=rest)
+
+    def record(self, row: Row) -> dict[str, str]:
+        return dict(zip(self.columns, row.cells, strict=False))
 
 
 class Columns(NamedTuple):

@@ -22,9 +22,8 @@ from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
 from nlm_jax.tokenizers.chat import Chat, Messages
 from nlm_jax.tokenizers.classes import GENERIC, input_names, steps_of, template, token_named
-from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.tokenizers.encoded import Encoded, Located, as_written, compose, locate, no_room
 from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
-from nlm_jax.tokenizers.located import Located, as_written, compose, locate
 
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
 PLENTY = 2**14  # characters, up to which a text is simply tokenised
@@ -131,7 +130,6 @@ class Tokenizer:
 
     @property
     def max_length(self) -> int | None:
-        """Return the maximum input length that the tokenizer's config states, or `None`."""
         stated = self._config.get("model_max_length", self._config.get("max_len"))
         return int(stated) if isinstance(stated, int | float) and 0 < stated < 2**31 else None
 
@@ -215,7 +213,6 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        """Tell whether the tokenizer has a chat template."""
         return bool(self._config.get("chat_template"))
 
     @cached_property
@@ -227,40 +224,33 @@ class Tokenizer:
 
     @property
     def start_id(self) -> int | None:
-        """Return the id of the start token (BOS or CLS), or `None`."""
         return self._special_id("bos_token", "cls_token", usual=("<s>", "[CLS]", "<|endoftext|>"))
 
     @property
     def end_id(self) -> int | None:
-        """Return the id of the end token (EOS or SEP), or `None`."""
         return self._special_id("eos_token", "sep_token", usual=("</s>", "[SEP]", "<|endoftext|>"))
 
     @property
     def padding_id(self) -> int | None:
-        """Return the id of the padding token, or `None`."""
         return self._special_id("pad_token", usual=("<pad>", "[PAD]"))
 
     @property
     def unknown_id(self) -> int | None:
-        """Return the id of the unknown token, or `None`."""
         return self._special_id("unk_token", usual=("<unk>", "[UNK]"))
 
     @property
     def mask_id(self) -> int | None:
-        """Return the id of the mask token, or `None`."""
         return self._special_id("mask_token", usual=("[MASK]", "<mask>"))
 
     @cached_property
     def special_ids(self) -> list[int]:
-        """Return the ids of all the special tokens, in ascending order."""
         added = self._backend.get_added_tokens_decoder()
         return sorted(index for index, token in added.items() if token.special)
 
     def _special_id(self, *names: str, usual: Sequence[str]) -> int | None:
         if self._config.get(names[0], "") is None:  # Qwen has no start token, but the word <s>.
-            usual = [
-                token for token in usual[:1] if self._backend.token_to_id(token) in self.special_ids
-            ]
+            is_special = self._backend.token_to_id(usual[0]) in self.special_ids
+            usual = usual[:1] if is_special else ()
         tokens = [*filter(None, (token_named(self._config, name) for name in names)), *usual]
         return next((i for i in map(self._backend.token_to_id, tokens) if i is not None), None)
 
@@ -281,7 +271,6 @@ class Tokenizer:
         return list(added[len(before) : len(added) - len(after)])
 
     def with_padding(self, index: int) -> "Tokenizer":
-        """Return a copy whose config makes the token with id `index` the padding token."""
         config = self._config | {"pad_token": self.tokens([index])[0]}
         return Tokenizer(self._backend, config, self._folder)
 
@@ -420,10 +409,7 @@ class Tokenizer:
     def _encode_cut(self, texts: tuple[str, ...], max_length: int) -> tokenizers.Encoding:
         capacity = max_length - self._backend.num_special_tokens_to_add(len(texts) == 2)
         if capacity < len(texts):
-            raise NlmError(
-                f"data.max_length is {max_length}, which leaves no room beside the special tokens."
-                f"\nSet it to at least {max_length - capacity + len(texts)}."
-            )
+            raise no_room(max_length, max_length - capacity + len(texts))
         with _CUTTING:
             self._cutter.enable_truncation(max_length, direction=self.truncation_side)
             return self._cutter.encode(texts[0], texts[1] if len(texts) == 2 else None)
@@ -436,7 +422,6 @@ class Tokenizer:
         return backend
 
     def fingerprint(self) -> str:
-        """Return a SHA-256 digest of the tokenizer's definition and config."""
         parts = self._backend.encode_special_tokens, self._config
         return hashlib.sha256(f"{self._backend.to_str()}{parts}".encode()).hexdigest()
 

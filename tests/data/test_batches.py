@@ -3,8 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from nlm_jax.data.batching.batches import MOST_SHAPES, BatchPlan
-from nlm_jax.data.batching.covering import Capacity, inference_batches
+from nlm_jax.data.batching.batches import MOST_SHAPES, BatchPlan, Capacity, inference_batches
 from nlm_jax.data.batching.order import EvenOrder, Order
 from nlm_jax.data.batching.packing import EMPTY
 

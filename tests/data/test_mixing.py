@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nlm_jax.data.batching.mixing import MixedOrder
+from nlm_jax.data.batching.order import MixedOrder
 
 DRAWS = np.random.default_rng(0)
 SIZES = [DRAWS.integers(1, 9, 50), np.full(7, 64), DRAWS.integers(5, 200, 300)]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nlm_jax.data.languages import foreign_language
-from nlm_jax.data.near_copies import grouped
+from nlm_jax.data.split import grouped
 from tests import helpers
 
 FOOTER = "\n\nKind regards. This message is confidential, and is meant only for its addressee."

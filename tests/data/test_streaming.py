@@ -46,8 +46,7 @@ def copy(source, output):
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
-def test_ten_times_the_rows_take_no_more_memory(suffix, tmp_path, monkeypatch):
-    monkeypatch.setattr("nlm_jax.data.formats.quoting.HEAD", 20)
+def test_ten_times_the_rows_take_no_more_memory(suffix, tmp_path):
     source, output, peaks = tmp_path / f"in{suffix}", tmp_path / "out.csv", []
     for count in (600, 600, 6000):  # the first imports what is needed
         records = write(source, count)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from nlm_jax import NlmError
-from nlm_jax.tokenizers import Tokenizer, learn_merges, sentence_piece, train_tokenizer, training
+from nlm_jax.tokenizers import Tokenizer, learn_merges, train_tokenizer, training
 from nlm_jax.tokenizers.bpe import WORD
 from tests import helpers
 
@@ -79,8 +79,8 @@ def test_a_known_alphabet_survives_and_an_unknown_character_shows(kind):
 
 @pytest.mark.parametrize("algorithm", ["unigram", "bpe"])
 def test_sentencepiece_gives_its_own_librarys_ids(algorithm):
-    processor = sentence_piece.train_processor([TEXT], 310, algorithm)
-    ours = sentence_piece.converted(processor, algorithm)
+    processor = training.train_processor([TEXT], 310, algorithm)
+    ours = training.converted(processor, algorithm)
     for text in (helpers.story(20, seed=1), "thefilm awfully lovelier", *AWKWARD[:4]):
         assert ours.encode(text).ids == processor.encode(text)
 

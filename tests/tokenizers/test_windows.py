@@ -5,8 +5,8 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
+from nlm_jax.tokenizers.encoded import in_windows
 from nlm_jax.tokenizers.training import KINDS
-from nlm_jax.tokenizers.windows import in_windows
 from tests import helpers
 
 

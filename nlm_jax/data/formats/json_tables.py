@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nlm_jax.data.formats.table import HEAD, Row, Table
 from nlm_jax.data.formats.text import TextFile, tidy
 from nlm_jax.data.formats.values import Literal, Nested
-from nlm_jax.data.reading import LONGEST_RECORD, TOO_LONG
+from nlm_jax.data.reading import HEAD, LONGEST_RECORD, TOO_LONG, Row, Table
 from nlm_jax.errors import NlmError
 
 Record = tuple[int, Any]  # a line, and what stands there: an object, if all is well

@@ -8,9 +8,8 @@ from collections.abc import Collection
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.json_tables import UNLABELLED
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.values import label_key, parse_list, parse_number
-from nlm_jax.data.reading import A_SUMMARY
+from nlm_jax.data.reading import A_SUMMARY, Row, Table
 from nlm_jax.errors import NlmError
 
 UNUSED = ("ignore", "reject")  # Prodigy's answers, besides accept

@@ -13,11 +13,10 @@ from nlm_jax.data.formats.delimited import TABLE_SUFFIXES, open_delimited
 from nlm_jax.data.formats.json_tables import Record, document_records, json_lines, open_records
 from nlm_jax.data.formats.locations import find_files
 from nlm_jax.data.formats.names import name_key
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.text import TextFile, composed, is_pipe, suffix_of, tidy
 from nlm_jax.data.formats.values import as_written
 from nlm_jax.data.formats.workbook import is_workbook, read_workbook
-from nlm_jax.data.reading import BadRow, refuse_bad_rows
+from nlm_jax.data.reading import BadRow, Row, Table, refuse_bad_rows
 from nlm_jax.errors import NlmError, first_line, listing
 from nlm_jax.files import user_path
 

@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.formats.delimited import fit_to_columns
-from nlm_jax.data.formats.header import expected_names
-from nlm_jax.data.formats.table import Row, Table
+from nlm_jax.data.formats.delimited import expected_names, fit_to_columns
 from nlm_jax.data.formats.text import begins_with, check_unpacked, tidy
 from nlm_jax.data.formats.values import as_written
-from nlm_jax.data.reading import STRAY_CELL
+from nlm_jax.data.reading import STRAY_CELL, Row, Table
 from nlm_jax.errors import NlmError, first_line, listing, suggestion
 
 ERROR = "error cell(s) such as #N/A read as empty"

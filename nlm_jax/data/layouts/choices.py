@@ -10,7 +10,6 @@ from nlm_jax.data.formats import names
 from nlm_jax.data.formats.locations import find_files, only
 from nlm_jax.data.formats.names import name_key
 from nlm_jax.data.formats.sources import NOT_FILES, holds_records, open_tables
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.text import tidy
 from nlm_jax.data.formats.values import loose_key, parse_list
 from nlm_jax.data.layouts import token_ids
@@ -22,7 +21,7 @@ from nlm_jax.data.layouts.columns import (
     words_in_prose,
 )
 from nlm_jax.data.layouts.examples import Dataset, Example
-from nlm_jax.data.reading import EMPTY_LABEL, EMPTY_TEXT, NO_SUCH_CHOICE, BadRow
+from nlm_jax.data.reading import EMPTY_LABEL, EMPTY_TEXT, NO_SUCH_CHOICE, BadRow, Row, Table
 from nlm_jax.errors import NlmError, excerpt
 
 HEADINGS = set().union(*names.PROMPT, *names.CHOICE_LISTS, *names.RIGHT_CHOICE, {"ending0"})

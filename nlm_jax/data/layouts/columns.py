@@ -11,9 +11,8 @@ from typing import Literal, TypeVar
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.names import name_key
-from nlm_jax.data.formats.table import Table
 from nlm_jax.data.formats.values import is_number, label_key
-from nlm_jax.data.reading import Columns
+from nlm_jax.data.reading import Columns, Table
 from nlm_jax.errors import NlmError, excerpt, listing
 
 LabelKind = Literal["class", "score", "target"]

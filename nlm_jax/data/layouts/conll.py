@@ -1,4 +1,7 @@
-"""CoNLL's layout: a word on each line, its tags beside it, and a blank line after a sentence."""
+"""CoNLL's layout: a word on each line, its tags beside it, and a blank line after a sentence.
+
+The tags mark entities, in any of the usual schemes.
+"""
 
 import dataclasses
 import itertools
@@ -10,15 +13,25 @@ from typing import NamedTuple
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.names import name_key
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.text import TextFile, composed
 from nlm_jax.data.layouts.columns import find_column, stated_column, unclear
-from nlm_jax.data.layouts.entities import OUTSIDE, marks_entities, usual_spelling
+from nlm_jax.data.reading import Row, Table
 
 CONLL = "CoNLL columns"
 CONLL_U = 10  # columns
 NOT_A_WORD = re.compile(r"-DOCSTART-|# *[\w. ]+ = |# (newdoc|newpar)|\d+[-.]\d+\t(?:.*\t){8}")
 RAGGED = "the line does not have a word and its tags, as the others do"
+OUTSIDE = "O"
+# IOB1, IOB2 and BIOES; BILOU and BMES, which spell the last in other letters.
+PREFIXED = re.compile(r"([BIESLUM])[-_](.+)|([BIES])")
+SAME_AS = {"L": "E", "U": "S", "M": "I"}
+UNNAMED = "entity"  # the type where tags are bare letters: B, I and O
+
+
+class Entity(NamedTuple):
+    start: int
+    end: int  # just past its last word, or character
+    label: str
 
 
 class Sentence(NamedTuple):
@@ -169,7 +182,7 @@ def _tag_column(table: Table, config: DataConfig, word: int) -> int:
 
 def _outermost(table: Table, columns: list[int]) -> int:
     """Return the last column, unless its entities are nested in an earlier one's."""
-    tags = {i: [t for t in map(usual_spelling, table.values(i)) if t != OUTSIDE] for i in columns}
+    tags = {i: [t for t in map(_usual_spelling, table.values(i)) if t != OUTSIDE] for i in columns}
     last = {tag[2:] for tag in tags[columns[-1]]}
     alike = [i for i in columns if not last or last & {tag[2:] for tag in tags[i]}]
     not_chunks = [i for i in alike if not {"B-NP", "I-NP"} & {*tags[i]}] or alike
@@ -177,5 +190,50 @@ def _outermost(table: Table, columns: list[int]) -> int:
 
 
 def _are_entity_tags(cells: Sequence[str]) -> bool:
-    marks = sum(n for cell, n in Counter(cells).items() if marks_entities(cell))
+    marks = sum(n for cell, n in Counter(cells).items() if _marks_entities(cell))
     return marks > len(cells) / 2 and not all(map(str.isdigit, cells))
+
+
+def _usual_spelling(tag: str) -> str:
+    """Respell a tag: `o` and the digit 0 are O, and `b-PER` and `PER-B` are B-PER."""
+    if tag == "0":
+        return OUTSIDE
+    if after := re.fullmatch(r"(.{2,})-([BIES])", tag):
+        return f"{after[2]}-{after[1]}" if not PREFIXED.fullmatch(tag) else tag
+    return tag[0].upper() + tag[1:] if re.fullmatch(r"o|[bieslu][-_].+", tag) else tag
+
+
+def _marks_entities(tag: str) -> bool:
+    return (tag := _usual_spelling(tag)) == OUTSIDE or bool(PREFIXED.fullmatch(tag))
+
+
+def with_prefixes(counts: Counter[str]) -> dict[str, str]:
+    """Spell each tag as a letter and a type. Where some have a prefix, leave out the others.
+
+    Otherwise a run of one bare name is an entity. With no O either, bare names are like parts of
+    speech, and each word is an entity of its own.
+    """
+    usual = {tag: _usual_spelling(tag) for tag in counts}
+    inside = [tag for tag in counts if usual[tag] != OUTSIDE]
+    spelled = {tag: OUTSIDE for tag in counts if usual[tag] == OUTSIDE}
+    are_bare = sum(counts[tag] if _marks_entities(tag) else -counts[tag] for tag in inside) < 0
+    if are_bare and not any(usual[tag].startswith(("B-", "I-")) for tag in inside):
+        return spelled | {tag: f"{'I' if spelled else 'S'}-{tag}" for tag in inside}
+    return spelled | {
+        tag: f"{SAME_AS.get(usual[tag][0], usual[tag][0])}-{usual[tag][2:] or UNNAMED}"
+        for tag in filter(_marks_entities, inside)
+    }
+
+
+def entities_in(tags: Sequence[str]) -> list[Entity]:
+    """Find the entities in tags. As in CoNLL's scorer, an I- that continues nothing begins one."""
+    found: list[Entity] = []
+    open_type = None
+    for at, tag in enumerate(tags):
+        letter, _, label = tag.partition("-")
+        if letter in "IE" and label == open_type:
+            found[-1] = found[-1]._replace(end=at + 1)
+        elif tag != OUTSIDE:
+            found.append(Entity(at, at + 1, label))
+        open_type = label if letter in "BI" else None
+    return found

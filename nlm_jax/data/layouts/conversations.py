@@ -6,9 +6,9 @@ from collections.abc import Collection
 from typing import Any
 
 from nlm_jax.data.formats.screening import OF_THE_LOSS, is_marked_wrong
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.text import verbatim
 from nlm_jax.data.formats.values import Nested, parse_list, parse_number, with_types
+from nlm_jax.data.reading import Row, Table
 
 Message = dict[str, Any]
 REQUEST = "instruction and input"

@@ -5,29 +5,30 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import starmap
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
-from nlm_jax.data.batching.token_cache import VERSION
+from nlm_jax.data.batching.token_cache import VERSION, Run, TokenFile, cached_tokens
 from nlm_jax.data.formats.locations import find_files, only
 from nlm_jax.data.formats.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.formats.screening import UNUSED
 from nlm_jax.data.formats.sources import NOT_FILES, holds_records, stream_tables
-from nlm_jax.data.formats.table import Table
 from nlm_jax.data.formats.text import TextFile, composed, is_pipe
 from nlm_jax.data.layouts import token_ids
-from nlm_jax.data.layouts.columns import Columns, choose_columns
+from nlm_jax.data.layouts.columns import choose_columns
 from nlm_jax.data.layouts.conversations import BadConversation, conversation, layout_of, parsed
 from nlm_jax.data.layouts.token_ids import TokenArrays
-from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
+from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Columns, Reading, Table
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import remembered
-from nlm_jax.tokenizers.parts import PART, parts
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.scripts import PART, parts
 from nlm_jax.version import __version__
 
 MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
+PIECES_AT_ONCE = 1024
 
 
 class Passage(NamedTuple):
@@ -237,3 +238,41 @@ def _stream(file: TextFile) -> Iterator[Passage]:
             first = False
     if rest:
         yield Passage(rest, first)
+
+
+def tokenised_lines(corpus: Corpus, span: range, tokenizer: Tokenizer, framed: bool) -> TokenFile:
+    """Make a document of each filled line, for a model whose context ends with a sentence.
+
+    A line has its frame, or else only its known words.
+    """
+    before, after = tokenizer.frame if framed else ([], [])
+    dropped = None if framed else tokenizer.unknown_id
+
+    def runs() -> Iterator[Run]:
+        pieces = _pieces(corpus, span)
+        has_begun = False
+        while some := list(islice(pieces, PIECES_AT_ONCE)):
+            encoded = tokenizer.encode_bare(text for text, _ in some)
+            for (_, begins), ids in zip(some, encoded, strict=True):
+                if begins and has_begun:
+                    yield after, False
+                has_begun = True
+                known = [i for i in ids if i != dropped]
+                yield before + known if begins else known, begins
+        if has_begun:
+            yield after, False
+
+    key = "lines", corpus.fingerprint, span, tokenizer.fingerprint(), framed
+    return cached_tokens(key, runs(), tokenizer.vocab_size)
+
+
+def _pieces(corpus: Corpus, span: range) -> Iterator[tuple[str, bool]]:
+    """Yield each piece of text, and whether it begins a line. A long line has several."""
+    begins = True
+    for passage in corpus.passages(span):
+        begins |= passage.first
+        for number, piece in enumerate(passage.text.split("\n")):
+            begins |= number > 0
+            if piece.strip():
+                yield piece.strip(), begins
+                begins = False

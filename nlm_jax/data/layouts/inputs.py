@@ -8,12 +8,10 @@ from typing import ClassVar, NamedTuple
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats.names import name_key
 from nlm_jax.data.formats.sources import open_tables
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.text import is_pipe
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.conversations import REQUEST
 from nlm_jax.data.layouts.examples import settle_columns
-from nlm_jax.data.reading import BadRow, Reading
+from nlm_jax.data.reading import BadRow, Columns, Reading, Row, Table
 from nlm_jax.files import user_path
 
 ROWS_AT_ONCE = 4096

@@ -6,12 +6,10 @@ from typing import Any
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.names import name_key
-from nlm_jax.data.formats.table import Table
 from nlm_jax.data.formats.text import tidy
 from nlm_jax.data.formats.values import is_number, parse_list
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.examples import Dataset, dataset_of
-from nlm_jax.data.reading import BadRow
+from nlm_jax.data.reading import BadRow, Columns, Table
 from nlm_jax.errors import NlmError
 
 QUERIES = ("anchor", "query", "question")

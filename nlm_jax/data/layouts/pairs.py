@@ -14,9 +14,8 @@ from nlm_jax import console
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.formats.locations import find_files
 from nlm_jax.data.formats.text import TextFile, tidy
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.examples import read_dataset
-from nlm_jax.data.reading import EMPTY_TARGET, EMPTY_TEXT, BadRow, Reading
+from nlm_jax.data.reading import EMPTY_TARGET, EMPTY_TEXT, BadRow, Columns, Reading
 from nlm_jax.errors import NlmError
 
 Pair = tuple[str, str]

@@ -8,12 +8,11 @@ from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.locations import only
 from nlm_jax.data.formats.sources import open_tables
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.text import composed, tidy, verbatim
 from nlm_jax.data.formats.values import parse_list
 from nlm_jax.data.layouts.columns import find_column, named_column
 from nlm_jax.data.layouts.examples import Dataset, Example
-from nlm_jax.data.reading import EMPTY_TEXT, MISPLACED_ANSWER, NO_ANSWER, BadRow
+from nlm_jax.data.reading import EMPTY_TEXT, MISPLACED_ANSWER, NO_ANSWER, BadRow, Row, Table
 from nlm_jax.errors import NlmError
 
 HEADINGS = set().union(*names.QUESTION, *names.CONTEXT, *names.ANSWER, *names.ANSWER_START)
