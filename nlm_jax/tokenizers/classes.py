@@ -10,6 +10,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 Config = dict[str, Any]
 GENERIC = "PreTrainedTokenizerFast"
+WITH_TYPES = ["input_ids", "token_type_ids", "attention_mask"]
+WITHOUT_TYPES = ["input_ids", "attention_mask"]
 # The pattern that Qwen's vocabulary was learned with. Unlike GPT-2's, it keeps each digit apart.
 QWENS_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -33,11 +35,6 @@ def token_named(config: Config, name: str) -> str | None:
 def named_tokens(config: Config) -> Config:
     """Return the fields that name special tokens, each as a text or an object."""
     return {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str | dict)}
-
-
-def input_names(with_types: bool) -> Config:
-    types = ["token_type_ids"] if with_types else []
-    return {"model_input_names": ["input_ids", *types, "attention_mask"]}
 
 
 def _bert(backend: Tokenizer, config: Config) -> None:
@@ -108,7 +105,7 @@ def _tokens(**tokens: str) -> Config:
 _OF_BERT = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
 _OF_LLAMA = _tokens(unk="<unk>", bos="<s>", eos="</s>")
 _OF_ROBERTA = _OF_LLAMA | _tokens(sep="</s>", cls="<s>", pad="<pad>", mask="<mask>")
-_BERT = TokenizerClass(_OF_BERT | input_names(with_types=True), _bert, ("cls", "sep"), True)
+_BERT = TokenizerClass(_OF_BERT | {"model_input_names": WITH_TYPES}, _bert, ("cls", "sep"), True)
 CLASSES = {
     **dict.fromkeys(("Bert", "Electra", "MobileBert", "SqueezeBert", "ConvBert"), _BERT),
     "DistilBert": _BERT._replace(defaults=_OF_BERT),

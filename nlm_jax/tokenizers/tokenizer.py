@@ -20,8 +20,9 @@ from nlm_jax import console
 from nlm_jax.arguments import checked_texts
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
+from nlm_jax.tokenizers import classes
 from nlm_jax.tokenizers.chat import Chat, Messages
-from nlm_jax.tokenizers.classes import GENERIC, input_names, steps_of, template, token_named
+from nlm_jax.tokenizers.classes import GENERIC, steps_of, token_named
 from nlm_jax.tokenizers.encoded import Encoded, Located, as_written, compose, locate, no_room
 from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
 
@@ -304,7 +305,8 @@ class Tokenizer:
             steps = [*splitting, *steps_of(backend.pre_tokenizer)]
             backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         # Transformers' class for a particular model would put that model's own steps back.
-        changes = {"tokenizer_class": GENERIC} | input_names(self.gives_token_types)
+        inputs = classes.WITH_TYPES if self.gives_token_types else classes.WITHOUT_TYPES
+        changes = {"tokenizer_class": GENERIC, "model_input_names": inputs}
         return Tokenizer(backend, self._config | changes)
 
     def with_files_copied_to(self, folder: Path) -> "Tokenizer":
@@ -328,14 +330,15 @@ class Tokenizer:
         ids = self.end_id if self.start_id is None else self.start_id, self.end_id
         start, end = self.tokens(ids)
         backend = self._copied_backend()
-        backend.post_processor = template(
+        backend.post_processor = classes.template(
             [(start, ids[0])] if framing in ("start", "both") else [],
             [(end, ids[1])] if framing in ("end", "both") else [],
         )
         # Transformers' class for a particular model would put that model's own frame back.
         config = {key: value for key, value in self._config.items() if not key.startswith("add_")}
         config |= {"tokenizer_class": GENERIC, "bos_token": start, "eos_token": end}
-        return Tokenizer(backend, config | input_names(with_types=framing == "both"))
+        inputs = classes.WITH_TYPES if framing == "both" else classes.WITHOUT_TYPES
+        return Tokenizer(backend, config | {"model_input_names": inputs})
 
     def encode_bare(self, texts: Iterable[str]) -> list[list[int]]:
         """Return the ids of each text, without adding special tokens."""
