@@ -4,10 +4,8 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.examples import read_dataset
-from nlm_jax.data.layouts.inputs import Inputs
-from nlm_jax.tasks import task_named
+from tests.data.readers import input_texts
 
 BODY = "".join(f"this is text no. {n},{('late', 'broken')[n % 2]}\n" for n in range(8))
 
@@ -23,8 +21,7 @@ def labelled(tmp_path):
 
 def texts_in(path, contents, task="classify"):
     path.write_text(contents)
-    parts = Inputs(task_named(task).input_layout, str(path), DataConfig(), Columns()).parts()
-    return [one.texts[0] for part in parts for one in part]
+    return [texts[0] for texts in input_texts(task, path)]
 
 
 @pytest.mark.parametrize("header", ["", "text,aspect\n", "Eintrag,Grund\n"])

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import nlm_jax
-from nlm_jax.config.run import DataConfig
-from nlm_jax.data.layouts.examples import read_dataset
 from tests import helpers
+from tests.data.readers import rows
 from tests.data.test_readers import ROWS as CLEAN
 
 INPUTS = Path(__file__).with_name("inputs")
@@ -30,12 +29,6 @@ def refusal(task, name):
     return result.stderr
 
 
-def rows(name, kind="class"):
-    return [
-        (*e.texts, e.label) for e in read_dataset(str(INPUTS / name), DataConfig(), kind).examples
-    ]
-
-
 @pytest.mark.parametrize(
     "name",
     [
@@ -49,7 +42,7 @@ def rows(name, kind="class"):
     ],
 )
 def test_the_clean_rows_come_from_each_way_of_saving_them(name):
-    assert rows(name) == CLEAN
+    assert rows(INPUTS / name) == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -72,10 +65,10 @@ def test_a_file_gives_its_rows_and_labels_with_no_flags(task, name, count, label
 
 
 def test_texts_and_scores_are_as_they_were_written():
-    assert rows("bare-quote.tsv")[0][0] == '"Unclosed praise'
-    assert rows("windows-1250.csv")[0][0] == "Zażółć gęślą jaźń w środę"
-    assert [score for _, score in rows("decimal-comma.csv", "score")] == [4.5, 1.25, 3]
-    assert rows("fasttext.txt")[0] == ("why is my loaf flat", ("bread", "oven"))
+    assert rows(INPUTS / "bare-quote.tsv")[0][0] == '"Unclosed praise'
+    assert rows(INPUTS / "windows-1250.csv")[0][0] == "Zażółć gęślą jaźń w środę"
+    assert [score for _, score in rows(INPUTS / "decimal-comma.csv", "score")] == [4.5, 1.25, 3]
+    assert rows(INPUTS / "fasttext.txt")[0] == ("why is my loaf flat", ("bread", "oven"))
 
 
 @pytest.mark.parametrize(
@@ -121,8 +114,8 @@ def test_row_n_of_the_vectors_is_of_line_n(trained, tmp_path):
 def test_a_table_that_we_wrote_reads_back(trained, tmp_path):
     helpers.nlm("predict", trained, "--input", INPUTS / "signs.csv", "--output", tmp_path / "o.csv")
     assert "'@shop thanks for the refund,'+1," in (tmp_path / "o.csv").read_text("utf-8")
-    assert rows(tmp_path / "o.csv") == rows("signs.csv")
-    assert [label for _, label in rows("signs.csv")] == ["+1", "-1"] * 2
+    assert rows(tmp_path / "o.csv") == rows(INPUTS / "signs.csv")
+    assert [label for _, label in rows(INPUTS / "signs.csv")] == ["+1", "-1"] * 2
 
 
 def test_near_copies_stay_on_one_side(tiny_bert, tmp_path):
@@ -174,5 +167,5 @@ def test_token_ids_are_never_read_as_text():
 def test_exact_chinese_translations_score_100():
     from nlm_jax.tasks.translate import translations as translate
 
-    targets = [target for _, target in rows("english-chinese.tsv", "target")]
+    targets = [target for _, target in rows(INPUTS / "english-chinese.tsv", "target")]
     assert translate.metrics(targets, targets, False)["bleu"] == pytest.approx(100)

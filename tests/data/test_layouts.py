@@ -8,6 +8,7 @@ from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.layouts.corpus import read_any_corpus
 from nlm_jax.tasks import task_named
+from tests.data.readers import entities
 
 
 @pytest.fixture
@@ -27,10 +28,6 @@ def read(tmp_path):
 
 def labels(dataset):
     return [example.label for example in dataset.examples]
-
-
-def entities(dataset):
-    return [[(e.texts[0][a:b], name) for a, b, name in e.label.entities] for e in dataset.examples]
 
 
 def task(text, *annotations):

@@ -8,10 +8,8 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.examples import read_dataset
-from nlm_jax.data.layouts.inputs import Inputs
-from nlm_jax.tasks import task_named
+from tests.data.readers import input_texts, rows_of
 
 ROWS = [
     ("A naïve, charming film", "positive"),
@@ -39,16 +37,9 @@ def read(tmp_path):
         path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
         if kind:
             return read_dataset(str(path), DataConfig(**config), kind)
-        (part,) = Inputs(
-            task_named("classify").input_layout, str(path), DataConfig(**config), Columns()
-        ).parts()
-        return [one.texts for one in part]
+        return input_texts("classify", path, **config)
 
     return read
-
-
-def rows_of(dataset):
-    return [(*example.texts, example.label) for example in dataset.examples]
 
 
 TABLES = {

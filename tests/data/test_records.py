@@ -12,6 +12,7 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.data.layouts.conversations import parsed
 from nlm_jax.tasks import task_named
 from tests import helpers
+from tests.data.readers import entities, rows_of
 from tests.helpers import INPUTS, shown, write_jsonl
 
 WORDS = [
@@ -34,13 +35,8 @@ def read(task, source, **settings):
     return task_named(task).read(str(source), DataConfig(**settings))
 
 
-def entities(source, **settings):
-    examples = read("tag", source, **settings).examples
-    return [[(e.texts[0][a:b], name) for a, b, name in e.label.entities] for e in examples]
-
-
 def test_spans_are_counted_in_the_unit_that_fits_their_words():
-    found = entities(INPUTS / "utf16-offsets.jsonl")
+    found = entities(read("tag", INPUTS / "utf16-offsets.jsonl"))
     assert found[:2] == [
         [("Mara Quill", "PER"), ("Porto", "LOC")],
         [("Teo Brandt", "PER"), ("Ghent", "LOC")],
@@ -50,8 +46,8 @@ def test_spans_are_counted_in_the_unit_that_fits_their_words():
 def test_spans_that_fit_both_units_name_the_emoji(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "🎉我在北京住", "label": [[3, 5, "LOC"]]}])
     assert "🎉" in shown("tag", path) and "data.offsets" in shown("tag", path)
-    assert entities(path, offsets="characters") == [[("北京", "LOC")]]
-    assert entities(path, offsets="utf-16") == [[("在北", "LOC")]]
+    assert entities(read("tag", path, offsets="characters")) == [[("北京", "LOC")]]
+    assert entities(read("tag", path, offsets="utf-16")) == [[("在北", "LOC")]]
 
 
 @pytest.mark.parametrize("unit", ["utf-32-le", "utf-16-le"])
@@ -65,11 +61,11 @@ def test_spans_keep_their_text_in_any_script(tmp_path, seed, unit):
         counts = ([len(t.encode(unit)) // len("a".encode(unit)) for t in e] for e in edges)
         records.append({"text": " ".join(words), "label": [[*c, "X"] for c in counts]})
         expected.append([(words[n], "X") for n in marked])
-    assert entities(write_jsonl(tmp_path / "spans.jsonl", records)) == expected
+    assert entities(read("tag", write_jsonl(tmp_path / "spans.jsonl", records))) == expected
 
 
 def test_other_layouts_of_spans_are_read():
-    assert entities(INPUTS / "swedish-genitives.jsonl")[0] == [
+    assert entities(read("tag", INPUTS / "swedish-genitives.jsonl"))[0] == [
         ("Erik", "PER"),
         ("Stockholm", "LOC"),
     ]
@@ -113,7 +109,7 @@ def test_a_target_or_a_class_that_is_called_label_marks_nothing():
 
 def from_memory(table):
     with in_memory.as_sources(data=table) as (source,):
-        return [(*e.texts, e.label) for e in read("classify", source, skip_bad_rows=True).examples]
+        return rows_of(read("classify", source, skip_bad_rows=True))
 
 
 def test_tables_in_memory_are_read_as_they_look():

@@ -9,10 +9,9 @@ import pytest
 
 from nlm_jax import NlmError
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.layouts.columns import Columns
-from nlm_jax.data.layouts.inputs import Inputs
 from nlm_jax.tasks import task_named
 from tests import helpers
+from tests.data.readers import entities, input_texts
 
 
 @pytest.fixture
@@ -49,13 +48,6 @@ def conll(tags=TAGS, line="{word} {tag}"):
     )
 
 
-def names(dataset):
-    return [
-        [(e.texts[0][start:end], label) for start, end, label in e.label.entities]
-        for e in dataset.examples
-    ]
-
-
 RECORDS = [{"tokens": words, "ner_tags": tags} for words, tags in zip(WORDS, TAGS, strict=True)]
 TAGGED = {
     **{f"{name}.txt": conll([t.split() for t in tags]) for name, tags in SCHEMES.items()},
@@ -88,33 +80,27 @@ TAGGED = {
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_entities_are_the_same_in_every_scheme_and_layout(read, name, tmp_path):
-    assert names(read("tag", TAGGED[name], name)) == NAMES
-    (inputs,) = Inputs(
-        task_named("tag").input_layout, str(tmp_path / name), DataConfig(), Columns()
-    ).parts()
-    assert [e.texts for e in inputs] == [(" ".join(words),) for words in WORDS]
+    assert entities(read("tag", TAGGED[name], name)) == NAMES
+    assert input_texts("tag", tmp_path / name) == [(" ".join(words),) for words in WORDS]
 
 
 @pytest.mark.parametrize("line", ["{word}", "{word} NN", "{n}\t{word}" + "\t_" * 8])
 def test_conll_columns_need_no_entity_tags_to_be_predicted_for(line, tmp_path):
     (tmp_path / "a").write_text(conll(line=line), "utf-8")
-    (inputs,) = Inputs(
-        task_named("tag").input_layout, str(tmp_path / "a"), DataConfig(), Columns()
-    ).parts()
-    assert [e.texts for e in inputs] == [(" ".join(words),) for words in WORDS]
+    assert input_texts("tag", tmp_path / "a") == [(" ".join(words),) for words in WORDS]
 
 
 def test_a_column_that_was_named_in_training_is_read_again(read, tmp_path):
     trained = read("tag", conll(line="{word} {tag} B-NP"), label="2")
     assert (
-        names(task_named("tag").read(str(tmp_path / "data.txt"), DataConfig(), trained.columns))
+        entities(task_named("tag").read(str(tmp_path / "data.txt"), DataConfig(), trained.columns))
         == NAMES
     )
 
 
 def test_bare_names_are_runs_beside_an_o_and_single_words_without(read):
-    assert names(read("tag", "New LOC\nYork LOC\nis O\n")) == [[("New York", "LOC")]]
-    assert names(read("tag", "tea NN\ncup NN\n")) == [[("tea", "NN"), ("cup", "NN")]]
+    assert entities(read("tag", "New LOC\nYork LOC\nis O\n")) == [[("New York", "LOC")]]
+    assert entities(read("tag", "tea NN\ncup NN\n")) == [[("tea", "NN"), ("cup", "NN")]]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +116,7 @@ def test_tags_that_do_not_fit_are_refused_or_skipped_with_their_line(read, text,
     with pytest.raises(NlmError, match=f"line {line}: .*{reason}"):
         read("tag", text)
     dataset = read("tag", text, skip_bad_rows=True)
-    assert (names(dataset), [row.line for row in dataset.skipped]) == (NAMES, [line])
+    assert (entities(dataset), [row.line for row in dataset.skipped]) == (NAMES, [line])
 
 
 def test_a_table_with_a_word_in_each_row_is_not_read_as_sentences(read):
@@ -144,7 +130,9 @@ def test_parquet_gives_its_numbered_tags_their_names(tmp_path):
     info = {"info": {"features": {"ner_tags": {"feature": {"names": known}}}}}
     table = table.replace_schema_metadata({"huggingface": json.dumps(info)})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    assert names(task_named("tag").read(str(tmp_path / "a.parquet"), DataConfig(), None)) == NAMES
+    assert (
+        entities(task_named("tag").read(str(tmp_path / "a.parquet"), DataConfig(), None)) == NAMES
+    )
 
 
 CONTEXT = "  Zoe\u0308 met Bo, and Bo met Al. "  # spaces and a loose accent shift the offsets
@@ -174,10 +162,7 @@ def test_an_answers_offset_follows_the_tidying_of_its_context(read, name, tmp_pa
     example = read("answer", QUESTIONS[name], name).examples[0]
     assert example.texts == ("Who?", "Zoë met Bo, and Bo met Al.")
     assert example.label == (("Bo", 16),)
-    (inputs,) = Inputs(
-        task_named("answer").input_layout, str(tmp_path / name), DataConfig(), Columns()
-    ).parts()
-    assert inputs[0].texts[1] == CONTEXT
+    assert input_texts("answer", tmp_path / name)[0][1] == CONTEXT
 
 
 def test_an_answer_with_no_offset_is_where_it_first_occurs(read):
@@ -226,10 +211,7 @@ CHOICES = {
 @pytest.mark.parametrize("name", CHOICES)
 def test_choices_are_the_same_in_every_layout(read, name, tmp_path):
     assert [e[:2] for e in read("choose", CHOICES[name], name).examples] == CHOSEN
-    (inputs,) = Inputs(
-        task_named("choose").input_layout, str(tmp_path / name), DataConfig(), Columns()
-    ).parts()
-    assert [e.texts for e in inputs] == [texts for texts, _ in CHOSEN]
+    assert input_texts("choose", tmp_path / name) == [texts for texts, _ in CHOSEN]
 
 
 def test_a_label_past_the_last_choice_is_refused(read):
@@ -306,7 +288,7 @@ def test_tfds_gives_tags_answers_and_choices_through_its_own_builders(tmp_path, 
     def prepared(task, name):
         return task_named(task).read(f"tfds:{name}:train", DataConfig(), None)
 
-    assert sorted(names(prepared("tag", "conll2003"))) == sorted(NAMES)
+    assert sorted(entities(prepared("tag", "conll2003"))) == sorted(NAMES)
     assert prepared("answer", "squad").examples[0].label == (("Bo", 16),)
     assert prepared("choose", "hellaswag").examples[0][:2] == CHOSEN[0]
 

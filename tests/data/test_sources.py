@@ -16,8 +16,8 @@ from nlm_jax import NlmError
 from nlm_jax.config.experiment_files import read_experiment
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.layouts.corpus import read_corpus
-from nlm_jax.data.layouts.examples import read_dataset
 from tests import helpers
+from tests.data.readers import rows
 from tests.stand_in_hub import serving
 
 ROWS = [
@@ -27,12 +27,6 @@ ROWS = [
     ("Dull, dull", "negative"),
 ]
 TSV = "sentence\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)
-
-
-def rows(source, kind="class", **config):
-    return [
-        (*e.texts, e.label) for e in read_dataset(str(source), DataConfig(**config), kind).examples
-    ]
 
 
 def documents(source):
