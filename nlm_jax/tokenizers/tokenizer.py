@@ -20,25 +20,11 @@ from nlm_jax import console
 from nlm_jax.arguments import checked_texts
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, write_json, write_text
-from nlm_jax.tokenizers.chat import (
-    OPTIONS,
-    Messages,
-    assistant_spans,
-    check_nothing_is_dropped,
-    render_chat,
-    unlearned_spans,
-)
-from nlm_jax.tokenizers.classes import (
-    GENERIC,
-    WITH_TYPES,
-    WITHOUT_TYPES,
-    steps_of,
-    template,
-    token_named,
-)
-from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.tokenizers import classes
+from nlm_jax.tokenizers.chat import Chat, Messages
+from nlm_jax.tokenizers.classes import GENERIC, steps_of, token_named
+from nlm_jax.tokenizers.encoded import Encoded, Located, as_written, compose, locate, no_room
 from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
-from nlm_jax.tokenizers.located import Located, as_written, compose, locate
 
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
 PLENTY = 2**14  # characters, up to which a text is simply tokenised
@@ -145,7 +131,6 @@ class Tokenizer:
 
     @property
     def max_length(self) -> int | None:
-        """Return the maximum input length that the tokenizer's config states, or `None`."""
         stated = self._config.get("model_max_length", self._config.get("max_len"))
         return int(stated) if isinstance(stated, int | float) and 0 < stated < 2**31 else None
 
@@ -199,8 +184,9 @@ class Tokenizer:
         `messages` is a list of dicts with a `role` and a `content`. With `reply`, the text ends
         where the assistant's next reply begins. `options`, such as `tools`, go to the template.
         """
-        check_nothing_is_dropped(config := self._config | {OPTIONS: options}, messages)
-        return render_chat(config, messages, reply)
+        chat = Chat(self._config, messages, options)
+        chat.check_nothing_is_dropped()
+        return chat.render(reply)
 
     def loss_mask(
         self, messages: Messages, loss_on: str = "assistant", **options: Any
@@ -209,12 +195,11 @@ class Tokenizer:
 
         A reply with a `weight` of 0 is left out.
         """
-        config = self._config | {OPTIONS: options}
+        chat = Chat(self._config, messages, options)
         reply_end = "" if self.reply_end_id is None else self.tokens([self.reply_end_id])[0]
-        find = unlearned_spans if loss_on == "all" else assistant_spans
-        text = render_chat(config, messages, False)
-        mask = self.encode_marking(text, find(config, messages, reply_end))[1]
-        return ~mask if loss_on == "all" else mask
+        if loss_on == "all":
+            return ~self.encode_marking(chat.whole, chat.unlearned_spans(reply_end))[1]
+        return self.encode_marking(chat.whole, chat.assistant_spans(reply_end))[1]
 
     def encode_marking(
         self, text: str, spans: Iterable[range]
@@ -229,7 +214,6 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        """Tell whether the tokenizer has a chat template."""
         return bool(self._config.get("chat_template"))
 
     @cached_property
@@ -241,40 +225,33 @@ class Tokenizer:
 
     @property
     def start_id(self) -> int | None:
-        """Return the id of the start token (BOS or CLS), or `None`."""
         return self._special_id("bos_token", "cls_token", usual=("<s>", "[CLS]", "<|endoftext|>"))
 
     @property
     def end_id(self) -> int | None:
-        """Return the id of the end token (EOS or SEP), or `None`."""
         return self._special_id("eos_token", "sep_token", usual=("</s>", "[SEP]", "<|endoftext|>"))
 
     @property
     def padding_id(self) -> int | None:
-        """Return the id of the padding token, or `None`."""
         return self._special_id("pad_token", usual=("<pad>", "[PAD]"))
 
     @property
     def unknown_id(self) -> int | None:
-        """Return the id of the unknown token, or `None`."""
         return self._special_id("unk_token", usual=("<unk>", "[UNK]"))
 
     @property
     def mask_id(self) -> int | None:
-        """Return the id of the mask token, or `None`."""
         return self._special_id("mask_token", usual=("[MASK]", "<mask>"))
 
     @cached_property
     def special_ids(self) -> list[int]:
-        """Return the ids of all the special tokens, in ascending order."""
         added = self._backend.get_added_tokens_decoder()
         return sorted(index for index, token in added.items() if token.special)
 
     def _special_id(self, *names: str, usual: Sequence[str]) -> int | None:
         if self._config.get(names[0], "") is None:  # Qwen has no start token, but the word <s>.
-            usual = [
-                token for token in usual[:1] if self._backend.token_to_id(token) in self.special_ids
-            ]
+            is_special = self._backend.token_to_id(usual[0]) in self.special_ids
+            usual = usual[:1] if is_special else ()
         tokens = [*filter(None, (token_named(self._config, name) for name in names)), *usual]
         return next((i for i in map(self._backend.token_to_id, tokens) if i is not None), None)
 
@@ -295,7 +272,6 @@ class Tokenizer:
         return list(added[len(before) : len(added) - len(after)])
 
     def with_padding(self, index: int) -> "Tokenizer":
-        """Return a copy whose config makes the token with id `index` the padding token."""
         config = self._config | {"pad_token": self.tokens([index])[0]}
         return Tokenizer(self._backend, config, self._folder)
 
@@ -329,7 +305,7 @@ class Tokenizer:
             steps = [*splitting, *steps_of(backend.pre_tokenizer)]
             backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         # Transformers' class for a particular model would put that model's own steps back.
-        inputs = WITH_TYPES if self.gives_token_types else WITHOUT_TYPES
+        inputs = classes.WITH_TYPES if self.gives_token_types else classes.WITHOUT_TYPES
         changes = {"tokenizer_class": GENERIC, "model_input_names": inputs}
         return Tokenizer(backend, self._config | changes)
 
@@ -354,14 +330,14 @@ class Tokenizer:
         ids = self.end_id if self.start_id is None else self.start_id, self.end_id
         start, end = self.tokens(ids)
         backend = self._copied_backend()
-        backend.post_processor = template(
+        backend.post_processor = classes.template(
             [(start, ids[0])] if framing in ("start", "both") else [],
             [(end, ids[1])] if framing in ("end", "both") else [],
         )
         # Transformers' class for a particular model would put that model's own frame back.
         config = {key: value for key, value in self._config.items() if not key.startswith("add_")}
         config |= {"tokenizer_class": GENERIC, "bos_token": start, "eos_token": end}
-        inputs = WITH_TYPES if framing == "both" else WITHOUT_TYPES
+        inputs = classes.WITH_TYPES if framing == "both" else classes.WITHOUT_TYPES
         return Tokenizer(backend, config | {"model_input_names": inputs})
 
     def encode_bare(self, texts: Iterable[str]) -> list[list[int]]:
@@ -436,10 +412,7 @@ class Tokenizer:
     def _encode_cut(self, texts: tuple[str, ...], max_length: int) -> tokenizers.Encoding:
         capacity = max_length - self._backend.num_special_tokens_to_add(len(texts) == 2)
         if capacity < len(texts):
-            raise NlmError(
-                f"data.max_length is {max_length}, which leaves no room beside the special tokens."
-                f"\nSet it to at least {max_length - capacity + len(texts)}."
-            )
+            raise no_room(max_length, max_length - capacity + len(texts))
         with _CUTTING:
             self._cutter.enable_truncation(max_length, direction=self.truncation_side)
             return self._cutter.encode(texts[0], texts[1] if len(texts) == 2 else None)
@@ -452,7 +425,6 @@ class Tokenizer:
         return backend
 
     def fingerprint(self) -> str:
-        """Return a SHA-256 digest of the tokenizer's definition and config."""
         parts = self._backend.encode_special_tokens, self._config
         return hashlib.sha256(f"{self._backend.to_str()}{parts}".encode()).hexdigest()
 

@@ -5,29 +5,30 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import starmap
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nlm_jax.config.run import DataConfig, Source
-from nlm_jax.data.batching.token_cache import VERSION
+from nlm_jax.data.batching.token_cache import VERSION, Run, TokenFile, cached_tokens
 from nlm_jax.data.formats.locations import find_files, only
 from nlm_jax.data.formats.names import SOURCE_AND_TARGET, name_key
 from nlm_jax.data.formats.screening import UNUSED
 from nlm_jax.data.formats.sources import NOT_FILES, holds_records, stream_tables
-from nlm_jax.data.formats.table import Table
 from nlm_jax.data.formats.text import TextFile, composed, is_pipe
 from nlm_jax.data.layouts import token_ids
-from nlm_jax.data.layouts.columns import Columns, choose_columns
+from nlm_jax.data.layouts.columns import choose_columns
 from nlm_jax.data.layouts.conversations import BadConversation, conversation, layout_of, parsed
 from nlm_jax.data.layouts.token_ids import TokenArrays
-from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Reading
+from nlm_jax.data.reading import EMPTY_TEXT, BadRow, Columns, Reading, Table
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import remembered
-from nlm_jax.tokenizers.parts import PART, parts
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.scripts import PART, parts
 from nlm_jax.version import __version__
 
 MOST_HELD_OUT = 1_000_000  # characters: enough to measure a loss, and quick to do so
+PIECES_AT_ONCE = 1024
 
 
 class Passage(NamedTuple):
@@ -35,14 +36,6 @@ class Passage(NamedTuple):
 
     text: str
     first: bool = True  # of its document
-
-
-class _Surveyed(NamedTuple):
-    """A passage comes with what reading it has shown, so the survey need not parse it again."""
-
-    passage: Passage
-    has_labels: bool = False
-    largest_id: int = 0
 
 
 @dataclass
@@ -98,7 +91,7 @@ class Corpus(Reading):
         """Yield the text in a span of characters. A record goes to the span in which it ends."""
         span = self.whole if span is None else span
         end = 0
-        for passage in (one.passage for one in self._read() if not isinstance(one, BadRow)):
+        for passage in (one for one in self._read() if not isinstance(one, BadRow)):
             start, end = end, end + len(passage.text)
             if start >= span.stop:
                 return
@@ -109,12 +102,12 @@ class Corpus(Reading):
                 text = passage.text[max(0, span.start - start) : span.stop - start]
                 yield Passage(text, passage.first or start <= span.start)
 
-    def _read(self) -> Iterator[_Surveyed | BadRow]:
+    def _read(self) -> Iterator[Passage | BadRow]:
         if self.has_records:
             return self._records()
-        return (_Surveyed(passage) for file in self.streams for passage in _stream(file))
+        return (passage for file in self.streams for passage in _stream(file))
 
-    def _records(self) -> Iterator[_Surveyed | BadRow]:
+    def _records(self) -> Iterator[Passage | BadRow]:
         chosen: dict[str, tuple[str, ...]] = {}  # the columns of each file
         for table in stream_tables(self.source, self.config):
             if table.path not in chosen and not all(row.problem for row in table.rows):
@@ -124,22 +117,25 @@ class Corpus(Reading):
                 found = row.problem or self._passage_of(table.record(row), names)
                 yield BadRow(table.path, row.line, found) if isinstance(found, str) else found
 
-    def _passage_of(self, record: dict[str, str], names: tuple[str, ...]) -> _Surveyed | str:
-        """Return the record as a passage, or what is wrong with it."""
+    def _passage_of(self, record: dict[str, str], names: tuple[str, ...]) -> Passage | str:
+        """Return the record as a passage, noting its labels and ids, or what is wrong with it."""
         if self.has_ids:
             if not (ids := token_ids.ids_of(record)):
                 return token_ids.NOT_IDS
-            return _Surveyed(Passage(json.dumps(ids)), "labels" in ids, max(ids[token_ids.COLUMN]))
+            self.has_labels |= "labels" in ids
+            self.largest_id = max(self.largest_id, max(ids[token_ids.COLUMN]))
+            return Passage(json.dumps(ids))
         if not self.has_chats:
             text = record.get(names[0], "")
-            return _Surveyed(Passage(text)) if text.strip() else EMPTY_TEXT
+            return Passage(text) if text.strip() else EMPTY_TEXT
         if record.get("answer") in UNUSED:
             return "the answer is not accept"
         try:
             text, has_labels = conversation(record, names)
         except BadConversation as error:
             return str(error)
-        return _Surveyed(Passage(text), has_labels)
+        self.has_labels |= has_labels
+        return Passage(text)
 
     def _choose_columns(self, table: Table) -> tuple[str, ...]:
         keys = set(map(name_key, table.columns))
@@ -216,7 +212,7 @@ def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
         if isinstance(found, BadRow):
             corpus.skipped.append(found)
             continue
-        text, first = found.passage
+        text, first = found
         if first:
             corpus.rows += 1
             digest.update(b"\xff")  # No UTF-8 has that byte.
@@ -224,8 +220,6 @@ def _survey(corpus: Corpus, paths: list[Path]) -> dict[str, Any]:
         blank &= text.isspace()
         corpus.first_passage = corpus.first_passage or len(text)
         corpus.characters += len(text)
-        corpus.largest_id = max(corpus.largest_id, found.largest_id)
-        corpus.has_labels |= found.has_labels
     corpus.check_rows(config.skip_bad_rows)
     if blank:
         raise NlmError(f"{source} is empty.\nGive a file with text in it.")
@@ -244,3 +238,41 @@ def _stream(file: TextFile) -> Iterator[Passage]:
             first = False
     if rest:
         yield Passage(rest, first)
+
+
+def tokenised_lines(corpus: Corpus, span: range, tokenizer: Tokenizer, framed: bool) -> TokenFile:
+    """Make a document of each filled line, for a model whose context ends with a sentence.
+
+    A line has its frame, or else only its known words.
+    """
+    before, after = tokenizer.frame if framed else ([], [])
+    dropped = None if framed else tokenizer.unknown_id
+
+    def runs() -> Iterator[Run]:
+        pieces = _pieces(corpus, span)
+        has_begun = False
+        while some := list(islice(pieces, PIECES_AT_ONCE)):
+            encoded = tokenizer.encode_bare(text for text, _ in some)
+            for (_, begins), ids in zip(some, encoded, strict=True):
+                if begins and has_begun:
+                    yield after, False
+                has_begun = True
+                known = [i for i in ids if i != dropped]
+                yield before + known if begins else known, begins
+        if has_begun:
+            yield after, False
+
+    key = "lines", corpus.fingerprint, span, tokenizer.fingerprint(), framed
+    return cached_tokens(key, runs(), tokenizer.vocab_size)
+
+
+def _pieces(corpus: Corpus, span: range) -> Iterator[tuple[str, bool]]:
+    """Yield each piece of text, and whether it begins a line. A long line has several."""
+    begins = True
+    for passage in corpus.passages(span):
+        begins |= passage.first
+        for number, piece in enumerate(passage.text.split("\n")):
+            begins |= number > 0
+            if piece.strip():
+                yield piece.strip(), begins
+                begins = False
