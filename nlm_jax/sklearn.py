@@ -25,7 +25,7 @@ from nlm_jax.api.model import Model
 from nlm_jax.api.train import train
 from nlm_jax.config.settings import flatten
 from nlm_jax.data.formats.text import tidy
-from nlm_jax.data.layouts.label_sets import GRADES, are_flags, are_grades
+from nlm_jax.data.layouts.examples import GRADES, are_flags, are_grades
 
 __all__ = ["TextClassifier", "TextRegressor"]
 COLUMNS = ("text", "pair")

@@ -9,11 +9,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from nlm_jax.config.run import DataConfig
-from nlm_jax.data.batching.covering import inference_batches
+from nlm_jax.data.batching.batches import inference_batches
 from nlm_jax.data.batching.packing import EMPTY, lay_out
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import Input, Inputs
+from nlm_jax.data.reading import Row, Table
 from nlm_jax.outputs.predictions import write_predictions
 from nlm_jax.tasks import task_named
 from nlm_jax.tokenizers import train_tokenizer

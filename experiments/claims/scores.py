@@ -10,7 +10,7 @@ from experiments.claims import runs_folder
 from experiments.claims.translation import translator
 from experiments.results import record
 from nlm_jax import ops
-from nlm_jax.config.networks import Score
+from nlm_jax.config.architecture import Score
 
 SEEDS = (0,)
 RECIPE = {"model.name": "rnn-luong", "model.cell": "gru", "model.bidirectional": True}

@@ -23,7 +23,7 @@ from nlm_jax.models import Encoder, TokenClassifier
 from nlm_jax.parameters import count_parameters
 from nlm_jax.runtime.buckets import as_url
 from nlm_jax.tasks.tag import Tag
-from nlm_jax.tokenizers.windows import overlap_for
+from nlm_jax.tokenizers.encoded import overlap_for
 
 GRAPH = "model.onnx"
 TOLERANCE = 1e-4  # of a probability, or of another number as a share of the largest

@@ -14,9 +14,9 @@ from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.config.run import Source
 from nlm_jax.config.settings import apply
 from nlm_jax.data.formats.locations import only
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import Input, InputLayout, Inputs, Texts
+from nlm_jax.data.reading import Row, Table
 from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.inference.embedding import sentence_settings

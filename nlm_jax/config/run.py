@@ -13,9 +13,9 @@ from nlm_jax.config.architecture import (
     NetworkConfig,
     Precision,
     Rematerialize,
+    Seq2SeqConfig,
     TransformerConfig,
 )
-from nlm_jax.config.networks import Seq2SeqConfig
 
 EVAL_SHARE = 0.1  # of the data, where some is held out
 PATIENCE = 5  # evaluations

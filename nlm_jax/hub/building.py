@@ -12,8 +12,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxtyping import PRNGKeyArray
 
 from nlm_jax import heap, models, parameters
-from nlm_jax.config.architecture import HeadConfig, NetworkConfig, TransformerConfig
-from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
+from nlm_jax.config.architecture import (
+    BiLMConfig,
+    HeadConfig,
+    NetworkConfig,
+    Seq2SeqConfig,
+    TransformerConfig,
+)
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.describing import network_of

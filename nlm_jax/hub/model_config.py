@@ -12,8 +12,8 @@ from nlm_jax.config.architecture import (
     HeadConfig,
     NetworkConfig,
     TransformerConfig,
+    Word2VecConfig,
 )
-from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub.architectures import ARCHITECTURES, PUBLISHED
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS, FAMILY_HEADS, HEADS, HeadKind

@@ -16,7 +16,7 @@ import scipy.linalg
 from flax import nnx
 from jaxtyping import Float
 
-from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.architecture import Word2VecConfig
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import FORMAT_VERSION, atomically, read_json, write_json, write_text
 from nlm_jax.hub import adapters

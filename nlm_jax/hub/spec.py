@@ -28,9 +28,8 @@ from nlm_jax.hub.sentence_settings import SentenceFiles, SentenceSettings
 from nlm_jax.hub.weights import Weights
 from nlm_jax.runtime.hosts import on_host
 from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.encoded import Encoded
-from nlm_jax.tokenizers.windows import OVERLAP, Windowed, in_windows
-from nlm_jax.tokenizers.words import FIRST_WORD
+from nlm_jax.tokenizers.encoded import OVERLAP, Encoded, Windowed, in_windows
+from nlm_jax.tokenizers.training import FIRST_WORD
 
 
 class Scratch:

@@ -9,14 +9,13 @@ import numpy as np
 from jaxtyping import Float
 
 from nlm_jax import console
-from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.architecture import Word2VecConfig
 from nlm_jax.data.formats.text import TextFile, composed
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.files import cached_folder
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.saving import write_model
-from nlm_jax.tokenizers.training import SPECIALS
-from nlm_jax.tokenizers.words import FIRST_WORD, tokenizer_of
+from nlm_jax.tokenizers.training import FIRST_WORD, SPECIALS, tokenizer_of
 
 
 def read_vectors(path: Path) -> dict[str, Float[np.ndarray, " width"]]:

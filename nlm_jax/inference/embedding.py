@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from nlm_jax import console
-from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.architecture import Word2VecConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill, token_places
 from nlm_jax.errors import BadText, NlmError, listing
@@ -20,7 +20,7 @@ from nlm_jax.inference.forward import batches, results, warm_up
 from nlm_jax.models import EncoderDecoder, pool
 from nlm_jax.models.protocols import has_shortcut
 from nlm_jax.tokenizers.encoded import Encoded
-from nlm_jax.tokenizers.words import FIRST_WORD
+from nlm_jax.tokenizers.training import FIRST_WORD
 
 LONGEST = 1024  # tokens, where the folder states no limit but its positions, which may be millions
 LONGEST_FOR_AN_ENCODER = 8192  # where its tokenizer states more than that

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.data.batching.covering import (
+from nlm_jax.data.batching.batches import (
     Capacity,
     every_shape,
     inference_batches,

@@ -1,7 +1,14 @@
 """Models composed from `nlm_jax.layers`. They know no task, file or mesh."""
 
-from nlm_jax.config.architecture import HeadConfig, NetworkConfig, RotaryScaling, TransformerConfig
-from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
+from nlm_jax.config.architecture import (
+    BiLMConfig,
+    HeadConfig,
+    NetworkConfig,
+    RotaryScaling,
+    Seq2SeqConfig,
+    TransformerConfig,
+    Word2VecConfig,
+)
 from nlm_jax.config.presets import PRESETS
 from nlm_jax.models.classifier import MaskedLanguageModel, SequenceClassifier, TokenClassifier
 from nlm_jax.models.protocols import Backbone, Generator, next_token_loss, pool

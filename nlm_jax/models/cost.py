@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
-from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig
+from nlm_jax.config.architecture import BiLMConfig, NetworkConfig, Seq2SeqConfig, TransformerConfig
 from nlm_jax.kernels.blockwise import BLOCK, LONGEST_PLAIN, is_narrow, keys_reached
 from nlm_jax.kernels.fused import way_of
 from nlm_jax.kernels.layer_loop import is_unrolled

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.config.networks import Seq2SeqConfig
+from nlm_jax.config.architecture import Seq2SeqConfig
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers.basic import Dense, random_matrix
 from nlm_jax.layers.recurrent import GATES, CellState, Recurrent, Vocabulary

@@ -8,8 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
-from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
+from nlm_jax.config.architecture import BiLMConfig, NetworkConfig, TransformerConfig, Word2VecConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Embeddings, KVCache, Source, Sources, Stack

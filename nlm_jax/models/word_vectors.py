@@ -11,14 +11,14 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from nlm_jax import ops
-from nlm_jax.config.networks import BiLMConfig, Word2VecConfig
+from nlm_jax.config.architecture import BiLMConfig, Word2VecConfig
 from nlm_jax.kernels.random_bits import split_key
 from nlm_jax.layers import Dense
 from nlm_jax.layers.basic import random_matrix
 from nlm_jax.layers.recurrent import Recurrent, Vocabulary
 from nlm_jax.layers.shapes import DropoutKey, Ids, Indices, Vectors, Weights
 from nlm_jax.models.protocols import Inputs, SummedLoss, pool
-from nlm_jax.tokenizers.words import FIRST_WORD
+from nlm_jax.tokenizers.training import FIRST_WORD
 
 AXES = ("vocabulary", None)
 Half = Float[Array, "batch length half"]  # what one direction gives

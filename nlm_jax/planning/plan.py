@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 from flax import nnx
 
-from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.architecture import NetworkConfig, Word2VecConfig
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.data.batching.packing import round_up

@@ -26,8 +26,7 @@ from nlm_jax.config.settings import apply, as_settings
 from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.languages import foreign_language
 from nlm_jax.data.layouts.examples import Dataset, Example
-from nlm_jax.data.near_copies import grouped
-from nlm_jax.data.split import stratified_folds, stratified_split
+from nlm_jax.data.split import grouped, stratified_folds, stratified_split
 from nlm_jax.errors import Diverged, Interrupted, NlmError, listing
 from nlm_jax.evaluation.calibration import cross_calibrated, rescaled
 from nlm_jax.files import atomically

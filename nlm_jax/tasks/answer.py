@@ -17,13 +17,12 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from nlm_jax import ops
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill
-from nlm_jax.data.formats.table import Table
 from nlm_jax.data.formats.text import verbatim
 from nlm_jax.data.layouts import questions
 from nlm_jax.data.layouts.columns import Columns, as_trained
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import InputLayout, Texts, TextsOf
-from nlm_jax.data.reading import Reading
+from nlm_jax.data.reading import Reading, Table
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation.calibration import Calibration
 from nlm_jax.evaluation.intervals import Scorer
@@ -35,7 +34,7 @@ from nlm_jax.tasks.head_rows import CopyKey, Indices, picked, uncut_keys, window
 from nlm_jax.tasks.heads import ABSENT, Sums, Traits
 from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, Summary, Task
 from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.windows import Windowed
+from nlm_jax.tokenizers.encoded import Windowed
 from nlm_jax.training.interface import Batch
 
 Logits = Float[np.ndarray, "tokens 2"]

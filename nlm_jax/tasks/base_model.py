@@ -12,8 +12,7 @@ from typing import Any, cast
 from flax import nnx
 
 from nlm_jax import console, hub
-from nlm_jax.config.architecture import Family, NetworkConfig, TransformerConfig
-from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.architecture import Family, NetworkConfig, TransformerConfig, Word2VecConfig
 from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import as_settings, given
@@ -28,8 +27,7 @@ from nlm_jax.tasks.history import history_of
 from nlm_jax.tasks.task import Task
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 from nlm_jax.tokenizers.tokenizer import Framing
-from nlm_jax.tokenizers.training import KINDS
-from nlm_jax.tokenizers.words import common_words, tokenizer_of
+from nlm_jax.tokenizers.training import KINDS, common_words, tokenizer_of
 
 DEFAULT_TOKENIZERS = {
     "encoder": "wordpiece",

@@ -8,14 +8,12 @@ from typing import Any, ClassVar, NoReturn, Self
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nlm_jax import hub
-from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.config.networks import BiLMConfig
+from nlm_jax.config.architecture import BiLMConfig, NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.layouts.columns import Columns
-from nlm_jax.data.layouts.corpus import Corpus, read_corpus
+from nlm_jax.data.layouts.corpus import Corpus, read_corpus, tokenised_lines
 from nlm_jax.data.layouts.inputs import Texts
-from nlm_jax.data.layouts.lines import tokenised_lines
 from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.models import next_token_loss

@@ -15,12 +15,11 @@ from nlm_jax import ops
 from nlm_jax.arguments import with_choices
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.layouts import choices
 from nlm_jax.data.layouts.columns import Columns, as_trained
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import InputLayout, Texts, TextsOf
-from nlm_jax.data.reading import Reading
+from nlm_jax.data.reading import Reading, Row, Table
 from nlm_jax.errors import NlmError, excerpt, listing
 from nlm_jax.evaluation.calibration import Calibration, Decisions, temperature_scaling, top_choices
 from nlm_jax.evaluation.intervals import Scorer

@@ -24,13 +24,12 @@ from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, fill
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.locations import only
 from nlm_jax.data.formats.sources import open_tables
-from nlm_jax.data.formats.table import Table
 from nlm_jax.data.layouts.columns import Columns, find_column
 from nlm_jax.data.layouts.examples import Dataset, Example, dataset_of
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.layouts.matches import HEADINGS, read_matches
-from nlm_jax.data.near_copies import grouped
-from nlm_jax.data.split import stratified_split
+from nlm_jax.data.reading import Table
+from nlm_jax.data.split import grouped, stratified_split
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation.metrics import pearson, spearman
 from nlm_jax.hub import ModelSpec

@@ -11,9 +11,7 @@ from nlm_jax.data.layouts.examples import Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.tasks.batches import Rows
 from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.encoded import Encoded
-from nlm_jax.tokenizers.located import Located
-from nlm_jax.tokenizers.windows import Window, Windowed
+from nlm_jax.tokenizers.encoded import Encoded, Located, Window, Windowed
 
 Indices = Int[np.ndarray, " some"]
 Outputs = Float[np.ndarray, "some outputs"]  # for each example, or for each token

@@ -8,7 +8,7 @@ import numpy as np
 
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.stored import ResumeState
-from nlm_jax.data.batching.mixing import MixedOrder, Shares
+from nlm_jax.data.batching.order import MixedOrder, Shares
 from nlm_jax.data.batching.packing import Lengths
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.evaluation.metrics import perplexity

@@ -9,9 +9,9 @@ from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.run import DataConfig, RunConfig
 from nlm_jax.data.batching.token_cache import TokenFile
-from nlm_jax.data.formats.table import Table
 from nlm_jax.data.layouts.conversations import with_requests
 from nlm_jax.data.layouts.inputs import InputLayout, Texts
+from nlm_jax.data.reading import Table
 from nlm_jax.decoding.generate import Strategy
 from nlm_jax.decoding.uncached import check_causal
 from nlm_jax.errors import excerpts

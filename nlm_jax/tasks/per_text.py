@@ -37,8 +37,7 @@ from nlm_jax.tasks.head_rows import (
 from nlm_jax.tasks.heads import HeadTask
 from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, Summary
 from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.encoded import Encoded
-from nlm_jax.tokenizers.located import Located
+from nlm_jax.tokenizers.encoded import Encoded, Located
 from nlm_jax.training.interface import Batch
 
 Targets = Shaped[np.ndarray, "examples *classes"]

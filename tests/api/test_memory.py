@@ -16,7 +16,7 @@ import nlm_jax
 from experiments.benchmarks import plans
 from experiments.results import recorded
 from nlm_jax import layers
-from nlm_jax.data.batching.covering import Capacity, every_shape, inference_batches
+from nlm_jax.data.batching.batches import Capacity, every_shape, inference_batches
 from nlm_jax.inference import forward as inference
 from nlm_jax.models import PRESETS, Decoder
 from nlm_jax.parameters import LowRank

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax import hub
-from nlm_jax.data.batching.covering import inference_batches
+from nlm_jax.data.batching.batches import inference_batches
 from nlm_jax.data.batching.packing import EMPTY, fill
 from nlm_jax.hub.opening import find_model
 from nlm_jax.inference.forward import outputs_for

@@ -30,7 +30,7 @@ from nlm_jax.models import (
 )
 from nlm_jax.parameters import LowRank, join_parameters, split_parameters
 from nlm_jax.runtime.sharding import make_mesh
-from nlm_jax.tokenizers.words import numerals
+from nlm_jax.tokenizers.training import numerals
 from tests import helpers
 from tests.hub import peers
 

@@ -17,7 +17,7 @@ from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.runtime import hardware
 from nlm_jax.runtime.sharding import make_mesh
-from nlm_jax.tokenizers.words import numerals
+from nlm_jax.tokenizers.training import numerals
 
 
 class Timed(Exception):

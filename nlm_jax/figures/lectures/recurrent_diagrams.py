@@ -4,7 +4,7 @@ import dataclasses
 from itertools import pairwise
 from typing import Any
 
-from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
+from nlm_jax.config.architecture import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.errors import NlmError
 from nlm_jax.figures.boxes import END, Box, column, grid, row
 from nlm_jax.figures.drawing import Sheet

@@ -13,8 +13,7 @@ from jaxtyping import Float
 from nlm_jax import console
 from nlm_jax.api.model import Model, load
 from nlm_jax.api.tracing import Trace
-from nlm_jax.config.architecture import Family, NetworkConfig
-from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.architecture import Family, NetworkConfig, Word2VecConfig
 from nlm_jax.config.presets import ALL_PRESETS, BY_FAMILY
 from nlm_jax.data.formats.text import composed
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing

@@ -1,6 +1,6 @@
 """The architectures that load, by the model_type of config.json. A new one is a new table."""
 
-from nlm_jax.config.networks import BiLMConfig, Seq2SeqConfig, Word2VecConfig
+from nlm_jax.config.architecture import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.hub.architectures import decoders, encoder_decoders, encoders
 from nlm_jax.hub.architectures.native import native, native_transformer, own_module
 

@@ -45,7 +45,7 @@ from nlm_jax.tasks.task import (
 )
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.tokenizer import Framing
-from nlm_jax.tokenizers.words import numerals
+from nlm_jax.tokenizers.training import numerals
 from nlm_jax.training.interface import Batch
 
 SHOWN_IDS = 20

@@ -16,7 +16,7 @@ from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.ops.losses import IGNORED
 from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.parts import PART, parts
+from nlm_jax.tokenizers.scripts import PART, parts
 
 PARTS_AT_ONCE = 128
 

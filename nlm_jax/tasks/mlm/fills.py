@@ -12,8 +12,7 @@ from nlm_jax.data.batching.packing import Placement, fill_tokens, power_of_two, 
 from nlm_jax.inference.forward import batches, results, warm_up
 from nlm_jax.tasks.mlm.masked_text import indices_of
 from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.encoded import Encoded
-from nlm_jax.tokenizers.windows import Windowed
+from nlm_jax.tokenizers.encoded import Encoded, Windowed
 
 BEST = 5
 Fills = list[dict[str, Any]]

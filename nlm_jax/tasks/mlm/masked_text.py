@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
-from nlm_jax.data.batching.covering import inference_batches
+from nlm_jax.data.batching.batches import inference_batches
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill, token_places
 from nlm_jax.evaluation.metrics import perplexity
 from nlm_jax.hub import ModelSpec

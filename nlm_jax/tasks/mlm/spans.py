@@ -12,8 +12,8 @@ from jaxtyping import Bool, Int
 from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.data.layouts.corpus import Corpus, Passage
 from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.parts import PART, parts
-from nlm_jax.tokenizers.windows import no_room
+from nlm_jax.tokenizers.encoded import no_room
+from nlm_jax.tokenizers.scripts import PART, parts
 
 FOLLOWS, IS_RANDOM, ALONE = 0, 1, -1  # the first two as BERT's head numbers them
 SENTENCES_AT_ONCE = 512

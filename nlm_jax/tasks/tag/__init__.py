@@ -13,7 +13,7 @@ from jaxtyping import Int, PRNGKeyArray
 from nlm_jax import console, ops
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.layouts.columns import Columns
-from nlm_jax.data.layouts.entities import OUTSIDE, with_prefixes
+from nlm_jax.data.layouts.conll import OUTSIDE, with_prefixes
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.layouts.tagged import read_tagged
@@ -40,7 +40,7 @@ from nlm_jax.tasks.tag.rows import (
     word_tags,
 )
 from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, Summary, Task
-from nlm_jax.tokenizers.located import Located
+from nlm_jax.tokenizers.encoded import Located
 from nlm_jax.training.interface import Batch
 
 # By whether a word is an entity's first and its last: its letter, or failing that the next.

@@ -9,7 +9,7 @@ from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import listing
 from nlm_jax.tasks.tag.rows import word_spans
 from nlm_jax.tokenizers import Tokenizer, adapting
-from nlm_jax.tokenizers.located import Located
+from nlm_jax.tokenizers.encoded import Located
 from nlm_jax.tokenizers.scripts import UNSPACED
 
 USUAL = 0.01  # of the spans. Fewer that cut a word are more likely slips than a language's ways.

@@ -7,13 +7,12 @@ from typing import ClassVar
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.sources import open_tables_or_texts, text_table
-from nlm_jax.data.formats.table import Row, Table
 from nlm_jax.data.formats.text import TextFile, verbatim
 from nlm_jax.data.formats.values import parse_list
 from nlm_jax.data.layouts import conll
 from nlm_jax.data.layouts.columns import Columns, as_trained, find_column
 from nlm_jax.data.layouts.inputs import InputLayout, TextsOf
-from nlm_jax.data.reading import BadRow, Reading, refuse_bad_rows
+from nlm_jax.data.reading import BadRow, Reading, Row, Table, refuse_bad_rows
 
 
 class SentenceLayout(InputLayout):

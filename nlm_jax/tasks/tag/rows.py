@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill_tokens, token_places
-from nlm_jax.data.layouts.entities import OUTSIDE, Entity, entities_in
+from nlm_jax.data.layouts.conll import OUTSIDE, Entity, entities_in
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.data.layouts.tagged import in_characters
 from nlm_jax.evaluation.intervals import Scorer
@@ -22,8 +22,7 @@ from nlm_jax.inference.forward import token_features_for, token_outputs_for
 from nlm_jax.tasks.head_rows import CopyKey, Indices, picked, uncut_keys, windowed_subset
 from nlm_jax.tasks.task import Metrics
 from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.located import Located
-from nlm_jax.tokenizers.windows import Windowed
+from nlm_jax.tokenizers.encoded import Located, Windowed
 from nlm_jax.training.interface import Batch
 
 Logits = Float[np.ndarray, "tokens tags"]

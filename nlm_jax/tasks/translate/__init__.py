@@ -10,15 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nlm_jax import console, hub
-from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.config.networks import Seq2SeqConfig
+from nlm_jax.config.architecture import NetworkConfig, Seq2SeqConfig
 from nlm_jax.config.run import DataConfig, DecodeConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.formats import names
-from nlm_jax.data.formats.table import Table
 from nlm_jax.data.layouts.columns import Columns, choose_columns
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.layouts.pairs import Pairs, read_pairs
+from nlm_jax.data.reading import Table
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec

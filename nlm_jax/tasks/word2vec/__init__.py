@@ -8,15 +8,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from nlm_jax import hub
-from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.architecture import NetworkConfig, Word2VecConfig
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.formats.text import composed
 from nlm_jax.data.layouts.columns import Columns
-from nlm_jax.data.layouts.corpus import Corpus, read_corpus
+from nlm_jax.data.layouts.corpus import Corpus, read_corpus, tokenised_lines
 from nlm_jax.data.layouts.inputs import Texts
-from nlm_jax.data.layouts.lines import tokenised_lines
 from nlm_jax.data.layouts.word_sets import read_word_set
 from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub import ModelSpec

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from nlm_jax import ops
-from nlm_jax.config.networks import Word2VecConfig
+from nlm_jax.config.architecture import Word2VecConfig
 from nlm_jax.data.batching.order import Order
 from nlm_jax.data.batching.packing import EMPTY, Placement, round_up
 from nlm_jax.data.batching.token_cache import TokenFile
