@@ -9,13 +9,13 @@ choose a default. Nothing else may run meanwhile. What is recorded already is no
 import os
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import nlm_jax
-from experiments.benchmarks.accelerator import apart
 from experiments.results import record, recorded
 from nlm_jax import heap
 from nlm_jax.config.run import DataConfig
@@ -63,5 +63,6 @@ if __name__ == "__main__":
         for sample in SAMPLES:
             if sample not in results.setdefault(encoder, {}):
                 path = Path(os.environ["NLM_DATA"], sample)
-                results[encoder][sample] = apart(measure, encoder, path)
+                with ProcessPoolExecutor(max_tasks_per_child=1) as fresh:  # with nothing compiled
+                    results[encoder][sample] = fresh.submit(measure, encoder, path).result()
                 record("encoders", {"encoders": results})

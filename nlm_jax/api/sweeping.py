@@ -10,7 +10,6 @@ from typing import Any
 
 from nlm_jax import console
 from nlm_jax.api.comparison import SEED, warn_of_unlike_losses
-from nlm_jax.api.resume import as_inherited
 from nlm_jax.api.train import train_config
 from nlm_jax.config.experiment_files import read_sweep
 from nlm_jax.config.run import RunConfig
@@ -20,7 +19,7 @@ from nlm_jax.files import to_json, user_path
 from nlm_jax.planning.defaults import check_settings
 from nlm_jax.runtime import hosts
 from nlm_jax.runtime.buckets import write_anywhere
-from nlm_jax.training.run_folder import RunFolder
+from nlm_jax.training.run import Run
 
 Outcome = tuple[RunConfig, dict[str, Any] | None]  # A run that diverged has no results.
 LONGEST_NAME = 200  # bytes, of the 255 that file systems allow
@@ -51,7 +50,7 @@ def sweep(
     for name, (_, config) in runs.items():  # No run should be refused hours later.
         try:
             if config.train.branch:
-                config = as_inherited(config, RunFolder(out / name))[0]
+                config = Run(out / name).inherit(config)
             check_settings(config)
         except NlmError as error:
             raise NlmError(f"{experiment}, with {name}: {error}") from None
