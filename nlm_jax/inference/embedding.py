@@ -12,11 +12,11 @@ from jaxtyping import Array, Float
 from nlm_jax import console
 from nlm_jax.config.networks import Word2VecConfig
 from nlm_jax.config.run import RunConfig
-from nlm_jax.data.batching.packing import EMPTY, Placement, fill, token_places
+from nlm_jax.data.batching.packing import Placement, fill, token_places
 from nlm_jax.errors import BadText, NlmError, listing
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.sentence_settings import DenseStep, SentenceSettings, through
-from nlm_jax.inference.forward import batches, results, warm_up
+from nlm_jax.inference.forward import batches, in_order, results, warm_up
 from nlm_jax.models import EncoderDecoder, pool
 from nlm_jax.models.protocols import has_shortcut
 from nlm_jax.tokenizers.encoded import Encoded
@@ -159,14 +159,8 @@ def _vectors(
             places = placement if is_pooled else token_places(encoded, placement, length)
             yield places, fill(encoded, placement, length)
 
-    vectors = None  # The width of a user's module shows only in its first output.
-    for places, found in results(module, mesh, _Pooled(layer, settings.pooling), work()):
-        if vectors is None:
-            count = len(encoded) if is_pooled else len(encoded.ids)
-            vectors = np.empty((count, found.shape[-1]), np.float32)
-        used = places != EMPTY
-        vectors[places[used]] = found[used]
-    assert vectors is not None
+    found = results(module, mesh, _Pooled(layer, settings.pooling), work())
+    vectors = in_order(found, len(encoded) if is_pooled else len(encoded.ids))
     return _through_dense(settings.dense, vectors) if settings.dense else vectors
 
 
@@ -188,9 +182,7 @@ class _Pooled:
         return pool(x.astype(jnp.float32), inputs["segments"], inputs["starts"], self.pooling)
 
 
-def _through_dense(
-    dense: Sequence[DenseStep], vectors: Float[np.ndarray, "texts width"]
-) -> Float[np.ndarray, "texts dimensions"]:
+def _through_dense(dense: Sequence[DenseStep], vectors: Vectors) -> Vectors:
     """Apply the dense layers in parts of one size, so that no number of texts compiles anew."""
     whole = np.pad(vectors, ((0, -len(vectors) % AT_ONCE), (0, 0)))
     parts = [through(dense, part) for part in whole.reshape(-1, AT_ONCE, whole.shape[1])]

@@ -63,7 +63,7 @@ def _by_example(
         (placement, fill(encoded, placement, length))
         for placement, length in batches(model, encoded.lengths, mesh)
     )
-    return _in_order(results(model, mesh, function, work), len(encoded))
+    return in_order(results(model, mesh, function, work), len(encoded))
 
 
 def token_outputs_for(
@@ -74,7 +74,7 @@ def token_outputs_for(
         (token_places(encoded, *batch), fill_tokens(encoded, *batch))
         for batch in batches(model, encoded.lengths, mesh)
     )
-    return _in_order(results(model, mesh, _call, work), len(encoded.ids))
+    return in_order(results(model, mesh, _call, work), len(encoded.ids))
 
 
 def token_features_for(
@@ -84,7 +84,7 @@ def token_features_for(
     return token_outputs_for(model.encoder, encoded, mesh)
 
 
-def _in_order(
+def in_order(
     found: Iterator[tuple[Placement, Float[np.ndarray, "rows slots width"]]], count: int
 ) -> Float[np.ndarray, "count width"]:
     """Put each vector of some batches in the row that its placement names."""

@@ -18,7 +18,6 @@ from nlm_jax.decoding.uncached import LENGTH, TOLERANCE, is_generator
 from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import batches, results
-from nlm_jax.inference.text_generator import advice_on_length
 from nlm_jax.runtime.hosts import on_host
 
 TOKENS_AT_ONCE = 256  # of a row, whose logits are held together
@@ -103,6 +102,13 @@ def check_reads_no_future(module: nnx.Module, network: NetworkConfig) -> None:
             f"In {type(module).__name__}, a token's logits depend on the tokens after it, so the "
             "model would read what it is to predict.\nMake it causal, as by masking its attention."
         )
+
+
+def advice_on_length(spec: ModelSpec) -> str:
+    """Say what can be done about a text that is too long for a model."""
+    if spec.network.has_last_position:
+        return "Shorten it."
+    return "Shorten it, or go beyond its training with data.max_length."
 
 
 def _check(spec: ModelSpec, examples: Sequence[Scored], positions: int) -> None:

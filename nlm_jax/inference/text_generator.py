@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 
 from nlm_jax import console
-from nlm_jax.config.run import DecodeConfig, RunConfig
+from nlm_jax.config.run import DecodeConfig
 from nlm_jax.decoding.generate import Strategy, Tokens, generate, padded_size, seeds_for
-from nlm_jax.errors import BadText, NlmError
+from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.models import Seq2Seq
 
@@ -181,40 +181,3 @@ class TextGenerator:
             console.warn_of(len(cut), f"text(s) had not ended within the {max(cut)} positions.")
         elif not config.max_new_tokens:
             console.warn_of(len(cut), "text(s) had not ended. For more, set decode.max_new_tokens.")
-
-
-def most_positions(spec: ModelSpec, config: RunConfig) -> int:
-    """Return how many tokens a trained model may read: as stated, or as many as it knows."""
-    trained = max(spec.details.get("max_length", 0), spec.network.max_positions)
-    positions = config.data.max_length or trained
-    spec.check_length(positions)
-    return positions
-
-
-def checked_prompts(
-    spec: ModelSpec, texts: Sequence[str], prompts: list[Tokens], config: RunConfig
-) -> list[Tokens]:
-    """Return the tokens of these texts, but refuse any that are empty or too long."""
-    positions = most_positions(spec, config)
-    for index, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
-        if not prompt:
-            raise BadText(index, text, "is empty.\nGive the model something to go on from.")
-        if len(prompt) > positions == config.data.max_length:
-            problem = f"has {len(prompt):,} tokens, but data.max_length is {positions:,}."
-            raise BadText(index, text, f"{problem}\nShorten it, or raise that.")
-        if len(prompt) > positions:
-            problem = f"has {len(prompt):,} tokens, but {spec.name} reads {positions:,}"
-            raise BadText(index, text, f"{problem} positions.\n{advice_on_length(spec)}")
-        spec.check_id(max(prompt))
-    unknown = spec.tokenizer.unknown_id
-    if unknown not in spec.end_ids:
-        count = sum(unknown in prompt for prompt in prompts)
-        console.warn_of(count, "text(s) hold something that is not in the vocabulary.")
-    return prompts
-
-
-def advice_on_length(spec: ModelSpec) -> str:
-    """Say what can be done about a text that is too long for a model."""
-    if spec.network.has_last_position:
-        return "Shorten it."
-    return "Shorten it, or go beyond its training with data.max_length."

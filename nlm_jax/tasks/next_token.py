@@ -1,29 +1,40 @@
-"""What the tasks that predict each next token share: checks, the loss, costs and printing."""
+"""What the tasks that predict each next token share: checks, the loss, costs and writing."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from nlm_jax import console
+from nlm_jax import console, hub
 from nlm_jax.config.architecture import NetworkConfig
-from nlm_jax.config.run import DataConfig, RunConfig
+from nlm_jax.config.run import DataConfig, RunConfig, TrainConfig
 from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.data.formats.table import Table
 from nlm_jax.data.layouts.conversations import with_requests
 from nlm_jax.data.layouts.inputs import InputLayout, Texts
-from nlm_jax.decoding.generate import Strategy
+from nlm_jax.decoding.generate import Strategy, Tokens
 from nlm_jax.decoding.uncached import check_causal
-from nlm_jax.errors import excerpts
+from nlm_jax.errors import BadText, excerpts
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import summed
-from nlm_jax.inference.scoring import check_reads_no_future, scoring_batches
+from nlm_jax.inference.scoring import (
+    Scored,
+    advice_on_length,
+    check_reads_no_future,
+    log_probabilities,
+    scoring_batches,
+)
+from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.models import next_token_loss
 from nlm_jax.models.cost import training_flops
 from nlm_jax.parameters import count_parameters
+from nlm_jax.runtime.sharding import AnyMesh
 from nlm_jax.tasks.batches import Rows
-from nlm_jax.tasks.task import COMMON_SETTINGS, LoadedModel, Prediction
-from nlm_jax.training.interface import Work
+from nlm_jax.tasks.task import COMMON_SETTINGS, LoadedModel, Prediction, Task, refuse_pairs
+from nlm_jax.training.interface import Batch, Work
 
 FINE_TUNING_LENGTH = 256
 NEXT_TOKEN_SETTINGS = (*COMMON_SETTINGS, "train.batch_tokens", "train.label_smoothing")
@@ -36,18 +47,117 @@ class PromptRows(InputLayout):
         return map(with_requests, super().tables(source, config, headings))
 
 
-def training_length(spec: ModelSpec, config: RunConfig) -> int:
-    """Return the most tokens of a training example, and refuse more than the model can read."""
+@dataclass(frozen=True)
+class WritingTask(Task):
+    """The base of the tasks that write text, which differ in the tokens that a model is given."""
+
+    inference_settings: ClassVar[tuple[str, ...]] = ("decode.",)
+
+    smoothing: float = 0.0
+
+    @abstractmethod
+    def prompt_tokens(self, model: LoadedModel, text: str) -> Tokens:
+        """Tokenise a prompt or a source."""
+
+    @abstractmethod
+    def scored_tokens(self, model: LoadedModel, prompt: Any, continuation: str) -> Scored:
+        """Tokenise a continuation to score, and what the model reads before it."""
+
+    def for_run(self, config: RunConfig) -> Self:
+        return replace(self, smoothing=config.train.label_smoothing or 0.0)
+
+    def build(self, spec: ModelSpec, network: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
+        return hub.build_generator(spec, network, mesh, seed)
+
+    def loss(
+        self, module: Any, batch: Batch, key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        return next_token_loss(module, batch, key, self.smoothing)
+
+    def logit_share(self, config: TrainConfig) -> float:
+        return 1.0
+
+    def generator(self, model: LoadedModel) -> TextGenerator:
+        ratio = model.spec.details.get("length_ratio", 1.0)
+        return TextGenerator(model.spec, model.module, most_positions(model), ratio, True)
+
+    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
+        refuse_pairs(model.spec, examples)
+        texts = [text for (text,) in examples]
+        return self.generator(model).predict(self._prompts(model, texts), model.config.decode)
+
+    def prompt(self, model: LoadedModel, text: str) -> Tokens:
+        return self._prompts(model, [text])[0]
+
+    def stream(self, model: LoadedModel, text: str) -> Iterator[str]:
+        yield from self.generator(model).stream(self.prompt(model, text), model.config.decode)
+
+    def score(
+        self, model: LoadedModel, pairs: Sequence[tuple[Any, str]]
+    ) -> Float[np.ndarray, " pairs"]:
+        positions = most_positions(model)
+        examples = [self.scored_tokens(model, *pair) for pair in pairs]
+        return log_probabilities(model.spec, model.module, model.mesh, examples, positions)
+
+    def warm_up(self, model: LoadedModel) -> None:
+        self.generator(model).warm_up(model.config.decode)
+
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterator[str]:
+        """Show each new text. Where any has several lines, each gets its prompt as a heading."""
+        has_headings = any("\n" in prediction["text"] for prediction in predictions)
+        for texts, prediction in zip(examples, predictions, strict=True):
+            heading = f"==> {excerpts(texts)}\n" if has_headings else ""
+            yield heading + prediction["text"]
+            if alignment := prediction.get("alignment"):
+                yield _strongest_links(**alignment)
+
+    def _prompts(self, model: LoadedModel, texts: Sequence[str]) -> list[Tokens]:
+        """Tokenise these texts, but refuse any that are empty or too long."""
+        spec, _, _, config = model
+        prompts = [self.prompt_tokens(model, text) for text in texts]
+        positions = most_positions(model)
+        for index, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
+            if not prompt:
+                raise BadText(index, text, "is empty.\nGive the model something to go on from.")
+            if len(prompt) > positions == config.data.max_length:
+                problem = f"has {len(prompt):,} tokens, but data.max_length is {positions:,}."
+                raise BadText(index, text, f"{problem}\nShorten it, or raise that.")
+            if len(prompt) > positions:
+                problem = f"has {len(prompt):,} tokens, but {spec.name} reads {positions:,}"
+                raise BadText(index, text, f"{problem} positions.\n{advice_on_length(spec)}")
+            spec.check_id(max(prompt))
+        unknown = spec.tokenizer.unknown_id
+        if unknown not in spec.end_ids:
+            count = sum(unknown in prompt for prompt in prompts)
+            console.warn_of(count, "text(s) hold something that is not in the vocabulary.")
+        return prompts
+
+
+def _strongest_links(source: list[str], target: list[str], weights: list[list[float]]) -> str:
+    rows = zip(target, weights, strict=True)
+    return "\n".join(f"  {new:<16} {source[w.index(max(w))]} {max(w):.0%}" for new, w in rows)
+
+
+def most_positions(model: LoadedModel) -> int:
+    """Return how many tokens a trained model may read: as stated, or as many as it knows."""
+    trained = max(model.spec.details.get("max_length", 0), model.spec.network.max_positions)
+    positions = model.config.data.max_length or trained
+    model.spec.check_length(positions)
+    return positions
+
+
+def ready_to_train(spec: ModelSpec, config: RunConfig) -> tuple[ModelSpec, int]:
+    """Return a model that stops where it is taught to, and the most tokens of an example.
+
+    What would fail only after training is refused here.
+    """
     usual = spec.network.max_positions
     if spec.is_trained:
         usual = spec.details.get("max_length", min(usual, FINE_TUNING_LENGTH))
     length = config.data.max_length or usual
     spec.check_length(length)
-    return length
-
-
-def ready_to_train(spec: ModelSpec, config: RunConfig) -> ModelSpec:
-    """Refuse what would fail only after training, and have the model stop where it is taught to."""
     if config.code.module is None:
         check_causal(spec.network)
     elif spec.config.family == "decoder":
@@ -55,7 +165,7 @@ def ready_to_train(spec: ModelSpec, config: RunConfig) -> ModelSpec:
     if spec.end_ids and spec.end_ids[0] not in spec.stop_ids:
         spec = spec.with_stop_ids([spec.end_ids[0], *spec.stop_ids])
     Strategy.of(config.decode, [], 0, spec.constraints)
-    return spec
+    return spec, length
 
 
 def warn_of_unknowns(spec: ModelSpec, files: Sequence[TokenFile]) -> None:
@@ -91,18 +201,3 @@ def mean_loss(model: LoadedModel, rows: Rows) -> float:
     batches = (rows.fill(placement, length) for placement, length in places)
     loss, weight = summed(model.module, model.mesh, next_token_loss, batches)
     return float(loss / weight)
-
-
-def format_texts(examples: Sequence[Texts], predictions: Sequence[Prediction]) -> Iterator[str]:
-    """Show each new text. Where any has several lines, each gets its prompt as a heading."""
-    has_headings = any("\n" in prediction["text"] for prediction in predictions)
-    for texts, prediction in zip(examples, predictions, strict=True):
-        heading = f"==> {excerpts(texts)}\n" if has_headings else ""
-        yield heading + prediction["text"]
-        if alignment := prediction.get("alignment"):
-            yield _strongest_links(**alignment)
-
-
-def _strongest_links(source: list[str], target: list[str], weights: list[list[float]]) -> str:
-    rows = zip(target, weights, strict=True)
-    return "\n".join(f"  {new:<16} {source[w.index(max(w))]} {max(w):.0%}" for new, w in rows)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nlm_jax.tasks.translate.translations import metrics
+from nlm_jax.tasks.translate import metrics
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def masked(tiny_bert, tmp_path):
     def masked(whole_words):
         folder, text = hub.open_model(str(tiny_bert)), helpers.story(60).replace("film", "films")
         spans = spans_of(tmp_path / "a.txt", text, folder.tokenizer, 32, True, whole_words)
-        return MaskedText(spans, folder, 0.3)
+        return MaskedText([spans], folder, 0.3)
 
     return masked
 
@@ -62,7 +62,7 @@ def masked(tiny_bert, tmp_path):
 def test_a_word_is_split_by_the_masks_only_without_whole_words(masked, whole_words):
     text, halves = masked(whole_words), Counter()
     generator, plural = np.random.RandomState(0), helpers.VOCABULARY.index("##s")
-    for one in text.spans.draw(list(range(len(text.spans.sizes))) * 10, generator):
+    for one in text.sources[0].draw(list(range(len(text.sizes))) * 10, generator):
         _, chosen = text.masking.draw(one.ids, one.begins_word, generator)
         halves.update(
             int(chosen[at - 1 : at + 1].sum()) for at in np.flatnonzero(one.ids == plural)
@@ -73,7 +73,8 @@ def test_a_word_is_split_by_the_masks_only_without_whole_words(masked, whole_wor
 def test_a_text_that_draws_no_mask_has_no_score(tiny_bert, tmp_path):
     folder = hub.open_model(str(tiny_bert))
     spans = spans_of(tmp_path / "a.txt", "a film", folder.tokenizer, 32, False)
-    assert [MaskedText(spans, folder, share).can_be_scored for share in (1e-9, 1)] == [False, True]
+    scored = [MaskedText([spans], folder, share).scored_tokens for share in (1e-9, 1)]
+    assert scored == [0, 2]
 
 
 def test_masks_change_with_the_step_but_not_with_the_layout(masked):

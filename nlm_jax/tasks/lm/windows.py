@@ -1,6 +1,7 @@
-"""Language modelling: documents cut into windows, and perplexity."""
+"""Documents cut into windows, on which a decoder or ELMo is trained and scored."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +10,14 @@ from jaxtyping import Float, Int
 from nlm_jax import console
 from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement
 from nlm_jax.data.batching.token_cache import TokenFile
+from nlm_jax.errors import NlmError
 from nlm_jax.evaluation.metrics import perplexity
+from nlm_jax.hub import ModelSpec
+from nlm_jax.models.cost import training_flops
+from nlm_jax.tasks.corpora import Corpora, MixedData, Mixture
+from nlm_jax.tasks.next_token import cost, mean_loss, warn_of_unknowns, work_of
+from nlm_jax.tasks.task import NOTHING_HELD_OUT, Defaults, EvalResults, LoadedModel, Metrics
 from nlm_jax.training.interface import Batch
-
-METRICS = ("perplexity", "loss")
 
 
 class Cut(NamedTuple):
@@ -106,9 +111,22 @@ class Windows:
         scored = [np.empty(0, int), *(ids[1:][flags[1:] > 0] for ids, flags in windows)]
         return np.bincount(np.concatenate(scored), minlength=vocab_size)
 
+    @cached_property
     def scored_tokens(self) -> int:
-        """Count the tokens that have a loss."""
         return int((self.targets(0) if self._has_unscored else self.sizes).sum())
+
+    def metrics(self, model: LoadedModel) -> Metrics:
+        return _with_perplexity(mean_loss(model, self))
+
+    def baseline(self, counts: Float[np.ndarray, " vocabulary"]) -> Metrics:
+        """Score guessing by each token's count in training, with one added."""
+        wanted = self.targets(len(counts))
+        logs = np.log((counts + 1) / (counts + 1).sum())
+        return _with_perplexity(float(-(wanted @ logs) / wanted.sum()))
+
+
+def _with_perplexity(loss: float) -> Metrics:
+    return {"perplexity": perplexity(loss), "loss": loss}
 
 
 def joined(sources: Sequence[Windows]) -> Windows:
@@ -141,11 +159,56 @@ def nothing_in(corpus: Any, purpose: str) -> str:
     return f"{corpus.source} has no two tokens in a row to {purpose}.\nGive more text."
 
 
-def metrics(loss: float) -> dict[str, float]:
-    return {"perplexity": perplexity(loss), "loss": loss}
+def window_data(
+    corpora: Corpora, spec: ModelSpec, sources: list[Windows], held_out: list[Windows], length: int
+) -> MixedData:
+    """Mix the windows of the sources, and describe them. The last note is about evaluation."""
+    for (corpus, _), windows in zip(corpora.trained_on, sources, strict=True):
+        if not windows.sizes.size:
+            raise NlmError(nothing_in(corpus, "learn from"))
+    mixture = Mixture(corpora, spec, sources, held_out)
+    train, unseen = joined(sources), joined(held_out).sizes
+    warn_of_unknowns(spec, [each.file for each in train.cuts])
+
+    def about(use: str, sizes: Lengths) -> str:
+        return f"{use} on {sizes.sum():,} tokens, in {len(sizes):,} window(s) of up to {length}"
+
+    evaluation = about("Evaluation", unseen) if unseen.size else NOTHING_HELD_OUT
+    return MixedData(
+        task=corpora.task,
+        spec=spec,
+        max_length=length,
+        train=train,
+        held_out=mixture if unseen.size else None,
+        metric_names=("perplexity", "loss"),
+        work=work_of(spec.network, mixture.mean_size),
+        fingerprints=corpora.fingerprints,
+        details=corpora.details | {"max_length": length},
+        notes=[about("Training", train.sizes), *mixture.describe(), evaluation],
+        mixed_order=mixture.order if mixture.is_mixed else None,
+        step_flops=lambda network, shape: shape.rows * training_flops(network, shape.length),
+        mixture=mixture,
+    )
 
 
-def unigram_loss(counts: Float[np.ndarray, " vocabulary"], held_out: Windows) -> float:
-    """Return the loss of guessing by each token's count in training, with one added."""
-    wanted = held_out.targets(len(counts))
-    return float(-(wanted @ np.log((counts + 1) / (counts + 1).sum())) / wanted.sum())
+def window_defaults(data: MixedData, lr: float) -> Defaults:
+    """Choose a batch of a usual number of tokens, and the length of the run."""
+    tokens = 1024 if data.spec.is_trained else 2048
+    windows = max(4, round(tokens / data.mixture.mean_size))
+    settings = {
+        "train.batch_size": min(windows, len(data.train.sizes)),
+        "train.label_smoothing": 0.0,
+        "train.patience": 0,
+        "optim.beta2": 0.99,
+        "optim.lr": lr,
+    }
+    if data.spec.is_trained:
+        return Defaults(settings, fewest_steps=100, epochs=(1, 5))
+    return Defaults(settings, fewest_steps=1000, epochs=(1, 100))
+
+
+def window_results(model: LoadedModel, data: MixedData, examples: int) -> EvalResults:
+    """Score the saved model on the held-out windows, beside a unigram model."""
+    spent = cost(model.module, data.work, examples) | data.mixture.drawn(model.config, examples)
+    size = max(data.spec.tokenizer.vocab_size, data.spec.network.vocab_size)
+    return data.mixture.results(data.task.evaluate(model, data.mixture), size, spent)

@@ -1,33 +1,29 @@
 """Masked language modelling: BERT's pre-training, and filling masks."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from nlm_jax import hub
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
-from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
+from nlm_jax.config.run import RunConfig, Source, TrainConfig
 from nlm_jax.config.stored import ResumeState
-from nlm_jax.data.batching.packing import Placement
-from nlm_jax.data.layouts.columns import Columns
-from nlm_jax.data.layouts.corpus import Corpus, read_corpus
+from nlm_jax.data.batching.packing import Placement, fill_tokens, power_of_two, token_places
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.reading import NO_MASK
 from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub import ModelSpec
+from nlm_jax.inference.forward import batches, results, warm_up
 from nlm_jax.models.cost import training_flops
 from nlm_jax.runtime.sharding import AnyMesh
-from nlm_jax.tasks.base_model import base_model
-from nlm_jax.tasks.corpora import corpus_summary, read_corpora
-from nlm_jax.tasks.mixture import Mixture
-from nlm_jax.tasks.mlm.fills import fills_for, warm_up_fills
-from nlm_jax.tasks.mlm.masked_text import NEXT_SENTENCE, MaskedText, pre_training_loss
-from nlm_jax.tasks.mlm.spans import JoinedSpans, Spans, Text, tokenised
+from nlm_jax.tasks.corpora import Corpora, CorpusTask, MixedData, Mixture
+from nlm_jax.tasks.mlm.masked_text import NEXT_SENTENCE, MaskedText, indices_of, pre_training_loss
+from nlm_jax.tasks.mlm.spans import Spans, Text, tokenised
 from nlm_jax.tasks.task import (
     COMMON_SETTINGS,
     NOTHING_HELD_OUT,
@@ -36,12 +32,12 @@ from nlm_jax.tasks.task import (
     LoadedModel,
     Metrics,
     Prediction,
-    Summary,
-    Task,
-    TrainingData,
     announced,
     describe_new,
 )
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.encoded import Encoded
+from nlm_jax.tokenizers.windows import Windowed
 from nlm_jax.training.interface import Batch, Batches, Work
 
 METRICS = ("loss", "perplexity", "accuracy")
@@ -49,29 +45,11 @@ MASK = "[MASK]"  # which stands for any model's own mask token
 USUAL_LENGTH = 128  # as for nine tenths of BERT's own pre-training
 CHARACTERS_FOR_A_TOKEN = 500  # of a new vocabulary, so that most tokens are seen often enough
 SMALLEST_VOCABULARY = 1000
-
-
-class HeldOut(NamedTuple):
-    """The held-out text of each source, and the mixture that weighs their scores."""
-
-    texts: list[MaskedText]
-    tokens: list[int]
-    mixture: Mixture
-
-    def scores(self, score: Callable[[MaskedText], Metrics]) -> Metrics:
-        each = [score(text) if text.can_be_scored else {} for text in self.texts]
-        return self.mixture.combined(each, self.tokens)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PreTrainingData(TrainingData):
-    train: MaskedText
-    texts: list[Text]  # of each source
-    mixture: Mixture
+BEST = 5  # fills for each mask
 
 
 @dataclass(frozen=True)
-class MaskedLanguageModelling(Task):
+class MaskedLanguageModelling(CorpusTask):
     name: ClassVar = "mlm"
     purpose: ClassVar = "fill masks"
     network: ClassVar = TransformerConfig
@@ -86,17 +64,11 @@ class MaskedLanguageModelling(Task):
     new_layers: tuple[str, ...] = ()  # of a trained model, which start at random
     mask: str | None = None  # a loaded model's mask token, once it has been checked
 
-    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Corpus:
-        return read_corpus(source, options, usual)
-
-    def summary(self, reading: Corpus) -> Summary:
-        return corpus_summary(reading)
-
-    def prepare(self, config: RunConfig, resume: ResumeState) -> PreTrainingData:
-        corpora = read_corpora(self, config.data)
+    def prepare(self, config: RunConfig, resume: ResumeState) -> MixedData:
+        corpora = Corpora(self, config, resume)
         characters = sum(len(part.span) for part in corpora.trained_on)
         most_tokens = max(SMALLEST_VOCABULARY, characters // CHARACTERS_FOR_A_TOKEN)
-        spec = base_model(self, config, corpora.texts(), "both", resume, most_tokens)
+        spec = corpora.base_model("both", most_tokens=most_tokens)
         max_length = config.data.max_length or min(spec.network.max_positions, USUAL_LENGTH)
         spec.check_masking(max_length)
         if config.train.next_sentence and not spec.config.can_tell_next_sentences:
@@ -114,31 +86,33 @@ class MaskedLanguageModelling(Task):
             [Spans(text, spec.tokenizer, max_length, pairs) for text in some]
             for some in (texts, scored_texts)
         )
-        for part, of_part in zip(corpora.trained_on, spans, strict=True):
-            if not of_part.sizes.size:
-                raise NlmError(
-                    f"{part.corpus.source} has no tokens to learn from.\nGive more text."
-                )
-        mixture = Mixture(corpora, [some.sizes for some in spans], config, resume)
-        scored = [MaskedText(some, spec, share) for some in scored_spans]
-        held_out = HeldOut(scored, [some.tokens for some in scored_spans], mixture)
-        is_scored = any(text.can_be_scored for text in scored)
-        scores_pairs = any(some.is_pair.any() for some in scored_spans)
+        for (corpus, _), some in zip(corpora.trained_on, spans, strict=True):
+            if not some.sizes.size:
+                raise NlmError(f"{corpus.source} has no tokens to learn from.\nGive more text.")
+        sources = [MaskedText([some], spec, share) for some in spans]
+        held_out = [MaskedText([some], spec, share) for some in scored_spans]
+        mixture = Mixture(corpora, spec, sources, held_out)
+        train, unseen = MaskedText(spans, spec, share), MaskedText(scored_spans, spec, share)
+        is_scored = any(text.scored_tokens for text in held_out)
         task = self._with_heads(spec, pairs)
-        mixed_order = partial(mixture.order, earlier_runs=len(spec.history))
-        tokens = mixture.mean_size
-        return PreTrainingData(
+
+        def about(use: str, text: MaskedText) -> str:
+            return (
+                f"{use} on {text.tokens:,} tokens, in {len(text.sizes):,} example(s) of up to "
+                f"{max_length}; {text.pairs:,} are next-sentence pairs"
+            )
+
+        return MixedData(
             task=task,
             spec=spec,
             max_length=max_length,
-            train=MaskedText(JoinedSpans(spans), spec, share),
-            held_out=held_out if is_scored else None,
-            metric_names=(*METRICS, NEXT_SENTENCE) if scores_pairs else METRICS,
-            work=Work(tokens, training_flops(spec.network, tokens, 0, share)),
+            train=train,
+            held_out=mixture if is_scored else None,
+            metric_names=(*METRICS, NEXT_SENTENCE) if unseen.pairs else METRICS,
+            work=Work(mixture.mean_size, training_flops(spec.network, mixture.mean_size, 0, share)),
             fingerprints=corpora.fingerprints,
             details={
-                "task": self.name,
-                "text": corpora.columns.text,
+                **corpora.details,
                 "max_length": max_length,
                 "mask_share": share,
                 "next_sentence": pairs,
@@ -146,12 +120,11 @@ class MaskedLanguageModelling(Task):
             },
             notes=[
                 *describe_new(task.new_layers),
-                _about("Training", spans, max_length),
+                about("Training", train),
                 *mixture.describe(),
-                _about("Evaluation", scored_spans, max_length) if is_scored else NOTHING_HELD_OUT,
+                about("Evaluation", unseen) if is_scored else NOTHING_HELD_OUT,
             ],
-            mixed_order=mixed_order if mixture.is_mixed else None,
-            texts=texts,
+            mixed_order=mixture.order if mixture.is_mixed else None,
             mixture=mixture,
         )
 
@@ -164,7 +137,7 @@ class MaskedLanguageModelling(Task):
         has_next_head = pairs or spec.tells_next_sentences
         return replace(self, has_next_head=has_next_head, new_layers=tuple(new))
 
-    def defaults(self, data: PreTrainingData, config: RunConfig) -> Defaults:
+    def defaults(self, data: MixedData, config: RunConfig) -> Defaults:
         width = max(data.spec.network.width, 128)
         batch_size = max(4, round(2048 / data.mixture.mean_size))
         settings = {
@@ -183,7 +156,7 @@ class MaskedLanguageModelling(Task):
         return hub.build_masked_model(spec, network, mesh, next_sentence, self.new_layers, seed)
 
     def batches(
-        self, data: PreTrainingData, config: RunConfig, network: NetworkConfig, mesh: AnyMesh
+        self, data: Any, config: RunConfig, network: NetworkConfig, mesh: AnyMesh
     ) -> Batches:
         """Have every host lay out the whole batch, since the masks are drawn in its order."""
 
@@ -192,32 +165,25 @@ class MaskedLanguageModelling(Task):
 
         return replace(data.packed(config, network, mesh), fill=fill, host_mesh=None)
 
-    def loss(
-        self, module: Any, batch: Batch, key: PRNGKeyArray | None
-    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        return pre_training_loss(module, batch, key)
+    loss = staticmethod(pre_training_loss)
 
     def logit_share(self, config: TrainConfig) -> float:
         return config.mask_share
 
-    def evaluate(self, model: LoadedModel, rows: HeldOut) -> Metrics:
+    def evaluate(self, model: LoadedModel, rows: Mixture) -> Metrics:
         return rows.scores(lambda text: text.metrics(model.module, model.mesh))
 
-    def results(self, model: LoadedModel, data: PreTrainingData, examples: int) -> EvalResults:
-        drawn = data.mixture.results(data.order(model.config), examples)
-        if data.held_out is None:
-            return EvalResults(drawn, {})
-        size = data.spec.tokenizer.vocab_size
-        counts = data.mixture.token_counts([text.tokens.counts(size) for text in data.texts])
-        scores = self.evaluate(model, data.held_out)
-        baseline = data.held_out.scores(lambda text: text.baseline(counts))
-        also = ", plus the next-sentence loss" if data.details["next_sentence"] else ""
-        for_report = {
-            "baseline": "ignores the context, and goes by how common each token is in training",
-            "note": "These are of the positions that show [MASK]. The training loss is of all the "
-            f"chosen positions{also}.",
-        }
-        return EvalResults({**scores, "baseline": baseline, **drawn}, for_report)
+    def results(self, model: LoadedModel, data: MixedData, examples: int) -> EvalResults:
+        scores = self.evaluate(model, data.mixture)
+        drawn = data.mixture.drawn(model.config, examples)
+        found = data.mixture.results(scores, data.spec.tokenizer.vocab_size, drawn)
+        if scores:
+            also = ", plus the next-sentence loss" if data.details["next_sentence"] else ""
+            found.for_report["note"] = (
+                "These are of the positions that show [MASK]. The training loss is of all the "
+                f"chosen positions{also}."
+            )
+        return found
 
     def for_model(self, spec: ModelSpec) -> Self:
         mask = None
@@ -250,8 +216,7 @@ class MaskedLanguageModelling(Task):
                 f"The first text of a long pair may take only half of {max_length} tokens.\n"
                 "Shorten it, or give both as one text."
             )
-        found = fills_for(model.module, windowed, spec.tokenizer, model.mesh)
-        return [{"fills": fills} for fills in found]
+        return _fills(model, windowed)
 
     def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
         spec, details = model.spec, model.spec.details
@@ -260,16 +225,22 @@ class MaskedLanguageModelling(Task):
         text = tokenised(corpus, corpus.whole, spec.tokenizer, details.get("whole_words", False))
         pairs = details.get("next_sentence", spec.tells_next_sentences)
         spans = Spans(text, spec.tokenizer, max_length, pairs)
-        masked = MaskedText(spans, spec, details.get("mask_share", model.config.train.mask_share))
-        if not masked.can_be_scored:
+        masked = MaskedText([spans], spec, details.get("mask_share", model.config.train.mask_share))
+        if not masked.scored_tokens:
             raise NlmError(
                 f"{corpus.source} is too short for a token to be masked.\nGive more text."
             )
         return masked.metrics(model.module, model.mesh) | {"tokens": spans.tokens}
 
     def warm_up(self, model: LoadedModel) -> None:
+        """Compile the filling of rows of each shape that have one mask."""
         _checked_mask(model.spec)
-        warm_up_fills(model.module, model.mesh, model.max_length())
+
+        def with_a_mask(encoded: Encoded, placement: Placement, length: int) -> Batch:
+            masked = np.zeros((len(placement), 1), np.int32)
+            return fill_tokens(encoded, placement, length) | {"masked": masked}
+
+        warm_up(model.module, model.mesh, model.max_length(), with_a_mask, _best)
 
     def format_predictions(
         self, examples: Sequence[Texts], predictions: Sequence[Prediction]
@@ -297,19 +268,48 @@ def _has_pairs(spec: ModelSpec, config: RunConfig, texts: list[Text], max_length
     return found
 
 
-def _about(use: str, sources: list[Spans], max_length: int) -> str:
-    counts = [[spans.tokens, len(spans.sizes), spans.is_pair.sum()] for spans in sources]
-    tokens, examples, pairs = np.sum(counts, axis=0)
-    return (
-        f"{use} on {tokens:,} tokens, in {examples:,} example(s) of up to {max_length}; "
-        f"{pairs:,} are next-sentence pairs"
-    )
-
-
 def _checked_mask(spec: ModelSpec) -> str:
     """Return the mask token, or refuse a model that cannot fill masks."""
     spec.check_masking(1)
     return spec.tokenizer.tokens([spec.tokenizer.mask_id or 0])[0]
+
+
+def _fills(model: LoadedModel, windowed: Windowed) -> list[Prediction]:
+    """Fill each mask of each example, from the window that gives it the most context."""
+    spec, module, mesh, _ = model
+    encoded = windowed.encoded
+    masks = []
+    for number, windows in enumerate(windowed.windows):
+        first_text = np.arange(windows[0].start, windows[0].at)
+        places = np.concatenate([first_text, windowed.central(number)])
+        masks.append(places[encoded.ids[places] == spec.tokenizer.mask_id].tolist())
+    wanted = np.zeros(len(encoded.ids) + 1, bool)  # The last stands for the padding.
+    wanted[[place for some in masks for place in some]] = True
+
+    def work() -> Iterator[tuple[Any, dict]]:
+        for placement, length in batches(module, encoded.lengths, mesh):
+            places = token_places(encoded, placement, length)
+            most = wanted[places].sum(1).max()
+            at, real = indices_of(wanted[places], power_of_two(max(most, 1)))
+            masked = np.take_along_axis(places, at, 1)
+            yield (masked, real), fill_tokens(encoded, placement, length) | {"masked": at}
+
+    found = {}
+    for (masked, real), (scores, ids) in results(module, mesh, _best, work()):
+        for place, *best in zip(masked[real], ids[real], scores[real], strict=True):
+            found[place] = [_fill(spec.tokenizer, *one) for one in zip(*best, strict=True)]
+    return [{"fills": [found[place] for place in some]} for some in masks]
+
+
+def _fill(tokenizer: Tokenizer, index: int, score: float) -> dict[str, Any]:
+    text = tokenizer.decode([int(index)]).strip() or tokenizer.tokens([index])[0]
+    return {"token": text, "score": float(score)}
+
+
+def _best(
+    module: Any, inputs: dict
+) -> tuple[Float[Array, "rows masks best"], Int[Array, "rows masks best"]]:
+    return jax.lax.top_k(jax.nn.softmax(module(**inputs, key=None)[0]), BEST)
 
 
 TASK = MaskedLanguageModelling()

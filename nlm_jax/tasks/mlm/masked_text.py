@@ -19,7 +19,7 @@ from nlm_jax.evaluation.metrics import perplexity
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import summed
 from nlm_jax.runtime.sharding import row_devices
-from nlm_jax.tasks.mlm.spans import ALONE, JoinedSpans, Spans
+from nlm_jax.tasks.mlm.spans import ALONE, Drawn, Spans
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.training.interface import Batch
 
@@ -75,13 +75,15 @@ class Masking:
 
 
 class MaskedText:
-    """Spans whose masks, and whose second texts, are drawn anew for each batch."""
+    """The spans of some sources, whose masks and second texts are drawn anew for each batch."""
 
-    def __init__(self, spans: Spans | JoinedSpans, spec: ModelSpec, share: float) -> None:
+    def __init__(self, sources: Sequence[Spans], spec: ModelSpec, share: float) -> None:
         tokenizer = spec.tokenizer
         assert tokenizer.mask_id is not None
-        self.spans = spans
-        self.sizes = spans.sizes
+        self.sources = sources
+        self.sizes = np.concatenate([spans.sizes for spans in sources])
+        self.tokens = sum(spans.tokens for spans in sources)
+        self.pairs = sum(spans.is_pair.sum() for spans in sources)
         self._spec = spec
         specials = tuple(tokenizer.special_ids)
         self.masking = Masking(share, tokenizer.mask_id, specials, tokenizer.vocab_size)
@@ -91,7 +93,7 @@ class MaskedText:
         generator = np.random.RandomState(seed)
         used = placement != EMPTY
         examples = np.sort(placement[used])
-        drawn = list(self.spans.draw(examples.tolist(), generator))
+        drawn = list(self._draw(examples, generator))
         masked = [self.masking.draw(one.ids, one.begins_word, generator) for one in drawn]
         shown = Encoded.of(
             [ids for ids, _ in masked], [one.types for one in drawn], [False] * len(drawn)
@@ -114,6 +116,13 @@ class MaskedText:
             "order_weights": (is_pair * real.sum() / max(is_pair.sum(), 1)).astype(np.float32),
         }
 
+    def _draw(self, examples: np.ndarray, generator: np.random.RandomState) -> Iterator[Drawn]:
+        """Draw these examples, which are in ascending order. A pair's spans are of one source."""
+        for spans in self.sources:
+            is_its_own = examples < len(spans.sizes)
+            yield from spans.draw(examples[is_its_own].tolist(), generator)
+            examples = examples[~is_its_own] - len(spans.sizes)
+
     def _scored(self) -> Iterator[Batch]:
         """Yield each example once, in batches where only positions that show [MASK] count."""
         for number, (placement, length) in enumerate(inference_batches(self.sizes)):
@@ -122,12 +131,20 @@ class MaskedText:
             yield batch | {"weights": batch["weights"] * (shown == self.masking.mask_id)}
 
     @cached_property
-    def can_be_scored(self) -> bool:
-        """Whether any token is masked, which in a text of a few words may not happen."""
-        return bool(self.sizes.size) and any(b["weights"].any() for b in self._scored())
+    def scored_tokens(self) -> int:
+        """All the tokens, or 0 if none is masked, which may happen in a text of a few words."""
+        is_masked = self.sizes.size and any(batch["weights"].any() for batch in self._scored())
+        return self.tokens if is_masked else 0
+
+    def counts(self, vocab_size: int) -> Int[np.ndarray, " vocabulary"]:
+        return np.sum([spans.text.tokens.counts(vocab_size) for spans in self.sources], axis=0)
 
     def metrics(self, module: Any, mesh: Mesh) -> dict[str, float]:
-        work = (_with_rows(batch, row_devices(mesh)) for batch in self._scored())
+        # Empty rows are added after the draws, so that those are the same on any mesh.
+        def padded(rows: np.ndarray) -> np.ndarray:
+            return np.pad(rows, ((0, -len(rows) % row_devices(mesh)), (0, 0)))
+
+        work = (jax.tree.map(padded, batch) for batch in self._scored())
         return _means(summed(module, mesh, _sums, work))
 
     def baseline(self, counts: Int[np.ndarray, " vocabulary"]) -> dict[str, float]:
@@ -160,11 +177,6 @@ def indices_of(
     """Return where each row's chosen tokens are, and which of those indices are not padding."""
     at = np.argsort(~chosen, axis=1, kind="stable")[:, :most].astype(np.int32)
     return at, np.take_along_axis(chosen, at, 1)
-
-
-def _with_rows(batch: Batch, multiple: int) -> Batch:
-    """Add empty rows after the draws, so that those are the same on any mesh."""
-    return jax.tree.map(lambda a: np.pad(a, ((0, -len(a) % multiple), (0, 0))), batch)
 
 
 def _sums(module: Any, batch: Batch) -> Float[Array, "5"]:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -117,6 +117,7 @@ class Spans:
         if capacity < 2:
             raise no_room(max_length)
         self._lengths, self._documents = _cut(text.tokens.lengths, capacity, pairs)
+        self.tokens = int(self._lengths.sum())
         self._starts = self._lengths.cumsum() - self._lengths
         self.is_pair = (np.roll(self._documents, -1) == self._documents) & pairs
         self.is_pair[-1:] = False
@@ -124,10 +125,6 @@ class Spans:
         self.sizes = frame + self._lengths + second * self.is_pair
         self._by_length = np.argsort(self._lengths, kind="stable")
         self._sorted_lengths = self._lengths[self._by_length]
-
-    @property
-    def tokens(self) -> int:
-        return int(self._lengths.sum())
 
     def draw(self, examples: Iterable[int], generator: np.random.RandomState) -> Iterator[Drawn]:
         ids = self.text.tokens.ids
@@ -167,21 +164,6 @@ class Spans:
         found = [span for span in self._by_length[places] if span not in (example, example + 1)]
         elsewhere = [span for span in found if self._documents[span] != self._documents[example]]
         return int((*elsewhere, *found, example + 1)[0])
-
-
-class JoinedSpans:
-    """The spans of several sources, numbered in one series. A pair's spans are of one source."""
-
-    def __init__(self, sources: Sequence[Spans]) -> None:
-        self._sources = sources
-        self.sizes = np.concatenate([spans.sizes for spans in sources])
-
-    def draw(self, examples: Sequence[int], generator: np.random.RandomState) -> Iterator[Drawn]:
-        """Draw these examples, which must be in ascending order."""
-        for spans in self._sources:
-            count = len(spans.sizes)
-            yield from spans.draw([e for e in examples if 0 <= e < count], generator)
-            examples = [example - count for example in examples]
 
 
 def _cut(

@@ -10,11 +10,9 @@ import numpy as np
 from nlm_jax import hub
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.networks import Word2VecConfig
-from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
+from nlm_jax.config.run import RunConfig, Source, TrainConfig
 from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.formats.text import composed
-from nlm_jax.data.layouts.columns import Columns
-from nlm_jax.data.layouts.corpus import Corpus, read_corpus
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.layouts.lines import tokenised_lines
 from nlm_jax.data.layouts.word_sets import read_word_set
@@ -22,8 +20,7 @@ from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub import ModelSpec
 from nlm_jax.models.word_vectors import Word2Vec
 from nlm_jax.runtime.sharding import AnyMesh, row_devices
-from nlm_jax.tasks.base_model import base_model
-from nlm_jax.tasks.corpora import corpus_summary, read_corpora
+from nlm_jax.tasks.corpora import Corpora, CorpusTask
 from nlm_jax.tasks.task import (
     NOTHING_HELD_OUT,
     Defaults,
@@ -31,8 +28,6 @@ from nlm_jax.tasks.task import (
     LoadedModel,
     Metrics,
     Prediction,
-    Summary,
-    Task,
     TrainingData,
     announced,
     refuse_pairs,
@@ -53,7 +48,7 @@ USUAL_OBJECTIVE = Objective(Word2VecConfig(), TrainConfig.negatives)
 
 
 @dataclass(frozen=True)
-class WordEmbedding(Task):
+class WordEmbedding(CorpusTask):
     name: ClassVar = "word2vec"
     network: ClassVar = Word2VecConfig
     default_model: ClassVar = "skip-gram"
@@ -65,12 +60,6 @@ class WordEmbedding(Task):
         default_factory=WeakKeyDictionary, compare=False
     )
 
-    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Corpus:
-        return read_corpus(source, options, usual)
-
-    def summary(self, reading: Corpus) -> Summary:
-        return corpus_summary(reading)
-
     def check_settings(self, config: RunConfig) -> None:
         if config.code.optimizer:
             raise NlmError(
@@ -80,8 +69,8 @@ class WordEmbedding(Task):
             raise NlmError("word2vec trains in float32.\nLeave out train.precision.")
 
     def prepare(self, config: RunConfig, resume: ResumeState) -> TrainingData:
-        corpora = read_corpora(self, config.data)
-        spec = base_model(self, config, corpora.texts(), "start", resume)
+        corpora = Corpora(self, config, resume)
+        spec = corpora.base_model("start")
         if spec.is_trained and not spec.holds("predicted"):
             raise NlmError(
                 f"{spec.name} has word vectors, but not the second table that training needs.\n"
@@ -113,7 +102,7 @@ class WordEmbedding(Task):
             metric_names=("loss",),
             work=Work(words, 6 * products * words * sampling.share_kept),
             fingerprints=corpora.fingerprints,
-            details={"task": self.name, "text": corpora.columns.text},
+            details=corpora.details,
             notes=[
                 f"Training on {train.sizes.sum():,} known words, of which subsampling keeps "
                 f"{sampling.share_kept:.0%} in each epoch",

@@ -1,31 +1,33 @@
 """Translation: an encoder-decoder learns to turn one text into another."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Bool
 
-from nlm_jax import console, hub
+from nlm_jax import console
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.networks import Seq2SeqConfig
-from nlm_jax.config.run import DataConfig, DecodeConfig, RunConfig, Source, TrainConfig
+from nlm_jax.config.run import DataConfig, DecodeConfig, RunConfig, Source
 from nlm_jax.config.stored import ResumeState
+from nlm_jax.data.batching.packing import Placement, Shape, lay_out
+from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.data.formats import names
 from nlm_jax.data.formats.table import Table
 from nlm_jax.data.layouts.columns import Columns, choose_columns
-from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.layouts.pairs import Pairs, read_pairs
 from nlm_jax.decoding.generate import Tokens
 from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
-from nlm_jax.inference.scoring import Scored, log_probabilities
-from nlm_jax.inference.text_generator import TextGenerator, checked_prompts, most_positions
-from nlm_jax.models import next_token_loss
-from nlm_jax.runtime.sharding import AnyMesh
+from nlm_jax.inference.scoring import Scored
+from nlm_jax.inference.text_generator import TextGenerator
+from nlm_jax.models.cost import training_flops
 from nlm_jax.tasks import next_token
 from nlm_jax.tasks.base_model import base_model
 from nlm_jax.tasks.task import (
@@ -34,16 +36,15 @@ from nlm_jax.tasks.task import (
     EvalResults,
     LoadedModel,
     Metrics,
-    Prediction,
     Summary,
-    Task,
     TrainingData,
     announced,
-    refuse_pairs,
 )
-from nlm_jax.tasks.translate.translations import METRICS, Translations, metrics, tokenised
+from nlm_jax.tokenizers.scripts import IDEOGRAPHS, OTHER_UNSPACED
 from nlm_jax.training.interface import Batch
 
+METRICS = ("bleu", "chrf", "loss")
+PAIRS_AT_ONCE = 512
 SAMPLES = 20
 
 
@@ -59,6 +60,58 @@ class SourceRows(next_token.PromptRows):
         return found
 
 
+class Translations:
+    """Some pairs of a token file, in which each source is followed by its target."""
+
+    def __init__(self, tokens: TokenFile, chosen: Bool[np.ndarray, " pairs"]) -> None:
+        self.tokens = tokens
+        self.starts = tokens.starts.reshape(-1, 2)[chosen]
+        # A target has its start and end tokens. The input lacks the one, and the output the other.
+        self.lengths = tokens.lengths.reshape(-1, 2)[chosen] - [0, 1]
+        # The two sides' rows are as long as they need to be on average, so one size for each pair
+        # says whether it fits in both. The floor keeps one lopsided pair from stretching every row.
+        totals, longest = self.lengths.sum(0), self.lengths.max(0)
+        self.shares = np.maximum(totals / totals.max(), longest / (2 * longest.max()))
+        self.length_ratio = float(totals[1] / totals[0])
+        self.sizes = np.ceil(self.lengths / self.shares).max(1).astype(np.int32)
+
+    def fill(self, placement: Placement, length: int) -> Batch:
+        def side(values: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
+            row = math.ceil(length * self.shares[at])
+            return lay_out(values, self.starts[:, at], self.lengths[:, at], placement, row)
+
+        stored = self.tokens.ids
+        names = "source_ids", "source_segments", "ids", "segments"
+        inputs = dict(zip(names, (*side(stored, 0), *side(stored, 1)), strict=True))
+        targets, segments = side(stored[1:], 1)
+        return {"inputs": inputs, "targets": targets, "weights": (segments != 0).astype(np.float32)}
+
+    def step_flops(self, network: NetworkConfig, shape: Shape) -> float:
+        """Return the FLOPs of training on a batch of this shape."""
+        source, target = self.shares * shape.length
+        return shape.rows * float(training_flops(network, target, source))
+
+    def sources(self) -> list[list[int]]:
+        """Return the tokens of each source."""
+        stored = self.tokens.ids
+        spans = zip(self.starts[:, 0], self.lengths[:, 0], strict=True)
+        return [stored[start : start + length].tolist() for start, length in spans]
+
+    def at_limit(self, max_length: int) -> int:
+        """Count the pairs with a side that has been cut, or only just fits."""
+        return int((self.lengths.max(1) >= max_length).sum())
+
+    def describe(self, use: str, max_length: int) -> list[str]:
+        """Say how many pairs there are for this use, and how long they are."""
+        source, target = self.lengths.mean(0)
+        return [
+            f"{use} on {len(self.sizes):,} pairs, of {source:.1f} and {target:.1f} tokens "
+            "on average",
+            f"  {self.at_limit(max_length):,} reach the limit of {max_length} tokens, "
+            "and are cut there",
+        ]
+
+
 class HeldOut(NamedTuple):
     """Pairs to score on, in tokens and in words, and how much a translation may take."""
 
@@ -69,7 +122,7 @@ class HeldOut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Translation(Task):
+class Translation(next_token.WritingTask):
     name: ClassVar = "translate"
     family: ClassVar = "encoder-decoder"
     default_model: ClassVar = "transformer-tiny"
@@ -77,10 +130,7 @@ class Translation(Task):
         *next_token.NEXT_TOKEN_SETTINGS,
         *("data.label", "data.prefix", "eval.lowercase", "eval.tokenize"),
     )
-    inference_settings: ClassVar = ("decode.",)
     input_layout: ClassVar = SourceRows()
-
-    smoothing: float = 0.0
 
     def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Pairs:
         return read_pairs(source, options, usual)
@@ -102,16 +152,15 @@ class Translation(Task):
 
         texts = itertools.chain.from_iterable(itertools.compress(pairs.read(), is_trained_on))
         spec = base_model(self, config, texts, "end", resume)
-        length = next_token.training_length(spec, config)
-        spec = next_token.ready_to_train(spec, config)
+        spec, length = next_token.ready_to_train(spec, config)
         prefix = spec.prefix(options.prefix)
-        tokens = tokenised(pairs, spec, prefix, length)
+        tokens = _tokenised(pairs, spec, prefix, length)
         train = Translations(tokens, is_trained_on)
         next_token.warn_of_unknowns(spec, [tokens])
         notes = train.describe("Training", length)
         held_out = None
         if references:
-            tokens = tokens if others is pairs else tokenised(others, spec, prefix, length)
+            tokens = tokens if others is pairs else _tokenised(others, spec, prefix, length)
             positions = max(length, spec.network.max_positions)
             unseen = Translations(tokens, is_held_out)
             held_out = HeldOut(unseen, references, positions, train.length_ratio)
@@ -156,20 +205,6 @@ class Translation(Task):
             return Defaults(settings, fewest_steps=150, epochs=(1, 10))
         return Defaults(settings, fewest_steps=3000, epochs=(3, 100))
 
-    def for_run(self, config: RunConfig) -> Self:
-        return replace(self, smoothing=config.train.label_smoothing or 0.0)
-
-    def build(self, spec: ModelSpec, network: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
-        return hub.build_generator(spec, network, mesh, seed)
-
-    def loss(
-        self, module: Any, batch: Batch, key: PRNGKeyArray | None
-    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        return next_token_loss(module, batch, key, self.smoothing)
-
-    def logit_share(self, config: TrainConfig) -> float:
-        return 1.0
-
     def evaluate(self, model: LoadedModel, rows: HeldOut) -> Metrics:
         """Decode greedily, whatever the final score uses, since this is done again and again."""
         greedy = DecodeConfig(max_new_tokens=model.config.decode.max_new_tokens)
@@ -199,57 +234,35 @@ class Translation(Task):
         }
         return EvalResults(scores | spent, for_report)
 
-    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
-        refuse_pairs(model.spec, examples)
-        texts = [text for (text,) in examples]
-        return _generator(model).predict(_sources(model, texts), model.config.decode)
+    def prompt_tokens(self, model: LoadedModel, text: str) -> Tokens:
+        return model.spec.tokenizer.encode(model.spec.prefix(model.config.data.prefix) + text)
 
-    def prompt(self, model: LoadedModel, text: str) -> Tokens:
-        return _sources(model, [text])[0]
+    def scored_tokens(self, model: LoadedModel, prompt: Any, continuation: str) -> Scored:
+        if not isinstance(prompt, str):
+            raise NlmError(f"{model.spec.name} does not read conversations.\nGive it a text.")
+        source = self.prompt_tokens(model, prompt)
+        start = [model.spec.network.start_id] if source else []
+        return Scored(prompt, start, self.target(model, source, continuation), source)
 
     def target(self, model: LoadedModel, source: Tokens, text: str | None) -> Tokens:
         """Return a translation's tokens, to its end token. Without a text, the model writes one."""
         if text is None:
-            return _generator(model, warns_of_cuts=False).results([source], model.config.decode)[0]
+            generator = replace(self.generator(model), warns_of_cuts=False)
+            return generator.results([source], model.config.decode)[0]
         tokenizer = model.spec.tokenizer.for_targets
         return tokenizer.frame[0] + tokenizer.encode_bare([text])[0] + model.spec.end_ids[:1]
 
-    def stream(self, model: LoadedModel, text: str) -> Iterator[str]:
-        yield from _generator(model).stream(self.prompt(model, text), model.config.decode)
-
-    def score(
-        self, model: LoadedModel, pairs: Sequence[tuple[Any, str]]
-    ) -> Float[np.ndarray, " pairs"]:
-        spec, module, mesh, config = model
-        positions = most_positions(spec, config)
-        examples = []
-        for prompt, translation in pairs:
-            if not isinstance(prompt, str):
-                raise NlmError(f"{spec.name} does not read conversations.\nGive it a text.")
-            source = _source_tokens(model, prompt)
-            start = [spec.network.start_id] if source else []
-            examples.append(Scored(prompt, start, self.target(model, source, translation), source))
-        return log_probabilities(spec, module, mesh, examples, positions)
-
     def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
         spec, _, _, config = model
-        positions = most_positions(spec, config)
+        positions = next_token.most_positions(model)
         pairs = announced(self.read(source, config.data, spec.columns))
-        file = tokenised(pairs, spec, spec.prefix(config.data.prefix), positions)
+        file = _tokenised(pairs, spec, spec.prefix(config.data.prefix), positions)
         tokens = Translations(file, np.ones(pairs.rows, bool))
         if cut := tokens.at_limit(positions):
             console.warn(f"{cut:,} pair(s) reach {positions} tokens, and are cut there.")
         rows = HeldOut(tokens, list(pairs.read()), positions, spec.details.get("length_ratio", 1.0))
         scores, _ = _translated(model, rows, config.decode, warns_of_cuts=True)
         return scores | {"rows": pairs.rows}
-
-    def warm_up(self, model: LoadedModel) -> None:
-        _generator(model).warm_up(model.config.decode)
-
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        return next_token.format_texts(examples, predictions)
 
 
 def _translated(
@@ -263,19 +276,63 @@ def _translated(
     return scores | {"loss": next_token.mean_loss(model, rows.tokens)}, outputs
 
 
-def _generator(model: LoadedModel, warns_of_cuts: bool = True) -> TextGenerator:
-    spec, module, _, config = model
-    ratio = spec.details.get("length_ratio", 1.0)
-    return TextGenerator(spec, module, most_positions(spec, config), ratio, warns_of_cuts)
+def _tokenised(pairs: Pairs, spec: ModelSpec, prefix: str, max_length: int) -> TokenFile:
+    """Tokenise each source and its target, or find their tokens in the cache."""
+    tokenizer = spec.tokenizer
+    before, after = tokenizer.frame
+    start, end = spec.network.start_id, spec.end_ids[:1]
+    capacity = max(1, max_length - len(before + after))
+    kept = slice(-capacity, None) if tokenizer.truncation_side == "left" else slice(capacity)
+
+    def runs() -> Iterator[Run]:
+        rest = iter(pairs.read())
+        while some := list(itertools.islice(rest, PAIRS_AT_ONCE)):
+            sources = tokenizer.encode_bare(prefix + source for source, _ in some)
+            targets = tokenizer.for_targets.encode_bare(target for _, target in some)
+            for source, target in zip(sources, targets, strict=True):
+                yield before + source[kept] + after, True
+                # A target that is cut gets no end token, which would teach the model to stop there.
+                yield [start, *(before + target + end)[:max_length]], True
+
+    key = "translate", pairs.fingerprint, tokenizer.fingerprint(), prefix, max_length, start, end
+    return spec.checked_file(cached_tokens(key, runs(), tokenizer.vocab_size))
 
 
-def _sources(model: LoadedModel, texts: Sequence[str]) -> list[Tokens]:
-    tokens = [_source_tokens(model, text) for text in texts]
-    return checked_prompts(model.spec, texts, tokens, model.config)
+def bleu_tokenizer(references: Sequence[str]) -> str:
+    """Choose sacreBLEU's tokenizer. The usual one takes a Chinese sentence for one word."""
+    text = "".join(references[:: 1 + len(references) // 1000])
+    letters = sum(map(str.isalpha, text))
+    ideographs, others = (len(re.findall(f"[{s}]", text)) for s in (IDEOGRAPHS, OTHER_UNSPACED))
+    if ideographs + others <= letters / 5:
+        return "13a"
+    # Its tokenizer for Japanese needs a dictionary to be installed, and Thai has none.
+    return "char" if others > ideographs / 10 else "zh"
 
 
-def _source_tokens(model: LoadedModel, text: str) -> Tokens:
-    return model.spec.tokenizer.encode(model.spec.prefix(model.config.data.prefix) + text)
+def metrics(
+    outputs: Sequence[str], references: Sequence[str], lowercase: bool, tokenize: str | None = None
+) -> dict[str, Any]:
+    """Return corpus BLEU and chrF (Post 2018), with signatures that say how they were computed."""
+    from sacrebleu.metrics import BLEU, CHRF  # slow to import
+
+    bleu = BLEU(lowercase=lowercase, force=True, tokenize=tokenize or bleu_tokenizer(references))
+    scorers = {"bleu": bleu, "chrf": CHRF(lowercase=lowercase)}
+    scores = {name: s.corpus_score(outputs, [references]).score for name, s in scorers.items()}
+    return scores | {f"{name}_signature": str(s.get_signature()) for name, s in scorers.items()}
+
+
+def bleu_by_length(
+    sources: Sequence[str], outputs: Sequence[str], references: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Return lower-cased BLEU in up to five groups of about one size, by the source's words."""
+    words = np.array([len(source.split()) for source in sources])
+    groups = np.searchsorted(np.quantile(words, [0.2, 0.4, 0.6, 0.8]), words)
+    found = []
+    for chosen in (np.flatnonzero(groups == group).tolist() for group in np.unique(groups)):
+        bleu = metrics([outputs[n] for n in chosen], [references[n] for n in chosen], True)["bleu"]
+        span = f"{words[chosen].min()} to {words[chosen].max()}"
+        found.append({"words": span, "sentences": len(chosen), "bleu": bleu})
+    return found
 
 
 TASK = Translation()
