@@ -12,7 +12,7 @@ import nlm_jax
 from experiments.claims import runs_folder
 from experiments.claims.translation import files
 from experiments.results import record
-from nlm_jax.tasks.translate.translations import metrics
+from nlm_jax.tasks.translate import metrics
 from nlm_jax.training.run_folder import RunFolder
 
 RECIPE = {"model.name": "rnn-bahdanau", "model.width": 128, "model.dropout": 0.1}

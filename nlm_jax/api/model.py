@@ -20,12 +20,12 @@ from nlm_jax.arguments import checked_texts, paired, prompted
 from nlm_jax.config.architecture import OF_A_RUN, Precision
 from nlm_jax.config.run import Overrides, RunConfig
 from nlm_jax.config.settings import Settings, apply, as_settings, flatten, given
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import InputLayout, Inputs
+from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json, user_path
 from nlm_jax.hub import ModelSpec
-from nlm_jax.hub.opening import DETAILS
+from nlm_jax.hub.model_config import DETAILS
 from nlm_jax.inference.embedding import embed, sentence_settings, warm_up_embedding
 from nlm_jax.layers import Attention
 from nlm_jax.layers.activations import edit, stacks_of

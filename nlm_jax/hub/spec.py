@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 from nlm_jax.config.architecture import NetworkConfig
 from nlm_jax.config.settings import given
 from nlm_jax.data.batching.token_cache import TokenFile
-from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.reading import Columns
 from nlm_jax.decoding.constraints import Constraints
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.architectures.heads import HEADS

@@ -19,10 +19,10 @@ from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill
 from nlm_jax.data.formats.text import verbatim
 from nlm_jax.data.layouts import questions
-from nlm_jax.data.layouts.columns import Columns, as_trained
+from nlm_jax.data.layouts.columns import as_trained
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import InputLayout, Texts, TextsOf
-from nlm_jax.data.reading import Reading, Table
+from nlm_jax.data.reading import Columns, Reading, Table
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation.calibration import Calibration
 from nlm_jax.evaluation.intervals import Scorer

@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.settings import stated_settings
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
+from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpt, first_line
 from nlm_jax.evaluation.calibration import Calibration
 from nlm_jax.evaluation.linear import LinearProblem

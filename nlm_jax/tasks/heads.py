@@ -19,9 +19,10 @@ from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data.batching.packing import fill, fill_tokens
-from nlm_jax.data.layouts.columns import Columns, as_trained
+from nlm_jax.data.layouts.columns import as_trained
 from nlm_jax.data.layouts.examples import OF_LABELS, Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
+from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpts, listing, suggestion
 from nlm_jax.evaluation import abstaining
 from nlm_jax.evaluation.calibration import Calibration, Decisions, rescaled

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
 from nlm_jax.data.layouts.inputs import Texts
+from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation.calibration import Calibration
 from nlm_jax.evaluation.linear import LinearProblem

@@ -19,9 +19,8 @@ from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.batching.order import Order
 from nlm_jax.data.batching.packing import Shape
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import InputLayout, Texts
-from nlm_jax.data.reading import Reading
+from nlm_jax.data.reading import Columns, Reading
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh

@@ -14,7 +14,7 @@ import nlm_jax
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.formats import delimited, json_tables, text
 from nlm_jax.data.layouts import inputs
-from nlm_jax.data.layouts.columns import Columns
+from nlm_jax.data.reading import Columns
 from nlm_jax.outputs.predictions import write_predictions
 from nlm_jax.tasks import task_named
 from tests import helpers

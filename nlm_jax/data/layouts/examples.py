@@ -30,7 +30,7 @@ from nlm_jax.data.formats.values import (
     sorted_labels,
     usual_spellings,
 )
-from nlm_jax.data.layouts.columns import Columns, LabelKind, choose_columns, stated_column
+from nlm_jax.data.layouts.columns import LabelKind, choose_columns, stated_column
 from nlm_jax.data.layouts.conversations import with_requests
 from nlm_jax.data.reading import (
     A_LIST,
@@ -39,6 +39,7 @@ from nlm_jax.data.reading import (
     EMPTY_TEXT,
     NOT_A_NUMBER,
     BadRow,
+    Columns,
     Reading,
     Row,
     Table,

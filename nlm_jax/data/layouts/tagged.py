@@ -17,10 +17,18 @@ from nlm_jax.data.formats.sources import open_tables_or_texts
 from nlm_jax.data.formats.text import TextFile, composed, tidy, verbatim
 from nlm_jax.data.formats.values import parse_list
 from nlm_jax.data.layouts import conll
-from nlm_jax.data.layouts.columns import Columns, choose_columns, named_column, stated_column
+from nlm_jax.data.layouts.columns import choose_columns, named_column, stated_column
 from nlm_jax.data.layouts.conll import OUTSIDE, Entity, Sentence, Sentences
 from nlm_jax.data.layouts.examples import Dataset, Example, spellings
-from nlm_jax.data.reading import EMPTY_TEXT, MISPLACED_SPAN, NUMBERED_TAGS, BadRow, Row, Table
+from nlm_jax.data.reading import (
+    EMPTY_TEXT,
+    MISPLACED_SPAN,
+    NUMBERED_TAGS,
+    BadRow,
+    Columns,
+    Row,
+    Table,
+)
 from nlm_jax.errors import NlmError
 from nlm_jax.tokenizers.scripts import WORD
 

@@ -21,7 +21,7 @@ from nlm_jax.figures.roles import PLAIN
 from nlm_jax.figures.shapes import bar
 from nlm_jax.figures.text import aside, label, shown, titled
 from nlm_jax.report.style import BLUE
-from nlm_jax.tasks.translate.translations import bleu_by_length as scored_by_length
+from nlm_jax.tasks.translate import bleu_by_length as scored_by_length
 
 RUNGS = {
     "word2vec-frozen": "word vectors, frozen",

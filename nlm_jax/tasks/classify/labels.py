@@ -5,8 +5,8 @@ from typing import Any
 
 from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.formats.values import label_key
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
+from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpt, listing
 from nlm_jax.tasks import per_text
 from nlm_jax.tasks.task import Task

@@ -8,8 +8,8 @@ import numpy as np
 
 from nlm_jax import console
 from nlm_jax.config.run import DecodeConfig, Source
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.inputs import Texts
+from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import outputs_for, warm_up

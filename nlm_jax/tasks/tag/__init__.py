@@ -12,11 +12,11 @@ from jaxtyping import Int, PRNGKeyArray
 
 from nlm_jax import console, ops
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
-from nlm_jax.data.layouts.columns import Columns
 from nlm_jax.data.layouts.conll import OUTSIDE, with_prefixes
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.layouts.tagged import read_tagged
+from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpts, listing
 from nlm_jax.evaluation.calibration import Calibration, temperature_scaling
 from nlm_jax.evaluation.intervals import Scorer

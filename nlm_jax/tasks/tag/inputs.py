@@ -10,9 +10,9 @@ from nlm_jax.data.formats.sources import open_tables_or_texts, text_table
 from nlm_jax.data.formats.text import TextFile, verbatim
 from nlm_jax.data.formats.values import parse_list
 from nlm_jax.data.layouts import conll
-from nlm_jax.data.layouts.columns import Columns, as_trained, find_column
+from nlm_jax.data.layouts.columns import as_trained, find_column
 from nlm_jax.data.layouts.inputs import InputLayout, TextsOf
-from nlm_jax.data.reading import BadRow, Reading, Row, Table, refuse_bad_rows
+from nlm_jax.data.reading import BadRow, Columns, Reading, Row, Table, refuse_bad_rows
 
 
 class SentenceLayout(InputLayout):
