@@ -37,8 +37,8 @@ from nlm_jax.runtime.sharding import make_mesh, mesh_of, replicated, shardings_o
 from nlm_jax.tasks import task_named
 from nlm_jax.tasks.base_model import module_spec
 from nlm_jax.tasks.custom import CustomTask, TextTask
-from nlm_jax.tasks.heads import put_head
-from nlm_jax.tasks.task import NO_HEAD, Explains, LoadedModel, Prediction, Task, Writer
+from nlm_jax.tasks.heads import HeadTask, put_head
+from nlm_jax.tasks.task import NO_HEAD, LoadedModel, Prediction, Task, Writer
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
@@ -426,7 +426,7 @@ class Model:
         label. `pair` is the second text of a pair.
         """
         (texts,) = paired([text], pair)
-        if not isinstance(self._task, Explains):
+        if not (isinstance(self._task, HeadTask) and self._task.has_one_target):
             name = self._spec.name
             raise NlmError(f"{name} cannot be explained.\nA classifier or a regressor can.")
         model = self._loaded(_applied(self._config, settings))

@@ -1,17 +1,20 @@
 """Making probabilities mean what they say, from logits of rows that were not trained on."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
 from jaxtyping import Bool, Float, Int
 
 from nlm_jax.config.run import FOLDS
+from nlm_jax.evaluation.intervals import wilson
 from nlm_jax.parameters import ModuleType, join_parameters, split_parameters
 
 BINS = 10
 SCALES = (0.02, 20)  # a scale above 0 keeps the classes in their order
+THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)  # of the confidence that is asked for
+FEWEST_ANSWERED = 20  # rows, whose accuracy is worth telling
 
 
 class Calibration(NamedTuple):
@@ -157,3 +160,24 @@ def rescaled(model: ModuleType, scale: float, shift: float | np.ndarray) -> Modu
     if np.any(shift) or "head.output.bias" in parameters:
         parameters["head.output.bias"] = parameters["head.output.bias"] * scale + shift
     return join_parameters(graph, parameters)
+
+
+def at_threshold(decisions: Decisions, threshold: float) -> dict[str, float]:
+    """Score the answers that are left, when the less confident ones go to a person."""
+    right = decisions.right[decisions.confidence >= threshold]
+    accuracy = float(right.mean()) if len(right) else float("nan")
+    return {"coverage": len(right) / len(decisions.right), "answered_accuracy": accuracy}
+
+
+def abstention_advice(decisions: Decisions) -> dict[str, Any]:
+    """List each threshold that changes something, and the lowest to halve the errors."""
+    rows, count, errors = list[dict[str, Any]](), len(decisions.right), 1 - decisions.right.mean()
+    for threshold in THRESHOLDS:
+        found = at_threshold(decisions, threshold)
+        answered, accuracy = round(found["coverage"] * count), found["answered_accuracy"]
+        if FEWEST_ANSWERED <= answered < (rows[-1]["answered"] if rows else count):
+            caught = 1 - (1 - accuracy) * answered / (errors * count) if errors else 0.0
+            found |= {"answered": answered, "threshold": threshold, "caught": caught}
+            rows.append(found | {"interval": wilson(accuracy, answered)})
+    halving = (row for row in rows if errors and 1 - row["answered_accuracy"] <= errors / 2)
+    return {"rows": rows, "accuracy": 1 - errors, "advised": next(halving, None)}

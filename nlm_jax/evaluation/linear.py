@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 import scipy.sparse
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int
 
 from nlm_jax.data.batching.packing import power_of_two
 
 Features: TypeAlias = Float[np.ndarray, "items features"] | scipy.sparse.csr_matrix
-Targets = Shaped[np.ndarray, "items *classes"]
 ITERATIONS = 100
 # The biases are all but free. This keeps that of a class with no rows finite.
 BIAS_PENALTY = 0.01
@@ -32,24 +31,14 @@ class Linear(NamedTuple):
         return features @ self.kernel + self.bias
 
 
-class LinearProblem:
+class LinearProblem(NamedTuple):
     """Targets to fit from any features. Cross-entropy makes it a logistic regression."""
 
-    def __init__(
-        self,
-        losses: Callable[[Array, Array], Float[Array, " items"]],
-        outputs: int,
-        targets: Targets,
-        weights: Float[np.ndarray, " items"],
-        owners: Int[np.ndarray, " items"],  # the example that each item is of
-    ) -> None:
-        self._losses, self.outputs = losses, outputs
-        self._targets, self._weights, self.owners = targets, weights, owners
-
-    def _loss_and_slopes(self, outputs: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray]:
-        arrays = map(with_round_rows, (outputs.astype(np.float32), self._targets, weights))
-        loss, slopes = jax.device_get(_total_and_slopes(self._losses, *arrays))
-        return loss, slopes[: len(outputs)]
+    losses: Callable[[Array, Array], Float[Array, " items"]]
+    outputs: int
+    targets: np.ndarray  # of each item
+    weights: Float[np.ndarray, " items"]
+    owners: Int[np.ndarray, " items"]  # the example that each item is of
 
     def fit(self, features: Features, used: Bool[np.ndarray, " items"], c: float) -> Linear:
         """Minimise the summed loss of the `used` items plus |W|^2 / 2c, by L-BFGS.
@@ -65,7 +54,8 @@ class LinearProblem:
             length = float(np.sqrt(features[used].var(0).sum())) or 1.0
             features = (features - centre) / length
         # Unused items weigh nothing, so that every fold runs the same compiled loss.
-        weights = (self._weights * used).astype(np.float32)
+        weights = with_round_rows((self.weights * used).astype(np.float32))
+        targets = with_round_rows(self.targets)
 
         def unpacked(flat: np.ndarray) -> Linear:
             table = flat.reshape(-1, self.outputs).astype(np.float32)
@@ -73,7 +63,9 @@ class LinearProblem:
 
         def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
             kernel, bias = model = unpacked(flat)
-            loss, slopes = self._loss_and_slopes(model(features), weights)
+            outputs = with_round_rows(model(features).astype(np.float32))
+            loss, slopes = jax.device_get(_total_and_slopes(self.losses, outputs, targets, weights))
+            slopes = slopes[: len(used)]
             penalty = np.square(kernel).sum() / c + BIAS_PENALTY * bias @ bias
             gradient = features.T @ slopes + kernel / c, slopes.sum(0) + BIAS_PENALTY * bias
             return float(loss + penalty / 2), np.vstack(gradient).ravel().astype(np.float64)

@@ -1,16 +1,22 @@
-"""Scores of predictions against targets. One that is undefined, as for a constant guess, is 0."""
+"""Scores of predictions against targets, and the worst mistakes as the report shows them.
+
+A score that is undefined, as for a constant guess, is 0.
+"""
 
 import math
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+
+from nlm_jax.data.layouts.examples import Example
 
 Confusion = Int[np.ndarray, "true predicted"]
 Counts = Int[np.ndarray, "*classes"]
 Values = Float[np.ndarray, " examples"]
 LOWER_IS_BETTER = {"loss", "rmse", "mae", "perplexity"}
+MISTAKES = 20
 
 
 class ClassScores(NamedTuple):
@@ -64,3 +70,33 @@ def spearman(a: Values, b: Values) -> float:
     from scipy.stats import rankdata  # slow to import, and only regression needs it
 
     return pearson(rankdata(a), rankdata(b))
+
+
+class Mistake(NamedTuple):
+    example: Example
+    true: str
+    predicted: str
+    size: float
+
+
+class ClassRow(NamedTuple):
+    name: str
+    precision: float
+    recall: float
+    f1: float
+    support: int
+
+
+def worst(title: str, measure: str, style: str, found: Iterable[Mistake]) -> dict[str, Any]:
+    largest = sorted(found, key=lambda mistake: -abs(mistake.size))[:MISTAKES]
+    rows = [(*mistake[:3], style.format(mistake.size)) for mistake in largest]
+    return {"mistakes": rows, "mistakes_title": title, "mistakes_measure": measure}
+
+
+def most_confident(found: Iterable[Mistake]) -> dict[str, Any]:
+    return worst("The most confident mistakes", "confidence", "{:.1%}", found)
+
+
+def worst_classes_first(rows: Iterable[Iterable[Any]]) -> dict[str, Any]:
+    classes = (ClassRow(*row) for row in rows)
+    return {"classes": sorted(classes, key=lambda row: (not row.support, row.f1, -row.support))}

@@ -28,13 +28,13 @@ from nlm_jax.data.languages import foreign_language
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.split import grouped, stratified_folds, stratified_split
 from nlm_jax.errors import Diverged, Interrupted, NlmError, listing
-from nlm_jax.evaluation.calibration import cross_calibrated, rescaled
+from nlm_jax.evaluation.calibration import Calibration, cross_calibrated, rescaled
 from nlm_jax.files import atomically
 from nlm_jax.hub import ModelSpec
 from nlm_jax.models.cost import training_flops
 from nlm_jax.planning.resolved import ResolvedRun
 from nlm_jax.recipes import plain, reading_checks, verdict
-from nlm_jax.recipes.adaptive_data import AdaptiveData, Chosen, Groups, class_sizes, notes
+from nlm_jax.recipes.adaptive_data import AdaptiveData, Chosen, Groups, class_sizes, notes, warnings
 from nlm_jax.recipes.baselines import Trial, linear_baselines
 from nlm_jax.recipes.fold_models import FoldModels, can_explain, explained_mistakes
 from nlm_jax.recipes.probing import Probe, sample_of
@@ -43,11 +43,10 @@ from nlm_jax.runtime import hosts
 from nlm_jax.tasks import heads
 from nlm_jax.tasks.base_model import base_model
 from nlm_jax.tasks.batches import PackedBatches
-from nlm_jax.tasks.classify import Classify, MultiLabel
+from nlm_jax.tasks.classify import MultiLabel
 from nlm_jax.tasks.classify.labels import refuse_lists
-from nlm_jax.tasks.head_rows import HeadRows, Indices, Outputs, picked
+from nlm_jax.tasks.head_rows import HeadRows, Indices, Outputs, TextRows, picked
 from nlm_jax.tasks.heads import ABSENT, ENOUGH_ROWS, SMALL_FILE, HeadTask
-from nlm_jax.tasks.regress import Regress
 from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, announced
 from nlm_jax.training.fit import fit
 from nlm_jax.training.interface import Tracker, Work
@@ -83,7 +82,8 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
     if config.code.module is None and not spec.config.head(task.name, 1).output_bias:
         asked = _without_bias(asked, spec)
         task, config, settings, is_held_out = _settled(task, asked, dataset, other, near)
-        task = task.without_bias() if isinstance(task, Regress) else task
+        # No bias can take the labels' shift, so the scale has to cover it.
+        task = replace(task, units=Calibration(float(np.hypot(*task.units))))
         settings["train.recipe"] = "plain"
     is_plain = config.train.recipe == "plain"
     fingerprints = {
@@ -101,8 +101,8 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
         settings["data.windows"] = True
         config = apply(config, settings)
     # Frozen vectors do not hold how two texts relate, so a probe of that would fit noise.
-    is_relation = len(dataset.columns.text) > 1 and heads.output_count(task) <= MOST_RELATIONS
-    can_probe = task.traits.probe_tokens > 0 and not (is_relation or is_plain)
+    is_relation = len(dataset.columns.text) > 1 and task.output_count <= MOST_RELATIONS
+    can_probe = task.probe_tokens > 0 and not (is_relation or is_plain)
     probes = spec.is_trained and can_probe and not continued
     if config.code.module is None:
         spec = _with_head(spec, task, config, bool(continued), probes)
@@ -146,7 +146,7 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
         data,
         work=Work(tokens, training_flops(spec.network, tokens, with_logits=0)),
         notes=notes(data, config),
-        warnings=reading_checks.warnings(data, unknown),
+        warnings=warnings(data),
     )
 
 
@@ -160,7 +160,7 @@ def _split(data: AdaptiveData, config: RunConfig, resume: ResumeState) -> Adapti
     if held_out and config.train.folds == 0 and (data.is_plain or not is_learned.any()):
         file_groups = np.arange(len(keys))  # Nothing is left to split.
     else:
-        file_groups = _groups(rows.examples, keys, task.traits.kept_together, near)
+        file_groups = _groups(rows.examples, keys, task.kept_together, near)
     is_fresh = ~(np.isin(file_groups, file_groups[is_learned]) if near else is_learned)
     if not (data.is_plain or is_fresh.all()):  # The splits rest on it, so it must not change.
         fingerprints["model.name"] = f"{fingerprints['model.name']}-{is_fresh.sum()}"
@@ -183,7 +183,7 @@ def _split(data: AdaptiveData, config: RunConfig, resume: ResumeState) -> Adapti
     if settings.get("train.class_weights") == "rare" and not (folds or held_out):
         settings["train.class_weights"] = "none"
         task = replace(task, class_weights=None)
-        rows = task.weighed(rows)
+        rows = replace(cast(TextRows, rows), weights=task.weights(rows.targets))
 
     tested = held_out.examples if held_out else []
     is_seen = data.seen.holds(tested)
@@ -194,7 +194,7 @@ def _split(data: AdaptiveData, config: RunConfig, resume: ResumeState) -> Adapti
     else:  # The rows to score on are whole groups of this file.
         scored = np.flatnonzero(is_held_out if held_out else np.any(folds, axis=0))
         distinct = len(np.unique(file_groups[scored]))
-        if task.traits.kept_together != WHOLE:  # Two questions on one context are both evidence.
+        if task.kept_together != WHOLE:  # Two questions on one context are both evidence.
             examples = picked(data.train.examples, scored)
             distinct = len(np.unique(_groups(examples, picked(keys, scored), WHOLE, near)))
     return replace(
@@ -242,8 +242,8 @@ def _settled(
     known = list(compress(dataset.examples, ~is_held_out | dataset.multi_label))
     task = task.from_examples(dataset.source, known, config.train)
     task.check(other.examples if other else list(compress(dataset.examples, is_held_out)))
-    if config.code.module is not None and isinstance(task, Regress):
-        task = Regress()  # A scale could not be folded into a last layer that we do not know.
+    if config.code.module is not None:  # No scale can be folded into a layer that we do not know.
+        task = replace(task, units=Calibration())
     return task, config, settings, is_held_out
 
 
@@ -266,7 +266,7 @@ def _usual_settings(task: HeadTask, config: RunConfig, rows: int, eval_rows: int
         "data.eval_share": 0 if folds or train.folds else EVAL_SHARE,
         "train.folds": None if folds else 0,
         "train.keep_best": bool(is_plain or train.metric or train.patience),
-        "train.class_weights": "rare" if isinstance(task, Classify) and not is_plain else "none",
+        "train.class_weights": "none" if is_plain else task.usual_class_weights,
     }
     stated = as_settings(config)
     return {key: value for key, value in usual.items() if stated[key] is None}
@@ -291,7 +291,7 @@ def _tokenised(
 ) -> tuple[HeadRows, ModelSpec, int]:
     """Return a training file's rows, the spec with its tokenizer for them, and their length."""
     options, positions = config.data, spec.network.max_positions
-    usual = WINDOW_LENGTH if options.windows else task.traits.usual_length
+    usual = WINDOW_LENGTH if options.windows else task.usual_length
     max_length = options.max_length or min(positions, usual or positions)
     if options.truncation_side:
         spec = replace(spec, tokenizer=spec.tokenizer.truncating(options.truncation_side))
@@ -304,7 +304,7 @@ def _check_outputs(module: Any, task: HeadTask, rows: HeadRows) -> None:
     """Refuse a user's module whose outputs do not fit the labels."""
     inputs = rows.fill(np.zeros((1, 1), int), int(rows.sizes[0]))["inputs"]
     outputs = jax.eval_shape(lambda: nnx.clone(module)(**inputs))
-    count, kind = heads.output_count(task), type(module).__name__
+    count, kind = task.output_count, type(module).__name__
     if outputs.shape[-1] != count:
         reason = f"the task needs {count}"
         if task.has_classes:
@@ -320,7 +320,7 @@ def _plain_split(task: HeadTask, dataset: Dataset, share: float, near: bool) -> 
     examples = dataset.examples
     if not share:
         return np.zeros(len(examples), bool)
-    groups = _groups(examples, [e.texts for e in examples], task.traits.kept_together, near)
+    groups = _groups(examples, [e.texts for e in examples], task.kept_together, near)
     return stratified_split(groups.tolist(), task.strata(examples), share)
 
 
@@ -353,7 +353,7 @@ def _compared(
 
 def _usual_folds(task: HeadTask, rows: HeadRows, is_fresh: Chosen) -> int:
     """Choose how many folds to run. Each costs most of a training run."""
-    evidence = task.evidence(rows.examples) if isinstance(task, Classify) else len(is_fresh)
+    evidence = task.evidence(rows.examples)
     needed = math.ceil(ENOUGH_ROWS * FOLDS / max(round(evidence * is_fresh.mean()), 1))
     return max(1, min(FOLDS, needed, TOKENS_FOR_FOLDS // int(rows.sizes.sum())))
 
@@ -376,7 +376,7 @@ def _with_head(
         new_layers.append("head.output")
     # Pooling by the mean takes a further block, for which a LoRA adapter has no place.
     can_pool = spec.config.can_pool_by_mean and not config.train.lora_rank
-    by_block = probes and can_pool and heads.has_one_target(task)
+    by_block = probes and can_pool and task.has_one_target
     by_block = by_block or (continues and spec.config.has_pooling_layer)
     options = {"dropout": config.model.dropout, "by_block": by_block}
     return replace(spec, new_layers=tuple(new_layers), head_options=options)
@@ -509,7 +509,7 @@ def _joined(parts: Sequence[Outputs]) -> Outputs:
 def _as_calibrated(task: HeadTask, scored: Scored) -> Scored:
     """Calibrate the outputs, such that no example's label has changed its own prediction."""
     rows, outputs = scored
-    if heads.has_one_target(task):
+    if task.has_one_target:
         return Scored(rows, cross_calibrated(task.calibration, outputs, rows.targets))
     return Scored(rows, task.calibration(outputs, rows.targets)(outputs))  # It only scales them.
 
@@ -539,7 +539,7 @@ def _results(
         return EvalResults({}, {})
 
     baselines = {}
-    if heads.has_one_target(data.task) and not data.is_plain:
+    if data.task.has_one_target and not data.is_plain:
         baselines = _baselines(plan, probe, scored.rows, fold_of)
     found = verdict.results(config, data, *scored, baselines)
     if can_explain(data.task, saved.module):

@@ -10,19 +10,28 @@ from jaxtyping import Bool, Float, Int
 from nlm_jax.config.run import FOLDS, RunConfig
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import excerpt
-from nlm_jax.recipes.reading_checks import Unknown
+from nlm_jax.recipes.reading_checks import NOTABLE, Unknown, other_model
 from nlm_jax.recipes.seen_examples import SeenExamples
 from nlm_jax.tasks.head_rows import HeadRows
-from nlm_jax.tasks.heads import HeadData, HeadTask
-from nlm_jax.tasks.task import NOTHING_HELD_OUT, describe_new
+from nlm_jax.tasks.heads import HeadTask
+from nlm_jax.tasks.task import NOTHING_HELD_OUT, TrainingData, describe_new
 
 Groups = Int[np.ndarray, " examples"]  # Each is numbered by its first example.
 Chosen = Bool[np.ndarray, " examples"]
+READ_THE_END = (
+    "If a text's end says more than its start, as a review's verdict does, add "
+    "--set data.truncation_side=left."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaptiveData(HeadData):
+class AdaptiveData(TrainingData):
+    task: HeadTask
+    train: HeadRows
     held_out: HeadRows | None
+    is_plain: bool
+    probes: bool  # whether the head starts from a linear probe
+    in_windows: bool  # as `data.windows` asks
     seen: SeenExamples  # by the base model
     continues: bool  # with the base model's own head
     unknown: Unknown
@@ -91,3 +100,28 @@ def _about_rows(name: str, rows: HeadRows, data: AdaptiveData) -> list[str]:
         f"{name} on {len(cut):,} examples: {data.task.describe(rows)}",
         f"  {cut.mean():.1%} truncated ({cut.sum():,}) at {data.max_length} tokens{covered}",
     ]
+
+
+def warnings(data: AdaptiveData) -> list[str]:
+    """Warn where the model does not see much of the texts."""
+    found = []
+    if data.unknown.share >= NOTABLE:
+        remedy = f" {other_model(data.spec)}." if data.spec.is_trained else ""
+        found.append(
+            f"About {data.unknown.share:.0%} of the texts' characters are not in the vocabulary, "
+            f"so the model cannot see them.{remedy}"
+        )
+    if (cut := data.train.truncated.mean()) >= NOTABLE:
+        remedy = f" {READ_THE_END}" if could_keep_the_end(data) else ""
+        found.append(
+            f"{cut:.0%} of the texts are cut at {data.max_length} tokens, and the model never sees "
+            f"the rest.{remedy}"
+        )
+    return found
+
+
+def could_keep_the_end(data: AdaptiveData) -> bool:
+    """Say whether many texts lose their ends, in a task that could cut their starts instead."""
+    could = data.task.has_one_target and not data.in_windows
+    could = could and data.spec.tokenizer.truncation_side == "right"
+    return could and bool(data.train.truncated.mean() >= NOTABLE)

@@ -1,7 +1,7 @@
 """What a fine-tuned encoder must beat to be worth its cost: two linear models."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -9,7 +9,8 @@ from jaxtyping import Bool, Float
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.evaluation.calibration import cross_calibrated
 from nlm_jax.evaluation.linear import Features
-from nlm_jax.tasks.per_text import TextRows
+from nlm_jax.tasks.head_rows import TextRows
+from nlm_jax.tasks.heads import HeadTask
 from nlm_jax.tokenizers.scripts import WORD
 
 BASELINE_C = 10.0
@@ -24,7 +25,7 @@ class Trial(NamedTuple):
 
 
 def linear_baselines(
-    task: Any,
+    task: HeadTask,
     train: TextRows,
     scored: TextRows,
     trials: Sequence[Trial],

@@ -12,10 +12,11 @@ import numpy as np
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.inference import explanation
 from nlm_jax.parameters import join_parameters, split_parameters
+from nlm_jax.recipes.adaptive_data import AdaptiveData
 from nlm_jax.runtime import hosts
 from nlm_jax.tasks.head_rows import HeadRows, Indices, Outputs
-from nlm_jax.tasks.heads import HeadData, HeadTask
-from nlm_jax.tasks.task import Explains, LoadedModel
+from nlm_jax.tasks.heads import HeadTask
+from nlm_jax.tasks.task import LoadedModel
 
 EXPLAINED = 10  # of the report's mistakes
 
@@ -51,12 +52,12 @@ class FoldModels:
 
 def can_explain(task: HeadTask, module: Any) -> bool:
     """Say whether the first host, which writes the report alone, can explain this model."""
-    is_able = isinstance(task, Explains) and explanation.can_explain(module)
+    is_able = task.has_one_target and explanation.can_explain(module)
     return is_able and not hosts.are_several()
 
 
 def explained_mistakes(
-    data: HeadData,
+    data: AdaptiveData,
     scored: HeadRows,
     outputs: Outputs,
     wrong: Sequence[Example],

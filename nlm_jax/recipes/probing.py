@@ -15,9 +15,10 @@ from nlm_jax.config.run import RunConfig
 from nlm_jax.evaluation.linear import LinearProblem, with_round_rows
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
+from nlm_jax.recipes.adaptive_data import AdaptiveData
 from nlm_jax.runtime.sharding import put
 from nlm_jax.tasks.head_rows import Indices
-from nlm_jax.tasks.heads import SMALL_FILE, HeadData
+from nlm_jax.tasks.heads import SMALL_FILE
 
 MOST_LINEAR_ROWS = 20_000  # that the probe and the baselines learn from
 # A probe with a weaker penalty fits the rows outright, and leaves the encoder nothing to learn.
@@ -26,12 +27,12 @@ C_FOR_EACH_CLASS = 0.1
 HIDDEN_DEVIATION = 0.5  # of the hidden layer's inputs, at which tanh is still nearly a line
 
 
-def sample_of(data: HeadData, config: RunConfig) -> tuple[Indices, Any]:
+def sample_of(data: AdaptiveData, config: RunConfig) -> tuple[Indices, Any]:
     """Choose the examples that linear models learn from, with their rows. A brief run has fewer."""
     count, train = len(data.train.examples), config.train
     trained_on = max(SMALL_FILE, (train.steps or 0) * (train.batch_size or 0))
     trained_on = count if config.is_open_ended else trained_on
-    affordable = data.task.traits.probe_tokens * count // int(data.train.sizes.sum())
+    affordable = data.task.probe_tokens * count // int(data.train.sizes.sum())
     shuffled = np.random.RandomState(0).permutation(count)
     sample = np.sort(shuffled[: max(1, min(trained_on, affordable, MOST_LINEAR_ROWS))])
     return sample, data.train if len(sample) == count else data.train.subset(sample)
@@ -44,12 +45,11 @@ class Probe:
     problem: LinearProblem
 
     @classmethod
-    def of(cls, data: HeadData, frozen: Any, config: RunConfig, mesh: Mesh) -> Self:
+    def of(cls, data: AdaptiveData, frozen: Any, config: RunConfig, mesh: Mesh) -> Self:
         """Read a sample of the training examples with the frozen encoder."""
-        task: Any = data.task
         sample, rows = sample_of(data, config)
         with console.spinner("Reading the texts with the frozen encoder"):
-            return cls(sample, rows.features(frozen, mesh), task.linear_problem(rows))
+            return cls(sample, rows.features(frozen, mesh), data.task.linear_problem(rows))
 
     def started(self, model: Any, learns: Bool[np.ndarray, " examples"]) -> Any:
         """Return the model with a head that is fitted to these training examples alone."""

@@ -1,4 +1,4 @@
-"""Whether the encoder can read the user's texts: their script, and their length."""
+"""Whether the encoder can read the user's texts: their script and their symbols."""
 
 from typing import NamedTuple
 
@@ -7,18 +7,12 @@ import numpy as np
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import NlmError, excerpt
 from nlm_jax.hub import ModelSpec
-from nlm_jax.tasks import heads
 from nlm_jax.tasks.head_rows import HeadRows
-from nlm_jax.tasks.heads import HeadData
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 500, 2000
 UNREADABLE = 1 / 3  # of the characters, from which training stops
 NOTABLE = 0.05  # of the characters that are unknown, or the texts that are cut
-READ_THE_END = (
-    "If a text's end says more than its start, as a review's verdict does, add "
-    "--set data.truncation_side=left."
-)
 
 
 class Unknown(NamedTuple):
@@ -60,27 +54,3 @@ def check_readable(spec: ModelSpec, unknown: Unknown) -> None:
             f"not in its vocabulary, as in {unknown.worst.place}: "
             f"{excerpt(unknown.worst.texts[-1], 40)}.\n{other_model(spec)}."
         )
-
-
-def warnings(data: HeadData, unknown: Unknown) -> list[str]:
-    found = []
-    if unknown.share >= NOTABLE:
-        remedy = f" {other_model(data.spec)}." if data.spec.is_trained else ""
-        found.append(
-            f"About {unknown.share:.0%} of the texts' characters are not in the vocabulary, so "
-            f"the model cannot see them.{remedy}"
-        )
-    if (cut := data.train.truncated.mean()) >= NOTABLE:
-        remedy = f" {READ_THE_END}" if could_keep_the_end(data) else ""
-        found.append(
-            f"{cut:.0%} of the texts are cut at {data.max_length} tokens, and the model never sees "
-            f"the rest.{remedy}"
-        )
-    return found
-
-
-def could_keep_the_end(data: HeadData) -> bool:
-    """Say whether many texts lose their ends, in a task that could cut their starts instead."""
-    could = heads.has_one_target(data.task) and not data.in_windows
-    could = could and data.spec.tokenizer.truncation_side == "right"
-    return could and bool(data.train.truncated.mean() >= NOTABLE)

@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 
 from nlm_jax.config.run import FOLDS, RunConfig
-from nlm_jax.evaluation import abstaining
+from nlm_jax.evaluation.calibration import abstention_advice
 from nlm_jax.evaluation.intervals import Intervals, for_more_rows, intervals
 from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.recipes import reading_checks
-from nlm_jax.recipes.adaptive_data import AdaptiveData, class_sizes
-from nlm_jax.tasks import heads
+from nlm_jax.recipes.adaptive_data import (
+    READ_THE_END,
+    AdaptiveData,
+    class_sizes,
+    could_keep_the_end,
+)
 from nlm_jax.tasks.head_rows import HeadRows, Outputs
 from nlm_jax.tasks.task import EvalResults, Metrics
 
@@ -35,7 +39,7 @@ def results(
     baselines: dict[str, Metrics],
 ) -> EvalResults:
     """Gather the scores with their intervals and baselines, the mistakes, and any warnings."""
-    task: Any = data.task
+    task = data.task
     scorer, rows = task.scorer(outputs, scored), len(scored.examples)
     ranges = intervals(scorer, rows, data.distinct)
     if not data.held_out:
@@ -49,7 +53,7 @@ def results(
     results |= task.metrics(outputs, scored)
     if decisions := task.decisions(outputs, scored.targets):
         results["calibration_error"] = decisions.calibration_error()
-    if not data.held_out and task.traits.guess_reads_texts:
+    if not data.held_out and task.guess_reads_texts:
         results["baseline"] = _cross_validated_baseline(data)
     else:
         results["baseline"] = task.baseline(scored, data.train)
@@ -61,11 +65,11 @@ def results(
         for name, theirs in baselines.items()
         if selection_score(metric, theirs, lower) > selection_score(metric, results, lower)
     ]
-    details = task.mistakes(outputs, scored) | {"baseline": task.traits.guess}
+    details = task.mistakes(outputs, scored) | {"baseline": task.guess}
     if decisions:
         by_row = decisions.by_row(len(outputs))
         details |= {"decisions": decisions, "decisions_by_row": by_row}
-        details["abstaining"] = abstaining.advice(by_row)
+        details["abstaining"] = abstention_advice(by_row)
     return EvalResults(results, details, warnings)
 
 
@@ -97,7 +101,7 @@ def _basis(config: RunConfig, data: AdaptiveData, rows: int) -> str:
     else:
         basis += ", which had no part in choosing the model."
     # Only the calibration of a text's classes can change a prediction.
-    can_change = data.task.has_classes and heads.has_one_target(data.task)
+    can_change = data.task.has_classes and data.task.has_one_target
     if config.data.eval and can_change and not (data.is_plain or data.folds):
         basis += " They did set the two numbers of its calibration."
     if copies := len(data.seen_in_both):
@@ -130,8 +134,8 @@ def _remedy(baseline: str, config: RunConfig, data: AdaptiveData) -> str:
         return "To leave the head closer to that model, add --set optim.lr=1e-5."
     if baseline == "frozen_encoder":
         return "To train the head alone, add --set train.freeze=true; or label more rows."
-    if reading_checks.could_keep_the_end(data):
-        return f"That model reads the whole of each text. {reading_checks.READ_THE_END}"
+    if could_keep_the_end(data):
+        return f"That model reads the whole of each text. {READ_THE_END}"
     if data.unknown.beyond_ascii >= reading_checks.NOTABLE:
         return f"{reading_checks.other_model(data.spec)}."
     longer = f"train.epochs={math.ceil(2 * epochs)}" if (epochs := config.train.epochs) else None

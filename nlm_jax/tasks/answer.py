@@ -3,10 +3,10 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
-from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
+from nlm_jax.config.run import DataConfig, RunConfig, Source
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill
 from nlm_jax.data.formats.text import verbatim
 from nlm_jax.data.layouts import questions
@@ -24,17 +24,13 @@ from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import InputLayout, Texts, TextsOf
 from nlm_jax.data.reading import Columns, Reading, Table
 from nlm_jax.errors import NlmError, excerpts
-from nlm_jax.evaluation.calibration import Calibration
 from nlm_jax.evaluation.intervals import Scorer
-from nlm_jax.evaluation.mistakes import Mistake, most_confident
+from nlm_jax.evaluation.metrics import Mistake, most_confident
 from nlm_jax.hub import ModelSpec
-from nlm_jax.inference.forward import token_outputs_for
 from nlm_jax.tasks import heads
-from nlm_jax.tasks.head_rows import CopyKey, Indices, picked, uncut_keys, windowed_subset
-from nlm_jax.tasks.heads import ABSENT, Sums, Traits
-from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, Summary, Task
-from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.encoded import Windowed
+from nlm_jax.tasks.head_rows import WindowRows
+from nlm_jax.tasks.heads import ABSENT, HeadTask, Sums
+from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction
 from nlm_jax.training.interface import Batch
 
 Logits = Float[np.ndarray, "tokens 2"]
@@ -58,15 +54,11 @@ class QuestionLayout(InputLayout):
         return verbatim(cell)
 
 
-class QuestionRows:
-    """Each question with each window of its context. An answer has at most `longest` tokens."""
+@dataclass(eq=False)
+class QuestionRows(WindowRows):
+    """Each question with each window of its context."""
 
-    def __init__(self, examples: Sequence[Example], windowed: Windowed, longest: int) -> None:
-        self.examples, self.windowed, self.longest = examples, windowed, longest
-        self.encoded, self.owners = windowed.encoded, windowed.owners
-        self.sizes = self.encoded.lengths
-        firsts = np.searchsorted(self.owners, np.arange(len(examples)))
-        self.truncated = self.encoded.truncated[firsts]
+    longest: int  # the most tokens in an answer
 
     @cached_property
     def answers(self) -> Int[np.ndarray, "examples 2"]:
@@ -100,61 +92,30 @@ class QuestionRows:
         targets = (inputs.pop("starts")[..., None] + self.targets[placement]) * used[..., None]
         return {"inputs": inputs, "targets": targets, "weights": used.astype(np.float32)}
 
-    def subset(self, examples: Indices) -> Self:
-        windowed = windowed_subset(self.windowed, examples)
-        return type(self)(picked(self.examples, examples), windowed, self.longest)
-
-    def copy_keys(self, tokenizer: Tokenizer, max_length: int) -> list[CopyKey]:
-        return uncut_keys(self.windowed.located)
-
     def outputs(self, module: Any, mesh: Mesh) -> Logits:
-        return token_outputs_for(module, self.encoded, mesh).astype(np.float64)
+        return super().outputs(module, mesh).astype(np.float64)
 
 
-@dataclass(frozen=True)
-class Answer(Task):
+class Answer(HeadTask):
     name: ClassVar = "answer"
     settings: ClassVar = heads.SETTINGS
     inference_settings: ClassVar = ("decode.max_answer_tokens",)
     exported_output: ClassVar = None
     input_layout: ClassVar = QuestionLayout()
-    labels: ClassVar = ()
-    units: ClassVar = Calibration()
     metric_names: ClassVar = ("f1", "exact_match", "loss")
-    traits: ClassVar = Traits(
-        "ignores the question, and answers with the context's first three words",
-        outputs=2,
-        fewest_texts=2,
-        kept_together=slice(1, None),
-        usual_length=384,
-        what_is_cut="question",
-    )
-
-    check = heads.no_check
-    strata = heads.one_stratum
-    classes_in = heads.no_classes
-    calibration = heads.no_calibration
-    decisions = heads.no_decisions
-    defaults = heads.defaults
-    build = heads.build
-    evaluate = heads.evaluate
-    save = heads.save
-    evaluate_file = heads.evaluate_file
-    warm_up = heads.warm_up
+    guess: ClassVar = "ignores the question, and answers with the context's first three words"
+    output_count: ClassVar = 2
+    probe_tokens: ClassVar = 0
+    fewest_texts: ClassVar = 2
+    kept_together: ClassVar = slice(1, None)
+    usual_length: ClassVar = 384
+    what_is_cut: ClassVar = "question"
 
     def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
         return heads.read_as_trained(questions.read_questions, source, options, usual)
 
-    def summary(self, reading: Dataset) -> Summary:
-        return heads.summary(
-            self, reading, lambda e: heads.texts_by_name(e) | {"label": e.label[0].text}
-        )
-
-    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
-        return self
-
-    def continuing(self, labels: Sequence[str]) -> Self:
-        return self
+    def summary_row(self, example: Example) -> dict[str, Any]:
+        return heads.texts_by_name(example) | {"label": example.label[0].text}
 
     def encode(
         self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
@@ -187,7 +148,7 @@ class Answer(Task):
         return self.scorer(outputs, rows)(np.arange(len(rows.examples))) | {"loss": float(loss)}
 
     def scorer(self, outputs: Logits, rows: QuestionRows) -> Scorer:
-        return _scorer_of([found["answer"] for found in _predictions(outputs, rows)], rows)
+        return _scorer_of([found["answer"] for found in self.predictions(outputs, rows)], rows)
 
     def baseline(self, rows: QuestionRows, train: QuestionRows) -> Metrics:
         guesses = [" ".join(e.texts[1].split(maxsplit=3)[:3]) for e in rows.examples]
@@ -197,34 +158,27 @@ class Answer(Task):
         """List only the answers that share no word with a true one."""
         return most_confident(
             Mistake(example, example.label[0].text, guess["answer"], guess["score"])
-            for example, guess in zip(rows.examples, _predictions(outputs, rows), strict=True)
+            for example, guess in zip(rows.examples, self.predictions(outputs, rows), strict=True)
             if not any(answer_scores(guess["answer"], [true.text for true in example.label]))
         )
 
-    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
-        if not examples:
-            return []
-        if min(map(len, examples)) < self.traits.fewest_texts:
+    def check_texts(self, model: LoadedModel, fewest: int) -> None:
+        if fewest < self.fewest_texts:
             raise NlmError(
                 f"{model.spec.name} finds the answer in a context.\nGive that with --pair."
             )
-        return _predictions(*heads.outputs_on(self, model, heads.unlabelled(examples)))
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        for texts, prediction in zip(examples, predictions, strict=True):
-            yield f"{prediction['answer']!r}  {prediction['score']:.1%}  {excerpts(texts)}"
+    def predictions(self, outputs: Logits, rows: QuestionRows) -> list[Prediction]:
+        logs = _log_probabilities(outputs, rows)
+        return [_best_span(rows, number, outputs, logs) for number in range(len(rows.examples))]
+
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return f"{prediction['answer']!r}  {prediction['score']:.1%}  {excerpts(texts)}"
 
 
 def _log_probabilities(outputs: Logits, rows: QuestionRows) -> Logits:
     windows = np.split(outputs, rows.encoded.offsets[1:])
     return np.concatenate([scipy.special.log_softmax(logits, axis=0) for logits in windows])
-
-
-def _predictions(outputs: Logits, rows: QuestionRows) -> list[Prediction]:
-    logs = _log_probabilities(outputs, rows)
-    return [_best_span(rows, number, outputs, logs) for number in range(len(rows.examples))]
 
 
 def _best_span(rows: QuestionRows, number: int, logits: Logits, logs: Logits) -> Prediction:

@@ -1,7 +1,6 @@
 """One of several choices: each is scored as a pair with the prompt, and a softmax compares them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
@@ -13,7 +12,7 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
 from nlm_jax.arguments import with_choices
-from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
+from nlm_jax.config.run import DataConfig, RunConfig, Source
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill
 from nlm_jax.data.layouts import choices
 from nlm_jax.data.layouts.columns import as_trained
@@ -23,13 +22,13 @@ from nlm_jax.data.reading import Columns, Reading, Row, Table
 from nlm_jax.errors import NlmError, excerpt, listing
 from nlm_jax.evaluation.calibration import Calibration, Decisions, temperature_scaling, top_choices
 from nlm_jax.evaluation.intervals import Scorer
-from nlm_jax.evaluation.mistakes import Mistake, most_confident
+from nlm_jax.evaluation.metrics import Mistake, most_confident
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import outputs_for
 from nlm_jax.tasks import heads
 from nlm_jax.tasks.head_rows import CopyKey, Indices, cut_keys, encoded_subset, picked
-from nlm_jax.tasks.heads import ABSENT, Sums, Traits
-from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, Summary, Task, refuse_options
+from nlm_jax.tasks.heads import ABSENT, HeadTask, Sums
+from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, refuse_options
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.training.interface import Batch
@@ -97,31 +96,17 @@ class ChoiceRows:
         return np.where(self.present, scores[self._pairs], ABSENT)
 
 
-@dataclass(frozen=True)
-class Choose(Task):
+class Choose(HeadTask):
     name: ClassVar = "choose"
     settings: ClassVar = heads.SETTINGS
     exported_output: ClassVar = None
     input_layout: ClassVar = ChoiceLayout()
-    labels: ClassVar = ()
-    units: ClassVar = Calibration()
     metric_names: ClassVar = ("accuracy", "loss")
-    traits: ClassVar = Traits(
-        "ignores the text, and picks the place that is most often right in training",
-        outputs=1,
-        fewest_texts=3,
-        kept_together=slice(1),
-    )
-
-    check = heads.no_check
-    strata = heads.one_stratum
-    encode_adapting = heads.encode_naming_symbols
-    defaults = heads.defaults
-    build = heads.build
-    evaluate = heads.evaluate
-    save = heads.save
-    evaluate_file = heads.evaluate_file
-    warm_up = heads.warm_up
+    guess: ClassVar = "ignores the text, and picks the place that is most often right in training"
+    output_count: ClassVar = 1
+    probe_tokens: ClassVar = 0
+    fewest_texts: ClassVar = 3
+    kept_together: ClassVar = slice(1)
 
     def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
         return heads.read_as_trained(choices.read_choices, source, options, usual)
@@ -129,21 +114,12 @@ class Choose(Task):
     def classes_in(self, example: Example) -> Sequence[str]:
         return [str(example.label)]
 
-    def summary(self, reading: Dataset) -> Summary:
-        def row(example: Example) -> dict[str, Any]:
-            text, *options = example.texts
-            return {"text": text, "choices": options, "label": str(example.label)}
-
-        return heads.summary(self, reading, row)
+    def summary_row(self, example: Example) -> dict[str, Any]:
+        text, *options = example.texts
+        return {"text": text, "choices": options, "label": str(example.label)}
 
     def format_label(self, row: dict[str, Any]) -> str:
         return f"{row['label']}, {excerpt(row['choices'][int(row['label'])])}"
-
-    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
-        return self
-
-    def continuing(self, labels: Sequence[str]) -> Self:
-        return self
 
     def encode(
         self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
@@ -187,7 +163,7 @@ class Choose(Task):
                 guess["choice"],
                 guess["scores"][guess["label"]],
             )
-            for example, guess in zip(rows.examples, _predictions(outputs, rows), strict=True)
+            for example, guess in zip(rows.examples, self.predictions(outputs, rows), strict=True)
             if guess["label"] != str(example.label)
         )
 
@@ -201,38 +177,30 @@ class Choose(Task):
     def typed(self, texts: Sequence[str], pairs: Sequence[str]) -> tuple[list[Texts], list[str]]:
         return with_choices(texts, pairs), [f"choice{number}" for number in range(len(pairs))]
 
-    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
-        if not examples:
-            return []
-        if min(map(len, examples)) < self.traits.fewest_texts:
+    def check_texts(self, model: LoadedModel, fewest: int) -> None:
+        if fewest < self.fewest_texts:
             raise NlmError(
                 f"{model.spec.name} picks one of several choices.\nGive --pair for each of them."
             )
-        predictions = _predictions(*heads.outputs_on(self, model, heads.unlabelled(examples)))
-        return heads.with_abstentions(predictions, model.config)
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        for texts, prediction in zip(examples, predictions, strict=True):
-            yield heads.format_top_label((texts[0], prediction["choice"] or ""), prediction)
+    def predictions(self, outputs: Logits, rows: ChoiceRows) -> list[Prediction]:
+        def prediction(example: Example, logits: Float[np.ndarray, " choices"]) -> Prediction:
+            options = example.texts[1:]
+            scores = scipy.special.softmax(logits[: len(options)]).tolist()
+            return {
+                "label": str(logits.argmax()),
+                "choice": options[int(logits.argmax())],
+                "scores": {str(number): score for number, score in enumerate(scores)},
+            }
+
+        return list(map(prediction, rows.examples, outputs))
+
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return heads.format_top_label((texts[0], prediction["choice"] or ""), prediction)
 
 
 def _pairs_of(examples: Sequence[Example]) -> list[Texts]:
     return [(example.texts[0], choice) for example in examples for choice in example.texts[1:]]
-
-
-def _predictions(outputs: Logits, rows: ChoiceRows) -> list[Prediction]:
-    def prediction(example: Example, logits: Float[np.ndarray, " choices"]) -> Prediction:
-        options = example.texts[1:]
-        scores = scipy.special.softmax(logits[: len(options)]).tolist()
-        return {
-            "label": str(logits.argmax()),
-            "choice": options[int(logits.argmax())],
-            "scores": {str(number): score for number, score in enumerate(scores)},
-        }
-
-    return list(map(prediction, rows.examples, outputs))
 
 
 TASK = Choose()

@@ -145,7 +145,7 @@ class Mixture:
     def scores(self, score: Callable[[Any], Metrics]) -> Metrics:
         """Average a score over the held-out sources that can have one, and add each one's loss."""
         tokens = np.array([source.scored_tokens for source in self.held_out])
-        found = {int(at): score(self.held_out[at]) for at in np.flatnonzero(tokens)}
+        found = {at: score(source) for at, source in enumerate(self.held_out) if tokens[at]}
         if len(tokens) == 1 or not found:
             return found.get(0, {})
         by_tokens = self._has_own_eval or not self.shares[tokens > 0].any()

@@ -9,25 +9,20 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float
 
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.settings import stated_settings
 from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
 from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpt, first_line
-from nlm_jax.evaluation.calibration import Calibration
 from nlm_jax.evaluation.linear import LinearProblem
-from nlm_jax.evaluation.mistakes import MISTAKES, Mistake, worst
+from nlm_jax.evaluation.metrics import MISTAKES, Mistake, worst
 from nlm_jax.hub import ModelSpec
-from nlm_jax.tasks import heads, per_text
-from nlm_jax.tasks.classify import labels as classes
-from nlm_jax.tasks.classify.labels import CLASS_SETTINGS
-from nlm_jax.tasks.head_rows import Outputs
-from nlm_jax.tasks.heads import Sums, Traits
-from nlm_jax.tasks.per_text import Targets, TextRows
-from nlm_jax.tasks.task import Metrics, Task, refuse_options
-from nlm_jax.training.interface import Batch
+from nlm_jax.tasks.classify.labels import CLASS_SETTINGS, SETTINGS
+from nlm_jax.tasks.head_rows import Outputs, Targets, TextRows
+from nlm_jax.tasks.heads import HeadTask
+from nlm_jax.tasks.task import Metrics, refuse_options
 
 
 class TextTask(ABC):
@@ -62,38 +57,15 @@ class TextTask(ABC):
 
 
 @dataclass(frozen=True)
-class CustomTask(Task):
+class CustomTask(HeadTask):
     """A `TextTask` in the form that the recipe and a loaded model use."""
 
     user_task: TextTask
     user_metrics: tuple[str, ...] = ()
 
     name: ClassVar = "classify"  # whose reader and head it has
-    settings: ClassVar = classes.SETTINGS
-    exported_output: ClassVar = "logits"
-    units: ClassVar = Calibration()
-    traits: ClassVar = Traits(
-        "ignores the text, and gives the output with the least loss in training",
-        probe_tokens=per_text.PROBE_TOKENS,
-    )
-
-    classes_in = heads.no_classes
-    calibration = heads.no_calibration
-    decisions = heads.no_decisions
-    summary = per_text.summary
-    check = per_text.check
-    encode = per_text.encode
-    encode_adapting = heads.encode_naming_symbols
-    defaults = heads.defaults
-    build = heads.build
-    evaluate = heads.evaluate
-    metrics = per_text.metrics
-    scorer = per_text.scorer
-    baseline = per_text.baseline
-    predict = per_text.predict
-    explain = per_text.explain
-    evaluate_file = heads.evaluate_file
-    warm_up = heads.warm_up
+    settings: ClassVar = SETTINGS
+    guess: ClassVar = "ignores the text, and gives the output with the least loss in training"
 
     def __post_init__(self) -> None:
         outputs = getattr(self.user_task, "outputs", None)
@@ -127,7 +99,7 @@ class CustomTask(Task):
         self, spec: ModelSpec, module: nnx.Module, path: Path, details: Mapping, dtype: str
     ) -> None:
         own = {"own_task": type(self.user_task).__name__, "label_separator": "none"}
-        heads.save(self, spec, module, path, {**details, **own}, dtype)
+        super().save(spec, module, path, {**details, **own}, dtype)
 
     def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
         targets = self.targets(train)
@@ -173,10 +145,6 @@ class CustomTask(Task):
         for _ in range(np.ndim(outputs) - 1):
             loss = jax.vmap(loss)
         return loss(outputs, targets)
-
-    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
-        outputs = module(**batch["inputs"], key=key)
-        return heads.weighted(self.losses(outputs, batch["targets"]), batch)
 
     def linear_problem(self, rows: TextRows) -> LinearProblem:
         return rows.linear_problem(self.losses, len(self.labels))

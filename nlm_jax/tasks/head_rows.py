@@ -1,20 +1,26 @@
 """Labelled examples in tokens, of which a subset is taken without tokenising again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from nlm_jax.data.batching.packing import EMPTY, Placement, fill
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.data.layouts.inputs import Texts
+from nlm_jax.evaluation.linear import LinearProblem
+from nlm_jax.inference.forward import features_for, outputs_for, token_outputs_for
 from nlm_jax.tasks.batches import Rows
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded, Located, Window, Windowed
+from nlm_jax.training.interface import Batch
 
 Indices = Int[np.ndarray, " some"]
 Outputs = Float[np.ndarray, "some outputs"]  # for each example, or for each token
+Targets = Shaped[np.ndarray, "examples *classes"]
 CopyKey = tuple[bytes, ...]  # the tokens of each of an example's texts
 
 
@@ -40,8 +46,104 @@ class HeadRows(Rows, Protocol):
         """Run the module on all the examples."""
 
 
-def is_labelled(examples: Sequence[Example]) -> bool:
-    return all(example.label is not None for example in examples)
+@dataclass(eq=False)
+class TextRows:
+    """Texts or pairs, each as one item or, if they are read whole, as several windows.
+
+    Each window learns its text's target, and counts by its share of the text's tokens.
+    """
+
+    examples: Sequence[Example]
+    encoded: Encoded
+    owners: Int[np.ndarray, " items"]
+    located: Sequence[Located]  # for each example that is read in windows
+    targets: Targets
+    weights: Float[np.ndarray, " examples"]
+
+    def __post_init__(self) -> None:
+        self.sizes = self.encoded.lengths
+        totals = np.bincount(self.owners, self.sizes)
+        self._shares = (self.sizes / totals[self.owners]).astype(np.float32)
+        self._firsts = np.searchsorted(self.owners, np.arange(len(self.examples)))
+        self.truncated = self.encoded.truncated[self._firsts]
+
+    def fill(self, placement: Placement, length: int) -> Batch:
+        owners = self.owners[placement]
+        return {
+            "inputs": fill(self.encoded, placement, length),
+            "targets": self.targets[owners],
+            "weights": self.weights[owners] * self._shares[placement] * (placement != EMPTY),
+        }
+
+    def subset(self, examples: Indices) -> Self:
+        counts = np.bincount(self.owners)
+        return replace(
+            self,
+            examples=picked(self.examples, examples),
+            encoded=encoded_subset(self.encoded, parts_of(counts, examples)),
+            owners=np.repeat(np.arange(len(examples)), counts[examples]),
+            located=picked(self.located, examples) if self.located else (),
+            targets=self.targets[examples],
+            weights=self.weights[examples],
+        )
+
+    def copy_keys(self, tokenizer: Tokenizer, max_length: int) -> list[CopyKey]:
+        if self.located:
+            return uncut_keys(self.located)
+        return cut_keys([e.texts for e in self.examples], self.encoded, tokenizer, max_length)
+
+    def outputs(self, module: Any, mesh: Mesh) -> Outputs:
+        return self._by_example(outputs_for(module, self.encoded, mesh))
+
+    def features(self, module: Any, mesh: Mesh) -> Float[np.ndarray, "examples width"]:
+        """Return what the head reads of each example."""
+        return self._by_example(features_for(module, self.encoded, mesh))
+
+    def linear_problem(self, losses: Callable[[Array, Array], Array], width: int) -> LinearProblem:
+        owners = np.arange(len(self.examples))
+        return LinearProblem(losses, width, self.targets, self.weights, owners)
+
+    def _by_example(
+        self, values: Float[np.ndarray, "items some"]
+    ) -> Float[np.ndarray, "examples some"]:
+        if not self.located:
+            return values
+        return np.add.reduceat(values * self._shares[:, None], self._firsts)
+
+
+@dataclass(eq=False)
+class WindowRows:
+    """Examples in overlapping windows, for a head that reads every token."""
+
+    examples: Sequence[Example]
+    windowed: Windowed
+
+    def __post_init__(self) -> None:
+        self.encoded = self.windowed.encoded
+        self.owners = self.windowed.owners
+        self.sizes = self.encoded.lengths
+        firsts = np.searchsorted(self.owners, np.arange(len(self.examples)))
+        self.truncated = self.encoded.truncated[firsts]
+
+    def subset(self, examples: Indices) -> Self:
+        encoded = encoded_subset(self.encoded, parts_of(np.bincount(self.owners), examples))
+        starts = iter(encoded.offsets.tolist())
+
+        def moved(window: Window, start: int) -> Window:
+            return Window(window.covered, window.at - window.start + start, start)
+
+        windows = [
+            [moved(window, next(starts)) for window in some]
+            for some in picked(self.windowed.windows, examples)
+        ]
+        windowed = Windowed(picked(self.windowed.located, examples), windows, encoded)
+        return replace(self, examples=picked(self.examples, examples), windowed=windowed)
+
+    def copy_keys(self, tokenizer: Tokenizer, max_length: int) -> list[CopyKey]:
+        return uncut_keys(self.windowed.located)
+
+    def outputs(self, module: Any, mesh: Mesh) -> Outputs:
+        return token_outputs_for(module, self.encoded, mesh)
 
 
 def picked(values: Sequence[Any], indices: Indices) -> list[Any]:
@@ -59,20 +161,6 @@ def encoded_subset(encoded: Encoded, items: Indices) -> Encoded:
     return Encoded(
         encoded.ids[tokens], encoded.types[tokens], encoded.lengths[items], encoded.truncated[items]
     )
-
-
-def windowed_subset(windowed: Windowed, examples: Indices) -> Windowed:
-    encoded = encoded_subset(windowed.encoded, parts_of(np.bincount(windowed.owners), examples))
-    starts = iter(encoded.offsets.tolist())
-
-    def moved(window: Window, start: int) -> Window:
-        return Window(window.covered, window.at - window.start + start, start)
-
-    windows = [
-        [moved(window, next(starts)) for window in some]
-        for some in picked(windowed.windows, examples)
-    ]
-    return Windowed(picked(windowed.located, examples), windows, encoded)
 
 
 def uncut_keys(located: Sequence[Located]) -> list[CopyKey]:

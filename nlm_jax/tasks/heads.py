@@ -1,38 +1,35 @@
-"""What the tasks that put a head on an encoder share.
-
-A function here whose first argument is the task serves as a method, as in `build = heads.build`.
-"""
+"""The base of the tasks that put a head on an encoder."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from nlm_jax import console, hub
+from nlm_jax import console, hub, ops
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
 from nlm_jax.config.run import EVAL_SHARE, DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.settings import apply
 from nlm_jax.data.batching.packing import fill, fill_tokens
 from nlm_jax.data.layouts.columns import as_trained
-from nlm_jax.data.layouts.examples import OF_LABELS, Dataset, Example
+from nlm_jax.data.layouts.examples import OF_LABELS, Dataset, Example, read_dataset
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.reading import Columns
-from nlm_jax.errors import NlmError, excerpts, listing, suggestion
-from nlm_jax.evaluation import abstaining
-from nlm_jax.evaluation.calibration import Calibration, Decisions, rescaled
+from nlm_jax.errors import BadText, NlmError, excerpts, listing, suggestion
+from nlm_jax.evaluation.calibration import Calibration, Decisions, at_threshold, rescaled
 from nlm_jax.evaluation.intervals import Scorer
+from nlm_jax.evaluation.linear import LinearProblem
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
-from nlm_jax.inference import forward
+from nlm_jax.inference import explanation, forward
 from nlm_jax.models import TokenClassifier
 from nlm_jax.runtime.sharding import AnyMesh
-from nlm_jax.tasks.head_rows import HeadRows, Outputs
+from nlm_jax.tasks.head_rows import HeadRows, Outputs, Targets, TextRows
 from nlm_jax.tasks.task import (
     COMMON_SETTINGS,
     Defaults,
@@ -40,7 +37,7 @@ from nlm_jax.tasks.task import (
     Metrics,
     Prediction,
     Summary,
-    TrainingData,
+    Task,
     announced,
     fine_tuning_rate,
 )
@@ -48,6 +45,7 @@ from nlm_jax.tokenizers import adapting
 from nlm_jax.training.interface import Batch
 
 SETTINGS = (*COMMON_SETTINGS, "data.label", "train.recipe", "train.folds", "train.freeze")
+TEXT_SETTINGS = (*SETTINGS, "data.windows", "data.truncation_side", "data.group")
 # A model remembers these data settings, and uses a group of them unless one in it is stated.
 REMEMBERED = (OF_LABELS, ("offsets",))
 ENOUGH_ROWS = 200  # to score and calibrate on: their accuracy is within 7 points, 95% of the time
@@ -56,107 +54,305 @@ BEFORE_BERT_LR = 2e-3
 ABSENT = -1e9  # a logit that a softmax leaves out
 SCORE = ("score",)  # the labels of a regressor
 UNSURE = "(unsure)"
+UNCHANGED = Calibration()
 Sums = tuple[Float[Array, ""], Float[Array, ""]]
 
 
-class Traits(NamedTuple):
-    """The constants in which the tasks differ."""
+@dataclass(frozen=True, kw_only=True)
+class HeadTask(Task):
+    """A task that the adaptive recipe trains. The registry's instance has no labels yet.
 
-    guess: str  # what the baseline does
-    guess_reads_texts: bool = False  # and so must not learn from the rows that it answers
-    outputs: int = 0  # of the head, where it has no labels to count
-    fewest_texts: int = 1  # in an example
-    kept_together: slice = slice(None)  # Examples with these texts alike share a split.
-    usual_length: int | None = None  # where that is less than the model's positions
-    what_is_cut: str = "text"
-    probe_tokens: int = 0  # the most that a probe reads, for a task with a `linear_problem`
+    The defaults suit one target for each text or pair. Choose, tag and answer have other rows.
+    """
 
+    units: Calibration = UNCHANGED  # the line from what the head learns to the labels
 
-@runtime_checkable
-class HeadTask(Protocol):
-    """What the adaptive recipe needs beyond `Task`. The registry's instance has no labels yet."""
-
-    name: ClassVar[str]
-    has_classes: ClassVar[bool]
-    traits: ClassVar[Traits]
+    settings: ClassVar[tuple[str, ...]] = TEXT_SETTINGS
+    exported_output: ClassVar[str | None] = "logits"
+    multi_label: ClassVar[bool] = False
+    guess: ClassVar[str]  # what the baseline does
+    guess_reads_texts: ClassVar[bool] = False  # and so must not learn from the rows that it answers
+    fewest_texts: ClassVar[int] = 1  # in an example
+    kept_together: ClassVar[slice] = slice(None)  # Examples with these texts alike share a split.
+    usual_length: ClassVar[int | None] = None  # where that is less than the model's positions
+    usual_class_weights: ClassVar[str] = "none"  # of the adaptive recipe
+    what_is_cut: ClassVar[str] = "text"
+    probe_tokens: ClassVar[int] = 2_000_000  # the most that a probe reads
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The names of the head's outputs."""
+        return ()
 
     @property
-    def units(self) -> Calibration:
-        """The line from what the head learns to the units of the labels."""
+    def output_count(self) -> int:
+        return len(self.labels)
+
+    @property
+    def has_one_target(self) -> bool:
+        """Whether the head reads one vector for a whole example."""
+        return self.name in ("classify", "regress")
 
     @property
     def metric_names(self) -> tuple[str, ...]:
         """The names of the metrics, starting with the usual one."""
+        raise NotImplementedError
 
-    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
-        """Return the task with what its training examples settle, such as the classes."""
+    # Read and encode.
 
-    def continuing(self, labels: Sequence[str]) -> Self | None:
-        """Return the task for going on with a trained head that has these labels, if it can."""
+    def check_settings(self, config: RunConfig) -> None:
+        if config.data.windows and config.data.truncation_side:
+            raise NlmError("With data.windows no text is cut.\nLeave out data.truncation_side.")
 
-    def check(self, examples: Sequence[Example]) -> None:
-        """Refuse or warn of a label that training lacks."""
+    def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
+        return read_dataset(source, options, "class", usual)
 
-    def strata(self, examples: Sequence[Example]) -> list[Hashable]:
-        """Name each example's stratum. An equal share of each is held out."""
+    def summary(self, reading: Dataset) -> Summary:
+        classes = (name for example in reading.examples for name in self.classes_in(example))
+        return Summary(map(self.summary_row, reading.examples), classes)
+
+    def summary_row(self, example: Example) -> dict[str, Any]:
+        return texts_by_name(example) | {"label": example.label}
 
     def classes_in(self, example: Example) -> Sequence[str]:
         """Name the classes that an example teaches."""
+        return ()
+
+    def strata(self, examples: Sequence[Example]) -> list[Hashable]:
+        """Name each example's stratum. An equal share of each is held out."""
+        return [None] * len(examples)
+
+    def evidence(self, train: Sequence[Example]) -> int:
+        """Count what the rows are worth for scoring."""
+        return len(train)
+
+    def from_examples(self, source: str, train: Sequence[Example], config: TrainConfig) -> Self:
+        """Return the task with what its training examples settle, such as the classes."""
+        return self
+
+    def continuing(self, labels: Sequence[str]) -> Self | None:
+        """Return the task for going on with a trained head that has these labels, if it can."""
+        return self
+
+    def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
+        """Return the examples of a file to score on, with the labels as the model names them."""
+        return dataset.examples
+
+    def targets(self, examples: Sequence[Example]) -> Targets:
+        """Turn the labels into an array, and refuse one that is not known."""
+        raise NotImplementedError
+
+    def check(self, examples: Sequence[Example]) -> None:
+        """Refuse or warn of a label that training lacks."""
+        if self.has_one_target:
+            self.targets(examples)
+
+    def weights(self, targets: Targets) -> Float[np.ndarray, " examples"]:
+        return np.ones(len(targets), np.float32)
 
     def encode(
         self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
     ) -> HeadRows:
-        """Tokenise the examples."""
+        """Tokenise the examples, which need no labels."""
+        texts = [example.texts for example in examples]
+        is_labelled = all(example.label is not None for example in examples)
+        targets = self.targets(examples) if is_labelled else np.zeros(len(texts), np.int32)
+        weights = self.weights(targets)
+        if config.data.windows:
+            whole = spec.windows(texts, max_length, overlap=0)
+            return TextRows(examples, whole.encoded, whole.owners, whole.located, targets, weights)
+        encoded = spec.encode(texts, max_length)
+        if not encoded.lengths.all():  # A decoder's tokenizer may put nothing around a text.
+            empty = int(encoded.lengths.argmin())
+            raise BadText(empty, texts[empty][0], "has no tokens.\nFill it in, or remove it.")
+        return TextRows(examples, encoded, np.arange(len(texts)), (), targets, weights)
 
     def encode_adapting(
         self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
     ) -> tuple[HeadRows, ModelSpec]:
-        """Tokenise a training file, with any changes that it needs in a published tokenizer."""
+        """Tokenise a training file, and read each symbol that the vocabulary lacks as its name."""
+        texts = (text for example in examples for text in example.texts)
+        if symbols := adapting.unknown_symbols(spec.tokenizer, texts):
+            console.say(
+                f"{len(symbols):,} symbol(s) that are not in the vocabulary, such as {symbols[0]}, "
+                "are read as their names."
+            )
+            spec = replace(spec, tokenizer=adapting.naming(spec.tokenizer, symbols))
+        return self.encode(examples, spec, max_length, config), spec
 
     def describe(self, rows: Any) -> str:
         """Describe the labels in a few words."""
+        raise NotImplementedError
 
-    def metrics(self, outputs: Outputs, rows: Any) -> Metrics:
-        """Score a module's outputs on the rows."""
+    # Train.
 
-    def scorer(self, outputs: Outputs, rows: Any) -> Scorer:
-        """Return a function that scores a resample of the examples. It may leave out the loss."""
+    def defaults(self, data: Any, config: RunConfig) -> Defaults:
+        """Choose the batch, the learning rate and the length, for the adaptive recipe's data."""
+        network, rows = data.spec.network, len(data.train.examples)
+        is_transformer = isinstance(network, TransformerConfig)
+        lr = fine_tuning_rate(network.width)
+        # A small file has few steps to make its progress in, so each step goes further. Still
+        # longer steps help a few rows of many classes, but they overfit two classes.
+        if data.probes and rows < SMALL_FILE:
+            classes = self.output_count if self.has_one_target else 1
+            lr *= 1.4 * np.clip(min(math.sqrt(384 / rows), classes / 3), 1, 2)
+        settings = {
+            "train.batch_size": 16 if rows < SMALL_FILE else 32,
+            "optim.lr": lr if is_transformer else BEFORE_BERT_LR,
+            "optim.beta2": 0.999,
+        }
+        # Each window of a text shows its label again, so an epoch of them counts for several.
+        epochs = max(1, round(3 * rows / len(data.train.sizes))) if data.in_windows else 3
+        # A random head needs many steps to settle. After a probe few will do, though a wide
+        # encoder needs more of them, because its rate is lower.
+        after_probe = 3.6 * math.sqrt(rows) * max(1, network.width / 384)
+        fewest = math.ceil(after_probe) if data.probes else 150
+        # experiments/hardware_defaults.py backs a larger batch for classes of whole texts.
+        is_whole = self.has_classes and self.has_one_target and not data.in_windows
+        is_partial = config.train.freeze or config.train.lora_rank
+        grows = data.probes and is_whole and is_transformer and not is_partial
+        return Defaults(settings, fewest, (epochs, 20), most_growth=4 if grows else 1)
 
-    def baseline(self, rows: Any, train: Any) -> Metrics:
-        """Score the task's guess, which learns from `train`, on the rows."""
+    def build(self, spec: ModelSpec, network: NetworkConfig, mesh: AnyMesh, seed: int = 0) -> Any:
+        """Build the encoder under the head. A plan without data takes it to have two classes."""
+        head = spec.config.head(self.name, self.output_count or 2, **spec.head_options)
+        return hub.build_classifier(spec, network, mesh, self.name, head, spec.new_layers, seed)
+
+    def losses(self, outputs: Any, targets: Any) -> Float[Array, "*batch"]:
+        return ops.cross_entropy(outputs, targets)
+
+    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
+        outputs = module(**batch["inputs"], key=key)
+        return weighted(self.losses(outputs, batch["targets"]), batch)
+
+    def linear_problem(self, rows: Any) -> LinearProblem:
+        """Return what a probe or a linear baseline is to fit."""
+        return rows.linear_problem(ops.cross_entropy, self.output_count)
 
     def calibration(self, outputs: Outputs, targets: Any) -> Calibration:
         """Fit the line that makes the outputs' probabilities mean what they say."""
+        return UNCHANGED
+
+    def save(
+        self, spec: ModelSpec, module: nnx.Module, path: Path, details: Mapping, dtype: str
+    ) -> None:
+        """Save a module that is in training, with the labels' units folded into its last layer."""
+        module = rescaled(module, *self.units)
+        details = {"task": self.name, **details}
+        hub.save(spec, module, path, details, self.labels, self.multi_label, dtype=dtype)
+
+    # Score.
+
+    def scores(self, outputs: Outputs, targets: Targets) -> Metrics:
+        raise NotImplementedError
+
+    def metrics(self, outputs: Outputs, rows: Any) -> Metrics:
+        return self.scores(outputs, rows.targets)
+
+    def scorer(self, outputs: Outputs, rows: Any) -> Scorer:
+        """Return a function that scores a resample of the examples. It may leave out the loss."""
+        return lambda some: self.scores(outputs[some], rows.targets[some])
+
+    def constant_output(self, targets: Targets) -> Float[np.ndarray, " outputs"]:
+        """Return the output of a baseline that ignores the text."""
+        raise NotImplementedError
+
+    def baseline(self, rows: Any, train: Any) -> Metrics:
+        """Score the task's guess, which learns from `train`, on the rows."""
+        outputs = np.tile(self.constant_output(train.targets), (len(rows.examples), 1))
+        return self.scores(outputs, rows.targets)
 
     def decisions(self, outputs: Outputs, targets: Any) -> Decisions | None:
         """Return each answer's confidence, if the outputs are probabilities for whole examples."""
+        return None
 
     def mistakes(self, outputs: Outputs, rows: Any) -> dict[str, Any]:
         """Show where the model errs, for the report."""
+        raise NotImplementedError
 
+    def evaluate(self, model: LoadedModel, rows: HeadRows) -> Metrics:
+        return self.metrics(rows.outputs(rescaled(model.module, *self.units), model.mesh), rows)
 
-@dataclass(frozen=True, kw_only=True)
-class HeadData(TrainingData):
-    """A run's data, with what the defaults need to know of its recipe."""
+    def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
+        """Read a file with the columns and the options that the model was trained with."""
+        options, details = model.config.data, model.spec.details
+        for keys in REMEMBERED:
+            if not any(getattr(options, key) for key in keys):
+                stored = {key: details[key] for key in keys if key in details}
+                options = apply(replace(model.config, data=options), {"data": stored}).data
+        dataset = announced(self.read(source, options, self.columns_of(model.spec)))
+        examples = self.adopt_labels(dataset, order_is_given=not details)
+        self.check(examples)
+        outputs, rows = self.outputs_on(model, examples)
+        found = self.metrics(outputs, rows)
+        decisions = self.decisions(outputs, rows.targets)
+        if decisions and (least := model.config.decode.min_confidence):
+            found |= at_threshold(decisions.by_row(len(examples)), least)
+            if not found["coverage"]:
+                console.warn(f"No row has a confidence of {least}, so none is answered.")
+        return found | {"rows": len(examples)}
 
-    task: HeadTask  # type: ignore[assignment]
-    train: HeadRows
-    is_plain: bool
-    probes: bool  # whether the head starts from a linear probe
-    in_windows: bool  # as `data.windows` asks
+    # Predict.
 
+    def outputs_on(self, model: LoadedModel, examples: Sequence[Example]) -> tuple[Outputs, Any]:
+        """Tokenise examples as the model was trained to. Return its outputs, and the rows."""
+        config = model.config
+        check_truncation_side(model)
+        config = replace(config, data=replace(config.data, windows=_reads_in_windows(model)))
+        max_length = model.max_length(self.usual_length)
+        rows = self.encode(examples, model.spec, max_length, config)
+        cut = f"{self.what_is_cut}(s) were cut to fit {max_length} tokens."
+        console.warn_of(rows.truncated.sum(), cut)
+        return rows.outputs(model.module, model.mesh), rows
 
-def output_count(task: HeadTask) -> int:
-    return task.traits.outputs or len(task.labels)
+    def check_texts(self, model: LoadedModel, fewest: int) -> None:
+        """Refuse a call whose examples have too few or too many texts."""
+        if trained_on := len(model.spec.columns.text):
+            check_count(model.spec, trained_on, fewest)
 
+    def prediction(self, output: Float[np.ndarray, " outputs"]) -> Prediction:
+        """Turn one example's output into what the model answers."""
+        raise NotImplementedError
 
-def has_one_target(task: HeadTask) -> bool:
-    """Say whether the head reads one vector for a whole example."""
-    return task.name in ("classify", "regress")
+    def predictions(self, outputs: Outputs, rows: Any) -> list[Prediction]:
+        return list(map(self.prediction, outputs))
+
+    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
+        if not examples:
+            return []
+        self.check_texts(model, min(map(len, examples)))
+        outputs, rows = self.outputs_on(model, [Example(texts, None, "", 0) for texts in examples])
+        predictions = self.predictions(outputs, rows)
+        if model.config.decode.explain:
+            for texts, prediction, output in zip(examples, predictions, outputs, strict=True):
+                prediction |= _attribution(model, texts, int(output.argmax()))
+        if least := model.config.decode.min_confidence:
+            return [_abstaining(prediction, least) for prediction in predictions]
+        return predictions
+
+    def explain(self, model: LoadedModel, texts: Texts, label: str | None) -> Prediction:
+        """Return the prediction, with each word's share in a label or in the likeliest one."""
+        once = replace(model.config, decode=replace(model.config.decode, explain=False))
+        (prediction,) = self.predict(model._replace(config=once), [texts])
+        scores = prediction.get("scores", {})
+        if label is not None and str(label) not in scores:
+            raise NlmError(f"{label} is not a class of the model. {suggestion(str(label), scores)}")
+        label = max(scores, key=scores.get, default=None) if label is None else str(label)
+        output = [*scores].index(label) if scores else 0
+        return prediction | {"label": label} | _attribution(model, texts, output)
+
+    def warm_up(self, model: LoadedModel) -> None:
+        self.outputs_on(model, [Example(("a",) * self.fewest_texts, None, "", 0)])  # as a check
+        lay_out = fill_tokens if isinstance(model.module, TokenClassifier) else fill
+        forward.warm_up(model.module, model.mesh, model.max_length(self.usual_length), lay_out)
+
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return f"{prediction}  {excerpts(texts)}"
+
+    def format_predictions(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
+    ) -> Iterable[str]:
+        return map(self.format_prediction, examples, predictions)
 
 
 def read_as_trained(
@@ -174,192 +370,21 @@ def texts_by_name(example: Example) -> dict[str, Any]:
     return dict(zip(("text", "pair"), example.texts, strict=False))
 
 
-def summary(task: HeadTask, dataset: Dataset, row: Callable[[Example], dict[str, Any]]) -> Summary:
-    classes = (name for example in dataset.examples for name in task.classes_in(example))
-    return Summary(map(row, dataset.examples), classes)
-
-
-def one_stratum(task: HeadTask, examples: Sequence[Example]) -> list[Hashable]:
-    return [None] * len(examples)
-
-
-def no_classes(task: HeadTask, example: Example) -> Sequence[str]:
-    return ()
-
-
-def no_check(task: HeadTask, examples: Sequence[Example]) -> None:
-    """Accept any label."""
-
-
-def no_calibration(task: HeadTask, outputs: Outputs, targets: Any) -> Calibration:
-    return Calibration()
-
-
-def no_decisions(task: HeadTask, outputs: Outputs, targets: Any) -> None:
-    """Give no confidences."""
-
-
-def encode_naming_symbols(
-    task: HeadTask, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
-) -> tuple[HeadRows, ModelSpec]:
-    """Tokenise a training file, and read each symbol that the vocabulary lacks as its name."""
-    texts = (text for example in examples for text in example.texts)
-    if symbols := adapting.unknown_symbols(spec.tokenizer, texts):
-        console.say(
-            f"{len(symbols):,} symbol(s) that are not in the vocabulary, such as {symbols[0]}, are "
-            "read as their names."
-        )
-        spec = replace(spec, tokenizer=adapting.naming(spec.tokenizer, symbols))
-    return task.encode(examples, spec, max_length, config), spec
-
-
-def defaults(task: HeadTask, data: HeadData, config: RunConfig) -> Defaults:
-    """Choose the batch, the learning rate and the length of a fine-tuning."""
-    network, rows = data.spec.network, len(data.train.examples)
-    is_transformer = isinstance(network, TransformerConfig)
-    lr = fine_tuning_rate(network.width)
-    # A small file has few steps to make its progress in, so each step goes further. Still
-    # longer steps help a few rows of many classes, but they overfit two classes.
-    if data.probes and rows < SMALL_FILE:
-        classes = output_count(task) if has_one_target(task) else 1
-        lr *= 1.4 * np.clip(min(math.sqrt(384 / rows), classes / 3), 1, 2)
-    settings = {
-        "train.batch_size": 16 if rows < SMALL_FILE else 32,
-        "optim.lr": lr if is_transformer else BEFORE_BERT_LR,
-        "optim.beta2": 0.999,
-    }
-    # Each window of a text shows its label again, so an epoch of them counts for several.
-    epochs = max(1, round(3 * rows / len(data.train.sizes))) if data.in_windows else 3
-    # A random head needs many steps to settle. After a probe few will do, though a wide
-    # encoder needs more of them, because its rate is lower.
-    after_probe = 3.6 * math.sqrt(rows) * max(1, network.width / 384)
-    fewest = math.ceil(after_probe) if data.probes else 150
-    # experiments/hardware_defaults.py backs a larger batch for classes of whole texts.
-    is_whole = task.has_classes and has_one_target(task) and not data.in_windows
-    is_partial = config.train.freeze or config.train.lora_rank
-    grows = data.probes and is_whole and is_transformer and not is_partial
-    return Defaults(settings, fewest, (epochs, 20), most_growth=4 if grows else 1)
-
-
-def build(
-    task: HeadTask, spec: ModelSpec, network: NetworkConfig, mesh: AnyMesh, seed: int = 0
-) -> Any:
-    """Build the encoder under the task's head. A plan without data takes it to have two classes."""
-    head = spec.config.head(task.name, output_count(task) or 2, **spec.head_options)
-    return hub.build_classifier(spec, network, mesh, task.name, head, spec.new_layers, seed)
-
-
 def weighted(losses: Float[Array, "rows some"], batch: Batch) -> Sums:
     """Return the weighted sum of a batch's losses, and the sum of the weights."""
     return (losses * batch["weights"]).sum(), batch["weights"].sum()
 
 
-def evaluate(task: HeadTask, model: LoadedModel, rows: HeadRows) -> Metrics:
-    """Score a module that is in training."""
-    return task.metrics(rows.outputs(rescaled(model.module, *task.units), model.mesh), rows)
-
-
-def save(
-    task: HeadTask,
-    spec: ModelSpec,
-    module: nnx.Module,
-    path: Path,
-    details: Mapping,
-    dtype: str,
-    multi_label: bool = False,
-) -> None:
-    """Save a module that is in training, with the labels' units folded into its last layer."""
-    module, details = rescaled(module, *task.units), {"task": task.name, **details}
-    hub.save(spec, module, path, details, task.labels, multi_label, dtype=dtype)
-
-
-def check_count(spec: ModelSpec, trained_on: int, examples: Sequence[Texts]) -> None:
+def check_count(spec: ModelSpec, trained_on: int, given: int) -> None:
     """Refuse pairs for a model of single texts, and the reverse."""
-    if trained_on != min(map(len, examples)):
+    if trained_on != given:
         trained, remedy = ("pairs", "Give") if trained_on == 2 else ("single texts", "Leave out")
         raise NlmError(f"{spec.name} was trained on {trained}.\n{remedy} --pair.")
-
-
-def unlabelled(examples: Sequence[Texts]) -> list[Example]:
-    return [Example(texts, None, "", 0) for texts in examples]
-
-
-def reads_in_windows(model: LoadedModel) -> bool:
-    stated = model.config.data.windows
-    return bool(model.spec.details.get("windows") if stated is None else stated)
 
 
 def check_truncation_side(model: LoadedModel) -> None:
     if model.config.data.truncation_side not in (None, model.spec.tokenizer.truncation_side):
         raise NlmError("data.truncation_side is chosen in training.\nLeave it out here.")
-
-
-def outputs_on(
-    task: HeadTask, model: LoadedModel, examples: Sequence[Example]
-) -> tuple[Outputs, Any]:
-    """Tokenise examples as the model was trained to read them. Return its outputs, and the rows."""
-    check_truncation_side(model)
-    config, max_length = model.config, model.max_length(task.traits.usual_length)
-    config = replace(config, data=replace(config.data, windows=reads_in_windows(model)))
-    rows = task.encode(examples, model.spec, max_length, config)
-    cut = f"{task.traits.what_is_cut}(s) were cut to fit {max_length} tokens."
-    console.warn_of(rows.truncated.sum(), cut)
-    return rows.outputs(model.module, model.mesh), rows
-
-
-def warm_up(task: HeadTask, model: LoadedModel) -> None:
-    """Compile every shape that `predict` can need."""
-    outputs_on(task, model, unlabelled([("a",) * task.traits.fewest_texts]))  # It checks the call.
-    lay_out = fill_tokens if isinstance(model.module, TokenClassifier) else fill
-    forward.warm_up(model.module, model.mesh, model.max_length(task.traits.usual_length), lay_out)
-
-
-def with_abstentions(predictions: list[Prediction], config: RunConfig) -> list[Prediction]:
-    """Blank the answers under the least confidence. A text is as sure as its least sure label."""
-    if not (least := config.decode.min_confidence):
-        return predictions
-
-    def kept(prediction: Prediction) -> Prediction:
-        scores, is_several = prediction["scores"].values(), "labels" in prediction
-        confidence = min(max(p, 1 - p) for p in scores) if is_several else max(scores)
-        answers = prediction.keys() & {"label", "labels", "choice"} if confidence < least else ()
-        return prediction | dict.fromkeys(answers)
-
-    return list(map(kept, predictions))
-
-
-def read_to_score(task: Any, model: LoadedModel, source: Source) -> Dataset:
-    """Read a file with the columns and the options that the model was trained with."""
-    options, details = model.config.data, model.spec.details
-    for keys in REMEMBERED:
-        if not any(getattr(options, key) for key in keys):
-            stored = {key: details[key] for key in keys if key in details}
-            options = apply(replace(model.config, data=options), {"data": stored}).data
-    return announced(task.read(source, options, task.columns_of(model.spec)))
-
-
-def evaluate_file(task: HeadTask, model: LoadedModel, source: Source) -> dict[str, Any]:
-    """Return what `nlm eval` prints for a file."""
-    return evaluate_examples(task, model, read_to_score(task, model, source).examples)
-
-
-def evaluate_examples(
-    task: HeadTask, model: LoadedModel, examples: Sequence[Example]
-) -> dict[str, Any]:
-    task.check(examples)
-    outputs, rows = outputs_on(task, model, examples)
-    decisions = task.decisions(outputs, rows.targets)
-    return task.metrics(outputs, rows) | coverage(decisions, len(examples), model.config)
-
-
-def coverage(decisions: Decisions | None, rows: int, config: RunConfig) -> dict[str, Any]:
-    """Count the rows and, under a least confidence, score the ones that are answered."""
-    if not (decisions and (least := config.decode.min_confidence)):
-        return {"rows": rows}
-    found = abstaining.at_threshold(decisions.by_row(rows), least)
-    if not found["coverage"]:
-        console.warn(f"No row has a confidence of {least}, so none is answered.")
-    return found | {"rows": rows}
 
 
 def format_top_label(texts: Sequence[str], prediction: Prediction) -> str:
@@ -393,3 +418,31 @@ def put_head(spec: ModelSpec, task: str, labels: Iterable[object] | None) -> Mod
     spec = spec.with_new_head(task, names)
     console.say(f"New, with random weights: {listing(spec.new_layers)}.")
     return spec
+
+
+def _reads_in_windows(model: LoadedModel) -> bool:
+    stated = model.config.data.windows
+    return bool(model.spec.details.get("windows") if stated is None else stated)
+
+
+def _abstaining(prediction: Prediction, least: float) -> Prediction:
+    """Blank an answer under the least confidence. A text is as sure as its least sure label."""
+    scores = prediction["scores"].values()
+    confidence = min(max(p, 1 - p) for p in scores) if "labels" in prediction else max(scores)
+    answers = prediction.keys() & {"label", "labels", "choice"} if confidence < least else ()
+    return prediction | dict.fromkeys(answers)
+
+
+def _attribution(model: LoadedModel, texts: Texts, output: int) -> dict[str, Any]:
+    if model.config.decode.labels or not explanation.can_explain(model.module):
+        raise NlmError(
+            f"{model.spec.name} cannot be explained in this use.\n"
+            "That needs one stack of Transformer blocks, under a head for its own labels."
+        )
+    explainer = explanation.Explainer(
+        model.spec, model.module, model.mesh, model.max_length(), _reads_in_windows(model)
+    )
+    found = explainer.explain(texts, output)
+    is_rough = found.error > 2 * explanation.TOLERANCE
+    console.warn_of(is_rough, "explanation(s) do not add up to the logit's change within 2%.")
+    return explanation.as_fields(found)

@@ -1,7 +1,7 @@
 """One number for each text or pair."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import jax
@@ -15,54 +15,24 @@ from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation.calibration import Calibration
 from nlm_jax.evaluation.linear import LinearProblem
-from nlm_jax.evaluation.metrics import pearson, spearman
-from nlm_jax.evaluation.mistakes import Mistake, worst
-from nlm_jax.tasks import heads, per_text
-from nlm_jax.tasks.head_rows import Outputs
-from nlm_jax.tasks.heads import Sums, Traits
-from nlm_jax.tasks.per_text import TextRows
-from nlm_jax.tasks.task import Metrics, Prediction, Task, refuse_options
+from nlm_jax.evaluation.metrics import Mistake, pearson, spearman, worst
+from nlm_jax.tasks import heads
+from nlm_jax.tasks.head_rows import Outputs, TextRows
+from nlm_jax.tasks.heads import HeadTask, Sums
+from nlm_jax.tasks.task import Metrics, Prediction, refuse_options
 from nlm_jax.training.interface import Batch
 
 Scores = Float[np.ndarray, " examples"]
 LARGEST_UNIT = 1e32  # of the logged loss, so that the sum over a batch still fits in float32
 
 
-@dataclass(frozen=True)
-class Regress(Task):
+class Regress(HeadTask):
     """The head learns (score - shift) / scale, so one learning rate suits stars and prices."""
 
-    units: Calibration = Calibration()  # noqa: RUF009
-
     name: ClassVar = "regress"
-    settings: ClassVar = per_text.SETTINGS
-    exported_output: ClassVar = "logits"
     labels: ClassVar = heads.SCORE
     metric_names: ClassVar = ("rmse", "mae", "pearson", "spearman", "loss")
-    traits: ClassVar = Traits(
-        "ignores the text, and always gives the training data's mean score",
-        probe_tokens=per_text.PROBE_TOKENS,
-    )
-
-    classes_in = heads.no_classes
-    calibration = heads.no_calibration
-    decisions = heads.no_decisions
-    summary = per_text.summary
-    check_settings = per_text.check_settings
-    check = per_text.check
-    encode = per_text.encode
-    encode_adapting = heads.encode_naming_symbols
-    defaults = heads.defaults
-    build = heads.build
-    evaluate = heads.evaluate
-    metrics = per_text.metrics
-    scorer = per_text.scorer
-    baseline = per_text.baseline
-    save = heads.save
-    predict = per_text.predict
-    explain = per_text.explain
-    evaluate_file = heads.evaluate_file
-    warm_up = heads.warm_up
+    guess: ClassVar = "ignores the text, and always gives the training data's mean score"
 
     def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
         return read_dataset(source, options, "score", usual)
@@ -85,13 +55,6 @@ class Regress(Task):
                 "Choose the score's column with --label."
             )
         return replace(self, units=Calibration(float(scores.std()), float(scores.mean())))
-
-    def continuing(self, labels: Sequence[str]) -> Self:
-        return self
-
-    def without_bias(self) -> Self:
-        """Return the task for a head that has no bias to fold the shift into."""
-        return replace(self, units=Calibration(float(np.hypot(*self.units))))
 
     def targets(self, examples: Sequence[Example]) -> Scores:
         return np.array([example.label for example in examples], np.float32)
@@ -127,11 +90,8 @@ class Regress(Task):
     def prediction(self, output: Float[np.ndarray, " 1"]) -> dict[str, Any]:
         return {"value": float(output[0])}
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        for texts, prediction in zip(examples, predictions, strict=True):
-            yield f"{prediction['value']:.6g}  {excerpts(texts)}"
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return f"{prediction['value']:.6g}  {excerpts(texts)}"
 
     def mistakes(self, outputs: Outputs, rows: TextRows) -> dict[str, Any]:
         errors = (

@@ -278,14 +278,6 @@ class Writer(Protocol):
         """Return the log-probability of each continuation after its prompt."""
 
 
-@runtime_checkable
-class Explains(Protocol):
-    """The further method of a task whose predictions can be explained."""
-
-    def explain(self, model: LoadedModel, texts: Texts, label: str | None) -> Prediction:
-        """Return the prediction, with each word's share in a label or in the likeliest one."""
-
-
 def announced(reading: Reading) -> Any:
     """Say what was read and how, and return it."""
     console.say(reading.describe())

@@ -11,8 +11,7 @@ import pytest
 
 import nlm_jax
 from nlm_jax import NlmError
-from nlm_jax.evaluation import abstaining
-from nlm_jax.evaluation.calibration import Decisions
+from nlm_jax.evaluation.calibration import Decisions, abstention_advice
 from nlm_jax.inference.explanation import _words
 from tests import helpers
 
@@ -139,7 +138,7 @@ def test_predict_abstains_under_a_confidence_and_eval_counts_the_same_rows(train
 def test_the_advised_confidence_is_the_lowest_that_halves_the_rate_of_mistakes():
     confidence = np.repeat([0.55, 0.75, 0.97], [20, 30, 50])
     right = np.r_[np.arange(20) < 10, np.arange(30) < 21, np.arange(50) < 49]
-    found = abstaining.advice(Decisions(confidence, right))
+    found = abstention_advice(Decisions(confidence, right))
     assert [row["threshold"] for row in found["rows"]] == [0.6, 0.8]
     advised = [
         found["advised"][key] for key in ("threshold", "coverage", "answered_accuracy", "caught")

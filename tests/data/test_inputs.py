@@ -165,7 +165,7 @@ def test_token_ids_are_never_read_as_text():
 
 
 def test_exact_chinese_translations_score_100():
-    from nlm_jax.tasks.translate import translations as translate
+    from nlm_jax.tasks import translate
 
     targets = [target for _, target in rows(INPUTS / "english-chinese.tsv", "target")]
     assert translate.metrics(targets, targets, False)["bleu"] == pytest.approx(100)

@@ -1,16 +1,16 @@
 """One class for each text or pair."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.special
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int
 
-from nlm_jax import console, ops
-from nlm_jax.config.run import RunConfig, Source, TrainConfig
+from nlm_jax import console
+from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.formats.values import is_number, label_key, sorted_labels
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
@@ -22,20 +22,24 @@ from nlm_jax.evaluation.calibration import (
     top_choices,
     toward_macro_f1,
 )
-from nlm_jax.evaluation.linear import LinearProblem
-from nlm_jax.evaluation.metrics import class_scores, confusion_matrix, matthews
-from nlm_jax.evaluation.mistakes import MISTAKES, Mistake, most_confident, worst_classes_first
+from nlm_jax.evaluation.metrics import (
+    MISTAKES,
+    Mistake,
+    class_scores,
+    confusion_matrix,
+    matthews,
+    most_confident,
+    worst_classes_first,
+)
 from nlm_jax.hub import ModelSpec
-from nlm_jax.tasks import heads, per_text
+from nlm_jax.tasks import heads
 from nlm_jax.tasks.classify import labels as classes
-from nlm_jax.tasks.classify.labels import places_by_name, unknown_label
+from nlm_jax.tasks.classify.labels import places_by_name
 from nlm_jax.tasks.classify.multi_label import MultiLabel
 from nlm_jax.tasks.classify.zero_shot import ZeroShot
-from nlm_jax.tasks.head_rows import Outputs
-from nlm_jax.tasks.heads import HeadData, Sums, Traits
-from nlm_jax.tasks.per_text import Targets, TextRows
-from nlm_jax.tasks.task import Defaults, LoadedModel, Metrics, Prediction, Task
-from nlm_jax.training.interface import Batch
+from nlm_jax.tasks.head_rows import Outputs, Targets, TextRows
+from nlm_jax.tasks.heads import HeadTask
+from nlm_jax.tasks.task import Defaults, Metrics, Prediction, Task
 
 # Classes that everyone numbers in this order.
 ZERO_AND_ONE = {("negative", "positive"), ("neg", "pos"), ("no", "yes"), ("false", "true")}
@@ -45,7 +49,7 @@ LOPSIDED = 0.75  # the share of one class above which accuracy says too little o
 
 
 @dataclass(frozen=True)
-class Classify(Task):
+class Classify(HeadTask):
     labels: tuple[str, ...] = ()
     class_weights: dict[str, float] | None = None
     favours_rare_classes: bool = False  # by the user's own choice of weights
@@ -54,30 +58,16 @@ class Classify(Task):
 
     name: ClassVar = "classify"
     settings: ClassVar = classes.SETTINGS
-    exported_output: ClassVar = "logits"
     has_classes: ClassVar = True
-    units: ClassVar = Calibration()
-    traits: ClassVar = Traits(
-        "ignores the text, and always gives the training data's commonest class",
-        probe_tokens=per_text.PROBE_TOKENS,
-    )
+    usual_class_weights: ClassVar = "rare"
+    guess: ClassVar = "ignores the text, and always gives the training data's commonest class"
 
-    read = classes.read
-    classes_in = classes.classes_in
-    format_label = classes.format_label
-    summary = per_text.summary
-    check_settings = per_text.check_settings
-    check = per_text.check
-    encode_adapting = heads.encode_naming_symbols
-    build = heads.build
-    evaluate = heads.evaluate
-    metrics = per_text.metrics
-    scorer = per_text.scorer
-    baseline = per_text.baseline
-    save = heads.save
-    predict = per_text.predict
-    explain = per_text.explain
-    warm_up = heads.warm_up
+    def classes_in(self, example: Example) -> Sequence[str]:
+        return classes.labels_of(example)
+
+    def format_label(self, row: dict[str, Any]) -> str:
+        label = row["label"]
+        return label if isinstance(label, str) else ", ".join(label) or "(none)"
 
     def for_model(self, spec: ModelSpec) -> Task:
         kind = MultiLabel if spec.config.multi_label else Classify
@@ -132,14 +122,14 @@ class Classify(Task):
         first = ("macro_f1", "accuracy") if self.favours_rare_classes else ("accuracy", "macro_f1")
         return (*first, *(["f1"] if len(self.labels) == 2 else []), "matthews", "loss")
 
-    def defaults(self, data: HeadData, config: RunConfig) -> Defaults:
-        usual = heads.defaults(self, data, config)
+    def defaults(self, data: Any, config: RunConfig) -> Defaults:
+        usual = super().defaults(data, config)
         if data.is_plain or not self.aims_at_macro_f1:
             return usual
         return usual._replace(settings=usual.settings | {"train.metric": "macro_f1"})
 
     def evidence(self, train: Sequence[Example]) -> int:
-        """Count what the rows are worth for scoring. One large class adds little to the others."""
+        """Count one large class for less, since it adds little to the others."""
         others = len(train) - max(Counter(example.label for example in train).values())
         return min(len(train), round(others / (1 - LOPSIDED)))
 
@@ -161,32 +151,12 @@ class Classify(Task):
         return [example._replace(label=names[example.label]) for example in dataset.examples]
 
     def targets(self, examples: Sequence[Example]) -> Int[np.ndarray, " examples"]:
-        found = {example.label for example in examples}
-        places = places_by_name(found, self.labels)
-        for example in examples:
-            if example.label not in places:
-                raise unknown_label(example, example.label, self.labels)
+        places = classes.known_places(examples, self.labels)
         return np.array([places[example.label] for example in examples], np.int32)
 
     def weights(self, targets: Int[np.ndarray, " examples"]) -> Float[np.ndarray, " examples"]:
         given = self.class_weights or {}
         return np.array([given.get(label, 1) for label in self.labels], np.float32)[targets]
-
-    def encode(
-        self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
-    ) -> TextRows:
-        return self.weighed(per_text.encode(self, examples, spec, max_length, config))
-
-    def weighed(self, rows: TextRows) -> TextRows:
-        """Give each example the weight of its class."""
-        return replace(rows, weights=self.weights(rows.targets))
-
-    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
-        logits = module(**batch["inputs"], key=key)
-        return heads.weighted(ops.cross_entropy(logits, batch["targets"]), batch)
-
-    def linear_problem(self, rows: TextRows) -> LinearProblem:
-        return rows.linear_problem(ops.cross_entropy, len(self.labels))
 
     def scores(self, outputs: Outputs, targets: Int[np.ndarray, " examples"]) -> Metrics:
         confusion = confusion_matrix(targets, outputs.argmax(-1), len(self.labels))
@@ -227,15 +197,8 @@ class Classify(Task):
             "scores": dict(zip(self.labels, scores, strict=True)),
         }
 
-    def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
-        dataset = heads.read_to_score(self, model, source)
-        examples = self.adopt_labels(dataset, order_is_given=not model.spec.details)
-        return heads.evaluate_examples(self, model, examples)
-
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        return map(heads.format_top_label, examples, predictions)
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return heads.format_top_label(texts, prediction)
 
     def mistakes(self, outputs: Outputs, rows: TextRows) -> dict[str, Any]:
         def mistake(index: int) -> Mistake:

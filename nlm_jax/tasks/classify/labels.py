@@ -1,31 +1,18 @@
 """What one label for a text and several have in common."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
-from nlm_jax.config.run import DataConfig, Source
 from nlm_jax.data.formats.values import label_key
-from nlm_jax.data.layouts.examples import Dataset, Example, read_dataset
-from nlm_jax.data.reading import Columns
+from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.errors import NlmError, excerpt, listing
-from nlm_jax.tasks import per_text
-from nlm_jax.tasks.task import Task
+from nlm_jax.tasks.heads import TEXT_SETTINGS
 
 CLASS_SETTINGS = ("data.label_columns", "data.label_separator", "train.class_weights")
-SETTINGS = (*per_text.SETTINGS, *CLASS_SETTINGS, "data.exact_labels")
+SETTINGS = (*TEXT_SETTINGS, *CLASS_SETTINGS, "data.exact_labels")
 
 
-def read(task: Task, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
-    return read_dataset(source, options, "class", usual)
-
-
-def classes_in(task: Task, example: Example) -> Sequence[str]:
+def labels_of(example: Example) -> Sequence[str]:
     return example.label if isinstance(example.label, tuple) else [example.label]
-
-
-def format_label(task: Task, row: dict[str, Any]) -> str:
-    label = row["label"]
-    return label if isinstance(label, str) else ", ".join(label) or "(none)"
 
 
 def describe_counts(labels: Sequence[str], counts: Iterable[int], rows: int) -> str:
@@ -42,12 +29,18 @@ def refuse_lists(dataset: Dataset) -> None:
         )
 
 
-def unknown_label(example: Example, label: str, known: Sequence[str]) -> NlmError:
-    return NlmError(
-        f"{example.place}: training never saw the label {excerpt(label)}. "
-        f"The classes are {listing(known)}.\n"
-        "Correct the label, remove the row, or train with examples of it."
-    )
+def known_places(examples: Sequence[Example], known: Sequence[str]) -> dict[str, int]:
+    """Return the index in `known` of each of the examples' labels, and refuse any other."""
+    found = {label for example in examples for label in labels_of(example)}
+    places = places_by_name(found, known)
+    if unknown := found - places.keys():
+        example, label = next((e, x) for e in examples for x in labels_of(e) if x in unknown)
+        raise NlmError(
+            f"{example.place}: training never saw the label {excerpt(label)}. "
+            f"The classes are {listing(known)}.\n"
+            "Correct the label, remove the row, or train with examples of it."
+        )
+    return places
 
 
 def places_by_name(labels: Collection[str], known: Sequence[str]) -> dict[str, int]:

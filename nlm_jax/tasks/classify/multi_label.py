@@ -1,73 +1,46 @@
 """Any number of classes for each text or pair: a yes or no for each class."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 import scipy.special
-from flax import nnx
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Shaped
 
 from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.formats.values import sorted_labels
-from nlm_jax.data.layouts.examples import Dataset, Example
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.evaluation.calibration import Calibration, Decisions, platt_scaling
 from nlm_jax.evaluation.linear import LinearProblem
-from nlm_jax.evaluation.metrics import ClassScores, scores_of
-from nlm_jax.evaluation.mistakes import Mistake, worst, worst_classes_first
-from nlm_jax.hub import ModelSpec
-from nlm_jax.tasks import heads, per_text
+from nlm_jax.evaluation.metrics import ClassScores, Mistake, scores_of, worst, worst_classes_first
 from nlm_jax.tasks.classify import labels as classes
-from nlm_jax.tasks.classify.labels import places_by_name, unknown_label
-from nlm_jax.tasks.head_rows import Outputs
-from nlm_jax.tasks.heads import UNSURE, Sums, Traits
-from nlm_jax.tasks.per_text import TextRows
-from nlm_jax.tasks.task import Metrics, Prediction, Task, refuse_options
-from nlm_jax.training.interface import Batch
+from nlm_jax.tasks.classify.labels import places_by_name
+from nlm_jax.tasks.head_rows import Outputs, TextRows
+from nlm_jax.tasks.heads import UNSURE, HeadTask
+from nlm_jax.tasks.task import Metrics, Prediction, refuse_options
 
+ByClass = Shaped[Array, "*batch classes"]
 Flags = Bool[np.ndarray, "examples classes"]
 
 
 @dataclass(frozen=True)
-class MultiLabel(Task):
+class MultiLabel(HeadTask):
     labels: tuple[str, ...] = ()
 
     name: ClassVar = "classify"
     settings: ClassVar = classes.SETTINGS
-    exported_output: ClassVar = "logits"
     has_classes: ClassVar = True
-    units: ClassVar = Calibration()
+    multi_label: ClassVar = True
     metric_names: ClassVar = ("f1", "macro_f1", "accuracy", "loss")
-    traits: ClassVar = Traits(
-        "ignores the text, and always gives the training data's commonest labels",
-        probe_tokens=per_text.PROBE_TOKENS,
-    )
+    guess: ClassVar = "ignores the text, and always gives the training data's commonest labels"
 
-    read = classes.read
-    classes_in = classes.classes_in
-    format_label = classes.format_label
-    strata = heads.one_stratum
-    summary = per_text.summary
-    check_settings = per_text.check_settings
-    check = per_text.check
-    encode = per_text.encode
-    encode_adapting = heads.encode_naming_symbols
-    defaults = heads.defaults
-    build = heads.build
-    evaluate = heads.evaluate
-    metrics = per_text.metrics
-    scorer = per_text.scorer
-    baseline = per_text.baseline
-    predict = per_text.predict
-    explain = per_text.explain
-    evaluate_file = heads.evaluate_file
-    warm_up = heads.warm_up
+    def classes_in(self, example: Example) -> Sequence[str]:
+        return classes.labels_of(example)
 
     def for_call(self, config: RunConfig) -> Self:
         refuse_options(config, abstains=True, explains=True)
@@ -89,32 +62,19 @@ class MultiLabel(Task):
         same = len(places) == len(labels) == len(self.labels)
         return type(self)(tuple(sorted(places, key=places.__getitem__))) if same else None
 
-    def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
-        """Return a file's examples as they are, since lists of labels are never renumbered."""
-        return dataset.examples
-
     def targets(self, examples: Sequence[Example]) -> Flags:
-        sets = list(map(self.classes_in, examples))
-        places = places_by_name(set().union(*sets), self.labels)
+        places = classes.known_places(examples, self.labels)
         flags = np.zeros((len(examples), len(self.labels)), bool)
-        for example, labels, row in zip(examples, sets, flags, strict=True):
-            for label in labels:
-                if label not in places:
-                    raise unknown_label(example, label, self.labels)
+        for example, row in zip(examples, flags, strict=True):
+            for label in self.classes_in(example):
                 row[places[label]] = True
         return flags
 
-    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
-        logits = module(**batch["inputs"], key=key)
-        return heads.weighted(_mean_losses(logits, batch["targets"]), batch)
+    def losses(self, outputs: ByClass, targets: ByClass) -> Float[Array, "*batch"]:
+        return _mean_losses(outputs, targets)
 
     def linear_problem(self, rows: TextRows) -> LinearProblem:
         return rows.linear_problem(_summed_losses, len(self.labels))
-
-    def save(
-        self, spec: ModelSpec, module: nnx.Module, path: Path, details: Mapping, dtype: str
-    ) -> None:
-        heads.save(self, spec, module, path, details, dtype, multi_label=True)
 
     def calibration(self, outputs: Outputs, targets: Flags) -> Calibration:
         return platt_scaling(outputs, targets)
@@ -146,15 +106,11 @@ class MultiLabel(Task):
             "scores": dict(zip(self.labels, scores, strict=True)),
         }
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        for texts, prediction in zip(examples, predictions, strict=True):
-            if (labels := prediction["labels"]) is None:
-                shown = UNSURE
-            else:
-                shown = ", ".join(f"{name} {prediction['scores'][name]:.0%}" for name in labels)
-            yield f"{shown or '(none)'}  {excerpts(texts)}"
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        if (labels := prediction["labels"]) is None:
+            return f"{UNSURE}  {excerpts(texts)}"
+        shown = ", ".join(f"{name} {prediction['scores'][name]:.0%}" for name in labels)
+        return f"{shown or '(none)'}  {excerpts(texts)}"
 
     def mistakes(self, outputs: Outputs, rows: TextRows) -> dict[str, Any]:
         def named(flags: np.ndarray) -> str:
@@ -173,16 +129,12 @@ class MultiLabel(Task):
         return classes.describe_counts(self.labels, rows.targets.sum(0), len(rows.targets))
 
 
-def _mean_losses(
-    logits: Float[Array, "*batch classes"], targets: Bool[Array, "*batch classes"]
-) -> Float[Array, "*batch"]:
+def _mean_losses(logits: ByClass, targets: ByClass) -> Float[Array, "*batch"]:
     """Average -log sigmoid(z) where the class is there, and -log sigmoid(-z) where it is not."""
     return (jax.nn.softplus(logits) - targets * logits).mean(-1)
 
 
-def _summed_losses(
-    logits: Float[Array, "*batch classes"], targets: Bool[Array, "*batch classes"]
-) -> Float[Array, "*batch"]:
+def _summed_losses(logits: ByClass, targets: ByClass) -> Float[Array, "*batch"]:
     return logits.shape[-1] * _mean_losses(logits, targets)
 
 

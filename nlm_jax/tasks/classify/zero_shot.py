@@ -1,31 +1,38 @@
 """Zero-shot classification (Yin et al. 2019): which label's sentence does the text entail?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from nlm_jax import console
-from nlm_jax.config.run import DecodeConfig, Source
+from nlm_jax.config.run import DecodeConfig
+from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, listing
+from nlm_jax.evaluation.calibration import Decisions
 from nlm_jax.hub import ModelSpec
-from nlm_jax.inference.forward import outputs_for, warm_up
-from nlm_jax.tasks import heads, per_text
-from nlm_jax.tasks.classify import labels as classes
-from nlm_jax.tasks.head_rows import Outputs
-from nlm_jax.tasks.task import LoadedModel, Prediction, Task
+from nlm_jax.inference.forward import outputs_for
+from nlm_jax.tasks.head_rows import Outputs, Targets
+from nlm_jax.tasks.heads import HeadTask, check_truncation_side
+from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction
 
 HYPOTHESIS = "This example is {}."
 
 
+class Asked(NamedTuple):
+    """The labels of the texts that were asked about, if they have any."""
+
+    targets: Targets | None
+
+
 @dataclass(frozen=True)
-class ZeroShot(Task):
+class ZeroShot(HeadTask):
     """An NLI model reads each text with each label's hypothesis, which gives that label's logit."""
 
-    classifier: Any  # the task for one label or for several, which takes those logits
+    classifier: HeadTask  # the task for one label or for several, which takes those logits
     hypotheses: tuple[str, ...]
     entailment: int  # its place among the model's outputs
     contradiction: int | None  # Each label is weighed against this, or else against the others.
@@ -33,10 +40,8 @@ class ZeroShot(Task):
     name: ClassVar = "classify"
     has_classes: ClassVar = True
 
-    read = classes.read
-
     @classmethod
-    def of(cls, classifier: Task, config: DecodeConfig, verdicts: Sequence[str]) -> Self:
+    def of(cls, classifier: HeadTask, config: DecodeConfig, verdicts: Sequence[str]) -> Self:
         """Check the options of a call, for a model whose own classes are the `verdicts`."""
         labels, template = config.labels, config.hypothesis or HYPOTHESIS
 
@@ -68,44 +73,36 @@ class ZeroShot(Task):
         """Try no columns first, since the model was trained on pairs."""
         return Columns()
 
-    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
-        if not examples:
-            return []
-        if model.config.decode.explain:
-            per_text.refuse_to_explain(model.spec)
-        predictions = list(map(self.classifier.prediction, self._logits(model, examples)))
-        return heads.with_abstentions(predictions, model.config)
+    def adopt_labels(self, dataset: Dataset, order_is_given: bool) -> list[Example]:
+        return self.classifier.adopt_labels(dataset, order_is_given)
 
-    def explain(self, model: LoadedModel, texts: Texts, label: str | None) -> Prediction:
-        per_text.refuse_to_explain(model.spec)
+    def targets(self, examples: Sequence[Example]) -> Targets:
+        return self.classifier.targets(examples)
 
-    def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
-        dataset = heads.read_to_score(self, model, source)
-        examples = self.classifier.adopt_labels(dataset, order_is_given=not model.spec.details)
-        targets = self.classifier.targets(examples)
-        logits = self._logits(model, [example.texts for example in examples])
-        answered = heads.coverage(
-            self.classifier.decisions(logits, targets), len(examples), model.config
-        )
-        return self.classifier.scores(logits, targets) | answered
+    def scores(self, outputs: Outputs, targets: Targets) -> Metrics:
+        return self.classifier.scores(outputs, targets)
 
-    def warm_up(self, model: LoadedModel) -> None:
-        self._logits(model, [("a",)])  # It checks the call.
-        warm_up(model.module, model.mesh, model.max_length())
+    def decisions(self, outputs: Outputs, targets: Targets) -> Decisions | None:
+        return self.classifier.decisions(outputs, targets)
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        return self.classifier.format_predictions(examples, predictions)
+    def prediction(self, output: np.ndarray) -> Prediction:
+        return self.classifier.prediction(output)
 
-    def _logits(self, model: LoadedModel, examples: Sequence[Texts]) -> Outputs:
-        heads.check_truncation_side(model)
-        if any(len(texts) > 1 for texts in examples):
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return self.classifier.format_prediction(texts, prediction)
+
+    def check_texts(self, model: LoadedModel, fewest: int) -> None:
+        """Accept single texts, although the model was trained on pairs."""
+
+    def outputs_on(self, model: LoadedModel, examples: Sequence[Example]) -> tuple[Outputs, Asked]:
+        check_truncation_side(model)
+        if any(len(example.texts) > 1 for example in examples):
             raise NlmError("Zero-shot labels are for single texts.\nGive one text, or one --text.")
-        pairs = [(text, hypothesis) for (text,) in examples for hypothesis in self.hypotheses]
+        pairs = [(e.texts[0], hypothesis) for e in examples for hypothesis in self.hypotheses]
         encoded = model.spec.encode(pairs, model.max_length())
         cut = encoded.truncated.reshape(len(examples), -1).any(1).sum()
         console.warn_of(cut, f"text(s) were cut to fit {model.max_length()} tokens.")
         verdicts = outputs_for(model.module, encoded, model.mesh)
         against = 0 if self.contradiction is None else verdicts[:, self.contradiction]
-        return np.reshape(verdicts[:, self.entailment] - against, (len(examples), -1))
+        logits = np.reshape(verdicts[:, self.entailment] - against, (len(examples), -1))
+        return logits, Asked(None if examples[0].label is None else self.targets(examples))

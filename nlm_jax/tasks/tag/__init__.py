@@ -1,5 +1,6 @@
 """A tag for each word, read off its first token, and the entities that the tags mark."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import scipy.special
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Int
 
-from nlm_jax import console, ops
+from nlm_jax import console
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.data.layouts.conll import OUTSIDE, with_prefixes
 from nlm_jax.data.layouts.examples import Dataset, Example
@@ -20,12 +21,9 @@ from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, excerpts, listing
 from nlm_jax.evaluation.calibration import Calibration, temperature_scaling
 from nlm_jax.evaluation.intervals import Scorer
-from nlm_jax.evaluation.linear import LinearProblem
 from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks import heads
-from nlm_jax.tasks.head_rows import is_labelled
-from nlm_jax.tasks.heads import Sums, Traits
-from nlm_jax.tasks.tag.affixes import cutting_at_spans, suited_to_script
+from nlm_jax.tasks.heads import HeadTask
 from nlm_jax.tasks.tag.inputs import SentenceLayout
 from nlm_jax.tasks.tag.rows import (
     NO_TARGET,
@@ -37,43 +35,31 @@ from nlm_jax.tasks.tag.rows import (
     in_raw_text,
     mistakes_in,
     scorer_of,
+    word_spans,
     word_tags,
 )
-from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction, Summary, Task
+from nlm_jax.tasks.task import LoadedModel, Metrics, Prediction
+from nlm_jax.tokenizers import Tokenizer, adapting
 from nlm_jax.tokenizers.encoded import Located
-from nlm_jax.training.interface import Batch
+from nlm_jax.tokenizers.scripts import UNSPACED
 
-# By whether a word is an entity's first and its last: its letter, or failing that the next.
-LETTERS = {(True, True): "SBI", (True, False): "BI", (False, False): "I", (False, True): "EI"}
+USUAL_SLIPS = 0.01  # of the spans. If more cut a word, that is the language's way.
 
 
 @dataclass(frozen=True)
-class Tag(Task):
+class Tag(HeadTask):
     """A new head learns IOB2, whatever the file's scheme. A trained one keeps its own."""
 
     labels: tuple[str, ...] = ()
 
     name: ClassVar = "tag"
     settings: ClassVar = (*heads.SETTINGS, "data.exact_labels", "data.offsets")
-    exported_output: ClassVar = "logits"
     has_classes: ClassVar = True
     input_layout: ClassVar = SentenceLayout()
-    units: ClassVar = Calibration()
     metric_names: ClassVar = ("f1", "precision", "recall", "accuracy", "loss")
-    traits: ClassVar = Traits(
-        "gives each word its commonest tag in training, and a new word none",
-        guess_reads_texts=True,
-        probe_tokens=50_000,  # The probe keeps a vector for each.
-    )
-
-    strata = heads.one_stratum
-    decisions = heads.no_decisions
-    defaults = heads.defaults
-    build = heads.build
-    evaluate = heads.evaluate
-    save = heads.save
-    evaluate_file = heads.evaluate_file
-    warm_up = heads.warm_up
+    guess: ClassVar = "gives each word its commonest tag in training, and a new word none"
+    guess_reads_texts: ClassVar = True
+    probe_tokens: ClassVar = 50_000  # The probe keeps a vector for each.
 
     def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Dataset:
         return heads.read_as_trained(read_tagged, source, options, usual)
@@ -81,13 +67,10 @@ class Tag(Task):
     def classes_in(self, example: Example) -> Sequence[str]:
         return [entity.label for entity in example.label.entities]
 
-    def summary(self, reading: Dataset) -> Summary:
-        def row(example: Example) -> dict[str, Any]:
-            (text,), entities = example.texts, example.label.entities
-            label = [{"text": text[e.start : e.end]} | e._asdict() for e in entities]
-            return {"text": text, "label": label}
-
-        return heads.summary(self, reading, row)
+    def summary_row(self, example: Example) -> dict[str, Any]:
+        (text,) = example.texts
+        label = [{"text": text[e.start : e.end]} | e._asdict() for e in example.label.entities]
+        return {"text": text, "label": label}
 
     def format_label(self, row: dict[str, Any]) -> str:
         return _format_entities(row["label"])
@@ -134,45 +117,22 @@ class Tag(Task):
         self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
     ) -> TagRows:
         windowed = spec.windows([example.texts for example in examples], max_length)
-        labelled = examples if is_labelled(examples) else ()
-        return TagRows(examples, windowed, list(map(self._targets, labelled, windowed.located)))
+        return TagRows(examples, windowed, self._places)
 
     def encode_adapting(
         self, examples: Sequence[Example], spec: ModelSpec, max_length: int, config: RunConfig
     ) -> tuple[TagRows, ModelSpec]:
         """Make the tokenizer cut words where the spans do, since a word has one tag."""
-        spec = replace(spec, tokenizer=suited_to_script(spec.tokenizer, examples))
+        spec = replace(spec, tokenizer=_suited_to_script(spec.tokenizer, examples))
         rows = self.encode(examples, spec, max_length, config)
-        if tokenizer := cutting_at_spans(spec.tokenizer, examples, rows.windowed.located):
+        if tokenizer := _cutting_at_spans(spec.tokenizer, examples, rows.windowed.located):
             spec = replace(spec, tokenizer=tokenizer)
             rows = self.encode(examples, spec, max_length, config)
         return rows, spec
 
-    def _targets(self, example: Example, tokens: Located) -> Int[np.ndarray, " own"]:
-        """Give each word's first token its tag. Each part of "U.S." is a word, as in raw text."""
-        places, firsts = self._places, np.flatnonzero(tokens.begins_word)
-        targets, starts = np.full(len(tokens.spans), NO_TARGET), tokens.spans[firsts, 0]
-        targets[firsts] = places.get(OUTSIDE, NO_TARGET)
-        for entity in example.label.entities:
-            first, end = np.searchsorted(starts, entity[:2])
-            for word in range(first, end):
-                wanted = (f"{c}-{entity.label}" for c in LETTERS[word == first, word == end - 1])
-                targets[firsts[word]] = next((places[t] for t in wanted if t in places), NO_TARGET)
-        return targets
-
     def describe(self, rows: TagRows) -> str:
         counts = Counter(name for example in rows.examples for name in self.classes_in(example))
         return listing((f"{name!r} {n:,}" for name, n in sorted(counts.items())), 30)
-
-    def loss(self, module: Any, batch: Batch, key: PRNGKeyArray | None) -> Sums:
-        logits = module(**batch["inputs"], key=key)
-        return heads.weighted(ops.cross_entropy(logits, batch["targets"]), batch)
-
-    def linear_problem(self, rows: TagRows) -> LinearProblem:
-        known = rows.targets != NO_TARGET
-        targets, owners = rows.targets[known], rows.owners.repeat(rows.sizes)[known]
-        weights = np.ones(len(targets), np.float32)
-        return LinearProblem(ops.cross_entropy, len(self.labels), targets, weights, owners)
 
     def metrics(self, outputs: Logits, rows: TagRows) -> Metrics:
         known = rows.targets != NO_TARGET
@@ -197,20 +157,15 @@ class Tag(Task):
     def _found(self, outputs: Logits, rows: TagRows) -> Found:
         return entities_of(word_tags(outputs, rows, self.tags), rows.examples)
 
-    def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
-        if not examples:
-            return []
-        heads.check_count(model.spec, 1, examples)
-        outputs, rows = heads.outputs_on(self, model, heads.unlabelled(examples))
-        return [
-            {"entities": in_raw_text(outputs, rows, n, self.tags)} for n in range(len(examples))
-        ]
+    def check_texts(self, model: LoadedModel, fewest: int) -> None:
+        heads.check_count(model.spec, 1, fewest)
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        for texts, prediction in zip(examples, predictions, strict=True):
-            yield f"{_format_entities(prediction['entities'])}  {excerpts(texts)}"
+    def predictions(self, outputs: Logits, rows: TagRows) -> list[Prediction]:
+        numbers = range(len(rows.examples))
+        return [{"entities": in_raw_text(outputs, rows, n, self.tags)} for n in numbers]
+
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return f"{_format_entities(prediction['entities'])}  {excerpts(texts)}"
 
 
 def _types_in(examples: Iterable[Example]) -> set[str]:
@@ -219,6 +174,38 @@ def _types_in(examples: Iterable[Example]) -> set[str]:
 
 def _format_entities(entities: Iterable[dict[str, Any]]) -> str:
     return ", ".join(f"{entity['label']} {entity['text']!r}" for entity in entities) or "(none)"
+
+
+def _suited_to_script(tokenizer: Tokenizer, examples: Sequence[Example]) -> Tokenizer:
+    """Make each character a word, if the file has tagged a script without spaces in that way."""
+    texts = [example.texts[0] for example in examples]
+    runs = (len(run) for text in texts for run in re.findall(f"[{UNSPACED}]+", text))
+    if max(runs, default=0) == 1 and sum(not text.isascii() for text in texts) > len(texts) / 2:
+        return adapting.by_characters(tokenizer)
+    return tokenizer
+
+
+def _cutting_at_spans(
+    tokenizer: Tokenizer, examples: Sequence[Example], located: Sequence[Located]
+) -> Tokenizer | None:
+    """Return a tokenizer that cuts words where the spans do, unless this one does so already."""
+    prefixes, suffixes, spans = Counter[str](), Counter[str](), 0
+    for example, tokens in zip(examples, located, strict=True):
+        (text,) = example.texts
+        spans += len(example.label.entities)
+        words = word_spans(tokens).tolist() if tokens.begins_word.any() else []
+        for start, end, _ in example.label.entities:
+            prefixes.update(text[first:start] for first, last in words if first < start < last)
+            suffixes.update(text[end:last] for first, last in words if first < end < last)
+    if prefixes.total() + suffixes.total() <= USUAL_SLIPS * spans:
+        return None
+    first, last = (
+        [affix for affix, _ in counts.most_common(adapting.MOST_AFFIXES)]
+        for counts in (prefixes, suffixes)
+    )
+    shown = [*(f"{affix}-" for affix in first), *(f"-{affix}" for affix in last)]
+    console.say(f"Spans begin or end inside words, so these are tagged apart: {listing(shown)}.")
+    return adapting.cutting(tokenizer, first, last)
 
 
 TASK = Tag()

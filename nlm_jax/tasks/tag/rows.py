@@ -2,48 +2,59 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import scipy.special
 from jax.sharding import Mesh
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from nlm_jax.data.batching.packing import EMPTY, Placement, fill_tokens, token_places
 from nlm_jax.data.layouts.conll import OUTSIDE, Entity, entities_in
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.data.layouts.tagged import in_characters
 from nlm_jax.evaluation.intervals import Scorer
-from nlm_jax.evaluation.metrics import scores_of
-from nlm_jax.evaluation.mistakes import Mistake, worst, worst_classes_first
-from nlm_jax.inference.forward import token_features_for, token_outputs_for
-from nlm_jax.tasks.head_rows import CopyKey, Indices, picked, uncut_keys, windowed_subset
+from nlm_jax.evaluation.linear import LinearProblem
+from nlm_jax.evaluation.metrics import Mistake, scores_of, worst, worst_classes_first
+from nlm_jax.inference.forward import token_features_for
+from nlm_jax.tasks.head_rows import Indices, WindowRows
 from nlm_jax.tasks.task import Metrics
-from nlm_jax.tokenizers import Tokenizer
-from nlm_jax.tokenizers.encoded import Located, Windowed
+from nlm_jax.tokenizers.encoded import Located
 from nlm_jax.training.interface import Batch
 
 Logits = Float[np.ndarray, "tokens tags"]
 Found = Sequence[list[Entity]]  # in each example
 NO_TARGET = -1
+# By whether a word is an entity's first and its last: its letter, or failing that the next.
+LETTERS = {(True, True): "SBI", (True, False): "BI", (False, False): "I", (False, True): "EI"}
 
 
-class TagRows:
-    """Texts in overlapping windows, with the targets of each text's own tokens."""
+@dataclass(eq=False)
+class TagRows(WindowRows):
+    """Texts in overlapping windows, with a target for the first token of each word."""
 
-    def __init__(
-        self, examples: Sequence[Example], windowed: Windowed, own_targets: Sequence[np.ndarray]
-    ) -> None:
-        self.examples, self.windowed, self._own_targets = examples, windowed, own_targets
-        self.encoded, self.owners = windowed.encoded, windowed.owners
-        self.sizes = self.encoded.lengths
-        self.truncated = np.zeros(len(examples), bool)
+    places: dict[str, int]  # of each tag among the head's outputs
 
     @cached_property
     def targets(self) -> Int[np.ndarray, " tokens"]:
-        return self.windowed.spread(self._own_targets, NO_TARGET)
+        own = list(map(self._own_targets, self.examples, self.windowed.located))
+        return self.windowed.spread(own, NO_TARGET)
+
+    def _own_targets(self, example: Example, tokens: Located) -> Int[np.ndarray, " own"]:
+        """Give each word's first token its tag. Each part of "U.S." is a word, as in raw text."""
+        places = self.places
+        firsts = np.flatnonzero(tokens.begins_word)
+        targets, starts = np.full(len(tokens.spans), NO_TARGET), tokens.spans[firsts, 0]
+        targets[firsts] = places.get(OUTSIDE, NO_TARGET)
+        for entity in example.label.entities:
+            first, end = np.searchsorted(starts, entity[:2])
+            for word in range(first, end):
+                wanted = (f"{c}-{entity.label}" for c in LETTERS[word == first, word == end - 1])
+                targets[firsts[word]] = next((places[t] for t in wanted if t in places), NO_TARGET)
+        return targets
 
     def fill(self, placement: Placement, length: int) -> Batch:
         places = token_places(self.encoded, placement, length)
@@ -54,20 +65,15 @@ class TagRows:
             "weights": (targets != NO_TARGET).astype(np.float32),
         }
 
-    def subset(self, examples: Indices) -> Self:
-        windowed = windowed_subset(self.windowed, examples)
-        targets = picked(self._own_targets, examples)
-        return type(self)(picked(self.examples, examples), windowed, targets)
-
-    def copy_keys(self, tokenizer: Tokenizer, max_length: int) -> list[CopyKey]:
-        return uncut_keys(self.windowed.located)
-
-    def outputs(self, module: Any, mesh: Mesh) -> Logits:
-        return token_outputs_for(module, self.encoded, mesh)
-
     def features(self, module: Any, mesh: Mesh) -> Float[np.ndarray, "targets width"]:
         """Return what the head reads of each token that has a target."""
         return token_features_for(module, self.encoded, mesh)[self.targets != NO_TARGET]
+
+    def linear_problem(self, losses: Callable[[Array, Array], Array], width: int) -> LinearProblem:
+        known = self.targets != NO_TARGET
+        weights = np.ones(known.sum(), np.float32)
+        owners = self.owners.repeat(self.sizes)[known]
+        return LinearProblem(losses, width, self.targets[known], weights, owners)
 
 
 def word_tags(outputs: Logits, rows: TagRows, tags: Sequence[str]) -> Iterator[list[str]]:
