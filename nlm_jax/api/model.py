@@ -223,10 +223,6 @@ class Model:
             self._is_narrowed, self._prepared = False, None
         return self._module
 
-    @property
-    def _body(self) -> Any:
-        return self._body_of(self._module)
-
     def _body_of(self, module: nnx.Module) -> Any:
         """Return the encoder without its head, or the whole of a model that generates text."""
         is_encoder = self._spec.config.family == "encoder"
@@ -389,7 +385,7 @@ class Model:
             examples = _rows_of(text, task.input_layout, config, task.columns_of(self._spec))
         else:
             examples = task.examples(text, pair)
-        return task.predict(self._for_inference(config), examples)
+        return task.predict(self._for_inference(config), examples) if examples else []
 
     def warm_up(self, *, settings: Settings | None = None) -> None:
         """Compile for texts of every length, so that later predictions and `embed` do not wait.
@@ -475,9 +471,8 @@ class Model:
         return np.array(vectors, np.float32).reshape(-1, min(width, own.dimensions or width))
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
-        return embed(
-            self._spec, self._body_of(self._for_inference(config).module), self._mesh, texts, config
-        )
+        body = self._body_of(self._for_inference(config).module)
+        return embed(self._spec, body, self._mesh, texts, config)
 
     def attention(self, text: str, pair: str | None = None) -> AttentionView:
         """Return the attention weights for `text`, as a view that a notebook displays.
@@ -494,11 +489,11 @@ class Model:
         A notebook displays the page, and its `save` method writes it to a file. `pair` has the same
         meaning as in `attention`.
         """
-        body = self._body
+        body = self._body_of(self._module)
         return explore(self._spec, self._module, body, self._inputs(text, pair))
 
     def _trace(self, text: str, pair: str | None = None) -> tracing.Trace:
-        return tracing.trace(self._spec, self._body, self._inputs(text, pair))
+        return tracing.trace(self._spec, self._body_of(self._module), self._inputs(text, pair))
 
     def _inputs(self, text: str, pair: str | None) -> tracing.Inputs:
         (texts,) = paired([text], pair)
@@ -510,10 +505,8 @@ class Model:
         Each NumPy array has a leading axis of layers, and then a batch axis of size one. The sites
         are those of `nlm_jax.capture`, and `pair` has the same meaning as in `attention`.
         """
-        body = self._body
-        return tracing.activations(
-            self._spec, body, self._inputs(text, pair), (*checked_texts(sites),)
-        )
+        body, inputs = self._body_of(self._module), self._inputs(text, pair)
+        return tracing.activations(self._spec, body, inputs, tuple(checked_texts(sites)))
 
     def edit(self, site: str, value: Any, **only: Any) -> "Model":
         """Return a model with the same weights, in which `value` replaces an activation.

@@ -15,6 +15,7 @@ from nlm_jax.config.run import DecodeConfig
 from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
+from nlm_jax.inference.text_generator import alignment
 from nlm_jax.layers.activations import capture, stacks_of
 from nlm_jax.layers.hooks import SITES
 from nlm_jax.models import EncoderDecoder, Seq2Seq
@@ -106,9 +107,7 @@ def trace(spec: ModelSpec, body: Any, inputs: Inputs) -> Trace:
     for some in [ids, read] if read else [ids]:
         _check_length(spec, len(some))
     if isinstance(body, Seq2Seq):
-        source, so_far = _padded(ids), _padded(read)
-        weights = np.asarray(_aligned(body, source[0], so_far[0], source[1], so_far[1]))
-        weights = weights[None, :, : len(target), : len(ids)]
+        weights = alignment(body, ids, read)[None, None]
         return Trace({"rnn": AttentionMap(labels(target), labels(ids), weights)}, ids, target, read)
 
     first = "encoder." if isinstance(body, EncoderDecoder) else ""
@@ -142,9 +141,6 @@ def visible_in(config: TransformerConfig, length: int) -> np.ndarray | None:
     layers = map(config.of_layer, range(config.layers))
     masks = [ops.distance_mask(indices, indices, causal=c.causal, window=c.window) for c in layers]
     return None if np.all(masks) else np.array(masks)[:, None]
-
-
-_aligned = nnx.jit(Seq2Seq.alignments)
 
 
 def _check_length(spec: ModelSpec, length: int) -> None:

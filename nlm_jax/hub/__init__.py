@@ -1,5 +1,6 @@
 """Transformers folders in and out: open a `ModelSpec`, build a module from it, and save one."""
 
+# ruff: noqa: F401
 from nlm_jax.hub.building import (
     build,
     build_classifier,
@@ -13,20 +14,3 @@ from nlm_jax.hub.describing import spec_of
 from nlm_jax.hub.opening import detached, open_model, pinned
 from nlm_jax.hub.saving import save, save_adapter
 from nlm_jax.hub.spec import ModelSpec
-
-__all__ = [
-    "ModelSpec",
-    "build",
-    "build_classifier",
-    "build_encoder",
-    "build_generator",
-    "build_masked_model",
-    "detached",
-    "load_into",
-    "new_parameters",
-    "open_model",
-    "pinned",
-    "save",
-    "save_adapter",
-    "spec_of",
-]

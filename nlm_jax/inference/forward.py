@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from itertools import chain, starmap
+from itertools import chain
 from typing import Any, TypeVar
 
 import jax
@@ -22,7 +22,7 @@ from nlm_jax.data.batching.batches import (
 from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, fill, fill_tokens, token_places
 from nlm_jax.kernels.cudnn import MOST_TEXTS
 from nlm_jax.layers.kernel_choice import for_inference
-from nlm_jax.models import SequenceClassifier, TokenClassifier
+from nlm_jax.models import SequenceClassifier
 from nlm_jax.models.cost import Rows, in_one_block
 from nlm_jax.parameters import Graph, Parameters, join_parameters, split_parameters
 from nlm_jax.runtime.hardware import Devices, present_devices
@@ -42,23 +42,18 @@ Fill = Callable[[Encoded, Placement, int], dict[str, np.ndarray]]
 About = TypeVar("About")
 
 
+def _call(model: Any, inputs: dict[str, Array]) -> Any:
+    return model(**inputs, key=None)
+
+
+def head_inputs(model: SequenceClassifier, inputs: dict[str, Array]) -> Array:
+    return model.features(**inputs)
+
+
 def outputs_for(
-    model: nnx.Module, encoded: Encoded, mesh: Mesh
+    model: nnx.Module, encoded: Encoded, mesh: Mesh, function: Function = _call
 ) -> Float[np.ndarray, "examples outputs"]:
-    """Return the head's outputs for each example, in order."""
-    return _by_example(model, _call, encoded, mesh)
-
-
-def features_for(
-    model: SequenceClassifier, encoded: Encoded, mesh: Mesh
-) -> Float[np.ndarray, "examples width"]:
-    """Return what the head reads for each example, in order."""
-    return _by_example(model, _features, encoded, mesh)
-
-
-def _by_example(
-    model: nnx.Module, function: Function, encoded: Encoded, mesh: Mesh
-) -> Float[np.ndarray, "examples width"]:
+    """Return the head's outputs for each example in order, or what another function gives."""
     work = (
         (placement, fill(encoded, placement, length))
         for placement, length in batches(model, encoded.lengths, mesh)
@@ -77,13 +72,6 @@ def token_outputs_for(
     return in_order(results(model, mesh, _call, work), len(encoded.ids))
 
 
-def token_features_for(
-    model: TokenClassifier, encoded: Encoded, mesh: Mesh
-) -> Float[np.ndarray, "tokens width"]:
-    """Return what the head reads for each token of `encoded.ids`."""
-    return token_outputs_for(model.encoder, encoded, mesh)
-
-
 def in_order(
     found: Iterator[tuple[Placement, Float[np.ndarray, "rows slots width"]]], count: int
 ) -> Float[np.ndarray, "count width"]:
@@ -94,14 +82,6 @@ def in_order(
         used = placement != EMPTY
         ordered[placement[used]] = vectors[used]
     return ordered
-
-
-def _call(model: Any, inputs: dict[str, Array]) -> Any:
-    return model(**inputs, key=None)
-
-
-def _features(model: SequenceClassifier, inputs: dict[str, Array]) -> Array:
-    return model.features(**inputs)
 
 
 def warm_up(
@@ -175,18 +155,15 @@ def results(
         placed = batch if mesh.size == 1 else put(batch, by_rows(mesh))
         running.append((about, _forward(function, graph, mesh, parameters, placed)))
         if len(running) > 1:
-            yield _fetched(*running.popleft())
-    yield from starmap(_fetched, running)
+            oldest, result = running.popleft()
+            yield oldest, jax.device_get(result)
+    yield from ((about, jax.device_get(result)) for about, result in running)
 
 
 def summed(model: nnx.Module, mesh: Mesh, function: Function, work: Iterable[dict]) -> np.ndarray:
     """Sum the numbers that `function` gives for each batch."""
     found = results(model, mesh, function, ((None, batch) for batch in work))
     return np.sum([numbers for _, numbers in found], axis=0, dtype=float)
-
-
-def _fetched(about: About, result: Any) -> tuple[About, Any]:
-    return about, jax.device_get(result)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

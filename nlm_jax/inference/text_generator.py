@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from flax import nnx
+from jaxtyping import Float
 
 from nlm_jax import console
 from nlm_jax.config.run import DecodeConfig
@@ -149,14 +150,7 @@ class TextGenerator:
 
     def _alignment(self, source: Tokens, new: Tokens) -> dict[str, Any]:
         """Return where an RNN looked in the source, for each token that it wrote."""
-        read = [self.spec.network.start_id, *new[:-1]]
-        length = padded_size(max(len(source), len(read)))
-        ids, segments = np.zeros((2, 2, 1, length), np.int32)
-        for side, tokens in enumerate((source, read)):
-            ids[side, 0, : len(tokens)] = tokens
-            segments[side, 0, : len(tokens)] = 1
-        padded = np.asarray(_alignments(self.module, *ids, *segments))
-        weights = padded[0, : len(new), : len(source)]
+        weights = alignment(self.module, source, [self.spec.network.start_id, *new[:-1]])
         named = self.spec.tokenizer.tokens
         return {"source": named(source), "target": named(new), "weights": weights.tolist()}
 
@@ -181,3 +175,12 @@ class TextGenerator:
             console.warn_of(len(cut), f"text(s) had not ended within the {max(cut)} positions.")
         elif not config.max_new_tokens:
             console.warn_of(len(cut), "text(s) had not ended. For more, set decode.max_new_tokens.")
+
+
+def alignment(module: Seq2Seq, source: Tokens, read: Tokens) -> Float[np.ndarray, "read source"]:
+    """Return the attention that an RNN gives to its source, after each token that it reads."""
+    ids, segments = np.zeros((2, 2, 1, padded_size(max(len(source), len(read)))), np.int32)
+    for side, tokens in enumerate((source, read)):
+        ids[side, 0, : len(tokens)] = tokens
+        segments[side, 0, : len(tokens)] = 1
+    return np.asarray(_alignments(module, *ids, *segments))[0, : len(read), : len(source)]

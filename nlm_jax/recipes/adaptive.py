@@ -7,12 +7,12 @@ calibration. With `train.recipe=plain` there is no probe, calibration or linear 
 
 import math
 import signal
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from zipfile import BadZipFile
 
 import jax
@@ -35,19 +35,18 @@ from nlm_jax.models.cost import training_flops
 from nlm_jax.planning.resolved import ResolvedRun
 from nlm_jax.recipes import plain, reading_checks, verdict
 from nlm_jax.recipes.adaptive_data import AdaptiveData, Chosen, Groups, class_sizes, notes, warnings
-from nlm_jax.recipes.baselines import Trial, linear_baselines
-from nlm_jax.recipes.fold_models import FoldModels, can_explain, explained_mistakes
-from nlm_jax.recipes.probing import Probe, sample_of
+from nlm_jax.recipes.linear_models import Probe, linear_baselines
 from nlm_jax.recipes.seen_examples import SeenExamples
+from nlm_jax.recipes.verdict import Scored
 from nlm_jax.runtime import hosts
 from nlm_jax.tasks import heads
 from nlm_jax.tasks.base_model import base_model
 from nlm_jax.tasks.batches import PackedBatches
 from nlm_jax.tasks.classify import MultiLabel
 from nlm_jax.tasks.classify.labels import refuse_lists
-from nlm_jax.tasks.head_rows import HeadRows, Indices, Outputs, TextRows, picked
+from nlm_jax.tasks.head_rows import HeadRows, Outputs, TextRows, picked
 from nlm_jax.tasks.heads import ABSENT, ENOUGH_ROWS, SMALL_FILE, HeadTask
-from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, announced
+from nlm_jax.tasks.task import EvalResults, LoadedModel, announced
 from nlm_jax.training.fit import fit
 from nlm_jax.training.interface import Tracker, Work
 from nlm_jax.training.run import Run
@@ -177,7 +176,7 @@ def _split(data: AdaptiveData, config: RunConfig, resume: ResumeState) -> Adapti
     # No fold could learn a class that only its own rows have.
     are_lone = bool((class_sizes(task, rows.examples, groups) == 1).all())
     has_only_lone_classes = are_lone and not resume.scores_lone_classes
-    every_fold = [] if has_only_lone_classes else held_out_folds(task, rows, groups, count)
+    every_fold = [] if has_only_lone_classes else _held_out_folds(task, rows, groups, count)
     folds = [fold & is_fresh for fold in every_fold if (fold & is_fresh).any()]
     # These weights distort the probabilities, unless there are rows to calibrate them on.
     if settings.get("train.class_weights") == "rare" and not (folds or held_out):
@@ -358,7 +357,7 @@ def _usual_folds(task: HeadTask, rows: HeadRows, is_fresh: Chosen) -> int:
     return max(1, min(FOLDS, needed, TOKENS_FOR_FOLDS // int(rows.sizes.sum())))
 
 
-def held_out_folds(task: HeadTask, rows: HeadRows, groups: Groups, count: int) -> list[Chosen]:
+def _held_out_folds(task: HeadTask, rows: HeadRows, groups: Groups, count: int) -> list[Chosen]:
     """Mark the examples of each fold. A file of very few distinct texts has fewer folds."""
     if not count:
         return []
@@ -393,13 +392,6 @@ def _details(dataset: Dataset, max_length: int, config: RunConfig) -> dict[str, 
 # Probe, fit, cross-validate, and calibrate.
 
 
-class Scored(NamedTuple):
-    """Rows that a model was not trained on, with its outputs."""
-
-    rows: HeadRows
-    outputs: Outputs
-
-
 def train(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> plain.Trained:
     """Train the model and its folds, and return it with its calibration folded in."""
     data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
@@ -416,19 +408,14 @@ def train(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> plain.Tra
     compiled: dict[Any, Any] = {}  # The folds share the run's steps.
     module = plain.fitted(plan, module, run, trackers, compiled)
 
-    folded, fold_models = None, FoldModels()
-    if data.folds:
-        outputs_of = partial(_fold_outputs, plan, probe, compiled, fold_models)
-        rows = data.train.subset(np.concatenate(list(map(np.flatnonzero, data.folds))))
-        folded = Scored(rows, _joined(_resumably(run, len(data.folds), outputs_of)))
-
+    folded = _cross_validated(plan, probe, compiled, run) if data.folds else None
     if not data.is_plain and (folded or data.held_out):
-        rows, outputs = folded or _scored_on(data.held_out, rescaled(module, *task.units), mesh)
-        module = rescaled(module, *task.calibration(outputs, rows.targets))
+        scored = folded or _scored_on(data.held_out, rescaled(module, *task.units), mesh)
+        module = rescaled(module, *task.calibration(scored.outputs, scored.rows.targets))
     if folded:
         folded = folded if data.is_plain else _as_calibrated(task, folded)
         run.log_evaluation(task.metrics(folded.outputs, folded.rows))
-    return plain.Trained(module, partial(_results, plan, probe, folded, fold_models))
+    return plain.Trained(module, partial(_results, plan, probe, folded))
 
 
 def _started(data: AdaptiveData, module: Any, probe: Probe | None, learns: Chosen) -> Any:
@@ -441,13 +428,13 @@ def _started(data: AdaptiveData, module: Any, probe: Probe | None, learns: Chose
 
 def _scored_on(rows: HeadRows | None, module: Any, mesh: Mesh) -> Scored:
     assert rows
-    return Scored(rows, rows.outputs(module, mesh))
+    return Scored(rows, rows.outputs(module, mesh), module, rows.examples)
 
 
-def _fold_outputs(
-    plan: ResolvedRun, probe: Probe | None, compiled: dict, kept: FoldModels, number: int
-) -> Outputs:
-    """Train without a fold, and return that model's outputs on the fold."""
+def train_fold(
+    plan: ResolvedRun, probe: Probe | None, compiled: dict, number: int
+) -> tuple[Any, Outputs]:
+    """Train without a fold, and return that module with its outputs on the fold."""
     data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
     console.say(f"Cross-validating: fold {number + 1} of {len(data.folds)}")
     module = _started(data, plan.module(), probe, ~data.folds[number])
@@ -465,37 +452,41 @@ def _fold_outputs(
     try:
         with console.spinner(f"Training for {steps:,} steps without it"), console.quietly():
             module = fit(module, plan.loss, batches, steps=steps, cache=compiled, **options)
-    except Interrupted as stop:
-        cause = signal.Signals(stop.exit_code - 128)
-        raise Interrupted(
-            f"Stopped by {cause.name} while cross-validating. The model and the finished folds "
-            "are saved.\nRun the same command to resume.",
-            cause,
-        ) from None
     except Diverged:
         raise diverged from None
-    fold = data.train.subset(np.flatnonzero(data.folds[number]))
-    outputs = fold.outputs(rescaled(module, *data.task.units), mesh)
+    module = rescaled(module, *data.task.units)
+    outputs = data.train.subset(np.flatnonzero(data.folds[number])).outputs(module, mesh)
     if not np.isfinite(outputs).all():
         raise diverged
-    if can_explain(data.task, module) and not data.held_out:
-        kept[number] = module
-    return outputs
+    return module, outputs
 
 
-def _resumably(run: Run, count: int, outputs_of: Callable[[int], Outputs]) -> list[Outputs]:
-    """Return each fold's outputs, which the folder keeps so that a resumed run repeats none."""
-    finished, path = [], run.folds
+def _cross_validated(plan: ResolvedRun, probe: Probe | None, compiled: dict, run: Run) -> Scored:
+    """Train the folds. The folder keeps their outputs, so that a resumed run repeats none."""
+    data = cast(AdaptiveData, plan.data)
+    finished, module = [], None
     # If the file is missing or damaged, the folds run again.
-    with suppress(FileNotFoundError, EOFError, ValueError, BadZipFile), np.load(path) as stored:
-        finished = [stored[name] for name in stored.files]
-    for number in range(len(finished), count):
-        finished.append(outputs_of(number))
+    with suppress(FileNotFoundError, EOFError, ValueError, BadZipFile), np.load(run.folds) as kept:
+        finished = list(kept.values())
+    for number in range(len(finished), len(data.folds)):
+        module = None  # The last fold's arrays make room for this one's.
+        try:
+            module, outputs = train_fold(plan, probe, compiled, number)
+        except Interrupted as stop:
+            cause = signal.Signals(stop.exit_code - 128)
+            raise Interrupted(
+                f"Stopped by {cause.name} while cross-validating. The model and the finished "
+                "folds are saved.\nRun the same command to resume.",
+                cause,
+            ) from None
+        finished.append(outputs)
         if hosts.is_first():
-            with atomically(path) as draft, draft.open("wb") as file:
+            with atomically(run.folds) as draft, draft.open("wb") as file:
                 np.savez(file, *finished)
             run.publish()
-    return finished
+    rows = data.train.subset(np.concatenate(list(map(np.flatnonzero, data.folds))))
+    last = [] if module is None else list(compress(data.train.examples, data.folds[-1]))
+    return Scored(rows, _joined(finished), module, last)
 
 
 def _joined(parts: Sequence[Outputs]) -> Outputs:
@@ -508,62 +499,31 @@ def _joined(parts: Sequence[Outputs]) -> Outputs:
 
 def _as_calibrated(task: HeadTask, scored: Scored) -> Scored:
     """Calibrate the outputs, such that no example's label has changed its own prediction."""
-    rows, outputs = scored
+    outputs, targets = scored.outputs, scored.rows.targets
     if task.has_one_target:
-        return Scored(rows, cross_calibrated(task.calibration, outputs, rows.targets))
-    return Scored(rows, task.calibration(outputs, rows.targets)(outputs))  # It only scales them.
+        return scored._replace(outputs=cross_calibrated(task.calibration, outputs, targets))
+    return scored._replace(outputs=task.calibration(outputs, targets)(outputs))  # It only scales.
 
 
 # Score.
 
 
 def _results(
-    plan: ResolvedRun,
-    probe: Probe | None,
-    folded: Scored | None,
-    fold_models: FoldModels,
-    saved: LoadedModel,
+    plan: ResolvedRun, probe: Probe | None, folded: Scored | None, saved: LoadedModel
 ) -> EvalResults:
     """Score the saved model on the held-out rows, or else report the folds' scores."""
     data, config = cast(AdaptiveData, plan.data), plan.config
     if data.held_out:
         scored = _scored_on(data.held_out, saved.module, saved.mesh)
-        fold_of = None
         # An evaluation file gets the very scores that `nlm eval` gives for it.
         if not (data.is_plain or config.data.eval or data.folds):
             scored = _as_calibrated(data.task, scored)
     elif folded:
         scored = folded
-        fold_of = np.repeat(range(len(data.folds)), [fold.sum() for fold in data.folds])
     else:
         return EvalResults({}, {})
 
     baselines = {}
     if data.task.has_one_target and not data.is_plain:
-        baselines = _baselines(plan, probe, scored.rows, fold_of)
-    found = verdict.results(config, data, *scored, baselines)
-    if can_explain(data.task, saved.module):
-        wrong = [example for example, *_ in found.for_report.get("mistakes", ())]
-        found.for_report["explained"] = partial(
-            explained_mistakes, data, *scored, wrong, saved, fold_of, fold_models
-        )
-    return found
-
-
-def _baselines(
-    plan: ResolvedRun, probe: Probe | None, scored: Any, fold_of: Indices | None
-) -> dict[str, Metrics]:
-    """Score linear models of word counts and of the frozen encoder, on the model's own splits."""
-    data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
-    sample, rows = sample_of(data, plan.config)
-    if fold_of is None:
-        trials = [Trial(np.ones(len(sample), bool), np.ones(len(scored.examples), bool))]
-    else:
-        trials = [Trial(~fold[sample], fold_of == n) for n, fold in enumerate(data.folds)]
-    features = None
-    if data.spec.is_trained:
-        frozen = plan.module()
-        probe = probe or Probe.of(data, frozen, plan.config, mesh)
-        features = probe.features, scored.features(frozen, mesh)
-    with console.spinner("Fitting the baselines"):
-        return linear_baselines(data.task, rows, scored, trials, features)
+        baselines = linear_baselines(plan, probe, scored.rows)
+    return verdict.results(config, data, scored, baselines, saved.mesh)

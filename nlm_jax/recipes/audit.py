@@ -2,28 +2,24 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
 from nlm_jax import console
-from nlm_jax.config.run import FOLDS
 from nlm_jax.errors import NlmError
 from nlm_jax.evaluation.calibration import cross_calibrated
-from nlm_jax.recipes.adaptive import held_out_folds
-from nlm_jax.recipes.adaptive_data import AdaptiveData, Chosen
-from nlm_jax.recipes.baselines import BASELINE_C
-from nlm_jax.tasks.classify import MultiLabel
+from nlm_jax.planning.resolved import ResolvedRun
+from nlm_jax.recipes.adaptive import train_fold
+from nlm_jax.recipes.adaptive_data import AdaptiveData
+from nlm_jax.recipes.linear_models import BASELINE_C, Probe
+from nlm_jax.tasks.head_rows import Outputs, TextRows
 from nlm_jax.tasks.heads import texts_by_name
-from nlm_jax.tasks.task import Prediction
 
 Scores = Float[np.ndarray, "examples classes"]
-# A judge predicts for the examples of each fold, without having learned that fold.
-Judge = Callable[[Sequence[Chosen]], list[list[Prediction]]]
 SURE_MARGIN = 0.5  # by which a suggestion's score is over the label's, to be listed in any case
 
 
@@ -31,11 +27,11 @@ class Audit(NamedTuple):
     suspects: list[dict[str, Any]]  # worst first
     rows: int
     agreement: float  # of the judge with the labels
-    baseline: float  # the agreement of a judge that ignores the texts
 
 
-def audit(data: AdaptiveData, judge: Judge) -> Audit:
+def audit(plan: ResolvedRun, fine_tunes: bool) -> Audit:
     """Find the suspect rows. Near-copies share a fold, so no judge has learned a row's copy."""
+    data = cast(AdaptiveData, plan.data)
     task, rows, examples = data.task, data.train, data.train.examples
     if (learned := data.seen.holds(examples).sum()) or not data.seen.is_complete:
         what = f"has learned {learned:,}" if learned else "may have learned some"
@@ -43,12 +39,15 @@ def audit(data: AdaptiveData, judge: Judge) -> Audit:
             f"{data.spec.name} {what} of these rows, and would only agree with them.\n"
             "Give the encoder that it started from, or leave out --model."
         )
-    if len(folds := held_out_folds(task, rows, data.groups, FOLDS)) < 2:
-        raise NlmError("All the texts are alike, so none can judge another.\nGive more rows.")
-    scores = np.zeros((len(examples), len(task.labels)))
-    for fold, predictions in zip(folds, judge(folds), strict=True):
-        scores[fold] = [[p["scores"].get(name, 0) for name in task.labels] for p in predictions]
-    multi_label, one_hot = isinstance(task, MultiLabel), np.eye(len(task.labels), dtype=bool)
+    if len(data.folds) < 2:
+        raise NlmError("The rows are too few or too alike to judge one another.\nGive more rows.")
+    for warning in data.warnings:
+        console.warn(warning)
+    # Frozen vectors say little of how two texts relate, and a preset's say nothing.
+    fine_tunes = fine_tunes or not data.probes
+    outputs = cross_calibrated(task.calibration, _judged(plan, fine_tunes), rows.targets)
+    scores = np.array([[*task.prediction(output)["scores"].values()] for output in outputs])
+    multi_label, one_hot = task.multi_label, np.eye(len(task.labels), dtype=bool)
     flags = rows.targets if multi_label else one_hot[rows.targets]
     chosen = scores > 0.5 if multi_label else one_hot[scores.argmax(1)]
     differs = (chosen != flags).any(1)
@@ -84,24 +83,32 @@ def audit(data: AdaptiveData, judge: Judge) -> Audit:
                 | {"copies": [e.place if is_glob else e.line for e in others[:20]]}
             )
     commonest = np.unique(flags, axis=0, return_counts=True)[1].max() / len(examples)
-    return Audit(suspects, len(examples), 1 - differs.mean(), commonest)
+    if (agreement := 1 - differs.mean()) < commonest + (1 - commonest) / 3:
+        console.warn(
+            f"The judge agrees with only {agreement:.0%} of the labels, where a constant guess "
+            f"agrees with {commonest:.0%}. The listed labels may be correct. "
+            + ("Give more rows." if fine_tunes else "Try --fine-tune.")
+        )
+    return Audit(suspects, len(examples), agreement)
 
 
-def probed(
-    data: AdaptiveData, frozen: Any, mesh: Mesh, folds: Sequence[Chosen]
-) -> list[list[Prediction]]:
-    """Judge by linear models of the frozen encoder's vectors, which wrong labels hardly move."""
-    task: Any = data.task
-    rows: Any = data.train
+def _judged(plan: ResolvedRun, fine_tunes: bool) -> Outputs:
+    """Return each row's outputs from a model without its fold: fine-tuned, or else linear."""
+    data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
+    outputs = np.zeros((len(data.train.examples), data.task.output_count), np.float32)
+    if fine_tunes:
+        probe = Probe.of(data, plan.module(), plan.config, mesh) if data.probes else None
+        compiled: dict[Any, Any] = {}
+        for number, fold in enumerate(data.folds):
+            outputs[fold] = train_fold(plan, probe, compiled, number)[1]
+        return outputs
     with console.spinner("Reading the texts with the frozen encoder"):
-        features = rows.features(frozen, mesh)
-    problem = task.linear_problem(rows)
-    outputs = np.zeros((len(features), problem.outputs), np.float32)
+        features = cast(TextRows, data.train).features(plan.module(), mesh)
+    problem = data.task.linear_problem(data.train)
     with console.spinner("Judging each fold by the others"):
-        for fold in folds:
+        for fold in data.folds:
             outputs[fold] = problem.fit(features, ~fold, BASELINE_C)(features[fold])
-    outputs = cross_calibrated(task.calibration, outputs, rows.targets)
-    return [list(map(task.prediction, outputs[fold])) for fold in folds]
+    return outputs
 
 
 def _confident_errors(

@@ -1,14 +1,19 @@
 """The results of a fine-tuning run: its headline, and what to do where a baseline beats it."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 
 from nlm_jax.config.run import FOLDS, RunConfig
+from nlm_jax.data.layouts.examples import Example
 from nlm_jax.evaluation.calibration import abstention_advice
 from nlm_jax.evaluation.intervals import Intervals, for_more_rows, intervals
 from nlm_jax.evaluation.metrics import selection_score
+from nlm_jax.inference import explanation
 from nlm_jax.recipes import reading_checks
 from nlm_jax.recipes.adaptive_data import (
     READ_THE_END,
@@ -16,9 +21,11 @@ from nlm_jax.recipes.adaptive_data import (
     class_sizes,
     could_keep_the_end,
 )
+from nlm_jax.runtime import hosts
 from nlm_jax.tasks.head_rows import HeadRows, Outputs
 from nlm_jax.tasks.task import EvalResults, Metrics
 
+EXPLAINED = 10  # of the report's mistakes
 SOME = 0.2  # of the scored rows
 TOO_FEW = (
     f"There is no headline score, because many classes have {FOLDS} rows or fewer, counting a "
@@ -31,15 +38,20 @@ RIVALS = {
 }
 
 
+class Scored(NamedTuple):
+    """Rows with the outputs of models that were not trained on them."""
+
+    rows: HeadRows
+    outputs: Outputs
+    module: Any  # the one of those models that is still at hand
+    its_examples: Sequence[Example]  # which that one answered
+
+
 def results(
-    config: RunConfig,
-    data: AdaptiveData,
-    scored: HeadRows,
-    outputs: Outputs,
-    baselines: dict[str, Metrics],
+    config: RunConfig, data: AdaptiveData, found: Scored, baselines: dict[str, Metrics], mesh: Mesh
 ) -> EvalResults:
     """Gather the scores with their intervals and baselines, the mistakes, and any warnings."""
-    task = data.task
+    task, scored, outputs = data.task, found.rows, found.outputs
     scorer, rows = task.scorer(outputs, scored), len(scored.examples)
     ranges = intervals(scorer, rows, data.distinct)
     if not data.held_out:
@@ -65,12 +77,34 @@ def results(
         for name, theirs in baselines.items()
         if selection_score(metric, theirs, lower) > selection_score(metric, results, lower)
     ]
-    details = task.mistakes(outputs, scored) | {"baseline": task.guess}
+    details: dict[str, Any] = task.mistakes(outputs, scored) | {"baseline": task.guess}
     if decisions:
         by_row = decisions.by_row(len(outputs))
         details |= {"decisions": decisions, "decisions_by_row": by_row}
         details["abstaining"] = abstention_advice(by_row)
+    wrong = [example for example, *_ in details.get("mistakes", ())]
+    details["explained"] = partial(_explained, data, found, wrong, mesh)
     return EvalResults(results, details, warnings)
+
+
+def _explained(
+    data: AdaptiveData, scored: Scored, wrong: Sequence[Example], mesh: Mesh
+) -> dict[int, Any]:
+    """Score the words of the worst mistakes, by rank. The first host writes the report alone."""
+    ranks = [rank for rank, example in enumerate(wrong) if example in scored.its_examples]
+    is_able = data.task.has_one_target and explanation.can_explain(scored.module)
+    if not (ranks and is_able) or hosts.are_several() or (data.in_windows and wrong[0].texts[1:]):
+        return {}
+    places = {rank: scored.rows.examples.index(wrong[rank]) for rank in ranks[:EXPLAINED]}
+    # They share one shape, and each costs about as much as two steps of training.
+    length = int(scored.rows.subset(np.array([*places.values()])).sizes.max())
+    reader = explanation.Explainer(data.spec, scored.module, mesh, data.max_length, data.in_windows)
+    found = {}
+    for rank, place in places.items():
+        texts, output = wrong[rank].texts, int(scored.outputs[place].argmax())
+        words = reader.explain(texts, output, 2 * explanation.FEWEST_POINTS, length)
+        found[rank] = explanation.pieces_of(texts, explanation.as_fields(words))
+    return found
 
 
 def _headline(

@@ -23,7 +23,7 @@ from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.model_config import FolderConfig
 from nlm_jax.hub.opening import find_config, find_tokenizer
 from nlm_jax.parameters import checksum, split_parameters
-from nlm_jax.tasks.history import history_of
+from nlm_jax.tasks.batches import history_of
 from nlm_jax.tasks.task import Task
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 from nlm_jax.tokenizers.tokenizer import Framing

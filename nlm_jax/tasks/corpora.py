@@ -18,7 +18,7 @@ from nlm_jax.errors import NlmError, listing
 from nlm_jax.evaluation.metrics import perplexity
 from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.base_model import base_model
-from nlm_jax.tasks.history import later_seed
+from nlm_jax.tasks.batches import later_seed
 from nlm_jax.tasks.task import EvalResults, Metrics, Summary, Task, TrainingData, announced
 from nlm_jax.tokenizers.tokenizer import Framing
 

@@ -4,7 +4,7 @@ Each first text must pick out its own second text from those of the whole batch 
 2017). The model is saved as a sentence-transformers folder.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -241,8 +241,6 @@ class Embed(Task):
         hub.save(spec, module, path, details, sentence_settings=self.sentence, dtype=dtype)
 
     def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
-        if not examples:
-            return []
         if len(examples[0]) != 2:
             raise NlmError(
                 f"{model.spec.name} tells how alike two texts are.\n"
@@ -264,11 +262,8 @@ class Embed(Task):
         console.warn_of(cut, f"text(s) were cut to {pairs.settings.max_length} tokens.")
         return pairs
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        for texts, prediction in zip(examples, predictions, strict=True):
-            yield f"{prediction['similarity']:6.3f}  {excerpts(texts)}"
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        return f"{prediction['similarity']:6.3f}  {excerpts(texts)}"
 
 
 def contrastive_loss(

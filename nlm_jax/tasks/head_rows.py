@@ -12,7 +12,7 @@ from nlm_jax.data.batching.packing import EMPTY, Placement, fill
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.evaluation.linear import LinearProblem
-from nlm_jax.inference.forward import features_for, outputs_for, token_outputs_for
+from nlm_jax.inference.forward import head_inputs, outputs_for, token_outputs_for
 from nlm_jax.tasks.batches import Rows
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded, Located, Window, Windowed
@@ -97,7 +97,7 @@ class TextRows:
 
     def features(self, module: Any, mesh: Mesh) -> Float[np.ndarray, "examples width"]:
         """Return what the head reads of each example."""
-        return self._by_example(features_for(module, self.encoded, mesh))
+        return self._by_example(outputs_for(module, self.encoded, mesh, head_inputs))
 
     def linear_problem(self, losses: Callable[[Array, Array], Array], width: int) -> LinearProblem:
         owners = np.arange(len(self.examples))

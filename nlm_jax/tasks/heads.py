@@ -318,8 +318,6 @@ class HeadTask(Task):
         return list(map(self.prediction, outputs))
 
     def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
-        if not examples:
-            return []
         self.check_texts(model, min(map(len, examples)))
         outputs, rows = self.outputs_on(model, [Example(texts, None, "", 0) for texts in examples])
         predictions = self.predictions(outputs, rows)
@@ -345,14 +343,6 @@ class HeadTask(Task):
         self.outputs_on(model, [Example(("a",) * self.fewest_texts, None, "", 0)])  # as a check
         lay_out = fill_tokens if isinstance(model.module, TokenClassifier) else fill
         forward.warm_up(model.module, model.mesh, model.max_length(self.usual_length), lay_out)
-
-    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
-        return f"{prediction}  {excerpts(texts)}"
-
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        return map(self.format_prediction, examples, predictions)
 
 
 def read_as_trained(

@@ -24,8 +24,15 @@ from nlm_jax.data.reading import Columns, Reading
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh
-from nlm_jax.tasks.batches import Items, PackedBatches, Rows, cells, encoder_flops, packed_batches
-from nlm_jax.tasks.history import training_order
+from nlm_jax.tasks.batches import (
+    Items,
+    PackedBatches,
+    Rows,
+    cells,
+    encoder_flops,
+    packed_batches,
+    training_order,
+)
 from nlm_jax.training.interface import Batch, Batches, Work
 
 Prediction = dict[str, Any]
@@ -223,7 +230,7 @@ class Task(Protocol):
         return None
 
     def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
-        """Return what `nlm predict --json` prints for each example."""
+        """Return what `nlm predict --json` prints for each of one or more examples."""
         _refuse_without_a_head(model.spec)
 
     def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
@@ -238,11 +245,14 @@ class Task(Protocol):
         """Show the label of one of the summary's rows in a terminal."""
         return row["label"]
 
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        """Show a prediction in a terminal."""
+        return f"{prediction}  {excerpts(texts)}"
+
     def format_predictions(
         self, examples: Sequence[Texts], predictions: Sequence[Prediction]
     ) -> Iterable[str]:
-        """Show each prediction in a terminal."""
-        return (f"{p}  {excerpts(texts)}" for texts, p in zip(examples, predictions, strict=True))
+        return map(self.format_prediction, examples, predictions)
 
 
 class NoHead(Task):
@@ -311,7 +321,7 @@ def refuse_options(config: RunConfig, abstains: bool = False, explains: bool = F
 
 
 def refuse_pairs(spec: ModelSpec, examples: Sequence[Texts]) -> None:
-    if examples and len(examples[0]) > 1:
+    if len(examples[0]) > 1:
         raise NlmError(f"{spec.name} reads one text at a time.\nLeave out --pair.")
 
 

@@ -1,6 +1,6 @@
 """Masked language modelling: BERT's pre-training, and filling masks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -207,8 +207,6 @@ class MaskedLanguageModelling(CorpusTask):
                     f"\nWrite {MASK} for each token that is to be filled in. To classify texts, "
                     f"train a head: nlm train classify --model {spec.name} --data FILE",
                 )
-        if not examples:
-            return []
         windowed = spec.windows(spelled, max_length := model.max_length())
         if windowed.encoded.truncated.any():
             raise NlmError(
@@ -241,15 +239,12 @@ class MaskedLanguageModelling(CorpusTask):
 
         warm_up(model.module, model.mesh, model.max_length(), with_a_mask, _best)
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        for texts, prediction in zip(examples, predictions, strict=True):
-            lines = (
-                "  " + "  ".join(f"{fill['token']} {fill['score']:.1%}" for fill in fills)
-                for fills in prediction["fills"]
-            )
-            yield "\n".join([excerpts(texts), *lines])
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        lines = (
+            "  " + "  ".join(f"{fill['token']} {fill['score']:.1%}" for fill in fills)
+            for fills in prediction["fills"]
+        )
+        return "\n".join([excerpts(texts), *lines])
 
 
 def _has_pairs(spec: ModelSpec, config: RunConfig, texts: list[Text], max_length: int) -> bool:

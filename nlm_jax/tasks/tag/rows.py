@@ -19,7 +19,7 @@ from nlm_jax.data.layouts.tagged import in_characters
 from nlm_jax.evaluation.intervals import Scorer
 from nlm_jax.evaluation.linear import LinearProblem
 from nlm_jax.evaluation.metrics import Mistake, scores_of, worst, worst_classes_first
-from nlm_jax.inference.forward import token_features_for
+from nlm_jax.inference.forward import token_outputs_for
 from nlm_jax.tasks.head_rows import Indices, WindowRows
 from nlm_jax.tasks.task import Metrics
 from nlm_jax.tokenizers.encoded import Located
@@ -67,7 +67,7 @@ class TagRows(WindowRows):
 
     def features(self, module: Any, mesh: Mesh) -> Float[np.ndarray, "targets width"]:
         """Return what the head reads of each token that has a target."""
-        return token_features_for(module, self.encoded, mesh)[self.targets != NO_TARGET]
+        return token_outputs_for(module.encoder, self.encoded, mesh)[self.targets != NO_TARGET]
 
     def linear_problem(self, losses: Callable[[Array, Array], Array], width: int) -> LinearProblem:
         known = self.targets != NO_TARGET

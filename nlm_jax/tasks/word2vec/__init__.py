@@ -1,6 +1,6 @@
 """word2vec: a vector for each word, from the words around it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
@@ -175,12 +175,9 @@ class WordEmbedding(CorpusTask):
     def evaluate_file(self, model: LoadedModel, source: Source) -> dict[str, Any]:
         return self._space(model).scores(announced(read_word_set(source, model.config.data)))
 
-    def format_predictions(
-        self, examples: Sequence[Texts], predictions: Sequence[Prediction]
-    ) -> Iterable[str]:
-        for texts, prediction in zip(examples, predictions, strict=True):
-            near = "  ".join(f"{n['word']} {n['score']:.2f}" for n in prediction["neighbours"])
-            yield f"{excerpts(texts)}: {near}"
+    def format_prediction(self, texts: Texts, prediction: Prediction) -> str:
+        near = "  ".join(f"{n['word']} {n['score']:.2f}" for n in prediction["neighbours"])
+        return f"{excerpts(texts)}: {near}"
 
 
 TASK = WordEmbedding()

@@ -1,10 +1,13 @@
-"""Starting a new head from a linear probe of the frozen encoder (LP-FT, Kumar et al. 2022).
+"""Linear models: the probe that a new head starts from, and the baselines that a run must beat.
 
 A random head sends noise into the encoder, and a small file has too few steps to recover from it.
+So the head is first fitted to the frozen encoder's vectors (LP-FT, Kumar et al. 2022).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from itertools import compress
+from typing import Any, Self, cast
 
 import numpy as np
 from jax.sharding import Mesh
@@ -12,14 +15,20 @@ from jaxtyping import Bool, Float
 
 from nlm_jax import console
 from nlm_jax.config.run import RunConfig
-from nlm_jax.evaluation.linear import LinearProblem, with_round_rows
+from nlm_jax.evaluation.calibration import cross_calibrated
+from nlm_jax.evaluation.linear import Features, LinearProblem, with_round_rows
 from nlm_jax.models.classifier import SequenceHead
 from nlm_jax.parameters import Parameters, join_parameters, split_parameters
-from nlm_jax.recipes.adaptive_data import AdaptiveData
+from nlm_jax.planning.resolved import ResolvedRun
+from nlm_jax.recipes.adaptive_data import AdaptiveData, Chosen
 from nlm_jax.runtime.sharding import put
-from nlm_jax.tasks.head_rows import Indices
+from nlm_jax.tasks.head_rows import Indices, TextRows
 from nlm_jax.tasks.heads import SMALL_FILE
+from nlm_jax.tasks.task import Metrics
+from nlm_jax.tokenizers.scripts import WORD
 
+BASELINE_C = 10.0
+MOST_WEIGHTS = 2_000_000  # of the word-count model, whose optimizer keeps some twenty copies
 MOST_LINEAR_ROWS = 20_000  # that the probe and the baselines learn from
 # A probe with a weaker penalty fits the rows outright, and leaves the encoder nothing to learn.
 # The more classes there are, the larger the logits that it takes to tell them apart.
@@ -80,3 +89,51 @@ def _with(model: Any, changes: Parameters) -> Any:
     for name, values in changes.items():
         parameters[name] = put(values.astype(np.float32), parameters[name].sharding)
     return join_parameters(graph, parameters)
+
+
+def linear_baselines(plan: ResolvedRun, probe: Probe | None, scored: Any) -> dict[str, Metrics]:
+    """Score each linear model, with the model's own loss, class weights, splits and calibration."""
+    data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
+    task = data.task
+    sample, train = sample_of(data, plan.config)
+    problem = task.linear_problem(train)
+    # Each fit learns from some of the sample, and answers the next of the scored rows.
+    learns, counts = [np.ones(len(sample), bool)], [len(scored.examples)]
+    if not data.held_out:
+        learns = [~fold[sample] for fold in data.folds]
+        counts = [fold.sum() for fold in data.folds]
+    answers = np.split(np.arange(len(scored.examples)), np.cumsum(counts)[:-1])
+
+    def metrics(features: Sequence[tuple[Features, Features]]) -> Metrics:
+        each = zip(features, learns, answers, strict=True)
+        parts = [problem.fit(x, used, BASELINE_C)(asked[some]) for (x, asked), used, some in each]
+        outputs = task.units(np.concatenate(parts).astype(np.float32))
+        return task.metrics(cross_calibrated(task.calibration, outputs, scored.targets), scored)
+
+    with console.spinner("Fitting the baselines"):
+        words = [_word_counts(train, scored, used, problem.outputs) for used in learns]
+        found = {"word_counts": metrics(words)}
+        if data.spec.is_trained:
+            frozen = plan.module()
+            learnt = probe.features if probe else train.features(frozen, mesh)
+            vectors = learnt, scored.features(frozen, mesh)
+            found["frozen_encoder"] = metrics([vectors] * len(learns))
+    return found
+
+
+def _word_counts(
+    train: TextRows, scored: TextRows, learns: Chosen, outputs: int
+) -> tuple[Features, Features]:
+    """Return the TF-IDF of words and pairs of words."""
+    from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
+
+    counter = TfidfVectorizer(
+        token_pattern=WORD,
+        ngram_range=(1, 2),
+        sublinear_tf=True,
+        max_features=MOST_WEIGHTS // outputs,
+        dtype=np.float32,
+    )
+    learnt, asked = ([" | ".join(e.texts) for e in rows.examples] for rows in (train, scored))
+    counter.fit(compress(learnt, learns))
+    return counter.transform(learnt), counter.transform(asked)
