@@ -115,11 +115,9 @@ def join_parameters(graph: Graph[ModuleType], parameters: Parameters) -> ModuleT
     return nnx.merge(graph.definition, traverse_util.unflatten_dict(arrays))
 
 
-def in_float32(module: ModuleType) -> ModuleType:
+def in_float32(parameters: Parameters) -> Parameters:
     """Widen a loaded model's matrices, since bfloat16 would round away the steps of training."""
-    graph, parameters = split_parameters(module)
-    matrices = {n: a.astype(jnp.float32) for n, a in parameters.items() if is_matrix(n)}
-    return join_parameters(graph, parameters | matrices)
+    return {n: a.astype(jnp.float32) if is_matrix(n) else a for n, a in parameters.items()}
 
 
 def buffer_names(module: nnx.Module) -> list[str]:

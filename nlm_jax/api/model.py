@@ -38,7 +38,8 @@ from nlm_jax.tasks import task_named
 from nlm_jax.tasks.base_model import module_spec
 from nlm_jax.tasks.custom import CustomTask, TextTask
 from nlm_jax.tasks.heads import HeadTask, put_head
-from nlm_jax.tasks.task import NO_HEAD, LoadedModel, Prediction, Task, Writer
+from nlm_jax.tasks.next_token import WritingTask
+from nlm_jax.tasks.task import NO_HEAD, LoadedModel, Prediction, Task
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.encoded import Encoded
 
@@ -219,7 +220,8 @@ class Model:
         in bfloat16. `fit` widens those, and a training loop of your own must do so too.
         """
         if self._is_narrowed:
-            self._module = in_float32(self._module)
+            graph, parameters = split_parameters(self._module)
+            self._module = join_parameters(graph, in_float32(parameters))
             self._is_narrowed, self._prepared = False, None
         return self._module
 
@@ -403,7 +405,7 @@ class Model:
 
         `text` is the prompt or the source, and `settings` takes the `decode` settings.
         """
-        if not isinstance(self._task, Writer):
+        if not isinstance(self._task, WritingTask):
             raise NlmError(f"{self._spec.name} does not write text.\nCall the model instead.")
         model = self._for_inference(_applied(self._config, settings))
         return self._task.stream(model, checked_texts([text])[0])
@@ -439,7 +441,7 @@ class Model:
         paired with every text on the other, and two single texts give one float. A prompt is used
         as it is, unless it is a list of chat messages or `decode.chat` is set.
         """
-        if not isinstance(self._task, Writer):
+        if not isinstance(self._task, WritingTask):
             raise NlmError(
                 f"{self._spec.name} does not write text, and so gives it no probability.\n"
                 "Use a language model or a translator."

@@ -21,7 +21,8 @@ from nlm_jax.hub.sentence_settings import SentenceSettings
 from nlm_jax.inference.embedding import sentence_settings
 from nlm_jax.outputs.predictions import SUFFIXES, Result, write_predictions
 from nlm_jax.outputs.replacing import output_file
-from nlm_jax.tasks.task import NO_HEAD, Prediction, Task, Writer
+from nlm_jax.tasks.next_token import WritingTask
+from nlm_jax.tasks.task import NO_HEAD, Prediction, Task
 
 Show = Callable[[Sequence[Texts], Sequence[Prediction]], None]
 
@@ -38,7 +39,7 @@ class Output(NamedTuple):
 
 
 def can_stream(model: Model) -> bool:
-    return isinstance(model._task, Writer) and not model._config.decode.alignments
+    return isinstance(model._task, WritingTask) and not model._config.decode.alignments
 
 
 def warn_of_file_names(texts: Sequence[str]) -> None:
@@ -83,7 +84,7 @@ def predict(model: Model, request: Request, output: Output | None, show: Show | 
             config = apply(config, {"decode.seed": (config.decode.seed + number) % 2**31})
         return model._task.for_call(config).predict(model._for_inference(config), examples)
 
-    suffixes = [*SUFFIXES, ".txt"] if isinstance(model._task, Writer) else SUFFIXES
+    suffixes = [*SUFFIXES, ".txt"] if isinstance(model._task, WritingTask) else SUFFIXES
     _answer(run, request, output, suffixes, show)
 
 

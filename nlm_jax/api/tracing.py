@@ -52,7 +52,7 @@ def inputs_of(task: Task, model: LoadedModel, texts: tuple[str, ...]) -> Inputs:
         encoded = spec.checked(spec.tokenizer.encode_all([texts], max_length=2**30))
         return Inputs(encoded.ids.tolist(), encoded.types.tolist(), [], [])
     writer: Any = task
-    ids = writer.prompt(model, texts[0])
+    (ids,) = writer.prompts(model, texts[:1])
     if spec.config.family == "decoder":
         refuse_pairs(spec, [texts])
         return Inputs(ids, [0] * len(ids), [], [])

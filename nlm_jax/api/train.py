@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flax import nnx
 from jax.sharding import Mesh
@@ -33,10 +33,11 @@ from nlm_jax.recipes import adaptive, plain
 from nlm_jax.runtime import hardware, hosts
 from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.tasks import task_of
-from nlm_jax.tasks.batches import PackedBatches
+from nlm_jax.tasks.batches import PackedBatches, TrainingData
 from nlm_jax.tasks.custom import CustomTask, TextTask
 from nlm_jax.tasks.heads import HeadTask
-from nlm_jax.tasks.task import EvalResults, Task, TrainingData, Writer
+from nlm_jax.tasks.next_token import WritingTask
+from nlm_jax.tasks.task import EvalResults, PlainTask
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.training.interface import Batches, Loss, Optimizer, Tracker
 from nlm_jax.training.run import Run
@@ -174,7 +175,10 @@ def prepared(config: RunConfig, resume: ResumeState = NEW_RUN) -> TrainingData:
     """Check the settings, read and encode the data, and open the base model."""
     check_settings(config)
     task = task_of(config)
-    data = _recipe(task).prepare(task, config, resume)
+    if isinstance(task, HeadTask):
+        data: TrainingData = adaptive.prepare(task, config, resume)
+    else:
+        data = cast(PlainTask, task).prepare(config, resume)
     fingerprints = dict(data.fingerprints)
     if "model.name" not in fingerprints:
         fingerprints["model.name"] = data.spec.fingerprint()
@@ -189,10 +193,6 @@ def resolved(config: RunConfig) -> ResolvedRun:
     return ResolvedRun(config, data, mesh)
 
 
-def _recipe(task: Task) -> Any:
-    return adaptive if isinstance(task, HeadTask) else plain
-
-
 def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ()) -> Model:
     """Train, or resume, the run that a config describes."""
     with Run(out) as run:
@@ -200,7 +200,8 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
             plan = _begin(run, config)
         if not run.has_finished:
             run.on_keep = lambda module, step: _save(plan, module, run.kept(step))
-            module, results_of = _recipe(plan.task).train(plan, run, trackers)
+            recipe = adaptive if isinstance(plan.task, HeadTask) else plain
+            module, results_of = recipe.train(plan, run, trackers)
             _save_the_last(plan, module, run)
             del module  # Its arrays make room for the saved model, which is the one to score.
             gc.collect()
@@ -282,7 +283,7 @@ def _loaded(path: Path, plan: ResolvedRun) -> Model:
     """Load in float32, except a generative model whose base stayed in bfloat16 to fit in memory."""
     config = plan.config
     is_halved = matrix_dtype(plan.data.spec, config) == config.train.precision == "bfloat16"
-    precision = "bfloat16" if is_halved and isinstance(plan.task, Writer) else "float32"
+    precision = "bfloat16" if is_halved and isinstance(plan.task, WritingTask) else "float32"
     options: Any = config.code.of_the_model() | {"settings": {"mesh": vars(config.mesh)}}
     if plan.data.spec.module_class:
         options["module"] = config.code.module

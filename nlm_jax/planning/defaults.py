@@ -22,7 +22,8 @@ from nlm_jax.runtime.hardware import Devices
 from nlm_jax.runtime.sharding import AnyMesh, row_devices
 from nlm_jax.tasks import all_tasks, task_of
 from nlm_jax.tasks.base_model import chosen_model
-from nlm_jax.tasks.task import Defaults, Task, TrainingData
+from nlm_jax.tasks.batches import TrainingData
+from nlm_jax.tasks.task import Defaults, Task
 from nlm_jax.training.config import usual_log_interval
 from nlm_jax.training.optimizers import check_optimizer, unused_settings, usual_settings
 from nlm_jax.training.partition import check_lora

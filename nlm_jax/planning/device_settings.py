@@ -21,7 +21,8 @@ from nlm_jax.planning.abstract import abstract_step
 from nlm_jax.planning.memory import Load
 from nlm_jax.runtime.hardware import Devices
 from nlm_jax.runtime.sharding import AnyMesh, abstract_mesh_for, row_devices
-from nlm_jax.tasks.task import Task, TrainingData
+from nlm_jax.tasks.batches import TrainingData
+from nlm_jax.tasks.task import Task
 
 # The rest allows for the estimate's error, and for fragments that the allocator cannot use.
 SHARE_OF_MEMORY = 0.85

@@ -28,7 +28,8 @@ from nlm_jax.runtime import hardware
 from nlm_jax.runtime.sharding import RULES, AnyMesh, abstract_mesh_for, mesh_over, row_devices
 from nlm_jax.tasks import task_of
 from nlm_jax.tasks.base_model import open_without_weights
-from nlm_jax.tasks.task import Task, TrainingData
+from nlm_jax.tasks.batches import TrainingData
+from nlm_jax.tasks.task import Task
 from nlm_jax.training.interface import Batch, Loss, SparseLoss
 from nlm_jax.training.step import TrainStep
 

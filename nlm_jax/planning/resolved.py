@@ -15,17 +15,11 @@ from nlm_jax.layers.kernel_choice import stacks_of_any
 from nlm_jax.planning.abstract import trainable_filters
 from nlm_jax.planning.device_settings import training_config
 from nlm_jax.runtime.sharding import AnyMesh
-from nlm_jax.tasks.task import Metrics, Task, TrainingData
-from nlm_jax.training.config import FIT_SETTINGS
+from nlm_jax.tasks.batches import TrainingData
+from nlm_jax.tasks.task import Metrics, Task
+from nlm_jax.training.config import FIT_SETTINGS, OF_LAYERS
 from nlm_jax.training.interface import Batches, Loss, SparseLoss
 from nlm_jax.training.optimizers import unused_settings
-
-OF_LAYERS = (
-    "train.attention_kernel",
-    "train.rematerialize",
-    "model.dropout",
-    "model.attention_dropout",
-)
 
 
 @dataclass(frozen=True)
@@ -82,7 +76,7 @@ class ResolvedRun:
         new = hub.new_parameters(self.data.spec, module, self.task.name)
         idle = unused_settings(config.optim, config.code.optimizer)
         if not stacks_of_any(module):
-            idle += OF_LAYERS
+            idle += OF_LAYERS.split()
         elif not isinstance(self.network, TransformerConfig):
             idle.append("train.attention_kernel")  # Only `fit` sees the layers of a user's class.
         stated = given(as_settings(config))

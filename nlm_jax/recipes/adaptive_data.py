@@ -12,9 +12,10 @@ from nlm_jax.data.layouts.examples import Example
 from nlm_jax.errors import excerpt
 from nlm_jax.recipes.reading_checks import NOTABLE, Unknown, other_model
 from nlm_jax.recipes.seen_examples import SeenExamples
+from nlm_jax.tasks.batches import TrainingData
 from nlm_jax.tasks.head_rows import HeadRows
 from nlm_jax.tasks.heads import HeadTask
-from nlm_jax.tasks.task import NOTHING_HELD_OUT, TrainingData, describe_new
+from nlm_jax.tasks.task import NOTHING_HELD_OUT, describe_new
 
 Groups = Int[np.ndarray, " examples"]  # Each is numbered by its first example.
 Chosen = Bool[np.ndarray, " examples"]

@@ -7,13 +7,11 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from nlm_jax import console, hub
-from nlm_jax.config.run import RunConfig
-from nlm_jax.config.stored import ResumeState
 from nlm_jax.errors import listing
 from nlm_jax.parameters import count_parameters
 from nlm_jax.planning.resolved import ResolvedRun
 from nlm_jax.runtime import hardware
-from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, PlainTask, TrainingData
+from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, PlainTask
 from nlm_jax.training.fit import fit
 from nlm_jax.training.interface import Tracker
 from nlm_jax.training.run import Run
@@ -24,10 +22,6 @@ class Trained(NamedTuple):
 
     module: Any
     results: Callable[[LoadedModel], EvalResults]
-
-
-def prepare(task: PlainTask, config: RunConfig, resume: ResumeState) -> TrainingData:
-    return task.prepare(config, resume)
 
 
 def train(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> Trained:

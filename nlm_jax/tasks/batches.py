@@ -5,8 +5,8 @@ of a few settings, so those runs' batches can be worked out again.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 import jax
@@ -89,21 +89,60 @@ class PackedBatches:
         return batch | {"layout": Layout(not has_own_rows, texts)}
 
 
+def encoder_flops(config: NetworkConfig, shape: Shape) -> float:
+    """Estimate a step's cost. Attention counts double, for its softmax and its small matmuls."""
+    if not isinstance(config, TransformerConfig):
+        return shape.rows * training_flops(config, shape.length, with_logits=0)
+    per_token = 4 * config.width + 2 * config.feed_forward_width + 4 * shape.length
+    return 6.0 * config.layers * config.width * per_token * shape.rows * shape.length
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingData:
+    """A run's data in tokens, with the task and the base model as that data has settled them."""
+
+    task: Any
+    spec: ModelSpec
+    max_length: int
+    train: Rows
+    held_out: Any  # what `Task.evaluate` takes, or None
+    metric_names: Sequence[str]  # starting with the usual one
+    work: Work
+    fingerprints: Mapping[str, str | None]  # of data.train and data.eval, and perhaps model.name
+    details: Mapping[str, Any]  # for the saved model's nlm.json
+    notes: Sequence[str]  # which describe the data
+    warnings: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)  # automatic ones that it has settled
+    without_folds: Sequence[Items] = ()  # what each run of a cross-validation trains on
+    rereads_weights: bool = False  # of the base model after training, for folds or a baseline
+    step_flops: Callable[[NetworkConfig, Shape], float] = encoder_flops
+
+    def order(self, config: RunConfig) -> Order:
+        """Return the order in which a run takes the examples, with the unseen ones first."""
+        sizes, history = self.train.sizes, self.spec.history
+        examples = [self.fingerprints["data.train"], self.max_length, config.data.held_out_share]
+        unseen = np.arange(len(sizes))
+        for number, run in enumerate(history):
+            if run.get("examples") == examples:
+                earlier = UnseenFirst(sizes, unseen, TrainConfig(**run["order"]), number)
+                unseen = earlier.unseen_after(run["steps"])
+        return UnseenFirst(sizes, unseen, config.train, len(history))
+
+
 def packed_batches(
-    rows: Rows,
-    order: Order,
-    without_folds: Sequence[Items],
-    config: RunConfig,
-    mesh: AnyMesh,
-    step_flops: Callable[[Shape], float],
-    work: Work,
-    longest_row: int | None = None,
+    data: TrainingData, config: RunConfig, network: NetworkConfig, mesh: AnyMesh
 ) -> PackedBatches:
     """Plan the folds' batches together with the run's, so that they share its compiled step."""
-    train, sizes = config.train, rows.sizes
+    train, sizes, order = config.train, data.train.sizes, data.order(config)
     assert train.steps and train.accumulate
+    # A user's module has no known cost, and may count positions along a row.
+    longest_row = data.max_length if config.code.tokenizer else None
+
+    def flops(shape: Shape) -> float:
+        return shape.rows * shape.length if longest_row else data.step_flops(network, shape)
+
     runs = [FoldRun(np.arange(len(sizes)), order, train.steps)]
-    for items in without_folds:  # Each has as many epochs as the whole run.
+    for items in data.without_folds:  # Each has as many epochs as the whole run.
         steps = math.ceil(train.steps * len(items) / len(sizes))
         runs.append(FoldRun(items, order_for(sizes[items], train), steps))
     chain = ChainedOrder(runs)
@@ -113,28 +152,15 @@ def packed_batches(
         sampled, steps = order, OPEN_ENDED_STEPS
     multiple = row_devices(mesh) * train.accumulate
     compilation = COMPILATION_FLOPS if platform(mesh) == "cpu" else ON_AN_ACCELERATOR
-    plan = BatchPlan(sizes, chain, steps, multiple, step_flops, compilation, sampled, longest_row)
+    plan = BatchPlan(sizes, chain, steps, multiple, flops, compilation, sampled, longest_row)
     if train.round_shapes:
         plan.use_one_round_shape()
 
     def fill(placement: Placement, length: int, step: int) -> Batch:
-        return rows.fill(placement, length)
+        return data.train.fill(placement, length)
 
     has_layout = str(train.attention_kernel).startswith("cudnn")
-    return PackedBatches(plan, runs, fill, work, has_layout, mesh)
-
-
-def cells(shape: Shape) -> float:
-    """Count the places for tokens in a batch, padding included."""
-    return shape.rows * shape.length
-
-
-def encoder_flops(config: NetworkConfig, shape: Shape) -> float:
-    """Estimate a step's cost. Attention counts double, for its softmax and its small matmuls."""
-    if not isinstance(config, TransformerConfig):
-        return shape.rows * training_flops(config, shape.length, with_logits=0)
-    per_token = 4 * config.width + 2 * config.feed_forward_width + 4 * shape.length
-    return 6.0 * config.layers * config.width * per_token * shape.rows * shape.length
+    return PackedBatches(plan, runs, fill, data.work, has_layout, mesh)
 
 
 def history_of(spec: ModelSpec, task: str) -> list[dict[str, Any]]:
@@ -158,18 +184,6 @@ def order_for(sizes: Lengths, train: TrainConfig) -> Order:
     if train.batch_tokens:
         return TokenOrder(sizes, train.batch_tokens, train.seed)
     return EvenOrder(sizes, train.batch_size or 0, train.seed)
-
-
-def training_order(
-    sizes: Lengths, train: TrainConfig, examples: list[Any], history: list[dict[str, Any]]
-) -> Order:
-    """Put unseen examples first. `examples` identifies them, as the history does."""
-    unseen = np.arange(len(sizes))
-    for number, run in enumerate(history):
-        if run.get("examples") == examples:
-            earlier = UnseenFirst(sizes, unseen, TrainConfig(**run["order"]), number)
-            unseen = earlier.unseen_after(run["steps"])
-    return UnseenFirst(sizes, unseen, train, len(history))
 
 
 def later_seed(seed: int, earlier_runs: int) -> int:

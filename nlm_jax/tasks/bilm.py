@@ -16,10 +16,10 @@ from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.models import next_token_loss
 from nlm_jax.runtime.sharding import AnyMesh
-from nlm_jax.tasks.corpora import Corpora, CorpusTask, MixedData, Mixture
+from nlm_jax.tasks.corpora import Corpora, CorpusTask, MixedData
 from nlm_jax.tasks.lm.windows import Windows, cut, window_data, window_defaults, window_results
 from nlm_jax.tasks.next_token import NEXT_TOKEN_SETTINGS, ready_to_train
-from nlm_jax.tasks.task import Defaults, EvalResults, LoadedModel, Metrics, announced
+from nlm_jax.tasks.task import Defaults, EvalResults, LoadedModel, announced
 from nlm_jax.training.interface import Batch
 
 
@@ -56,9 +56,6 @@ class BidirectionalLM(CorpusTask):
 
     def logit_share(self, config: TrainConfig) -> float:
         return 1.0
-
-    def evaluate(self, model: LoadedModel, rows: Mixture) -> Metrics:
-        return rows.scores(lambda source: source.metrics(model))
 
     def results(self, model: LoadedModel, data: MixedData, examples: int) -> EvalResults:
         return window_results(model, data, examples)

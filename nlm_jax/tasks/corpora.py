@@ -10,7 +10,7 @@ import numpy as np
 
 from nlm_jax.config.run import DataConfig, RunConfig, Source
 from nlm_jax.config.stored import ResumeState
-from nlm_jax.data.batching.order import MixedOrder, Shares
+from nlm_jax.data.batching.order import MixedOrder, Order, Shares
 from nlm_jax.data.formats.locations import only
 from nlm_jax.data.layouts.corpus import Corpus, read_corpus
 from nlm_jax.data.reading import Columns
@@ -18,8 +18,8 @@ from nlm_jax.errors import NlmError, listing
 from nlm_jax.evaluation.metrics import perplexity
 from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.base_model import base_model
-from nlm_jax.tasks.batches import later_seed
-from nlm_jax.tasks.task import EvalResults, Metrics, Summary, Task, TrainingData, announced
+from nlm_jax.tasks.batches import TrainingData, later_seed
+from nlm_jax.tasks.task import EvalResults, LoadedModel, Metrics, Summary, Task, announced
 from nlm_jax.tokenizers.tokenizer import Framing
 
 SHOWN_OF_A_DOCUMENT = 200  # characters
@@ -158,6 +158,9 @@ class Mixture:
         each = {f"loss/{self._held_out_names[at]}": found[at]["loss"] for at in found}
         return means | {"perplexity": perplexity(means["loss"])} | each
 
+    def metrics(self, model: LoadedModel) -> Metrics:
+        return self.scores(lambda source: source.metrics(model))
+
     def drawn(self, config: RunConfig, examples: int) -> Metrics:
         """Count the tokens that each source has given, and the epochs that they amount to."""
         if not self.is_mixed:
@@ -181,6 +184,9 @@ class Mixture:
 @dataclass(frozen=True, kw_only=True)
 class MixedData(TrainingData):
     mixture: Mixture
+
+    def order(self, config: RunConfig) -> Order:
+        return self.mixture.order(config) if self.mixture.is_mixed else super().order(config)
 
 
 def _fingerprint(corpora: list[Any]) -> str:

@@ -40,6 +40,7 @@ from nlm_jax.models import pool
 from nlm_jax.models.cost import training_flops
 from nlm_jax.parameters import AuxiliaryLoss
 from nlm_jax.tasks.base_model import base_model
+from nlm_jax.tasks.batches import TrainingData
 from nlm_jax.tasks.task import (
     COMMON_SETTINGS,
     NOTHING_HELD_OUT,
@@ -50,7 +51,6 @@ from nlm_jax.tasks.task import (
     Prediction,
     Summary,
     Task,
-    TrainingData,
     announced,
     fine_tuning_rate,
 )

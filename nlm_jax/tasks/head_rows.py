@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from nlm_jax.data.batching.packing import EMPTY, Placement, fill
+from nlm_jax.data.batching.packing import EMPTY, Placement, counting, fill
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.data.layouts.inputs import Texts
 from nlm_jax.evaluation.linear import LinearProblem
@@ -152,8 +152,7 @@ def picked(values: Sequence[Any], indices: Indices) -> list[Any]:
 
 def parts_of(counts: Int[np.ndarray, " wholes"], wholes: Indices) -> Indices:
     """Return the indices of the parts of some wholes, where each whole has so many in a row."""
-    firsts, some = (counts.cumsum() - counts)[wholes], counts[wholes]
-    return np.arange(some.sum()) + np.repeat(firsts - (some.cumsum() - some), some)
+    return (counts.cumsum() - counts)[wholes].repeat(counts[wholes]) + counting(counts[wholes])
 
 
 def encoded_subset(encoded: Encoded, items: Indices) -> Encoded:

@@ -84,13 +84,11 @@ class WritingTask(Task):
     def predict(self, model: LoadedModel, examples: Sequence[Texts]) -> list[Prediction]:
         refuse_pairs(model.spec, examples)
         texts = [text for (text,) in examples]
-        return self.generator(model).predict(self._prompts(model, texts), model.config.decode)
-
-    def prompt(self, model: LoadedModel, text: str) -> Tokens:
-        return self._prompts(model, [text])[0]
+        return self.generator(model).predict(self.prompts(model, texts), model.config.decode)
 
     def stream(self, model: LoadedModel, text: str) -> Iterator[str]:
-        yield from self.generator(model).stream(self.prompt(model, text), model.config.decode)
+        (prompt,) = self.prompts(model, [text])
+        yield from self.generator(model).stream(prompt, model.config.decode)
 
     def score(
         self, model: LoadedModel, pairs: Sequence[tuple[Any, str]]
@@ -113,7 +111,7 @@ class WritingTask(Task):
             if alignment := prediction.get("alignment"):
                 yield _strongest_links(**alignment)
 
-    def _prompts(self, model: LoadedModel, texts: Sequence[str]) -> list[Tokens]:
+    def prompts(self, model: LoadedModel, texts: Sequence[str]) -> list[Tokens]:
         """Tokenise these texts, but refuse any that are empty or too long."""
         spec, _, _, config = model
         prompts = [self.prompt_tokens(model, text) for text in texts]

@@ -1,12 +1,9 @@
 """The one interface through which the rest of the library knows a task."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol
 
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -17,23 +14,13 @@ from nlm_jax.config.architecture import Family, NetworkConfig
 from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.run import DataConfig, RunConfig, Source, TrainConfig
 from nlm_jax.config.stored import ResumeState
-from nlm_jax.data.batching.order import Order
-from nlm_jax.data.batching.packing import Shape
 from nlm_jax.data.layouts.inputs import InputLayout, Texts
 from nlm_jax.data.reading import Columns, Reading
 from nlm_jax.errors import NlmError, excerpts
 from nlm_jax.hub import ModelSpec
 from nlm_jax.runtime.sharding import AnyMesh
-from nlm_jax.tasks.batches import (
-    Items,
-    PackedBatches,
-    Rows,
-    cells,
-    encoder_flops,
-    packed_batches,
-    training_order,
-)
-from nlm_jax.training.interface import Batch, Batches, Work
+from nlm_jax.tasks.batches import TrainingData, packed_batches
+from nlm_jax.training.interface import Batch, Batches
 
 Prediction = dict[str, Any]
 Metrics = dict[str, float]
@@ -89,47 +76,6 @@ class Summary(NamedTuple):
     characters: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingData:
-    """A run's data in tokens, with the task and the base model as that data has settled them."""
-
-    task: "Task"
-    spec: ModelSpec
-    max_length: int
-    train: Rows
-    held_out: Any  # what `Task.evaluate` takes, or None
-    metric_names: Sequence[str]  # starting with the usual one
-    work: Work
-    fingerprints: Mapping[str, str | None]  # of data.train and data.eval, and perhaps model.name
-    details: Mapping[str, Any]  # for the saved model's nlm.json
-    notes: Sequence[str]  # which describe the data
-    warnings: Sequence[str] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)  # automatic ones that it has settled
-    without_folds: Sequence[Items] = ()  # what each run of a cross-validation trains on
-    rereads_weights: bool = False  # of the base model after training, for folds or a baseline
-    mixed_order: Callable[[RunConfig], Order] | None = None  # of several sources
-    step_flops: Callable[[NetworkConfig, Shape], float] = encoder_flops
-
-    def order(self, config: RunConfig) -> Order:
-        """Return the order in which a run with this batch size and seed takes the examples."""
-        if self.mixed_order:
-            return self.mixed_order(config)
-        examples = [self.fingerprints["data.train"], self.max_length, config.data.held_out_share]
-        return training_order(self.train.sizes, config.train, examples, self.spec.history)
-
-    def packed(self, config: RunConfig, network: NetworkConfig, mesh: AnyMesh) -> PackedBatches:
-        """Pack the training examples into batches of a few shapes."""
-        flops: Callable[[Shape], float] = partial(self.step_flops, network)
-        longest_row = None
-        if config.code.tokenizer:  # A user's module is to read them.
-            flops = cells  # Its cost is not known.
-            longest_row = self.max_length  # It may count positions along a row.
-        order = self.order(config)
-        return packed_batches(
-            self.train, order, self.without_folds, config, mesh, flops, self.work, longest_row
-        )
-
-
 class Task(Protocol):
     """How a task reads, trains, predicts and prints. An instance holds what its data has taught it.
 
@@ -178,7 +124,7 @@ class Task(Protocol):
         self, data: Any, config: RunConfig, network: NetworkConfig, mesh: AnyMesh
     ) -> Batches:
         """Plan the batches of a resolved config."""
-        return data.packed(config, network, mesh)
+        return packed_batches(data, config, network, mesh)
 
     def loss(
         self, module: Any, batch: Batch, key: PRNGKeyArray | None
@@ -191,6 +137,7 @@ class Task(Protocol):
 
     def evaluate(self, model: LoadedModel, rows: Any) -> Metrics:
         """Score a model on encoded rows, such as the held-out ones."""
+        return rows.metrics(model)
 
     @property
     def lower_is_better(self) -> tuple[str, ...]:
@@ -270,22 +217,6 @@ class PlainTask(Protocol):
 
     def results(self, model: LoadedModel, data: Any, examples: int) -> EvalResults:
         """Score the saved model, which was trained on so many examples, beside a baseline."""
-
-
-@runtime_checkable
-class Writer(Protocol):
-    """The further methods of a task that writes text."""
-
-    def prompt(self, model: LoadedModel, text: str) -> list[int]:
-        """Return the checked tokens of a prompt or a source."""
-
-    def stream(self, model: LoadedModel, text: str) -> Iterator[str]:
-        """Yield the new text piece by piece."""
-
-    def score(
-        self, model: LoadedModel, pairs: Sequence[tuple[Any, str]]
-    ) -> Float[np.ndarray, " pairs"]:
-        """Return the log-probability of each continuation after its prompt."""
 
 
 def announced(reading: Reading) -> Any:

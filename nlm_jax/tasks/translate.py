@@ -29,6 +29,7 @@ from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.models.cost import training_flops
 from nlm_jax.tasks import next_token
 from nlm_jax.tasks.base_model import base_model
+from nlm_jax.tasks.batches import TrainingData
 from nlm_jax.tasks.task import (
     NOTHING_HELD_OUT,
     Defaults,
@@ -36,7 +37,6 @@ from nlm_jax.tasks.task import (
     LoadedModel,
     Metrics,
     Summary,
-    TrainingData,
     announced,
 )
 from nlm_jax.tokenizers.scripts import IDEOGRAPHS, OTHER_UNSPACED

@@ -98,11 +98,6 @@ def as_before(
     return apply(config, {key: before[key] for key in kept})
 
 
-def is_extension(config: RunConfig, asked: RunConfig, stored: dict[str, Any]) -> bool:
-    is_stated = bool(asked.train.steps or asked.train.epochs)
-    return is_stated and config.train.steps > stored["train"]["steps"]
-
-
 def extended(config: RunConfig, stored: dict[str, Any], run: RunFolder) -> RunConfig:
     """Allow a longer run, if its steps so far had the learning rates that they would now have."""
     earlier, steps = _stored_schedule(stored), run.checkpoint_steps()
@@ -186,7 +181,8 @@ def check_resume(
 ) -> RunConfig:
     """Return the config with which a stored run goes on. `changes` describe its changed inputs."""
     config = as_before(config, asked, stored, ignored)
-    extends = not parent and is_extension(config, asked, stored)
+    is_stated = asked.train.steps or asked.train.epochs
+    extends = not parent and is_stated and config.train.steps > stored["train"]["steps"]
     free = IN_A_BRANCH if parent else LENGTH if extends else set()
     changes = [*changes, *changed_settings(config, flatten(stored), {*ignored, *free})]
     listed = "".join(f"\n  {change}" for change in changes)

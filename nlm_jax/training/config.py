@@ -18,14 +18,13 @@ from nlm_jax.training.interface import Optimizer
 COOL_DOWN = 0.2  # the share of the steps over which warmup-stable-decay usually falls
 OF_TRAIN = """
     seed accumulate eval_every log_every checkpoint_every keep_every branch profile keep_best
-    patience deterministic precision attention_kernel rematerialize lora_rank lora_alpha
-    lora_targets
+    patience deterministic precision lora_rank lora_alpha lora_targets
 """
+OF_LAYERS = "train.attention_kernel train.rematerialize model.dropout model.attention_dropout"
 FIT_SETTINGS = (
     *(key for key in KEYS if key.startswith(("mesh.", "optim."))),
     *(f"train.{name}" for name in OF_TRAIN.split()),
-    "model.dropout",
-    "model.attention_dropout",
+    *OF_LAYERS.split(),
 )
 
 

@@ -20,7 +20,7 @@ from nlm_jax.parameters import ModuleType
 from nlm_jax.runtime import hardware, hosts
 from nlm_jax.runtime.sharding import make_mesh
 from nlm_jax.training.checkpoints import Checkpoints
-from nlm_jax.training.config import FIT_SETTINGS, TrainerConfig, usual_log_interval
+from nlm_jax.training.config import FIT_SETTINGS, OF_LAYERS, TrainerConfig, usual_log_interval
 from nlm_jax.training.feed import Feed
 from nlm_jax.training.interface import Batch, Evaluate, Loss, Optimizer, SparseLoss, Tracker
 from nlm_jax.training.optimizers import check_optimizer, usual_settings
@@ -166,13 +166,8 @@ def _begin(run: Run, config: RunConfig, parts: Partition) -> tuple[RunConfig, Pa
 
 def _for_the_layers(module: nnx.Module, config: RunConfig) -> dict[str, Any]:
     """Return the fields that give the library's layers the run's precision, dropout and kernel."""
-    train, model = config.train, config.model
-    of_layers = {
-        "train.attention_kernel": train.attention_kernel,
-        "train.rematerialize": train.rematerialize,
-        "model.dropout": model.dropout,
-        "model.attention_dropout": model.attention_dropout,
-    }
+    train, settings = config.train, as_settings(config)
+    of_layers = {key: settings[key] for key in OF_LAYERS.split()}
     changes = {key.partition(".")[2]: value for key, value in of_layers.items()}
     changes = given(changes | {"precision": train.precision})
     # The rows are not known yet, so the kernel's first trial is with the simplest.

@@ -24,7 +24,7 @@ from nlm_jax.parameters import (
     buffer_names,
     checksum,
     dotted,
-    is_matrix,
+    in_float32,
     join_parameters,
     split_parameters,
 )
@@ -90,8 +90,7 @@ class Partition:
         """Widen the trained matrices that `load` held in bfloat16, which would round steps away."""
         if not any(stack.matrix_dtype == "bfloat16" for stack in stacks_of_any(self.module())):
             return self
-        matrices = {n: a.astype(jnp.float32) for n, a in self.trained.items() if is_matrix(n)}
-        return replace(self, trained=self.trained | matrices)
+        return replace(self, trained=in_float32(self.trained))
 
     @property
     def vocabulary(self) -> int | None:

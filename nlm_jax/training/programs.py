@@ -47,7 +47,3 @@ def _as_list(constant: Any) -> Any:
 @lru_cache(maxsize=MOST)
 def _compiled(program: _Program) -> jax.stages.Compiled:
     return program.lowered.pop().compile()
-
-
-def run_once(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    return lowered(jax.jit(function, **options).trace(*arguments))()(*arguments)

@@ -20,7 +20,6 @@ from nlm_jax.parameters import AuxiliaryLoss, Parameters, split_parameters
 from nlm_jax.runtime.hardware import Devices, compiler_options, present_devices
 from nlm_jax.runtime.sharding import (
     AnyMesh,
-    Shardings,
     batch_shardings,
     on_each_share,
     platform,
@@ -32,7 +31,7 @@ from nlm_jax.runtime.sharding import (
 from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.interface import Batch, Loss
 from nlm_jax.training.partition import Partition
-from nlm_jax.training.programs import lowered, run_once
+from nlm_jax.training.programs import lowered
 
 LOGGED_ALREADY = {"step", "loss", "gradient_norm"}
 Scalar = Float[Array, ""]
@@ -128,8 +127,8 @@ class TrainStep:
             )
 
         parameters = jax.device_put(parameters, self._shardings.parameters)
-        rest = run_once(start, parameters, self._buffers, out_shardings=self._shardings[1:])
-        return State(parameters, *rest)
+        traced = jax.jit(start, out_shardings=self._shardings[1:]).trace(parameters, self._buffers)
+        return State(parameters, *lowered(traced)()(parameters, self._buffers))
 
     def _first_average(self, parameters: Parameters) -> Parameters:
         """Start the moving average in float32, since 16 bits would round its steps away."""
@@ -142,7 +141,7 @@ class TrainStep:
         """Trace the program of the gradients. This needs no devices."""
         mesh, like = self._mesh, self._like
         sharded, whole = self._shardings.parameters, replicated(mesh)
-        frozen = _shardings(_abstract(self._frozen, mesh))
+        frozen = {name: array.sharding for name, array in self.abstract_frozen.items()}
         backward = jax.jit(
             self._summed_gradients,
             in_shardings=(sharded, sharded, frozen, batch_shardings(batch, mesh), whole, whole),
@@ -348,10 +347,6 @@ def _abstract(parameters: Parameters, mesh: AnyMesh) -> Parameters:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
     return jax.tree.map(abstract, parameters)
-
-
-def _shardings(arrays: Parameters) -> Shardings:
-    return {name: array.sharding for name, array in arrays.items()}
 
 
 def _zeros(parameters: Parameters) -> Parameters:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jax
 from jax.sharding import Mesh
@@ -34,13 +34,6 @@ from nlm_jax.training.step import Outcome, TrainStep
 PROFILED = range(5, 10)  # steps after the start, once it has settled
 
 
-class _Running(NamedTuple):
-    """A step that the devices have been given."""
-
-    outcome: Outcome
-    examples: int
-
-
 class Trainer:
     def __init__(
         self,
@@ -55,7 +48,7 @@ class Trainer:
     ) -> None:
         self.parts, self.train_step, self.feed, self.config = parts, train_step, feed, config
         self.mesh, self.run, self.evaluate, self.best_by = mesh, run, evaluate, best_by
-        self.running: _Running | None = None
+        self.running: tuple[Outcome, int] | None = None  # on the devices, with its examples
         self._exits = ExitStack()
 
     @property
@@ -200,23 +193,23 @@ class Trainer:
         self.state, outcome = self.train_step(self.state, batch, step)
         # Each loss is read one step late, so the devices never wait for the host.
         self._finish_step()
-        self.running = _Running(outcome, examples)
+        self.running = outcome, examples
 
     def _finish_step(self) -> None:
         if self.running is None:
             return
-        running, self.running = self.running, None
-        loss_sum, weight, gradient_norm = map(float, running.outcome[:3])
+        (outcome, examples), self.running = self.running, None
+        loss_sum, weight, gradient_norm = map(float, outcome[:3])
         progress, now = self.progress, time.perf_counter()
         progress.step += 1
         if not math.isfinite(loss_sum + gradient_norm):
             self._diverged()
         progress.seconds += now - self.clock
         self.clock = now
-        progress.examples += running.examples
+        progress.examples += examples
         progress.unlogged_loss += loss_sum
         progress.unlogged_weight += weight
-        for name, value in running.outcome.metrics.items():
+        for name, value in outcome.metrics.items():
             progress.unlogged_metrics.setdefault(name, []).append(float(value))
         if self._due(progress.step, self.config.log_every):
             self._log_training(gradient_norm)

@@ -64,16 +64,27 @@ def lay_out(
     length: int,
 ) -> tuple[Int[np.ndarray, "rows length"], Int[np.ndarray, "rows length"]]:
     """Return each example's span of `values` in its row, and the segments. Padding is 0."""
-    rows, segments = np.zeros((2, len(placement), length), np.int32)
-    for row, examples in enumerate(placement.tolist()):
-        used = 0
-        for slot, example in enumerate(examples):
-            if example != EMPTY:
-                start, size = int(starts[example]), int(lengths[example])
-                rows[row, used : used + size] = values[start : start + size]
-                segments[row, used : used + size] = slot + 1
-                used += size
+    places, segments = _places(starts, lengths, placement, length)
+    rows = np.zeros_like(segments)
+    rows[segments > 0] = values[places[segments > 0]]
     return rows, segments
+
+
+def _places(
+    starts: Lengths, lengths: Lengths, placement: Placement, length: int
+) -> tuple[Int[np.ndarray, "rows length"], Int[np.ndarray, "rows length"]]:
+    rows, slots = np.nonzero(placement != EMPTY)
+    firsts, sizes = starts[placement[rows, slots]], lengths[placement[rows, slots]]
+    is_token = np.arange(length) < np.bincount(rows, sizes, len(placement))[:, None]
+    places, segments = np.full(is_token.shape, EMPTY), np.zeros(is_token.shape, np.int32)
+    places[is_token] = firsts.repeat(sizes) + counting(sizes)
+    segments[is_token] = slots.repeat(sizes) + 1
+    return places, segments
+
+
+def counting(counts: Int[np.ndarray, " groups"]) -> Int[np.ndarray, " total"]:
+    """Count up within each group, so that [2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
 
 
 def fill(encoded: Encoded, placement: Placement, length: int) -> dict[str, np.ndarray]:
@@ -95,13 +106,7 @@ def token_places(
     encoded: Encoded, placement: Placement, length: int
 ) -> Int[np.ndarray, "rows length"]:
     """Return each token's index in `encoded.ids`, or EMPTY in the padding."""
-    places = np.full((len(placement), length), EMPTY)
-    for row, examples in enumerate(placement):
-        used = examples[examples != EMPTY]
-        sizes = encoded.lengths[used]
-        shifts = encoded.offsets[used] - (sizes.cumsum() - sizes)
-        places[row, : sizes.sum()] = np.arange(sizes.sum()) + shifts.repeat(sizes)
-    return places
+    return _places(encoded.offsets, encoded.lengths, placement, length)[0]
 
 
 def power_of_two(at_least: float) -> int:

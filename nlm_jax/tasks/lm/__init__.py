@@ -18,12 +18,12 @@ from nlm_jax.errors import BadText, NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.scoring import Scored
 from nlm_jax.inference.text_generator import TextGenerator
-from nlm_jax.tasks.corpora import Corpora, MixedData, Mixture, corpus_summary
+from nlm_jax.tasks.corpora import Corpora, MixedData, corpus_summary
 from nlm_jax.tasks.lm import windows
 from nlm_jax.tasks.lm.tokenising import tokenised
 from nlm_jax.tasks.lm.windows import joined, length_for, nothing_in, windows_of
 from nlm_jax.tasks.next_token import NEXT_TOKEN_SETTINGS, PromptRows, WritingTask, ready_to_train
-from nlm_jax.tasks.task import Defaults, EvalResults, LoadedModel, Metrics, Summary, announced
+from nlm_jax.tasks.task import Defaults, EvalResults, LoadedModel, Summary, announced
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.tokenizer import Framing
 from nlm_jax.tokenizers.training import numerals
@@ -88,9 +88,6 @@ class LanguageModelling(WritingTask):
     def defaults(self, data: MixedData, config: RunConfig) -> Defaults:
         scale = 0.05 if data.spec.is_trained else 0.4
         return windows.window_defaults(data, lr=scale / max(data.spec.network.width, 128))
-
-    def evaluate(self, model: LoadedModel, rows: Mixture) -> Metrics:
-        return rows.scores(lambda source: source.metrics(model))
 
     def results(self, model: LoadedModel, data: MixedData, examples: int) -> EvalResults:
         found = windows.window_results(model, data, examples)

@@ -185,7 +185,6 @@ def window_data(
         fingerprints=corpora.fingerprints,
         details=corpora.details | {"max_length": length},
         notes=[about("Training", train.sizes), *mixture.describe(), evaluation],
-        mixed_order=mixture.order if mixture.is_mixed else None,
         step_flops=lambda network, shape: shape.rows * training_flops(network, shape.length),
         mixture=mixture,
     )
@@ -211,4 +210,4 @@ def window_results(model: LoadedModel, data: MixedData, examples: int) -> EvalRe
     """Score the saved model on the held-out windows, beside a unigram model."""
     spent = cost(model.module, data.work, examples) | data.mixture.drawn(model.config, examples)
     size = max(data.spec.tokenizer.vocab_size, data.spec.network.vocab_size)
-    return data.mixture.results(data.task.evaluate(model, data.mixture), size, spent)
+    return data.mixture.results(data.mixture.metrics(model), size, spent)

@@ -21,6 +21,7 @@ from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import batches, results, warm_up
 from nlm_jax.models.cost import training_flops
 from nlm_jax.runtime.sharding import AnyMesh
+from nlm_jax.tasks.batches import packed_batches
 from nlm_jax.tasks.corpora import Corpora, CorpusTask, MixedData, Mixture
 from nlm_jax.tasks.mlm.masked_text import NEXT_SENTENCE, MaskedText, indices_of, pre_training_loss
 from nlm_jax.tasks.mlm.spans import Spans, Text, tokenised
@@ -30,7 +31,6 @@ from nlm_jax.tasks.task import (
     Defaults,
     EvalResults,
     LoadedModel,
-    Metrics,
     Prediction,
     announced,
     describe_new,
@@ -123,7 +123,6 @@ class MaskedLanguageModelling(CorpusTask):
                 *mixture.describe(),
                 about("Evaluation", unseen) if is_scored else NOTHING_HELD_OUT,
             ],
-            mixed_order=mixture.order if mixture.is_mixed else None,
             mixture=mixture,
         )
 
@@ -162,15 +161,12 @@ class MaskedLanguageModelling(CorpusTask):
         def fill(placement: Placement, length: int, step: int) -> Batch:
             return data.train.fill(placement, length, [config.train.seed, step, 1])
 
-        return replace(data.packed(config, network, mesh), fill=fill, host_mesh=None)
+        return replace(packed_batches(data, config, network, mesh), fill=fill, host_mesh=None)
 
     loss = staticmethod(pre_training_loss)
 
     def logit_share(self, config: TrainConfig) -> float:
         return config.mask_share
-
-    def evaluate(self, model: LoadedModel, rows: Mixture) -> Metrics:
-        return rows.scores(lambda text: text.metrics(model.module, model.mesh))
 
     def results(self, model: LoadedModel, data: MixedData, examples: int) -> EvalResults:
         scores = self.evaluate(model, data.mixture)
@@ -227,7 +223,7 @@ class MaskedLanguageModelling(CorpusTask):
             raise NlmError(
                 f"{corpus.source} is too short for a token to be masked.\nGive more text."
             )
-        return masked.metrics(model.module, model.mesh) | {"tokens": spans.tokens}
+        return masked.metrics(model) | {"tokens": spans.tokens}
 
     def warm_up(self, model: LoadedModel) -> None:
         """Compile the filling of rows of each shape that have one mask."""

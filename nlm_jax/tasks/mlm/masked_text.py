@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import ops
@@ -20,6 +19,7 @@ from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.forward import summed
 from nlm_jax.runtime.sharding import row_devices
 from nlm_jax.tasks.mlm.spans import ALONE, Drawn, Spans
+from nlm_jax.tasks.task import LoadedModel
 from nlm_jax.tokenizers.encoded import Encoded
 from nlm_jax.training.interface import Batch
 
@@ -139,13 +139,13 @@ class MaskedText:
     def counts(self, vocab_size: int) -> Int[np.ndarray, " vocabulary"]:
         return np.sum([spans.text.tokens.counts(vocab_size) for spans in self.sources], axis=0)
 
-    def metrics(self, module: Any, mesh: Mesh) -> dict[str, float]:
+    def metrics(self, model: LoadedModel) -> dict[str, float]:
         # Empty rows are added after the draws, so that those are the same on any mesh.
         def padded(rows: np.ndarray) -> np.ndarray:
-            return np.pad(rows, ((0, -len(rows) % row_devices(mesh)), (0, 0)))
+            return np.pad(rows, ((0, -len(rows) % row_devices(model.mesh)), (0, 0)))
 
         work = (jax.tree.map(padded, batch) for batch in self._scored())
-        return _means(summed(module, mesh, _sums, work))
+        return _means(summed(model.module, model.mesh, _sums, work))
 
     def baseline(self, counts: Int[np.ndarray, " vocabulary"]) -> dict[str, float]:
         """Score the tokens' counts in training, with one added to each, and one fixed order."""

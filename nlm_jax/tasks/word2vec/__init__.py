@@ -19,6 +19,7 @@ from nlm_jax.errors import BadText, NlmError, excerpts
 from nlm_jax.hub import ModelSpec
 from nlm_jax.models.word_vectors import Word2Vec
 from nlm_jax.runtime.sharding import AnyMesh, row_devices
+from nlm_jax.tasks.batches import TrainingData
 from nlm_jax.tasks.corpora import Corpora, CorpusTask
 from nlm_jax.tasks.task import (
     NOTHING_HELD_OUT,
@@ -27,7 +28,6 @@ from nlm_jax.tasks.task import (
     LoadedModel,
     Metrics,
     Prediction,
-    TrainingData,
     announced,
     refuse_pairs,
 )

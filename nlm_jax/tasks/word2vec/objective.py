@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from nlm_jax import ops
 from nlm_jax.config.architecture import Word2VecConfig
 from nlm_jax.data.batching.order import Order
-from nlm_jax.data.batching.packing import EMPTY, Placement, round_up
+from nlm_jax.data.batching.packing import EMPTY, Placement, counting, round_up
 from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.inference.forward import summed
 from nlm_jax.ops.linear import matmul
@@ -24,11 +24,6 @@ ROW = 32  # words, which share as many negative samples
 LONGEST_LINE = 256  # words; a longer one is several examples
 SCORED_AT_ONCE = 8192  # words
 WORDS, PREDICTED = "encoder.words", "predicted"
-
-
-def _counting(counts: Int[np.ndarray, " groups"]) -> Int[np.ndarray, " total"]:
-    """Count up within each group, so that [2, 3] gives [0, 1, 0, 1, 2]."""
-    return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
 
 
 class Sampling:
@@ -57,7 +52,7 @@ class Lines:
         self._ids = tokens.ids
         self.sampling = sampling
         counts = -(-tokens.lengths // LONGEST_LINE) * (tokens.lengths > 1)
-        within = LONGEST_LINE * _counting(counts)
+        within = LONGEST_LINE * counting(counts)
         self._starts = tokens.starts.repeat(counts) + within
         self.sizes = np.minimum(tokens.lengths.repeat(counts) - within, LONGEST_LINE)
 
@@ -74,7 +69,7 @@ class Lines:
         """
         sizes = self.sizes[chosen]
         window = self.sampling.window
-        ids = self._ids[self._starts[chosen].repeat(sizes) + _counting(sizes)]
+        ids = self._ids[self._starts[chosen].repeat(sizes) + counting(sizes)]
         kept = draws.random_sample(len(ids)) < self.sampling.kept[ids]
         ids, segments = ids[kept], np.arange(1, len(chosen) + 1).repeat(sizes)[kept]
         reach = draws.randint(1, window + 1, len(ids))  # Near words thus count for more.
