@@ -97,7 +97,8 @@ def test_a_users_attention_and_task_take_under_fifty_lines():
 
 def test_links_lead_to_files_and_headings():
     for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page(path)):
+        prose = re.sub(r"(?ms)^```.*?^```", "", page(path))
+        for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose):
             file = path.parent / (target or path.name)
             assert file.exists(), (path.name, target)
             if anchor:
