@@ -96,6 +96,7 @@ def load(
         raise NlmError("labels go with a head, and a task has its own.\nGive a head, or neither.")
     mesh = make_mesh(**vars(config.mesh))
     if module is not None:
+        _check_is_a_module(module)
         return Model(spec, hub.load_into(spec, module, mesh), mesh, config, precision)
     # A model that writes reads all its matrices for each token, so it holds them rounded.
     is_rounded = precision == "bfloat16" and spec.config.family != "encoder"
@@ -104,6 +105,11 @@ def load(
     network = spec.network_config(precision=precision, matrix_dtype=held)
     built = _task_of(spec, config).build(spec, network, mesh)
     return Model(spec, built, mesh, config, precision, is_narrowed)
+
+
+def _check_is_a_module(module: object) -> None:
+    if not isinstance(module, nnx.Module):
+        raise NlmError(f"The module is a {type(module).__name__}.\nGive an nnx.Module.")
 
 
 def _task_of(spec: ModelSpec, config: RunConfig) -> Task:
@@ -180,6 +186,7 @@ class Model:
         *,
         task: str,
         labels: Sequence[str] = (),
+        multi_label: bool = False,
         settings: Settings | None = None,
     ) -> "Model":
         """Return a `Model` that predicts, scores and saves with a module that you have trained.
@@ -188,15 +195,19 @@ class Model:
         - `tokenizer` is the one that its ids came from.
         - `task` is the name of its task. For an encoder with no head, that is "embed".
         - `labels` names the classes or tags, in the order of the logits.
+        - `multi_label` says that a text may have several classes, each with its own sigmoid.
         - `settings` are as in `load`. For your own class, `data.max_length` is the most tokens
           that it is to read at once. The default is the rows of its table of positions, or 256.
         """
         config = _applied(
             RunConfig(task="", code=checked(Overrides(tokenizer=tokenizer))), settings
         )
-        if not isinstance(module, nnx.Module):
-            raise NlmError(f"The module is a {type(module).__name__}.\nGive an nnx.Module.")
+        _check_is_a_module(module)
         spec = module_spec(module, tokenizer, task_named(task), config.data.max_length, labels)
+        stated = spec.config.with_head(task, spec.config.labels, multi_label)
+        spec = dataclasses.replace(spec, config=stated)
+        if isinstance(of_head := _task_of(spec, config), HeadTask):
+            of_head.check_module(module)
         is_stated = any(key.startswith("mesh.") for key in config.given)
         own = None if is_stated else mesh_of(split_parameters(module)[1])
         mesh = own or make_mesh(**vars(config.mesh))
@@ -468,9 +479,11 @@ class Model:
         vectors, _ = self._embed(checked_texts(text), config)
         if config.embed.pooling == "none":
             return vectors
+        if vectors:
+            return np.array(vectors, np.float32)
         own = sentence_settings(self._spec, config)
         width = own.dense[-1].kernel.shape[1] if own.dense else self._spec.config.network.width
-        return np.array(vectors, np.float32).reshape(-1, min(width, own.dimensions or width))
+        return np.empty((0, min(width, own.dimensions or width)), np.float32)
 
     def _embed(self, texts: Sequence[str], config: RunConfig) -> tuple[list[np.ndarray], Encoded]:
         body = self._body_of(self._for_inference(config).module)

@@ -1,7 +1,7 @@
 """The spec of a module that is already built, by which it can be saved."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -65,13 +65,15 @@ def spec_of(
         names = _checked_labels(task, labels, head.outputs if head else None)
         config = _config_for(module, tokenizer, family, task)
     else:
+        if task == "translate" and not isinstance(module, models.EncoderDecoder | models.Seq2Seq):
+            raise NlmError(f"{name} cannot decode a translation.\nSubclass EncoderDecoder.")
         names = _checked_labels(task, labels, None)
         network = NetworkConfig(
             vocab_size=tokenizer.vocab_size,
             layers=0,
             width=0,
             max_positions=max_positions,
-            start_id=(tokenizer.start_id or 0) if family == "encoder-decoder" else 0,
+            start_id=getattr(network_of(module), "start_id", 0),
         )
         config = FolderConfig.describing(network, family).with_values(**{MODULE_CLASS: name})
     config = config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=tokenizer.end_id)
@@ -110,8 +112,15 @@ def _is_as_its_config_says(module: Any) -> bool:
     return outline(module) == outline(rebuilt)
 
 
+def check_ordered(labels: object) -> None:
+    if isinstance(labels, Set | Mapping):
+        kind = type(labels).__name__
+        raise NlmError(f"The labels are a {kind}.\nList them in the logits' order.")
+
+
 def _checked_labels(task: str, labels: Sequence[str], outputs: int | None) -> tuple[str, ...]:
     """Name a head's outputs. `outputs` is their number, where the module shows it."""
+    check_ordered(labels)
     names = tuple(map(str, labels))
     if outputs is not None and outputs != OUTPUTS.get(task, max(outputs, 2)):
         wanted = OUTPUTS.get(task, "two or more")
@@ -125,6 +134,11 @@ def _checked_labels(task: str, labels: Sequence[str], outputs: int | None) -> tu
     count = outputs or OUTPUTS.get(task) or max(len(names), 2)
     if not names and (outputs or task in OUTPUTS):
         return tuple(f"LABEL_{index}" for index in range(count))
+    if outputs and len(names) != outputs and not isinstance(labels, str):
+        raise NlmError(
+            f"The head has {outputs} output(s), but there are {len(names)} labels: "
+            f"{listing(names)}.\nBuild it with {len(names)} output(s)."
+        )
     if isinstance(labels, str) or not len(names) == len({*names}) == count:
         wanted = outputs or OUTPUTS.get(task, "two or more")
         raise NlmError(

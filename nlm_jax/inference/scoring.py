@@ -100,7 +100,8 @@ def check_reads_no_future(module: nnx.Module, network: NetworkConfig) -> None:
     if np.abs(first - second).max() > TOLERANCE * first.std():
         raise NlmError(
             f"In {type(module).__name__}, a token's logits depend on the tokens after it, so the "
-            "model would read what it is to predict.\nMake it causal, as by masking its attention."
+            "model would read what it is to predict.\nMake it causal: mask its attention, and use "
+            "no batch norm."
         )
 
 

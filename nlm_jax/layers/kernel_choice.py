@@ -86,7 +86,9 @@ def stacks_of_any(module: nnx.Module, **changes: Any) -> list[TransformerConfig]
 
 
 def for_inference(model: ModuleType, most_texts: int | None) -> ModuleType:
-    """Return the model with a fused kernel if there is one, since inference has no dropout."""
+    """Return the model without dropout, and with a fused kernel if there is one."""
+    if not type(model).__module__.startswith("nlm_jax."):  # It may have Flax's own dropout.
+        (model := nnx.clone(model, variables=False)).eval()
     devices = present_devices()
     changes = {"attention_dropout": 0.0, "packed": True, "most_texts": most_texts}
     if devices.platform not in FUSED or not (stacks := stacks_of_any(model, **changes)):

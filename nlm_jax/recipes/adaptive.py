@@ -15,9 +15,7 @@ from itertools import compress
 from typing import Any, cast
 from zipfile import BadZipFile
 
-import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from nlm_jax import console
@@ -27,10 +25,11 @@ from nlm_jax.config.stored import ResumeState
 from nlm_jax.data.languages import foreign_language
 from nlm_jax.data.layouts.examples import Dataset, Example
 from nlm_jax.data.split import grouped, stratified_folds, stratified_split
-from nlm_jax.errors import Diverged, Interrupted, NlmError, listing
+from nlm_jax.errors import Diverged, Interrupted, NlmError
 from nlm_jax.evaluation.calibration import Calibration, cross_calibrated, rescaled
 from nlm_jax.files import atomically
 from nlm_jax.hub import ModelSpec
+from nlm_jax.models import SequenceClassifier
 from nlm_jax.models.cost import training_flops
 from nlm_jax.planning.resolved import ResolvedRun
 from nlm_jax.recipes import plain, reading_checks, verdict
@@ -94,6 +93,7 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
     # A trained head goes on if it is for the same task and the same labels.
     trained_for = spec.own_task or spec.config.task, spec.config.multi_label
     is_same = trained_for == (config.code.names()["task"] or task.name, dataset.multi_label)
+    is_same = is_same and config.code.module is None
     continued = task.continuing(spec.config.labels) if is_same else None
     task = continued or task
     if continued and options.windows is None and spec.details.get("windows"):
@@ -115,7 +115,7 @@ def prepare(task: Any, config: RunConfig, resume: ResumeState) -> AdaptiveData:
     if not is_plain:
         reading_checks.check_readable(spec, unknown)
     if config.code.module is not None:
-        _check_outputs(config.code.module, task, rows)
+        task.check_module(config.code.module)
 
     def kept_by_plain(share: float) -> list[Example]:
         return list(compress(dataset.examples, ~_plain_split(task, dataset, share, near=False)))
@@ -241,9 +241,16 @@ def _settled(
     known = list(compress(dataset.examples, ~is_held_out | dataset.multi_label))
     task = task.from_examples(dataset.source, known, config.train)
     task.check(other.examples if other else list(compress(dataset.examples, is_held_out)))
-    if config.code.module is not None:  # No scale can be folded into a layer that we do not know.
+    # A user's loss gets the labels as they are, and so does a module that may be used to that.
+    if config.code.loss or not (config.code.module is None or _has_a_new_head(config.code.module)):
         task = replace(task, units=Calibration())
     return task, config, settings, is_held_out
+
+
+def _has_a_new_head(module: Any) -> bool:
+    """Recognise the library's head by its output bias, which is zero until it is trained."""
+    bias = module.head.output.bias if isinstance(module, SequenceClassifier) else None
+    return bias is not None and not bias[...].any()
 
 
 def _usual_settings(task: HeadTask, config: RunConfig, rows: int, eval_rows: int) -> dict[str, Any]:
@@ -297,21 +304,6 @@ def _tokenised(
     if spec.is_trained and resume.adapts_tokenizer and not config.code.tokenizer:
         return *task.encode_adapting(examples, spec, max_length, config), max_length
     return task.encode(examples, spec, max_length, config), spec, max_length
-
-
-def _check_outputs(module: Any, task: HeadTask, rows: HeadRows) -> None:
-    """Refuse a user's module whose outputs do not fit the labels."""
-    inputs = rows.fill(np.zeros((1, 1), int), int(rows.sizes[0]))["inputs"]
-    outputs = jax.eval_shape(lambda: nnx.clone(module)(**inputs))
-    count, kind = task.output_count, type(module).__name__
-    if outputs.shape[-1] != count:
-        reason = f"the task needs {count}"
-        if task.has_classes:
-            reason = f"the data has {count} labels: {listing(task.labels)}"
-        raise NlmError(
-            f"{kind} has {outputs.shape[-1]} output(s), but {reason}.\n"
-            f"Build it with {count} output(s)."
-        )
 
 
 def _plain_split(task: HeadTask, dataset: Dataset, share: float, near: bool) -> Chosen:

@@ -104,8 +104,13 @@ def _about_rows(name: str, rows: HeadRows, data: AdaptiveData) -> list[str]:
 
 
 def warnings(data: AdaptiveData) -> list[str]:
-    """Warn where the model does not see much of the texts."""
+    """Warn where the model does not see much of the texts, or may have seen them before."""
     found = []
+    if not data.seen.is_complete and (data.held_out or data.folds):
+        found.append(
+            "The starting model has no record of the rows that it has learned. If those include "
+            "these, the score is too high. A run folder has that record."
+        )
     if data.unknown.share >= NOTABLE:
         remedy = f" {other_model(data.spec)}." if data.spec.is_trained else ""
         found.append(

@@ -32,7 +32,7 @@ class SeenExamples:
     ) -> None:
         """Read the record. `kept_by_plain` gives the rows that are left by holding out a share."""
         self._digests = digests([])
-        self.is_complete = True
+        self.is_complete = not (spec.is_trained and spec.path is None)  # A module has no record.
         if spec.path is None or spec.details.get("task") not in ENCODER_HEADS:
             return
         run, _ = RunFolder.around(spec.path) or (None, None)

@@ -84,6 +84,9 @@ def base_model(
     without = resume.unwritable_architectures
     if config.train.next_sentence:  # ModernBERT has no head for that.
         without = ("modernbert", "gemma3_text")
+    # With the user's tokenizer the config's start token stays, which a module built from it has.
+    if task.family == "encoder-decoder" and not config.code.tokenizer:
+        network = dataclasses.replace(network, start_id=tokenizer.start_id or 0)
     start = _preset(name, network, task.family, tokenizer, may_reorder, without)
     start = dataclasses.replace(start, config=start.config.with_classes(config.code.replacements))
     return _with_digest(start, tokenizer.behaviour()) if config.code.tokenizer else start
@@ -98,7 +101,8 @@ def _of_a_module(task: Task, config: RunConfig) -> ModelSpec:
     shape += [f"tokenizer.{key}" for key in given(vars(config.tokenizer))]
     if fixed := [*shape, *code.replacements]:
         raise NlmError(f"A module is trained as it is built.\nLeave out {listing(fixed)}.")
-    spec = module_spec(module, code.tokenizer, task, config.data.max_length)
+    labels = getattr(task, "labels", ())
+    spec = module_spec(module, code.tokenizer, task, config.data.max_length, labels)
     arrays = sorted(split_parameters(module)[1].items())
     parts = [(name, array.shape) for name, array in arrays], code.tokenizer.behaviour()
     # Training moves the scales of the norms, which start at 1.
@@ -280,7 +284,7 @@ def _preset(
     may_reorder: bool,
     without: Sequence[str],
 ) -> ModelSpec:
-    start_id = (tokenizer.start_id or 0) if family == "encoder-decoder" else 0
+    start_id = network.start_id if family == "encoder-decoder" else 0
     sized = dataclasses.replace(network, vocab_size=tokenizer.vocab_size, start_id=start_id)
     config = FolderConfig.describing(sized, family, may_reorder, without)
     config = config.with_values(bos_token_id=tokenizer.start_id, eos_token_id=tokenizer.end_id)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Int
 
 from nlm_jax.config.architecture import NetworkConfig, TransformerConfig
@@ -18,6 +19,8 @@ from nlm_jax.config.run import RunConfig, TrainConfig
 from nlm_jax.data.batching.batches import COMPILATION_FLOPS, ON_AN_ACCELERATOR, BatchPlan
 from nlm_jax.data.batching.order import ChainedOrder, EvenOrder, FoldRun, Order, TokenOrder
 from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement, Shape
+from nlm_jax.decoding.uncached import reads_source
+from nlm_jax.errors import NlmError
 from nlm_jax.files import read_json
 from nlm_jax.hub import ModelSpec
 from nlm_jax.models.cost import training_flops
@@ -57,6 +60,8 @@ class PackedBatches:
     work: Work
     has_layout: bool
     host_mesh: AnyMesh | None  # With it, each host lays out only the rows of its own devices.
+    labels: tuple[str, ...]  # the classes that the targets number
+    start_id: int | None  # with which each of a translator's targets begins
     run: int = 0  # whose batches these are
 
     def __call__(self, step: int) -> Batch:
@@ -74,6 +79,17 @@ class PackedBatches:
             self._with_layout(self.fill(np.full((s.rows, s.slots), EMPTY), s.length, 0), s, 0)
             for s in self.plan.shapes
         ]
+
+    def check(self, module: nnx.Module) -> None:
+        """Refuse a translator that would decode from another token than it is taught to."""
+        parts = (part for _, part in nnx.iter_modules(module))
+        own = next((part.config.start_id for part in parts if reads_source(part)), None)
+        if None not in (own, self.start_id) and own != self.start_id:
+            raise NlmError(
+                f"The module's targets start with the token {own}, but those of the batches start "
+                f"with {self.start_id}.\nFor a trained model, leave out the tokenizer in batches "
+                f"and set model.name. For a new one, give its config start_id={self.start_id}."
+            )
 
     def without_fold(self, number: int) -> tuple[Self, int]:
         """Return the batches of a cross-validation's run, and the number of its steps."""
@@ -160,7 +176,9 @@ def packed_batches(
         return data.train.fill(placement, length)
 
     has_layout = str(train.attention_kernel).startswith("cudnn")
-    return PackedBatches(plan, runs, fill, data.work, has_layout, mesh)
+    labels = data.task.labels if data.task.has_classes else ()
+    start_id = network.start_id if data.task.family == "encoder-decoder" else None
+    return PackedBatches(plan, runs, fill, data.work, has_layout, mesh, labels, start_id)
 
 
 def history_of(spec: ModelSpec, task: str) -> list[dict[str, Any]]:

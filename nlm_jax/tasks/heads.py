@@ -1,12 +1,13 @@
 """The base of the tasks that put a head on an encoder."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -26,6 +27,7 @@ from nlm_jax.evaluation.intervals import Scorer
 from nlm_jax.evaluation.linear import LinearProblem
 from nlm_jax.hub import ModelSpec
 from nlm_jax.hub.architectures.heads import ENCODER_HEADS
+from nlm_jax.hub.describing import check_ordered
 from nlm_jax.inference import explanation, forward
 from nlm_jax.models import TokenClassifier
 from nlm_jax.runtime.sharding import AnyMesh
@@ -218,6 +220,22 @@ class HeadTask(Task):
         head = spec.config.head(self.name, self.output_count or 2, **spec.head_options)
         return hub.build_classifier(spec, network, mesh, self.name, head, spec.new_layers, seed)
 
+    def check_module(self, module: Any) -> None:
+        """Refuse a user's module whose outputs do not fit the task and its labels."""
+        ids = np.ones((1, 4), np.int32)
+        inputs, shape = {"ids": ids, "segments": ids, "types": 0 * ids}, (1, 4, self.output_count)
+        axes = "rows, tokens, outputs"
+        if not ENCODER_HEADS[self.name].reads_tokens:
+            inputs["starts"], shape = np.zeros((1, 3), np.int32), (1, 3, self.output_count)
+            axes = "rows, starts, outputs"
+        found = jax.eval_shape(lambda given: nnx.clone(module)(**given, key=None), inputs).shape
+        if found != shape:
+            labels = f", for the labels {listing(self.labels)}" if self.has_classes else ""
+            raise NlmError(
+                f"{type(module).__name__} gives the shape {found} where {shape} is needed.\n"
+                f"Return ({axes}), with {self.output_count} output(s){labels}."
+            )
+
     def losses(self, outputs: Any, targets: Any) -> Float[Array, "*batch"]:
         return ops.cross_entropy(outputs, targets)
 
@@ -389,10 +407,7 @@ def put_head(spec: ModelSpec, task: str, labels: Iterable[object] | None) -> Mod
         raise NlmError(f"{task} is not a head. {suggestion(task, ENCODER_HEADS)}")
     if task not in spec.config.architecture.heads:
         raise NlmError(f"{spec.name} takes no head for {task}.\nChoose an encoder, such as BERT.")
-    if isinstance(labels, Set | Mapping):
-        raise NlmError(
-            f"The labels are a {type(labels).__name__}.\nList them in the logits' order."
-        )
+    check_ordered(labels)
     names = None if labels is None else tuple(map(str, labels))
     if spec.config.task == task and names in (None, spec.config.labels):
         return spec

@@ -78,9 +78,8 @@ class Feed:
 
     def blame(self, step: int) -> str | None:
         """Say what in the batch of one of the last two steps can have made the loss NaN."""
-        if self._planned:
-            return None
-        for path, array in jax.tree.leaves_with_path(self._latest.get(step)):
+        batch = None if self._planned else self._latest.get(step)
+        for path, array in jax.tree.leaves_with_path(batch):
             if isinstance(array, jax.Array) and not array.is_fully_addressable:
                 continue
             values, name = np.asarray(array), f"batch{jax.tree_util.keystr(path)}"

@@ -87,6 +87,8 @@ def fit(
         config = _resolved(asked, run, has_evaluate=evaluate is not None)
         mesh = make_mesh(**vars(config.mesh))
         parts = partitioned(module, mesh, trainable, unfrozen, config.train, donate)
+        if hasattr(batches, "check"):
+            batches.check(parts.module())
         if is_ours:
             config, parts = _begin(run, config, parts)
         if run.has_finished and run.weights.exists():

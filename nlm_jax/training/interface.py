@@ -25,7 +25,8 @@ class Batches(Protocol):
     """A function from the step to its batch, as `nlm_jax.batches` returns.
 
     A plain function does for `fit` too. With these further members, `fit` compiles before it
-    allocates the optimizer's state, and counts examples and tokens instead of rows.
+    allocates the optimizer's state, and counts examples and tokens instead of rows. If there is a
+    method `check(module)`, `fit` calls it first.
     """
 
     @property

@@ -28,7 +28,7 @@ from nlm_jax.parameters import (
     join_parameters,
     split_parameters,
 )
-from nlm_jax.runtime.sharding import shardings_of_any
+from nlm_jax.runtime.sharding import replicated, shardings_of_any
 from nlm_jax.training.interface import Optimizer
 
 MATRICES = {name: f"attention.{name}.kernel" for name in ("query", "key", "value", "output")}
@@ -131,6 +131,8 @@ def partitioned(
         if not (donate and is_placed):
             arrays[name] = jax.device_put(arrays[name], sharding)
     parts = Partition.of(join_parameters(graph, arrays), trainable, unfrozen, config)
+    factors = {name: array for name, array in parts.trained.items() if name not in arrays}
+    parts = replace(parts, trained=parts.trained | jax.device_put(factors, replicated(mesh)))
     # A step uses up the trained arrays, which may be the caller's or the same as frozen ones.
     return parts if donate else replace(parts, trained=jax.tree.map(jnp.copy, parts.trained))
 

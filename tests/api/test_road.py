@@ -235,6 +235,13 @@ def test_lora_adapts_only_the_trainable_part_and_saves_merged(tokenizer, batches
     assert model("the") == merged("the")
 
 
+def test_a_finished_run_with_lora_gives_its_module_again_on_a_mesh(tokenizer, batches, tmp_path):
+    options = {"steps": 2, "out": tmp_path, "settings": MESH | {"train.lora_rank": 2}}
+    first, again = (nlm_jax.fit(decoder(tokenizer), plain_loss, batches, **options) for _ in "12")
+    ids = np.arange(4)[None]
+    assert_array_equal(first(ids), again(ids))
+
+
 def test_calls_that_share_a_cache_trace_their_loss_once(tokenizer, batches):
     traced, cache, module = [], {}, Mixer(tokenizer.vocab_size)
 
