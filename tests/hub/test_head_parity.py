@@ -106,9 +106,9 @@ def test_a_packed_batch_has_the_loss_of_transformers_padded_one(case, tmp_path):
 
     task = task_named(name).for_model(hub.open_model(str(tmp_path)))
     examples = task_named(name).read(str(data), DataConfig(), None).examples
-    split = task.split(examples, hub.open_model(str(tmp_path)), 32, RunConfig(name))
-    batch = split.fill(np.array([[1, 0, EMPTY], [EMPTY] * 3]), 32)
-    total, weight = jax.jit(lambda: split.loss(ours.module, batch, None))()
+    rows = task.encode(examples, hub.open_model(str(tmp_path)), 32, RunConfig(name))
+    batch = rows.fill(np.array([[1, 0, EMPTY], [EMPTY] * 3]), 32)
+    total, weight = jax.jit(lambda: task.loss(ours.module, batch, None))()
     assert total / weight == pytest.approx(expected, abs=1e-5)
 
 
@@ -142,7 +142,7 @@ def test_the_pre_training_loss_is_transformers_sum_of_two_means(tmp_path):
     (tmp_path / "text.txt").write_text(helpers.story(30))
     corpus = read_corpus(str(tmp_path / "text.txt"), DataConfig())
     text = tokenised(corpus, range(corpus.characters), folder.tokenizer, False)
-    masked = MaskedText(Spans(text, folder.tokenizer, 32, True), folder, 0.15)
+    masked = MaskedText([Spans(text, folder.tokenizer, 32, True)], folder, 0.15)
 
     rows = masked.fill(np.arange(6)[:, None], 32, [0])
     inputs, real, labels = rows["inputs"], rows["weights"] > 0, np.full((6, 32), -100)

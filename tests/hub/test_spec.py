@@ -350,7 +350,9 @@ def test_a_base_is_recognised_however_its_matrices_are_stored(kind, tmp_path):
     base = hub.open_model(str(peers.write_folder(kind, tmp_path / "base")))
     build = hub.build_encoder if base.config.family == "encoder" else hub.build_generator
     module = with_low_rank(build(base, base.network, make_mesh(data=1)), "up.kernel")
-    hub.save_adapter(base, module, tmp_path / "adapter", base)
+    # The encoder is built without the head for masks that its folder has.
+    headless = dataclasses.replace(base, config=base.config.with_head("", ()))
+    hub.save_adapter(headless if kind == "modernbert" else base, module, tmp_path / "adapter", base)
     assert hub.open_model(str(tmp_path / "adapter")).weights.adapter
 
 
