@@ -173,13 +173,26 @@ def count_parameters(module: nnx.Module) -> int:
 
 def checksum(arrays: Parameters) -> int:
     """Sum the arrays' bits as 32-bit words, which gives the same number on any mesh."""
-    # Hosts that ran several sums in different orders would wait for each other.
-    sums = (_sum_of_words(array).block_until_ready() for array in jax.tree.leaves(arrays))
-    return sum(map(int, sums)) % 2**32
+    # Each sum is read before the next begins, or hosts might wait for each other.
+    return sum(map(_sum_of_words, jax.tree.leaves(arrays))) % 2**32
 
 
-@jax.jit
-def _sum_of_words(array: Array) -> UInt32[Array, ""]:
+def is_on_one_cpu(array: Any) -> bool:
+    """Say whether NumPy can look into an array of JAX without a copy."""
+    if not isinstance(array, jax.Array):
+        return False
+    device, *others = array.devices()
+    return device.platform == "cpu" and not others
+
+
+def _sum_of_words(array: Array) -> int:
+    words = f"uint{8 * min(array.itemsize, 4)}"
+    if is_on_one_cpu(array):  # JAX would compile a program for each shape.
+        return int(np.asarray(array).reshape(-1).view(words).sum(dtype=np.uint32))
+    return int(_sum_on_devices(array, words))
+
+
+@jax.jit(static_argnums=1)
+def _sum_on_devices(array: Array, words: str) -> UInt32[Array, ""]:
     array = array.astype(jnp.uint8) if array.dtype == bool else array
-    words = jax.lax.bitcast_convert_type(array, f"uint{8 * min(array.itemsize, 4)}")
-    return words.sum(dtype=jnp.uint32)
+    return jax.lax.bitcast_convert_type(array, words).sum(dtype=jnp.uint32)

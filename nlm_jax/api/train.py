@@ -21,7 +21,7 @@ from nlm_jax.config.stored import NEW_RUN, ResumeState
 from nlm_jax.errors import NlmError
 from nlm_jax.evaluation.metrics import selection_score
 from nlm_jax.export.card import CARD, model_card
-from nlm_jax.files import atomically, user_path, write_text
+from nlm_jax.files import atomically, read_json, user_path, write_text
 from nlm_jax.hub.saving import write_adapter
 from nlm_jax.layers import Attention
 from nlm_jax.parameters import join_parameters, split_parameters
@@ -198,19 +198,30 @@ def train_config(config: RunConfig, out: Path, trackers: Sequence[Tracker] = ())
     with Run(out) as run:
         with hosts.first_goes_first():  # Training a tokenizer twice may give other ids.
             plan = _begin(run, config)
-        if not run.has_finished:
-            run.on_keep = lambda module, step: _save(plan, module, run.kept(step))
-            recipe = adaptive if isinstance(plan.task, HeadTask) else plain
-            module, results_of = recipe.train(plan, run, trackers)
-            _save_the_last(plan, module, run)
-            del module  # Its arrays make room for the saved model, which is the one to score.
-            gc.collect()
-            heap.return_freed_memory()
-            saved = _loaded(run.model, plan)
-            scored = saved._loaded(plan.config)._replace(spec=plan.data.spec)
-            run.finish(_report(plan, results_of(scored), saved.labels, run))
+        model = _loaded(run, plan) if run.has_finished else _trained(plan, run, trackers)
     console.say(f"The model is in {run.name}/model, and its report is {run.name}/report.html")
-    return _loaded(run.path, plan)
+    return model
+
+
+def _trained(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> Model:
+    """Train by the task's recipe, save the model, and score and report on it as it was saved."""
+    run.on_keep = lambda module, step: _save(plan, module, run.kept(step))
+    recipe = adaptive if isinstance(plan.task, HeadTask) else plain
+    module, results_of = recipe.train(plan, run, trackers)
+    run.turn_to("saving")
+    with console.spinner("Saving the model"):
+        _save_the_last(plan, module, run)
+        del module  # Its arrays make room for the saved model.
+        gc.collect()
+        heap.return_freed_memory()
+        saved = _loaded(run, plan)
+    run.turn_to("scoring")
+    found = results_of(saved._loaded(plan.config)._replace(spec=plan.data.spec))
+    run.turn_to("reporting")
+    with console.spinner("Writing the report"):
+        run.finish(_report(plan, found, saved.labels, run))
+    saved.results = read_json(run.results)
+    return saved
 
 
 def _begin(run: Run, asked: RunConfig) -> ResolvedRun:
@@ -279,7 +290,7 @@ def _save_the_last(plan: ResolvedRun, module: nnx.Module, run: Run) -> None:
     run.share()
 
 
-def _loaded(path: Path, plan: ResolvedRun) -> Model:
+def _loaded(run: Run, plan: ResolvedRun) -> Model:
     """Load in float32, except a generative model whose base stayed in bfloat16 to fit in memory."""
     config = plan.config
     is_halved = matrix_dtype(plan.data.spec, config) == config.train.precision == "bfloat16"
@@ -288,7 +299,7 @@ def _loaded(path: Path, plan: ResolvedRun) -> Model:
     if plan.data.spec.module_class:
         options["module"] = config.code.module
     with console.quietly():  # Whatever is odd about the folder was said of the base model.
-        return load(path, precision=precision, **options)
+        return load(run.path, precision=precision, **options)
 
 
 def _report(

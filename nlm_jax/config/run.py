@@ -156,6 +156,7 @@ class TrainConfig:
     rematerialize: Rematerialize | None = None
     class_weights: Literal["none", "rare", "balanced"] | dict[str, Positive] | None = None
     freeze: bool = False
+    freeze_embeddings: bool | None = None
     lora_rank: Count | None = None
     lora_alpha: Positive | None = None
     lora_targets: tuple[LoraTarget, ...] | None = None

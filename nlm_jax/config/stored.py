@@ -81,6 +81,9 @@ def upgraded(stored: Stored) -> Stored:
         train |= {"recipe": "plain", "folds": 0, "keep_best": True}
         data["windows"] = None
         automatic.append("train.recipe")
+    if train.get("recipe") and "freeze_embeddings" not in train:
+        train["freeze_embeddings"] = False
+        automatic.append("train.freeze_embeddings")
     model = vars(ModelConfig()) | stored.get("model", {})
     tables = {"model": model, "data": data, "train": train, "optim": optim}
     return stored | tables | {"automatic": automatic}

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import scipy.sparse
 from jaxtyping import Array, Bool, Float, Int
+from threadpoolctl import threadpool_limits
 
 from nlm_jax.data.batching.packing import power_of_two
 
@@ -72,7 +73,9 @@ class LinearProblem(NamedTuple):
 
         start = np.zeros((features.shape[1] + 1) * self.outputs)
         options = {"maxiter": ITERATIONS, "ftol": 1e-5}
-        best = minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
+        # NumPy and SciPy each have a pool of threads, whose waiting would starve the other's.
+        with threadpool_limits(1, "blas"):
+            best = minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
         kernel, bias = unpacked(best.x)
         return Linear(kernel / length, bias - centre @ kernel / length)
 

@@ -19,17 +19,23 @@ Output = tuple[Array, Any]  # a layer's output, and anything else to keep
 Run = Callable[[Array, Any], Output]  # from a layer's input and its part of what is stacked
 # On a GPU, the copies are a third of a narrow model's memory traffic. Wider matmuls hide them.
 MOST_UNROLLED = {"layers": 32, "width": 2048}
+# On a CPU they are a sixth of a training step. A narrower model would take longer to compile than
+# it saves, and so would a pass without gradients.
+NARROWEST_ON_A_CPU = 384
 
 
-def is_unrolled(config: TransformerConfig, platform: str) -> bool:
+def is_unrolled(config: TransformerConfig, platform: str, is_training: bool = True) -> bool:
     """Say whether a model's loop over stacked layers is unrolled on this platform."""
     is_small = all(getattr(config, name) <= most for name, most in MOST_UNROLLED.items())
-    return platform == "gpu" and is_small and config.rematerialize is not True
+    gains_on_a_cpu = platform == "cpu" and is_training and config.width >= NARROWEST_ON_A_CPU
+    return (platform == "gpu" or gains_on_a_cpu) and is_small and config.rematerialize is not True
 
 
-def over_layers(run: Run, x: Array, stacked: Any, config: TransformerConfig, count: int) -> Output:
+def over_layers(
+    run: Run, x: Array, stacked: Any, config: TransformerConfig, count: int, is_training: bool
+) -> Output:
     """Run the first `count` layers, and return what `jax.lax.scan` would."""
-    if count and _unrolls(config, stacked):
+    if count and _unrolls(config, stacked, is_training):
         x, kept = _unrolled(run, x, _unstacked(stacked)[:count])
         return x, jax.tree.map(lambda *each: jnp.stack(each), *kept)
     first = jax.tree.map(lambda a: a[:count], stacked, is_leaf=is_unstacked)
@@ -40,7 +46,7 @@ def before_last(
     run: Run, x: Array, stacked: Any, config: TransformerConfig, is_training: bool
 ) -> Output:
     """Run all but the last layer, and return that one's input and its part of what is stacked."""
-    if _unrolls(config, stacked):
+    if _unrolls(config, stacked, is_training):
         *early, last = _unstacked(stacked)
         return _unrolled(run, x, early)[0], last
     leaves, tree = jax.tree.flatten(stacked)
@@ -54,9 +60,9 @@ def before_last(
     return x, jax.tree.unflatten(tree, [part[1][0] for part in parts])
 
 
-def _unrolls(config: TransformerConfig, stacked: Any) -> bool:
+def _unrolls(config: TransformerConfig, stacked: Any, is_training: bool) -> bool:
     has_views = any(map(is_unstacked, jax.tree.leaves(stacked, is_unstacked)))
-    return has_views or is_unrolled(config, platform())
+    return has_views or is_unrolled(config, platform(), is_training)
 
 
 def _unrolled(run: Run, x: Array, layers: list[Any]) -> tuple[Array, list[Any]]:

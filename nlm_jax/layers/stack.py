@@ -121,7 +121,8 @@ class Stack(nnx.Module):
         stacked = self._stacked(keys)
         x = x.astype(self.config.stream_dtype)
         count = self.config.layers if layers is None else layers
-        x, (kept, seen) = over_layers(self._pure(layer, tokens), x, stacked, self.config, count)
+        run, is_training = self._pure(layer, tokens), keys is not None or self.is_in_training
+        x, (kept, seen) = over_layers(run, x, stacked, self.config, count, is_training)
         self.hooks.found.update(seen)
         return x, kept
 

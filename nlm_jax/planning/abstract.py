@@ -33,7 +33,14 @@ def trainable_filters(config: TrainConfig, new: frozenset[str]) -> dict[str, Fil
     def is_of_the_head(path: Any, _: Any) -> bool:
         return dotted(path).startswith(TRAINED_WHEN_FROZEN)
 
-    trainable: Filter = [is_of_the_head, is_new] if config.freeze else nnx.Param
+    def is_no_token_table(path: Any, _: Any) -> bool:
+        return not dotted(path).endswith("embeddings.tokens")
+
+    trainable: Filter = nnx.Param
+    if config.freeze:
+        trainable = [is_of_the_head, is_new]
+    elif config.freeze_embeddings:
+        trainable = is_no_token_table
     return {"trainable": trainable, "unfrozen": is_new}
 
 

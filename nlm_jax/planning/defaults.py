@@ -105,6 +105,7 @@ def resolve_config(
     usual, most = defaults.epochs
     epochs = train.epochs or min(max(usual, math.ceil(defaults.fewest_steps / per_epoch)), most)
     steps = train.steps or math.ceil(epochs * per_epoch)
+    keeps_best = train.keep_best is not False
     values: dict[str, Any] = {
         "model.name": data.spec.name,
         "data.max_length": data.max_length,
@@ -112,11 +113,11 @@ def resolve_config(
         "train.steps": steps,
         "data.eval_share": EVAL_SHARE if config.data.eval_share is None else config.data.eval_share,
         "train.class_weights": train.class_weights or "none",
-        "train.keep_best": train.keep_best is not False,
+        "train.keep_best": keeps_best,
         "train.patience": PATIENCE if train.patience is None else train.patience,
         "train.precision": train.precision or devices.precision,
         "train.metric": train.metric or metrics[0],
-        "train.eval_every": train.eval_every or _eval_interval(per_epoch, steps),
+        "train.eval_every": train.eval_every or _eval_interval(per_epoch, steps, keeps_best),
         "train.log_every": train.log_every or usual_log_interval(steps),
         "mesh.data": mesh.shape["data"],
     }
@@ -187,9 +188,9 @@ def for_a_fused_kernel(config: RunConfig, spec: ModelSpec, devices: Devices) -> 
     return config if kernel_for(without, spec, devices).kernel == "blockwise" else without
 
 
-def _eval_interval(per_epoch: int, steps: int) -> int:
-    """Space four evaluations or more, at the ends of epochs if that is not too often."""
-    if steps < 4 * per_epoch:
+def _eval_interval(per_epoch: int, steps: int, keeps_best: bool) -> int:
+    """Evaluate at the ends of epochs, if that is not too often. To choose a model takes four."""
+    if keeps_best and steps < 4 * per_epoch:
         interval = math.ceil(steps / (4 if steps < 2 * per_epoch else 2 * round(steps / per_epoch)))
     else:
         interval = per_epoch * math.ceil(max(10, steps / 20) / per_epoch)

@@ -390,6 +390,8 @@ def train(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> plain.Tra
     task = data.task
 
     module = plan.module()
+    if data.probes:
+        run.turn_to("probing")
     probe = Probe.of(data, module, plan.config, mesh) if data.probes else None
     module = _started(data, module, probe, np.ones(len(data.train.examples), bool))
 
@@ -402,6 +404,7 @@ def train(plan: ResolvedRun, run: Run, trackers: Sequence[Tracker]) -> plain.Tra
 
     folded = _cross_validated(plan, probe, compiled, run) if data.folds else None
     if not data.is_plain and (folded or data.held_out):
+        run.turn_to("evaluating")
         scored = folded or _scored_on(data.held_out, rescaled(module, *task.units), mesh)
         module = rescaled(module, *task.calibration(scored.outputs, scored.rows.targets))
     if folded:
@@ -420,7 +423,8 @@ def _started(data: AdaptiveData, module: Any, probe: Probe | None, learns: Chose
 
 def _scored_on(rows: HeadRows | None, module: Any, mesh: Mesh) -> Scored:
     assert rows
-    return Scored(rows, rows.outputs(module, mesh), module, rows.examples)
+    with console.spinner(f"Scoring {len(rows.examples):,} rows"):
+        return Scored(rows, rows.outputs(module, mesh), module, rows.examples)
 
 
 def train_fold(
@@ -447,7 +451,9 @@ def train_fold(
     except Diverged:
         raise diverged from None
     module = rescaled(module, *data.task.units)
-    outputs = data.train.subset(np.flatnonzero(data.folds[number])).outputs(module, mesh)
+    outputs = _scored_on(
+        data.train.subset(np.flatnonzero(data.folds[number])), module, mesh
+    ).outputs
     if not np.isfinite(outputs).all():
         raise diverged
     return module, outputs
@@ -456,6 +462,7 @@ def train_fold(
 def _cross_validated(plan: ResolvedRun, probe: Probe | None, compiled: dict, run: Run) -> Scored:
     """Train the folds. The folder keeps their outputs, so that a resumed run repeats none."""
     data = cast(AdaptiveData, plan.data)
+    run.turn_to("cross-validating")
     finished, module = [], None
     # If the file is missing or damaged, the folds run again.
     with suppress(FileNotFoundError, EOFError, ValueError, BadZipFile), np.load(run.folds) as kept:

@@ -93,7 +93,7 @@ def _with(model: Any, changes: Parameters) -> Any:
 
 def linear_baselines(plan: ResolvedRun, probe: Probe | None, scored: Any) -> dict[str, Metrics]:
     """Score each linear model, with the model's own loss, class weights, splits and calibration."""
-    data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
+    data = cast(AdaptiveData, plan.data)
     task = data.task
     sample, train = sample_of(data, plan.config)
     problem = task.linear_problem(train)
@@ -114,11 +114,20 @@ def linear_baselines(plan: ResolvedRun, probe: Probe | None, scored: Any) -> dic
         words = [_word_counts(train, scored, used, problem.outputs) for used in learns]
         found = {"word_counts": metrics(words)}
         if data.spec.is_trained:
-            frozen = plan.module()
-            learnt = probe.features if probe else train.features(frozen, mesh)
-            vectors = learnt, scored.features(frozen, mesh)
+            vectors = _frozen_vectors(plan, probe, train, scored)
             found["frozen_encoder"] = metrics([vectors] * len(learns))
     return found
+
+
+def _frozen_vectors(
+    plan: ResolvedRun, probe: Probe | None, train: TextRows, scored: TextRows
+) -> tuple[Features, Features]:
+    """Return the frozen encoder's vectors of both sets of rows, reading only those it has not."""
+    data, mesh = cast(AdaptiveData, plan.data), cast(Mesh, plan.mesh)
+    if probe and train is data.train and not data.held_out:
+        return probe.features, np.concatenate([probe.features[fold] for fold in data.folds])
+    frozen = plan.module()
+    return probe.features if probe else train.features(frozen, mesh), scored.features(frozen, mesh)
 
 
 def _word_counts(

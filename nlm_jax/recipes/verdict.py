@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from nlm_jax.config.run import FOLDS, RunConfig
+from nlm_jax.data.batching.packing import power_of_two
 from nlm_jax.data.layouts.examples import Example
 from nlm_jax.evaluation.calibration import abstention_advice
 from nlm_jax.evaluation.intervals import Intervals, for_more_rows, intervals
@@ -25,7 +26,10 @@ from nlm_jax.runtime import hosts
 from nlm_jax.tasks.head_rows import HeadRows, Outputs
 from nlm_jax.tasks.task import EvalResults, Metrics
 
-EXPLAINED = 10  # of the report's mistakes
+MOST_EXPLAINED = 10  # of the report's mistakes
+# Explaining may cost this share of the training or, in a brief run, about a second on a CPU.
+SHARE_TO_EXPLAIN, FLOPS_TO_EXPLAIN = 0.05, 2e11
+POINTS = 2 * explanation.FEWEST_POINTS
 SOME = 0.2  # of the scored rows
 TOO_FEW = (
     f"There is no headline score, because many classes have {FOLDS} rows or fewer, counting a "
@@ -83,28 +87,40 @@ def results(
         details |= {"decisions": decisions, "decisions_by_row": by_row}
         details["abstaining"] = abstention_advice(by_row)
     wrong = [example for example, *_ in details.get("mistakes", ())]
-    details["explained"] = partial(_explained, data, found, wrong, mesh)
+    details["explained"] = partial(_explained, config, data, found, wrong, mesh)
     return EvalResults(results, details, warnings)
 
 
 def _explained(
-    data: AdaptiveData, scored: Scored, wrong: Sequence[Example], mesh: Mesh
+    config: RunConfig, data: AdaptiveData, scored: Scored, wrong: Sequence[Example], mesh: Mesh
 ) -> dict[int, Any]:
     """Score the words of the worst mistakes, by rank. The first host writes the report alone."""
     ranks = [rank for rank, example in enumerate(wrong) if example in scored.its_examples]
     is_able = data.task.has_one_target and explanation.can_explain(scored.module)
     if not (ranks and is_able) or hosts.are_several() or (data.in_windows and wrong[0].texts[1:]):
         return {}
-    places = {rank: scored.rows.examples.index(wrong[rank]) for rank in ranks[:EXPLAINED]}
-    # They share one shape, and each costs about as much as two steps of training.
-    length = int(scored.rows.subset(np.array([*places.values()])).sizes.max())
+    places = [scored.rows.examples.index(wrong[rank]) for rank in ranks[:MOST_EXPLAINED]]
+    count, length = _affordable(config, data, scored.rows.subset(np.array(places)))
     reader = explanation.Explainer(data.spec, scored.module, mesh, data.max_length, data.in_windows)
     found = {}
-    for rank, place in places.items():
+    for rank, place in zip(ranks[:count], places, strict=False):
         texts, output = wrong[rank].texts, int(scored.outputs[place].argmax())
-        words = reader.explain(texts, output, 2 * explanation.FEWEST_POINTS, length)
+        words = reader.explain(texts, output, POINTS, length)
         found[rank] = explanation.pieces_of(texts, explanation.as_fields(words))
     return found
+
+
+def _affordable(config: RunConfig, data: AdaptiveData, rows: HeadRows) -> tuple[int, int]:
+    """Count the first of these rows that are worth explaining, and give the length they share."""
+    train, work = config.train, data.work
+    in_a_step = train.batch_tokens or (train.batch_size or 0) * work.tokens
+    in_a_second = FLOPS_TO_EXPLAIN * work.tokens / (work.flops or 1)
+    tokens = max(SHARE_TO_EXPLAIN * (train.steps or 0) * in_a_step, in_a_second)
+    for count in range(len(rows.examples), 0, -1):
+        sizes = rows.sizes[rows.owners < count]
+        if POINTS * len(sizes) * (length := power_of_two(sizes.max())) <= tokens:
+            break
+    return count, length
 
 
 def _headline(

@@ -9,7 +9,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from nlm_jax.parameters import LayerViews, Parameters, join_parameters, split_parameters
+from nlm_jax.parameters import (
+    LayerViews,
+    Parameters,
+    is_on_one_cpu,
+    join_parameters,
+    split_parameters,
+)
 
 IN_A_STACK = re.compile(r"(^|\.)(stack|encoder|decoder)\.blocks\.\D")
 
@@ -38,7 +44,7 @@ def prepare(module: nnx.Module, earlier: Prepared | None = None) -> Prepared:
 def unstacked(parameters: Parameters) -> Parameters:
     """Replace each stack that is on one CPU by the views of its layers."""
     return {
-        name: _views(array) if IN_A_STACK.search(name) and _is_on_one_cpu(array) else array
+        name: _views(array) if IN_A_STACK.search(name) and is_on_one_cpu(array) else array
         for name, array in parameters.items()
     }
 
@@ -49,13 +55,6 @@ def stacked(parameters: Parameters) -> Parameters:
         name: array.stack if isinstance(array, LayerViews) else array
         for name, array in parameters.items()
     }
-
-
-def _is_on_one_cpu(parameter: Any) -> bool:
-    if not isinstance(parameter, jax.Array):  # It is views already, or a `LowRank`.
-        return False
-    device, *others = parameter.devices()
-    return device.platform == "cpu" and not others
 
 
 def _views(stack: Array) -> LayerViews:

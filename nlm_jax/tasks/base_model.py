@@ -108,7 +108,8 @@ def _of_a_module(task: Task, config: RunConfig) -> ModelSpec:
     # Training moves the scales of the norms, which start at 1.
     scales = (array for name, array in arrays if name.endswith("scale"))
     is_trained = any(bool((scale != scale.ravel()[0]).any()) for scale in scales)
-    if config.train.lora_rank or config.train.freeze:  # The frozen values are in no checkpoint.
+    train = config.train
+    if train.lora_rank or train.freeze or train.freeze_embeddings:  # No checkpoint has those.
         parts += (checksum(dict(arrays)),)  # type: ignore[assignment]
     return _with_digest(dataclasses.replace(spec, is_trained=is_trained), parts)
 

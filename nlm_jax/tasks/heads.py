@@ -46,12 +46,15 @@ from nlm_jax.tasks.task import (
 from nlm_jax.tokenizers import adapting
 from nlm_jax.training.interface import Batch
 
-SETTINGS = (*COMMON_SETTINGS, "data.label", "train.recipe", "train.folds", "train.freeze")
+FREEZING = ("train.freeze", "train.freeze_embeddings")
+SETTINGS = (*COMMON_SETTINGS, "data.label", "train.recipe", "train.folds", *FREEZING)
 TEXT_SETTINGS = (*SETTINGS, "data.windows", "data.truncation_side", "data.group")
 # A model remembers these data settings, and uses a group of them unless one in it is stated.
 REMEMBERED = (OF_LABELS, ("offsets",))
 ENOUGH_ROWS = 200  # to score and calibrate on: their accuracy is within 7 points, 95% of the time
 SMALL_FILE = round(ENOUGH_ROWS / EVAL_SHARE)
+# So few rows show most tokens too seldom to improve their embeddings, unless the encoder is narrow.
+MOST_ROWS_TO_FREEZE, NARROWEST_TO_FREEZE = 10_000, 384
 BEFORE_BERT_LR = 2e-3
 ABSENT = -1e9  # a logit that a softmax leaves out
 SCORE = ("score",)  # the labels of a regressor
@@ -195,11 +198,15 @@ class HeadTask(Task):
         lr = fine_tuning_rate(network.width)
         # A small file has few steps to make its progress in, so each step goes further. Still
         # longer steps help a few rows of many classes, but they overfit two classes.
-        if data.probes and rows < SMALL_FILE:
+        is_small = len(data.groups) < SMALL_FILE  # That counts the rows which were held out.
+        if data.probes and is_small:
             classes = self.output_count if self.has_one_target else 1
             lr *= 1.4 * np.clip(min(math.sqrt(384 / rows), classes / 3), 1, 2)
+        can_freeze = data.probes and self.has_one_target and is_transformer
+        is_worth_it = rows <= MOST_ROWS_TO_FREEZE and network.width >= NARROWEST_TO_FREEZE
         settings = {
-            "train.batch_size": 16 if rows < SMALL_FILE else 32,
+            "train.batch_size": 16 if is_small else 32,
+            "train.freeze_embeddings": can_freeze and is_worth_it,
             "optim.lr": lr if is_transformer else BEFORE_BERT_LR,
             "optim.beta2": 0.999,
         }

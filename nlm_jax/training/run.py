@@ -78,6 +78,8 @@ class Run(RunFolder):
         self.parent: Parent | None = None
         self.on_keep: Callable[[Any, int], None] | None = None
         self._trackers: list[Tracker] = []
+        self._seconds: dict[str, float] = {}
+        self._activity, self._since = "preparing", time.perf_counter()
 
     def __enter__(self) -> Self:
         self._exits.enter_context(self.claimed())
@@ -191,9 +193,18 @@ class Run(RunFolder):
         """The step of the module that `fit` returned."""
         return self.progress.best_step or self.progress.step
 
-    def summary(self) -> dict[str, float]:
-        """Return the run's speeds and its numbers of steps."""
-        return self.speeds | {"steps": self.progress.step, "best_step": self.kept_step}
+    def turn_to(self, activity: str) -> None:
+        """Count the time from now on toward this activity, in the results' `seconds`."""
+        now = time.perf_counter()
+        self._seconds[self._activity] = self._seconds.get(self._activity, 0) + now - self._since
+        self._activity, self._since = activity, now
+
+    def summary(self) -> dict[str, Any]:
+        """Return the run's speeds, its numbers of steps, and where this process's time went."""
+        self.turn_to(self._activity)
+        seconds = {activity: round(spent, 2) for activity, spent in self._seconds.items()}
+        steps = {"steps": self.progress.step, "best_step": self.kept_step}
+        return {**self.speeds, **steps, "seconds": seconds}
 
     def finish(self, results: Mapping[str, Any]) -> None:
         """Write results.json with the summary, to mark the run as finished. All hosts call it."""

@@ -68,6 +68,7 @@ class Trainer:
             self._start()
             self.run.track(list(trackers), self.progress.step + 1)
             self._take_steps()
+            self.run.turn_to("saving")
             self.run.speeds = self._speeds()
             return self._kept_weights()
 
@@ -78,6 +79,7 @@ class Trainer:
         if optim.name == "muon" and not self.config.custom_optimizer:
             console.say(muon.describe(trained, optim.muon_on))
         self.peak_flops = self._peak_flops()
+        self.run.turn_to("compiling")
         # Compiling has a peak of memory of its own, so it comes before the optimizer's state.
         with console.spinner("Compiling the training step"):
             for batch in self.feed.shapes():
@@ -155,6 +157,7 @@ class Trainer:
             heap.keeping_freed_memory(jax.default_backend()),
         ):
             agreement = Agreement(stop, self.mesh)
+            self.run.turn_to("training")
             self.clock = time.perf_counter()
             for step in range(self.progress.step, self.config.steps):
                 if self._out_of_patience():
@@ -308,7 +311,9 @@ class Trainer:
         self._finish_step()
         self.train_step.release_memory()
         self.display.activity(activity)
+        self.run.turn_to(activity)
         yield
+        self.run.turn_to("training")
         self.clock = time.perf_counter()
 
     def _diverged(self) -> NoReturn:
