@@ -1,0 +1,1 @@
+"""From a file to a saved classifier, beside Transformers' Trainer."""
