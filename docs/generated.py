@@ -58,5 +58,12 @@ def complete(app: Sphinx, page: str, source: list[str]) -> None:
         source[0] += f"\n\n{gallery(Path(app.outdir, 'gallery'))}"
 
 
+def without_back_links(app: Sphinx, page: str, _: str, context: dict[str, Any], __: Any) -> None:
+    """Sphinx takes a source file to be public in one module, so its links back can be dead."""
+    if page.startswith("_modules/"):
+        context["body"] = re.sub(r'<a class="viewcode-back".*?</a>', "", context["body"])
+
+
 def setup(app: Sphinx) -> None:
     app.connect("source-read", complete)
+    app.connect("html-page-context", without_back_links)
