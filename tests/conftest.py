@@ -8,6 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # must be set before JAX starts
@@ -21,12 +22,14 @@ os.environ.setdefault(
     * importlib.metadata.version("jaxlib").startswith("0.10."),
 )
 
+from nlm_jax import heap
 from nlm_jax.report import runs
 from nlm_jax.report.runs import render_report
 from tests import helpers
 
 PEERS = ("torch", "transformers", "sentence_transformers", "peft", "gensim")
 LONGEST = ("test_hosts.py", "test_processes.py", "test_docs.py", "test_gallery.py")
+MOST_MEMORY = 4 << 30  # bytes of a worker, between two files
 
 
 @functools.cache
@@ -75,6 +78,19 @@ def short_collections():
     """Training collects garbage several times, and would walk all that earlier tests have left."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bounded_memory():
+    """A worker would hold over 10 GB of compiled programs and frozen garbage by the end."""
+    import jax
+
+    yield
+    if psutil.Process().memory_info().rss > MOST_MEMORY:
+        jax.clear_caches()
+        gc.unfreeze()
+        gc.collect()
+        heap.return_freed_memory()
 
 
 @pytest.fixture(scope="session", autouse=True)

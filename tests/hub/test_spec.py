@@ -221,7 +221,7 @@ def test_any_module_of_the_library_loads_without_its_code(make, task, model_type
         ("clasify", (), "classify"),
         ("lm", (), "not for lm"),
         ("regress", (), "3 output"),
-        ("classify", ("a", "b"), "needs 3"),
+        ("classify", ("a", "b"), "3 output.*2 labels"),
         ("classify", ("a", "b", "a"), "each once"),
     ],
 )
