@@ -13,7 +13,7 @@ from typing import Any
 
 from experiments.benchmarks.breadth import commands, inputs
 from experiments.benchmarks.breadth.rows import ROWS, Job, Row
-from experiments.benchmarks.speed.running import default_precision, measured
+from experiments.benchmarks.speed.running import KEEPING, default_precision, measured
 from experiments.results import cpu, record, recorded
 
 NAME = "benchmark-breadth"
@@ -41,6 +41,8 @@ class Bench:
             else:
                 arguments = [f"{__package__}.{side}", *job]
             environment = {"NLM_CACHE": f"{folder}/cache", "HF_HUB_OFFLINE": "1"}
+            if (side, row.work) == ("peer", "train"):
+                environment |= KEEPING
             return measured([sys.executable, "-m", *arguments], environment)[1]
 
     def _trained(self, task: str) -> str:

@@ -50,7 +50,8 @@ def training_settings(task: str) -> dict[str, Any]:
     if task == "word2vec":
         return {"train.epochs": 5}
     settings: dict[str, Any] = {"train.epochs": 1, "train.batch_size": batch_size(task)}
-    if task in ("classify", "regress"):
+    settings["train.keep_best"] = False
+    if task in ("classify", "regress", "choose", "tag", "answer"):
         settings["train.recipe"] = "plain"
     if task in ("lm", "mlm", "bilm"):
         settings["data.max_length"] = WINDOW

@@ -15,8 +15,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from experiments.benchmarks.speed.running import KEEPING, measured
-from experiments.results import record
+from experiments.benchmarks.speed.running import KEEPING, default_precision, measured
+from experiments.results import cpu, record, recorded
 
 NAME = "benchmark-start-to-exit"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -43,7 +43,8 @@ def measure(side: str, train: Path, test: Path) -> dict[str, Any]:
             command = [sys.executable, "-m", "nlm_jax", "train", "classify", "--json"]
             command += ["--model", ENCODER, "--data", str(train), "--out", str(out)]
         else:
-            command = [*PEER, side, ENCODER, str(train), str(out / "model")]
+            command = [*PEER, "train", ENCODER, str(train), str(out / "model"), side]
+            command.append(default_precision())
         printed, costs = measured(command, environment | (KEEPING if side == "tuned" else {}))
         accuracy, _ = measured([*PEER, "score", str(out / "model"), str(test)], environment)
     parts = {"seconds_by_activity": json.loads(printed)["seconds"]} if side == "nlm_jax" else {}
@@ -52,12 +53,12 @@ def measure(side: str, train: Path, test: Path) -> dict[str, Any]:
 
 def main(files: list[str]) -> None:
     measured([*PEER, "fetch", ENCODER], {})
-    found: dict[str, Any] = {}
+    found = recorded(NAME).get("files", {})
     for name in files:
         folder = Path(os.environ["NLM_DATA"], name)
         with TemporaryDirectory() as scratch:
             train, rows = sampled(folder / "train.csv", MOST_ROWS[name], Path(scratch))
-            found[name] = {"rows": rows}
+            found[name] = {"rows": rows, "cpu": cpu()}
             for side in SIDES:
                 found[name][side] = measure(side, train, folder / "test.csv")
                 print(name, side, found[name][side], flush=True)

@@ -3,7 +3,6 @@
 import csv
 import random
 import sys
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +11,6 @@ from transformers import AutoModelForSequenceClassification as Classifier
 from transformers import AutoTokenizer
 
 TUNED = {
-    "bf16": True,
     "train_sampling_strategy": "group_by_length",
     "per_device_train_batch_size": 32,
     "per_device_eval_batch_size": 64,
@@ -31,8 +29,9 @@ def fetch(encoder: str) -> None:
     transformers.AutoModel.from_pretrained(encoder)
 
 
-def train(encoder: str, data: str, out: str, **options: object) -> None:
+def train(encoder: str, data: str, out: str, side: str, precision: str) -> None:
     """Train on nine tenths of the rows, evaluate once on the rest, and save once."""
+    options = TUNED | {"bf16": precision == "bfloat16"} if side == "tuned" else {}
     rows = _rows(data)
     random.Random(0).shuffle(rows)
     classes = sorted({row["label"] for row in rows})
@@ -44,8 +43,11 @@ def train(encoder: str, data: str, out: str, **options: object) -> None:
     ]
     held_out = len(rows) // 10
     transformers.set_seed(0)
+    model = Classifier.from_pretrained(encoder, id2label=dict(enumerate(classes)))
+    if side == "tuned":  # Our recipe freezes them on such files, which saves time.
+        model.get_input_embeddings().requires_grad_(False)
     trainer = transformers.Trainer(
-        Classifier.from_pretrained(encoder, id2label=dict(enumerate(classes))),
+        model,
         transformers.TrainingArguments(out, use_cpu=True, save_strategy="no", **options),
         train_dataset=examples[held_out:],
         eval_dataset=examples[:held_out],
@@ -74,5 +76,4 @@ def score(folder: str, data: str) -> None:
 
 
 if __name__ == "__main__":
-    work = {"fetch": fetch, "defaults": train, "tuned": partial(train, **TUNED), "score": score}
-    work[sys.argv[1]](*sys.argv[2:])
+    {"fetch": fetch, "train": train, "score": score}[sys.argv[1]](*sys.argv[2:])

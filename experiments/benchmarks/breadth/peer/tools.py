@@ -32,7 +32,13 @@ def explain(job: Job) -> None:
         masked[:, 1:-1] = tokenizer.mask_token_id
         with torch.no_grad():
             label = model(ids).logits.argmax(-1)
-        print(gradients.attribute(ids, masked, target=label).sum(-1).tolist())
+        for points in (16 << doublings for doublings in range(7)):  # as ours, to within 1%
+            scores, error = gradients.attribute(
+                ids, masked, target=label, n_steps=points, return_convergence_delta=True
+            )
+            if error.abs() <= 0.01 * (scores.sum() - error).abs():
+                break
+        print(scores.sum(-1).tolist())
 
 
 def export(job: Job) -> None:
