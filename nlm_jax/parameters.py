@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -26,6 +27,14 @@ class Graph(Generic[ModuleType]):
 
     definition: nnx.GraphDef[ModuleType]
     paths: tuple[AttributePath, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Keep the hash, since `jax.jit` asks in every call and the definition is large."""
+        return hash((self.definition, self.paths))
 
 
 class AuxiliaryLoss(nnx.Intermediate):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -35,6 +35,7 @@ from nlm_jax.runtime.sharding import (
     row_devices,
     tracing_on,
 )
+from nlm_jax.runtime.unstacking import kept_for
 from nlm_jax.tokenizers.encoded import Encoded
 
 Function = Callable[[Any, Any], Any]  # of a model and a batch
@@ -142,16 +143,15 @@ def results(
     Each NumPy result comes with what came with its batch. The host stays a batch ahead, so the
     devices never wait for it.
     """
-
-    @cache
-    def prepared(most_texts: int | None) -> tuple[Graph, Parameters]:
-        return split_parameters(for_inference(model, most_texts))
-
+    splits = kept_for(model)  # Splitting a module takes a fifth as long as one short text.
     running = deque[tuple[About, Any]]()
     for about, batch in work:
         inputs = batch.get("inputs", batch)
         is_crowded = "segments" in inputs and inputs["segments"].max() > MOST_TEXTS
-        graph, parameters = prepared(None if is_crowded else MOST_TEXTS)
+        most_texts = None if is_crowded else MOST_TEXTS
+        if most_texts not in splits:
+            splits[most_texts] = split_parameters(for_inference(model, most_texts))
+        graph, parameters = splits[most_texts]
         placed = batch if mesh.size == 1 else put(batch, by_rows(mesh))
         running.append((about, _forward(function, graph, mesh, parameters, placed)))
         if len(running) > 1:

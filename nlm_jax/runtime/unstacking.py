@@ -3,6 +3,7 @@
 import operator
 import re
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from nlm_jax.parameters import (
 )
 
 IN_A_STACK = re.compile(r"(^|\.)(stack|encoder|decoder)\.blocks\.\D")
+_KEPT = WeakKeyDictionary[nnx.Module, dict[Any, Any]]()
 
 
 class Prepared(NamedTuple):
@@ -38,7 +40,18 @@ def prepare(module: nnx.Module, earlier: Prepared | None = None) -> Prepared:
     if earlier and has_same_arrays and structure == earlier.structure:
         return earlier
     graph, parameters = split_parameters(module)
-    return Prepared(join_parameters(graph, unstacked(parameters)), arrays, structure)
+    copy = join_parameters(graph, unstacked(parameters))
+    _KEPT.update({part: {} for _, part in nnx.iter_modules(copy)})
+    return Prepared(copy, arrays, structure)
+
+
+def kept_for(module: nnx.Module) -> dict[Any, Any]:
+    """Return a dict for what is worked out from a module.
+
+    Nothing changes a copy from `prepare`, so its dict lasts as long as it does. Any other module
+    gets an empty one each time.
+    """
+    return _KEPT.get(module, {})
 
 
 def unstacked(parameters: Parameters) -> Parameters:
