@@ -22,6 +22,7 @@ from nlm_jax.training.partition import Partition
 from nlm_jax.training.step import TrainStep
 
 TRAINED_WHEN_FROZEN = ("head.", "encoder.mix.")
+TOKEN_TABLES = ("embeddings.tokens", "encoder.words")
 
 
 def trainable_filters(config: TrainConfig, new: frozenset[str]) -> dict[str, Filter]:
@@ -34,7 +35,7 @@ def trainable_filters(config: TrainConfig, new: frozenset[str]) -> dict[str, Fil
         return dotted(path).startswith(TRAINED_WHEN_FROZEN)
 
     def is_no_token_table(path: Any, _: Any) -> bool:
-        return not dotted(path).endswith("embeddings.tokens")
+        return not dotted(path).endswith(TOKEN_TABLES)
 
     trainable: Filter = nnx.Param
     if config.freeze:

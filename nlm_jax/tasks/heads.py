@@ -198,15 +198,17 @@ class HeadTask(Task):
         lr = fine_tuning_rate(network.width)
         # A small file has few steps to make its progress in, so each step goes further. Still
         # longer steps help a few rows of many classes, but they overfit two classes.
-        is_small = len(data.groups) < SMALL_FILE  # That counts the rows which were held out.
+        is_small = len(data.groups) < SMALL_FILE  # That counts what `adaptive` holds out.
         if data.probes and is_small:
             classes = self.output_count if self.has_one_target else 1
             lr *= 1.4 * np.clip(min(math.sqrt(384 / rows), classes / 3), 1, 2)
         can_freeze = data.probes and self.has_one_target and is_transformer
         is_worth_it = rows <= MOST_ROWS_TO_FREEZE and network.width >= NARROWEST_TO_FREEZE
+        # An added token's embedding may never have been trained.
+        has_added = np.isin(data.train.encoded.ids, data.spec.tokenizer.added_ids).any()
         settings = {
             "train.batch_size": 16 if is_small else 32,
-            "train.freeze_embeddings": can_freeze and is_worth_it,
+            "train.freeze_embeddings": can_freeze and is_worth_it and not has_added,
             "optim.lr": lr if is_transformer else BEFORE_BERT_LR,
             "optim.beta2": 0.999,
         }

@@ -248,6 +248,12 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return sorted(index for index, token in added.items() if token.special)
 
+    @property
+    def added_ids(self) -> list[int]:
+        """Return the ids that were added to the vocabulary, but for the usual special tokens."""
+        usual = {self.start_id, self.end_id, self.padding_id, self.unknown_id, self.mask_id}
+        return sorted(self._backend.get_added_tokens_decoder().keys() - usual)
+
     def _special_id(self, *names: str, usual: Sequence[str]) -> int | None:
         if self._config.get(names[0], "") is None:  # Qwen has no start token, but the word <s>.
             is_special = self._backend.token_to_id(usual[0]) in self.special_ids

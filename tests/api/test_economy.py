@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file
 
 import nlm_jax
@@ -95,6 +96,21 @@ def test_only_a_wide_encoder_on_few_rows_has_its_embeddings_frozen(tiny_bert, tm
     assert defaults(wide, few)["train.freeze_embeddings"]
     assert not defaults(wide, many)["train.freeze_embeddings"]
     assert not defaults(tiny_bert, few)["train.freeze_embeddings"]
+
+
+def test_embeddings_are_trained_if_the_texts_use_an_added_token(tmp_path):
+    wide = helpers.write_tiny_bert(tmp_path, width=384, layers=1)
+    rows = unrelated_rows(tmp_path / "rows.csv", 100)
+    backend = nlm_jax.load(wide).tokenizer._backend
+
+    def is_frozen_with(token):
+        added = tokenizers.Tokenizer.from_str(backend.to_str())
+        added.add_tokens([token])
+        added.save(str(wide / "tokenizer.json"))
+        return defaults(wide, rows)["train.freeze_embeddings"]
+
+    assert is_frozen_with("[MASK]")
+    assert not is_frozen_with(helpers.FILLER[0])
 
 
 @pytest.mark.parametrize("number", [1, 2])

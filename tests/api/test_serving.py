@@ -58,6 +58,14 @@ def test_a_module_that_is_trained_in_place_after_a_call_predicts_with_its_new_we
     assert np.abs(before - expected).max() > 0.01
 
 
+def test_a_later_call_does_not_split_the_module_again(trained, monkeypatch):
+    model = nlm_jax.load(trained)
+    first = model("a great film"), model.embed("a great film")
+    monkeypatch.setattr(nnx, "split", None)
+    assert model("a great film") == first[0]
+    assert (model.embed("a great film") == first[1]).all()
+
+
 @pytest.fixture
 def in_shards(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "LARGEST_FILE", 4000)

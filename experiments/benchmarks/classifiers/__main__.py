@@ -53,7 +53,9 @@ def peer_versions(python: str) -> dict[str, str]:
 
 
 def main(peer_python: str, sides: list[str], sets: list[str]) -> None:
-    samples, peers = recorded(NAME).get("samples", {}), peer_versions(peer_python)
+    samples, peers = (recorded(NAME).get(key, {}) for key in ("samples", "peers"))
+    if {"linear", "setfit"} & {*sides}:
+        peers = peer_versions(peer_python)
     for name in (sample for one in sets for sample in SETS[one]):
         for side in sides:
             arguments = command(side, Path(os.environ["NLM_DATA"], name), peer_python)
@@ -66,7 +68,7 @@ def main(peer_python: str, sides: list[str], sets: list[str]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python", required=True, help="a Python that has setfit")
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has setfit")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     main(**vars(parser.parse_args()))
