@@ -31,7 +31,9 @@ def predict(job: Job) -> None:
 
 
 def explain(job: Job) -> None:
-    print(json.dumps(nlm_jax.load(job.model).explain([row["text"] for row in read(job.data)])))
+    model = nlm_jax.load(job.model)
+    for row in read(job.data):
+        print(model.explain(row["text"]))
 
 
 def score(job: Job) -> None:
