@@ -2,8 +2,8 @@
 
 import operator
 import re
+import weakref
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from nlm_jax.parameters import (
 )
 
 IN_A_STACK = re.compile(r"(^|\.)(stack|encoder|decoder)\.blocks\.\D")
-_KEPT = WeakKeyDictionary[nnx.Module, dict[Any, Any]]()
+_KEPT: dict[int, dict[Any, Any]] = {}  # The key is an id, since some modules have no hash.
 
 
 class Prepared(NamedTuple):
@@ -41,7 +41,9 @@ def prepare(module: nnx.Module, earlier: Prepared | None = None) -> Prepared:
         return earlier
     graph, parameters = split_parameters(module)
     copy = join_parameters(graph, unstacked(parameters))
-    _KEPT.update({part: {} for _, part in nnx.iter_modules(copy)})
+    for _, part in nnx.iter_modules(copy):
+        _KEPT[id(part)] = {}
+        weakref.finalize(part, _KEPT.pop, id(part), None)
     return Prepared(copy, arrays, structure)
 
 
@@ -51,7 +53,7 @@ def kept_for(module: nnx.Module) -> dict[Any, Any]:
     Nothing changes a copy from `prepare`, so its dict lasts as long as it does. Any other module
     gets an empty one each time.
     """
-    return _KEPT.get(module, {})
+    return _KEPT.get(id(module), {})
 
 
 def unstacked(parameters: Parameters) -> Parameters:
