@@ -13,7 +13,6 @@ from nlm_jax.config.settings import apply
 from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.errors import NlmError
 from nlm_jax.files import atomically, to_json
-from nlm_jax.hub.opening import find_tokenizer
 from nlm_jax.tokenizers import Tokenizer, train_tokenizer
 from nlm_jax.tokenizers.bpe import Merge
 
@@ -54,6 +53,9 @@ def train_on_files(
 
 def split_texts(name: str, texts: Sequence[str]) -> list[dict[str, Any]]:
     """Return the `tokens` and `ids` that a model is given for each text."""
+    # Opening a model imports JAX, which takes longer than training a small tokenizer does.
+    from nlm_jax.hub.opening import find_tokenizer
+
     tokenizer = Tokenizer.load(find_tokenizer(name))
     encoded = map(tokenizer.encode, checked_texts(texts))
     return [{"tokens": tokenizer.tokens(ids), "ids": ids} for ids in encoded]

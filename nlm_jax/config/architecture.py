@@ -20,6 +20,7 @@ PositionKind = Literal[
 ]
 Precision = Literal["float32", "bfloat16"]
 Rematerialize = bool | Literal["cheap"]
+IGNORED = -100  # the label of a token that adds nothing to the loss
 # The fields that say how a run computes, and not what a model is.
 OF_TRAINING = ("precision", "rematerialize", "attention_kernel")  # each is a `train` setting too
 OF_A_RUN = (*OF_TRAINING, "packed", "most_texts", "matrix_dtype")

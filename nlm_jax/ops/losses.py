@@ -5,12 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from nlm_jax.config.architecture import Precision
+from nlm_jax.config.architecture import IGNORED, Precision
 from nlm_jax.errors import NlmError
 from nlm_jax.kernels.chunked_loss import OutputLayer, in_chunks, in_whole_tiles
 from nlm_jax.ops.linear import matmul, unembed
-
-IGNORED = -100
 
 
 def cross_entropy(

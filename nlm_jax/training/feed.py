@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from nlm_jax.config.architecture import IGNORED
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.ops.losses import IGNORED
 from nlm_jax.runtime import hosts
 from nlm_jax.training.interface import Batch, Batches
 

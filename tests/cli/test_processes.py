@@ -18,14 +18,22 @@ from tests.stand_in_hub import serving
 pytestmark = pytest.mark.slow
 
 
+def printed_and_imported(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "nlm_jax", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    return result.stdout, {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+def test_training_a_tokenizer_loads_no_jax(tmp_path):
+    (data := tmp_path / "story.txt").write_text(helpers.story(30))
+    flags = f"--data={data}", "--vocab-size=60", f"--out={tmp_path / 'tokenizer'}"
+    _, imported = printed_and_imported("tokenizer", "train", "bpe", *flags)
+    assert "tokenizers" in imported and "jax" not in imported
+
+
 def test_importing_the_package_and_asking_for_help_load_no_jax():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "nlm_jax", "--help"],
-        capture_output=True,
-        text=True,
-    )
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "predict" in result.stdout
+    printed, imported = printed_and_imported("--help")
+    assert "predict" in printed
     assert "nlm_jax.cli.commands" in imported
     assert "jax" not in imported
 

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from nlm_jax.config.architecture import IGNORED
 from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.data.formats.values import parse_list
 from nlm_jax.data.reading import Reading
 from nlm_jax.errors import NlmError, first_line
 from nlm_jax.files import remembered
-from nlm_jax.ops.losses import IGNORED
 
 SUFFIXES = (".npy", ".bin")
 COLUMN = "input_ids"
 NOT_IDS = "input_ids is not a list of whole numbers, with any masks and labels to match"
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-NO_LOSS = IGNORED
 LARGEST = 2**25  # far above any vocabulary
 MOST_HELD_OUT = 250_000  # tokens, which are about as many as a text's held-out characters give
 LLM_C = {20240520: "<u2", 20240801: "<u4"}  # by the first of the 256 integers of its header

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from nlm_jax.config.architecture import IGNORED
 from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.data.layouts.conversations import Message, parsed
 from nlm_jax.data.layouts.corpus import Corpus, Passage
 from nlm_jax.data.layouts.token_ids import COLUMN, TokenArrays
 from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
-from nlm_jax.ops.losses import IGNORED
 from nlm_jax.tokenizers import Tokenizer
 from nlm_jax.tokenizers.scripts import PART, parts
 
