@@ -38,6 +38,8 @@ def _missing(marker):
         return "needs PyTorch, Transformers, sentence-transformers, PEFT and gensim"
     if marker == "onnx" and not importlib.util.find_spec("jax2onnx"):
         return "needs the extra onnx"
+    if marker == "harness" and not importlib.util.find_spec("lm_eval"):
+        return "needs the extra harness"
     if marker == "docs" and not importlib.util.find_spec("myst_nb"):
         return "needs the extra docs"
     if marker == "data" and not (Path(os.environ.get("NLM_DATA", "")) / "glue").is_dir():
@@ -66,7 +68,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    for marker in ("peer", "data", "hub", "browser", "cuda", "onnx", "docs"):
+    for marker in ("peer", "data", "hub", "browser", "cuda", "onnx", "harness", "docs"):
         if item.get_closest_marker(marker) and (reason := _missing(marker)):
             (pytest.fail if os.environ.get("NLM_NO_SKIPS") else pytest.skip)(reason)
     # A hook and not a fixture, so that it also holds for the runs that a module's fixtures train.

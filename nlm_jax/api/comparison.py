@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nlm_jax import console
+from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.settings import CODE, KEYS, flatten
 from nlm_jax.errors import NlmError, suggestion
+from nlm_jax.evaluation.metrics import BITS
 from nlm_jax.files import atomically, read_json, user_path, write_text
 from nlm_jax.outputs.replacing import output_file
 from nlm_jax.report import curves
+from nlm_jax.report.layers import layers_figure
 from nlm_jax.report.pages import render
 from nlm_jax.report.style import literal, svg
 from nlm_jax.training.run_folder import RunFolder
@@ -66,11 +69,14 @@ def compare(
     if warn_of_unlike_losses("data.weights" in differing, [r.config["data.eval"] for r in runs]):
         names = dict.fromkeys(name for run in runs for name in run.results)
         metrics = [name for name in names if name.startswith("loss/")]
+    metrics = with_bits_per_byte(metrics, [run.config for run in runs], [r.results for r in runs])
     groups = _groups(runs, [key for key in chosen if key != SEED])
     law = curves.fitted_law(_best_losses(runs, groups, fit), fit) if fit else None
     if out:
         figures = [curves.law_figure(law)] if law else []
         figures += _figures(runs, groups, metrics, against)
+        watched = ((run.name, run.folder.layers.lines()) for run in runs)
+        figures += [layers_figure(log, console.inert(name)) for name, log in watched if log]
         with output_file(out, [".html", ".png", ".svg", ".pdf"], overwrite):
             if out.suffix.lower() == ".html":
                 finding = curves.law_in_words(law) if law else None
@@ -125,6 +131,30 @@ def warn_of_unlike_losses(weights_differ: bool, evaluation_data: Sequence[Any]) 
             "compared. Go by each source's loss, or give all the runs one data.eval."
         )
     return are_unlike
+
+
+def with_bits_per_byte(
+    metrics: list[str], configs: Sequence[dict[str, Any]], results: Sequence[dict[str, Any]]
+) -> list[str]:
+    """Add that measure for language models, and put it first if their tokens may differ."""
+    if "loss" not in metrics or not any(BITS in found for found in results):
+        return metrics
+    others = [name for name in metrics if name != BITS]
+    if len({_tokenizer_of(config) for config in configs}) == 1:
+        return [*others, BITS]
+    console.warn(
+        "These runs may have different tokenizers, and so losses and perplexities of different "
+        f"tokens. Go by {BITS}."
+    )
+    return [BITS, *others]
+
+
+def _tokenizer_of(config: dict[str, Any]) -> str:
+    """Return what decides a stored run's tokenizer."""
+    name = config.get("model.name")
+    usual_size = ALL_PRESETS[name].vocab_size if name in ALL_PRESETS else name
+    kind, size = config.get("tokenizer.name"), config.get("tokenizer.vocab_size")
+    return repr((kind, size or usual_size))
 
 
 def _opened(paths: Sequence[Path]) -> list[Run]:
@@ -203,7 +233,8 @@ def _figures(
         if found:
             scored = key.removeprefix("eval_").replace("/", " on ", 1)
             title = "Training loss" if key == "loss" else f"Evaluation {scored}"
-            figures.append(curves.overlaid(found, console.inert(title), against, "loss" in key))
+            falls = "loss" in key or scored == BITS
+            figures.append(curves.overlaid(found, console.inert(title), against, falls))
     return figures
 
 

@@ -380,7 +380,8 @@ def _report(
             "purpose": task.purpose or task.name,
         }
         settings, log = applicable_settings(config), run.metrics.lines()
-        write_text(run.report, render_report(config, settings, results, log, details))
+        page = render_report(config, settings, results, log, details, run.layers.lines())
+        write_text(run.report, page)
         card = model_card(config, run.automatic, plan.data.spec, labels, results)
         write_text(run.model / CARD, card)
     return results

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from nlm_jax.errors import NlmError, suggestion
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh"]
+Activation = Literal["gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh"]
 Cell = Literal["plain", "gru", "lstm"]
 Family = Literal["encoder", "decoder", "encoder-decoder"]
 # "mean_block" is the mean in the form that one more block computes: see models.classifier.
@@ -24,6 +24,8 @@ IGNORED = -100  # the label of a token that adds nothing to the loss
 # The fields that say how a run computes, and not what a model is.
 OF_TRAINING = ("precision", "rematerialize", "attention_kernel")  # each is a `train` setting too
 OF_A_RUN = (*OF_TRAINING, "packed", "most_texts", "matrix_dtype")
+# These say how a model starts and what it is trained toward, and not what it computes.
+OF_LEARNING = ("zero_projections", "z_loss")
 REPLACEABLE = ("attention", "feed_forward", "norm")
 # Far above any published model's. Even a larger one's abstract arrays could fill the memory.
 LARGEST = {"layers": 2**10, "decoder_layers": 2**10, "heads": 2**12, "vocab_size": 2**25}
@@ -76,14 +78,17 @@ class RotaryScaling:
     """
 
     factor: float
-    kind: Literal["llama3", "linear", "yarn"] = "llama3"  # "linear" slows all the waves alike
+    # "linear" slows all the waves alike, and "longrope" each by its own of `wave_factors`.
+    kind: Literal["llama3", "linear", "yarn", "longrope"] = "llama3"
     first_positions: int = 1
     few_turns: float = 1.0  # in the first positions; a slower wave is slowed by the whole factor
     many_turns: float = 32.0  # and a faster one is left alone
     amplitude: float = 1.0  # of the rotated queries and keys, with which YaRN sharpens attention
     whole_pairs: bool = True  # whether YaRN rounds those two limits to pairs of dimensions
+    wave_factors: tuple[float, ...] = ()  # which hold only within the first positions
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "wave_factors", tuple(self.wave_factors))
         check_choices(self)
 
 
@@ -142,11 +147,13 @@ class TransformerConfig(NetworkConfig):
     head_width: int | None = None  # where it is not width / heads
     scale_scores: bool = True  # by 1 / sqrt(d_k), which T5 leaves out
     score_width: int | None = None  # the d_k of that, where it is not a head's width
-    qk_norm: bool = False  # of each head's queries and keys (Henry et al. 2020)
+    # Of each head's queries and keys (Henry et al. 2020), or of all the heads' together.
+    qk_norm: bool | Literal["across_heads"] = False
     window: int | None = None  # a token sees only those fewer than this many positions away
     layer_types: tuple[LayerType, ...] = ()  # repeated over the depth; local ones have `window`
     causal: bool = False  # a token sees none after it
     cross_attention: bool = False
+    parallel_residual: bool = False  # The feed-forward network reads the block's input too.
 
     feed_forward_width: int = 3072
     activation: Activation = "gelu"
@@ -163,7 +170,8 @@ class TransformerConfig(NetworkConfig):
     norm_first: bool = False  # before each sublayer, rather than after its residual sum
     norm_epsilon: float = 1e-12
     norm_bias: bool = True  # of a layer norm
-    output_norms: bool = False  # a further one on each sublayer's output, as in Gemma
+    # One on each sublayer's output: a further one as in Gemma, or the "only" one as in OLMo 2.
+    output_norms: bool | Literal["only"] = False
     first_attention_norm: bool = True  # ModernBERT has none, after its embeddings' norm.
     embedding_norm: bool = True
     embedding_width: int | None = None  # where it is not `width`, to which a layer then takes it
@@ -176,6 +184,8 @@ class TransformerConfig(NetworkConfig):
     rotary_base: float = 10_000.0
     local_rotary_base: float | None = None  # of the local layers, which then have no scaling
     rotary_scaling: RotaryScaling | None = None
+    rotary_share: float = 1.0  # of each head's dimensions that are rotated
+    rotary_layers: tuple[bool, ...] = ()  # repeated over the depth; the others have no positions
     relative_buckets: int = 32
     relative_distance: int = 128  # from which on all distances share a bucket
     token_types: int = 2  # 0 for a model that is not told which text of a pair a token is in
@@ -184,6 +194,10 @@ class TransformerConfig(NetworkConfig):
     tied_output: bool = True  # logits come from the token embeddings, not a matrix of their own
     scale_output: bool = False  # by 1 / sqrt(width), before the logits
     output_bias: bool = False  # of the logits
+    logit_cap: float | None = None  # which a tanh keeps the logits under, softly
+
+    zero_projections: bool = False  # Each sublayer's last matrix starts at 0, and so adds nothing.
+    z_loss: float = 0.0  # the weight of the loss that keeps the softmax's normaliser near 1
 
     # An encoder-decoder's decoder has the encoder's sizes, unless it is given these.
     decoder_layers: int | None = None
@@ -215,8 +229,17 @@ class TransformerConfig(NetworkConfig):
             raise NlmError(
                 f"{self.heads} heads do not divide among {self.key_value_heads} key-value heads."
             )
-        if self.positions == "rotary" and self.query_width // self.heads % 2:
+        if not 0 < self.rotary_share <= 1:
+            raise NlmError(f"rotary_share is {self.rotary_share}, and not above 0 and up to 1.")
+        if self.positions == "rotary" and self.rotary_width % 2:
             raise NlmError("Rotary positions turn pairs, so each head needs an even width.")
+        waves = self.rotary_scaling.wave_factors if self.rotary_scaling else ()
+        if waves and len(waves) != self.rotary_width // 2:
+            raise NlmError(f"There are {len(waves)} factors for {self.rotary_width // 2} waves.")
+        if self.rotary_layers and self.positions != "rotary":
+            raise NlmError("rotary_layers is for rotary positions.")
+        if not self.norm_first and (self.parallel_residual or self.output_norms == "only"):
+            raise NlmError('parallel_residual and output_norms="only" need norm_first.')
         if self.has_relative_positions and self.window:
             raise NlmError(f"A window cannot be combined with {self.positions} positions.")
         if self.positions == "disentangled" and (self.causal or self.key_heads != self.heads):
@@ -257,6 +280,9 @@ class TransformerConfig(NetworkConfig):
         """Return the config of the block in layer `index`, which may be local or global."""
         has_norm = self.first_attention_norm or index > 0
         layer = replace(self, layer_types=(), local_rotary_base=None, first_attention_norm=has_norm)
+        layer = replace(layer, rotary_layers=())
+        if self.rotary_layers and not self.rotary_layers[index % len(self.rotary_layers)]:
+            layer = replace(layer, positions="none")
         if self.layer_types and self.layer_types[index % len(self.layer_types)] == "global":
             return replace(layer, window=None)
         base = self.local_rotary_base
@@ -283,6 +309,11 @@ class TransformerConfig(NetworkConfig):
     def query_width(self) -> int:
         """Return the total width of the queries of all the heads."""
         return self.heads * self.head_width if self.head_width else self.width
+
+    @property
+    def rotary_width(self) -> int:
+        """Return how many of each head's dimensions rotary positions turn."""
+        return int(self.query_width // self.heads * self.rotary_share)
 
     @property
     def key_heads(self) -> int:

@@ -63,6 +63,11 @@ Pattern = Annotated[
     str, Field(description="a regular expression"), AfterValidator(_regular_expression)
 ]
 
+Factors = Annotated[
+    dict[Pattern, NonNegative],
+    Field(description='a table from regular expressions to numbers, such as {"head" = 10}'),
+]
+
 
 # The fields of the network configs that a setting can change in a preset.
 _SHAPE = """
@@ -72,7 +77,8 @@ _SHAPE = """
     scale_embeddings tied_output scale_output output_bias attention_output_bias score_width qk_norm
     experts experts_per_token normalize_routing norm_bias output_norms first_attention_norm
     embedding_width absolute_positions decoder_layers decoder_heads decoder_feed_forward_width
-    decoder_embeddings cell bidirectional attention score
+    decoder_embeddings parallel_residual rotary_share logit_cap zero_projections
+    cell bidirectional attention score
 """
 
 
@@ -95,6 +101,7 @@ class ModelConfig:
     dropout: Share | None = None
     attention_dropout: Share | None = None
     balancing_weight: NonNegative | None = None
+    z_loss: NonNegative | None = None
 
     if TYPE_CHECKING:  # A type checker cannot see the fields that the decorator adds.
 
@@ -163,6 +170,7 @@ class TrainConfig:
     distill_from: str | None = None  # the teacher
     freeze: bool = False
     freeze_embeddings: bool | None = None
+    freeze_layers: Natural = 0
     lora_rank: Count | None = None
     lora_alpha: Positive | None = None
     lora_targets: tuple[LoraTarget, ...] | None = None
@@ -181,6 +189,7 @@ class TrainConfig:
     log_every: Count | None = None
     checkpoint_every: Count = 500
     keep_every: Count | None = None
+    watch_every: Count | None = None
     branch: str | None = None  # RUN@STEP
     round_shapes: bool = False
     deterministic: bool = False
@@ -203,6 +212,8 @@ class OptimConfig:
     clip: Positive = 1.0
     ema: Share | None = None
     muon_on: Pattern | None = None
+    layer_decay: Probability = 1.0
+    lr_factors: Factors | None = None
 
 
 @dataclass(frozen=True)
@@ -237,6 +248,9 @@ class EmbedConfig:
 class EvalConfig:
     lowercase: bool = False
     tokenize: Literal["13a", "intl", "zh", "char", "none"] | None = None
+    shots: Natural = 0
+    shots_from: str | None = None
+    seed: Natural = 0  # of the choice of shots
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ validator = functools.cache(TypeAdapter)
 
 
 def _takes_a_table(kind: Any) -> bool:
-    return any(get_origin(option) is dict for option in get_args(kind))
+    return get_origin(kind) is dict or any(map(_takes_a_table, get_args(kind)))
 
 
 def _as_typed(value: Any) -> Any:

@@ -19,6 +19,7 @@ DIVIDING = (
     "data.eval_share",
     "train.loss_on",
 )
+UNWRITABLE_IN_FORMAT_2 = "modernbert gemma3_text gpt_neox olmo2 phi3 smollm3 mixtral mt5"
 HEADS_OF_FORMAT_1 = ("classify", "regress", "choose", "tag", "answer")
 
 
@@ -55,7 +56,7 @@ def resume_state(stored: Stored | None, tokenizer: Path) -> ResumeState:
         windows_long_conversations=False,
         reads_hard_negatives=False,
         reorders_dimensions=stored["format_version"] == 2,
-        unwritable_architectures=("modernbert", "gemma3_text"),
+        unwritable_architectures=tuple(UNWRITABLE_IN_FORMAT_2.split()),
     )
 
 
@@ -87,6 +88,7 @@ def upgraded(stored: Stored) -> Stored:
     if stored["task"] == "classify" and "label_names" not in train:
         train |= {"label_names": False, "try_encoders": False}
         automatic.append("train.label_names")
+    train = {"freeze_layers": 0} | train
     model = vars(ModelConfig()) | stored.get("model", {})
     tables = {"model": model, "data": data, "train": train, "optim": optim}
     return stored | tables | {"automatic": automatic}

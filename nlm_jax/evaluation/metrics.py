@@ -15,7 +15,8 @@ from nlm_jax.data.layouts.examples import Example
 Confusion = Int[np.ndarray, "true predicted"]
 Counts = Int[np.ndarray, "*classes"]
 Values = Float[np.ndarray, " examples"]
-LOWER_IS_BETTER = {"loss", "rmse", "mae", "perplexity"}
+BITS = "bits_per_byte"
+LOWER_IS_BETTER = {"loss", "rmse", "mae", "perplexity", BITS}
 MISTAKES = 20
 
 

@@ -24,6 +24,7 @@ TASK_TYPES = {
     "answer": "QUESTION_ANS",
     "lm": "CAUSAL_LM",
     "translate": "SEQ_2_SEQ_LM",
+    "denoise": "SEQ_2_SEQ_LM",
     "embed": "FEATURE_EXTRACTION",
 }
 # With any of these, an adapter is more than W + (alpha / r) B A.

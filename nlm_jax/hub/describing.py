@@ -27,7 +27,7 @@ from nlm_jax.tokenizers import Tokenizer
 
 TASKS_OF: dict[type, tuple[str, ...]] = {
     models.Decoder: ("lm",),
-    models.EncoderDecoder: ("translate",),
+    models.EncoderDecoder: ("translate", "denoise"),
     models.Seq2Seq: ("translate",),
     SequenceClassifier: ("classify", "regress", "choose"),
     TokenClassifier: ("tag", "answer"),
@@ -37,6 +37,8 @@ TASKS_OF: dict[type, tuple[str, ...]] = {
     models.WordVectors: ("embed", "word2vec"),
     **dict.fromkeys((models.Encoder, DecoderBody, EncoderThenDecoder, models.Elmo), ("embed",)),
 }
+WRITERS: dict[str, Family] = {task: family for family, task in FAMILY_HEADS.items()}
+WRITERS["denoise"] = "encoder-decoder"
 OUTPUTS = {"regress": 1, "choose": 1, "answer": 2}  # of the heads that have no classes
 
 
@@ -57,7 +59,7 @@ def spec_of(
     tasks = dict.fromkeys(each for some in TASKS_OF.values() for each in some)
     if task not in tasks:
         raise NlmError(f"{task} is not a task. {suggestion(task, tasks)}")
-    family: Family = next((f for f in FAMILY_HEADS if FAMILY_HEADS[f] == task), "encoder")
+    family = WRITERS.get(task, "encoder")
     if _is_as_its_config_says(module):
         if task not in (own := TASKS_OF[type(module)]):
             raise NlmError(f"{name} is for {listing(own)}, and not for {task}.\nGive that task.")
@@ -65,7 +67,9 @@ def spec_of(
         names = _checked_labels(task, labels, head.outputs if head else None)
         config = _config_for(module, tokenizer, family, task)
     else:
-        if task == "translate" and not isinstance(module, models.EncoderDecoder | models.Seq2Seq):
+        if family == "encoder-decoder" and not isinstance(
+            module, models.EncoderDecoder | models.Seq2Seq
+        ):
             raise NlmError(f"{name} cannot decode a translation.\nSubclass EncoderDecoder.")
         names = _checked_labels(task, labels, None)
         network = NetworkConfig(
@@ -233,12 +237,12 @@ def _in_effect(network: NetworkConfig, task: str) -> Any:
     idle = ["dropout", "attention_dropout", "balancing_weight"]
     if task != "mlm":
         idle += ["word_head_activation", "word_head_bias"]
-    if task not in FAMILY_HEADS.values():
-        idle += ["tied_output", "scale_output", "output_bias"]
-    if task != "translate" and not network.through_decoder:
+    if task not in WRITERS:
+        idle += ["tied_output", "scale_output", "output_bias", "logit_cap"]
+    if WRITERS.get(task) != "encoder-decoder" and not network.through_decoder:
         idle.append("start_id")
     if network.positions != "rotary":
-        idle += ["rotary_base", "rotary_scaling"]
+        idle += ["rotary_base", "rotary_scaling", "rotary_share"]
     if not network.has_relative_positions:
         idle += ["relative_buckets", "relative_distance"]
     if network.norm == "rms":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, get_args, get_origin, get_type_hints
 
 from nlm_jax.config.architecture import (
+    OF_LEARNING,
     REPLACEABLE,
     Family,
     HeadConfig,
@@ -239,7 +240,8 @@ def stated_as(
         values = complete(values | table.write(network) | {"model_type": model_type})
         found = FolderConfig.read(Path("config.json"), values, under_a_head)
         # Dropout is no part of what a model computes, and Llama has no key for it.
-        changes: dict[str, Any] = {"dropout": network.dropout}
+        carried = ("dropout", *OF_LEARNING)
+        changes = {name: value for name, value in vars(network).items() if name in carried}
         if model_type == "marian" and may_reorder and has_alternating_sines(network):
             changes["positions"] = "sinusoidal"
         found = replace(found, network=replace(found.network, **changes))
@@ -311,7 +313,7 @@ class _Reader:
         for field, key in architecture.keys.items():
             if self.values.get(key) is not None:
                 fields[field] = self._checked(architecture, field, kinds[field])
-            elif key in self.values and kinds[field] == int | None:
+            elif key in self.values and kinds[field] in (int | None, float | None):
                 fields[field] = None
         try:
             return architecture.network(**fields | architecture.read(self.values))

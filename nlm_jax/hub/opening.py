@@ -182,7 +182,7 @@ def _with_output_layer(spec: ModelSpec, weights: Weights, believes_tying: bool) 
         changes["tied_output"] = False
         if config.family == "encoder":
             config = config.with_values(**{TIED: False})
-    if config.values["model_type"] == "t5" and not weights.has_output_table:
+    if config.values["model_type"] in ("t5", "mt5") and not weights.has_output_table:
         changes["tied_output"] = True  # Transformers 5 ties every T5.
     return replace(spec, config=replace(config, network=spec.network_config(**changes)))
 
@@ -191,7 +191,11 @@ def _task_of(spec: ModelSpec) -> str | None:
     """Name the model's task, which for some only the weights or our own file can show."""
     if spec.own_task:  # Its outputs are not classes, and mean nothing without its code.
         return None
-    if spec.module_class:
+    # A denoiser has the same head as a translator.
+    if spec.module_class or (spec.config.task, spec.details.get("task")) == (
+        "translate",
+        "denoise",
+    ):
         return spec.details.get("task")
     if spec.config.task:
         return spec.config.task

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from flax import nnx
 from jaxtyping import Float
 
@@ -334,8 +333,11 @@ def _write_updates(
 
 def _factors(sources: Sources, updates: dict[str, LowRank]) -> tuple[np.ndarray, np.ndarray]:
     """Return one update for the matrices that share a tensor. Its rank is the sum of theirs."""
-    (_, first), *_ = sources
     a = np.hstack([np.asarray(updates[name].a)[part.at] for name, part in sources])
-    untouched = np.zeros((0, first.shape[-1]), np.float32)
-    bs = {part.share: np.asarray(updates[name].b)[part.at] for name, part in sources}
-    return a, scipy.linalg.block_diag(*(bs.get(share, untouched) for share in range(first.shares)))
+    bs = []
+    for name, part in sources:
+        own = np.asarray(updates[name].b)[part.at]
+        width = own.shape[1] * sum(part.shares) // part.shares[part.share]
+        bs.append(np.zeros((len(own), width), np.float32))
+        bs[-1][:, part.columns(width)] = own
+    return a, np.vstack(bs)

@@ -196,7 +196,9 @@ class ModelSpec:
     def check_length(self, max_length: int) -> None:
         """Refuse a length that is past the model's last position."""
         network = self.network
-        if network.has_last_position and max_length > network.max_positions:
+        # Beyond its first positions, LongRoPE changes to factors that we do not follow.
+        is_longrope = getattr(getattr(network, "rotary_scaling", None), "kind", "") == "longrope"
+        if (network.has_last_position or is_longrope) and max_length > network.max_positions:
             raise NlmError(
                 f"data.max_length is {max_length}, but {self.name} has {network.max_positions} "
                 f"positions.\nSet it to at most {network.max_positions}."

@@ -6,11 +6,11 @@ import shutil
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.files import read_json
@@ -30,7 +30,8 @@ class Part(NamedTuple):
     at: tuple[int, ...] = ()  # its index in the parameter
     transposed: bool = False
     share: int = 0
-    shares: int = 1
+    shares: tuple[int, ...] = (1,)  # their widths, in any unit
+    turns: int = 1  # which the shares take, as they do head by head in GPT-NeoX
     is_row: bool = False  # a vector that is stored as a matrix of one row
     offset: float = 0.0  # by which ours is larger
     is_absent: bool = False
@@ -38,17 +39,28 @@ class Part(NamedTuple):
     @property
     def stored_shape(self) -> Shape:
         """The shape of the whole tensor. Shares lie side by side along what is our last axis."""
-        joined = (*self.shape[:-1], *(size * self.shares for size in self.shape[-1:]))
+        last = (size * sum(self.shares) // self.shares[self.share] for size in self.shape[-1:])
+        joined = (*self.shape[:-1], *last)
         stored = joined[::-1] if self.transposed else joined
         return (1, *stored) if self.is_row else stored
 
+    def columns(self, width: int) -> Int[np.ndarray, " own"]:
+        """Return where this share lies on the last axis of a whole tensor of this width."""
+        unit = width // (self.turns * sum(self.shares))
+        owners = np.repeat(np.arange(len(self.shares)), unit * np.array(self.shares))
+        return np.flatnonzero(np.tile(owners, self.turns) == self.share)
+
     def taken_from(self, tensor: np.ndarray) -> np.ndarray:
-        whole = tensor.T if self.transposed else tensor[0] if self.is_row else tensor
-        share = np.split(whole, self.shares, axis=-1)[self.share] if self.shares > 1 else whole
+        share = tensor.T if self.transposed else tensor[0] if self.is_row else tensor
+        if len(self.shares) > 1:
+            share = share[..., self.columns(share.shape[-1])]
         return share.astype(np.float32) + self.offset if self.offset else share
 
     def tensor_of(self, shares: list[np.ndarray]) -> np.ndarray:
-        whole = np.concatenate(shares, axis=-1) if len(shares) > 1 else shares[0]
+        whole = shares[0]
+        if len(shares) > 1:
+            by_turn = [share.reshape(*share.shape[:-1], self.turns, -1) for share in shares]
+            whole = np.concatenate(by_turn, axis=-1).reshape(*whole.shape[:-1], -1)
         whole = whole - self.offset if self.offset else whole
         return whole.T if self.transposed else whole[None] if self.is_row else whole
 
@@ -69,6 +81,7 @@ def parts_of(
         return [Part(parameter, shape)]
     pattern = f"{modules[module]}.{'bias' if leaf == 'bias' else 'weight'}"
     sharing = [ours for ours, theirs in modules.items() if theirs == modules[module]]
+    is_interleaved = table.interleaves_heads and len(sharing) > 1
     # T5 numbers two matrices, but not one.
     gated = "_1" if getattr(config.network, "gated", False) else ""
     absent = [name.format(base=base) for name in table.absent]
@@ -82,12 +95,18 @@ def parts_of(
             index,
             transposed=leaf == "kernel" and (table.kernels_transposed or not axes),
             share=sharing.index(module),
-            shares=len(sharing),
+            shares=tuple(_width_of(each, config.network) for each in sharing),
+            turns=getattr(config.network, "heads", 1) if is_interleaved else 1,
             offset=table.norm_offset if leaf == "scale" else 0.0,
             is_absent=name in absent,
         )
         for index in np.ndindex(shape[: len(axes)])
     ]
+
+
+def _width_of(module: str, network: Any) -> int:
+    """Return a module's width beside those that share its tensor. Grouped keys are narrower."""
+    return network.heads // network.key_heads if module.endswith(".query") else 1
 
 
 class Weights:

@@ -1,6 +1,6 @@
 """The log-probability that a model gives to each of many continuations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -36,8 +36,29 @@ def log_probabilities(
     spec: ModelSpec, module: nnx.Module, mesh: Mesh, examples: Sequence[Scored], positions: int
 ) -> Float[np.ndarray, " examples"]:
     """Return log p(continuation | context) = sum_t log p(x_t | x_<t) for each example, in nats."""
+    return 0 - _summed(spec, module, mesh, examples, positions, _token_losses)[:, 0]
+
+
+def likelihoods_and_misses(
+    spec: ModelSpec, module: nnx.Module, mesh: Mesh, examples: Sequence[Scored], positions: int
+) -> tuple[Float[np.ndarray, " examples"], Float[np.ndarray, " examples"]]:
+    """Return the same, and how many tokens of each continuation are not the likeliest one."""
+    losses, misses = _summed(spec, module, mesh, examples, positions, _losses_and_misses, 2).T
+    return -losses, misses
+
+
+def _summed(
+    spec: ModelSpec,
+    module: nnx.Module,
+    mesh: Mesh,
+    examples: Sequence[Scored],
+    positions: int,
+    measure: Callable[[Any, dict], Float[Array, "rows length numbers"]],
+    numbers: int = 1,
+) -> Float[np.ndarray, "examples numbers"]:
+    """Add up so many numbers of each token over each example's continuation."""
     _check(spec, examples, positions)
-    sums = np.zeros(len(examples))
+    sums = np.zeros((len(examples), numbers))
     chosen = np.flatnonzero([len(example.continuation) for example in examples])
     if not len(chosen):
         return sums
@@ -64,8 +85,8 @@ def log_probabilities(
             owners[rows["counted"][0] == 0] = EMPTY
             yield owners, {"inputs": inputs, "targets": rows["targets"][0]}
 
-    for owners, losses in results(module, mesh, _token_losses, work()):
-        np.subtract.at(sums, chosen[owners[owners != EMPTY]], losses[owners != EMPTY])
+    for owners, found in results(module, mesh, measure, work()):
+        np.add.at(sums, chosen[owners[owners != EMPTY]], found[owners != EMPTY])
     return sums
 
 
@@ -128,13 +149,27 @@ def _end_to_end(rows: Sequence[Tokens]) -> tuple[Int[np.ndarray, " tokens"], Len
     return np.concatenate(rows), lengths.cumsum() - lengths, lengths
 
 
-def _token_losses(module: Any, batch: dict) -> Float[Array, "rows length"]:
+def _token_losses(module: Any, batch: dict) -> Float[Array, "rows length 1"]:
+    return _of_each_token(module, batch, lambda *pair: ops.cross_entropy(*pair)[..., None])
+
+
+def _losses_and_misses(module: Any, batch: dict) -> Float[Array, "rows length 2"]:
+    def both(logits: Array, targets: Array) -> Array:
+        return jnp.stack([ops.cross_entropy(logits, targets), logits.argmax(-1) != targets], -1)
+
+    return _of_each_token(module, batch, both)
+
+
+def _of_each_token(
+    module: Any, batch: dict, measure: Callable[[Array, Array], Array]
+) -> Float[Array, "rows length numbers"]:
+    """Apply a function to the logits and the targets, without holding all the logits at once."""
     if not is_generator(module):
-        return ops.cross_entropy(module(**batch["inputs"], key=None), batch["targets"])
+        return measure(module(**batch["inputs"], key=None), batch["targets"])
 
     def at_one_place(column: tuple[Array, Array]) -> Array:
         x, targets = column
-        return ops.cross_entropy(module.to_logits(x), targets)
+        return measure(module.to_logits(x), targets)
 
     columns = module.vectors(**batch["inputs"]).swapaxes(0, 1), batch["targets"].T
-    return jax.lax.map(at_one_place, columns, batch_size=TOKENS_AT_ONCE).T
+    return jax.lax.map(at_one_place, columns, batch_size=TOKENS_AT_ONCE).swapaxes(0, 1)

@@ -69,8 +69,9 @@ def _unrolled(run: Run, x: Array, layers: list[Any]) -> tuple[Array, list[Any]]:
     """Run the layers in a Python loop, which traces one of them for all."""
     run = jax.jit(run)
     kept = []
-    for layer in layers:
-        x, more = run(x, layer)
+    for number, layer in enumerate(layers):
+        with jax.named_scope(f"layer_{number}"):
+            x, more = run(x, layer)
         kept.append(more)
     return x, kept
 

@@ -40,11 +40,13 @@ class KeysValues(NamedTuple):
 
 
 class HeadNorm(nnx.Module):
-    """QK-norm. The heads share its scale."""
+    """QK-norm, of queries or keys of this `width`. Heads that are normed apart share its scale."""
 
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, width: int) -> None:
         self.epsilon = config.norm_epsilon
-        self.scale = nnx.Param(jnp.ones(config.query_width // config.heads))
+        is_across_heads = config.qk_norm == "across_heads"
+        head_width = config.query_width // config.heads
+        self.scale = nnx.Param(jnp.ones(width if is_across_heads else head_width))
 
     def __call__(self, x: Float[Array, "*batch heads_wide"]) -> Float[Array, "*batch heads_wide"]:
         return ops.qk_norm(x, self.scale[...], epsilon=self.epsilon)
@@ -68,8 +70,8 @@ class Attention(nnx.Module):
         self.output = dense(
             config.query_width, config.width, deviation=deviation, axes=("heads", "width")
         )
-        self.query_norm = HeadNorm(config) if config.qk_norm else None
-        self.key_norm = HeadNorm(config) if config.qk_norm else None
+        self.query_norm = HeadNorm(config, config.query_width) if config.qk_norm else None
+        self.key_norm = HeadNorm(config, config.key_width) if config.qk_norm else None
 
     def __call__(
         self,
@@ -184,9 +186,8 @@ class Attention(nnx.Module):
         if config.positions != "rotary" or positions is None:
             return x
         heads = x.reshape(*x.shape[:-1], -1, config.query_width // config.heads)
-        turned = ops.rotary_positions(
-            heads, positions, base=config.rotary_base, scaling=config.rotary_scaling
-        )
+        waves: Any = {"base": config.rotary_base, "scaling": config.rotary_scaling}
+        turned = ops.rotary_positions(heads, positions, width=config.rotary_width, **waves)
         return turned.reshape(x.shape).astype(x.dtype)
 
     def _scaled(self, queries: Queries) -> Queries:
@@ -285,7 +286,7 @@ class Attention(nnx.Module):
 
 def check_stands_alone(config: TransformerConfig, bias: Bias | None) -> None:
     """Refuse a config that only a whole stack can follow."""
-    if config.layer_types or config.local_rotary_base:
+    if config.layer_types or config.local_rotary_base or config.rotary_layers:
         raise NlmError(
             "The config's layers differ, and one layer alone does not know which it is.\n"
             "Build it from config.of_layer(index), or use a Stack."

@@ -21,6 +21,8 @@ def initial_deviation(config: TransformerConfig, *, residual: bool = False) -> f
 
     With norms first, every sublayer adds to one `residual` stream, so each starts smaller.
     """
+    if residual and config.zero_projections:
+        return 0.0
     sublayers = 2 * config.layers if residual and config.norm_first else 1
     return math.sqrt(2 / (5 * config.width * sublayers))
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -74,13 +75,14 @@ class Block(nnx.Module):
         self.config = config
         attention = config.attention_class or Attention
         self.attention: Attention = attention(config, rngs=rngs)
-        self.attention_norm = norm_for(config)
+        has_input_norms = config.output_norms != "only"
+        self.attention_norm = norm_for(config) if has_input_norms else None
         if config.cross_attention:
             self.cross_attention: Attention = attention(config, rngs=rngs)
             self.cross_attention_norm = norm_for(config)
         usual = MixtureOfExperts if config.experts else FeedForward
         self.feed_forward: FeedForward = (config.feed_forward_class or usual)(config, rngs=rngs)
-        self.feed_forward_norm = norm_for(config)
+        self.feed_forward_norm = norm_for(config) if has_input_norms else None
         self.attention_output_norm = norm_for(config) if config.output_norms else None
         self.feed_forward_output_norm = norm_for(config) if config.output_norms else None
 
@@ -105,11 +107,15 @@ class Block(nnx.Module):
         dropout = _DropoutKeys(*split_key(key, len(_DropoutKeys._fields)))
         call = _Call(Positions.of(segments, positions), source, past, bias, read, hook, dropout)
 
+        before = x
         x = self.residual(x, self._attention_norm, lambda h: self._self_attend(h, call), read)
         if source is not None:
             x = self.residual(x, self.cross_attention_norm, lambda h: self._cross_attend(h, call))
         x = hook("residual_mid", x)
-        return self.residual(x, self.feed_forward_norm, lambda h: self._feed_forward(h, call))
+        if self.config.parallel_residual:
+            h = self._feed_forward_norm(tokens_at(before, read))
+            return x + self._feed_forward(h.astype(self.config.precision), call)
+        return self.residual(x, self._feed_forward_norm, lambda h: self._feed_forward(h, call))
 
     def residual(
         self,
@@ -130,8 +136,13 @@ class Block(nnx.Module):
         return self.attention.keys_values(context, positions)
 
     def _attention_norm(self, x: Hidden) -> Hidden:
-        return self.attention_norm(x) if self.config.first_attention_norm else x
+        norm = self.attention_norm if self.config.first_attention_norm else None
+        return x if norm is None else norm(x)
 
+    def _feed_forward_norm(self, x: Hidden) -> Hidden:
+        return x if self.feed_forward_norm is None else self.feed_forward_norm(x)
+
+    @jax.named_scope("attention")
     def _self_attend(self, x: Vectors, call: _Call) -> ReadVectors:
         """Return what self-attention adds to the residual stream."""
         queries = call.queries
@@ -155,6 +166,7 @@ class Block(nnx.Module):
         y = call.hook("attention_output", y if norm is None else norm(y))
         return ops.dropout(y, self.config.dropout, call.dropout.attention_output)
 
+    @jax.named_scope("cross_attention")
     def _cross_attend(self, x: ReadVectors, call: _Call) -> ReadVectors:
         """Return what cross-attention adds to the residual stream."""
         source = call.source
@@ -174,6 +186,7 @@ class Block(nnx.Module):
         y = hook("attention_output", y).reshape(x.shape)
         return ops.dropout(y, self.config.dropout, call.dropout.cross_attention_output)
 
+    @jax.named_scope("feed_forward")
     def _feed_forward(self, x: ReadVectors, call: _Call) -> ReadVectors:
         """Return what the feed-forward network adds to the residual stream."""
         layer = self.feed_forward

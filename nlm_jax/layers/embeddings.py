@@ -4,6 +4,7 @@ import math
 import operator
 from functools import partial, reduce
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -39,6 +40,7 @@ class Embeddings(nnx.Module):
         has_two_norms = config.decoder_embeddings and config.embedding_norm
         self.target_norm = norm_for(config, width) if has_two_norms else None
 
+    @jax.named_scope("embeddings")
     def __call__(
         self,
         ids: Ids,
@@ -94,9 +96,11 @@ class Logits(nnx.Module):
         zeros = jnp.zeros(config.vocab_size)
         self.bias = nnx.Param(zeros, axes=("vocabulary",)) if config.output_bias else None
 
+    @jax.named_scope("logits")
     def __call__(self, x: Hidden, embeddings: Embeddings) -> Float[Array, "*batch vocabulary"]:
         logits = unembed(*self.factors(x, embeddings), self.config.precision)
-        return logits if self.bias is None else logits + self.bias[...]
+        logits = logits if self.bias is None else logits + self.bias[...]
+        return ops.soft_cap(logits, self.config.logit_cap)
 
     def factors(self, x: Hidden, embeddings: Embeddings) -> tuple[Hidden, Array]:
         """Return the scaled vectors and the table `E`, whose product gives the logits."""

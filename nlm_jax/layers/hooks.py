@@ -1,5 +1,6 @@
 """The places in a block where an activation can be captured or replaced."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -42,6 +43,8 @@ class Hooks:
     edits: tuple[Edit, ...] = ()
     captured: tuple[str, ...] = ()
     found: dict[str, Array] = field(default_factory=dict)
+    # With this, each captured activation is shown to it with its site, and is not kept.
+    observer: "Callable[[str, Array, Hook], None] | None" = None
 
     def __bool__(self) -> bool:
         return bool(self.edits or self.captured)
@@ -58,6 +61,7 @@ class Hook:
     layer: Any = None
     positions: Ids | None = None  # of the tokens in their texts
     key_positions: Ids | None = None
+    segments: Ids | None = None
     prefix: str = ""
     seen: dict[str, Array] = field(default_factory=dict)
 
@@ -77,7 +81,11 @@ class Hook:
         """Return the activation `x` after any edits of its site, and capture it if asked to."""
         for edit in self.edits(site):
             x = self._edited(edit, x)
-        if self.prefix + site in self.hooks.captured:
+        if self.prefix + site not in self.hooks.captured:
+            return x
+        if self.hooks.observer:
+            self.hooks.observer(self.prefix + site, x, self)
+        else:
             self.seen[self.prefix + site] = x.astype(jnp.float32)
         return x
 

@@ -25,7 +25,7 @@ from nlm_jax.layers.cache import KVCache, Sources, by_layer
 from nlm_jax.layers.hooks import Hook, Hooks
 from nlm_jax.layers.positions import Bias, Distances, Positions, tokens_at
 from nlm_jax.layers.shapes import DropoutKey, Hidden, Ids, Indices, Vectors
-from nlm_jax.parameters import ModuleType, of_layer, with_sown
+from nlm_jax.parameters import ModuleType, dotted, of_layer, with_sown
 from nlm_jax.runtime.sharding import rows_stay_split
 
 # From a block, its input, its dropout key and its hook, to its output and anything else to keep.
@@ -144,7 +144,7 @@ class Stack(nnx.Module):
 
         def run_as(config: TransformerConfig, x: Array, state: Any, key: Any, index: Any) -> Output:
             block = self._following(config, nnx.merge(graph, state))
-            hook = Hook(self.hooks, index, tokens.ids)
+            hook = Hook(self.hooks, index, tokens.ids, segments=tokens.segments)
             x, kept = layer(block, hook("residual_in", x), key, hook)
             return hook("residual", x), (kept, hook.seen)
 
@@ -256,6 +256,13 @@ class Stack(nnx.Module):
         vectors = self.distance_norm(self.distances[...][buckets[0] : buckets[-1] + 1])
         behind = indices[:, None] - indices
         return Distances(vectors, jnp.asarray(buckets - buckets[0])[behind + length - 1])
+
+
+def stacks_by_path(module: nnx.Module) -> dict[str, Stack]:
+    """Find each stack within a module, by its dotted path."""
+    return {
+        dotted(path): each for path, each in nnx.iter_modules(module) if isinstance(each, Stack)
+    }
 
 
 def keeps_only_projections(config: TransformerConfig, length: int) -> bool:

@@ -57,6 +57,7 @@ class WithLogits(nnx.Module):
         x, table = self.logits.factors(self.vectors(**inputs, key=key), self.embeddings)
         bias = None if self.logits.bias is None else self.logits.bias[...]
         options = {"bias": bias, "smoothing": smoothing, "precision": self.config.precision}
+        options |= {"cap": self.config.logit_cap, "z_weight": self.config.z_loss}
         return ops.vocabulary_loss(x, table, targets, weights, **options), weights.sum()
 
 

@@ -23,11 +23,12 @@ from nlm_jax.ops.feed_forward import (
     gelu,
     gelu_tanh,
     mixture_of_experts,
+    relu2,
     route,
 )
 from nlm_jax.ops.linear import convolution, embed, linear
-from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss, vocabulary_loss
-from nlm_jax.ops.norms import dropout, layer_norm, qk_norm, rms_norm
+from nlm_jax.ops.losses import cross_entropy, negative_sampling_loss, vocabulary_loss, z_loss
+from nlm_jax.ops.norms import dropout, layer_norm, qk_norm, rms_norm, soft_cap
 from nlm_jax.ops.positions import (
     distance_buckets,
     learned_positions,
@@ -74,6 +75,7 @@ __all__ = [
     "qk_norm",
     "recur",
     "relative_position_bias",
+    "relu2",
     "rms_norm",
     "rnn_cell",
     "rotary_positions",
@@ -82,6 +84,8 @@ __all__ = [
     "segment_mask",
     "segment_positions",
     "sinusoidal_positions",
+    "soft_cap",
     "split_heads",
     "vocabulary_loss",
+    "z_loss",
 ]

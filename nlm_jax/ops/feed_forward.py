@@ -29,10 +29,16 @@ def gelu_tanh(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jax.nn.gelu(x, approximate=True)
 
 
+def relu2(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Return the squared ReLU, `max(x, 0)^2` (So et al. 2021)."""
+    return jnp.square(jax.nn.relu(x))
+
+
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
     "relu": jax.nn.relu,
+    "relu2": relu2,
     "silu": jax.nn.silu,
     "tanh": jnp.tanh,
 }

@@ -9,6 +9,7 @@ from nlm_jax.config.architecture import IGNORED, Precision
 from nlm_jax.errors import NlmError
 from nlm_jax.kernels.chunked_loss import OutputLayer, in_chunks, in_whole_tiles
 from nlm_jax.ops.linear import matmul, unembed
+from nlm_jax.ops.norms import soft_cap
 
 
 def cross_entropy(
@@ -32,6 +33,14 @@ def cross_entropy(
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing * logits.mean(-1)
     return jnp.where(labels == IGNORED, 0, jax.nn.logsumexp(logits, axis=-1) - expected)
+
+
+def z_loss(logits: Float[Array, "*batch classes"]) -> Float[Array, "*batch"]:
+    """Return `log^2 Z`, where `Z` is the softmax's normaliser (Chowdhery et al. 2022).
+
+    Adding one number to all the logits changes no probability, so nothing else stops their drift.
+    """
+    return jnp.square(jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1))
 
 
 def negative_sampling_loss(
@@ -60,17 +69,27 @@ def vocabulary_loss(
     *,
     bias: Float[Array, " vocabulary"] | None = None,
     smoothing: float = 0.0,
+    cap: float | None = None,
+    z_weight: float = 0.0,
     precision: Precision = "float32",
 ) -> Float[Array, ""]:
     """Return the weighted sum of the cross-entropies of the logits `x E^T + b`.
 
     `E` is the `table` and `b` is the `bias`. The loss is computed for a chunk of positions at a
     time, since all the logits together may be the largest array of a training step.
+
+    `cap` is that of `soft_cap`. With `z_weight`, so much of `z_loss` is added to the gradient, but
+    not to the value, which stays comparable between runs.
     """
 
     def loss(x: Array, layer: OutputLayer, labels: Array, weights: Array) -> Array:
         logits = unembed(x, layer[0], precision, precision)[..., : len(table)]
-        logits = logits if layer[1] is None else logits + layer[1]
-        return (cross_entropy(logits, labels, smoothing=smoothing) * weights).sum()
+        logits = soft_cap(logits if layer[1] is None else logits + layer[1], cap)
+        losses = cross_entropy(logits, labels, smoothing=smoothing)
+        if z_weight:
+            drift = jnp.where(labels == IGNORED, 0, z_weight * z_loss(logits))
+            losses += drift - jax.lax.stop_gradient(drift)
+        return (losses * weights).sum()
 
-    return in_chunks(loss, x, (in_whole_tiles(table), bias), labels, weights)
+    with jax.named_scope("logits_and_loss"):
+        return in_chunks(loss, x, (in_whole_tiles(table), bias), labels, weights)

@@ -1,4 +1,4 @@
-"""What steadies training: dropout, and norms of each token's vector, which are in float32."""
+"""What steadies training: norms of each token's vector and a cap, in float32, and dropout."""
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,14 @@ def qk_norm(
     """Apply RMS norm to each head's queries or keys, to bound the scores (Henry et al. 2020)."""
     heads = x.reshape(*x.shape[:-1], -1, len(scale))
     return rms_norm(heads, scale, epsilon=epsilon).reshape(x.shape).astype(x.dtype)
+
+
+def soft_cap(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    """Return `cap tanh(x / cap)`, which is about `x` near 0 and never passes the cap.
+
+    Bello et al. (2016) bound logits in this way. If `cap` is `None`, return `x` unchanged.
+    """
+    return x if cap is None else cap * jnp.tanh(x.astype(jnp.float32) / cap)
 
 
 def dropout(

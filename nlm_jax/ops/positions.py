@@ -73,17 +73,23 @@ def rotary_positions(
     *,
     base: float = 10_000.0,
     scaling: RotaryScaling | None = None,
+    width: int | None = None,
 ) -> Float[Array, "*batch heads width"]:
     """Apply RoPE: rotate each pair `(x_i, x_(i + d/2))` by the angle `pos / base^(2i/d)`.
 
     The dot product of a rotated query and a rotated key then depends on their positions only
-    through the distance between them (Su et al. 2021).
+    through the distance between them (Su et al. 2021). With `width`, only so many of the first
+    dimensions are rotated, and `d` is that width.
     """
+    if width not in (None, x.shape[-1]):
+        turned = rotary_positions(x[..., :width], positions, base=base, scaling=scaling)
+        return jnp.concatenate([turned, x[..., width:]], axis=-1)
     speeds = base ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1])
-    amplitude = 1.0
-    if scaling:
+    amplitude = scaling.amplitude if scaling else 1.0
+    if scaling and scaling.kind == "longrope":  # Ding et al. 2024
+        speeds /= scaling.wave_factors
+    elif scaling:
         slowed = slowed_shares(speeds, base, scaling)
-        amplitude = scaling.amplitude
         speeds *= 1 - slowed + slowed / scaling.factor
     angles = positions[..., None, None].astype(jnp.float32) * speeds.astype(np.float32)
     cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)

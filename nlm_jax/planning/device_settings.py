@@ -40,6 +40,7 @@ def training_config(spec: ModelSpec, config: RunConfig) -> NetworkConfig:
         dropout=config.model.dropout,
         attention_dropout=attention_dropout,
         balancing_weight=config.model.balancing_weight,
+        z_loss=config.model.z_loss,
         precision=config.train.precision,
         rematerialize=config.train.rematerialize,
         attention_kernel=config.train.attention_kernel,

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from nlm_jax.config.run import RunConfig
 from nlm_jax.evaluation.calibration import Decisions
 from nlm_jax.evaluation.intervals import wilson
+from nlm_jax.report.layers import layers_figure
 from nlm_jax.report.pages import render
 from nlm_jax.report.style import BLUE, GREY, ORANGE, svg, titled_axes
 
@@ -24,6 +25,7 @@ def render_report(
     results: dict[str, Any],
     log: Log,
     details: dict[str, Any],
+    layers: Log = (),
 ) -> str:
     """Render a run's page. `details` has `warnings`, `about_data` and the task's own findings."""
     best = results["best_step"]
@@ -34,7 +36,8 @@ def render_report(
     plots = [_scatter(*details["scatter"])] if "scatter" in details else []
     if decisions := details.get("decisions"):
         plots += [_reliability(decisions), _accuracy_by_coverage(details["decisions_by_row"])]
-    run = {"config": config, "settings": settings, "results": results}
+    run: dict[str, Any] = {"config": config, "settings": settings, "results": results}
+    run["layers"] = svg(layers_figure(layers)) if layers else None
     details = details | {"explained": details.get("explained", dict)()}
     return render("report", curves=curves, plots=plots, **run, **details)
 

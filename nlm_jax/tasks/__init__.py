@@ -23,6 +23,7 @@ TASK_NAMES = (
     "mlm",
     "lm",
     "translate",
+    "denoise",
     "word2vec",
     "bilm",
     "distill",

@@ -35,7 +35,7 @@ DEFAULT_TOKENIZERS = {
     "encoder-decoder": "sentencepiece-bpe",
 }
 WORDS_ONLY = ["tokenizer.min_count", "tokenizer.lowercase"]
-NOT_SHAPE = ("name", "dropout", "attention_dropout", "balancing_weight")
+NOT_SHAPE = ("name", "dropout", "attention_dropout", "balancing_weight", "z_loss")
 MIN_COUNT = 5  # of a word that gets a vector
 POSITIONS = re.compile(r"(^|[._])(pos|positions?|positional|wpe)($|[._])")  # in a table's name
 USUAL_POSITIONS = 256  # of a user's module that has no such table
@@ -79,11 +79,12 @@ def base_model(
         size = min(network.vocab_size, most_tokens or network.vocab_size)
         tokenizer = _tokenizer(config, task.family, texts, size).framed(framing)
         tokenizer = tokenizer.with_mask() if task.name == "mlm" else tokenizer
+        tokenizer = tokenizer.with_sentinels() if task.name == "denoise" else tokenizer
     # A user's layer has dimensions that we cannot tell apart.
     may_reorder = resume.reorders_dimensions and not config.code.replacements
     without = resume.unwritable_architectures
     if config.train.next_sentence:  # ModernBERT has no head for that.
-        without = ("modernbert", "gemma3_text")
+        without = (*without, "modernbert")
     # With the user's tokenizer the config's start token stays, which a module built from it has.
     if task.family == "encoder-decoder" and not config.code.tokenizer:
         network = dataclasses.replace(network, start_id=tokenizer.start_id or 0)

@@ -15,7 +15,7 @@ from nlm_jax.data.formats.locations import only
 from nlm_jax.data.layouts.corpus import Corpus, read_corpus
 from nlm_jax.data.reading import Columns
 from nlm_jax.errors import NlmError, listing
-from nlm_jax.evaluation.metrics import perplexity
+from nlm_jax.evaluation.metrics import BITS, perplexity
 from nlm_jax.hub import ModelSpec
 from nlm_jax.tasks.base_model import base_model
 from nlm_jax.tasks.batches import TrainingData, later_seed
@@ -155,6 +155,11 @@ class Mixture:
             having = [at for at in found if name in found[at]]
             shares = weights[having] if weights[having].any() else None
             means[name] = float(np.average([found[at][name] for at in having], weights=shares))
+        if BITS in means:  # Its mean is over the bytes, and not over the tokens.
+            having = [at for at in found if BITS in found[at]]
+            nats = np.array([weights[at] * found[at]["loss"] for at in having])
+            if nats.any():
+                means[BITS] = float(nats.sum() / (nats / [found[at][BITS] for at in having]).sum())
         each = {f"loss/{self._held_out_names[at]}": found[at]["loss"] for at in found}
         return means | {"perplexity": perplexity(means["loss"])} | each
 

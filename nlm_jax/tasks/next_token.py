@@ -37,7 +37,12 @@ from nlm_jax.tasks.task import COMMON_SETTINGS, LoadedModel, Prediction, Task, r
 from nlm_jax.training.interface import Batch, Work
 
 FINE_TUNING_LENGTH = 256
-NEXT_TOKEN_SETTINGS = (*COMMON_SETTINGS, "train.batch_tokens", "train.label_smoothing")
+NEXT_TOKEN_SETTINGS = (
+    *COMMON_SETTINGS,
+    "train.batch_tokens",
+    "train.label_smoothing",
+    "model.z_loss",
+)
 
 
 class PromptRows(InputLayout):

@@ -28,11 +28,13 @@ Metrics = dict[str, float]
 
 NOTHING_HELD_OUT = "Nothing is held out, so the last model is kept, without a score."
 OF_OPTIMIZERS = ("name", "beta1", "beta2", "eps", "weight_decay", "ema", "muon_on")
+BY_LAYER = ("optim.layer_decay", "optim.lr_factors", "train.freeze_layers", "train.watch_every")
 # Every task takes these but one that is trained by plain descent on rows of its tables.
 COMMON_SETTINGS = (
     "data.max_length",
     "model.dropout",
     "train.accumulate",
+    *BY_LAYER,
     *(f"optim.{name}" for name in OF_OPTIMIZERS),
 )
 

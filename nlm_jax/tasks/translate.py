@@ -1,7 +1,6 @@
 """Translation: an encoder-decoder learns to turn one text into another."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,10 +11,10 @@ import numpy as np
 from jaxtyping import Bool
 
 from nlm_jax import console
-from nlm_jax.config.architecture import NetworkConfig, Seq2SeqConfig
+from nlm_jax.config.architecture import Seq2SeqConfig
 from nlm_jax.config.run import DataConfig, DecodeConfig, RunConfig, Source
 from nlm_jax.config.stored import ResumeState
-from nlm_jax.data.batching.packing import Placement, Shape, lay_out
+from nlm_jax.data.batching.packing import Placement
 from nlm_jax.data.batching.token_cache import Run, TokenFile, cached_tokens
 from nlm_jax.data.formats import names
 from nlm_jax.data.layouts.columns import choose_columns
@@ -26,10 +25,10 @@ from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.scoring import Scored
 from nlm_jax.inference.text_generator import TextGenerator
-from nlm_jax.models.cost import training_flops
 from nlm_jax.tasks import next_token
 from nlm_jax.tasks.base_model import base_model
 from nlm_jax.tasks.batches import TrainingData
+from nlm_jax.tasks.pair_rows import PairLayout
 from nlm_jax.tasks.task import (
     NOTHING_HELD_OUT,
     Defaults,
@@ -67,28 +66,13 @@ class Translations:
         self.starts = tokens.starts.reshape(-1, 2)[chosen]
         # A target has its start and end tokens. The input lacks the one, and the output the other.
         self.lengths = tokens.lengths.reshape(-1, 2)[chosen] - [0, 1]
-        # The two sides' rows are as long as they need to be on average, so one size for each pair
-        # says whether it fits in both. The floor keeps one lopsided pair from stretching every row.
-        totals, longest = self.lengths.sum(0), self.lengths.max(0)
-        self.shares = np.maximum(totals / totals.max(), longest / (2 * longest.max()))
-        self.length_ratio = float(totals[1] / totals[0])
-        self.sizes = np.ceil(self.lengths / self.shares).max(1).astype(np.int32)
+        self.layout = PairLayout(self.lengths)
+        self.sizes = self.layout.sizes
+        source_tokens, target_tokens = self.lengths.sum(0)
+        self.length_ratio = float(target_tokens / source_tokens)
 
     def fill(self, placement: Placement, length: int) -> Batch:
-        def side(values: np.ndarray, at: int) -> tuple[np.ndarray, np.ndarray]:
-            row = math.ceil(length * self.shares[at])
-            return lay_out(values, self.starts[:, at], self.lengths[:, at], placement, row)
-
-        stored = self.tokens.ids
-        names = "source_ids", "source_segments", "ids", "segments"
-        inputs = dict(zip(names, (*side(stored, 0), *side(stored, 1)), strict=True))
-        targets, segments = side(stored[1:], 1)
-        return {"inputs": inputs, "targets": targets, "weights": (segments != 0).astype(np.float32)}
-
-    def step_flops(self, network: NetworkConfig, shape: Shape) -> float:
-        """Return the FLOPs of training on a batch of this shape."""
-        source, target = self.shares * shape.length
-        return shape.rows * float(training_flops(network, target, source))
+        return self.layout.fill(self.tokens.ids, self.starts, self.lengths, placement, length)
 
     def sources(self) -> list[list[int]]:
         """Return the tokens of each source."""
@@ -184,7 +168,7 @@ class Translation(next_token.WritingTask):
                 "length_ratio": train.length_ratio,
             },
             notes=notes,
-            step_flops=train.step_flops,
+            step_flops=train.layout.step_flops,
         )
 
     def defaults(self, data: TrainingData, config: RunConfig) -> Defaults:
@@ -217,7 +201,7 @@ class Translation(next_token.WritingTask):
         config = model.config
         scores, outputs = _translated(model._replace(spec=data.spec), data.held_out, config.decode)
         sources, targets = zip(*data.held_out.texts, strict=True)
-        copied = metrics(sources, targets, **vars(config.eval))
+        copied = metrics(sources, targets, config.eval.lowercase, config.eval.tokenize)
         scores["baseline"] = {name: copied[name] for name in ("bleu", "chrf")}
         note = (
             f"BLEU is {scores['bleu_signature']}, with {config.decode.beams} beam(s). The "
@@ -233,17 +217,17 @@ class Translation(next_token.WritingTask):
         }
         return EvalResults(scores | spent, for_report)
 
-    def prompt_tokens(self, model: LoadedModel, text: str) -> Tokens:
+    def prompt_tokens(self: Any, model: LoadedModel, text: str) -> Tokens:
         return model.spec.tokenizer.encode(model.spec.prefix(model.config.data.prefix) + text)
 
-    def scored_tokens(self, model: LoadedModel, prompt: Any, continuation: str) -> Scored:
+    def scored_tokens(self: Any, model: LoadedModel, prompt: Any, continuation: str) -> Scored:
         if not isinstance(prompt, str):
             raise NlmError(f"{model.spec.name} does not read conversations.\nGive it a text.")
         source = self.prompt_tokens(model, prompt)
         start = [model.spec.network.start_id] if source else []
         return Scored(prompt, start, self.target(model, source, continuation), source)
 
-    def target(self, model: LoadedModel, source: Tokens, text: str | None) -> Tokens:
+    def target(self: Any, model: LoadedModel, source: Tokens, text: str | None) -> Tokens:
         """Return a translation's tokens, to its end token. Without a text, the model writes one."""
         if text is None:
             generator = replace(self.generator(model), warns_of_cuts=False)
@@ -271,7 +255,8 @@ def _translated(
     spec, module, _, config = model
     generator = TextGenerator(spec, module, rows.positions, rows.length_ratio, warns_of_cuts)
     outputs = generator.texts(rows.tokens.sources(), decode)
-    scores = metrics(outputs, [target for _, target in rows.texts], **vars(config.eval))
+    targets = [target for _, target in rows.texts]
+    scores = metrics(outputs, targets, config.eval.lowercase, config.eval.tokenize)
     return scores | {"loss": next_token.mean_loss(model, rows.tokens)}, outputs
 
 

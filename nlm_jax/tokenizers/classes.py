@@ -49,6 +49,11 @@ def _byte_level(backend: Tokenizer, config: Config) -> None:
         step.add_prefix_space = bool(config.get("add_prefix_space"))
 
 
+def _neox(backend: Tokenizer, config: Config) -> None:
+    backend.normalizer = normalizers.NFC()
+    _byte_level(backend, config)
+
+
 def _xlm_roberta(backend: Tokenizer, config: Config) -> None:
     for step in steps_of(backend.pre_tokenizer, pre_tokenizers.Metaspace):
         step.prepend_scheme = "always" if config.get("add_prefix_space", True) else "never"
@@ -124,6 +129,9 @@ CLASSES = {
         _tokens(unk="<unk>", bos="<bos>", eos="<eos>", pad="<pad>", mask="<mask>")
     ),
     "GPT2": TokenizerClass(dict.fromkeys(_OF_LLAMA, "<|endoftext|>"), _byte_level),
+    "GPTNeoX": TokenizerClass(
+        dict.fromkeys(_OF_LLAMA, "<|endoftext|>") | _tokens(pad="<|padding|>"), _neox
+    ),
     "Llama": TokenizerClass(_OF_LLAMA, _llama),
     **dict.fromkeys(
         ("T5", "Marian"),
@@ -134,10 +142,10 @@ CLASSES = {
 BY_MODEL_TYPE = {"bert": "Bert", "distilbert": "Bert", "roberta": "Roberta", "gpt2": "GPT2"}
 BY_MODEL_TYPE |= {"xlm-roberta": "XLMRoberta", "t5": "T5", "camembert": "Camembert"}
 BY_MODEL_TYPE |= {"electra": "Bert", "mpnet": "MPNet", "deberta-v2": "DebertaV2", "bart": "Roberta"}
-BY_MODEL_TYPE |= {"marian": "Marian", "gemma3_text": "Gemma"}
+BY_MODEL_TYPE |= {"marian": "Marian", "gemma3_text": "Gemma", "gpt_neox": "GPTNeoX", "mt5": "T5"}
 BY_MODEL_TYPE |= dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2")
 # Transformers takes these classes for these types of model, whatever the folder names.
-ALWAYS = {"qwen2": "Qwen2Tokenizer", "modernbert": GENERIC}
+ALWAYS = {"qwen2": "Qwen2Tokenizer", "modernbert": GENERIC, "phi3": GENERIC}
 
 
 def class_of(config: Config) -> TokenizerClass | None:

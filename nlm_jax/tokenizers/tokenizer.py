@@ -29,6 +29,7 @@ from nlm_jax.tokenizers.loading import FILES, load_backend, whole_config
 CHUNK = 512  # the library's objects take kilobytes for each text, so few are held at once
 PLENTY = 2**14  # characters, up to which a text is simply tokenised
 _CUTTING = threading.Lock()  # not on the tokenizer, which can so be pickled
+SENTINEL = "<extra_id_{}>"
 Framing = Literal["none", "start", "end", "both"]
 # What clean_up_tokenization_spaces joins to the word before it.
 _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -178,6 +179,22 @@ class Tokenizer:
             tokens = [_from_bytes(token) for token in tokens]
         return [console.visible(token.replace("\u2581", " ")) for token in tokens]
 
+    @cached_property
+    def byte_lengths(self) -> Int[np.ndarray, " vocabulary"]:
+        """Count the bytes of UTF-8 that each token adds to a text. A special token adds none."""
+        ids = range(self.vocab_size)
+        tokens = self.tokens(ids)
+        # Behind another token, one keeps the space that a decoder strips from a text's start.
+        first = self.encode_bare(["a"])[0]
+        start, *texts = self._backend.decode_batch([first, *([*first, index] for index in ids)])
+        lengths = np.array([len(text.encode()) for text in texts]) - len(start.encode())
+        # A part of a character would decode to the three bytes of the replacement character.
+        is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+        for index in (index for index in ids if "\ufffd" in texts[index]):
+            if is_byte_level or _BYTE.fullmatch(tokens[index]):
+                lengths[index] = len(tokens[index]) if is_byte_level else 1
+        return lengths.clip(0)
+
     def chat(self, messages: Messages, *, reply: bool = True, **options: Any) -> str:
         """Format a conversation with the model's chat template, and return the text.
 
@@ -289,6 +306,27 @@ class Tokenizer:
         backend.add_special_tokens([tokenizers.AddedToken("[MASK]", lstrip=True, special=True)])
         changes = {"mask_token": "[MASK]", "split_special_tokens": False}
         return Tokenizer(backend, self._config | changes)
+
+    @property
+    def sentinel_ids(self) -> list[int]:
+        """Return the ids of T5's `<extra_id_0>`, `<extra_id_1>` and so on, if there are any."""
+
+        def id_of(number: int) -> int | None:
+            # mT5's are pieces of its SentencePiece model, each with a space before it.
+            found = (self._backend.token_to_id(s + SENTINEL.format(number)) for s in ("", "\u2581"))
+            return next((index for index in found if index is not None), None)
+
+        found: Any = itertools.takewhile(lambda i: i is not None, map(id_of, itertools.count()))
+        return list(found)
+
+    def with_sentinels(self) -> "Tokenizer":
+        """Return this tokenizer if it has sentinels, or else a copy with T5's hundred added."""
+        if self.sentinel_ids:
+            return self
+        backend = self._copied_backend()
+        names = map(SENTINEL.format, range(100))
+        backend.add_special_tokens([tokenizers.AddedToken(name, lstrip=True) for name in names])
+        return Tokenizer(backend, self._config | {"split_special_tokens": False})
 
     def truncating(self, side: str) -> "Tokenizer":
         """Return a copy with which a long text loses tokens from this side."""

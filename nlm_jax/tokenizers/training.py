@@ -299,3 +299,9 @@ def numerals(count: int) -> Tokenizer:
     backend = tokenizers.Tokenizer(models.WordLevel(ids, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return _with_specials(backend, {"unk_token": "<unk>"})
+
+
+def are_numerals(tokenizer: Tokenizer) -> bool:
+    """Say whether a tokenizer is one of `numerals`, whose tokens stand for no known text."""
+    last = tokenizer.vocab_size - 2
+    return tokenizer.tokens([0, last]) == ["0", str(last)]

@@ -23,7 +23,7 @@ LENGTH = _keys("train", "steps epochs")
 MAY_CHANGE = (
     _keys("mesh")
     | _keys("train", "accumulate rematerialize attention_kernel export_dtype profile")
-    | _keys("train", "log_every checkpoint_every keep_every round_shapes deterministic")
+    | _keys("train", "log_every checkpoint_every keep_every watch_every round_shapes deterministic")
 )
 # One of each pair would win over the other, or be refused beside it.
 RIVALS = {"train.steps": "train.epochs", "optim.warmup_steps": "optim.warmup"}
@@ -33,7 +33,7 @@ IN_A_BRANCH = (
     | _keys("decode")
     | _keys("eval")
     | _keys("optim") - _keys("optim", "name ema")
-    | _keys("model", "dropout attention_dropout balancing_weight")
+    | _keys("model", "dropout attention_dropout balancing_weight z_loss")
     | _keys("train", "branch seed precision label_smoothing mask_share")
     | _keys("train", "eval_every metric keep_best patience")
     | _keys("data", "weights")

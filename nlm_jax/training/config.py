@@ -18,9 +18,11 @@ from nlm_jax.training.interface import Optimizer
 COOL_DOWN = 0.2  # the share of the steps over which warmup-stable-decay usually falls
 OF_TRAIN = """
     seed accumulate eval_every log_every checkpoint_every keep_every branch profile keep_best
-    patience deterministic precision lora_rank lora_alpha lora_targets
+    patience deterministic precision lora_rank lora_alpha lora_targets freeze_layers watch_every
 """
-OF_LAYERS = "train.attention_kernel train.rematerialize model.dropout model.attention_dropout"
+OF_LAYERS = """
+    train.attention_kernel train.rematerialize model.dropout model.attention_dropout model.z_loss
+"""
 FIT_SETTINGS = (
     *(key for key in KEYS if key.startswith(("mesh.", "optim."))),
     *(f"train.{name}" for name in OF_TRAIN.split()),
@@ -42,6 +44,8 @@ class TrainerConfig:
     log_every: int = 1
     checkpoint_every: int = 1
     keep_every: int | None = None
+    watch_every: int | None = None
+    freeze_layers: int = 0
     keep_best: bool = True  # rather than the last model, in which case evaluations choose nothing
     profile: bool = False
     layer_changes: tuple[tuple[str, Any], ...] = ()  # of the library's layers, within the loss

@@ -76,6 +76,10 @@ class Feed:
         self._taken += 1
         return batch
 
+    def recent(self, step: int) -> Batch:
+        """Return the batch of one of the last two steps."""
+        return self._latest[step]
+
     def blame(self, step: int) -> str | None:
         """Say what in the batch of one of the last two steps can have made the loss NaN."""
         batch = None if self._planned else self._latest.get(step)

@@ -47,6 +47,7 @@ class NamedOptimizer(NamedTuple):
 
 
 TUNED = ("beta1", "beta2", "eps", "muon_on")
+AROUND_ANY = ("ema", "schedule_steps", "layer_decay", "lr_factors")  # The trainer applies these.
 OPTIMIZERS = {
     "adamw": NamedOptimizer(_adamw, ("beta1", "beta2", "eps")),
     "muon": NamedOptimizer(muon, TUNED),
@@ -86,7 +87,7 @@ def unused_settings(config: OptimConfig, custom: Any) -> list[str]:
         if config.schedule != "wsd":
             unread.append("cooldown_steps")
         return [f"optim.{key}" for key in unread]
-    return [f"optim.{key}" for key in vars(config) if key not in ("ema", "schedule_steps")]
+    return [f"optim.{key}" for key in vars(config) if key not in AROUND_ANY]
 
 
 def check_optimizer(config: OptimConfig, custom: Any) -> None:

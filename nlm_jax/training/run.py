@@ -14,15 +14,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+import jax
+import numpy as np
+
 from nlm_jax import console
 from nlm_jax.config.run import RunConfig
 from nlm_jax.config.settings import KEYS, as_settings, as_tables, automatic_settings, flatten
 from nlm_jax.config.stored import DIVIDING, ResumeState, Stored, as_begun, resume_state
 from nlm_jax.errors import NlmError
-from nlm_jax.files import user_path, write_json
+from nlm_jax.files import atomically, user_path, write_json
 from nlm_jax.runtime import hardware, hosts
 from nlm_jax.training.changes import Parent, check_resume, inherited
-from nlm_jax.training.interface import Tracker
+from nlm_jax.training.interface import Batch, Tracker
 from nlm_jax.training.run_folder import RunFolder
 from nlm_jax.version import __version__
 
@@ -187,6 +190,24 @@ class Run(RunFolder):
         self.metrics.add(line)
         for tracker in self._trackers:
             tracker(line | dict(speeds or {}))
+
+    def log_layers(self, measures: Mapping[str, Mapping[str, float]]) -> None:
+        """Log each measure of each layer. Trackers get names such as `gradient_norm/stack.0`."""
+        step = {"step": self.progress.step}
+        self.layers.add(step | dict(measures))
+        flat = {f"{name}/{k}": v for name, layers in measures.items() for k, v in layers.items()}
+        for tracker in self._trackers:
+            tracker(step | flat)
+
+    def keep_batch(self, batch: Batch) -> None:
+        """Store a batch's arrays by their dotted paths, such as `inputs.ids`. All hosts call it."""
+        arrays: Any = {}
+        for path, array in jax.tree.leaves_with_path(batch):
+            name = jax.tree_util.keystr(path, simple=True, separator=".") or "batch"
+            arrays[name] = hosts.on_host(array) if isinstance(array, jax.Array) else array
+        if hosts.is_first():
+            with atomically(self.diverged) as draft, draft.open("wb") as file:
+                np.savez(file, **arrays)
 
     def log_evaluation(self, metrics: Mapping[str, float]) -> None:
         """Log the scores of the latest step."""

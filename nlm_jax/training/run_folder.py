@@ -84,6 +84,8 @@ class RunFolder:
         self._config = path / "config.json"
         self.metrics = Log(path / "metrics.jsonl")
         self.costs = Log(path / "costs.jsonl")  # apart, since seconds differ when a run is repeated
+        self.layers = Log(path / "layers.jsonl")  # only with train.watch_every
+        self.diverged = path / "diverged.npz"  # the batch whose loss was not finite
 
     def kept(self, step: int) -> Path:
         return self.path / KEPT / str(step)
@@ -137,6 +139,8 @@ class RunFolder:
             self._config,
             self.metrics.path,
             self.costs.path,
+            self.layers.path,
+            self.diverged,
         ):
             remove_drafts(entry)
         for draft in self.path.glob(f"{KEPT}/.*{UNFINISHED}"):

@@ -29,6 +29,11 @@ class SparseStep:
     ) -> None:
         if parts.frozen or parts.buffers:
             raise NlmError("A SparseLoss trains every array of its module.\nGive only its tables.")
+        by_layer = config.freeze_layers, config.optim.layer_decay != 1, config.optim.lr_factors
+        if config.watch_every or any(by_layer):
+            raise NlmError(
+                "A SparseLoss has no layers to watch, freeze or give rates.\nLeave that out."
+            )
         self._loss, self._config, self._mesh = loss, config, mesh
         parameters = parts.trained
         whole, sharded = replicated(mesh), {name: p.sharding for name, p in parameters.items()}

@@ -1,6 +1,6 @@
 """One optimizer step, compiled once for each shape of batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nlm_jax import heap
 from nlm_jax.errors import NlmError, listing
 from nlm_jax.kernels.random_bits import split_key
-from nlm_jax.layers.stack import configured
+from nlm_jax.layers.stack import configured, stacks_by_path
 from nlm_jax.parameters import AuxiliaryLoss, Parameters, split_parameters
 from nlm_jax.runtime.hardware import Devices, compiler_options, present_devices
 from nlm_jax.runtime.sharding import (
@@ -32,6 +32,7 @@ from nlm_jax.training.config import TrainerConfig
 from nlm_jax.training.interface import Batch, Loss
 from nlm_jax.training.partition import Partition
 from nlm_jax.training.programs import lowered
+from nlm_jax.training.rates import Rates
 
 LOGGED_ALREADY = {"step", "loss", "gradient_norm"}
 Scalar = Float[Array, ""]
@@ -57,6 +58,8 @@ class Outcome(NamedTuple):
     weight: Float[Array, ""]
     gradient_norm: Float[Array, ""]
     metrics: dict[str, Float[Array, ""]]  # further numbers that the loss gives, for the log
+    # With `watch_every`: each parameter's sums of squares, under the name of the norm they give.
+    squares: Mapping[str, Parameters] = {}
 
 
 def signature(batch: Batch) -> tuple[Any, ...]:
@@ -83,6 +86,7 @@ class TrainStep:
         """Keep a parameter in its shards, and with it its gradient and its optimizer state."""
         self._parts, self._loss, self._config, self._mesh = parts, loss, config, mesh
         parameters, self._frozen, self._buffers = parts.trained, parts.frozen, parts.buffers
+        self._rates = Rates.of(parts, config)
         count = sum(array.size for array in (parameters | self._frozen).values())
         self.can_gather = (devices or present_devices()).holds_unsharded(
             count / mesh.shape["tensor"]
@@ -101,12 +105,14 @@ class TrainStep:
         self._options = compiler_options(platform(mesh), mesh.size, config.deterministic)
         # The programs depend on these, and not on the learning rates or on what is logged.
         of_config = (
-            replace(config.optim, lr=None, schedule_steps=None),
+            repr(replace(config.optim, lr=None, schedule_steps=None)),
             config.custom_optimizer,
             config.seed,
             config.precision,
             config.deterministic,
             config.accumulate,
+            config.freeze_layers,
+            bool(config.watch_every),
             config.layer_changes,
         )
         arrays = signature((parameters, self._frozen, self._buffers))
@@ -117,6 +123,10 @@ class TrainStep:
         # Each step writes its gradients over the last step's. A CPU would otherwise fetch and
         # zero their pages afresh every time.
         self._gradients: Parameters | None = None
+        self._is_finite: Any = np.True_  # whether every step has been so far
+        self._stacked = tuple(
+            f"{path}.blocks.".lstrip(".") for path in stacks_by_path(parts.module())
+        )
 
     def initial_state(self, parameters: Parameters) -> State:
         def start(parameters: Parameters, buffers: Parameters) -> tuple[Any, ...]:
@@ -161,11 +171,11 @@ class TrainStep:
         whole, state, like = replicated(self._mesh), self._shardings, self._like
         return jax.jit(
             self._updated,
-            in_shardings=(state, state.parameters, *[whole] * 4),
-            out_shardings=(state, whole),
+            in_shardings=(state, state.parameters, *[whole] * 5),
+            out_shardings=(state, whole, whole, whole),
             donate_argnums=0,
             compiler_options=self._options,
-        ).trace(like, like.parameters, *np.zeros(4, np.float32))
+        ).trace(like, like.parameters, *np.zeros(4, np.float32), np.True_)
 
     def compile(self, batch: Batch) -> None:
         if "update" in self._programs:
@@ -177,22 +187,60 @@ class TrainStep:
         self._programs.update(zip((signature(batch), "update", "zeros"), programs, strict=True))
 
     def __call__(self, state: State, batch: Batch, step: int) -> tuple[State, Outcome]:
-        spare = self._gradients or self._programs["zeros"]()
-        backward = self._programs[signature(batch)]
-        place = np.int32(self._config.in_schedule(step))
-        rows = jax.tree.map(put, batch, batch_shardings(batch, self._mesh))
-        (loss_sum, weight, metrics), self._gradients, buffers = backward(
-            state.parameters, spare, self._frozen, rows, place, state.buffers
-        )
+        (loss_sum, weight, metrics), gradients, buffers = self.gradients(state, batch, step)
         rates = self._config.learning_rate(step), self._config.average_share(step)
-        state, gradient_norm = self._programs["update"](
+        state, gradient_norm, self._is_finite, squares = self._programs["update"](
             state._replace(buffers=buffers),
-            self._gradients,
+            gradients,
             loss_sum,
             weight,
             *map(np.float32, rates),
+            self._is_finite,
         )
-        return state, Outcome(loss_sum, weight, gradient_norm, metrics)
+        return state, Outcome(loss_sum, weight, gradient_norm, metrics, squares)
+
+    def gradients(self, state: State, batch: Batch, step: int) -> Sums:
+        """Run a step's forward and backward passes. The next call writes over their gradients."""
+        spare = self._gradients or self._programs["zeros"]()
+        backward = self._programs[signature(batch)]
+        numbers, self._gradients, buffers = backward(
+            state.parameters, spare, self._frozen, *self._placed(batch, step), state.buffers
+        )
+        return numbers, self._gradients, buffers
+
+    def forward(self, prepare: Callable[[nnx.Module], None]) -> Callable[..., Scalar]:
+        """Return the loss of a state, a batch, a step and a micro-batch, for a prepared module."""
+        parts = self._config.accumulate
+
+        @jax.jit
+        def loss(trained: Parameters, others: Parameters, batch: Batch, *place: Array) -> Scalar:
+            step, part = place
+            key = self._key(step)
+            if parts > 1:
+                batch, key = jax.tree.map(lambda x: x[part], _dealt_out(batch, key, parts))
+            with tracing_on(self._mesh):
+                return self.loss(trained, others, batch, key, prepare)[0]
+
+        return lambda state, batch, step, part: loss(
+            state.parameters, self._frozen | state.buffers, *self._placed(batch, step), part
+        )
+
+    def squares(self, arrays: Parameters) -> Parameters:
+        """Sum the squares of each array, layer by layer if it is of a stack."""
+
+        def summed(name: str, array: Array) -> Float[Array, "*layers"]:
+            first = 1 if name.startswith(self._stacked) else 0
+            return jnp.square(array.astype(jnp.float32)).sum(tuple(range(first, array.ndim)))
+
+        return {name: summed(name, array) for name, array in arrays.items()}
+
+    def _placed(self, batch: Batch, step: int) -> tuple[Batch, np.int32]:
+        """Put a batch on the devices, and find its step's place in the schedule."""
+        rows = jax.tree.map(put, batch, batch_shardings(batch, self._mesh))
+        return rows, np.int32(self._config.in_schedule(step))
+
+    def _key(self, step: Int[Array, ""]) -> PRNGKeyArray:
+        return jax.random.fold_in(jax.random.key(self._config.seed), step)
 
     @property
     def abstract_state(self) -> State:
@@ -208,16 +256,22 @@ class TrainStep:
         return _abstract(self._frozen, self._mesh)
 
     def loss(
-        self, trained: Parameters, others: Parameters, batch: Batch, key: PRNGKeyArray
+        self,
+        trained: Parameters,
+        others: Parameters,
+        batch: Batch,
+        key: PRNGKeyArray,
+        prepare: Callable[[nnx.Module], None] = lambda module: None,
     ) -> tuple[Scalar, tuple[Scalar, dict[str, Scalar], Parameters]]:
         """Return the summed loss, and then its weight, any metrics and the new buffers."""
-        model = self._parts.module(trained | others)
+        model = self._parts.module(self._rates.holding_still(trained) | others)
         changes = dict(self._config.layer_changes)
         if changes and isinstance(batch, dict) and "layout" in batch:
             changes |= vars(batch["layout"])  # What the rows promise spares cuDNN a mask.
         if changes:
             model = configured(model, **changes)
         model.set_attributes(is_in_training=True, raise_if_not_found=False)
+        prepare(model)
         loss_sum, weight, metrics = _sum_weight_and_metrics(self._loss(model, batch, key))
         if sown := jax.tree.leaves(nnx.state(model, AuxiliaryLoss)):
             metrics["auxiliary_loss"] = auxiliary = jnp.stack(list(map(jnp.sum, sown))).sum()
@@ -241,7 +295,7 @@ class TrainStep:
         step: Int[Array, ""],
         buffers: Parameters,
     ) -> Sums:
-        key = jax.random.fold_in(jax.random.key(self._config.seed), step)
+        key = self._key(step)
         with tracing_on(self._mesh):
             if self._config.accumulate == 1:
                 return self._sums(parameters, frozen, buffers, batch, key)
@@ -281,13 +335,12 @@ class TrainStep:
             numbers, gradients, buffers = self._sums(parameters, frozen, so_far[1], *part)
             return (optax.tree.add(so_far[0], gradients), buffers), numbers
 
-        # Rows are dealt out in turn, so each micro-batch has rows on every device.
-        micro = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
         (gradients, buffers), numbers = jax.lax.scan(
-            add, (_zeros(parameters), buffers), (micro, split_key(key, parts))
+            add, (_zeros(parameters), buffers), _dealt_out(batch, key, parts)
         )
         return numbers, gradients, buffers
 
+    @jax.named_scope("optimizer")
     def _updated(
         self,
         state: State,
@@ -296,8 +349,9 @@ class TrainStep:
         weight: Scalar,
         lr: Scalar,
         average_share: Scalar,
-    ) -> tuple[State, Scalar]:
-        """Return the next state, and the norm of the mean gradient."""
+        was_finite: Bool[Array, ""],
+    ) -> tuple[State, Scalar, Bool[Array, ""], dict[str, Parameters]]:
+        """Return the next state, the mean gradient's norm, whether all is finite, and `squares`."""
         config, weight = self._config, jnp.where(weight > 0, weight, 1)
         norm = optax.tree.norm(summed) / weight
         # Averaging and clipping are one factor, so the gradients are read once more, not copied.
@@ -306,12 +360,27 @@ class TrainStep:
         updates, optimizer = config.optimizer(lr, self._shardings.parameters).update(
             gradients, state.optimizer, state.parameters, value=loss_sum / weight
         )
-        parameters = optax.apply_updates(state.parameters, updates)
+        updates = self._rates.scaled(updates)
+        # The host learns of a NaN a step late, and needs the weights that gave it to find where.
+        is_finite = was_finite & jnp.isfinite(loss_sum + norm)
+        moved = optax.apply_updates(state.parameters, updates)
+        parameters = optax.tree.where(is_finite, moved, state.parameters)
         average = {
             name: old + average_share * (parameters[name] - old)
             for name, old in state.average.items()
         }
-        return _with_dtypes(State(parameters, optimizer, state.buffers, average), state), norm
+        watched = {}
+        if config.watch_every:
+            mean = optax.tree.scale(1 / weight, summed)
+            watched = {"gradient_norm": mean, "update_norm": updates, "weight_norm": parameters}
+        after = _with_dtypes(State(parameters, optimizer, state.buffers, average), state)
+        return after, norm, is_finite, {name: self.squares(some) for name, some in watched.items()}
+
+
+def _dealt_out(batch: Batch, key: PRNGKeyArray, parts: int) -> tuple[Batch, PRNGKeyArray]:
+    """Stack the micro-batches and their keys. Rows go in turn, so each has some on every device."""
+    micro = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
+    return micro, split_key(key, parts)
 
 
 def _sum_weight_and_metrics(given: Any) -> tuple[Scalar, Scalar, dict[str, Scalar]]:

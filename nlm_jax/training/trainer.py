@@ -21,9 +21,10 @@ from nlm_jax.training import muon
 from nlm_jax.training.changes import Parent
 from nlm_jax.training.checkpoints import Checkpoints
 from nlm_jax.training.config import TrainerConfig
+from nlm_jax.training.diagnostics import ByLayer, Diagnostics
 from nlm_jax.training.display import Display
 from nlm_jax.training.feed import Feed
-from nlm_jax.training.interface import Evaluate, Tracker
+from nlm_jax.training.interface import Batch, Evaluate, Tracker
 from nlm_jax.training.partition import Partition
 from nlm_jax.training.run import Progress, Run
 from nlm_jax.training.run_folder import RunFolder
@@ -50,6 +51,8 @@ class Trainer:
         self.mesh, self.run, self.evaluate, self.best_by = mesh, run, evaluate, best_by
         self.running: tuple[Outcome, int] | None = None  # on the devices, with its examples
         self._exits = ExitStack()
+        self.diagnostics = Diagnostics(train_step) if isinstance(train_step, TrainStep) else None
+        self.activations: dict[int, dict[str, ByLayer]] = {}  # by step, until that has finished
 
     @property
     def progress(self) -> Progress:
@@ -147,6 +150,8 @@ class Trainer:
     def _take_logs(self, source: RunFolder) -> None:
         self.run.metrics.begin_with(source.metrics.lines(), self.progress.step)
         self.run.costs.begin_with(source.costs.lines(), self.progress.step)
+        if source.layers.path.exists():
+            self.run.layers.begin_with(source.layers.lines(), self.progress.step)
 
     def _take_steps(self) -> None:
         first = self.progress.step + min(PROFILED.start, self.config.steps - self.progress.step - 1)
@@ -193,6 +198,12 @@ class Trainer:
         if not self.train_step.is_compiled(batch):
             with self._pause("compiling"):
                 self.train_step.compile(batch)
+        every = self.config.watch_every
+        if self.diagnostics and every and (step == 0 or self._due(step + 1, every)):
+            with self._pause("watching"):
+                self.activations[step + 1] = self.diagnostics.of_activations(
+                    self.state, batch, step
+                )
         self.state, outcome = self.train_step(self.state, batch, step)
         # Each loss is read one step late, so the devices never wait for the host.
         self._finish_step()
@@ -206,7 +217,10 @@ class Trainer:
         progress, now = self.progress, time.perf_counter()
         progress.step += 1
         if not math.isfinite(loss_sum + gradient_norm):
-            self._diverged()
+            self._diverged(self.feed.recent(progress.step - 1))
+        if self.diagnostics and progress.step in self.activations:
+            layers = self.diagnostics.of_parameters(outcome) | self.activations.pop(progress.step)
+            self.run.log_layers(layers)
         progress.seconds += now - self.clock
         self.clock = now
         progress.examples += examples
@@ -316,19 +330,36 @@ class Trainer:
         self.run.turn_to("training")
         self.clock = time.perf_counter()
 
-    def _diverged(self) -> NoReturn:
+    def _diverged(self, batch: Batch = None) -> NoReturn:
+        """Stop, and say what is known of the cause. An evaluation that diverges has no batch."""
+        step = self.progress.step
+        clues = "" if batch is None else self._clues(batch, step - 1)
         with suppress(TrainingError):
             self.run.publish()
-        if cause := self.feed.blame(self.progress.step - 1):
-            raise NlmError(f"The loss is not finite at step {self.progress.step}. {cause}")
+        if cause := self.feed.blame(step - 1):
+            raise NlmError(f"The loss is not finite at step {step}. {cause}{clues}")
         lr, lower = self.config.optim.lr, ""
         if lr and not self.config.custom_optimizer:
             lower = f", such as --set optim.lr={min(lr / 10, 1e-4):.2g} (it was {lr:.2g})"
         raise Diverged(
-            f"The loss is not finite at step {self.progress.step}, so training stopped.\n"
+            f"The loss is not finite at step {step}, so training stopped.{clues}\n"
             f"Start again in a new --out with a lower learning rate{lower}. "
             "If the run was in bfloat16, float32 may help: a task's setting is train.precision."
         )
+
+    def _clues(self, batch: Batch, step: int) -> str:
+        """Keep the batch, and find the first layer that is not finite, each as a line to show."""
+        lines = []
+        if self.diagnostics:
+            with suppress(jax.errors.JaxRuntimeError):  # Lack of memory must not hide the failure.
+                self.train_step.release_memory()
+                lines.append(
+                    self.diagnostics.origin(self.state, batch, step, self.config.accumulate)
+                )
+        if self.run.is_kept:
+            self.run.keep_batch(batch)
+            lines.append(f"The batch is kept in {self.run.name}/{self.run.diverged.name}.")
+        return "".join(f"\n{line}" for line in lines)
 
 
 def _discard(arrays: Any) -> Any:

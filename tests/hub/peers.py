@@ -34,11 +34,15 @@ OPTIONS = {
     "qwen3_moe": {"norm_topk_prob": True},
     "gemma3_text": {"sliding_window": 4, "layer_types": MIXED, "rope_local_base_freq": 30.0}
     | {"rope_theta": 90.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+    "gpt_neox": {"rotary_pct": 0.7, "rotary_emb_base": 50},
+    "phi3": {"partial_rotary_factor": 0.6, "original_max_position_embeddings": 42},
+    "smollm3": {"no_rope_layer_interval": 2},
     "marian": DECODER,
     "bart": DECODER,
     "t5": {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1}
     | {"relative_attention_num_buckets": 8},
 }
+OPTIONS["mt5"] = OPTIONS["t5"]
 ENCODERS = [kind for kind, table in PUBLISHED.items() if table.family == "encoder"]
 GENERATORS = [kind for kind in PUBLISHED if kind not in ENCODERS]
 CLASSES = {

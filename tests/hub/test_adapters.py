@@ -40,6 +40,8 @@ def our_logits(model):
         ("bert", "classify", ["all"]),
         ("modernbert", "classify", ["query", "value", "up"]),
         ("gpt2", "lm", ["key", "down"]),
+        ("gpt_neox", "lm", ["query", "value"]),
+        ("phi3", "lm", ["key", "value", "up"]),
         ("qwen3_moe", "lm", ["all"]),
         ("bart", "translate", ["value"]),
     ],

@@ -25,12 +25,15 @@ pytestmark = pytest.mark.peer
 ONE_DEVICE = {"mesh.data": 1}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FIRST = {"original_max_position_embeddings": 32, "rope_theta": 50.0}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [2.0] * 3}
 # Other forms that an architecture's published models take.
 FORMS = {
     "llama 3": {"rope_parameters": LLAMA_3 | FIRST, "tie_word_embeddings": True},
     "qwen3 with YaRN": {
         "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 4} | FIRST
     },
+    "phi3 with LongRoPE": {"rope_parameters": LONG_ROPE | FIRST, "max_position_embeddings": 128}
+    | {"head_dim": 6, "partial_rotary_factor": 1.0, "original_max_position_embeddings": 32},
     "t5 1.1": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     "deberta-v2 with absolute positions": {"position_biased_input": True, "type_vocab_size": 2},
     "modernbert with biases": dict.fromkeys(

@@ -21,9 +21,15 @@ PUBLISHED = {
     "qwen3": decoders.QWEN3,
     "qwen3_moe": decoders.QWEN3_MOE,
     "gemma3_text": decoders.GEMMA3,
+    "gpt_neox": decoders.GPT_NEOX,
+    "olmo2": decoders.OLMO2,
+    "phi3": decoders.PHI3,
+    "smollm3": decoders.SMOLLM3,
+    "mixtral": decoders.MIXTRAL,
     "marian": encoder_decoders.MARIAN,
     "bart": encoder_decoders.BART,
     "t5": encoder_decoders.T5,
+    "mt5": encoder_decoders.MT5,
 }
 ARCHITECTURES = PUBLISHED | {
     "nlm-encoder": native_transformer("encoder", "Nlm"),

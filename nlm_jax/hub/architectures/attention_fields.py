@@ -1,8 +1,9 @@
 """Rotary positions and windows, which several architectures state alike."""
 
 import math
+import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from nlm_jax.config.architecture import RotaryScaling, TransformerConfig
 from nlm_jax.errors import NlmError
@@ -11,21 +12,39 @@ from nlm_jax.hub.architectures.table import Values
 ROTARY_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 _FIRST = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 
 
-def read_rotary(values: Values) -> dict[str, Any]:
+def read_rotary(values: Values, usual_base: float = 10_000) -> dict[str, Any]:
     """Read `rope_theta` and `rope_scaling`, for which Transformers 5 has one table."""
+    if (fields := read_partly_rotary(values, usual_base, 1)).pop("rotary_share") != 1:
+        _refuse_rotary(values)
+    return fields
+
+
+def read_partly_rotary(values: Values, usual_base: float, usual_share: float) -> dict[str, Any]:
+    """Read the same for an architecture that follows `partial_rotary_factor`."""
     rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
-    base: Any = rope.get("rope_theta", values.get("rope_theta", 10_000))
-    return {"rotary_base": float(base), "rotary_scaling": _scaling(rope, values)}
+    base: Any = rope.get("rope_theta", values.get("rope_theta", usual_base))
+    share: Any = rope.get(_SHARE, values.get(_SHARE, usual_share))
+    scaling = _scaling(rope, values)
+    fields = {"rotary_base": float(base), "rotary_scaling": scaling, "rotary_share": float(share)}
+    if scaling and scaling.kind == "longrope":
+        return fields | {"max_positions": scaling.first_positions}
+    return fields
+
+
+def _refuse_rotary(values: Values) -> NoReturn:
+    stated = reprlib.repr({key: values[key] for key in ROTARY_KEYS if values.get(key)})
+    raise NlmError(f"rotary positions with {stated} are not supported.")
 
 
 def _scaling(rope: Values, values: Values) -> RotaryScaling | None:
     kind = rope.get("rope_type", rope.get("type", "default"))
-    share = rope.get("partial_rotary_factor", values.get("partial_rotary_factor", 1))
-    if kind not in ("default", "linear", "llama3", "yarn") or share != 1:
-        stated = {key: values[key] for key in ROTARY_KEYS if values.get(key)}
-        raise NlmError(f"rotary positions with {stated} are not supported.")
+    if values.get("model_type") == "phi3" and kind in ("su", "yarn"):  # These are its older names.
+        kind = "longrope"
+    if kind not in ("default", "linear", "llama3", "yarn", "longrope"):
+        _refuse_rotary(values)
     if kind in ("default", "linear"):
         return RotaryScaling(kind=kind, factor=rope["factor"]) if kind == "linear" else None
     first = values.get(_FIRST) or rope.get(_FIRST) or values["max_position_embeddings"]
@@ -34,7 +53,16 @@ def _scaling(rope: Values, values: Values) -> RotaryScaling | None:
         return RotaryScaling(
             factor=rope["factor"], first_positions=first, few_turns=few, many_turns=many
         )
-    factor = rope["factor"] or values["max_position_embeddings"] / first
+    factor = rope.get("factor") or values["max_position_embeddings"] / first
+    if kind == "longrope":
+        sharpening = math.sqrt(1 + math.log(max(factor, 1), first))
+        return RotaryScaling(
+            kind=kind,
+            factor=factor,
+            first_positions=first,
+            amplitude=rope.get("attention_factor") or sharpening,
+            wave_factors=rope["short_factor"],
+        )
 
     def amplitude(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
@@ -61,6 +89,9 @@ def write_rotary(config: TransformerConfig) -> dict[str, Any]:
     elif scaling.kind == "yarn":
         rope |= {"beta_slow": scaling.few_turns, "beta_fast": scaling.many_turns}
         rope |= {"attention_factor": scaling.amplitude, "truncate": scaling.whole_pairs}
+    elif scaling.kind == "longrope":
+        rope |= {key: list(scaling.wave_factors) for key in ("short_factor", "long_factor")}
+        rope["attention_factor"] = scaling.amplitude
     if scaling.kind != "linear":
         rope[_FIRST] = scaling.first_positions
     return {"rope_theta": config.rotary_base, "rope_scaling": rope}
@@ -97,6 +128,8 @@ def read_local_and_global(
     tables = values.get("rope_parameters") or {}
     local = tables.get(LOCAL) or {}
     wide = (tables.get(GLOBAL) or {}) | (values.get("rope_scaling") or {})
+    if any(table.get(_SHARE, 1) != 1 for table in (local, wide, values)):
+        _refuse_rotary(values)
     if _scaling(local, values) or not tables.keys() <= {LOCAL, GLOBAL}:
         raise NlmError(f"rope_parameters is {tables}, which is not supported.")
     return read_windows(kinds, window) | {

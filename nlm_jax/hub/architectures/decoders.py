@@ -1,4 +1,4 @@
-"""GPT-2, Llama, and the decoders that are Llama with a few changes."""
+"""GPT-2, GPT-NeoX, Llama, and the decoders that are Llama with a few changes."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,13 @@ from nlm_jax.config.presets import PRESETS
 from nlm_jax.errors import NlmError
 from nlm_jax.hub.architectures import attention_fields as attention
 from nlm_jax.hub.architectures import table
-from nlm_jax.hub.architectures.attention_fields import GLOBAL, LOCAL, read_rotary, write_rotary
+from nlm_jax.hub.architectures.attention_fields import (
+    GLOBAL,
+    LOCAL,
+    read_partly_rotary,
+    read_rotary,
+    write_rotary,
+)
 from nlm_jax.hub.architectures.table import Architecture, Classifier, Head, Names, Values
 
 SUPPORTED = {"is_causal": True, "is_encoder_decoder": False, "attention_chunk_size": None}
@@ -90,6 +96,11 @@ _LLAMA_BLOCK = table.projections("self_attn.{}_proj", "q", "k", "v", "o") | {
     "feed_forward.down": "mlp.down_proj",
     "feed_forward_norm": "post_attention_layernorm",
 }
+_OUTSIDE_LLAMAS_BLOCKS = {
+    "embeddings.tokens": "{base}embed_tokens",
+    "stack.final_norm": "{base}norm",
+    "logits.tokens": "lm_head",
+}
 LLAMA = Architecture(
     family="decoder",
     paper="Touvron et al. 2023",
@@ -113,12 +124,7 @@ LLAMA = Architecture(
     read=lambda values: read_rotary(values) | _read_layer_types(values, GLOBAL),
     write=write_rotary,
     supported=SUPPORTED | {"mlp_bias": False, "sliding_window": None},
-    modules={
-        "embeddings.tokens": "{base}embed_tokens",
-        "stack.final_norm": "{base}norm",
-        "logits.tokens": "lm_head",
-        **_llama_blocks(_LLAMA_BLOCK),
-    },
+    modules=_OUTSIDE_LLAMAS_BLOCKS | _llama_blocks(_LLAMA_BLOCK),
 )
 
 # Mistral is Llama with a window.
@@ -252,4 +258,163 @@ GEMMA3 = dataclasses.replace(
     write=_write_gemma,
     norm_offset=1.0,
     modules=QWEN3.modules | _llama_blocks(_GEMMA_NORMS),
+)
+
+# Transformers' defaults for these are tokens of the published models, which ours may not have.
+NO_PADDING = {"pad_token_id": None}
+
+# Mixtral is Mistral with experts.
+_MIXTRAL_EXPERTS = {
+    f"feed_forward.{ours}": f"block_sparse_moe.experts.{{expert}}.{theirs}"
+    for ours, theirs in {"gate": "w1", "up": "w3", "down": "w2"}.items()
+}
+MIXTRAL = dataclasses.replace(
+    MISTRAL,
+    paper="Jiang et al. 2024",
+    class_name="MixtralForCausalLM",
+    classifier=Classifier("Mixtral", SCORE),
+    keys={**MISTRAL.keys, "experts": "num_local_experts"}
+    | {"experts_per_token": "num_experts_per_tok", "balancing_weight": "router_aux_loss_coef"},
+    defaults={**MISTRAL.defaults, "experts": 8, "window": None, "norm_epsilon": 1e-5},
+    aliases={"num_experts": "num_local_experts"},
+    supported={**MISTRAL.supported, "router_jitter_noise": 0, "layer_types": None},
+    read=lambda values: read_rotary(values, 1_000_000),
+    modules=LLAMA.modules
+    | _llama_blocks(_MIXTRAL_EXPERTS | {"feed_forward.router": "block_sparse_moe.gate"}),
+)
+
+# OLMo 2 is Llama with its norms after each sublayer, and QK-norm across the heads.
+_OLMO_BLOCK = {ours: theirs for ours, theirs in _LLAMA_BLOCK.items() if "_norm" not in ours} | {
+    "attention_output_norm": "post_attention_layernorm",
+    "feed_forward_output_norm": "post_feedforward_layernorm",
+}
+OLMO2 = dataclasses.replace(
+    LLAMA,
+    paper="Team OLMo 2025",
+    class_name="Olmo2ForCausalLM",
+    classifier=Classifier("Olmo2", SCORE),
+    defaults={**LLAMA.defaults, "vocab_size": 50_304, "norm_epsilon": 1e-5}
+    | {"output_norms": "only", "qk_norm": "across_heads"},
+    write=lambda config: write_rotary(config) | NO_PADDING,
+    modules=_OUTSIDE_LLAMAS_BLOCKS | _llama_blocks(_OLMO_BLOCK | _QK_NORMS),
+)
+
+
+def _write_phi(config: TransformerConfig) -> dict[str, Any]:
+    scaling = config.rotary_scaling
+    first = scaling.first_positions if scaling else config.max_positions
+    stated = {"partial_rotary_factor": config.rotary_share, _FIRST_POSITIONS: first}
+    return write_rotary(config) | stated | NO_PADDING
+
+
+# Phi-3 is Mistral with fused matrices. Phi-3.5 and Phi-4-mini are of this type too.
+_FIRST_POSITIONS = "original_max_position_embeddings"
+_PHI_BLOCK = table.projections("self_attn.{}_proj", "qkv", "qkv", "qkv", "o")
+_PHI_BLOCK |= dict.fromkeys(("feed_forward.gate", "feed_forward.up"), "mlp.gate_up_proj")
+PHI3 = dataclasses.replace(
+    MISTRAL,
+    paper="Abdin et al. 2024",
+    class_name="Phi3ForCausalLM",
+    classifier=Classifier("Phi3", SCORE),
+    keys=MISTRAL.keys | {"dropout": "resid_pdrop"},
+    defaults={**LLAMA.defaults, "vocab_size": 32_064, "width": 3072, "feed_forward_width": 8192}
+    | {"max_positions": 4096, "norm_epsilon": 1e-5},
+    supported={**MISTRAL.supported, "layer_types": None, "lm_head_bias": False},
+    also_read=(
+        *LLAMA.also_read,
+        _FIRST_POSITIONS,
+        "auto_map",
+        "full_attn_mod",
+        "interpolate_factor",
+    ),
+    read=lambda values: read_partly_rotary({_FIRST_POSITIONS: 4096, **values}, 10_000, 1),
+    write=_write_phi,
+    modules=LLAMA.modules | _llama_blocks(_PHI_BLOCK),
+)
+
+
+def _read_smollm(values: Values) -> dict[str, Any]:
+    layers, every = values.get("num_hidden_layers", 36), values.get("no_rope_layer_interval", 4)
+    # Despite its name, this list has a 1 for each layer that does have rotary positions.
+    stated = values.get("no_rope_layers") or [n % every for n in range(1, layers + 1)]
+    rotated = tuple(map(bool, stated[:layers]))
+    window = values.get("sliding_window")
+    has_windows = window and values.get("use_sliding_window")
+    usual = [LOCAL if has_windows and not is_rotated else GLOBAL for is_rotated in rotated]
+    windows = attention.read_windows(values.get("layer_types") or usual, window)
+    pattern = {"rotary_layers": () if all(rotated) else rotated}
+    return read_rotary(values, 2_000_000) | windows | pattern
+
+
+def _write_smollm(config: TransformerConfig) -> dict[str, Any]:
+    rotated = [int(config.of_layer(n).positions == "rotary") for n in range(config.layers)]
+    values = write_rotary(config) | NO_PADDING | {"no_rope_layers": rotated}
+    values |= {"use_sliding_window": bool(config.window), "sliding_window": config.window}
+    return values | {"layer_types": attention.layer_kinds(config)}
+
+
+# SmolLM3 is Llama with no positions in every fourth layer.
+SMOLLM3 = dataclasses.replace(
+    LLAMA,
+    paper="Bakouch et al. 2025",
+    class_name="SmolLM3ForCausalLM",
+    classifier=Classifier("SmolLM3", SCORE),
+    defaults={**LLAMA.defaults, "vocab_size": 128_256, "layers": 36, "width": 2048, "heads": 16}
+    | {"key_value_heads": 4, "max_positions": 32_768, "tied_output": True},
+    supported=SUPPORTED | {"mlp_bias": False},
+    also_read=(*QWEN2.also_read, "no_rope_layers", "no_rope_layer_interval"),
+    read=_read_smollm,
+    write=_write_smollm,
+)
+
+
+def _read_neox(values: Values) -> dict[str, Any]:
+    """Read the rotary settings, for which this architecture has older names of its own."""
+    base, share = values.get("rotary_emb_base", 10_000), values.get("rotary_pct", 0.25)
+    stated = {"rope_theta": base, "partial_rotary_factor": share}
+    return read_partly_rotary({**values, **stated}, base, share)
+
+
+def _write_neox(config: TransformerConfig) -> dict[str, Any]:
+    values = write_rotary(config)
+    return values | {"rotary_emb_base": values.pop("rope_theta"), "rotary_pct": config.rotary_share}
+
+
+# GPT-NeoX, which Pythia is, has GPT-2's sublayers side by side, and rotates a part of each head.
+_NEOX_BLOCK = table.projections("attention.{}", *3 * ["query_key_value"], "dense") | {
+    "attention_norm": "input_layernorm",
+    "feed_forward.up": "mlp.dense_h_to_4h",
+    "feed_forward.down": "mlp.dense_4h_to_h",
+    "feed_forward_norm": "post_attention_layernorm",
+}
+GPT_NEOX = Architecture(
+    family="decoder",
+    paper="Black et al. 2022",
+    class_name="GPTNeoXForCausalLM",
+    classifier=Classifier("GPTNeoX", SCORE),
+    prefix="gpt_neox.",
+    keys={
+        **table.USUAL_KEYS,
+        "norm_epsilon": "layer_norm_eps",
+        "parallel_residual": "use_parallel_residual",
+        "tied_output": "tie_word_embeddings",
+        "dropout": "hidden_dropout",
+        "attention_dropout": "attention_dropout",
+    },
+    defaults=vars(PRESETS["gpt2-124m"])
+    | {"vocab_size": 50_432, "layers": 44, "width": 6144, "heads": 64, "max_positions": 2048}
+    | {"feed_forward_width": 24_576, "activation": "gelu", "positions": "rotary", "dropout": 0.0}
+    | {"parallel_residual": True, "tied_output": False},
+    supported=SUPPORTED | {"attention_bias": True, "sliding_window": None, "layer_types": None},
+    also_read=(*attention.ROTARY_KEYS, "rotary_emb_base", "rotary_pct"),
+    output_table="embed_out.weight",
+    read=_read_neox,
+    write=_write_neox,
+    interleaves_heads=True,
+    modules={
+        "embeddings.tokens": "{base}embed_in",
+        "stack.final_norm": "{base}final_layer_norm",
+        "logits.tokens": "embed_out",
+        **_llama_blocks(_NEOX_BLOCK),
+    },
 )

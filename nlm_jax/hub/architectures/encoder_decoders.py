@@ -1,4 +1,4 @@
-"""T5 and its version 1.1, which Flan-T5 is; Marian, the original Transformer; and BART."""
+"""T5 and its version 1.1, which Flan-T5 and mT5 are; Marian, the original Transformer; and BART."""
 
 import dataclasses
 from typing import Any
@@ -17,8 +17,8 @@ LAST_TOKEN = Head(
 )
 
 
-def _read_t5(values: Values) -> dict[str, Any]:
-    kind = values.get("feed_forward_proj", "relu")
+def _read_t5(values: Values, usual_kind: str = "relu") -> dict[str, Any]:
+    kind = values.get("feed_forward_proj", usual_kind)
     activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     if (activation := values.get("dense_act_fn", activation)) not in table.ACTIVATIONS:
         key = "dense_act_fn" if "dense_act_fn" in values else "feed_forward_proj"
@@ -113,6 +113,24 @@ T5_ENCODER: Architecture = dataclasses.replace(
     classifier=None,
     supported={"is_decoder": False, "is_causal": None},
     modules={"encoder.embeddings.tokens": "shared"} | _t5_stack("encoder.stack", "encoder"),
+)
+
+
+def _read_mt5(values: Values) -> dict[str, Any]:
+    """Read what T5 1.1 has, whose outputs are never scaled. Transformers works out the rest."""
+    followed = {key: values[key] for key in values.keys() - {"dense_act_fn", "is_gated_act"}}
+    return _read_t5(followed, "gated-gelu") | {"scale_output": False}
+
+
+MT5: Architecture = dataclasses.replace(
+    T5,
+    paper="Xue et al. 2021",
+    class_name="MT5ForConditionalGeneration",
+    classifier=Classifier("MT5", LAST_TOKEN, "transformer."),
+    variant=lambda values: None,
+    defaults={**T5.defaults, "vocab_size": 250_112, "layers": 8, "heads": 6}
+    | {"feed_forward_width": 1024},
+    read=_read_mt5,
 )
 
 # Each of Marian's sizes has this key, after encoder_ or decoder_, and this default.

@@ -9,7 +9,11 @@ from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.architectures.table import Architecture, Head, Values
 
 # These fields are no part of what a model computes, or are code.
-NOT_STORED = (*architecture.OF_A_RUN, *(f"{part}_class" for part in architecture.REPLACEABLE))
+NOT_STORED = (
+    *architecture.OF_A_RUN,
+    *architecture.OF_LEARNING,
+    *(f"{part}_class" for part in architecture.REPLACEABLE),
+)
 NO_KEY = ("rotary_scaling", *NOT_STORED)  # The first is a table of its own.
 OF_A_NORM = ("norm", "norm_epsilon", "norm_bias")
 MODULE_CLASS = "module_class"  # the key that names a user's class
@@ -45,6 +49,7 @@ def _read(values: Values) -> dict[str, Any]:
     return {
         "rotary_scaling": architecture.RotaryScaling(**scaling) if scaling else None,
         "layer_types": tuple(values.get("layer_types") or ()),
+        "rotary_layers": tuple(values.get("rotary_layers") or ()),
     }
 
 

@@ -14,6 +14,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
     "silu": "silu",
     "swish": "silu",
     "tanh": "tanh",
@@ -85,6 +86,7 @@ class Architecture:
     # Our module -> theirs; {base} is the prefix, and {layer} and {expert} are numbers. Modules
     # that share a name are stored side by side in one tensor, in this order.
     modules: Names
+    interleaves_heads: bool = False  # A shared tensor has each head's query, key and value in turn.
     kernels_transposed: bool = True  # in the blocks, as PyTorch's Linear: (outputs, inputs)
     # Options that change what the model computes, each with the value that we implement.
     supported: Mapping[str, Any] = field(default_factory=dict)

@@ -3,25 +3,23 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import numpy as np
-import scipy.special
-
 from nlm_jax import console
 from nlm_jax.config.run import DataConfig, DecodeConfig, RunConfig, Source
 from nlm_jax.config.stored import ResumeState
-from nlm_jax.data.layouts.choices import holds_choices, read_choices
+from nlm_jax.data.layouts.choices import holds_choices
 from nlm_jax.data.layouts.corpus import read_any_corpus
 from nlm_jax.data.layouts.token_ids import TokenArrays
 from nlm_jax.data.reading import Columns
 from nlm_jax.decoding.generate import Tokens
-from nlm_jax.errors import BadText, NlmError
+from nlm_jax.errors import NlmError
 from nlm_jax.hub import ModelSpec
 from nlm_jax.inference.scoring import Scored
 from nlm_jax.inference.text_generator import TextGenerator
 from nlm_jax.tasks.corpora import Corpora, MixedData, corpus_summary
 from nlm_jax.tasks.lm import windows
+from nlm_jax.tasks.lm.choices import evaluate_choices
 from nlm_jax.tasks.lm.tokenising import tokenised
-from nlm_jax.tasks.lm.windows import joined, length_for, nothing_in, windows_of
+from nlm_jax.tasks.lm.windows import SourceText, joined, length_for, nothing_in, windows_of
 from nlm_jax.tasks.next_token import NEXT_TOKEN_SETTINGS, PromptRows, WritingTask, ready_to_train
 from nlm_jax.tasks.task import Defaults, EvalResults, LoadedModel, Summary, announced
 from nlm_jax.tokenizers import Tokenizer
@@ -41,7 +39,10 @@ class LanguageModelling(WritingTask):
     family: ClassVar = "decoder"
     default_model: ClassVar = "llama-tiny"
     optimizer_from_scratch: ClassVar = "muon"
-    settings: ClassVar = (*NEXT_TOKEN_SETTINGS, "data.weights", "train.loss_on")
+    settings: ClassVar = (
+        *NEXT_TOKEN_SETTINGS,
+        *("data.weights", "train.loss_on", "eval.shots", "eval.shots_from", "eval.seed"),
+    )
     input_layout: ClassVar = PromptRows()
 
     def read(self, source: Source, options: DataConfig, usual: Columns | None = None) -> Any:
@@ -66,15 +67,17 @@ class LanguageModelling(WritingTask):
         if has_chats and spec.tokenizer.reply_end_id not in (None, *spec.stop_ids):
             spec = spec.with_stop_ids([*spec.stop_ids, spec.tokenizer.reply_end_id])
 
-        trained_on = [(part.corpus, tokenised(*part, spec, loss_on)) for part in corpora.trained_on]
-        unseen = [(part.corpus, tokenised(*part, spec, loss_on)) for part in corpora.held_out]
+        trained_on, unseen = (
+            [(SourceText(*part, spec.tokenizer), tokenised(*part, spec, loss_on)) for part in parts]
+            for parts in (corpora.trained_on, corpora.held_out)
+        )
         if not config.data.max_length:
             length = length_for([*trained_on, *unseen], length, spec.network.max_positions)
             if resume.stored and has_replies:
                 length = resume.stored["data"]["max_length"]
         only_whole = not resume.windows_long_conversations
-        sources = [windows_of(corpus, files, length, only_whole) for corpus, files in trained_on]
-        held_out = [windows_of(corpus, files, length) for corpus, files in unseen]
+        sources = [windows_of(text, files, length, only_whole) for text, files in trained_on]
+        held_out = [windows_of(text, files, length) for text, files in unseen]
 
         data = windows.window_data(corpora, spec, sources, held_out, length)
         notes = list(data.notes)
@@ -140,7 +143,11 @@ class LanguageModelling(WritingTask):
         spec, _, _, config = model
         _refuse_a_prefix(config)
         if holds_choices(source, config.data):
-            return self._evaluate_choices(model, source)
+            return evaluate_choices(self, model, source, _asks_for_chat(config.decode))
+        if config.eval.shots or config.eval.shots_from:
+            raise NlmError(
+                f"eval.shots is for questions with choices, which {source} lacks.\nLeave it out."
+            )
         corpus = announced(self.read(source, config.data, spec.columns))
         # A model of format 1 that was trained on conversations had a loss on every token.
         trained = spec.details.get("loss_on", "all" if spec.details.get("chat") else "assistant")
@@ -148,9 +155,10 @@ class LanguageModelling(WritingTask):
         files = tokenised(corpus, corpus.whole, spec, loss_on)
         positions = spec.network.max_positions
         usual = spec.details.get("max_length", min(positions, LONGEST_SCORING_WINDOW))
-        length = config.data.max_length or length_for([(corpus, files)], usual, positions)
+        text = SourceText(corpus, corpus.whole, spec.tokenizer)
+        length = config.data.max_length or length_for([(text, files)], usual, positions)
         spec.check_length(length)
-        rows = windows_of(corpus, files, length)
+        rows = windows_of(text, files, length)
         if not rows.scored_tokens:
             raise NlmError(nothing_in(corpus, "score"))
         if corpus.has_chats and loss_on == "assistant":
@@ -158,28 +166,6 @@ class LanguageModelling(WritingTask):
         else:
             console.say(f"  scored in windows of {length} tokens")
         return rows.metrics(model) | {"tokens": rows.scored_tokens}
-
-    def _evaluate_choices(self, model: LoadedModel, source: Source) -> dict[str, Any]:
-        """Take the likeliest choice as the answer. `accuracy_norm` divides by their lengths."""
-        examples = announced(read_choices(source, model.config.data)).examples
-        space = "" if _asks_for_chat(model.config.decode) else " "
-        pairs = [(e.texts[0], space + choice) for e in examples for choice in e.texts[1:]]
-        ends = np.cumsum([len(example.texts) - 1 for example in examples])
-        try:
-            scores = np.split(self.score(model, pairs), ends[:-1])
-        except BadText as error:
-            example = examples[ends.searchsorted(error.index, "right")]
-            raise NlmError(f"{example.path}, line {example.line}: {error.problem}") from None
-        found = [
-            [
-                sums.argmax() == example.label,
-                (sums / [len(choice) for choice in example.texts[1:]]).argmax() == example.label,
-                -scipy.special.log_softmax(sums)[example.label],
-            ]
-            for sums, example in zip(scores, examples, strict=True)
-        ]
-        means = zip(("accuracy", "accuracy_norm", "loss"), np.mean(found, 0).tolist(), strict=True)
-        return dict(means) | {"rows": len(examples)}
 
 
 def _base_model(corpora: Corpora, config: RunConfig) -> ModelSpec:

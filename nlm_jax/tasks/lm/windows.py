@@ -1,5 +1,6 @@
 """Documents cut into windows, on which a decoder or ELMo is trained and scored."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,12 +12,14 @@ from nlm_jax import console
 from nlm_jax.data.batching.packing import EMPTY, Lengths, Placement
 from nlm_jax.data.batching.token_cache import TokenFile
 from nlm_jax.errors import NlmError
-from nlm_jax.evaluation.metrics import perplexity
+from nlm_jax.evaluation.metrics import BITS, perplexity
 from nlm_jax.hub import ModelSpec
 from nlm_jax.models.cost import training_flops
 from nlm_jax.tasks.corpora import Corpora, MixedData, Mixture
 from nlm_jax.tasks.next_token import cost, mean_loss, warn_of_unknowns, work_of
 from nlm_jax.tasks.task import NOTHING_HELD_OUT, Defaults, EvalResults, LoadedModel, Metrics
+from nlm_jax.tokenizers import Tokenizer
+from nlm_jax.tokenizers.training import are_numerals
 from nlm_jax.training.interface import Batch
 
 
@@ -26,6 +29,14 @@ class Cut(NamedTuple):
     file: TokenFile
     starts: Lengths
     sizes: Lengths
+
+
+class SourceText(NamedTuple):
+    """The span of a corpus that some tokens were made from, and what made them."""
+
+    corpus: Any
+    span: range
+    tokenizer: Tokenizer
 
 
 def cut(file: TokenFile, length: int) -> Cut:
@@ -65,10 +76,13 @@ def conversations(file: TokenFile, length: int, source: str, only_whole: bool) -
 
 
 class Windows:
-    """The windows of several files, numbered from the first file to the last."""
+    """The windows of several files, numbered from the first file to the last.
 
-    def __init__(self, cuts: Sequence[Cut]) -> None:
-        self.cuts = cuts
+    With the `text` that they were cut from, their scores include bits per byte.
+    """
+
+    def __init__(self, cuts: Sequence[Cut], text: SourceText | None = None) -> None:
+        self.cuts, self._text = cuts, text
         self.sizes = np.concatenate([np.empty(0, np.int32), *(each.sizes for each in cuts)])
         self._ends = np.cumsum([len(each.sizes) for each in cuts])
         self._has_unscored = any(each.file.scored for each in cuts)
@@ -115,18 +129,34 @@ class Windows:
     def scored_tokens(self) -> int:
         return int((self.targets(0) if self._has_unscored else self.sizes).sum())
 
+    @cached_property
+    def scored_bytes(self) -> int:
+        """Count the bytes of UTF-8 that the scored tokens stand for, or 0 if that is not known."""
+        if self._text is None or are_numerals(self._text.tokenizer):
+            return 0
+        corpus, span, tokenizer = self._text
+        lengths = tokenizer.byte_lengths
+        firsts = np.concatenate([file.ids[file.starts[file.lengths > 0]] for file, *_ in self.cuts])
+        unscored = 0 if self._has_unscored else lengths[firsts[firsts < len(lengths)]].sum()
+        if corpus.has_ids or corpus.has_chats:
+            return int(self.targets(len(lengths))[: len(lengths)] @ lengths - unscored)
+        # The text's own bytes are the same for every tokenizer, even one that cannot give it back.
+        return int(sum(len(text.encode()) for text in corpus.texts(span)) - unscored)
+
     def metrics(self, model: LoadedModel) -> Metrics:
-        return _with_perplexity(mean_loss(model, self))
+        return self._scores(mean_loss(model, self))
 
     def baseline(self, counts: Float[np.ndarray, " vocabulary"]) -> Metrics:
         """Score guessing by each token's count in training, with one added."""
         wanted = self.targets(len(counts))
         logs = np.log((counts + 1) / (counts + 1).sum())
-        return _with_perplexity(float(-(wanted @ logs) / wanted.sum()))
+        return self._scores(float(-(wanted @ logs) / wanted.sum()))
 
-
-def _with_perplexity(loss: float) -> Metrics:
-    return {"perplexity": perplexity(loss), "loss": loss}
+    def _scores(self, loss: float) -> Metrics:
+        scores = {"perplexity": perplexity(loss), "loss": loss}
+        if self.scored_bytes > 0:
+            scores[BITS] = loss * self.scored_tokens / (math.log(2) * self.scored_bytes)
+        return scores
 
 
 def joined(sources: Sequence[Windows]) -> Windows:
@@ -135,17 +165,20 @@ def joined(sources: Sequence[Windows]) -> Windows:
 
 
 def windows_of(
-    corpus: Any, files: Sequence[TokenFile], length: int, only_whole: bool = False
+    text: SourceText, files: Sequence[TokenFile], length: int, only_whole: bool = False
 ) -> Windows:
-    """Cut a corpus's files into windows. With `only_whole`, leave out each longer conversation."""
-    if corpus.has_chats:
-        return Windows([conversations(file, length, corpus.source, only_whole) for file in files])
-    return Windows([cut(file, length) for file in files])
+    """Cut a text's files into windows. With `only_whole`, leave out each longer conversation."""
+    if text.corpus.has_chats:
+        source = text.corpus.source
+        return Windows([conversations(file, length, source, only_whole) for file in files], text)
+    return Windows([cut(file, length) for file in files], text)
 
 
-def length_for(parts: Sequence[tuple[Any, Sequence[TokenFile]]], usual: int, most: int) -> int:
+def length_for(
+    parts: Sequence[tuple[SourceText, Sequence[TokenFile]]], usual: int, most: int
+) -> int:
     """Return the usual length of a window, or as much more as keeps each conversation whole."""
-    lengths = (file.lengths for corpus, files in parts if corpus.has_chats for file in files)
+    lengths = (file.lengths for text, files in parts if text.corpus.has_chats for file in files)
     return max([usual, *(int(each[each <= most + 1].max(initial=0)) - 1 for each in lengths)])
 
 
@@ -173,6 +206,7 @@ def window_data(
     def about(use: str, sizes: Lengths) -> str:
         return f"{use} on {sizes.sum():,} tokens, in {len(sizes):,} window(s) of up to {length}"
 
+    has_bytes = any(windows.sizes.size and windows.scored_bytes for windows in held_out)
     evaluation = about("Evaluation", unseen) if unseen.size else NOTHING_HELD_OUT
     return MixedData(
         task=corpora.task,
@@ -180,7 +214,7 @@ def window_data(
         max_length=length,
         train=train,
         held_out=mixture if unseen.size else None,
-        metric_names=("perplexity", "loss"),
+        metric_names=("perplexity", "loss", BITS) if has_bytes else ("perplexity", "loss"),
         work=work_of(spec.network, mixture.mean_size),
         fingerprints=corpora.fingerprints,
         details=corpora.details | {"max_length": length},
