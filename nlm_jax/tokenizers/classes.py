@@ -145,7 +145,8 @@ BY_MODEL_TYPE |= {"electra": "Bert", "mpnet": "MPNet", "deberta-v2": "DebertaV2"
 BY_MODEL_TYPE |= {"marian": "Marian", "gemma3_text": "Gemma", "gpt_neox": "GPTNeoX", "mt5": "T5"}
 BY_MODEL_TYPE |= dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2")
 # Transformers takes these classes for these types of model, whatever the folder names.
-ALWAYS = {"qwen2": "Qwen2Tokenizer", "modernbert": GENERIC, "phi3": GENERIC}
+ALWAYS = dict.fromkeys(("modernbert", "olmo2", "phi3", "mixtral"), GENERIC)
+ALWAYS["qwen2"] = "Qwen2Tokenizer"
 
 
 def class_of(config: Config) -> TokenizerClass | None:

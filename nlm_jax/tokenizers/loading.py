@@ -42,7 +42,7 @@ NO_EFFECT = """
     vocab_size
     backend do_basic_tokenize errors extra_ids is_local local_files_only max_length name_or_path
     never_split pad_to_multiple_of pad_token_type_id padding_side processor_class sp_model_kwargs
-    stride trim_offsets truncation_strategy use_default_system_prompt use_fast
+    stride trim_offsets truncation_strategy fast use_default_system_prompt use_fast
     source_lang target_lang separate_vocabs unk_id vocab_type
 """
 

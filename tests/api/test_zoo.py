@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose
 
 import nlm_jax
 from nlm_jax import NlmError
+from nlm_jax.config.settings import apply
 from nlm_jax.hub.architectures import PUBLISHED
+from nlm_jax.tasks.classify.zero_shot import task_for_call
 from tests import helpers
 from tests.hub import peers
 
@@ -87,6 +89,8 @@ def test_zero_shot_from_the_command_line_on_texts_and_files(trained, tmp_path):
     ]
     result = helpers.nlm("eval", nli, "--data", data, "--labels", "film,book", "--json")
     assert json.loads(result.stdout)["accuracy"] == 0.5
+    each = {"decode.labels": ["film", "book"], "decode.multi_label": True}
+    assert task_for_call(model._task, model._spec, apply(model._config, each)).multi_label
     for labels in ("film", "film,film", "film,"):
         assert "two or more" in helpers.nlm("predict", nli, "a", "--labels", labels).stderr
 

@@ -34,7 +34,7 @@ OPTIONS = {
     "qwen3_moe": {"norm_topk_prob": True},
     "gemma3_text": {"sliding_window": 4, "layer_types": MIXED, "rope_local_base_freq": 30.0}
     | {"rope_theta": 90.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
-    "gpt_neox": {"rotary_pct": 0.7, "rotary_emb_base": 50},
+    "gpt_neox": {"hidden_size": 32, "rotary_pct": 0.5, "rotary_emb_base": 50},
     "phi3": {"partial_rotary_factor": 0.6, "original_max_position_embeddings": 42},
     "smollm3": {"no_rope_layer_interval": 2},
     "marian": DECODER,

@@ -53,6 +53,7 @@ OF_MODELS = {
     **{key: [0.5] for key in ("final_logit_softcapping", "attn_logit_softcapping", "norm_eps")},
     **{key: [5] for key in ("forced_eos_token_id", "bos_token_id")},
     "mlp_only_layers": [[1]],
+    "no_rope_layers": [[0, 1, 1]],
     "pos_att_type": [["c2p"]],
     "classifier_pooling": ["cls"],
     "layer_types": [["full_attention"] * 3, peers.MIXED[1:] + peers.MIXED[:1]],

@@ -1,6 +1,7 @@
 """Our decoders and encoder-decoders beside Transformers' on the same inputs."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,8 +120,13 @@ def test_random_models_give_the_same_logits_greedy_tokens_and_saved_folder(name,
         ("openai-community/gpt2", ["The Transformer architecture is", "Dónde está 🙂"]),
         ("google-t5/t5-small", ["translate English to German: Where is the library?", "cola: Ok."]),
         ("google/flan-t5-small", ["What is the capital of France?", "Write a line about rain."]),
+        pytest.param(
+            "EleutherAI/pythia-70m",
+            ["The Transformer architecture is", "def  f(x):\n    return café"],
+            marks=pytest.mark.unlisted,
+        ),
     ],
-    ids=["gpt2", "t5-small", "flan-t5-small"],
+    ids=["gpt2", "t5-small", "flan-t5-small", "pythia-70m"],
 )
 def test_published_models_give_the_same_logits_and_text(name, prompts):
     (theirs, tokenizer), ours = theirs_from(name), nlm_jax.load(name, settings=ONE_DEVICE)
@@ -207,6 +213,27 @@ def test_transformers_writes_our_text_from_a_model_that_we_trained(
 @pytest.mark.unlisted
 def test_smollm2_replies_as_in_transformers():
     assert_same_reply("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.mark.hub
+@pytest.mark.unlisted
+def test_smollm3s_lowest_layers_give_transformers_logits(tmp_path):
+    """Two of these eight layers have no positions. All 36 would need over 24 GB on a CPU."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.safetensors", "*.jinja"]
+    whole = Path(snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=patterns))
+    for file in whole.iterdir():
+        if file.name not in ("config.json", "generation_config.json"):
+            (tmp_path / file.name).symlink_to(file)
+    config = json.loads((whole / "config.json").read_text())
+    config |= {name: config[name][:8] for name in ("layer_types", "no_rope_layers")}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 8}))
+    (theirs, tokenizer), ours = theirs_from(tmp_path), nlm_jax.load(tmp_path, settings=ONE_DEVICE)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert ours.tokenizer.encode_bare([ours.tokenizer.chat(messages)]) == [ids]
+    assert_same_logits(ours, theirs, ids[-24:])
 
 
 @pytest.mark.parametrize("kind", ["bart", "marian"])

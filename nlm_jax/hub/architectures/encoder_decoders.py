@@ -115,13 +115,7 @@ T5_ENCODER: Architecture = dataclasses.replace(
     modules={"encoder.embeddings.tokens": "shared"} | _t5_stack("encoder.stack", "encoder"),
 )
 
-
-def _read_mt5(values: Values) -> dict[str, Any]:
-    """Read what T5 1.1 has, whose outputs are never scaled. Transformers works out the rest."""
-    followed = {key: values[key] for key in values.keys() - {"dense_act_fn", "is_gated_act"}}
-    return _read_t5(followed, "gated-gelu") | {"scale_output": False}
-
-
+# mT5 is T5 1.1, whose outputs Transformers never scales, with other defaults.
 MT5: Architecture = dataclasses.replace(
     T5,
     paper="Xue et al. 2021",
@@ -130,7 +124,7 @@ MT5: Architecture = dataclasses.replace(
     variant=lambda values: None,
     defaults={**T5.defaults, "vocab_size": 250_112, "layers": 8, "heads": 6}
     | {"feed_forward_width": 1024},
-    read=_read_mt5,
+    read=lambda values: _read_t5(values, "gated-gelu") | {"scale_output": False},
 )
 
 # Each of Marian's sizes has this key, after encoder_ or decoder_, and this default.

@@ -156,6 +156,10 @@ class ZeroShot(HeadTask):
     def labels(self) -> tuple[str, ...]:
         return self.classifier.labels
 
+    @property
+    def multi_label(self) -> bool:  # type: ignore[override]
+        return self.classifier.multi_label
+
     def columns_of(self, spec: ModelSpec) -> Columns:
         """Try no columns first, since the model may have been trained on pairs."""
         return Columns()
