@@ -11,6 +11,7 @@ from tests import helpers
 ROOT = Path(__file__).parent.parent
 BRIEF = ["--set=train.steps=2", "--set=mesh.data=1"]
 NARROW = ["--set=model.layers=1", "--set=model.width=32", "--set=model.heads=2"]
+FROM_PRESETS = ("lm", "translate", "denoise")
 WRITERS = {
     "openai-community/gpt2": "decoder",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "decoder",
@@ -62,7 +63,7 @@ def run(blocks, tiny_bert, reviews, tmp_path, monkeypatch):
             if line.startswith(("python3 ", ".venv/", "nlm figure all")):
                 continue
             brief = BRIEF if line.startswith(("nlm train ", "nlm sweep ", "nlm distill ")) else []
-            if line.startswith(("nlm train lm --data", "nlm train translate --data")):
+            if line.startswith(tuple(f"nlm train {task} --data" for task in FROM_PRESETS)):
                 brief = NARROW + BRIEF
             brief = [flag for flag in brief if flag.split("=")[1] not in line]
             result = helpers.nlm(*shlex.split(line)[1:], *brief)

@@ -43,6 +43,7 @@ def page(name):
         "scaling",
         "experiments",
         "looking-inside",
+        "divergence",
         "trusting",
         "scikit-learn",
         pytest.param("shipping", marks=pytest.mark.onnx),

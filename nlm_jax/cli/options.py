@@ -15,7 +15,7 @@ from nlm_jax.tasks import TASK_NAMES
 
 SOURCE = (
     "A file, a glob, a folder, tfds:... or hf://... Give several to join labelled files, to mix "
-    "them for lm or mlm, or as two parallel ones for translate."
+    "them for lm, mlm or denoise, or as two parallel ones for translate."
 )
 
 TASKS = f"{', '.join(TASK_NAMES[:-1])} or {TASK_NAMES[-1]}"

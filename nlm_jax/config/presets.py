@@ -42,6 +42,9 @@ _LLAMA = replace(
     positions="rotary",
     dropout=0.0,
 )
+_TINY_LLAMA = replace(
+    _sized(_LLAMA, 4, 128, 4), feed_forward_width=336, vocab_size=2000, max_positions=128
+)
 _LLAMA_3_8B = replace(
     _sized(_LLAMA, 32, 4096, 32),
     feed_forward_width=14_336,
@@ -104,9 +107,8 @@ DECODERS = {  # a bare "gpt2" is the published model's name on the hub
     "gpt2-355m": _sized(_GPT2, 24, 1024, 16),
     "gpt2-774m": _sized(_GPT2, 36, 1280, 20),
     "gpt2-1.5b": _sized(_GPT2, 48, 1600, 25),
-    "llama-tiny": replace(
-        _sized(_LLAMA, 4, 128, 4), feed_forward_width=336, vocab_size=2000, max_positions=128
-    ),
+    "llama-tiny": _TINY_LLAMA,
+    "modern-tiny": replace(_TINY_LLAMA, qk_norm=True, zero_projections=True, tied_output=False),
     "llama-135m": replace(  # SmolLM2's shape
         _sized(_LLAMA, 30, 576, 9),
         feed_forward_width=1536,

@@ -198,7 +198,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw", "muon", "lion", "adafactor", "sgd"] = "adamw"
+    name: Literal["adamw", "muon", "normuon", "lion", "adafactor", "sgd"] = "adamw"
     lr: Positive | None = None
     schedule: Literal["linear", "cosine", "constant", "wsd", "inverse_sqrt"] = "linear"
     warmup: Share = 0.1

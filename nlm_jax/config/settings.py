@@ -24,7 +24,9 @@ KEYS: dict[str, Any] = {
     for field in dataclasses.fields(section.type)
 }
 CODE = tuple(f"code.{part}" for part in NO_OVERRIDES._fields)  # stored beside the keys
-OPTIMIZER = "optim.name"  # which has a default, and yet is left to the task unless it is given
+OPTIMIZER = "optim.name"
+# These have defaults, and yet are left to the task unless they are given.
+OF_A_RECIPE = (OPTIMIZER, "optim.warmup", "optim.weight_decay")
 
 
 def apply(config: RunConfig, settings: Settings, where: str = "") -> RunConfig:
@@ -71,7 +73,7 @@ def as_settings(config: RunConfig) -> dict[str, Any]:
 
 def automatic_settings(config: RunConfig) -> list[str]:
     """The keys whose values are left to be worked out."""
-    unset = {OPTIMIZER} - config.given
+    unset = set(OF_A_RECIPE) - config.given
     return [key for key, value in as_settings(config).items() if value is None or key in unset]
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax.config.architecture import UNSTATED, Unstated
+from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.run import PATIENCE, ModelConfig, OptimConfig, RunConfig
 from nlm_jax.config.settings import OPTIMIZER, apply, as_settings, flatten
 from nlm_jax.files import FORMAT_VERSION
@@ -69,6 +70,10 @@ def upgraded(stored: Stored) -> Stored:
     if optim.get("name") == "muon" and "muon_on" not in optim:
         optim["muon_on"] = r"^(?!head\.output\.).*kernel$"
         automatic.append("optim.muon_on")
+    if "lr_factors" not in optim:  # No task had a warm-up, a weight decay or factors of its own.
+        usual = vars(OptimConfig())
+        names = "warmup", "weight_decay", "lr_factors"
+        automatic += [f"optim.{name}" for name in names if optim.get(name) == usual[name]]
     optim = vars(OptimConfig()) | optim
     if "loss_on" not in train and stored["task"] != "fit":
         # Every token had a loss, and no task had an optimizer or a patience of its own.
@@ -101,6 +106,9 @@ def as_begun(asked: RunConfig, stored: Stored | None) -> RunConfig:
     before, now = flatten(stored), as_settings(asked)
     chosen = (key for key in DIVIDING if key in stored["automatic"] and now[key] is None)
     settings = {key: before[key] for key in chosen}
+    is_of_a_preset = before["model.name"] in ALL_PRESETS and "model.name" in stored["automatic"]
+    if is_of_a_preset and not (asked.model.name or asked.code.network or asked.code.module):
+        settings["model.name"] = before["model.name"]  # The task's usual one may have changed.
     if stored["format_version"] == 1:  # It took every row for an example.
         settings["data.keep_totals"] = True
     network: Any = asked.code.network

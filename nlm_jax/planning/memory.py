@@ -187,7 +187,7 @@ def _gathered(
 def _update(config: RunConfig, network: NetworkConfig, arrays: RunArrays, mesh: AnyMesh) -> float:
     if config.code.optimizer or config.optim.name == "adafactor":
         return bytes_on_a_device(arrays.trained)  # The updates may all exist before any is applied.
-    if config.optim.name != "muon":
+    if not config.optim.name.endswith("muon"):
         return 0
     hidden = (p for n, p in arrays.trained.items() if is_orthogonalised(n, p, config.optim.muon_on))
     stacks = list(map(_whole_matrices, hidden))

@@ -93,7 +93,7 @@ def as_before(
     kept = set(automatic_settings(asked)) & set(stored["automatic"]) - MAY_CHANGE - set(free)
     if asked.train.epochs not in (None, before["train.epochs"]):
         kept.discard("train.steps")
-    if asked.optim.warmup != before["optim.warmup"]:
+    if "optim.warmup" in asked.given and asked.optim.warmup != before["optim.warmup"]:
         kept.discard("optim.warmup_steps")
     return apply(config, {key: before[key] for key in kept})
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ COEFFICIENTS = 3.4445, -4.775, 2.0315
 ITERATIONS = 5
 # At this RMS an update is as large as AdamW's, so that one rate suits both (Liu et al. 2025).
 RMS = 0.2
+DECAY = 0.95  # of the mean of each neuron's squared updates
+TINY = 1e-12
 STACKED = re.compile(r"(stack|encoder|decoder)\.blocks\.\D")
 # Tables that are read by rows, output layers, and stacks of vectors.
 NOT_HIDDEN = re.compile(
@@ -47,7 +50,10 @@ def describe(parameters: Parameters, pattern: str | None) -> str:
 
 
 def muon(
-    config: OptimConfig, precision: Precision, shardings: Shardings
+    config: OptimConfig,
+    precision: Precision,
+    shardings: Shardings,
+    then: Sequence[optax.GradientTransformation] = (),
 ) -> optax.GradientTransformation:
     """Orthogonalise the updates of the hidden matrices, and use Adam for the rest."""
 
@@ -71,9 +77,35 @@ def muon(
         ns_steps=0, eps=config.eps, weight_dimension_numbers=each_layer
     )
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps, nesterov=True)
-    return optax.partition(
-        {"muon": optax.chain(momentum, optax.stateless(orthogonalise)), "adam": adam}, labels
-    )
+    hidden = optax.chain(momentum, optax.stateless(orthogonalise), *then)
+    return optax.partition({"muon": hidden, "adam": adam}, labels)
+
+
+def normuon(
+    config: OptimConfig, precision: Precision, shardings: Shardings
+) -> optax.GradientTransformation:
+    """Follow Muon, and then give each neuron an update of the same size (Li et al. 2025).
+
+    An oblong matrix can be orthogonal only along its shorter side, which leaves some neurons of its
+    longer side with far larger updates than others.
+    """
+
+    def by_neuron(x: Matrices) -> Float[Array, "*stack #rows #columns"]:
+        shorter = -2 if x.shape[-1] >= x.shape[-2] else -1
+        return jnp.square(x.astype(jnp.float32)).mean(shorter, keepdims=True)
+
+    def evened(x: Matrices, squares: Array) -> Matrices:
+        x = x * jax.lax.rsqrt(squares + TINY)
+        return RMS * x * jax.lax.rsqrt(jnp.square(x).mean((-2, -1), keepdims=True) + TINY)
+
+    def start(parameters: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros_like(by_neuron(x)), parameters)
+
+    def update(updates: Any, squares: Any, _: Any = None) -> tuple[Any, Any]:
+        squares = optax.tree.update_moment(jax.tree.map(by_neuron, updates), squares, DECAY, 1)
+        return jax.tree.map(evened, updates, squares), squares
+
+    return muon(config, precision, shardings, [optax.GradientTransformation(start, update)])
 
 
 def _update(momentum: Matrices, precision: Precision, sharding: NamedSharding | None) -> Matrices:

@@ -12,7 +12,7 @@ from nlm_jax.errors import NlmError, listing
 from nlm_jax.parameters import Parameters
 from nlm_jax.runtime.sharding import Shardings
 from nlm_jax.training.interface import Optimizer
-from nlm_jax.training.muon import muon
+from nlm_jax.training.muon import muon, normuon
 
 
 def _decays(parameters: Parameters) -> dict[str, bool]:
@@ -51,6 +51,7 @@ AROUND_ANY = ("ema", "schedule_steps", "layer_decay", "lr_factors")  # The train
 OPTIMIZERS = {
     "adamw": NamedOptimizer(_adamw, ("beta1", "beta2", "eps")),
     "muon": NamedOptimizer(muon, TUNED),
+    "normuon": NamedOptimizer(normuon, TUNED),
     "lion": NamedOptimizer(_lion, ("beta1", "beta2"), lr_factor=0.2, beta2=0.99),
     "adafactor": NamedOptimizer(_adafactor, ()),
     "sgd": NamedOptimizer(_sgd, ("beta1",), lr_factor=100.0),

@@ -152,7 +152,8 @@ class Run(RunFolder):
             if is_longer:
                 self.reopen()
             if is_longer or self.parent:
-                automatic = [key for key in stored["automatic"] if key in (*automatic, *DIVIDING)]
+                still = {*automatic, *DIVIDING, "model.name"}
+                automatic = [key for key in stored["automatic"] if key in still]
             else:
                 automatic = stored["automatic"]
             # A run keeps its format, which says how its data and its base model are read.

@@ -79,7 +79,7 @@ class Trainer:
         trained, optim = self.parts.trained, self.config.optim
         if self.parts.frozen:
             console.say(f"{sum(p.size for p in trained.values()):,} parameters are trained.")
-        if optim.name == "muon" and not self.config.custom_optimizer:
+        if optim.name.endswith("muon") and not self.config.custom_optimizer:
             console.say(muon.describe(trained, optim.muon_on))
         self.peak_flops = self._peak_flops()
         self.run.turn_to("compiling")

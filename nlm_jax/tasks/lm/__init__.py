@@ -27,6 +27,9 @@ from nlm_jax.tokenizers.tokenizer import Framing
 from nlm_jax.tokenizers.training import numerals
 
 SHOWN_IDS = 20
+# experiments/modern_gpt.py measures what each of these is worth.
+WITH_NORMUON: dict[str, Any] = {"optim.warmup": 0.02, "optim.weight_decay": 0.2}
+WITH_NORMUON["optim.lr_factors"] = {"embeddings.tokens|scale": 3}
 SAMPLES = 4
 SAMPLE_PROMPT = 16  # tokens
 LONGEST_SCORING_WINDOW = 1024  # of a published model, whose positions may run to millions
@@ -37,8 +40,8 @@ class LanguageModelling(WritingTask):
     name: ClassVar = "lm"
     purpose: ClassVar = "continue text"
     family: ClassVar = "decoder"
-    default_model: ClassVar = "llama-tiny"
-    optimizer_from_scratch: ClassVar = "muon"
+    default_model: ClassVar = "modern-tiny"
+    optimizer_from_scratch: ClassVar = "normuon"
     settings: ClassVar = (
         *NEXT_TOKEN_SETTINGS,
         *("data.weights", "train.loss_on", "eval.shots", "eval.shots_from", "eval.seed"),
@@ -89,8 +92,11 @@ class LanguageModelling(WritingTask):
         return replace(data, details=details, notes=notes, settings={"train.loss_on": loss_on})
 
     def defaults(self, data: MixedData, config: RunConfig) -> Defaults:
-        scale = 0.05 if data.spec.is_trained else 0.4
-        return windows.window_defaults(data, lr=scale / max(data.spec.network.width, 128))
+        width = max(data.spec.network.width, 128)
+        if data.spec.is_trained or config.code.module or config.optim.name != "normuon":
+            return windows.window_defaults(data, lr=(0.05 if data.spec.is_trained else 0.4) / width)
+        usual = windows.window_defaults(data, lr=0.5 / width)
+        return usual._replace(settings=usual.settings | WITH_NORMUON)
 
     def results(self, model: LoadedModel, data: MixedData, examples: int) -> EvalResults:
         found = windows.window_results(model, data, examples)
