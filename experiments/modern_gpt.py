@@ -19,16 +19,14 @@ from nlm_jax.files import write_text
 EXPERIMENT = Path(__file__).with_name("shakespeare.toml")
 RUNS = Path("runs/modern-gpt")
 LLAMA = {"model.name": "llama-tiny", "optim.name": "muon"}
-RECIPE = {"optim.lr": 3.9e-3, "optim.warmup": 0.02, "optim.weight_decay": 0.2}
+RECIPE = {"optim.lr": 5.5e-3, "optim.warmup": 0.02, "optim.weight_decay": 0.1}
 RECIPE |= {"optim.lr_factors": {"embeddings.tokens|scale": 3}}
 ABLATION: dict[str, dict[str, Any]] = {
     "default": {},
-    "default-seed-1": {"train.seed": 1},
     "without-qk-norm": {"model.qk_norm": False},
     "without-zero-projections": {"model.zero_projections": False},
     "tied-output": {"model.tied_output": True},
     "muon": RECIPE | {"optim.name": "muon"},
-    "one-rate": {"optim.lr_factors": {}},
     # Two matrices of 504 have the FLOPs of three of 336.
     "relu2": {"model.activation": "relu2", "model.gated": False, "model.feed_forward_width": 504},
     "logit-cap": {"model.logit_cap": 15},

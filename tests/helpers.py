@@ -242,7 +242,7 @@ def assert_legible(drawing, least_size=0):
     labels, page = _labels(drawing), drawing.figure.bbox
     assert labels
     for text, box, size in labels:
-        assert size >= least_size, (drawing.name, text, size)
+        assert size >= least_size or text == drawing.origin, (drawing.name, text, size)
         assert page.contains(*box.p0) and page.contains(*box.p1), (drawing.name, text)
     for (text, box, _), (other, beside, _) in itertools.combinations(labels, 2):
         assert not box.overlaps(beside), (drawing.name, text, other)
@@ -251,3 +251,4 @@ def assert_legible(drawing, least_size=0):
 def assert_is_a_slide(drawing):
     assert drawing.figure.get_size_inches().tolist() == pytest.approx([40 / 3, 7.5])
     assert_legible(drawing, least_size=18)
+    assert drawing.origin, drawing.name

@@ -1,4 +1,4 @@
-"""`nlm figure`, `nlm attention`, `nlm explore` and `nlm tokenizer`."""
+"""`nlm figure`, `nlm deck`, `nlm worksheet`, `nlm attention`, `nlm explore` and `nlm tokenizer`."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -77,6 +77,43 @@ def figure(
             console.say(f"It builds up in the frames {frames[0].name} to {frames[-1].name}")
         if as_json:
             print(to_json(drawing.numbers))
+
+
+@options.command(app, "nlm deck all --out decks")
+def deck(
+    name: Annotated[str, argument("NAME|all", "kasner, vu or pohland.")],
+    out: Annotated[Path, option("DIR", "For the files.")] = Path("decks"),
+    text: Annotated[str | None, option("TEXT", "Your own sentence.", "--text")] = None,
+    pair: Annotated[str | None, option("TEXT", "Its translation.")] = None,
+    model: Annotated[
+        list[str] | None, option("MODEL", "Your own model; repeatable, for other kinds.", "--model")
+    ] = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a lecture as a PowerPoint file, with speaker's notes."""
+    from nlm_jax.teaching.decks import Example, write_decks
+
+    for written in write_decks(name, out, Example(text, pair, model or ()), overwrite):
+        if as_json:
+            print(to_json(written))
+
+
+@options.command(app, "nlm worksheet attention --seed 1 --out sheets")
+def worksheet(
+    topic: Annotated[str, argument("TOPIC", "bpe, attention, masks, positions or beam-search.")],
+    seed: Annotated[int, option("N", "Each gives other numbers.")] = 0,
+    out: Annotated[Path, option("DIR", "For the files.")] = Path("worksheets"),
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write questions to work by hand, and their key, as two pages to print."""
+    from nlm_jax.teaching.worksheets import numbers_of, write_worksheet
+
+    sheet, (questions, key) = write_worksheet(topic, seed, out, overwrite)
+    console.say(f"The questions are in {questions}, and the key is in {key}")
+    if as_json:
+        print(to_json({"topic": topic, "seed": seed} | numbers_of(sheet)))
 
 
 @options.command(app, 'nlm attention google-bert/bert-base-uncased "It was too tired"')

@@ -103,6 +103,13 @@ def overlay(*boxes: Box) -> Box:
     return Box(width, height, paint)
 
 
+def narrowed(box: Box, width: float) -> Box:
+    """Centre a box in this width, over which it may reach."""
+    return Box(
+        width, box.height, lambda page, x, y: box.place(page, x + (width - box.width) / 2, y)
+    )
+
+
 def framed(inner: Box, colour: str, width: float = 0, pad: float = 8, fill: float = 0.2) -> Box:
     width, height = max(width, inner.width + 2 * pad), inner.height + pad
 

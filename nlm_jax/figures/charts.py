@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterMathtext
 
 from nlm_jax.figures.boxes import Box, Page
-from nlm_jax.figures.roles import PLAIN
-from nlm_jax.report.style import BLUE, INK, ORANGE, SKY, legible
+from nlm_jax.figures.roles import PLAIN, POSITION
+from nlm_jax.report.style import BLUE, INK, SKY, legible
 
-# Series differ in their markers too, and take none of the colours of queries, keys and values.
-SERIES = ((BLUE, "o-"), (ORANGE, "s-"), (INK, "^-"), (PLAIN, "D--"), (SKY, "v-"))
+# Series differ in their markers too, and avoid the colours of queries, keys, values and outputs.
+SERIES = ((BLUE, "o-"), (INK, "s-"), (SKY, "^-"), (PLAIN, "D--"), (POSITION, "v-"))
 Curves = Mapping[str, tuple[Sequence[Any], Sequence[float]]]
 
 

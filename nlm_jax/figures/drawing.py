@@ -20,7 +20,7 @@ from matplotlib.text import Text
 from nlm_jax import console
 from nlm_jax.figures.boxes import START, Box, Page, column, overlay
 from nlm_jax.figures.roles import FAINT
-from nlm_jax.figures.text import SIZE, paragraph
+from nlm_jax.figures.text import SIZE, label, paragraph
 from nlm_jax.files import atomically, read_json, to_json, write_json
 from nlm_jax.report import style
 
@@ -31,6 +31,7 @@ WIDTH, HEIGHT = 960, 540  # points, as PowerPoint's and Keynote's 16:9
 MARGIN = 24
 TITLE_SIZE = 26
 NOTE_SIZE = 16
+ORIGIN_SIZE = 14  # of the line at a slide's foot, which stands in the margin
 LARGEST_SCALE = 4 / 3  # Labels stay smaller than the title.
 ROOM = WIDTH - 2 * MARGIN
 
@@ -40,7 +41,7 @@ class Drawing:
     """A drawing is one of the lectures' figures. A notebook displays it.
 
     `numbers` are those drawn, `note` gives the method, and `figure` is Matplotlib's. `frames` are
-    the steps in which it builds up, if it has any.
+    the steps in which it builds up, if it has any. `origin` says whose numbers they are.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Drawing:
     numbers: dict[str, Any] = field(repr=False)
     figure: Figure = field(repr=False)
     frames: tuple["Drawing", ...] = field(default=(), repr=False)
+    origin: str = field(default="", repr=False)
 
     def save(self, folder: str | Path) -> None:
         """Write NAME.svg, NAME.png, NAME.pdf and NAME.json, and frames as NAME-1.svg and so on."""
@@ -57,7 +59,7 @@ class Drawing:
         for drawing in (self, *self.frames):
             for kind in UNDATED:
                 with atomically(folder / f"{drawing.name}.{kind}") as draft:
-                    draft.write_bytes(drawing._as(kind))
+                    draft.write_bytes(drawing.as_bytes(kind))
         about = {"title": self.title, "note": self.note, "frames": [f.title for f in self.frames]}
         write_json(folder / f"{self.name}.json", about | {"numbers": self.numbers})
 
@@ -70,7 +72,8 @@ class Drawing:
             for kind in UNDATED:
                 (folder / f"{self.name}-{number + 1}.{kind}").unlink(missing_ok=True)
 
-    def _as(self, kind: str, dpi: int = 144) -> bytes:
+    def as_bytes(self, kind: str, dpi: int = 144) -> bytes:
+        """Return the contents of a "png", "svg" or "pdf" file."""
         buffer = io.BytesIO()
         for text in self.figure.findobj(Text):
             if not all(map(_is_in_dejavu, text.get_text())):  # Its reader may have no font for it.
@@ -84,7 +87,7 @@ class Drawing:
         )
 
     def _repr_png_(self) -> bytes:
-        return self._as("png", dpi=72)
+        return self.as_bytes("png", dpi=72)
 
 
 @functools.cache
@@ -125,6 +128,7 @@ class Sheet(NamedTuple):
     numbers: dict[str, Any]
     note: str  # how to read it, and where the numbers are from
     steps: Sequence[str] = ()  # the title of each frame; the figure itself is the frame after them
+    origin: str = ""  # whether its numbers are made up, a toy's or a real model's, for the audience
 
 
 def from_frame(first: int, box: Box, last: float = float("inf")) -> Box:
@@ -137,8 +141,11 @@ def from_frame(first: int, box: Box, last: float = float("inf")) -> Box:
     return Box(box.width, box.height, paint)
 
 
-def slide(name: str, sheet: Sheet, title: str | None) -> Drawing:
-    """Draw a slide whose body is as large as fits, and at the same place in every frame."""
+def slide(name: str, sheet: Sheet, title: str | None, has_words: bool = True) -> Drawing:
+    """Draw a slide whose body is as large as fits, and at the same place in every frame.
+
+    Without `has_words`, the places of the title and the origin are left for a deck to fill.
+    """
     titles = [own if title is None else title for own in (*sheet.steps, sheet.title)]
     top = MARGIN + (max(_heading(own).height for own in titles) + 18) if any(titles) else MARGIN
     body = sheet.body
@@ -154,18 +161,18 @@ def slide(name: str, sheet: Sheet, title: str | None) -> Drawing:
         page = _page(WIDTH / scale, HEIGHT / scale, number)
         x, y = (WIDTH / scale - body.width) / 2, ((2 * top + below) / scale - body.height) / 2
         body.place(page, x, y)
-        _heading(titles[number - 1], scale).place(page, MARGIN / scale, MARGIN / scale)
-        (figure := page.figure.figure).set_size_inches(WIDTH / 72, HEIGHT / 72)
-        for text in set(figure.findobj(Text)):
-            text.set_fontsize(scale * float(text.get_fontsize()))
-        return figure
+        if has_words:
+            _heading(titles[number - 1], scale).place(page, MARGIN / scale, MARGIN / scale)
+            origin = label(sheet.origin, FAINT, size=ORIGIN_SIZE / scale)
+            origin.place(page, MARGIN / scale, (HEIGHT - MARGIN + 1) / scale)
+        return _scaled(page, scale)
 
     numbers = json.loads(to_json(sheet.numbers))
     frames = tuple(
-        Drawing(f"{name}-{number}", own, sheet.note, numbers, frame(number))
+        Drawing(f"{name}-{number}", own, sheet.note, numbers, frame(number), (), sheet.origin)
         for number, own in enumerate(titles[:-1], start=1)
     )
-    return Drawing(name, titles[-1], sheet.note, numbers, frame(len(titles)), frames)
+    return Drawing(name, titles[-1], sheet.note, numbers, frame(len(titles)), frames, sheet.origin)
 
 
 def handout(name: str, sheet: Sheet, title: str | None) -> Drawing:
@@ -177,7 +184,26 @@ def handout(name: str, sheet: Sheet, title: str | None) -> Drawing:
     whole = column(*heading, *parts, gap=22, align=START)
     page = _page(whole.width + 2 * MARGIN, whole.height + 2 * MARGIN, len(sheet.steps) + 1)
     whole.place(page, MARGIN, MARGIN)
-    return Drawing(name, title, sheet.note, json.loads(to_json(sheet.numbers)), page.figure.figure)
+    numbers = json.loads(to_json(sheet.numbers))
+    return Drawing(name, title, sheet.note, numbers, page.figure.figure, (), sheet.origin)
+
+
+def printed(
+    name: str, title: str, body: Box, paper: tuple[float, float], margin: float, scale: float
+) -> Drawing:
+    """Draw a box at the top of a sheet of paper, at this scale or at a smaller one that fits."""
+    scale = min(scale, (paper[0] - 2 * margin) / body.width, (paper[1] - 2 * margin) / body.height)
+    page = _page(paper[0] / scale, paper[1] / scale, 1)
+    body.place(page, margin / scale, margin / scale)
+    return Drawing(name, title, "", {}, _scaled(page, scale))
+
+
+def _scaled(page: Page, scale: float) -> Figure:
+    figure = page.figure.figure
+    figure.set_size_inches(*(scale * figure.get_size_inches()))
+    for text in set(figure.findobj(Text)):
+        text.set_fontsize(scale * float(text.get_fontsize()))
+    return figure
 
 
 def _heading(title: str, scale: float = 1) -> Box:

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,18 @@ from nlm_jax import console
 from nlm_jax.arguments import checked_texts
 from nlm_jax.config.settings import given
 from nlm_jax.errors import NlmError, Unavailable, excerpt, listing, suggestion
-from nlm_jax.figures.drawing import STYLES, Drawing, Sheet, styled
+from nlm_jax.figures.drawing import STYLES, Drawing, Sheet, slide, styled
 from nlm_jax.figures.lectures import (
     attention,
     bert,
+    bert_heads,
     measured,
     positions,
     published,
     recurrent_diagrams,
     running_example,
     self_attention,
+    stream,
     tokenization,
     transformer_diagrams,
     worked,
@@ -35,9 +38,9 @@ TOPICS = {
     "Before the Transformer": [recurrent_diagrams],
     "Attention": [attention, self_attention],
     "Positions": [positions],
-    "The Transformer": [transformer_diagrams],
+    "The Transformer": [transformer_diagrams, stream],
     "The running example": [running_example],
-    "BERT": [bert],
+    "BERT": [bert, bert_heads],
     "Published tables": [published],
     "Measured comparisons": [measured],
 }
@@ -67,6 +70,15 @@ def figure(
     """
     if style not in STYLES:
         raise NlmError(f"{style} is not a style.\nGive one of {listing(STYLES)}.")
+    return _drawn(name, inputs, partial(STYLES[style], title=title and _text(title, "title")))
+
+
+def without_words(name: str, **inputs: Any) -> Drawing:
+    """Draw a figure as a slide whose title and origin are left for a deck to write as text."""
+    return _drawn(name, inputs, partial(slide, title=None, has_words=False))
+
+
+def _drawn(name: str, inputs: Mapping[str, Any], lay_out: Callable[..., Drawing]) -> Drawing:
     if name not in FIGURES:
         raise NlmError(f"{name} is not a figure. {suggestion(name, FIGURES)}")
     usual = inputs_of(name)
@@ -74,10 +86,9 @@ def figure(
         takes = f"It takes {listing(usual)}." if usual else "It takes no input."
         raise NlmError(f"{name} has no use for {listing(sorted(unknown))}.\n{takes}")
     checked = {key: _like(usual[key], value, key) for key, value in given(inputs).items()}
-    title = title and _text(title, "title")
     try:
         with styled():
-            return STYLES[style](name, FIGURES[name](**checked), title)
+            return lay_out(name, FIGURES[name](**checked))
     except (LookupError, TypeError, AttributeError) as error:
         if not checked.get("results"):
             raise

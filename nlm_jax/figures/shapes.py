@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Circle, Rectangle
 
 from nlm_jax.figures.boxes import END, START, Box, Page, column, flow, framed, grid, row
-from nlm_jax.figures.roles import ATTENTION, FAINT, OUTPUT, PLAIN, TOKEN
+from nlm_jax.figures.roles import ATTENTION, FAINT, MARK, PLAIN, TOKEN
 from nlm_jax.figures.text import SIZE, aside, formula, label, shown, width_of
 from nlm_jax.report.style import INK, legible, tint
 
@@ -28,10 +28,12 @@ def matrix(
     span: tuple[float, float] | None = None,
     cell: tuple[float, float] = (CELL, CELL),
     marked: Collection[tuple[int, int]] = (),
+    below_zero: str | None = None,
 ) -> Box:
     """Draw cells in a role's colour, which deepens over `span`. With no `digits`, only shade.
 
-    Numbers with no `span` all get one pale shade.
+    Numbers with no `span` all get one pale shade. With a colour for `below_zero`, the middle of the
+    span is white.
     """
     values = np.atleast_2d(np.asarray(values, float))
     numbers = {} if digits is None else {at: shown(v, digits) for at, v in np.ndenumerate(values)}
@@ -43,7 +45,8 @@ def matrix(
     top = (LINE + 3 if upright else longest + 8) if columns else 0
     width, height = values.shape[1] * across, len(values) * down
     depths = np.where(values == -np.inf, 0, depths)
-    shades = LinearSegmentedColormap.from_list("role", ["white", colour], N=64)
+    ends = [below_zero, "white", colour] if below_zero else ["white", colour]
+    shades = LinearSegmentedColormap.from_list("role", ends, N=64)
 
     def paint(page: Page, x: float, y: float) -> None:
         x, y = x + left, y + top
@@ -92,6 +95,12 @@ def strip(values: Any, colour: str, width: float = 120, height: float = 20, **op
     return matrix(values, colour, digits=None, cell=(width / len(values), height), **options)
 
 
+def signed(values: Any, colour: str, cell: tuple[float, float], most: float | None = None) -> Box:
+    """Draw numbers as shades: 0 in white, those above it in the colour, and those below in grey."""
+    most = most or float(np.quantile(np.abs(values), 0.95)) or 1
+    return matrix(values, colour, digits=None, span=(-most, most), cell=cell, below_zero=FAINT)
+
+
 def block(rows: int, columns: int, colour: str, title: str | Box = "", side: float = 22) -> Box:
     """Draw a matrix of which only the shape matters."""
     values = np.full((rows, columns), 0.35)
@@ -115,7 +124,7 @@ def chips(tokens: Sequence[str], width: float = 700, new: str | None = None) -> 
     """Draw tokens in lines, with the `new` one standing out."""
     boxes = []
     for token in tokens:
-        colour, fill = (OUTPUT, 0.4) if token == new else (TOKEN, 0.2)
+        colour, fill = (MARK, 0.25) if token == new else (TOKEN, 0.2)
         boxes.append(framed(label(token), colour, pad=3, fill=fill))
     return flow(boxes, width, gap=2)
 
@@ -134,6 +143,28 @@ def bar(share: float, colour: str = ATTENTION, length: float = 120, height: floa
         page.add_artist(Rectangle((x, y), share * length, height, fc=colour, lw=0))
 
     return Box(length, height, paint)
+
+
+def upright_bar(
+    share: float, colour: str = ATTENTION, height: float = 60, width: float = 36
+) -> Box:
+    def paint(page: Page, x: float, y: float) -> None:
+        page.add_artist(Rectangle((x, y), width, height, fc=tint(PLAIN, 0.12), lw=0))
+        page.add_artist(Rectangle((x, y + height), width, -share * height, fc=colour, lw=0))
+
+    return Box(width, height, paint)
+
+
+def plus(side: float = 26) -> Box:
+    """Draw the circled plus at which an update joins a residual stream."""
+
+    def paint(page: Page, x: float, y: float) -> None:
+        middle = x + side / 2, y + side / 2
+        page.add_artist(Circle(middle, side / 2, fc="white", ec=INK, lw=1.8, zorder=2))
+        page.plot([x + 5, x + side - 5], [middle[1]] * 2, color=INK, lw=1.8)
+        page.plot([middle[0]] * 2, [y + 5, y + side - 5], color=INK, lw=1.8)
+
+    return Box(side, side, paint)
 
 
 def table(

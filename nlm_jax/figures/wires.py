@@ -23,6 +23,8 @@ class Wire:
     turn: float | None = None  # It has right angles, this far right of or below its start.
     arch: float = 0  # It is a curve, which rises this far.
     head: bool = True
+    behind: bool = False  # It passes behind the boxes in its way.
+    elbow: bool = False  # It has one right angle, between sides that are not opposite.
 
     def paint(self, page: Page) -> None:
         if not self.start.page is self.end.page is page:
@@ -33,6 +35,8 @@ class Wire:
             loop = self.arch if self.start is self.end else 0
             points[1:1] = [(x, y0 - self.arch * 4 / 3) for x in (x0 - loop, x1 + loop)]
             codes = [Path.MOVETO, *[Path.CURVE4] * 3]
+        elif self.elbow:
+            points.insert(1, (x1, y0) if self.sides[0] in "lr" else (x0, y1))
         elif self.turn is not None and self.sides[0] in "lr":
             points[1:1] = [(x0 + self.turn, y) for y in (y0, y1)]
         elif self.turn is not None:
@@ -40,7 +44,7 @@ class Wire:
         distinct = points if codes else list(dict.fromkeys(points))  # A head needs a direction.
         style = "->" if self.head else "-"
         patch = FancyArrowPatch(path=Path(distinct, codes), arrowstyle=style, mutation_scale=14)
-        patch.set(color=self.colour, linewidth=self.weight, zorder=1.5)
+        patch.set(color=self.colour, linewidth=self.weight, zorder=0.5 if self.behind else 1.5)
         page.add_artist(patch)
 
 

@@ -15,7 +15,7 @@ from matplotlib.text import Text
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
 YELLOW, SKY, GREY, INK = "#E69F00", "#56B4E9", "#777777", "#1C1C1C"
 COLOURS = (BLUE, ORANGE, GREEN, PINK, YELLOW, SKY, "#000000")
-SHADES = LinearSegmentedColormap.from_list("signed", [ORANGE, "white", BLUE], N=255)
+SHADES = LinearSegmentedColormap.from_list("signed", ["#595959", "white", BLUE], N=255)
 
 # For a user's text in other scripts, where the machine has them.
 WIDE_FONTS = ("Noto Sans CJK", "Noto Sans Devanagari", "Noto Sans Thai", "Arial Unicode MS")

@@ -5,19 +5,48 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from nlm_jax import ops
-from nlm_jax.figures.boxes import END, START, Box, column, grid, overlay, row
+from nlm_jax.figures.boxes import (
+    END,
+    START,
+    Box,
+    column,
+    grid,
+    overlay,
+    row,
+    spaced,
+)
 from nlm_jax.figures.charts import chart, lines
 from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.heads import BY_HAND, by_hand
-from nlm_jax.figures.lectures.subjects import QUESTION, UNTRAINED, drawn, embedded, words_of
-from nlm_jax.figures.roles import ATTENTION, OUTPUT, QUERY, VALUE
-from nlm_jax.figures.shapes import LINE, Line, arrow, matrix, table, vector
-from nlm_jax.figures.text import aside, formula, label, named, shown
+from nlm_jax.figures.lectures.subjects import (
+    DIAGRAM,
+    MADE_UP,
+    QUESTION,
+    UNTRAINED,
+    drawn,
+    embedded,
+    words_of,
+)
+from nlm_jax.figures.roles import (
+    ATTENTION,
+    QUERY,
+    VALUE,
+)
+from nlm_jax.figures.shapes import (
+    LINE,
+    Line,
+    arrow,
+    bar,
+    matrix,
+    table,
+    vector,
+)
+from nlm_jax.figures.text import aside, formula, label, named, shown, titled
 from nlm_jax.figures.wires import Wire, wired
-from nlm_jax.report.style import BLUE, ORANGE
+from nlm_jax.report.style import BLUE, INK
 
 WIDTH = 3
-SPANISH = "<SOS> Dónde está la biblioteca"
+SPANISH = "<s> Dónde está la biblioteca"
 QUERY_STATE = [[2.0, 1.0, -2.0]]
 
 
@@ -32,14 +61,16 @@ def attention_step(text: str = QUESTION) -> Sheet:
     s = matrix(query, QUERY, named("decoder state", "s", QUERY), digits=1, cell=(54, down))
     encoder = named("encoder states", "h_i", VALUE)
     h = matrix(states, VALUE, encoder, words, digits=1, cell=(54, down))
-    e = vector(scores[0], ATTENTION, formula(r"s \cdot h_i"), cell=(70, down))
-    alpha = vector(weights[0], ATTENTION, formula(r"\alpha_i"), span=(0, 1), cell=(70, down))
-    c = matrix(context, OUTPUT, formula(r"c = \Sigma_i\, \alpha_i\, h_i", OUTPUT), cell=(54, down))
+    e = vector(scores[0], ATTENTION, named("score", r"s \cdot h_i"), cell=(70, down))
+    bars = (row(bar(own, length=80), label(shown(own)), gap=6) for own in weights[0].tolist())
+    alpha = titled(named("softmax", r"\alpha_i", ATTENTION), spaced(bars, down))
+    rule = formula(r"c = \Sigma_i\, \alpha_i\, h_i", ATTENTION)
+    c = matrix(context, ATTENTION, rule, cell=(54, down))
     cells = [[Box(), s], [h, from_frame(2, e), from_frame(3, alpha), from_frame(4, c)]]
     wires = Wire(s, e, "bt", QUERY), Wire(h, e, "rl"), Wire(e, alpha, "rl"), Wire(alpha, c, "rl")
     return Sheet(
         "The context is a weighted sum of the encoder's states",
-        wired(grid(cells, (40, 34)), (*wires, Wire(h, c, "bb", VALUE, turn=22))),
+        wired(grid(cells, (34, 34)), (*wires, Wire(h, c, "bb", VALUE, turn=22))),
         {
             "states": states,
             "query": query,
@@ -53,6 +84,7 @@ def attention_step(text: str = QUESTION) -> Sheet:
             "Each encoder state gets a score",
             "The softmax turns the scores into weights",
         ],
+        origin=MADE_UP,
     )
 
 
@@ -91,6 +123,7 @@ def score_functions(text: str | None = None) -> Sheet:
         table(header, cells, START, (24 if text else 44, 20)),
         {"s": s, "h": h, "weights": weights} if text else {},
         f"{note} The numbers are the softmax of each score. {UNTRAINED}" if text else note,
+        origin=MADE_UP,
     )
 
 
@@ -110,7 +143,7 @@ def score_scaling() -> Sheet:
         axes.set_ylim(0, 1.03)
 
     plain = formula(r"q \cdot k", BLUE, 26)
-    scaled = formula(r"q \cdot k\ /\ \sqrt{d}", ORANGE, 26)
+    scaled = formula(r"q \cdot k\ /\ \sqrt{d}", INK, 26)
     return Sheet(
         "Unscaled, a wide head puts nearly all weight on one key",
         row(chart(plot, 660), column(plain, Box(0, 190), scaled, align=START), gap=4, align=START),
@@ -118,6 +151,7 @@ def score_scaling() -> Sheet:
         "Each point is the mean over 500 queries. Queries and keys are standard normal, so q · k "
         "has the standard deviation √d. A softmax that is nearly one-hot passes almost no "
         "gradient.",
+        origin="Random queries and keys",
     )
 
 
@@ -143,6 +177,7 @@ def masks(text: str = SPANISH, window: int = 2) -> Sheet:
         {name.split()[0]: mask for name, (mask, _) in found.items()},
         "The tokens that a row cannot see get a weight of zero. A decoder is causal, so that it "
         "cannot read the word that it is to predict.",
+        origin=DIAGRAM,
     )
 
 
@@ -171,4 +206,5 @@ def masked_scores(text: str = SPANISH) -> Sheet:
             "Every token has a score for every other",
             "The mask sets the scores of later tokens to −∞",
         ],
+        origin=MADE_UP,
     )

@@ -3,7 +3,6 @@
 A title states our finding. For a user's results, of which that may be false, it names the subject.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,28 @@ from matplotlib.axes import Axes
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.layouts.pairs import read_pairs
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import END, START, Box, column, grid, row
-from nlm_jax.figures.charts import SERIES, chart, legend, lines
+from nlm_jax.figures.boxes import (
+    END,
+    Box,
+    column,
+    grid,
+    row,
+)
+from nlm_jax.figures.charts import chart, legend, lines
 from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.small_translator import translator
-from nlm_jax.figures.lectures.subjects import name_of, recorded
-from nlm_jax.figures.roles import PLAIN
+from nlm_jax.figures.lectures.subjects import (
+    name_of,
+    recorded,
+)
+from nlm_jax.figures.roles import (
+    PLAIN,
+)
 from nlm_jax.figures.shapes import bar
-from nlm_jax.figures.text import aside, label, shown, titled
+from nlm_jax.figures.text import aside, label
 from nlm_jax.report.style import BLUE
 from nlm_jax.tasks.translate import bleu_by_length as scored_by_length
 
-RUNGS = {
-    "word2vec-frozen": "word vectors, frozen",
-    "word2vec": "word vectors, fine-tuned",
-    "bilm-frozen": "small biLM, frozen",
-    "bilm": "small biLM, fine-tuned",
-    "bert-tiny": "BERT-tiny",
-    "minilm": "MiniLM",
-}
-MODELS = {"bilm": "small biLM", "bert-base": "BERT-base"}
 LAYERS = {"rnn": "plain RNN", "lstm": "LSTM", "transformer": "Transformer"}
 
 
@@ -45,11 +46,11 @@ def bleu_by_length(results: Any = None, model: tuple = (), data: Any = None) -> 
         groups = {name: scored_by_length(sources, own, targets) for name, own in written.items()}
         about = f"The pairs are those of {data}."
     else:
-        found, about = recorded("bottleneck", results)
+        found, about = recorded("toy-bottleneck", results)
         groups = {name: own["test_by_length"] for name, own in found["models"].items()}
         about = (
-            "The two RNNs differ only in attention. They translate Multi30k's captions from "
-            "German, one to four joined into a source, and each was trained with one seed. "
+            "The two RNNs differ only in attention. They translate generated sentences from "
+            "English, several joined into a source, and each was trained with one seed. "
             f"{about}"
         )
     curves = {
@@ -62,28 +63,15 @@ def bleu_by_length(results: Any = None, model: tuple = (), data: Any = None) -> 
         axes.set_ylim(0, 1.1 * max(max(own) for _, own in curves.values()) or 1)
         legend(axes)
 
-    finding = "Without attention, BLEU collapses on long sources"
+    finding = "One vector holds a short source, but not a long one"
     return Sheet(
         "BLEU by the length of the source" if model or results else finding,
         chart(plot, 580),
         groups,
         f"BLEU is lower-cased, for greedy translations. {about}",
-    )
-
-
-def scores_compared(results: Any = None) -> Sheet:
-    """The six score functions, each in a trained RNN."""
-    found, about = recorded("scores", results)
-    bleus = {name.replace("_", " "): own["bleu"] for name, own in found["scores"].items()}
-    ranked = dict(sorted(bleus.items(), key=lambda item: -item[1]["mean"]))
-    seeds = len(found["seeds"])
-    epochs = found["settings"]["train.epochs"]
-    runs = "one seed, so small gaps may be chance" if seeds == 1 else f"the mean of {seeds} seeds"
-    return Sheet(
-        f"In a short run, {next(iter(ranked))} scores did best",
-        _ranked(ranked, 1, f"BLEU after {epochs} epochs: {runs}"),
-        bleus,
-        f"Each is in Luong's decoder, and is scored on Multi30k's validation set. {about}",
+        origin=f"Measured on {data}"
+        if model
+        else "Measured with two toy RNNs, on generated sentences",
     )
 
 
@@ -97,7 +85,14 @@ def complexity(results: Any = None) -> Sheet:
 
     def plot(axes: Axes) -> None:
         curves = {name: (own["lengths"], own["values"]) for name, own in fits.items()}
-        lines(axes, curves, "length n", "FLOPs of one layer", log_x=lengths, log_y=True)
+        lines(
+            axes,
+            curves,
+            "length n",
+            "FLOPs of one layer, without\nattention's projections",
+            log_x=lengths,
+            log_y=True,
+        )
         axes.axvline(d, color=PLAIN, lw=1.5, ls=":")
         axes.text(d / 1.08, 0.92, f"n = d = {d}", ha="right", transform=axes.get_xaxis_transform())
         legend(axes)
@@ -110,6 +105,7 @@ def complexity(results: Any = None) -> Sheet:
         "The FLOPs of the matrix products are counted in the traced program. As in the table of "
         "Vaswani et al. (2017), attention is counted without its projections. The convolution is "
         f"{found['kernel']} wide, and the window {found['window']}. {about}",
+        origin="Counted in the programs of real layers",
     )
 
 
@@ -131,6 +127,7 @@ def gradients(results: Any = None) -> Sheet:
         {"distance": found["distance"]},
         "This is the gradient of the last output with respect to each input, with random weights, "
         f"as the median of three seeds. {about}",
+        origin="Measured with random weights",
     )
 
 
@@ -161,55 +158,32 @@ def residuals_compared(results: Any = None) -> Sheet:
         f"Each curve is the mean of {len(found['seeds'])} seeds, for a post-norm language model "
         "on Shakespeare's characters. The dotted line is the loss of their frequencies alone. "
         f"{about}",
+        origin="Measured with small language models, on Shakespeare",
     )
 
 
 def positions_compared(results: Any = None) -> Sheet:
     """Kinds of position, on a task that needs word order."""
     found, about = recorded("word-order", results)
-    lengths = found["lengths"]
-    runs = {name: 100 * np.array(own) for name, own in reversed(found["accuracy"].items())}
-
-    def plot(axes: Axes) -> None:
-        curves = {name: (lengths, own.mean(0)) for name, own in runs.items()}
-        across = f"tokens in the text (trained on {found['trained_length']})"
-        lines(axes, curves, across, "accuracy, %")
-        for own, (colour, _) in zip(runs.values(), SERIES, strict=False):
-            axes.fill_between(lengths, own.min(0), own.max(0), color=colour, alpha=0.12, lw=0)
-        axes.set(xticks=lengths, ylim=(min(40, axes.get_ylim()[0]), 103))
-        legend(axes)
-
+    trained = found["lengths"].index(found["trained_length"])
+    runs = {name: np.array(own)[:, trained] for name, own in found["accuracy"].items()}
+    cells = [
+        [
+            label("no positions" if name == "none" else name),
+            bar(own.mean(), PLAIN if name == "none" else BLUE, 420, 30),
+            label(f"{own.mean():.0%}"),
+        ]
+        for name, own in runs.items()
+    ]
+    measure = aside('accuracy at telling "dog bites man" from "man bites dog"; a guess gets 50%')
     finding = "Without positions, a model can only guess who bites whom"
     return Sheet(
         "Kinds of position, on a task of word order" if results else finding,
-        chart(plot, 620),
-        {key: found[key] for key in ("lengths", "accuracy")},
-        'A text has a clause like "dog bites man" at a random place, and comes in both orders, '
-        f"so guessing gives 50%. Lines are the mean of {len(found['seeds'])} seeds, and bands "
-        f"their range. {about}",
-    )
-
-
-def bank(results: Any = None) -> Sheet:
-    """The two senses of "bank", in word2vec, the biLM and BERT."""
-    found, about = recorded("bank", results)
-    tops = {MODELS.get(name, name): own[-1] for name, own in found["models"].items()}
-    kinds = {"within_a_sense": ("same sense", PLAIN), "between_senses": ("other sense", BLUE)}
-    most = max(own[key] for own in tops.values() for key in kinds) or 1
-    cells = []
-    for name, own in tops.items():
-        for heading, (key, (kind, colour)) in zip((name, ""), kinds.items(), strict=True):
-            length = bar(own[key] / most, colour, 420, 28)
-            cells.append([label(heading, bold=True), label(kind), length, label(shown(own[key]))])
-        cells.append([Box(0, 14)])
-    measure = aside('cosine distance between two vectors of "bank"')
-    finding = 'word2vec has one "bank", and BERT tells its senses apart'
-    return Sheet(
-        "The senses of one word, in each model" if results else finding,
-        titled(measure, grid(cells[:-1], (16, 8), [START, END, START, END]), END),
-        found["models"],
-        f"The bars are mean distances in the top layer, over {len(found['money'])} model-labelled "
-        f"sentences about money and {len(found['river'])} about rivers. {about}",
+        column(grid(cells, (14, 22), END), measure, gap=30),
+        {"accuracy": runs},
+        f"A text of {found['trained_length']} tokens has such a clause at a random place, and "
+        f"comes in both orders. Each bar is the mean of {len(found['seeds'])} seeds. {about}",
+        origin="Measured with toy models, on generated texts",
     )
 
 
@@ -233,33 +207,9 @@ def labels_saved(results: Any = None) -> Sheet:
         {"results": found["results"]},
         f"BERT-tiny starts from its pretrained weights or from random ones. Each point is the mean "
         f"of {len(found['seeds'])} seeds, and guessing gives 51%. {about}",
-    )
-
-
-def ladder(results: Any = None) -> Sheet:
-    """SST-2 with word vectors, a biLM and BERT."""
-    found, about = recorded("ladder", results)
-    rungs = {own["name"]: own for own in found["rungs"]}
-    named = {RUNGS.get(name, name): own for name, own in rungs.items()}
-    once = [name for name, own in named.items() if len(own["runs"]) == 1]
-    but = f", but for one seed of {' and '.join(once)}" if once else ""
-    return Sheet(
-        "From word vectors to BERT, on one task",
-        _ranked(named, 100, f"accuracy on SST-2 dev, %, from {found['examples']:,} examples"),
-        rungs,
-        f"Each is the mean of {len(found['seeds'])} seeds{but}. The word vectors and the biLM were "
-        f"pretrained on far less text. {about}",
+        origin="Measured with a real model: BERT-tiny",
     )
 
 
 def _span(words: str) -> str:
     return "–".join(dict.fromkeys(words.split(" to ")))
-
-
-def _ranked(results: Mapping[str, Mapping[str, Any]], scale: float, measure: str) -> Box:
-    most = max(1, *(own["mean"] for own in results.values()))  # A share's bar is full at 100%.
-    cells = [
-        [label(name), bar(own["mean"] / most, BLUE, 440, 26), label(shown(scale * own["mean"], 1))]
-        for name, own in results.items()
-    ]
-    return column(grid(cells, (14, 14), END), aside(measure), gap=18)

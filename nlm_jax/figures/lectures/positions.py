@@ -11,14 +11,34 @@ from matplotlib.axes import Axes
 from nlm_jax import layers, ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import Box, column, grid, row
+from nlm_jax.figures.boxes import (
+    Box,
+    column,
+    grid,
+    row,
+)
 from nlm_jax.figures.charts import chart
 from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.lectures.subjects import UNTRAINED, embedded, words_of
-from nlm_jax.figures.roles import OUTPUT, POSITION, TOKEN
-from nlm_jax.figures.shapes import LINE, matrix, sign
+from nlm_jax.figures.lectures.subjects import (
+    COMPUTED,
+    MADE_UP,
+    RANDOM,
+    UNTRAINED,
+    embedded,
+    words_of,
+)
+from nlm_jax.figures.roles import (
+    ATTENTION,
+    POSITION,
+    TOKEN,
+)
+from nlm_jax.figures.shapes import (
+    LINE,
+    matrix,
+    sign,
+)
 from nlm_jax.figures.text import formula, label, paragraph
-from nlm_jax.report.style import BLUE, ORANGE, SHADES
+from nlm_jax.report.style import BLUE, INK, SHADES
 
 SMALL = 4  # a width at which the numbers can be shown
 SINE = r"PE_{(p,\,2i)} = \sin(p\, /\, 10000^{2i/d})"
@@ -41,6 +61,7 @@ def sinusoids(length: int = 100, width: int = 128) -> Sheet:
         {"encodings": encodings},
         f"The width d is {width}. Position 0 is [0, 1, 0, 1, …], though a slide draws it as all "
         "zeros.",
+        origin=COMPUTED,
     )
 
 
@@ -58,7 +79,7 @@ def waves(length: int = 100, width: int = 512) -> Sheet:
         for level, dimension in enumerate(wavelengths):
             sine, cosine = (encodings[:, dimension + n] - 3 * level for n in (0, 1))
             axes.plot(places, sine, color=BLUE, label="" if level else "sine")
-            axes.plot(places, cosine, color=ORANGE, lw=1.3, label="" if level else "cosine")
+            axes.plot(places, cosine, color=INK, lw=1.3, label="" if level else "cosine")
         names = [
             f"dimensions {d}, {d + 1}\nwavelength {n:,.0f} · 2π" for d, n in wavelengths.items()
         ]
@@ -76,6 +97,7 @@ def waves(length: int = 100, width: int = 512) -> Sheet:
         },
         f"Each wave runs from −1 to 1. At d = {width} the longest is "
         f"{max(wavelengths.values()):,.0f} · 2π, short of the slide's 10,000 · 2π.",
+        origin=COMPUTED,
     )
 
 
@@ -102,6 +124,7 @@ def position_similarity(length: int = 64, width: int = 128) -> Sheet:
         row(chart(everything, 310, 310), chart(one_row, 330, 310), gap=40),
         {"similarity": similarity},
         f"The width d is {width}. The cosine of two encodings depends only on their distance.",
+        origin=COMPUTED,
     )
 
 
@@ -116,7 +139,7 @@ def embedding_plus_position(text: str = "Where is the library ?") -> Sheet:
         sign("+"),
         cells(places, POSITION, "positions", [str(n) for n in range(len(words))]),
         sign("="),
-        cells(x + places, OUTPUT, "inputs"),
+        cells(x + places, ATTENTION, "inputs"),
     )
     return Sheet(
         "The input is a token's vector plus its position's",
@@ -124,6 +147,7 @@ def embedding_plus_position(text: str = "Where is the library ?") -> Sheet:
         {"embeddings": x, "positions": places, "inputs": x + places},
         "Position 0 adds [0, 1, 0, 1, …], and not the zeros of the slide. The embeddings are "
         f"random. The original Transformer first multiplies them by √d, here {math.sqrt(SMALL):g}.",
+        origin=MADE_UP,
     )
 
 
@@ -155,6 +179,7 @@ def word_order(text: str = "dog bites man") -> Sheet:
         numbers,
         "These are the outputs of one Transformer block. The slide calls self-attention "
         f"permutation-invariant. It is equivariant: the outputs move with the words. {UNTRAINED}",
+        origin=RANDOM,
     )
 
 

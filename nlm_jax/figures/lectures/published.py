@@ -3,14 +3,31 @@
 from typing import Any
 
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import CENTRE, Box, column, framed, row
+from nlm_jax.figures.boxes import (
+    CENTRE,
+    Box,
+    column,
+    framed,
+    row,
+)
 from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.lectures.subjects import name_of, opened, recorded
-from nlm_jax.figures.roles import ATTENTION, PLAIN
-from nlm_jax.figures.shapes import Line, table
+from nlm_jax.figures.lectures.subjects import (
+    name_of,
+    opened,
+    recorded,
+)
+from nlm_jax.figures.roles import (
+    ATTENTION,
+    PLAIN,
+)
+from nlm_jax.figures.shapes import (
+    Line,
+    table,
+)
 from nlm_jax.figures.text import aside, formula, label, titled
 from nlm_jax.report.style import BLUE, INK
 
+VASWANI = "Published by Vaswani et al. (2017)"
 # Vaswani et al. (2017): BLEU and training FLOPs, for English to German and then to French.
 WMT = {
     "ByteNet": (23.75, None, None, None),
@@ -62,6 +79,7 @@ def three_architectures() -> Sheet:
         table(["", "seq2seq", "seq2seq with\nattention", "Transformer"], cells, CENTRE, (22, 26)),
         uses,
         "The comparison is Lena Voita's, as Vu's lecture shows it.",
+        origin="After Lena Voita",
     )
 
 
@@ -78,16 +96,23 @@ def complexity_table() -> Sheet:
         COMPLEXITY,
         "The table is that of Vaswani et al. (2017). The convolution's path needs dilation, and is "
         "O(n / k) without it. The figure complexity shows the costs as counted.",
+        origin=VASWANI,
     )
 
 
 def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
     """BLEU against training cost, as published."""
 
+    columns = [[n for n in own if n is not None] for own in zip(*WMT.values(), strict=True)]
+    best = [min(own) if at % 2 else max(own) for at, own in enumerate(columns)]
+
+    def cell(at: int, number: float | None) -> Box:
+        if number is None:
+            return Box()
+        return _marked(_power(number) if at % 2 else label(f"{number:.1f}"), number == best[at])
+
     def cells(*numbers: Any) -> Line:
-        return [
-            "" if n is None else _power(n) if at % 2 else f"{n:.1f}" for at, n in enumerate(numbers)
-        ]
+        return [cell(at, number) for at, number in enumerate(numbers)]
 
     ours = {}
     about = ""
@@ -106,8 +131,9 @@ def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
         for name, own in WMT.items()
     ]
     header = ["", "German\nBLEU", "\nFLOPs", "French\nBLEU", "\nFLOPs"]
-    tables = [table(header, rows, gaps=(34, 10))]
+    tables = [table(header, rows, gaps=(34, 5))]
     note = "The table is that of Vaswani et al. (2017), for translation from English on WMT 2014. "
+    note += "The highest BLEU and the fewest FLOPs of each column are marked. "
     if ours:
         others = [[name, *cells(*own)] for name, own in ours.items()]
         apart = table(["on other data", "BLEU", "FLOPs"], others)
@@ -118,30 +144,45 @@ def vaswani_table(results: Any = None, model: tuple = ()) -> Sheet:
         row(*tables, gap=40),
         {"published": WMT, "ours": ours},
         note + about,
+        origin=VASWANI,
     )
 
 
 def glue_table(results: Any = None) -> Sheet:
-    """The GLUE table of BERT's paper, and BERT-base as fine-tuned here."""
-    runs = {task: recorded(task.lower().replace("-", ""), results) for task in METRICS}
-    ours = {task: 100 * found["mean"][METRICS[task]] for task, (found, _) in runs.items()}
+    """The GLUE table of BERT's paper. With results, also BERT-base as it was fine-tuned here."""
     averages = {name: sum(scores) / len(scores) for name, scores in GLUE.items()}
-    rows = []
-    for name, scores in GLUE.items():
-        texts = name, *(f"{score:.1f}" for score in (*scores, averages[name]))
-        rows.append([label(text, BLUE if "BERT" in name else INK) for text in texts])
-    header = ["published, test", *(task.replace("MNLI-", "MNLI\n") for task in GLUE_TASKS), "mean"]
-    here = row(*(label(f"{task} {score:.1f}") for task, score in ours.items()), gap=28)
-    apart = titled("BERT-base fine-tuned by nlm_jax, on the dev sets", here)
+    scores = {name: (*own, averages[name]) for name, own in GLUE.items()}
+    best = [max(own) for own in zip(*scores.values(), strict=True)]
+    rows = [
+        [
+            label(name, BLUE if "BERT" in name else INK),
+            *(_marked(label(f"{n:.1f}"), n == most) for n, most in zip(own, best, strict=True)),
+        ]
+        for name, own in scores.items()
+    ]
+    header = ["", *(task.replace("MNLI-", "MNLI\n") for task in GLUE_TASKS), "mean"]
+    parts = [table(header, rows, gaps=(12, 16))]
+    ours, about = {}, ""
+    if results:
+        runs = {task: recorded(task.lower().replace("-", ""), results) for task in METRICS}
+        ours = {task: 100 * found["mean"][METRICS[task]] for task, (found, _) in runs.items()}
+        here = row(*(label(f"{task} {score:.1f}") for task, score in ours.items()), gap=28)
+        apart = titled("BERT-base fine-tuned by nlm_jax, on the dev sets", here)
+        parts.append(framed(apart, PLAIN, pad=18, fill=0.08))
+        about = f" Dev scores do not compare with test scores. {runs['CoLA'][1]}"
     return Sheet(
         "BERT raised the score on every GLUE task",
-        column(table(header, rows, gaps=(14, 14)), framed(apart, PLAIN, pad=18, fill=0.08), gap=44),
+        column(*parts, gap=30),
         {"tasks": GLUE_TASKS, "published": GLUE, "averages": averages, "ours": ours},
-        "The table is that of Devlin et al. (2019). F1 is given for QQP and MRPC, Matthews for "
-        "CoLA, Spearman for STS-B, and otherwise accuracy. The means are recomputed, which makes "
-        "the slide's 71.0 for ELMo 70.9. The project's runs have one seed and three epochs, "
-        f"or one epoch for SST-2. Dev scores do not compare with test scores. {runs['CoLA'][1]}",
+        "The table is that of Devlin et al. (2019), with each column's best marked. F1 is given "
+        "for QQP and MRPC, Matthews for CoLA, Spearman for STS-B, and otherwise accuracy. The "
+        f"means are recomputed, which makes the slide's 71.0 for ELMo 70.9.{about}",
+        origin="Published by Devlin et al. (2019), on the test sets",
     )
+
+
+def _marked(number: Box, is_best: bool) -> Box:
+    return framed(number, BLUE if is_best else "white", pad=3, fill=0.25)
 
 
 def _power(number: float) -> Box:

@@ -1,6 +1,8 @@
 """Pohland's running example: what a translator reads, predicts and looks at, and its decoding."""
 
+import re
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,43 +11,110 @@ from scipy.special import log_softmax, softmax
 from nlm_jax.api.model import Model
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError, excerpt
-from nlm_jax.figures.boxes import END, START, Box, column, framed, grid, overlay, row, spaced
+from nlm_jax.figures.boxes import (
+    CENTRE,
+    END,
+    START,
+    Box,
+    column,
+    framed,
+    grid,
+    overlay,
+    row,
+    spaced,
+)
 from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.generation import Greedy, forward, greedy, search
-from nlm_jax.figures.lectures.small_translator import translator
-from nlm_jax.figures.lectures.subjects import QUESTION, index_of, name_of, traced
-from nlm_jax.figures.roles import ATTENTION, FAINT, KEY, OUTPUT, PLAIN, QUERY, TOKEN, VALUE
-from nlm_jax.figures.shapes import LINE, arrow, chip, chips, matrix, part, vector
+from nlm_jax.figures.lectures.small_translator import TOY, translator
+from nlm_jax.figures.lectures.subjects import (
+    DIAGRAM,
+    QUESTION,
+    START_TOKEN,
+    index_of,
+    name_of,
+    numbers_of,
+    target_words,
+    traced,
+    words_of,
+)
+from nlm_jax.figures.roles import (
+    ATTENTION,
+    FAINT,
+    KEY,
+    MARK,
+    OUTPUT,
+    PLAIN,
+    QUERY,
+    TOKEN,
+    VALUE,
+)
+from nlm_jax.figures.shapes import (
+    LINE,
+    arrow,
+    bar,
+    chip,
+    chips,
+    matrix,
+    part,
+    vector,
+)
 from nlm_jax.figures.text import aside, formula, label, named, shown
-from nlm_jax.figures.wires import Wire, upwards, wired
+from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.report.style import INK, tint
 
 REORDERED = "I want to see the old library today"
 STEPS = 5
+LONGEST_PREFIX = 5  # tokens that a step shows
 WIDEST_BEAM = 8
 PRUNED = 2
-SPECIALS = "A translator's first token and </s> are the slides' <SOS> and <EOS>."
+SPECIALS = "<s> and </s> are the start and end tokens, the slides' <SOS> and <EOS>."
 
 
 def teacher_forcing(text: str = QUESTION, pair: str | None = None, model: Any = None) -> Sheet:
     """The decoder's inputs, and its targets one step ahead."""
-    loaded, about, ids = _teacher_forced(model, text, pair)
-    source, read, targets = map(loaded.tokenizer.labels, ids)
+    if model is None:
+        source, about = words_of(text), "Each word or mark stands for one token."
+        targets = [*re.findall(r"\w+|[^\w\s]", " ".join(target_words(text, pair))), "</s>"]
+        read = [START_TOKEN, *targets[:-1]]
+    else:
+        loaded, about, ids = _teacher_forced(model, text, pair)
+        source, read, targets = map(loaded.tokenizer.labels, ids)
     widths = [max(chip(a).width, chip(b).width) for a, b in zip(read, targets, strict=True)]
-    inputs = [chip(token, TOKEN, width) for token, width in zip(read, widths, strict=True)]
-    outputs = [chip(token, OUTPUT, width) for token, width in zip(targets, widths, strict=True)]
+
+    def chips_of(tokens: list[str], colour: str) -> list[Box]:
+        return [chip(token, colour, width) for token, width in zip(tokens, widths, strict=True)]
+
+    true, inputs, outputs = (
+        chips_of(targets, PLAIN),
+        chips_of(read, TOKEN),
+        chips_of(targets, OUTPUT),
+    )
     above, below = ([Box(width) for width in widths] for _ in range(2))
-    decoder = framed(label("decoder"), ATTENTION, row(*inputs).width, 22)
+    decoder = framed(label("decoder, which sees no later input"), ATTENTION, row(*inputs).width, 22)
     middle = column(row(*above), decoder, row(*below), gap=0)
     wires = [Wire(*ends) for ends in zip(inputs + above, below + outputs, strict=True)]
-    cells = [[aside("targets"), row(*outputs)], [Box(), middle], [aside("inputs"), row(*inputs)]]
-    if source:
-        cells.append([aside("source"), chips(source)])
+    wires += [Wire(*ends, "tb", MARK, 2) for ends in zip(true, inputs[1:], strict=False)]
+    encoder, given = part("encoder", ATTENTION), chips(source, 190)
+    wires += [Wire(given, encoder), Wire(encoder, decoder, "rl", ATTENTION, 3)]
+    left = [Box(), encoder, given, aside("source")] if source else [Box()] * 4
+    parts = row(*outputs), middle, row(*inputs), row(*true)
+    names = "targets", "", "inputs", "true text"
+    cells = [
+        [from_frame(frame, box) for box in (beside, own, aside(name))]
+        for frame, beside, own, name in zip((3, 3, 2, 1), left, parts, names, strict=True)
+    ]
     return Sheet(
-        "In training, the targets are the inputs shifted by one",
-        wired(grid(cells, (20, 40), [END, START]), wires),
+        "In training, every position predicts the token after it",
+        wired(grid(cells, (26, 48), [CENTRE, START, START]), wires),
         {"source": source, "inputs": read, "targets": targets},
         f"The decoder is given the true tokens, so all positions are trained at once. {about}",
+        [
+            "Training starts from a true translation"
+            if source
+            else "Training starts from a true text",
+            "The decoder's inputs are that text, shifted by one",
+        ],
+        numbers_of(model, DIAGRAM),
     )
 
 
@@ -77,6 +146,7 @@ def cross_entropy(text: str = QUESTION, pair: str | None = None, model: Any = No
         {"tokens": tokens, "y": y, "t": t.astype(int), "losses": losses, "loss": loss},
         f"A row is the prediction after that token. The columns are {len(ids)} of the "
         f"{logs.shape[1]:,} tokens in the vocabulary. {about}",
+        origin=numbers_of(model, TOY),
     )
 
 
@@ -102,22 +172,23 @@ def cross_attention(
         {"source": own.key_tokens, "target": own.query_tokens, "weights": weights},
         "A row is where the decoder looks while it predicts that token. With no layer or no head "
         f"given, it is the mean of them all. {about}",
+        origin=numbers_of(model, TOY),
     )
 
 
-def rnn_alignment(
-    text: str = "I like the red house", pair: str | None = None, model: Any = None
-) -> Sheet:
+def rnn_alignment(text: str = REORDERED, pair: str | None = None, model: Any = None) -> Sheet:
     """The alignment map of an RNN with attention."""
     loaded, about = translator(model, "rnn-bahdanau")
     if (own := traced(loaded, text, pair).maps.get("rnn")) is None:
         raise NlmError(f"{name_of(model)} is a Transformer.\nDraw cross-attention, or give an RNN.")
+    lesson = "A weight can fall on another word, since each state knows the whole source."
     return Sheet(
         "The weights show where the decoder looks for each word",
-        _alignment(own.weights[0, 0], own.query_tokens, own.key_tokens),
+        _alignment(own.weights[0, 0], own.query_tokens, own.key_tokens, lesson),
         {"source": own.key_tokens, "target": own.query_tokens, "weights": own.weights[0, 0]},
         "A row holds the weights behind that token, as in Bahdanau et al. (2015). Each state of "
-        f"the encoder knows the whole source, so the weight may fall on a neighbour. {about}",
+        f"the encoder knows the whole source, in both directions. {about}",
+        origin=numbers_of(model, TOY),
     )
 
 
@@ -151,6 +222,7 @@ def output_layer(text: str = QUESTION, model: Any = None, step: int = 2) -> Shee
         column(row(aside("so far"), chips(labels(read))), steps, aside(sizes), gap=22),
         {"h": h, "ids": ids, "logits": logits[ids], "probabilities": p[ids], "best": best},
         f"h is the last layer's output for the last token, shown as shades. {found.about}",
+        origin=numbers_of(model, TOY),
     )
 
 
@@ -158,35 +230,43 @@ def inference_steps(text: str = QUESTION, model: Any = None, steps: int = STEPS)
     """Greedy decoding, one step for each token."""
     found = greedy(model, text, steps)
     labels = found.model.tokenizer.labels
-    columns = []
-    numbers = []
-    wires = []
-    read = found.first + found.written
+    read = labels(found.first + found.written)
     written = labels(found.written)
-    inputs = [chip(token) for token in labels(read[len(found.first) - 1 : -1])]
-    outputs = [chip(token, OUTPUT) for token in written]
+    outlet = Box(104, 10)  # where its output leaves, below the source's arrow
+    encoder = framed(column(Box(0, 10), label("encoder"), outlet, gap=0), ATTENTION, pad=0)
+    given = chips(labels(found.source), 340)
+    heads = (
+        [row(aside("source"), given, gap=8), encoder] if found.source else [aside("text"), Box()]
+    )
+    cells = [[*heads, aside("likeliest tokens"), aside("taken")]]
+    wires = [Wire(given, encoder, "rl")]
+    numbers = []
     for step, p in enumerate(softmax(found.logits, axis=-1)):
         best = np.argsort(-p)[:3].tolist()
-        so_far = labels(read[: len(found.first) + step])
+        so_far = read[: len(found.first) + step]
         numbers.append({"inputs": so_far, "candidates": labels(best), "probabilities": p[best]})
+        shortened = so_far if len(so_far) <= LONGEST_PREFIX else ["…", *so_far[-LONGEST_PREFIX:]]
+        prefix = row(*map(chip, shortened), gap=3)
+        memory = Box(104, 10)  # where the encoder's output arrives, above the tokens
+        decoder = framed(column(memory, label("decoder"), Box(0, 10), gap=0), ATTENTION, pad=0)
         rivals = [
-            [label(name), label(shown(own))]
-            for name, own in zip(labels(best), p[best], strict=True)
+            [overlay(label(name), Box(96)), bar(own, OUTPUT, 60, 14), label(shown(own))]
+            for name, own in zip(labels(best[:2]), p[best], strict=False)
         ]
-        likeliest = framed(grid(rivals, (8, 2), [START, END]), OUTPUT, pad=5, fill=0.04)
-        decoder = part("decoder", ATTENTION, width=110)
-        own = upwards(inputs[step], decoder, likeliest, outputs[step], gap=32)
-        columns.append(from_frame(step + 1, own))
-        if step:
-            turn = (columns[step - 1].width - outputs[step - 1].width) / 2 + 11
-            wires.append(Wire(outputs[step - 1], inputs[step], "rl", OUTPUT, 2, turn=turn))
+        likeliest, taken = grid(rivals, (8, 0)), chip(written[step], OUTPUT)
+        own = [prefix, decoder, framed(likeliest, PLAIN, pad=4, fill=0), taken]
+        cells.append([from_frame(step + 1, box) for box in own])
+        wires += [Wire(*ends, "rl") for ends in pairwise(own)]
+        wires.append(Wire(outlet, memory, "ll", ATTENTION, 2.5, turn=-18))
     return Sheet(
-        "Each new token becomes the next step's input",
-        column(wired(row(*columns, gap=22), wires), _given(found), gap=30),
+        "Each step reads the whole text so far, and adds one token",
+        wired(grid(cells, (44, 14), [END, CENTRE, CENTRE, START]), wires),
         {"steps": numbers, "translation": found.model.tokenizer.decode(found.written)},
-        "Each step shows its three likeliest tokens, of which the first is taken. The decoder also "
-        f"sees all the earlier tokens. {SPECIALS} {found.about}",
+        "Each row is one step, with its two likeliest tokens, of which the first is taken. A "
+        f"translator's encoder runs once, and every step reads its output. {SPECIALS} "
+        f"{found.about}",
         [f'Step {n}: the likeliest token is "{token}"' for n, token in enumerate(written[:-1], 1)],
+        numbers_of(model, TOY),
     )
 
 
@@ -245,6 +325,7 @@ def beam_search(
         f"are pruned. The search stops after at most {steps} steps. Of the texts that end, the "
         f"one with the highest log-probability per token wins. {found.about}",
         [f"Step {n}: the unlikely beginnings are pruned" for n in range(1, last)],
+        origin=numbers_of(model, TOY),
     )
 
 
@@ -290,6 +371,7 @@ def kv_cache(text: str = QUESTION, model: Any = None, steps: int = STEPS) -> She
         "The FLOPs are counted for the keys and values of self-attention alone, in all the layers. "
         f"Without a cache, the rest of each block is computed again too. {found.about}",
         [f"Step {n} needs the key and value of every token so far" for n in range(1, len(lengths))],
+        origin=numbers_of(model, TOY),
     )
 
 

@@ -1,21 +1,58 @@
 """Self-attention, step by step."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from nlm_jax import ops
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import CENTRE, END, Box, column, framed, grid, row, spaced
+from nlm_jax.figures.boxes import (
+    CENTRE,
+    END,
+    Box,
+    column,
+    framed,
+    grid,
+    overlay,
+    row,
+    spaced,
+)
 from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.heads import BY_HAND, Heads, by_hand, embeddings, heads_of, kernels
-from nlm_jax.figures.lectures.subjects import QUESTION, index_of
-from nlm_jax.figures.roles import ATTENTION, KEY, OUTPUT, QUERY, TOKEN, VALUE
-from nlm_jax.figures.shapes import LINE, arrow, bar, block, matrix, sign, span_of, strip, vector
-from nlm_jax.figures.text import aside, formula, label, named, shown
+from nlm_jax.figures.lectures.subjects import (
+    MADE_UP,
+    QUESTION,
+    START_TOKEN,
+    index_of,
+    numbers_of,
+    target_words,
+    words_of,
+)
+from nlm_jax.figures.roles import (
+    ALIKE,
+    ATTENTION,
+    KEY,
+    PLAIN,
+    QUERY,
+    TOKEN,
+    VALUE,
+)
+from nlm_jax.figures.shapes import (
+    LINE,
+    arrow,
+    bar,
+    block,
+    matrix,
+    sign,
+    span_of,
+    vector,
+)
+from nlm_jax.figures.text import aside, formula, label, named, shown, titled
 from nlm_jax.figures.wires import Wire, wired
 
-THINKING = "Thinking Machines"
 MOST_HEADS = 16
 ROLES = {
     "Q": (QUERY, "query", "what the word\nlooks for"),
@@ -24,7 +61,7 @@ ROLES = {
 }
 
 
-def query_key_value(text: str = THINKING) -> Sheet:
+def query_key_value(text: str = QUESTION) -> Sheet:
     """Each word's three roles."""
     found = by_hand(text)
     x = embeddings(found.tokens)
@@ -46,6 +83,7 @@ def query_key_value(text: str = THINKING) -> Sheet:
         {"x": x, "kernels": w, "q": made["Q"], "k": made["K"], "v": made["V"]},
         f"Each row of X is one word, and so is each row of Q, K and V. {BY_HAND}",
         ["A word's query is its embedding times a matrix", "A second matrix gives its key"],
+        origin=MADE_UP,
     )
 
 
@@ -93,7 +131,7 @@ def self_attention(
     )
     z = weights @ v
     query = [named("query", "q", QUERY), vectors(q[at], QUERY, 0, q)]
-    total = [formula(r"z = \Sigma_i\, \alpha_i\, v_i", OUTPUT), vectors(z[at], OUTPUT, 2, z)]
+    total = [formula(r"z = \Sigma_i\, \alpha_i\, v_i", ATTENTION), vectors(z[at], ATTENTION, 2, z)]
     cells = [[from_frame(frame, own[part]) for frame, *own in columns] for part in (0, 1)]
     cells.append([*query, Box(), Box(), Box(), *(from_frame(6, box) for box in total)])
     note = f"Every word's output is made in this way, from its own query. {found.about}"
@@ -116,37 +154,41 @@ def self_attention(
             "The softmax turns the scores into weights",
             "Each value is multiplied by its weight",
         ],
+        origin=numbers_of(model),
     )
 
 
-def attention_formula(text: str = QUESTION) -> Sheet:
+def attention_formula(text: str = "the old library") -> Sheet:
     """The same for all the words at once, as matrices."""
     found = by_hand(text)
     _, length, key_width = found.k.shape
     value_width = found.v.shape[-1]
     weights = found.weights[0]
-    side = min(26, 150 / length)
-    shades = matrix(weights, ATTENTION, "weights", digits=None, span=(0, 1), cell=(side, side))
+    side = max(LINE, min(30, 150 / length))
+    words, shape = found.tokens, partial(matrix, digits=None, span=(0, 1), cell=(side, side))
+    pale = np.full((length, key_width), 0.35)
     steps = row(
-        block(length, key_width, QUERY, formula("Q", QUERY), side),
+        shape(pale, QUERY, formula("Q", QUERY), words),
         sign(r"\cdot"),
-        block(key_width, length, KEY, formula(r"K^\top", KEY), side),
+        shape(pale.T, KEY, formula(r"K^\top", KEY), (), words),
         arrow("scale,\nsoftmax"),
-        shades,
+        shape(weights, ATTENTION, "weights"),
         sign(r"\cdot"),
         block(length, value_width, VALUE, formula("V", VALUE), side),
         sign("="),
-        block(length, value_width, OUTPUT, formula("Z", OUTPUT), side),
+        block(length, value_width, ATTENTION, formula("Z", ATTENTION), side),
+        gap=12,
     )
     whole = (
         r"\mathrm{Attention}(Q, K, V) = \mathrm{softmax}\left(\dfrac{Q K^\top}{\sqrt{d_k}}\right) V"
     )
-    key = aside("Each row of Q, V, Z and the weights is one word.")
+    key = aside("A word is a row of Q, V, Z and the weights, and a column of the transposed K.")
     return Sheet(
         "Two matrix products give every word's output at once",
-        column(formula(whole, size=28), steps, key, gap=34),
+        column(formula(whole, size=28), steps, key, gap=22),
         {"weights": weights, "z": weights @ found.v[0]},
         f"Each row of the weights sums to 1. {BY_HAND}",
+        origin=MADE_UP,
     )
 
 
@@ -161,52 +203,103 @@ def multi_head(
     if heads and (model is not None or heads > MOST_HEADS):
         raise NlmError(f"heads is {heads}.\nGive up to {MOST_HEADS}, and only without a model.")
     found = heads_of(text, word, model, layer, heads or 8)
-    at = found.word
-    tokens = found.tokens
-    count = len(found.q)
-    weights = found.weights[:, at]
-    z = (found.weights @ found.v)[:, at]
-    across, down = max(36, min(90, 680 / count)), float(np.clip(190 / len(tokens), LINE - 1, 34))
-    names = [str(n + 1) for n in range(count)]
-    digits = 2 if across >= 50 else None
-    looks = matrix(
-        weights.T, ATTENTION, "", (), names, digits=digits, span=(0, 1), cell=(across, down)
-    )
-    words = _words(found, down)
+    count, length, _ = found.q.shape
+    z = found.weights @ found.v
+    down = min(20, 76 / length)
+    drawn_heads = list(range(count)) if count <= len(ALIKE) else [0, 1, count - 1]
+    colours = dict(zip(drawn_heads, ALIKE, strict=False))
 
-    def outputs(width: float) -> list[Box]:
-        return [strip(own, VALUE, width, span=span_of(z)) for own in z]
+    def shades(values: np.ndarray, colour: str, width: float) -> Box:
+        cell = width / values.shape[1], down
+        low, high = span_of(values)
+        return matrix(values, colour, digits=None, span=(low - (high - low) / 4, high), cell=cell)
 
-    apart = outputs(across - 14)
-    output = strip(found.output[at], OUTPUT, 2 * across)
-    pieces = [framed(own, VALUE, pad=3, fill=1) for own in outputs(across * 0.7)]
-    whole = row(*pieces, gap=0)
-    cells = (
-        (1, column(aside("head"), words, gap=3, align=END), looks),
-        (2, named("outputs", "z_h", VALUE), row(*apart, gap=14)),
-        (3, label("concatenated", VALUE), whole),
-        (4, named("times", "W^O", OUTPUT), output),
+    titles = [formula(name, ROLES[name][0]) for name in "QKV"]
+    headings = [Box(), row(*(overlay(own, Box(52)) for own in titles), gap=5)]
+    cells = [[*headings, from_frame(2, label("weights")), from_frame(2, formula("Z_h"))]]
+    x = block(length, 4, TOKEN, formula("X"), down)
+    joined = row(*(shades(z[h], colours.get(h, PLAIN), 200 / count) for h in range(count)), gap=0)
+    wires = []
+    for h, colour in colours.items():
+        if h > 2 and count > len(ALIKE):
+            cells.append([formula(r"\vdots")])
+        name = framed(label(f"head {h + 1}"), colour, pad=5, fill=0.25)
+        made = zip((found.q[h], found.k[h], found.v[h]), (QUERY, KEY, VALUE), strict=True)
+        roles = row(*(shades(values, role, 52) for values, role in made), gap=5)
+        weights = matrix(found.weights[h], colour, digits=None, span=(0, 1), cell=(down, down))
+        own = [name, roles, weights, shades(z[h], colour, 40)]
+        cells.append([name, roles, *(from_frame(2, box) for box in own[2:])])
+        wires += [Wire(*ends, "rl") for ends in pairwise([x, *own])]
+        wires.append(Wire(own[-1], joined, "rl", colour, 2))
+    times = row(sign(r"\times"), block(6, 4, PLAIN, "", 14), formula("W^O"), gap=8)
+    result = row(sign("="), shades(found.output, TOKEN, 4 * down), formula("Z"), gap=8)
+    ending = (
+        from_frame(3, titled(label("concatenated"), joined)),
+        from_frame(4, times),
+        from_frame(4, result),
     )
-    rows = [[from_frame(n, box) for box in own] for n, *own in cells]
-    body = grid(rows, (12, 22 if len(tokens) > 6 else 40), [END, CENTRE], END)
-    wires = [Wire(*ends, "bt", VALUE) for ends in zip(apart, pieces, strict=True)]
+    body = row(x, grid(cells, (24, 12)), column(*ending, gap=20), gap=44)
     return Sheet(
         "One matrix mixes the outputs of all the heads",
-        wired(body, [*wires, Wire(whole, output, "bt")]),
+        column(wired(body, wires), aside("A row of each matrix is one word."), gap=12),
         {
-            "tokens": tokens,
-            "word": at,
+            "tokens": found.tokens,
+            "word": found.word,
             "weights": found.weights,
-            "joined": z.ravel(),
-            "z": found.output[at],
+            "joined": z[:, found.word].ravel(),
+            "z": found.output[found.word],
         },
-        f'A column is one head\'s weights for "{tokens[at]}". A head has its own matrices for '
-        f"queries, keys and values. Vectors are shown as shades. {found.about}",
+        "A head has its own matrices for queries, keys and values. Numbers are shown as shades, "
+        f"but X and the last matrix only as shapes. {found.about}",
         [
-            f'Each head has its own weights for "{tokens[at]}"',
-            "Each head sums its own values",
-            "The heads' outputs are concatenated",
+            "Each head makes its own queries, keys and values",
+            "Each head attends by itself, and gives its own output",
+            "The heads' outputs are put side by side",
         ],
+        numbers_of(model),
+    )
+
+
+def cross_attention_steps(text: str = QUESTION, pair: str | None = None) -> Sheet:
+    """Cross-attention worked out: the target's queries, and the source's keys and values."""
+    source = words_of(text)
+    target = [START_TOKEN, *target_words(text, pair)][:3]
+    x, w = embeddings(source + target), kernels(0)
+    q, k, v = x[len(source) :] @ w["Q"], x[: len(source)] @ w["K"], x[: len(source)] @ w["V"]
+    weights = np.asarray(ops.attention_weights(ops.scaled_dot_scores(jnp.array(q), jnp.array(k))))
+    down = float(np.clip(130 / len(source), LINE, 28))
+    whole_numbers = partial(matrix, digits=0, cell=(32, down))
+    keys = whole_numbers(k, KEY, formula("K", KEY), source)
+    values = whole_numbers(v, VALUE, formula("V", VALUE))
+    queries = whole_numbers(q, QUERY, formula("Q", QUERY), target)
+    shares = matrix(weights, ATTENTION, span=(0, 1), cell=(50, down))
+    rule = formula(r"\mathrm{softmax}(Q K^\top / \sqrt{d_k})", ATTENTION)
+    mixed = matrix(weights @ v, ATTENTION, "output", digits=1, cell=(48, down))
+    weighted = titled(rule, shares)
+    cells = [
+        [label("from the\nencoder", bold=True), Box(), keys, values],
+        [
+            label("from the\ndecoder", bold=True),
+            queries,
+            from_frame(2, weighted),
+            from_frame(3, mixed),
+        ],
+    ]
+    wires = [Wire(queries, weighted, "rl", QUERY, 2), Wire(keys, weighted, "bt", KEY, 2)]
+    wires += [Wire(weighted, mixed, "rl", ATTENTION, 2), Wire(values, mixed, "bt", VALUE, 2)]
+    key = from_frame(
+        2, aside("The weights have a row for each target word, and a column for each source word.")
+    )
+    return Sheet(
+        "Each target word gets its own mix of the source's values",
+        column(wired(grid(cells, (34, 44)), wires), key, gap=22),
+        {"q": q, "k": k, "v": v, "weights": weights, "z": weights @ v},
+        f"There is no mask, since the whole source is known. {BY_HAND}",
+        [
+            "Queries come from the target; keys and values from the source",
+            "Each target word weighs every source word",
+        ],
+        MADE_UP,
     )
 
 

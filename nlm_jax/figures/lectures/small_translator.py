@@ -49,6 +49,7 @@ PLANS = [
 RECIPE = {"tokenizer.name": "word", "model.width": 48, "model.dropout": 0.0, "data.max_length": 16}
 RECIPE |= {"train.steps": 600, "train.batch_size": 32, "optim.lr": 5e-3, "data.eval_share": 0}
 RECIPE |= {"train.precision": "float32", "train.label_smoothing": 0.05, "train.log_every": 100}
+TOY = "A toy translator, which knows a few dozen words"
 ABOUT = (
     f'The model is a small translator, trained on generated pairs without "{QUESTION}". It knows '
     "a few dozen words; --model takes another."

@@ -26,6 +26,13 @@ TIRED = "The animal didn't cross the street because it was too tired."
 BERT = "google-bert/bert-base-uncased"
 MOST_TOKENS, MOST_WORDS = 40, 16  # that stay readable on a handout
 UNTRAINED = "The embeddings and weights are random, from a fixed seed."
+START_TOKEN = "<s>"
+TARGET = "Dónde está la biblioteca"
+# Each of these is the line at a slide's foot, which says where its numbers are from.
+MADE_UP = "Made-up numbers, small enough to check by hand"
+RANDOM = "Random weights: the shades mean nothing"
+COMPUTED = "Computed from the formula"
+DIAGRAM = "A diagram, with no model's numbers"
 IN_A_WHEEL = Path(__file__).parents[1] / "results"
 IN_A_CHECKOUT = Path(__file__).parents[3] / "experiments" / "results"
 
@@ -46,6 +53,20 @@ def _bert() -> Model:
 
 def name_of(model: Any) -> str:
     return model._spec.shared_name if isinstance(model, Model) else str(model)
+
+
+def numbers_of(model: Any, usual: str = MADE_UP) -> str:
+    """Say at a slide's foot which model it shows, or else the `usual`."""
+    return usual if model is None else f"A real model: {name_of(model)}"
+
+
+def sizes_of(model: Any) -> str:
+    return f"A diagram, with the shape of {name_of(model)}"
+
+
+def target_words(text: str, pair: str | None) -> list[str]:
+    """Return the words of a translation: the user's, the running example's, or placeholders."""
+    return words_of(pair or (TARGET if text == QUESTION else "y₁ y₂ y₃"))
 
 
 def config_of(model: Any, kind: type[Config], *families: Family) -> Config:
@@ -103,7 +124,8 @@ def check_known(model: Model, text: str, pair: str | None = None) -> None:
     if unknown:
         raise NlmError(
             f"The model does not know {listing(map(excerpt, dict.fromkeys(unknown)))}.\n"
-            "Use other words, or give --model one that knows them."
+            "Use other words, or give --model one that knows them. google-t5/t5-small translates "
+            'any English that follows "translate English to German: ".'
         )
 
 

@@ -11,11 +11,34 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.console import visible
 from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import CENTRE, END, START, Box, column, grid, overlay, row
+from nlm_jax.figures.boxes import (
+    CENTRE,
+    END,
+    START,
+    Box,
+    column,
+    flow,
+    grid,
+    overlay,
+    row,
+)
 from nlm_jax.figures.drawing import Sheet, from_frame
-from nlm_jax.figures.lectures.subjects import BERT, name_of
-from nlm_jax.figures.roles import OUTPUT, TOKEN
-from nlm_jax.figures.shapes import Line, bar, chip, chips, table
+from nlm_jax.figures.lectures.subjects import (
+    BERT,
+    COMPUTED,
+    name_of,
+)
+from nlm_jax.figures.roles import (
+    MARK,
+    TOKEN,
+)
+from nlm_jax.figures.shapes import (
+    Line,
+    bar,
+    chip,
+    chips,
+    table,
+)
 from nlm_jax.figures.text import aside, label, paragraph
 from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.hub.opening import find_tokenizer
@@ -24,8 +47,9 @@ from nlm_jax.tokenizers.bpe import Merge, learn_merges, merged
 from nlm_jax.tokenizers.tokenizer import BYTE_OF
 
 GPT2 = "openai-community/gpt2"
-TOKENIZERS = GPT2, BERT, "google-bert/bert-base-multilingual-cased", "FacebookAI/xlm-roberta-base"
-STRINGS = "unhappiness", "Pneumonoultramicroscopicsilicovolcanoconiosis"
+XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
+TOKENIZERS = GPT2, BERT, "google-bert/bert-base-multilingual-cased", XLM_ROBERTA
+STRINGS = "unhappiness", "大型语言模型", "🤗🍾🎉", "Pneumonoultramicroscopicsilicovolcanoconiosis"
 QUESTIONS = (
     "Where is the library?",
     "¿Dónde está la biblioteca?",
@@ -38,14 +62,16 @@ QUESTIONS = (
 )
 EXERCISE = "aab baac aab baac caaba aac"
 RULES = {"across spaces": True, "within words": False}
+UNKNOWN = ("[UNK]", "<unk>")
 MOST_MERGES = 30
+MOST_APPLIED = 8
 MOST_BYTES = 40
 TALLEST = 350  # points, beyond which the text is shown once, and not beside each merge
 SHOWN_OF_A_CORPUS, READ_OF_A_CORPUS = 30, 200_000
 LEGEND = "_ is a space, ## goes on with a word, and \\xe5 is one byte of a character."
 
 
-def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
+def token_splits(text: tuple[str, ...] = STRINGS, model: Any = XLM_ROBERTA) -> Sheet:
     """The slide's strings as words, subwords and characters."""
     tokenizer = _tokenizer(model)
     numbers = {}
@@ -60,16 +86,20 @@ def token_splits(text: tuple[str, ...] = STRINGS, model: Any = GPT2) -> Sheet:
             "subwords": _split(tokenizer, string),
             "characters": [*map(visible, string)],
         }
-    cells = [own for string in text for own in _listed(string, numbers[string], 720, 740, "<unk>")]
+    panels = [
+        grid(_listed(string, numbers[string], 720, 740, "<unk>")[:-1], (14, 3), [START, END, START])
+        for string in text
+    ]
     counts = [[*map(len, splits.values())] for splits in numbers.values()]
     return Sheet(
         "Subwords lie between whole words and characters"
         if all(own == sorted(own) for own in counts)
         else "A text can be split into words, subwords or characters",
-        grid(cells[:-1], (14, 9), [START, END, START]),
+        flow(panels, 900, gap=18),
         numbers,
         f"The subwords are those of {name_of(model)}, and a word is known if it is one of them. "
-        f"Chinese or emoji can take more subwords than characters. {LEGEND}",
+        f"A byte-level tokenizer can take more subwords than characters. {LEGEND}",
+        origin=f"The subwords of a real tokenizer: {name_of(model)}",
     )
 
 
@@ -97,7 +127,7 @@ def bpe_merges(
         return chips([*map(visible, tokens)], 680, visible(found[step - 1].token) if step else None)
 
     def described(step: int, merge: Merge) -> list[Box]:
-        pair = label(f"{visible(merge.left)} + {visible(merge.right)}", OUTPUT, bold=True)
+        pair = label(f"{visible(merge.left)} + {visible(merge.right)}", bold=True)
         return [from_frame(step + 1, box) for box in (pair, label(f"{merge.times:,}"))]
 
     listed = [described(step, merge) for step, merge in enumerate(found, start=1)]
@@ -126,6 +156,35 @@ def bpe_merges(
         },
         f"_ is a space, and a tie goes to the pair that comes first. {about}",
         ["BPE starts from single characters", *titles][:-1],
+        origin="Counted from the text",
+    )
+
+
+def bpe_new_word(text: str = EXERCISE, word: str = "caabaac", merges: int = 4) -> Sheet:
+    """A learned table of merges, applied to a word that it has not seen."""
+    if merges > MOST_APPLIED:
+        raise NlmError(f"merges is {merges}.\nThe figure has room for {MOST_APPLIED}.")
+    found = list(itertools.islice(learn_merges([text], cross_spaces=text == EXERCISE), merges))
+    splits = [merged(word, found[:n], cross_spaces=True) for n in range(len(found) + 1)]
+    lines: list[Line] = [[aside("characters"), chips([*map(visible, splits[0])])]]
+    titles = ["A new word starts as its characters"]
+    for n, merge in enumerate(found, start=1):
+        rule = label(f"{n}.  {visible(merge.left)} + {visible(merge.right)}", bold=True)
+        applies = splits[n] != splits[n - 1]
+        tokens = chips([*map(visible, splits[n])], new=visible(merge.token))
+        lines.append(
+            [from_frame(n + 1, box) for box in (rule, tokens if applies else aside("no such pair"))]
+        )
+        titles.append(
+            f"Merge {n} is applied wherever it fits" if applies else f"Merge {n} does not apply"
+        )
+    return Sheet(
+        "A new word gets the merges in the order of the table",
+        table(["merge", "the new word"], lines, START, (60, 18)),
+        {"merges": [merge.token for merge in found], "tokens": splits[-1]},
+        f"Nothing is counted any more: the table alone decides. It was learned from: {text}",
+        titles[:-1],
+        COMPUTED,
     )
 
 
@@ -138,13 +197,13 @@ def byte_mapping(text: str = "a café 🤗") -> Sheet:
     columns = [[aside(name) for name in ("character", "UTF-8 bytes", "stored as")]]
     for character in text:
         own = character.encode()
-        colour = OUTPUT if character == " " else TOKEN
+        colour = MARK if character == " " else TOKEN
         codes = row(*(chip(f"{byte:02X}", colour, side) for byte in own), gap=2)
         stored = row(*(chip(symbols[byte], colour, side) for byte in own), gap=2)
         columns.append([chip(visible(character), colour, codes.width), codes, stored])
     wires = [Wire(*ends, "bt") for own in columns[1:] for ends in pairwise(own)]
     cells = grid([*zip(*columns, strict=True)], (10, 36), [END] + [CENTRE] * len(text))
-    key = label("A space is byte 20 in hexadecimal, which becomes U+0120: Ġ", OUTPUT)
+    key = label("A space is byte 20 in hexadecimal, which becomes U+0120: Ġ", bold=True)
     return Sheet(
         "Byte-level BPE writes each byte as a visible character",
         column(wired(cells, wires), key, gap=36),
@@ -152,6 +211,7 @@ def byte_mapping(text: str = "a café 🤗") -> Sheet:
         "_ is a space. In GPT-2's tokenizer, a byte that is a visible Latin-1 character stands for "
         "itself, and the other 68 take the characters from U+0100 on, in order. Merges then work "
         "on these 256 symbols, so no text is unknown.",
+        origin=COMPUTED,
     )
 
 
@@ -166,6 +226,7 @@ def playground(text: tuple[str, ...] = QUESTIONS[:4:3], model: tuple = TOKENIZER
         grid(cells[:-1], (14, 8), [END, END, START]),
         splits,
         f"The number is that of the tokens, without special ones. {LEGEND}",
+        origin="Real tokenizers",
     )
 
 
@@ -175,18 +236,27 @@ def token_counts(text: tuple[str, ...] = QUESTIONS, model: tuple = TOKENIZERS) -
     counts = {name: {string: len(own[string]) for string in text} for name, own in splits.items()}
     most = max(max(own.values()) for own in counts.values())
 
-    def cell(count: int) -> Box:
-        return row(bar(count / most, TOKEN, 96), overlay(label(str(count)), Box(24)), gap=6)
+    unknown = {
+        name: {string: sum(token in UNKNOWN for token in own[string]) for string in text}
+        for name, own in splits.items()
+    }
 
-    cells: list[Line] = [[one, *(cell(own[one]) for own in counts.values())] for one in text]
+    def cell(count: int, lost: int) -> Box:
+        warning = label(f"{lost} unknown", bold=True) if lost else bar(count / most, TOKEN, 110)
+        return row(overlay(label(str(count)), Box(24)), warning, gap=6)
+
+    cells: list[Line] = [
+        [one, *(cell(counts[name][one], unknown[name][one]) for name in counts)] for one in text
+    ]
     return Sheet(
         "One meaning can cost very different numbers of tokens"
         if text == QUESTIONS
         else "The number of tokens in each text",
-        table(["", *(textwrap.fill(name, 13) for name in counts)], cells, START, (20, 14)),
-        counts,
-        "A low count is not always good: one unknown token can stand for what is lost. The default "
-        "questions are a model's translations of the first.",
+        table(["", *(textwrap.fill(name, 13) for name in counts)], cells, START, (14, 14)),
+        {"tokens": counts, "unknown": unknown},
+        "A count with unknown tokens has no bar, since it is low only by losing the text. The "
+        "default questions are a model's translations of the first.",
+        origin="Real tokenizers",
     )
 
 

@@ -7,25 +7,52 @@ from typing import Any
 import numpy as np
 
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.figures.boxes import END, Box, column, framed, grid, row, spaced
+from nlm_jax.figures.boxes import (
+    END,
+    Box,
+    column,
+    framed,
+    grid,
+    row,
+    spaced,
+)
 from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.subjects import (
+    DIAGRAM,
     QUESTION,
+    RANDOM,
     config_of,
     drawn,
     embedded,
     name_of,
+    sizes_of,
     words_of,
 )
-from nlm_jax.figures.roles import ATTENTION, FEED_FORWARD, OUTPUT, PLAIN, POSITION, TOKEN
-from nlm_jax.figures.shapes import LINE, arrow, block, chip, part, span_of, strip, table
+from nlm_jax.figures.roles import (
+    ATTENTION,
+    FEED_FORWARD,
+    OUTPUT,
+    PLAIN,
+    POSITION,
+    TOKEN,
+)
+from nlm_jax.figures.shapes import (
+    LINE,
+    arrow,
+    block,
+    chip,
+    matrix,
+    part,
+    span_of,
+    strip,
+    table,
+)
 from nlm_jax.figures.text import aside, formula, label, named
 from nlm_jax.figures.wires import Wire, upwards, wired
 
 WIDE = 250  # every part of a stack, so that the residuals pass them all
 ACTIVATIONS = {"relu": "ReLU", "gelu": "GELU", "gelu_tanh": "GELU", "silu": "SiLU", "tanh": "tanh"}
 LEGEND = "A line that passes a sublayer is its residual connection."
-TARGET = "Dónde está la"
 
 
 def encoder_decoder(model: Any = "transformer-base") -> Sheet:
@@ -45,6 +72,7 @@ def encoder_decoder(model: Any = "transformer-base") -> Sheet:
         dataclasses.asdict(config),
         f"From the config of {name_of(model)}. Cross-attention makes its keys and values from the "
         f"encoder's output, and its queries from the target. {LEGEND}",
+        origin=sizes_of(model),
     )
 
 
@@ -64,42 +92,82 @@ def unrolled_stack(model: Any = "transformer-base") -> Sheet:
         dataclasses.asdict(config),
         f"From the config of {name_of(model)}. The blocks have one shape, and each has its own "
         "weights.",
+        origin=sizes_of(model),
     )
 
 
-def all_together(text: str = QUESTION, pair: str = TARGET) -> Sheet:
-    """The encoder's steps and the decoder's, as one chain."""
-    names = "self-\nattention", "masked\nself-\nattention", "cross-\nattention", "feed-\nforward"
-    plain, masked, cross = (part(name, ATTENTION) for name in names[:3])
-
-    def chain(words: str, *steps: Box) -> list[Box]:
-        tokens = column(*map(chip, words_of(words)), gap=2)
-        return [tokens, part("embed,\nadd\npositions", POSITION), *steps]
-
-    memory = block(len(words_of(text)), 4, TOKEN, "output")
-    top = chain(text, plain, part(names[3], FEED_FORWARD), memory)
-    ends = part("linear,\nsoftmax", OUTPUT), part("next\ntoken", OUTPUT)
-    bottom = chain(f"<SOS> {pair}", masked, cross, part(names[3], FEED_FORWARD), *ends)
-    frames = (1, 1, 2, 2, 2), (3, 3, 3, 4, 5, 5, 5)
-    cells = [[*map(from_frame, *own)] for own in zip(frames, (top, bottom), strict=True)]
-    wires = [Wire(*own, "rl") for boxes in (top, bottom) for own in pairwise(boxes)]
-    wires.append(Wire(memory, cross, "bt", ATTENTION, 3, turn=50))
-    heads = [label("encoder", bold=True)], [from_frame(3, label("decoder", bold=True))]
+def three_attentions() -> Sheet:
+    """Where the Transformer's three attentions are, and what each may see."""
+    kinds = {
+        "self-attention": (np.ones((4, 4)), "the source\nsees all of itself"),
+        "masked self-attention": (np.tri(3), "the target sees\nits own past"),
+        "cross-attention": (np.ones((3, 4)), "the target sees\nall the source"),
+    }
+    own, masked, cross = (part(name, ATTENTION, width=220) for name in kinds)
+    first, second, third = (
+        column(
+            matrix(0.6 * seen, ATTENTION, digits=None, span=(0, 1), cell=(16, 16)),
+            label(says),
+            gap=4,
+        )
+        for seen, says in kinds.values()
+    )
+    memory, last = (part("feed-forward", FEED_FORWARD, width=220) for _ in range(2))
+    left = upwards(chip("source"), own, memory, gap=62)
+    right = upwards(chip("target so far"), masked, cross, last, chip("next token", OUTPUT), gap=62)
+    beside = column(from_frame(3, third), Box(0, 0), from_frame(2, second), Box(0, 26), gap=6)
+    stacks = row(left, right, gap=50, align=END)
+    body = row(column(first, Box(0, 26), gap=6), stacks, beside, gap=26, align=END)
+    wires = [Wire(first, own, "rl", PLAIN, head=False), Wire(memory, cross, "rl", ATTENTION, 3)]
+    wires += [Wire(*ends, "lr", PLAIN, head=False) for ends in ((second, masked), (third, cross))]
     return Sheet(
-        "All the pieces, from the source to the next token",
-        wired(grid([heads[0], cells[0], [Box(0, 20)], heads[1], cells[1]], (30, 10)), wires),
-        {"source": words_of(text), "target": words_of(pair)},
+        "Cross-attention lets the target read the source",
+        wired(body, wires),
+        {name: seen for name, (seen, _) in kinds.items()},
+        "In each small matrix a row is a query, a column is a key, and blue is what may be seen. "
         "One block of each stack is drawn, without its residual connections and norms.",
         [
-            "The source's tokens become vectors, with their positions",
-            "The encoder gives each token a vector in context",
-            "The decoder reads the target so far, and no further",
-            "Cross-attention reads the encoder's output",
+            "The encoder's self-attention sees the whole source",
+            "The decoder's self-attention sees no later token",
         ],
+        DIAGRAM,
     )
 
 
-def block_feed_forward(text: str = "Thinking Machines", model: Any = "transformer-base") -> Sheet:
+def encoder_block(text: str = QUESTION) -> Sheet:
+    """One encoder block, with each token's path through it."""
+    words = words_of(text)
+    width = max(128, *(chip(word).width for word in words))
+    paths = []
+    for n, word in enumerate(words, start=1):
+        x, z, r = (part(formula(f"{letter}_{{{n}}}"), TOKEN, width=70) for letter in "xzr")
+        paths.append([r, part("feed-forward", FEED_FORWARD, width=width), z, x, chip(word, TOKEN)])
+    outputs, networks, mixed, inputs, tokens = zip(*paths, strict=True)
+    wires = [Wire(a, b, "tb", ATTENTION) for a in inputs for b in mixed]
+    wires += [Wire(b, a) for path in paths for a, b in (*pairwise(path[:3]), path[3:])]
+    cells = [
+        [*(from_frame(3, box) for box in (Box(), *outputs))],
+        [*(from_frame(3, box) for box in (aside("each token\nby itself"), *networks))],
+        [*(from_frame(2, box) for box in (Box(), *mixed))],
+        [from_frame(2, label("self-attention", ATTENTION, bold=True))],
+        [Box(), *inputs],
+        [Box(), *tokens],
+    ]
+    return Sheet(
+        "Then the same feed-forward network updates each token",
+        wired(grid(cells, (14, 32)), wires),
+        {"tokens": words},
+        "The feed-forward boxes are one network, with one set of weights. The block's outputs are "
+        "the next block's inputs. Its residual connections and norms are left out.",
+        [
+            "A block gets one vector for each token",
+            "Self-attention lets every token read all the others",
+        ],
+        DIAGRAM,
+    )
+
+
+def block_feed_forward(text: str = QUESTION, model: Any = "transformer-base") -> Sheet:
     """The block's feed-forward layer, on each token alone."""
     config = config_of(model, TransformerConfig, "encoder", "decoder", "encoder-decoder")
     words = words_of(text)
@@ -130,16 +198,17 @@ def block_feed_forward(text: str = "Thinking Machines", model: Any = "transforme
     key = aside("Every token has the same weights, and sees no other token.")
     return Sheet(
         "The feed-forward layer transforms each token on its own",
-        column(rule, wired(grid(cells, (12, 18)), wires), key, gap=36),
+        column(rule, wired(grid(cells, (12, 14)), wires), key, gap=26),
         {"x": x, "hidden": hidden, "output": hidden @ down},
         f"The sizes are those of {name_of(model)}. The formula is the original Transformer's. The "
         "shades are of a small layer with random weights, in which the white cells are the zeros "
         "that ReLU leaves.",
+        origin=RANDOM,
     )
 
 
 def output_shapes(
-    text: str = "<SOS> Dónde está la biblioteca", model: Any = "transformer-base"
+    text: str = "<s> Dónde está la biblioteca", model: Any = "transformer-base"
 ) -> Sheet:
     """The shapes of X, Z and Y, from the decoder to the probabilities."""
     config = config_of(model, TransformerConfig, "decoder", "encoder-decoder")
@@ -164,6 +233,7 @@ def output_shapes(
         body,
         {"length": len(words), "width": config.width, "vocabulary": config.vocab_size},
         f"The sizes are those of {name_of(model)}. Each row of Y sums to 1.",
+        origin=sizes_of(model),
     )
 
 
@@ -190,6 +260,7 @@ def decoder_only(model: Any = "llama-3.3-70b") -> Sheet:
         row(label(f"× {config.layers}", bold=True), diagram, Box(20), sizes),
         dataclasses.asdict(config),
         f"From the config of {name_of(model)}. {LEGEND}",
+        origin=sizes_of(model),
     )
 
 

@@ -9,13 +9,37 @@ from matplotlib.axes import Axes
 
 from nlm_jax import ops
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import END, START, Box, column, grid, row
+from nlm_jax.figures.boxes import (
+    END,
+    START,
+    Box,
+    column,
+    grid,
+    row,
+)
 from nlm_jax.figures.charts import chart
 from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.roles import FEED_FORWARD, OUTPUT, PLAIN, TOKEN
-from nlm_jax.figures.shapes import CELL, LINE, arrow, bar, matrix, sign, vector
+from nlm_jax.figures.lectures.subjects import (
+    COMPUTED,
+    MADE_UP,
+)
+from nlm_jax.figures.roles import (
+    ATTENTION,
+    FEED_FORWARD,
+    PLAIN,
+    TOKEN,
+)
+from nlm_jax.figures.shapes import (
+    CELL,
+    LINE,
+    arrow,
+    bar,
+    matrix,
+    sign,
+    vector,
+)
 from nlm_jax.figures.text import aside, formula, label, shown, titled
-from nlm_jax.report.style import BLUE, ORANGE
+from nlm_jax.report.style import BLUE, INK
 
 A, B = np.array([[1, 2, 3], [4, -1, 2]]), np.array([[2, 1], [4, 3], [1, -2]])
 W = np.array([[-0.38, 1.35], [0.70, 0.30], [-1.03, -1.03]])
@@ -42,7 +66,7 @@ def matrix_product(a: np.ndarray = A, b: np.ndarray = B) -> Sheet:
 
     left = titled_matrix("A", a, TOKEN, [(0, k) for k in inner])
     right = titled_matrix("B", b, TOKEN, [(k, 0) for k in inner])
-    product = titled_matrix("C", c, OUTPUT, [(0, 0)])
+    product = titled_matrix("C", c, ATTENTION, [(0, 0)])
     terms = " + ".join(f"{shown(a[0, k], digits)} · {shown(b[k, 0], digits)}" for k in inner)
     rule = formula(r"C_{1,1} = \Sigma_k\, A_{1,k}\, B_{k,1} =")
     entry = row(rule, label(f"{terms} = {shown(c[0, 0], digits)}"), gap=8)
@@ -51,6 +75,7 @@ def matrix_product(a: np.ndarray = A, b: np.ndarray = B) -> Sheet:
         column(row(left, sign(r"\cdot"), right, sign("="), product), entry, gap=28),
         {"a": a, "b": b, "c": c},
         "The black frames show the row and the column that give the first entry.",
+        origin=MADE_UP,
     )
 
 
@@ -69,7 +94,7 @@ def feed_forward(w: np.ndarray = W, x: np.ndarray = X, b: np.ndarray = BIAS) -> 
         sign("="),
         vector(z, TOKEN, formula("z"), cell=ROOMY),
         arrow("ReLU"),
-        vector(y, OUTPUT, formula("y"), cell=ROOMY),
+        vector(y, FEED_FORWARD, formula("y"), cell=ROOMY),
     )
     return Sheet(
         "A layer is a matmul, a bias and an activation",
@@ -77,6 +102,7 @@ def feed_forward(w: np.ndarray = W, x: np.ndarray = X, b: np.ndarray = BIAS) -> 
         {"w": w, "x": x, "b": b, "z": z, "y": y},
         "ReLU keeps what is above zero. For W x, W has a row for each output. The slide on the "
         "Transformer's two such layers gives their shapes the other way round.",
+        origin=MADE_UP,
     )
 
 
@@ -95,10 +121,11 @@ def activations() -> Sheet:
     formulas = r"\mathrm{ReLU}(x) = \max(0, x)", r"\mathrm{GELU}(x) = x\,\Phi(x)"
     return Sheet(
         "GELU is a ReLU with its corner smoothed",
-        row(chart(plot, 560), column(*map(formula, formulas, (BLUE, ORANGE)), align=START), gap=30),
+        row(chart(plot, 560), column(*map(formula, formulas, (BLUE, INK)), align=START), gap=30),
         {"x": x} | curves,
         "Φ is the distribution function of the standard normal. The original Transformer has ReLU, "
         "and BERT has GELU.",
+        origin=COMPUTED,
     )
 
 
@@ -137,6 +164,7 @@ def softmax(z: np.ndarray = Z) -> Sheet:
         "The second example is the first with one sign changed. l1 and min-sum can divide by zero. "
         "Code for softmax subtracts max z first, or exp would overflow."
         + (slip if np.array_equal(z, Z) else ""),
+        origin=MADE_UP,
     )
 
 
@@ -151,11 +179,12 @@ def layer_norm(x: np.ndarray = TOKENS) -> Sheet:
         std = vector(values.std(1), PLAIN, formula(r"\sigma"), cell=cell)
         return row(matrix(values, colour, formula(title), names, cell=cell), mean, std, align=END)
 
-    after = with_moments(r"\mathrm{LayerNorm}(x) = (x - \mu)\, /\, \sigma", y, OUTPUT)
+    after = with_moments(r"\mathrm{LayerNorm}(x) = (x - \mu)\, /\, \sigma", y, ATTENTION)
     return Sheet(
         "Layer norm brings each token's vector to one scale",
         column(with_moments("x", x, TOKEN), after, gap=34, align=END),
         {"x": x, "y": y},
         "Each row loses its own mean μ, and is divided by its own standard deviation σ. A learned "
         "scale and bias follow, which here are 1 and 0.",
+        origin=MADE_UP,
     )

@@ -27,8 +27,8 @@ from nlm_jax.tokenizers.tokenizer import Framing
 from nlm_jax.tokenizers.training import numerals
 
 SHOWN_IDS = 20
-# experiments/modern_gpt.py measures what each of these is worth.
-WITH_NORMUON: dict[str, Any] = {"optim.warmup": 0.02, "optim.weight_decay": 0.2}
+# These were chosen on a part of Shakespeare's training text, as in experiments/modern_gpt.py.
+WITH_NORMUON: dict[str, Any] = {"optim.warmup": 0.02, "optim.weight_decay": 0.1}
 WITH_NORMUON["optim.lr_factors"] = {"embeddings.tokens|scale": 3}
 SAMPLES = 4
 SAMPLE_PROMPT = 16  # tokens
@@ -95,7 +95,7 @@ class LanguageModelling(WritingTask):
         width = max(data.spec.network.width, 128)
         if data.spec.is_trained or config.code.module or config.optim.name != "normuon":
             return windows.window_defaults(data, lr=(0.05 if data.spec.is_trained else 0.4) / width)
-        usual = windows.window_defaults(data, lr=0.5 / width)
+        usual = windows.window_defaults(data, lr=0.7 / width)
         return usual._replace(settings=usual.settings | WITH_NORMUON)
 
     def results(self, model: LoadedModel, data: MixedData, examples: int) -> EvalResults:
