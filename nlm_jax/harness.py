@@ -3,6 +3,7 @@
 `python -m nlm_jax.harness` is the harness's own command, with this back end as `--model nlm`.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +26,7 @@ try:
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ImportError as error:
     raise NlmError(
-        'lm-evaluation-harness is not installed.\nInstall the extra: pip install "nlm-jax[harness]"'
+        'lm-evaluation-harness is not installed.\nInstall the extra: pip install ".[harness]"'
     ) from error
 
 NEW_TOKENS = 256  # as in the harness's other back ends
@@ -44,7 +45,7 @@ class HarnessModel(TemplateLM):
         self,
         pretrained: Model | str | Path,
         max_length: int | None = None,
-        precision: Any = None,
+        precision: Any = "auto",
         batch_size: object = None,
         max_batch_size: object = None,
         device: object = None,
@@ -128,7 +129,8 @@ class HarnessModel(TemplateLM):
         generator = TextGenerator(self._model.spec, self._model.module, self.max_length)
         texts = {}
         for config, numbers in groups.items():
-            room = max(1, self.max_length - (config.max_new_tokens or 0))
+            # A model with too few positions for the new text slides along as it writes.
+            room = max(0, self.max_length - (config.max_new_tokens or 0)) or self.max_length
             prompts = [
                 self.tok_encode(requests[n].args[0]) or [self.prefix_token_id] for n in numbers
             ]
@@ -155,4 +157,7 @@ class HarnessModel(TemplateLM):
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except NlmError as error:
+        sys.exit(f"Error: {error}")

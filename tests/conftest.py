@@ -13,6 +13,8 @@ import pytest
 
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # must be set before JAX starts
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Two workers fill the cores, where more threads would only spin as they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tests spend most of their time compiling tiny programs. Set XLA_FLAGS= to have them optimised.
 os.environ.setdefault(
     "XLA_FLAGS",

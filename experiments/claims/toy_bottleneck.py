@@ -15,10 +15,11 @@ from experiments.results import record
 from nlm_jax.figures.lectures.small_translator import sentence_pairs
 from nlm_jax.tasks.translate import metrics
 
-RECIPE = {"model.name": "rnn-bahdanau", "model.width": 64, "model.dropout": 0.0}
+RECIPE = {"model.name": "rnn-bahdanau", "model.width": 96, "model.dropout": 0.0}
 RECIPE |= {"tokenizer.name": "word", "data.eval_share": 0, "train.precision": "float32"}
-RECIPE |= {"train.steps": 2000, "train.batch_size": 32, "optim.lr": 8e-3}
-MOST_JOINED, TESTS_IN_A_BAND = 5, 200
+RECIPE |= {"train.steps": 4000, "train.batch_size": 32, "optim.name": "muon", "optim.lr": 8e-3}
+JOINED = (1, 1, 1, 2, 2, 3, 4, 5)  # Short sources are the commoner, as in real text.
+TESTS_IN_A_BAND = 200
 
 
 def split_sentences() -> tuple[list[Pair], list[Pair]]:
@@ -30,12 +31,12 @@ def split_sentences() -> tuple[list[Pair], list[Pair]]:
 
 def measure(attention: dict[str, str], out: Path) -> dict[str, Any]:
     (training, unseen), draws = split_sentences(), random.Random(0)
-    rows = [joined(draws.sample(training, draws.randint(1, MOST_JOINED))) for _ in range(30_000)]
+    rows = [joined(draws.sample(training, draws.choice(JOINED))) for _ in range(30_000)]
     (data := out / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in rows), "utf-8")
     run = out / attention["model.attention"]
     model = nlm_jax.train("translate", data=data, out=run, settings=RECIPE | attention)
     bands = []
-    for count in range(1, MOST_JOINED + 1):
+    for count in sorted({*JOINED}):
         tests = [joined(draws.sample(unseen, count)) for _ in range(TESTS_IN_A_BAND)]
         sources, targets = zip(*tests, strict=True)
         bleu = metrics([each["text"] for each in model(sources)], targets, lowercase=True)["bleu"]

@@ -3,14 +3,13 @@
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nlm_jax import console
-from nlm_jax.config.presets import ALL_PRESETS
 from nlm_jax.config.settings import CODE, KEYS, flatten
 from nlm_jax.errors import NlmError, suggestion
 from nlm_jax.evaluation.metrics import BITS
@@ -69,7 +68,7 @@ def compare(
     if warn_of_unlike_losses("data.weights" in differing, [r.config["data.eval"] for r in runs]):
         names = dict.fromkeys(name for run in runs for name in run.results)
         metrics = [name for name in names if name.startswith("loss/")]
-    metrics = with_bits_per_byte(metrics, [run.config for run in runs], [r.results for r in runs])
+    metrics = with_bits_per_byte(metrics, [run.results for run in runs])
     groups = _groups(runs, [key for key in chosen if key != SEED])
     law = curves.fitted_law(_best_losses(runs, groups, fit), fit) if fit else None
     if out:
@@ -133,28 +132,20 @@ def warn_of_unlike_losses(weights_differ: bool, evaluation_data: Sequence[Any]) 
     return are_unlike
 
 
-def with_bits_per_byte(
-    metrics: list[str], configs: Sequence[dict[str, Any]], results: Sequence[dict[str, Any]]
-) -> list[str]:
-    """Add that measure for language models, and put it first if their tokens may differ."""
-    if "loss" not in metrics or not any(BITS in found for found in results):
+def with_bits_per_byte(metrics: list[str], results: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Add that measure for language models, and put it first if their tokens differ."""
+    # The ratio of the two is set by the bytes in a token alone.
+    ratios = [found["loss"] / found[BITS] for found in results if found.get(BITS)]
+    if "loss" not in metrics or not ratios:
         return metrics
     others = [name for name in metrics if name != BITS]
-    if len({_tokenizer_of(config) for config in configs}) == 1:
+    if np.allclose(ratios, ratios[0]):
         return [*others, BITS]
     console.warn(
-        "These runs may have different tokenizers, and so losses and perplexities of different "
-        f"tokens. Go by {BITS}."
+        "These runs were scored on different tokens, so their losses and perplexities cannot be "
+        f"compared. Go by {BITS}."
     )
     return [BITS, *others]
-
-
-def _tokenizer_of(config: dict[str, Any]) -> str:
-    """Return what decides a stored run's tokenizer."""
-    name = config.get("model.name")
-    usual_size = ALL_PRESETS[name].vocab_size if name in ALL_PRESETS else name
-    kind, size = config.get("tokenizer.name"), config.get("tokenizer.vocab_size")
-    return repr((kind, size or usual_size))
 
 
 def _opened(paths: Sequence[Path]) -> list[Run]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nlm_jax import console
-from nlm_jax.api.comparison import SEED, mark_unlike_rows, warn_of_unlike_losses
+from nlm_jax.api.comparison import SEED, mark_unlike_rows, warn_of_unlike_losses, with_bits_per_byte
 from nlm_jax.api.train import train_config
 from nlm_jax.config.experiment_files import read_sweep
 from nlm_jax.config.run import RunConfig
@@ -68,6 +68,11 @@ def sweep(
         groups[group := _folder_name({**point, SEED: 0})].append((config, results))
         stored[group] = flatten(RunFolder(out / name).stored_config() or {})
     rows = [_row([key for key in swept if key != SEED], group) for group in groups.values()]
+    finished = [results for group in groups.values() for _, results in group if results]
+    names = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
+    names = with_bits_per_byte(names, finished)
+    for row in rows:
+        row["metrics"] = {name: row["metrics"][name] for name in names if name in row["metrics"]}
     mark_unlike_rows(rows, list(stored.values()))
     weights = {repr(config.data.weights) for _, config in runs.values()}
     warn_of_unlike_losses(len(weights) > 1, [config.data.eval for _, config in runs.values()])

@@ -141,7 +141,7 @@ def compare(
     if as_json:
         print("\n".join(map(to_json, rows)))
     elif len(rows) <= MOST_COLUMNS:
-        print(table(_side_by_side(rows)))
+        print(table(_side_by_side(rows, metrics)))
     else:
         print(table(_one_a_line(rows, chosen, metrics)))
     if law:
@@ -153,8 +153,11 @@ def _basis(row: dict[str, Any]) -> dict[str, str]:
     return {"scored on": row["scored_on"]} if "scored_on" in row else {}
 
 
-def _side_by_side(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    columns = {row["run"]: row["settings"] | _basis(row) | row["results"] for row in rows}
+def _side_by_side(rows: list[dict[str, Any]], metrics: list[str]) -> list[dict[str, Any]]:
+    def results(found: dict[str, Any]) -> dict[str, Any]:
+        return {name: found[name] for name in (*metrics, *found) if name in found}
+
+    columns = {row["run"]: row["settings"] | _basis(row) | results(row["results"]) for row in rows}
     names = dict.fromkeys(name for column in columns.values() for name in column)
     return [{"": name} | {run: c.get(name, "") for run, c in columns.items()} for name in names]
 

@@ -70,7 +70,7 @@ def upgraded(stored: Stored) -> Stored:
     if optim.get("name") == "muon" and "muon_on" not in optim:
         optim["muon_on"] = r"^(?!head\.output\.).*kernel$"
         automatic.append("optim.muon_on")
-    if "lr_factors" not in optim:  # No task had a warm-up, a weight decay or factors of its own.
+    if "lr_factors" not in optim:  # Every task then had the same defaults for these.
         usual = vars(OptimConfig())
         names = "warmup", "weight_decay", "lr_factors"
         automatic += [f"optim.{name}" for name in names if optim.get(name) == usual[name]]

@@ -38,7 +38,7 @@ LONGEST_EVAL_INTERVAL = 5000  # An epoch of a large corpus can take days.
 def applicable_settings(config: RunConfig) -> dict[str, Any]:
     """Return the settings that had a bearing on a run."""
     task = task_of(config)
-    idle = ["embed.", "decode.", *_for_other_tasks(task)]
+    idle = ["embed.", "decode.", "eval.shots", "eval.seed", *_for_other_tasks(task)]
     idle += unused_settings(config.optim, config.code.optimizer)
     if not config.train.keep_best:
         idle.append("train.patience")

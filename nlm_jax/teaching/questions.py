@@ -61,8 +61,9 @@ def attention(draws: Draws) -> Worksheet:
     weights = ops.attention_weights(scores)
     return Worksheet(
         "Attention by hand",
-        f'In "{" ".join(words)}", the word "{words[-1]}" has the embedding x. One head has the query '
-        "matrix W, and gives the three words the keys K and the values V. Round to two decimals.",
+        f'In "{" ".join(words)}", the word "{words[-1]}" has the embedding x. One head has the '
+        "query matrix W, and gives the three words the keys K and the values V. Round to two "
+        "decimals.",
         [
             Table("x", x),
             Table("W", w, colour=QUERY),

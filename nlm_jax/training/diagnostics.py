@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
+from nlm_jax.errors import listing
 from nlm_jax.layers.hooks import SITES, Hook, Hooks
 from nlm_jax.layers.stack import stacks_by_path
 from nlm_jax.runtime.hosts import on_host
@@ -105,34 +106,31 @@ class Diagnostics:
 
     def origin(self, state: State, batch: Batch, step: int, parts: int) -> str:
         """Take a step's passes again, and say where the first number that is not finite arises."""
+        # Every host must run each pass, though only the first hears what the probe finds.
         probe = Probe(self._step, dict.fromkeys(CHECKED, _largest))
-        for part in range(parts):
-            found = probe(state, batch, step, part)
-            for at, (layer, site, largest) in enumerate(found):
-                if np.isfinite(largest):
-                    continue
-                if site == "residual_in":
-                    return f"It first arises before {layer}, in that block's input."
-                _, earlier, size = found[at - 1]
-                before = f"The largest number in {earlier}, just before, is {size:.3g}."
-                return f"It first arises in {layer}, at {site}. {before}"
+        found = [each for part in range(parts) for each in probe(state, batch, step, part)]
         (loss_sum, _, _), gradients, _ = self._step.gradients(state, batch, step)
+        spoiled, too_large = map(self._not_finite, (gradients, state.parameters))
+        for at, (layer, site, largest) in enumerate(found):
+            if np.isfinite(largest):
+                continue
+            if site == "residual_in":
+                return f"It first arises before {layer}, in that block's input."
+            _, earlier, size = found[at - 1]
+            before = f"The largest number in {earlier}, just before, is {size:.3g}."
+            return f"It first arises in {layer}, at {site}. {before}"
         if not np.isfinite(float(loss_sum)):
-            where = "after the last block, in the output layer or the loss"
-            return f"It first arises {where}." if found else self._of_weights(state)
-        # The backward pass runs from the top, and spoils every layer below the cause.
-        spoiled = self._not_finite(gradients)
-        blocks = [layer for layer, _, _ in found if layer in spoiled]
+            if found:
+                return "It first arises after the last block, in the output layer or the loss."
+            if too_large:
+                return f"The weights of {listing(too_large)} are too large, or not finite."
+            return "It arises in the forward pass. JAX_DEBUG_NANS=1 finds the line."
         if not spoiled:
             return "The loss and each gradient are finite, but the gradients' norm is not."
-        layers = blocks[-1] if blocks else ", ".join(spoiled[:8])
+        # The backward pass runs from the top, and spoils every layer below the cause.
+        blocks = [layer for layer, _, _ in found if layer in spoiled]
+        layers = blocks[-1] if blocks else listing(spoiled)
         return f"The forward pass is finite. The backward pass stops being so in {layers}."
-
-    def _of_weights(self, state: State) -> str:
-        """Say what can be told of a module that has none of the library's blocks."""
-        if spoiled := self._not_finite(state.parameters):
-            return f"The weights of {', '.join(spoiled[:8])} are too large, or not finite."
-        return "It arises in the forward pass. JAX_DEBUG_NANS=1 finds the line."
 
     def _not_finite(self, arrays: Any) -> list[str]:
         norms = self._norms(jax.jit(self._step.squares)(arrays))

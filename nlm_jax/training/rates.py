@@ -94,7 +94,9 @@ def _by_depth(parts: Partition, config: TrainerConfig) -> Iterator[tuple[str, Fa
             "and this model has none.\nName its layers in optim.lr_factors instead."
         )
     if frozen > (deepest := max(depths.values())):
-        raise NlmError(f"train.freeze_layers is {frozen}, but the model has {deepest} layers.")
+        raise NlmError(
+            f"train.freeze_layers is {frozen}, but the model has {deepest} layers.\nLower it."
+        )
     lowest = np.array(0.0 if frozen else decay ** (deepest + 1))
     below = (path for path, each in nnx.iter_modules(module) if isinstance(each, Embeddings))
     factors = {dotted((*path, "")): lowest for path in below}

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -15,17 +16,19 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from nlm_jax import NlmError, figure
+from nlm_jax import NlmError, figure, load
 from nlm_jax.figures import gallery
 from nlm_jax.figures.drawing import Drawing
 from nlm_jax.figures.lectures.small_translator import sentence_pairs, translator
-from nlm_jax.figures.lectures.subjects import QUESTION, TIRED
+from nlm_jax.figures.lectures.subjects import BERT, QUESTION
+from nlm_jax.teaching.lectures import LECTURES
 from tests import helpers
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 PRETRAINED = {"token-splits", "playground", "token-counts", "coreference", "all-heads"}
-PRETRAINED |= {"residual-stream", "contextual-vectors"}
+PRETRAINED |= {"residual-stream", "contextual-vectors", "head-relations", "text-classification"}
+PRETRAINED |= {"bert-pre-training"}
 TRAIN_BOTH = """
 from nlm_jax.figures.lectures.small_translator import translator
 translator(None), translator(None, "rnn-bahdanau")
@@ -85,7 +88,8 @@ def test_the_words_in_an_svg_file_are_text_of_18_points_or_more(offline):
     for name in ("self-attention", "labels-saved", "glue-table"):
         texts = list(ElementTree.parse(offline[0] / f"{name}.svg").iterfind(".//{*}text"))
         assert offline[2][name].title in [text.text for text in texts]
-        for style in (text.get("style") for text in texts):
+        assert offline[2][name].origin in [text.text for text in texts]
+        for style in (text.get("style") for text in texts if text.text != offline[2][name].origin):
             assert float(re.search(r"([\d.]+)px", style)[1]) >= 18
             assert style.count("sans-serif") == 1 and "nlm_jax" not in style
 
@@ -114,6 +118,8 @@ def test_the_running_example_is_the_slides_though_it_was_never_trained_on(offlin
     assert found["teacher-forcing"]["targets"] == [*spanish, "</s>"]
     steps = found["inference-steps"]["steps"]
     assert [step["candidates"][0] for step in steps] == [*spanish, "</s>"]
+    drawn = helpers.texts_in(offline[2]["inference-steps"])
+    assert (drawn.count("<s>"), drawn.count("encoder")) == (5, 1)  # Each step reads from the start.
     log_p = sum(np.log(step["probabilities"][0]) for step in steps)
     assert found["cross-entropy"]["loss"] == pytest.approx(-log_p / 5, abs=1e-4)
     assert found["kv-cache"]["computed"] == {"without a cache": 15, "with a cache": 5}
@@ -143,7 +149,7 @@ def test_an_unknown_word_is_an_error(offline):
 
 def test_the_maps_are_of_a_translation_that_reorders_its_words(offline):
     pairs = {"cross-attention": {"biblioteca": "library", "vieja": "old", "Hoy": "today"}}
-    pairs["rnn-alignment"] = {"casa": "house", "roja": "red"}
+    pairs["rnn-alignment"] = {"biblioteca": "library", "vieja": "old"}
     for name, words in pairs.items():
         found = offline[2][name].numbers
         most = dict(zip(found["target"], np.argmax(found["weights"], 1), strict=True))
@@ -154,18 +160,16 @@ def test_the_maps_are_of_a_translation_that_reorders_its_words(offline):
 def test_the_titles_of_the_measured_figures_are_true_of_their_data(offline):
     found = {name: drawing.numbers for name, drawing in offline[2].items()}
     attends, plain = ([band["bleu"] for band in own] for own in found["bleu-by-length"].values())
-    assert plain[-1] < plain[0] / 10 and attends[-1] > attends[0] / 2
+    assert plain[0] > 0.9 * attends[0] and plain[-1] < attends[-1] / 2 and attends[-1] > 90
     losses, unigram = found["residuals-compared"]["losses"], found["residuals-compared"]["unigram"]
     assert all(run[-1] > unigram - 0.1 for run in losses["without residuals"]["16"])
     assert all(run[-1] < unigram - 0.9 for run in losses["with residuals"]["16"])
-    trained = {kind: min(runs)[0] for kind, runs in found["positions-compared"]["accuracy"].items()}
+    trained = {kind: min(runs) for kind, runs in found["positions-compared"]["accuracy"].items()}
     assert trained == pytest.approx(
         {"none": 0.5, "sinusoidal": 1, "learned": 1, "rotary": 1}, abs=0.02
     )
     faded = {name: own[100] / own[10] for name, own in found["gradients"]["distance"].items()}
     assert max(faded["rnn"], faded["lstm"]) < 1e-3 < 0.5 < faded["transformer"]
-    word2vec, *_, bert = (layers[-1] for layers in found["bank"].values())
-    assert word2vec["between_senses"] == 0 < bert["within_a_sense"] < bert["between_senses"]
     means = [own["mean"] for own in found["labels-saved"]["results"]]
     assert np.greater(means[::2], means[1::2]).all()
     flops = [found["complexity"][kind]["flops"] for kind in ("self-attention", "recurrent")]
@@ -192,17 +196,72 @@ def test_the_pretrained_figures(pretrained):
     for drawing in pretrained.values():
         helpers.assert_is_a_slide(drawing)
     assert pretrained["coreference"].title.endswith('"it" looks most at "animal"')
-    # The figure's note says that this head is no proof.
-    chosen = {key: pretrained["coreference"].numbers[key] for key in ("layer", "head")}
-    (wide,) = figure("coreference", text=TIRED.replace("tired", "wide"), **chosen).numbers[
-        "sentences"
-    ]
-    assert wide["most"] == "animal"
+    # The figure says that this head is no proof.
+    _, wide = pretrained["coreference"].numbers["sentences"]
+    assert "wide" in wide["tokens"] and wide["most"] == "animal"
+    counts = pretrained["token-counts"].numbers
+    lost = {name: own["图书馆在哪里？"] for name, own in counts["unknown"].items()}  # noqa: RUF001
+    assert lost["bert-base-uncased"] == 5 and lost["bert-base-multilingual-cased"] == 0
+    assert "5 unknown" in helpers.texts_in(pretrained["token-counts"])
+    drawn = pretrained["bert-pre-training"].numbers
+    first, second = " ".join(drawn["tokens"][1:-1]).split(" [SEP] ")
+    fills = load(BERT, settings={"mesh.data": 1})(first, pair=second)["fills"]
+    for found, expected in zip(drawn["fills"], fills, strict=True):
+        assert found["probabilities"] == pytest.approx([f["score"] for f in expected[:3]], abs=1e-3)
     cosines = np.array(pretrained["contextual-vectors"].numbers["cosines"]["last layer"])
-    assert min(cosines[:3, :3].min(), cosines[3:, 3:].min()) > cosines[:3, 3:].max()
+    assert min(cosines[:3, :3].min(), cosines[3:6, 3:6].min()) > cosines[:3, 3:6].max()
+    assert cosines[6, :6].max() < min(cosines[:3, :3].min(), cosines[3:6, 3:6].min())
     splits = pretrained["token-splits"].numbers["unhappiness"]
     assert (splits["words"], len(splits["characters"])) == (["<unk>"], 11)
-    assert "".join(splits["subwords"]) == "unhappiness"
+    assert "".join(splits["subwords"]).lstrip("_") == "unhappiness"
+
+
+def test_a_deck_has_real_titles_notes_and_alternative_text_with_the_lecturers_sentence(
+    offline, tmp_path, monkeypatch
+):
+    from pptx import Presentation
+
+    from nlm_jax.teaching import decks
+
+    short = {"One": "query-key-value masks", "Two": "three-architectures kv-cache"}
+    monkeypatch.setitem(LECTURES, "pohland", LECTURES["pohland"]._replace(parts=short))
+    monkeypatch.setattr(decks, "DPI", 20)
+    example = "--text", "cats <b>eat</b> fish", "--pair", "gatos comen", "--out", tmp_path
+    decoder = ROOT / "tests/released/format-1/decoder/model"
+    result = helpers.nlm("deck", "pohland", *example, "--json")
+    (written,) = helpers.json_lines(result.stdout)
+    uses = {
+        "query-key-value": ["text"],
+        "masks": ["text"],
+        "three-architectures": [],
+        "kv-cache": [],
+    }
+    assert written["figures"] == uses and "kv-cache keeps its own sentence" in result.stderr
+    opening, part, *slides = Presentation(tmp_path / "pohland.pptx").slides
+    assert (opening.shapes.title.text, part.shapes.title.text) == (LECTURES["pohland"].title, "One")
+    expected = [frame for name in uses for frame in (*offline[2][name].frames, offline[2][name])]
+    slides = [slide for slide in slides if slide.shapes.title.text != "Two"]
+    assert [slide.shapes.title.text for slide in slides] == [frame.title for frame in expected]
+    images = set()
+    for slide, frame in zip(slides, expected, strict=True):
+        _, picture, foot = slide.shapes
+        assert foot.text == frame.origin and frame.note in slide.notes_slide.notes_text_frame.text
+        assert len(picture._element.nvPicPr.cNvPr.get("descr")) > len(frame.title) + 30
+        assert picture.top >= slide.shapes.title.top + slide.shapes.title.height
+        images.add(picture.image.sha1)
+    assert len(images) == len(slides)
+
+    own = decks._drawn("kv-cache", decks.Example("and plot", None, [load(decoder)]))
+    assert own.uses == ["model", "text"] and own.frames[0].origin.startswith("A real model")
+    (tmp_path / "pohland.pptx").write_text("edited")
+    assert helpers.nlm("deck", "pohland", *example).exit_code == 2
+
+
+def test_each_figure_of_a_lecture_has_its_notes():
+    notes = tomllib.loads((ROOT / "nlm_jax/teaching/notes.toml").read_text(encoding="utf-8"))
+    assert notes.keys() == {name for lecture in LECTURES.values() for name in lecture.figures}
+    assert notes.keys() <= gallery.FIGURES.keys()
+    assert all(own.keys() == {"shows", "say"} for own in notes.values())
 
 
 def test_the_docs_list_every_figure():

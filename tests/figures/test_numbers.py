@@ -147,6 +147,14 @@ def test_masks_heads_and_norms_follow_their_formulas():
     assert_allclose(y, ((x.T - x.mean(1)) / x.std(1)).T, atol=1e-4)
 
 
+def test_cross_attention_and_a_new_word_follow_their_rules():
+    q, k, v, weights, z = map(np.array, numbers("cross-attention-steps").values())
+    exponentials = np.exp(q @ k.T / 2)
+    assert weights.shape == (3, 4)
+    assert_allclose(z, exponentials / exponentials.sum(1, keepdims=True) @ v, atol=1e-5)
+    assert numbers("bpe-new-word")["tokens"] == ["c", "aab", "aac"]
+
+
 def test_a_product_is_exact_or_refused():
     assert numbers("matrix-product")["c"] == [[13, 1], [6, -3]]
     with pytest.raises(NlmError, match="more digits than float32"):
@@ -187,8 +195,8 @@ def test_the_glue_averages_are_the_slides_but_for_elmos():
 
 def test_a_diagram_has_the_shapes_of_its_model(tiny_bert):
     assert "× 80" in helpers.texts_in(figure("decoder-only"))  # noqa: RUF001
-    words = f"2 blocks, 2 heads, width 16, vocabulary {len(helpers.VOCABULARY)}"
-    assert words in helpers.texts_in(figure("bert-pre-training", model=tiny_bert))
+    words = "2 blocks, 2 heads, width 16"
+    assert words in helpers.texts_in(figure("bert-architecture", model=tiny_bert))
 
 
 def test_a_token_is_called_masked_only_if_a_mask_hides_it(tiny_bert):

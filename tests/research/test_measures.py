@@ -66,6 +66,7 @@ def test_compare_goes_by_bits_per_byte_where_the_tokenizers_differ(runs, tmp_pat
     page = tmp_path / "a.html"
     result = helpers.nlm("compare", runs / "byte-bpe", runs / "wordpiece", "--out", page)
     assert "Go by bits_per_byte" in result.stderr and "bits_per_byte" in result.stdout
+    assert result.stdout.index("bits_per_byte") < result.stdout.index("loss")
     assert page.read_text().index("Evaluation bits_per_byte") < page.read_text().index(
         "Evaluation loss"
     )
@@ -130,7 +131,7 @@ def test_the_harness_gives_the_scores_of_its_transformers_back_end(tmp_path, mon
         )
         for model in (
             HFLM(name, device="cpu", max_length=32),
-            HarnessModel(nlm_jax.load(name, settings={"mesh.data": 1}), max_length=32),
+            HarnessModel(name, max_length=32),
         )
     )
     for kind in kinds:

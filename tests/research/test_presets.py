@@ -30,6 +30,8 @@ def test_span_corruption_has_the_lengths_of_t5s_paper_and_loses_no_token():
     assert T5S.longest_text(512) == 568
     assert T5S.lengths(np.array([568])).tolist() == [[512, 114]]
     generator = np.random.RandomState(0)
+    short = (T5S.draw(np.arange(2, 12), generator)[0].tolist() for _ in range(100))
+    assert {source.index(1000) for source in short} == {*range(9)}  # A lone span may be anywhere.
     for size in (*range(2, 40), 568):
         for corruption in T5S, dataclasses.replace(T5S, share=0.9):
             ids = np.arange(2, size + 2)

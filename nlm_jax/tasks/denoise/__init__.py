@@ -81,7 +81,8 @@ class Denoising(next_token.WritingTask):
             held_out=mixture if unseen.sizes.size else None,
             metric_names=("loss", "perplexity"),
             work=next_token.work_of(spec.network, target_tokens, source_tokens),
-            fingerprints=corpora.fingerprints,
+            # The share sets the windows' length, so not even a branch may change it.
+            fingerprints=corpora.fingerprints | {"train.mask_share": str(corruption.share)},
             details=corpora.details | {"max_length": length, "mask_share": corruption.share},
             notes=[about("Training", train), *mixture.describe(), evaluation],
             step_flops=train.layout.step_flops,

@@ -50,16 +50,19 @@ class Corruption:
     def draw(self, ids: Ids, generator: np.random.RandomState) -> tuple[Ids, Ids]:
         """Return a text's source, and its target behind the start token.
 
-        Shown and hidden spans take turns, and the lengths of each kind are a random partition.
+        Shown and hidden spans take turns, and the lengths of each kind are a random partition. T5's
+        own texts all end in a hidden span, which would be all that a short one ever had.
         """
         hidden, spans = map(int, self.counts(np.array(len(ids))))
-        sizes = [_partition(total, spans, generator) for total in (len(ids) - hidden, hidden)]
-        pieces = np.split(ids, np.stack(sizes, axis=1).cumsum()[:-1])
+        shown = _partition(len(ids) - hidden + 2, spans + 1, generator)
+        shown[[0, -1]] -= 1  # The first and the last may be empty.
+        sizes = np.stack([shown[:-1], _partition(hidden, spans, generator)], axis=1)
+        *pieces, last = np.split(ids, sizes.cumsum())
         marks = np.array(self.sentinels[:spans])[:, None]
         source = [part for pair in zip(pieces[::2], marks, strict=True) for part in pair]
         target = [part for pair in zip(marks, pieces[1::2], strict=True) for part in pair]
         end = [self.end_id]
-        return np.concatenate([*source, end]), np.concatenate([[self.start_id], *target, end])
+        return np.concatenate([*source, last, end]), np.concatenate([[self.start_id], *target, end])
 
 
 def _partition(total: int, parts: int, generator: np.random.RandomState) -> Lengths:

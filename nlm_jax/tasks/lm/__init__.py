@@ -60,6 +60,10 @@ class LanguageModelling(WritingTask):
             for start, length in zip(file.starts, file.lengths, strict=True)
         )
 
+    def check_settings(self, config: RunConfig) -> None:
+        if config.eval.shots or config.eval.shots_from:
+            raise NlmError("eval.shots is for nlm eval, on a file of choices.\nLeave it out here.")
+
     def prepare(self, config: RunConfig, resume: ResumeState) -> MixedData:
         corpora = Corpora(self, config, resume)
         loss_on = _loss_on(corpora, config)

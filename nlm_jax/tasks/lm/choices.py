@@ -29,7 +29,9 @@ def evaluate_choices(
         scores = np.split(task.score(model, pairs), ends[:-1])
     except BadText as error:
         example = examples[ends.searchsorted(error.index, "right")]
-        fewer = " Or lower eval.shots." if model.config.eval.shots else ""
+        fewer = (
+            " The shots count too, so lowering eval.shots helps." if model.config.eval.shots else ""
+        )
         raise NlmError(f"{example.path}, line {example.line}: {error.problem}{fewer}") from None
     found = [
         [
