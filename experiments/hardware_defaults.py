@@ -60,7 +60,7 @@ STUDIES = {
         "ptb/ptb.train.txt",
         "loss",
         {"cpu": {}, "larger batch": {"train.batch_size": 32, "optim.lr": 4.4e-3}},
-        {"tokenizer.name": "character"},
+        {"tokenizer.name": "character", "model.name": "llama-tiny", "optim.name": "muon"},
     ),
 }
 

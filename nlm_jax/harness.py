@@ -66,10 +66,15 @@ class HarnessModel(TemplateLM):
         return self._tokenizer.end_id
 
     @property
-    def prefix_token_id(self) -> int | None:
+    def prefix_token_id(self) -> int:
         """Return the token that stands before a text which has no context."""
-        start = self._tokenizer.start_id
-        return self.eot_token_id if start is None else start
+        for token in (self._tokenizer.start_id, self.eot_token_id):
+            if token is not None:
+                return token
+        raise NlmError(
+            "This model's tokenizer has no start or end token to put before a text.\n"
+            "Use a task that gives each text a context."
+        )
 
     @property
     def tokenizer_name(self) -> str:
@@ -112,7 +117,8 @@ class HarnessModel(TemplateLM):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
                 owners.append(number)
-                windows.append((None, *make_disjoint_window(window)))
+                context, continuation = make_disjoint_window(window)
+                windows.append((None, context, continuation))
         sums = [0.0] * len(requests)
         for number, (score, _greedy) in zip(
             owners, self._loglikelihood_tokens(windows), strict=True
@@ -127,7 +133,7 @@ class HarnessModel(TemplateLM):
         for number, stated in enumerate(options):
             groups[self._decoding(stated)].append(number)
         generator = TextGenerator(self._model.spec, self._model.module, self.max_length)
-        texts = {}
+        texts: dict[int, str] = {}
         for config, numbers in groups.items():
             # A model with too few positions for the new text slides along as it writes.
             room = max(0, self.max_length - (config.max_new_tokens or 0)) or self.max_length

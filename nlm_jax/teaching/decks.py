@@ -161,7 +161,8 @@ def _widen_layouts(deck: Any) -> None:
 def _divider(deck: Any, layout: int, title: str, subtitle: str, notes: str) -> None:
     slide = deck.slides.add_slide(deck.slide_layouts[layout])
     heading, below = slide.placeholders
-    _write(heading, title, (3 * MARGIN, 190, ROOM - 4 * MARGIN, 70), 40, BLUE, bold=True)
+    _write(heading, title, (3 * MARGIN, 110, ROOM - 4 * MARGIN, 140), 40, BLUE, bold=True)
+    heading.text_frame.vertical_anchor = MSO_ANCHOR.BOTTOM  # A second line then grows upward.
     _write(below, subtitle, (3 * MARGIN, 270, ROOM - 4 * MARGIN, 50), 22, FAINT)
     slide.notes_slide.notes_text_frame.text = notes
 

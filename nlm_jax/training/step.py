@@ -377,7 +377,7 @@ class TrainStep:
         return after, norm, is_finite, {name: self.squares(some) for name, some in watched.items()}
 
 
-def _dealt_out(batch: Batch, key: PRNGKeyArray, parts: int) -> tuple[Batch, PRNGKeyArray]:
+def _dealt_out(batch: Batch, key: PRNGKeyArray, parts: int) -> tuple[Batch, Any]:
     """Stack the micro-batches and their keys. Rows go in turn, so each has some on every device."""
     micro = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
     return micro, split_key(key, parts)

@@ -160,7 +160,8 @@ def test_the_maps_are_of_a_translation_that_reorders_its_words(offline):
 def test_the_titles_of_the_measured_figures_are_true_of_their_data(offline):
     found = {name: drawing.numbers for name, drawing in offline[2].items()}
     attends, plain = ([band["bleu"] for band in own] for own in found["bleu-by-length"].values())
-    assert plain[0] > 0.9 * attends[0] and plain[-1] < attends[-1] / 2 and attends[-1] > 90
+    assert plain[0] > 0.9 * attends[0] and min(attends) > 90
+    assert (np.diff(plain) < 0).all() and plain[-1] < 0.75 * attends[-1]
     losses, unigram = found["residuals-compared"]["losses"], found["residuals-compared"]["unigram"]
     assert all(run[-1] > unigram - 0.1 for run in losses["without residuals"]["16"])
     assert all(run[-1] < unigram - 0.9 for run in losses["with residuals"]["16"])

@@ -22,6 +22,7 @@ from nlm_jax.figures.lectures.subjects import (
     DIAGRAM,
     MADE_UP,
     QUESTION,
+    RANDOM,
     UNTRAINED,
     drawn,
     embedded,
@@ -80,7 +81,7 @@ def attention_step(text: str = QUESTION) -> Sheet:
         },
         "The decoder does this for each token that it writes. The states here are made up.",
         [
-            "The decoder has one state, and the encoder one for each word",
+            "The encoder has a state for each word",
             "Each encoder state gets a score",
             "The softmax turns the scores into weights",
         ],
@@ -123,7 +124,7 @@ def score_functions(text: str | None = None) -> Sheet:
         table(header, cells, START, (24 if text else 44, 20)),
         {"s": s, "h": h, "weights": weights} if text else {},
         f"{note} The numbers are the softmax of each score. {UNTRAINED}" if text else note,
-        origin=MADE_UP,
+        origin=RANDOM if text else DIAGRAM,
     )
 
 

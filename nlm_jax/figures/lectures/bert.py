@@ -178,7 +178,9 @@ def bert_pre_training(
     heads = {}
     for at, word, p in zip(hidden.tolist(), true, softmax(np.asarray(words[0]), -1), strict=True):
         best = np.argsort(-p)[:3]
-        fills.append({"true": word, "tokens": tokenizer.labels(best), "probabilities": p[best]})
+        fills.append(
+            {"true": word, "tokens": tokenizer.labels(best.tolist()), "probabilities": p[best]}
+        )
         heads[at] = _answers(f"true: {word}", dict(zip(fills[-1]["tokens"], p[best], strict=True)))
     if orders is not None:
         follows = softmax(np.ravel(orders))

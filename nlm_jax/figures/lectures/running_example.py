@@ -96,7 +96,7 @@ def teacher_forcing(text: str = QUESTION, pair: str | None = None, model: Any = 
     wires += [Wire(*ends, "tb", MARK, 2) for ends in zip(true, inputs[1:], strict=False)]
     encoder, given = part("encoder", ATTENTION), chips(source, 190)
     wires += [Wire(given, encoder), Wire(encoder, decoder, "rl", ATTENTION, 3)]
-    left = [Box(), encoder, given, aside("source")] if source else [Box()] * 4
+    left = [Box(), encoder, given, from_frame(2, aside("source"))] if source else [Box()] * 4
     parts = row(*outputs), middle, row(*inputs), row(*true)
     names = "targets", "", "inputs", "true text"
     cells = [

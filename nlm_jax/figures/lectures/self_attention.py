@@ -296,7 +296,7 @@ def cross_attention_steps(text: str = QUESTION, pair: str | None = None) -> Shee
         {"q": q, "k": k, "v": v, "weights": weights, "z": weights @ v},
         f"There is no mask, since the whole source is known. {BY_HAND}",
         [
-            "Queries come from the target; keys and values from the source",
+            "The target's queries meet the source's keys",
             "Each target word weighs every source word",
         ],
         MADE_UP,

@@ -30,7 +30,7 @@ START_TOKEN = "<s>"
 TARGET = "Dónde está la biblioteca"
 # Each of these is the line at a slide's foot, which says where its numbers are from.
 MADE_UP = "Made-up numbers, small enough to check by hand"
-RANDOM = "Random weights: the shades mean nothing"
+RANDOM = "Random weights: nothing here has been learned"
 COMPUTED = "Computed from the formula"
 DIAGRAM = "A diagram, with no model's numbers"
 IN_A_WHEEL = Path(__file__).parents[1] / "results"
