@@ -20,7 +20,12 @@ from nlm_jax.report.style import BLUE, GREY, ORANGE, titled_axes
 MODEL, FLOPS, LENGTH, WINDOWS = "modern-tiny", 4e12, 128, 8
 CHARACTERS = 54  # the text's own, and four special tokens
 SIZES = (500, 2000, 8000)
-CASES = [("character", CHARACTERS), *((k, n) for k in ("byte-bpe", "unigram") for n in SIZES)]
+MOST_UNIGRAMS = 6875  # that this text has. A run that asked for more would get too few steps.
+CASES = [
+    ("character", CHARACTERS),
+    *(("byte-bpe", size) for size in SIZES),
+    *(("unigram", min(size, MOST_UNIGRAMS)) for size in SIZES),
+]
 PICTURE = Path(__file__).parents[1] / "docs/pictures/tokenizers.png"
 
 
@@ -49,10 +54,7 @@ def trained(kind: str, size: int) -> dict[str, Any]:
 
 
 def draw(rows: list[dict[str, Any]]) -> None:
-    best = min(rows, key=lambda row: row["bits_per_byte"])
-    title = (
-        f"At equal FLOPs, {best['kind']} with {best['vocabulary']:,} tokens needs the fewest bits"
-    )
+    title = "At equal FLOPs, a vocabulary's size matters more than its kind"
     axes = titled_axes(title, "tokens in the vocabulary", "bits per byte, held out", (7.5, 4.2))
     for kind, colour in {"character": GREY, "byte-bpe": BLUE, "unigram": ORANGE}.items():
         own = [(row["vocabulary"], row["bits_per_byte"]) for row in rows if row["kind"] == kind]
