@@ -56,7 +56,10 @@ def test_a_step_for_two_hosts_of_h100s_is_in_bfloat16_fused_and_reduced_once(tmp
     hidden = re.findall(r"(\w+)\[(?:2,512|1024),1536\]", " ".join(results))
     assert set(hidden) == {"bf16"}
     update = (tmp_path / "step.update.txt").read_text()
-    assert "all-to-all" in update and "all-gather" not in update
+    assert "all-to-all" in update
+    # No matrix is gathered, but only NorMuon's one number for each neuron of the two layers.
+    gathered = " ".join(re.findall(r"= (.*) all-gather(?:-done)?\(", update))
+    assert set(re.findall(r"\[(.*?)\]", gathered)) <= {"2,576", "2,1536"}
 
 
 @pytest.mark.slow

@@ -43,6 +43,7 @@ def test_a_stored_run_predicts_as_it_did_and_resumes_to_the_same_end(stored, nam
     assert runs.train(name).results["steps"] == 6
     assert (run / "checkpoints/3").exists()
     for line, before in zip(helpers.logged(run), helpers.logged(stored / name), strict=True):
+        line.pop("eval_bits_per_byte", None)  # The stored runs were logged without it.
         assert line == pytest.approx(before, rel=1e-3)
     weights = helpers.saved_weights(run)
     for key, before in helpers.saved_weights(stored / name).items():
