@@ -21,6 +21,7 @@ LLAMA_70B = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 8192, 
 LLAMA_70B |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
 LLAMA_70B |= {"intermediate_size": 28_672}
 LORA = {"train.lora_rank": 8, "train.lora_targets": "all"}
+MUON = {"optim.name": "muon"}
 
 
 class Case(NamedTuple):
@@ -34,12 +35,12 @@ class Case(NamedTuple):
 
 CASES = {
     "bert-base": Case("classify", BERT, 128, 128),
-    "gpt2-124m": Case("lm", "gpt2-124m", 64, 1024),
-    "llama-8b": Case("lm", "llama-3.1-8b", 8, 1024, gpus=8),
-    "llama-70b": Case("lm", "llama-3.3-70b", 64, 1024, gpus=64),
+    "gpt2-124m": Case("lm", "gpt2-124m", 64, 1024, settings=MUON),
+    "llama-8b": Case("lm", "llama-3.1-8b", 8, 1024, gpus=8, settings=MUON),
+    "llama-70b": Case("lm", "llama-3.3-70b", 64, 1024, gpus=64, settings=MUON),
     "llama-70b-lora": Case("lm", LLAMA_70B, 8, 2048, gpus=8, settings=LORA),
-    "llama-8b-long": Case("lm", "llama-3.1-8b", 8, 32_768, gpus=8),
-    "llama-135m-long": Case("lm", "llama-135m", 1, 32_768),
+    "llama-8b-long": Case("lm", "llama-3.1-8b", 8, 32_768, gpus=8, settings=MUON),
+    "llama-135m-long": Case("lm", "llama-135m", 1, 32_768, settings=MUON),
 }
 
 

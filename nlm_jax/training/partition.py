@@ -86,6 +86,10 @@ class Partition:
         }
         return join_parameters(self.graph, arrays | adapted)
 
+    def outline(self) -> Any:
+        """Join the module without its adapters, which works even if the arrays are abstract."""
+        return join_parameters(self.graph, self.frozen | self.trained | self.buffers)
+
     def widened(self) -> Self:
         """Widen the trained matrices that `load` held in bfloat16, which would round steps away."""
         if not any(stack.matrix_dtype == "bfloat16" for stack in stacks_of_any(self.module())):

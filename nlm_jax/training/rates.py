@@ -85,7 +85,7 @@ def _by_depth(parts: Partition, config: TrainerConfig) -> Iterator[tuple[str, Fa
     decay, frozen = config.optim.layer_decay, config.freeze_layers
     if decay == 1 and not frozen:
         return
-    module = parts.module()
+    module = parts.outline()
     stacks = stacks_by_path(module).items()
     depths = {f"{path}.".lstrip("."): stack.config.layers for path, stack in stacks}
     if not depths:

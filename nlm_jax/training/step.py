@@ -125,7 +125,7 @@ class TrainStep:
         self._gradients: Parameters | None = None
         self._is_finite: Any = np.True_  # whether every step has been so far
         self._stacked = tuple(
-            f"{path}.blocks.".lstrip(".") for path in stacks_by_path(parts.module())
+            f"{path}.blocks.".lstrip(".") for path in stacks_by_path(parts.outline())
         )
 
     def initial_state(self, parameters: Parameters) -> State:

@@ -27,8 +27,8 @@ from tests.helpers import planned
 
 LIVE = """
 import json
-from experiments.benchmarks.plans import CASES, measure
-hybrid = CASES["llama-70b"]._replace(settings={"mesh.fsdp": 32, "mesh.tensor": 2})
+from experiments.benchmarks.plans import CASES, MUON, measure
+hybrid = CASES["llama-70b"]._replace(settings=MUON | {"mesh.fsdp": 32, "mesh.tensor": 2})
 print(json.dumps([measure(c) for c in (hybrid, CASES["llama-8b-long"], CASES["llama-70b-lora"])]))
 """
 

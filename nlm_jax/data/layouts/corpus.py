@@ -75,6 +75,11 @@ class Corpus(Reading):
         for text, _ in self.passages(span):
             yield from (m["content"] for m in parsed(text)[0]) if self.has_chats else [text]
 
+    def bytes_in(self, span: range) -> int:
+        """Count a span's bytes of UTF-8 once, since reaching it may read the whole corpus."""
+        key = "bytes", self.fingerprint, span
+        return remembered([], key, lambda: sum(len(text.encode()) for text in self.texts(span)))
+
     def amount(self) -> str:
         if self.has_ids:
             return f"token ids up to {self.largest_id:,}, in {self.rows:,} document(s)"

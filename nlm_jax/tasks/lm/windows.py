@@ -141,7 +141,7 @@ class Windows:
         if corpus.has_ids or corpus.has_chats:
             return int(self.targets(len(lengths))[: len(lengths)] @ lengths - unscored)
         # The text's own bytes are the same for every tokenizer, even one that cannot give it back.
-        return int(sum(len(text.encode()) for text in corpus.texts(span)) - unscored)
+        return int(corpus.bytes_in(span) - unscored)
 
     def metrics(self, model: LoadedModel) -> Metrics:
         return self._scores(mean_loss(model, self))
