@@ -469,7 +469,9 @@ class Tokenizer:
         return backend
 
     def fingerprint(self) -> str:
-        parts = self._backend.encode_special_tokens, self._config
+        # A run stores the side even if it is the default, and must find its tokens on resuming.
+        config = self._config | {"truncation_side": self.truncation_side}
+        parts = self._backend.encode_special_tokens, config
         return hashlib.sha256(f"{self._backend.to_str()}{parts}".encode()).hexdigest()
 
     def behaviour(self) -> list[Any]:
