@@ -32,6 +32,8 @@ from tests import helpers
 PEERS = ("torch", "transformers", "sentence_transformers", "peft", "gensim")
 LONGEST = ("test_hosts.py", "test_processes.py", "test_docs.py", "test_gallery.py")
 MOST_MEMORY = 4 << 30  # bytes of a worker, between two files
+# As in the command. Importing and tracing would otherwise spend a tenth of their time collecting.
+gc.set_threshold(50_000)
 
 
 @functools.cache

@@ -53,6 +53,7 @@ def offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(out / "empty"))
+        patch.setattr(Drawing.as_bytes, "__defaults__", (18,))  # Nobody looks at these pixels.
         patch.setattr(
             gallery,
             "figure",
