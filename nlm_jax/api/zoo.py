@@ -8,13 +8,14 @@ from nlm_jax.hub.architectures import PUBLISHED
 from nlm_jax.hub.architectures.heads import HEADS
 from nlm_jax.hub.architectures.table import Architecture
 from nlm_jax.tasks import all_tasks
+from nlm_jax.tokenizers.classes import BY_MODEL_TYPE
 
 
 def zoo() -> list[dict[str, Any]]:
     """List each architecture and preset, with the `tasks` that `nlm train` takes it for."""
     architectures = [
         {"kind": "architecture", "name": name, "family": table.family}
-        | {"tasks": _tasks_of(table), "paper": table.paper}
+        | {"tasks": _tasks_of(name, table), "paper": table.paper}
         for name, table in PUBLISHED.items()
     ]
     presets = [
@@ -31,7 +32,9 @@ def _tasks_for(family: str, network: type[NetworkConfig]) -> list[str]:
     return [t.name for t in tasks if t.family == family and issubclass(network, t.network)]
 
 
-def _tasks_of(table: Architecture) -> list[str]:
+def _tasks_of(name: str, table: Architecture) -> list[str]:
     heads = table.under_a_head().heads if table.classifier else table.heads
     own = [task for task in _tasks_for(table.family, TransformerConfig) if task not in HEADS]
+    if BY_MODEL_TYPE.get(name) != "T5":  # No other tokenizer has sentinels.
+        own = [task for task in own if task != "denoise"]
     return [*(task for task in HEADS if task in heads), *own]

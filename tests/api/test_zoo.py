@@ -197,6 +197,7 @@ def test_models_lists_what_train_takes(reviews, tmp_path):
     rows = {row["name"]: row for row in helpers.json_lines(helpers.nlm("models", "--json").stdout)}
     assert rows.keys() > {*PUBLISHED, "nanogpt", "skip-gram"}
     assert rows["bart"]["tasks"] == ["classify", "regress", "translate"]
+    assert "denoise" in rows["mt5"]["tasks"]
     assert "mlm" not in rows["skip-gram"]["tasks"]
     with pytest.raises(NlmError, match="not the kind of encoder"):
         nlm_jax.train("mlm", model="skip-gram", data=reviews, out=tmp_path)
