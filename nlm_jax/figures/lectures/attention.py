@@ -5,16 +5,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from nlm_jax import ops
-from nlm_jax.figures.boxes import (
-    END,
-    START,
-    Box,
-    column,
-    grid,
-    overlay,
-    row,
-    spaced,
-)
+from nlm_jax.figures.boxes import END, START, Box, column, grid, overlay, row, spaced
 from nlm_jax.figures.charts import chart, lines
 from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.heads import BY_HAND, by_hand
@@ -28,20 +19,8 @@ from nlm_jax.figures.lectures.subjects import (
     embedded,
     words_of,
 )
-from nlm_jax.figures.roles import (
-    ATTENTION,
-    QUERY,
-    VALUE,
-)
-from nlm_jax.figures.shapes import (
-    LINE,
-    Line,
-    arrow,
-    bar,
-    matrix,
-    table,
-    vector,
-)
+from nlm_jax.figures.roles import ATTENTION, QUERY, VALUE
+from nlm_jax.figures.shapes import LINE, Line, arrow, bar, matrix, table, vector
 from nlm_jax.figures.text import aside, formula, label, named, shown, titled
 from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.report.style import BLUE, INK

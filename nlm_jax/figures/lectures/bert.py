@@ -35,24 +35,8 @@ from nlm_jax.figures.lectures.subjects import (
     sizes_of,
     words_of,
 )
-from nlm_jax.figures.roles import (
-    ALIKE,
-    ATTENTION,
-    MARK,
-    OUTPUT,
-    PLAIN,
-    POSITION,
-    TOKEN,
-)
-from nlm_jax.figures.shapes import (
-    LINE,
-    bar,
-    block,
-    chip,
-    matrix,
-    part,
-    signed,
-)
+from nlm_jax.figures.roles import ALIKE, ATTENTION, MARK, OUTPUT, PLAIN, POSITION, TOKEN
+from nlm_jax.figures.shapes import LINE, bar, block, chip, matrix, part, signed
 from nlm_jax.figures.text import aside, label, paragraph, shown, titled
 from nlm_jax.figures.wires import Wire, rightwards, wired
 

@@ -8,18 +8,7 @@ from matplotlib.patches import Rectangle
 
 from nlm_jax.api.model import Model
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    END,
-    START,
-    Box,
-    Page,
-    column,
-    framed,
-    grid,
-    overlay,
-    row,
-    spaced,
-)
+from nlm_jax.figures.boxes import END, START, Box, Page, column, framed, grid, overlay, row, spaced
 from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.subjects import (
     BERT,
@@ -31,14 +20,8 @@ from nlm_jax.figures.lectures.subjects import (
     own_attention,
     place_of,
 )
-from nlm_jax.figures.roles import (
-    ATTENTION,
-    MARK,
-    QUERY,
-)
-from nlm_jax.figures.shapes import (
-    LINE,
-)
+from nlm_jax.figures.roles import ATTENTION, MARK, QUERY
+from nlm_jax.figures.shapes import LINE
 from nlm_jax.figures.text import aside, label, shown, titled
 from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.report.style import tint

@@ -11,23 +11,12 @@ from matplotlib.axes import Axes
 from nlm_jax.config.run import DataConfig
 from nlm_jax.data.layouts.pairs import read_pairs
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    END,
-    Box,
-    column,
-    grid,
-    row,
-)
+from nlm_jax.figures.boxes import END, Box, column, grid, row
 from nlm_jax.figures.charts import chart, legend, lines
 from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.small_translator import translator
-from nlm_jax.figures.lectures.subjects import (
-    name_of,
-    recorded,
-)
-from nlm_jax.figures.roles import (
-    PLAIN,
-)
+from nlm_jax.figures.lectures.subjects import name_of, recorded
+from nlm_jax.figures.roles import PLAIN
 from nlm_jax.figures.shapes import bar
 from nlm_jax.figures.text import aside, label
 from nlm_jax.report.style import BLUE

@@ -11,12 +11,7 @@ from matplotlib.axes import Axes
 from nlm_jax import layers, ops
 from nlm_jax.config.architecture import TransformerConfig
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    Box,
-    column,
-    grid,
-    row,
-)
+from nlm_jax.figures.boxes import Box, column, grid, row
 from nlm_jax.figures.charts import chart
 from nlm_jax.figures.drawing import Sheet
 from nlm_jax.figures.lectures.subjects import (
@@ -27,16 +22,8 @@ from nlm_jax.figures.lectures.subjects import (
     embedded,
     words_of,
 )
-from nlm_jax.figures.roles import (
-    ATTENTION,
-    POSITION,
-    TOKEN,
-)
-from nlm_jax.figures.shapes import (
-    LINE,
-    matrix,
-    sign,
-)
+from nlm_jax.figures.roles import ATTENTION, POSITION, TOKEN
+from nlm_jax.figures.shapes import LINE, matrix, sign
 from nlm_jax.figures.text import formula, label, paragraph
 from nlm_jax.report.style import BLUE, INK, SHADES
 

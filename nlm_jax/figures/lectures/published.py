@@ -3,27 +3,11 @@
 from typing import Any
 
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    CENTRE,
-    Box,
-    column,
-    framed,
-    row,
-)
+from nlm_jax.figures.boxes import CENTRE, Box, column, framed, row
 from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.lectures.subjects import (
-    name_of,
-    opened,
-    recorded,
-)
-from nlm_jax.figures.roles import (
-    ATTENTION,
-    PLAIN,
-)
-from nlm_jax.figures.shapes import (
-    Line,
-    table,
-)
+from nlm_jax.figures.lectures.subjects import name_of, opened, recorded
+from nlm_jax.figures.roles import ATTENTION, PLAIN
+from nlm_jax.figures.shapes import Line, table
 from nlm_jax.figures.text import aside, formula, label, titled
 from nlm_jax.report.style import BLUE, INK
 

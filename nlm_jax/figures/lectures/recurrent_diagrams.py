@@ -9,15 +9,7 @@ from scipy.special import softmax
 
 from nlm_jax.config.architecture import BiLMConfig, Seq2SeqConfig, Word2VecConfig
 from nlm_jax.errors import NlmError, excerpt
-from nlm_jax.figures.boxes import (
-    END,
-    Box,
-    column,
-    framed,
-    grid,
-    overlay,
-    row,
-)
+from nlm_jax.figures.boxes import END, Box, column, framed, grid, overlay, row
 from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.subjects import (
     DIAGRAM,

@@ -37,27 +37,8 @@ from nlm_jax.figures.lectures.subjects import (
     traced,
     words_of,
 )
-from nlm_jax.figures.roles import (
-    ATTENTION,
-    FAINT,
-    KEY,
-    MARK,
-    OUTPUT,
-    PLAIN,
-    QUERY,
-    TOKEN,
-    VALUE,
-)
-from nlm_jax.figures.shapes import (
-    LINE,
-    arrow,
-    bar,
-    chip,
-    chips,
-    matrix,
-    part,
-    vector,
-)
+from nlm_jax.figures.roles import ATTENTION, FAINT, KEY, MARK, OUTPUT, PLAIN, QUERY, TOKEN, VALUE
+from nlm_jax.figures.shapes import LINE, arrow, bar, chip, chips, matrix, part, vector
 from nlm_jax.figures.text import aside, formula, label, named, shown
 from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.report.style import INK, tint

@@ -9,17 +9,7 @@ import numpy as np
 
 from nlm_jax import ops
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    CENTRE,
-    END,
-    Box,
-    column,
-    framed,
-    grid,
-    overlay,
-    row,
-    spaced,
-)
+from nlm_jax.figures.boxes import CENTRE, END, Box, column, framed, grid, overlay, row, spaced
 from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.heads import BY_HAND, Heads, by_hand, embeddings, heads_of, kernels
 from nlm_jax.figures.lectures.subjects import (
@@ -31,25 +21,8 @@ from nlm_jax.figures.lectures.subjects import (
     target_words,
     words_of,
 )
-from nlm_jax.figures.roles import (
-    ALIKE,
-    ATTENTION,
-    KEY,
-    PLAIN,
-    QUERY,
-    TOKEN,
-    VALUE,
-)
-from nlm_jax.figures.shapes import (
-    LINE,
-    arrow,
-    bar,
-    block,
-    matrix,
-    sign,
-    span_of,
-    vector,
-)
+from nlm_jax.figures.roles import ALIKE, ATTENTION, KEY, PLAIN, QUERY, TOKEN, VALUE
+from nlm_jax.figures.shapes import LINE, arrow, bar, block, matrix, sign, span_of, vector
 from nlm_jax.figures.text import aside, formula, label, named, shown, titled
 from nlm_jax.figures.wires import Wire, wired
 

@@ -11,34 +11,11 @@ from nlm_jax.config.run import DataConfig
 from nlm_jax.console import visible
 from nlm_jax.data.layouts.corpus import read_corpus
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    CENTRE,
-    END,
-    START,
-    Box,
-    column,
-    flow,
-    grid,
-    overlay,
-    row,
-)
+from nlm_jax.figures.boxes import CENTRE, END, START, Box, column, flow, grid, overlay, row
 from nlm_jax.figures.drawing import Sheet, from_frame
-from nlm_jax.figures.lectures.subjects import (
-    BERT,
-    COMPUTED,
-    name_of,
-)
-from nlm_jax.figures.roles import (
-    MARK,
-    TOKEN,
-)
-from nlm_jax.figures.shapes import (
-    Line,
-    bar,
-    chip,
-    chips,
-    table,
-)
+from nlm_jax.figures.lectures.subjects import BERT, COMPUTED, name_of
+from nlm_jax.figures.roles import MARK, TOKEN
+from nlm_jax.figures.shapes import Line, bar, chip, chips, table
 from nlm_jax.figures.text import aside, label, paragraph
 from nlm_jax.figures.wires import Wire, wired
 from nlm_jax.hub.opening import find_tokenizer

@@ -7,15 +7,7 @@ from typing import Any
 import numpy as np
 
 from nlm_jax.config.architecture import TransformerConfig
-from nlm_jax.figures.boxes import (
-    END,
-    Box,
-    column,
-    framed,
-    grid,
-    row,
-    spaced,
-)
+from nlm_jax.figures.boxes import END, Box, column, framed, grid, row, spaced
 from nlm_jax.figures.drawing import Sheet, from_frame
 from nlm_jax.figures.lectures.subjects import (
     DIAGRAM,
@@ -28,25 +20,8 @@ from nlm_jax.figures.lectures.subjects import (
     sizes_of,
     words_of,
 )
-from nlm_jax.figures.roles import (
-    ATTENTION,
-    FEED_FORWARD,
-    OUTPUT,
-    PLAIN,
-    POSITION,
-    TOKEN,
-)
-from nlm_jax.figures.shapes import (
-    LINE,
-    arrow,
-    block,
-    chip,
-    matrix,
-    part,
-    span_of,
-    strip,
-    table,
-)
+from nlm_jax.figures.roles import ATTENTION, FEED_FORWARD, OUTPUT, PLAIN, POSITION, TOKEN
+from nlm_jax.figures.shapes import LINE, arrow, block, chip, matrix, part, span_of, strip, table
 from nlm_jax.figures.text import aside, formula, label, named
 from nlm_jax.figures.wires import Wire, upwards, wired
 

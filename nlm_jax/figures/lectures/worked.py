@@ -9,35 +9,12 @@ from matplotlib.axes import Axes
 
 from nlm_jax import ops
 from nlm_jax.errors import NlmError
-from nlm_jax.figures.boxes import (
-    END,
-    START,
-    Box,
-    column,
-    grid,
-    row,
-)
+from nlm_jax.figures.boxes import END, START, Box, column, grid, row
 from nlm_jax.figures.charts import chart
 from nlm_jax.figures.drawing import Sheet
-from nlm_jax.figures.lectures.subjects import (
-    COMPUTED,
-    MADE_UP,
-)
-from nlm_jax.figures.roles import (
-    ATTENTION,
-    FEED_FORWARD,
-    PLAIN,
-    TOKEN,
-)
-from nlm_jax.figures.shapes import (
-    CELL,
-    LINE,
-    arrow,
-    bar,
-    matrix,
-    sign,
-    vector,
-)
+from nlm_jax.figures.lectures.subjects import COMPUTED, MADE_UP
+from nlm_jax.figures.roles import ATTENTION, FEED_FORWARD, PLAIN, TOKEN
+from nlm_jax.figures.shapes import CELL, LINE, arrow, bar, matrix, sign, vector
 from nlm_jax.figures.text import aside, formula, label, shown, titled
 from nlm_jax.report.style import BLUE, INK
 

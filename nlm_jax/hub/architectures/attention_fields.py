@@ -11,8 +11,8 @@ from nlm_jax.hub.architectures.table import Values
 
 ROTARY_KEYS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
-_FIRST = "original_max_position_embeddings"
-_SHARE = "partial_rotary_factor"
+FIRST = "original_max_position_embeddings"
+SHARE = "partial_rotary_factor"
 
 
 def read_rotary(values: Values, usual_base: float = 10_000) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def read_partly_rotary(values: Values, usual_base: float, usual_share: float) ->
     """Read the same for an architecture that follows `partial_rotary_factor`."""
     rope = values.get("rope_scaling") or values.get("rope_parameters") or {}
     base: Any = rope.get("rope_theta", values.get("rope_theta", usual_base))
-    share: Any = rope.get(_SHARE, values.get(_SHARE, usual_share))
+    share: Any = rope.get(SHARE, values.get(SHARE, usual_share))
     scaling = _scaling(rope, values)
     fields = {"rotary_base": float(base), "rotary_scaling": scaling, "rotary_share": float(share)}
     if scaling and scaling.kind == "longrope":
@@ -47,7 +47,7 @@ def _scaling(rope: Values, values: Values) -> RotaryScaling | None:
         _refuse_rotary(values)
     if kind in ("default", "linear"):
         return RotaryScaling(kind=kind, factor=rope["factor"]) if kind == "linear" else None
-    first = values.get(_FIRST) or rope.get(_FIRST) or values["max_position_embeddings"]
+    first = values.get(FIRST) or rope.get(FIRST) or values["max_position_embeddings"]
     if kind == "llama3":
         few, many = rope["low_freq_factor"], rope["high_freq_factor"]
         return RotaryScaling(
@@ -93,7 +93,7 @@ def write_rotary(config: TransformerConfig) -> dict[str, Any]:
         rope |= {key: list(scaling.wave_factors) for key in ("short_factor", "long_factor")}
         rope["attention_factor"] = scaling.amplitude
     if scaling.kind != "linear":
-        rope[_FIRST] = scaling.first_positions
+        rope[FIRST] = scaling.first_positions
     return {"rope_theta": config.rotary_base, "rope_scaling": rope}
 
 
@@ -128,7 +128,7 @@ def read_local_and_global(
     tables = values.get("rope_parameters") or {}
     local = tables.get(LOCAL) or {}
     wide = (tables.get(GLOBAL) or {}) | (values.get("rope_scaling") or {})
-    if any(table.get(_SHARE, 1) != 1 for table in (local, wide, values)):
+    if any(table.get(SHARE, 1) != 1 for table in (local, wide, values)):
         _refuse_rotary(values)
     if _scaling(local, values) or not tables.keys() <= {LOCAL, GLOBAL}:
         raise NlmError(f"rope_parameters is {tables}, which is not supported.")

@@ -303,12 +303,11 @@ OLMO2 = dataclasses.replace(
 def _write_phi(config: TransformerConfig) -> dict[str, Any]:
     scaling = config.rotary_scaling
     first = scaling.first_positions if scaling else config.max_positions
-    stated = {"partial_rotary_factor": config.rotary_share, _FIRST_POSITIONS: first}
+    stated = {attention.SHARE: config.rotary_share, attention.FIRST: first}
     return write_rotary(config) | stated | NO_PADDING
 
 
 # Phi-3 is Mistral with fused matrices. Phi-3.5 and Phi-4-mini are of this type too.
-_FIRST_POSITIONS = "original_max_position_embeddings"
 _PHI_BLOCK = table.projections("self_attn.{}_proj", "qkv", "qkv", "qkv", "o")
 _PHI_BLOCK |= dict.fromkeys(("feed_forward.gate", "feed_forward.up"), "mlp.gate_up_proj")
 PHI3 = dataclasses.replace(
@@ -322,12 +321,12 @@ PHI3 = dataclasses.replace(
     supported={**MISTRAL.supported, "layer_types": None, "lm_head_bias": False},
     also_read=(
         *LLAMA.also_read,
-        _FIRST_POSITIONS,
+        attention.FIRST,
         "auto_map",
         "full_attn_mod",
         "interpolate_factor",
     ),
-    read=lambda values: read_partly_rotary({_FIRST_POSITIONS: 4096, **values}, 10_000, 1),
+    read=lambda values: read_partly_rotary({attention.FIRST: 4096, **values}, 10_000, 1),
     write=_write_phi,
     modules=LLAMA.modules | _llama_blocks(_PHI_BLOCK),
 )
@@ -371,7 +370,7 @@ SMOLLM3 = dataclasses.replace(
 def _read_neox(values: Values) -> dict[str, Any]:
     """Read the rotary settings, for which this architecture has older names of its own."""
     base, share = values.get("rotary_emb_base", 10_000), values.get("rotary_pct", 0.25)
-    stated = {"rope_theta": base, "partial_rotary_factor": share}
+    stated = {"rope_theta": base, attention.SHARE: share}
     return read_partly_rotary({**values, **stated}, base, share)
 
 
